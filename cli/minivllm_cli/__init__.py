@@ -1,0 +1,1 @@
+"""The `minivllm` command. Modules here load torch only once a command needs it."""

@@ -1,0 +1,1 @@
+"""The fused operations of a decoder, three times: in torch, in C and in Triton."""

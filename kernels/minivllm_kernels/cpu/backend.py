@@ -1,0 +1,141 @@
+"""The operations on the C kernels. Weights keep their width; activations and sums are float32."""
+
+from __future__ import annotations
+
+import os
+from array import array
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from minivllm_kernels.cpu import _native, jobs
+from minivllm_kernels.cpu.jobs import floats, ints
+from minivllm_kernels.cpu.packing import Packer
+from minivllm_kernels.interface import QKV, Activation, Backend, Batch, Draw, KVCache, Linear, Norm
+from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.shapes import Heads
+
+
+class CpuBackend(Backend):
+    """No step calls a threaded torch operation: its pool and ours would fight for the cores."""
+
+    name = "cpu"
+
+    def __init__(self, device: torch.device, threads: int, isa: str | None = None) -> None:
+        super().__init__(device, threads)
+        lanes = dict(_native.instruction_sets())
+        self.isa = isa or os.environ.get("MINIVLLM_CPU_ISA") or next(iter(lanes))
+        if self.isa not in lanes:
+            raise ValueError(
+                f"This processor cannot run the {self.isa!r} kernels. "
+                f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes)}."
+            )
+        self._isa_number = list(lanes).index(self.isa)
+        self._packer = Packer(lanes[self.isa])
+
+    def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
+        _native.run(self._isa_number, self.threads, kernel.number, kernel.job.pack(*fields))
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
+    def describe(self) -> str:
+        return f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
+        return checkpoint
+
+    def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        # Keys and values are made in float32, and float16 keeps three more of their bits.
+        return torch.float16 if weights == torch.bfloat16 else weights
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        return self._packer.pack(weight, bias, gated)
+
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Norm(weight.to(torch.float32, copy=True), bias, eps)
+
+    def allocate_cache(
+        self, layers: int, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype
+    ) -> list[KVCache]:
+        return reserve_cache(self.device, layers, blocks, block_size, heads, dtype)
+
+    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
+        rows = ids.shape[0]
+        out = self._empty(rows, table.inputs) if add_to is None else add_to
+        buffers = ints(ids, rows), floats(out, rows, table.inputs)
+        self._run(jobs.EMBED, *jobs.matrix(table), *buffers, rows, add_to is not None)
+        return out
+
+    def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
+        rows, heads = hidden.shape[0], cache.heads
+        projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
+        queries = self._empty(rows, heads.query * heads.size)
+        self._run(
+            jobs.ROPE_CACHE,
+            *jobs.cache(cache),
+            *jobs.norm(qkv.query_norm, heads.size),
+            *jobs.norm(qkv.key_norm, heads.size),
+            floats(projected, rows, (heads.query + 2 * heads.kv) * heads.size),
+            0 if qkv.rope is None else floats(qkv.rope, qkv.rope.shape[0], heads.size),
+            ints(batch.positions, rows),
+            ints(batch.slots, rows),
+            queries.data_ptr(),
+            rows,
+        )
+        return queries
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        sequences = batch.context_lens.shape[0]
+        out = torch.empty_like(queries)
+        self._run(
+            jobs.ATTENTION,
+            *jobs.cache(cache),
+            floats(queries, batch.positions.shape[0], cache.heads.query * cache.heads.size),
+            ints(batch.query_starts, sequences + 1),
+            ints(batch.context_lens, sequences),
+            ints(batch.table_starts, sequences),
+            ints(batch.block_ids, batch.block_ids.shape[0]),
+            out.data_ptr(),
+            sequences,
+            scale,
+        )
+        return out
+
+    def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        return self._matmul(x, linear, None, add_to)
+
+    def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        return self._matmul(x, linear, activation, None)
+
+    def _matmul(
+        self, x: Tensor, linear: Linear, activation: Activation | None, add_to: Tensor | None
+    ) -> Tensor:
+        rows = x.shape[0]
+        out = self._empty(rows, linear.outputs) if add_to is None else add_to
+        buffers = floats(x, rows, linear.inputs), floats(out, rows, linear.outputs)
+        finish = jobs.ACTIVATIONS[activation], add_to is not None
+        self._run(jobs.MATMUL, *jobs.matrix(linear), *buffers, rows, *finish)
+        return out
+
+    def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        rows, width = hidden.shape
+        out = torch.empty_like(hidden)
+        buffers = floats(hidden, rows, width), floats(update, rows, width), out.data_ptr()
+        self._run(jobs.ADD_NORM, *jobs.norm(norm, width), *buffers, rows, width)
+        return out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._run(jobs.LOG_SOFTMAX, floats(logits, *out.shape), 0, out.data_ptr(), *out.shape)
+        return out
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        shape = len(draws), logits.shape[1]
+        settings = array("f", chain.from_iterable(draws))
+        tokens = array("i", [0] * len(draws))
+        buffers = floats(logits, *shape), settings.buffer_info()[0], tokens.buffer_info()[0]
+        self._run(jobs.SAMPLE, *buffers, *shape)
+        return tokens.tolist()

@@ -1,0 +1,182 @@
+/* Paged attention, reading blocks in place. A row is one query head of one token; the rows that
+ * share a KV head go through in tiles of ATTENTION_ROWS by ATTENTION_VECTORS vectors.
+ *
+ * A score is summed over features, and an output over positions, both from first to last. The
+ * softmax takes whole rows rather than running block by block, so no rounding depends on where
+ * blocks or chunks end.
+ */
+#pragma once
+
+#define ATTENTION_TASK_TOKENS 16
+
+/* One KV head of one sequence. */
+struct context {
+    const struct cache *cache;
+    const int32_t *table;
+    int64_t head, length;
+};
+
+/* A place in a context, which moves on a vector at a time without crossing a block's end. */
+struct cursor {
+    int64_t block, offset;
+};
+
+INLINE const char *next_keys(const struct context *context, struct cursor *at, int64_t *position) {
+    const struct cache *cache = context->cache;
+    *position = at->block * cache->block_size + at->offset;
+    if (*position >= context->length) {
+        /* Past the end: score any valid keys, into the slack after the row. */
+        *position = context->length;
+        return keys_of(cache, context->table[0], context->head);
+    }
+    const char *keys = keys_of(cache, context->table[at->block], context->head);
+    keys += at->offset * size_of(cache->dtype);
+    at->offset += LANES;
+    if (at->offset >= cache->block_size) *at = (struct cursor){at->block + 1, 0};
+    return keys;
+}
+
+/* `queries` is [feature][ATTENTION_ROWS]. Lanes past a block's end hold junk; stores go in order
+ * of position, so the next block's scores replace it. When `cold`, the blocks come from memory,
+ * and the loop fetches their values and the keys that follow. */
+INLINE void score(int rows, int dtype, int cold, const struct context *context,
+                  const float *queries, float *scores, int64_t stride) {
+    const struct cache *cache = context->cache;
+    int64_t feature_bytes = cache->block_size * size_of(dtype), to_values = keys_bytes(cache);
+    struct cursor at = {0, 0};
+    const char *keys[ATTENTION_VECTORS], *following[ATTENTION_VECTORS];
+    int64_t positions[ATTENTION_VECTORS], upcoming[ATTENTION_VECTORS];
+    UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) following[v] = next_keys(context, &at, &upcoming[v]);
+
+    while (upcoming[0] < context->length) {
+        vec acc[ATTENTION_ROWS][ATTENTION_VECTORS];
+        UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
+            keys[v] = following[v], positions[v] = upcoming[v];
+            following[v] = next_keys(context, &at, &upcoming[v]);
+            UNROLL for (int r = 0; r < rows; r++) acc[r][v] = splat(0);
+        }
+        for (int64_t d = 0; d < cache->head_size; d++) {
+            vec key[ATTENTION_VECTORS];
+            UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
+                key[v] = load_as(keys[v] + d * feature_bytes, dtype);
+                if (!cold) continue;
+                __builtin_prefetch(following[v] + d * feature_bytes, 0, 2);
+                __builtin_prefetch(keys[v] + to_values + d * feature_bytes, 0, 2);
+            }
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec query = splat(queries[d * ATTENTION_ROWS + r]);
+                UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
+                    acc[r][v] = multiply_add(query, key[v], acc[r][v]);
+            }
+        }
+        UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
+            UNROLL for (int r = 0; r < rows; r++) store(scores + r * stride + positions[v], acc[r][v]);
+    }
+}
+
+/* Weighted sums of `vectors` vectors of each value, from feature `first` on. */
+INLINE void mix(int rows, int dtype, int vectors, const struct context *context, int64_t first,
+                const float *weights, int64_t stride, float *const *outs, const float *totals) {
+    const struct cache *cache = context->cache;
+    int64_t size = cache->head_size, item = size_of(dtype);
+    vec acc[ATTENTION_ROWS][ATTENTION_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) acc[r][v] = splat(0);
+
+    for (int64_t block = 0, position = 0; position < context->length; block++) {
+        const char *values = keys_of(cache, context->table[block], context->head);
+        values += keys_bytes(cache) + first * item;
+        int64_t end = least(position + cache->block_size, context->length);
+        for (; position < end; position++, values += size * item) {
+            vec value[ATTENTION_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(values + v * LANES * item, dtype);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec weight = splat(weights[r * stride + position]);
+                UNROLL for (int v = 0; v < vectors; v++)
+                    acc[r][v] = multiply_add(weight, value[v], acc[r][v]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int64_t feature = first + v * LANES;
+            store_some(outs[r] + feature, acc[r][v] / totals[r], size - feature);
+        }
+}
+
+/* Room for a row of scores, and for a last vector that starts at its end. */
+INLINE int64_t score_stride(int64_t length) { return round_up(length, LANES) + LANES; }
+
+/* `lengths` says how many positions each row may see; the context reaches to the last row's. */
+static void attend_tile(const struct context *context, int64_t rows, int cold, const float *queries,
+                        const int64_t *lengths, float scale, float *scores, float *const *outs) {
+    int64_t dtype = context->cache->dtype, size = context->cache->head_size;
+    int64_t stride = score_stride(context->length);
+    WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+        if (cold) score(ROWS, DTYPE, 1, context, queries, scores, stride);
+        else score(ROWS, DTYPE, 0, context, queries, scores, stride)))
+
+    float totals[ATTENTION_ROWS];
+    for (int r = 0; r < rows; r++) {
+        float *row = scores + r * stride;
+        totals[r] = exponentiate(row, lengths[r], largest(row, lengths[r]), scale, row);
+        for (int64_t i = round_up(lengths[r], LANES); i < context->length; i++) row[i] = 0;
+    }
+
+    int64_t first = 0, wide = ATTENTION_VECTORS * LANES;
+    for (; first + wide <= size; first += wide)
+        WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+            mix(ROWS, DTYPE, ATTENTION_VECTORS, context, first, scores, stride, outs, totals)))
+    for (; first < size; first += LANES)
+        WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+            mix(ROWS, DTYPE, 1, context, first, scores, stride, outs, totals)))
+}
+
+/* Numbers the runs of tokens without a table: each sequence gets enough, and at most one spare. */
+INLINE int64_t first_run(const struct attention_job *job, int64_t sequence) {
+    return job->query_starts[sequence] / ATTENTION_TASK_TOKENS + sequence;
+}
+
+static void attention_task(const void *arguments, int64_t task, void *scratch) {
+    const struct attention_job *job = arguments;
+    const struct cache *cache = &job->cache;
+    int64_t runs = first_run(job, job->sequences), run = task % runs, sequence = 0;
+    for (int64_t past = job->sequences; past - sequence > 1;) {
+        int64_t middle = (sequence + past) / 2;
+        if (first_run(job, middle) <= run) sequence = middle;
+        else past = middle;
+    }
+    int64_t start = job->query_starts[sequence], end = job->query_starts[sequence + 1];
+    int64_t first_token = start + (run - first_run(job, sequence)) * ATTENTION_TASK_TOKENS;
+    int64_t size = cache->head_size, group = cache->query_heads / cache->kv_heads;
+    int64_t count = least(ATTENTION_TASK_TOKENS, end - first_token) * group;
+    struct context context = {cache, job->block_ids + job->table_starts[sequence], task / runs, 0};
+    float *queries = scratch, *scores = queries + round_up(size * ATTENTION_ROWS, LANES);
+
+    for (int64_t done = 0; done < count; done += ATTENTION_ROWS) {
+        int64_t rows = least(ATTENTION_ROWS, count - done), lengths[ATTENTION_ROWS];
+        float *outs[ATTENTION_ROWS];
+        for (int r = 0; r < rows; r++) {
+            int64_t token = first_token + (done + r) / group;
+            int64_t at = (token * cache->query_heads + context.head * group + (done + r) % group) * size;
+            for (int64_t d = 0; d < size; d++) queries[d * ATTENTION_ROWS + r] = job->queries[at + d];
+            outs[r] = job->out + at;
+            context.length = lengths[r] = job->context_lens[sequence] - (end - 1 - token);
+        }
+        int cold = first_token == start && done == 0;
+        if (context.length > 0)
+            attend_tile(&context, rows, cold, queries, lengths, (float)job->scale, scores, outs);
+        else
+            for (int r = 0; r < rows; r++) __builtin_memset(outs[r], 0, size * 4);
+    }
+}
+
+static int attention(const void *arguments, int threads) {
+    const struct attention_job *job = arguments;
+    int64_t longest = 0;
+    for (int64_t i = 0; i < job->sequences; i++)
+        if (job->context_lens[i] > longest) longest = job->context_lens[i];
+    size_t scratch = 4 * (ATTENTION_ROWS * (job->cache.head_size + score_stride(longest)) + LANES);
+    int64_t tasks = first_run(job, job->sequences) * job->cache.kv_heads;
+    return pool_run(attention_task, job, tasks, scratch, threads);
+}

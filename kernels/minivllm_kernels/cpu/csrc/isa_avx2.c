@@ -1,0 +1,29 @@
+/* AVX2: 16 registers of 8 floats. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define LANES 8
+#define MATMUL_ROWS 6
+#define ATTENTION_ROWS 6
+#define ATTENTION_VECTORS 2
+#include "vector.h"
+
+INLINE vec splat(float value) { return _mm256_set1_ps(value); }
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE uvec load_halves(const void *from) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE hvec to_float16(vec value) { return (hvec)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+
+#include "kernels.h"
+const struct isa isa_avx2 = {"avx2", LANES, ALL_KERNELS};
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,38 @@
+/* Any processor: the compiler maps vectors of 4 floats onto whatever the baseline has. */
+#define LANES 4
+#define MATMUL_ROWS 4
+#define ATTENTION_ROWS 4
+#define ATTENTION_VECTORS 2
+#include "vector.h"
+
+INLINE vec splat(float value) { return (vec){value, value, value, value}; }
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+
+INLINE uvec load_halves(const void *from) {
+    hvec halves;
+    __builtin_memcpy(&halves, from, sizeof halves);
+    return __builtin_convertvector(halves, uvec);
+}
+
+/* The exponents' biases differ by 112. A subnormal half is its mantissa times 2^-24. */
+INLINE vec load_float16(const void *from) {
+    ivec halves = (ivec)load_halves(from), magnitude = halves & 0x7fff;
+    ivec normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7c00) & 0x7f800000);
+    vec subnormal = __builtin_convertvector(magnitude, vec) * 0x1p-24f;
+    return (vec)((uvec)choose(magnitude < 0x400, subnormal, (vec)normal) | ((uvec)halves >> 15 << 31));
+}
+
+/* Rounds to nearest, ties to even. Adding 0.5 leaves a small value's count of 2^-24 in the
+ * low bits, which is its subnormal form. */
+INLINE hvec to_float16(vec value) {
+    uvec bits = (uvec)value & 0x7fffffff;
+    vec magnitude = (vec)bits;
+    vec half = (vec)((bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
+    half = choose(magnitude < 0x1p-14f, (vec)((uvec)(magnitude + 0.5f) & 0x7ff), half);
+    half = choose(magnitude >= 65520.0f, (vec)((uvec){0} + 0x7c00), half);
+    half = choose(magnitude != magnitude, (vec)((uvec){0} + 0x7e00), half);
+    return __builtin_convertvector((uvec)half | ((uvec)value >> 31 << 15), hvec);
+}
+
+#include "kernels.h"
+const struct isa isa_portable = {"portable", LANES, ALL_KERNELS};

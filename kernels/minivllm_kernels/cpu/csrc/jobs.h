@@ -1,0 +1,95 @@
+/* The arguments of each kernel. Python has checked every shape, type and pointer.
+ *
+ * The rule of all kernels: the order in which one output is summed depends only on its own
+ * position. Batch, chunk, block size and thread count decide who computes it, never how.
+ */
+#pragma once
+#include <stdint.h>
+
+enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+enum activation { IDENTITY, SILU, GELU_TANH };
+
+/* [panel][input][2 * LANES outputs], as packing.py lays it out. */
+struct matrix {
+    const char *weight;
+    const float *bias;
+    int64_t inputs, outputs, dtype, gated;
+};
+
+/* A block holds, for each head, keys as [size][block_size], then values as [block_size][size].
+ * Keys are transposed so that a vector holds one feature of neighbouring tokens. */
+struct cache {
+    char *blocks;
+    int64_t block_bytes, block_size, query_heads, kv_heads, head_size, dtype;
+};
+
+struct norm {
+    const float *weight, *bias;
+    double eps;
+};
+
+struct embed_job {
+    struct matrix table;
+    const int32_t *ids;
+    float *out;
+    int64_t rows, accumulate;
+};
+
+struct matmul_job {
+    struct matrix matrix;
+    const float *x;
+    float *out;
+    int64_t rows, activation, accumulate;
+};
+
+struct norm_job {
+    struct norm norm;
+    float *hidden;
+    const float *update;
+    float *out;
+    int64_t rows, width;
+};
+
+struct rope_job {
+    struct cache cache;
+    struct norm query_norm, key_norm;
+    float *qkv;
+    const float *rope;
+    const int32_t *positions, *slots;
+    float *queries;
+    int64_t rows;
+};
+
+struct attention_job {
+    struct cache cache;
+    const float *queries;
+    const int32_t *query_starts, *context_lens, *table_starts, *block_ids;
+    float *out;
+    int64_t sequences;
+    double scale;
+};
+
+struct draw {
+    float temperature, top_k, top_p, min_p, uniform;
+};
+
+struct logits_job {
+    const float *logits;
+    const struct draw *draws; /* Only for sample. */
+    void *out;
+    int64_t rows, vocabulary;
+};
+
+/* Returns 0, or -1 when scratch memory could not be had. */
+typedef int kernel_fn(const void *job, int threads);
+
+enum kernel { EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, KERNEL_COUNT };
+
+/* The kernels as compiled for one instruction set. */
+struct isa {
+    const char *name;
+    int lanes;
+    kernel_fn *kernels[KERNEL_COUNT];
+};
+
+extern const struct isa isa_portable, isa_avx2, isa_avx512;

@@ -1,0 +1,13 @@
+/* The one thread pool of the process. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#define MAX_THREADS 256
+
+/* `scratch` is aligned to 64 bytes, and is the calling thread's alone. */
+typedef void task_fn(const void *job, int64_t task, void *scratch);
+
+/* Runs tasks 0 to count - 1 and returns 0, or -1 when scratch memory could not be had.
+ * A thread mostly takes neighbouring tasks in order, so a task may prefetch for the next. */
+int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes, int threads);

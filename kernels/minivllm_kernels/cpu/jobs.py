@@ -1,0 +1,72 @@
+"""The structs of csrc/jobs.h, and the checks that stand between a tensor and a raw pointer."""
+
+from __future__ import annotations
+
+from struct import Struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minivllm_kernels.interface import KVCache, Linear, Norm
+
+
+class Kernel(NamedTuple):
+    number: int  # In `enum kernel`.
+    job: Struct
+
+
+_MATRIX, _CACHE, _NORM = "2P4q", "P6q", "2Pd"
+EMBED = Kernel(0, Struct(_MATRIX + "2P2q"))
+MATMUL = Kernel(1, Struct(_MATRIX + "2P3q"))
+ADD_NORM = Kernel(2, Struct(_NORM + "3P2q"))
+ROPE_CACHE = Kernel(3, Struct(_CACHE + 2 * _NORM + "5Pq"))
+ATTENTION = Kernel(4, Struct(_CACHE + "6Pqd"))
+LOG_SOFTMAX = Kernel(5, Struct("3P2q"))
+SAMPLE = Kernel(6, Struct("3P2q"))
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+
+
+def floats(tensor: Tensor | None, *shape: int) -> int:
+    """The address of a float32 tensor of this shape; 0 for None."""
+    return 0 if tensor is None else _address(tensor, torch.float32, shape)
+
+
+def ints(tensor: Tensor, length: int) -> int:
+    return _address(tensor, torch.int32, (length,))
+
+
+def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu and tensor.is_contiguous():
+        return tensor.data_ptr()
+    raise ValueError(
+        f"The kernel needs a contiguous {dtype} tensor of shape {shape} on the CPU, "
+        f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
+    )
+
+
+def matrix(linear: Linear) -> tuple[int, ...]:
+    bias = 0 if linear.bias is None else linear.bias.data_ptr()
+    weight = linear.weight
+    return (
+        weight.data_ptr(),
+        bias,
+        linear.inputs,
+        linear.outputs,
+        DTYPES[weight.dtype],
+        linear.gated,
+    )
+
+
+def cache(pool: KVCache) -> tuple[int, ...]:
+    blocks, heads = pool.blocks, pool.heads
+    shape = (pool.block_size, heads.query, heads.kv, heads.size)
+    return blocks.data_ptr(), blocks.stride(0) * blocks.itemsize, *shape, DTYPES[blocks.dtype]
+
+
+def norm(parameters: Norm | None, width: int) -> tuple[float, ...]:
+    if parameters is None:
+        return 0, 0, 0.0
+    return floats(parameters.weight, width), floats(parameters.bias, width), parameters.eps

@@ -1,0 +1,155 @@
+"""The operations on Triton kernels. Large products, embedding and sampling stay with torch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
+from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
+from minivllm_kernels.gpu.qkv import qkv_kernel
+from minivllm_kernels.interface import QKV, Activation, Batch, KVCache, Linear, Norm
+from minivllm_kernels.reference import ReferenceBackend
+from minivllm_kernels.shapes import ceil_div
+
+MIN_DOT = 16  # The shortest side that tl.dot takes.
+FUSED_QKV_TOKENS = 16  # Past this many, the vendor's matrix product is faster.
+MAX_SPLITS = 32
+BUSY_PROGRAMS = 512  # Enough to fill a large card; fewer, and contexts are split.
+
+
+class TritonBackend(ReferenceBackend):
+    name = "triton"
+    capturable = True
+
+    def describe(self) -> str:
+        return super().describe() if self.device.type == "cuda" else "interpreted"
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        """Every launch passes here, so that a subclass can compile or time it instead."""
+        kernel[grid](*arguments, **constants)
+
+    def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        if add_to is not None and linear.bias is None:
+            return add_to.addmm_(x, linear.weight.T)
+        return super().project(x, linear, add_to)
+
+    def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        tokens, width = hidden.shape
+        out = torch.empty_like(hidden)
+        block = next_power_of_2(width)
+        self.launch(
+            add_norm_kernel,
+            (tokens,),
+            *(hidden, update, norm.weight, norm.bias, out, norm.eps),
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=8 if block >= 2048 else 4,
+        )
+        return out
+
+    def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        out = x.new_empty(x.shape[0], linear.outputs)
+        block = 1024
+        self.launch(
+            activate_kernel,
+            (x.shape[0], ceil_div(linear.outputs, block)),
+            *(self.project(x, linear), out),
+            WIDTH=linear.outputs,
+            GATED=linear.gated,
+            GELU=activation == "gelu_tanh",
+            BLOCK=block,
+        )
+        return out
+
+    def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
+        tokens, heads = hidden.shape[0], cache.heads
+        pairs = max(MIN_DOT // 2, next_power_of_2(heads.size // 2))
+        inputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+        if tokens <= FUSED_QKV_TOKENS:
+            inputs = hidden, qkv.norm.weight, qkv.norm.bias, qkv.linear.weight, qkv.linear.bias
+            if qkv.query_norm is None:
+                pairs = min(pairs, 16)  # More programs, to keep more loads in flight.
+        else:
+            projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
+            inputs = projected, None, None, None, None
+        queries = hidden.new_empty(tokens, heads.query * heads.size)
+        self.launch(
+            qkv_kernel,
+            (
+                ceil_div(tokens, MIN_DOT),
+                heads.query + 2 * heads.kv,
+                ceil_div(heads.size, 2 * pairs),
+            ),
+            *inputs,
+            *(norm.weight if norm else None for norm in (qkv.query_norm, qkv.key_norm)),
+            *(qkv.rope, batch.positions, batch.slots, queries, cache.blocks, tokens, qkv.norm.eps),
+            **_cache_layout(cache),
+            WIDTH=inputs[0].shape[1],
+            QUERY_HEADS=heads.query,
+            TOKENS=MIN_DOT,
+            PAIRS=pairs,
+            DEPTH=min(256, 8192 // (pairs * hidden.itemsize)),
+        )
+        return queries
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        heads, single, sequences = cache.heads, batch.num_single, batch.context_lens.shape[0]
+        out = torch.empty_like(queries)
+        features = max(MIN_DOT, next_power_of_2(heads.size))
+        group_rows = max(MIN_DOT, next_power_of_2(heads.group))
+        # Tiles shrink as their entries widen, to stay within shared memory.
+        row_bytes = features * max(queries.itemsize, cache.blocks.itemsize)
+        keys = max(MIN_DOT, min(64, 16384 // row_bytes))
+
+        def attend(grid: tuple[int, int], *arguments: Tensor | int | None, **tile: int) -> None:
+            self.launch(
+                attention_kernel,
+                grid,
+                *(queries, cache.blocks, batch.query_starts, batch.context_lens),
+                *(batch.table_starts, batch.block_ids, *arguments, scale * math.log2(math.e)),
+                **_cache_layout(cache),
+                GROUP=heads.group,
+                KEYS=keys,
+                FEATURES=features,
+                **tile,
+            )
+
+        if single:
+            programs = single * heads.kv
+            splits = min(MAX_SPLITS, BUSY_PROGRAMS // programs)
+            tile = {"SINGLE": True, "TOKENS": 1, "ROWS": group_rows}
+            if splits > 1:
+                logs = queries.new_empty((single * heads.query, splits), dtype=torch.float32)
+                parts = logs.new_empty((*logs.shape, heads.size))
+                attend((programs, splits), parts, logs, 0, single, **tile)
+                self.launch(
+                    merge_kernel,
+                    (len(logs),),
+                    *(parts, logs, out, splits),
+                    SIZE=heads.size,
+                    SPLITS=MAX_SPLITS,
+                    FEATURES=features,
+                )
+            else:
+                attend((programs, 1), out, None, 0, single, **tile)
+        if single < sequences:
+            rows = max(group_rows, keys)
+            tokens = rows // heads.group
+            runs = (queries.shape[0] - single) // tokens + sequences - single
+            tile = {"SINGLE": False, "TOKENS": tokens, "ROWS": rows}
+            attend((runs * heads.kv, 1), out, None, single, sequences, **tile)
+        return out
+
+
+def _cache_layout(cache: KVCache) -> dict[str, int]:
+    return {
+        "KV_HEADS": cache.heads.kv,
+        "SIZE": cache.heads.size,
+        "BLOCK_SIZE": cache.block_size,
+        "BLOCK_STRIDE": cache.blocks.stride(0),
+    }

@@ -1,0 +1,160 @@
+"""What the decoder asks of a back end, and the values that pass between them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minivllm_kernels.shapes import Heads
+
+Activation = Literal["silu", "gelu_tanh"]
+
+NO_SLOT = -1  # The slot of a padding token: nothing is written for it.
+NO_TOKEN = -1  # What `sample` returns for logits that are not finite.
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm when it has a bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A matrix in the layout of the back end that packed it.
+
+    A gated one holds two matrices, gate and up, of `outputs` rows each.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class QKV:
+    """All that lies between the residual stream and attention in one layer."""
+
+    norm: Norm
+    linear: Linear  # Outputs are the query heads, then the key heads, then the value heads.
+    query_norm: Norm | None  # Per head. Either both are set or neither is.
+    key_norm: Norm | None
+    rope: Tensor | None  # float32 [position, head size]: the cosines, then the sines.
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pool. A row is a block, whose inner layout belongs to the back end."""
+
+    blocks: Tensor
+    block_size: int
+    heads: Heads
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's sequences laid end to end, as int32 tensors on the device.
+
+    A sequence's queries are the last tokens of its context.
+    """
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens] block id * block size + offset, or NO_SLOT
+    query_starts: Tensor  # [sequences + 1] offsets into the tokens
+    context_lens: Tensor  # [sequences] 0 for padding
+    table_starts: Tensor  # [sequences] offsets into block_ids
+    block_ids: Tensor  # every block table, end to end
+    num_single: int  # This many leading sequences have one query each.
+
+
+class Draw(NamedTuple):
+    """How to pick a token from one row of logits. The filters apply in this order."""
+
+    temperature: float = 0.0  # 0 takes the first largest logit.
+    top_k: int = 0  # 0 keeps all.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # In [0, 1): a point on the cumulative distribution, in token order.
+
+
+class Backend(ABC):
+    """The operations. Activations are contiguous [tokens, features] tensors."""
+
+    name: ClassVar[str]
+    # Whether a step only queues device work, without reading a tensor on the host.
+    capturable: ClassVar[bool] = False
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
+        self.threads = threads
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What runs the kernels, such as `avx2, 8 threads`."""
+
+    @abstractmethod
+    def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
+        """The type to keep weights in when the user names none."""
+
+    @abstractmethod
+    def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The type to keep keys and values in when the user names none."""
+
+    @abstractmethod
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        """Copy an [outputs, inputs] matrix to the device. If gated, the gate's rows come first."""
+
+    @abstractmethod
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
+        """Copy a norm's parameters to the device."""
+
+    @abstractmethod
+    def allocate_cache(
+        self, layers: int, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype
+    ) -> list[KVCache]:
+        """Reserve a pool for each layer. Unwritten slots may hold anything, NaN included."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
+        """Rows of `table`, added in place to `add_to` if it is given."""
+
+    @abstractmethod
+    def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
+        """Normalise, project and rotate; write keys and values to the cache; return queries."""
+
+    @abstractmethod
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        """Causal attention of each sequence over its blocks. Padding rows come out as zero."""
+
+    @abstractmethod
+    def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        """The affine map, added in place to `add_to` if it is given."""
+
+    @abstractmethod
+    def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `hidden` in place, and return the sum normalised."""
+
+    @abstractmethod
+    def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        """activation(linear(x)), or activation(gate(x)) * up(x) for a gated matrix."""
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Log-probabilities of each row of float32 logits."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        """A token for each row of float32 logits, or NO_TOKEN where the largest is not finite.
+
+        Tokens that tie with the last one that a filter keeps are kept too.
+        """

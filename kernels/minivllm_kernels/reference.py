@@ -1,0 +1,173 @@
+"""Every operation in plain torch: the definition that the other back ends are tested against."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minivllm_kernels.interface import (
+    NO_SLOT,
+    NO_TOKEN,
+    QKV,
+    Activation,
+    Backend,
+    Batch,
+    Draw,
+    KVCache,
+    Linear,
+    Norm,
+)
+from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.shapes import Heads
+
+
+class ReferenceBackend(Backend):
+    """Activations have the weights' type; norms, rotations and softmax work in float32."""
+
+    name = "reference"
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"torch on {self.device}"
+
+    def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
+        # Most CPUs only emulate torch's 16-bit arithmetic.
+        return torch.float32 if self.device.type == "cpu" else checkpoint
+
+    def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+        rows, inputs = weight.shape
+        bias = None if bias is None else self._copy(bias)
+        return Linear(self._copy(weight), bias, inputs, rows // 2 if gated else rows, gated)
+
+    def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
+        return Norm(self._copy(weight), None if bias is None else self._copy(bias), eps)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def allocate_cache(
+        self, layers: int, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype
+    ) -> list[KVCache]:
+        return reserve_cache(self.device, layers, blocks, block_size, heads, dtype)
+
+    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
+        rows = F.embedding(ids, table.weight)
+        return rows if add_to is None else add_to.add_(rows)
+
+    def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
+        heads = cache.heads
+        projected = self.project(_normalise(hidden, qkv.norm), qkv.linear)
+        by_head = projected.unflatten(1, (-1, heads.size))
+        queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], dim=1)
+        if qkv.query_norm and qkv.key_norm:
+            queries, keys = _normalise(queries, qkv.query_norm), _normalise(keys, qkv.key_norm)
+        if qkv.rope is not None:
+            angles = qkv.rope[batch.positions]
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+
+        live = batch.slots != NO_SLOT
+        slots = batch.slots[live].long()
+        entries = torch.stack([keys, values], dim=2)[live].to(cache.blocks.dtype)
+        _by_slot(cache)[slots // cache.block_size, slots % cache.block_size] = entries
+        return queries.flatten(1).contiguous()
+
+    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+        out = torch.zeros_like(queries)
+        starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
+        for sequence, length in enumerate(batch.context_lens.tolist()):
+            if length == 0:
+                continue
+            rows = slice(starts[sequence], starts[sequence + 1])
+            context = torch.arange(length, device=self.device)
+            blocks = batch.block_ids[tables[sequence] + context // cache.block_size].long()
+            keys, values = _by_slot(cache)[blocks, context % cache.block_size].unbind(2)
+            attended = F.scaled_dot_product_attention(
+                _heads_first(queries[rows].unflatten(1, (-1, cache.heads.size))),
+                _heads_first(keys),
+                _heads_first(values),
+                attn_mask=context <= batch.positions[rows, None],
+                scale=scale,
+                enable_gqa=True,
+            )
+            out[rows] = attended[0].transpose(0, 1).flatten(1)
+        return out
+
+    def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        out = F.linear(x, linear.weight, linear.bias)
+        return out if add_to is None else add_to.add_(out)
+
+    def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        return _normalise(hidden if update is None else hidden.add_(update), norm)
+
+    def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        projected = self.project(x, linear)
+        gate = projected[:, : linear.outputs]
+        out = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+        return out * projected[:, linear.outputs :] if linear.gated else out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        largest, tokens = logits.max(-1)
+        if any(draw.temperature for draw in draws):
+            settings = torch.tensor(draws, dtype=torch.float32).to(self.device)
+            temperature, top_k, top_p, min_p, uniform = settings.T.unsqueeze(-1)
+            weights = ((logits - largest[:, None]) / temperature).exp()
+            if any(draw.top_k or draw.top_p < 1 for draw in draws):
+                weights = weights * (weights >= _least_kept(weights, top_k, top_p))
+            weights = weights * (weights >= min_p)
+            cumulative = weights.cumsum(-1)
+            # A parallel sum is not quite flat across zeros, so they are ruled out by name.
+            reached = (cumulative >= uniform * cumulative[:, -1:]) & (weights > 0)
+            tokens = torch.where((temperature[:, 0] > 0) & reached.any(-1), _first(reached), tokens)
+        return torch.where(largest.isfinite(), tokens, NO_TOKEN).tolist()
+
+
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    wide = x.float()
+    if norm.bias is not None:
+        wide = wide - wide.mean(-1, keepdim=True)
+    wide = wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
+    return (wide if norm.bias is None else wide + norm.bias).to(x.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    low, high = x.float().chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def _by_slot(cache: KVCache) -> Tensor:
+    """The pool as [block, offset, head, key or value, size].
+
+    In memory a block is [head, key or value, offset, size], which the Triton kernels share.
+    """
+    heads = cache.heads
+    shape = (heads.kv, 2, cache.block_size, heads.size)
+    used = cache.blocks[:, : 2 * heads.kv * cache.block_size * heads.size]
+    return used.unflatten(1, shape).permute(0, 3, 1, 2, 4)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None].float()
+
+
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The smallest weight in each row that survives top-k and then top-p."""
+    ranked = weights.sort(-1, descending=True).values
+    vocabulary = weights.shape[1]
+    kept = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long()
+    kth = ranked.gather(1, kept - 1)
+    mass = (ranked * (ranked >= kth)).cumsum(-1)
+    nucleus_end = ranked.gather(1, _first(mass >= top_p * mass[:, -1:])[:, None])
+    return torch.where(top_p < 1, nucleus_end, kth)
+
+
+def _first(flags: Tensor) -> Tensor:
+    return flags.max(-1).indices

@@ -1,0 +1,221 @@
+"""Each operation of each back end, against the reference in float32 on the same values."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minivllm.core.step import Span
+from minivllm.model.rope import rope_table
+from minivllm.model.spec import RopeSpec
+from minivllm.runtime.inputs import InputBuffer
+from minivllm_kernels.interface import QKV
+from minivllm_kernels.reference import ReferenceBackend
+from minivllm_kernels.shapes import Heads, ceil_div
+
+REFERENCE = ReferenceBackend(torch.device("cpu"), 1)
+ROUNDING = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Side:
+    """One back end's view of values that are exact in `dtype`."""
+
+    def __init__(self, ops, dtype):
+        self.ops = ops
+        self.weights = torch.float32 if ops is REFERENCE else dtype
+        self.activations = dtype if ops.name == "triton" else torch.float32
+        self._exact = dtype
+        self._random = torch.Generator().manual_seed(1)
+
+    def random(self, *shape, scale=1.0):
+        return (torch.randn(shape, generator=self._random) * scale).to(self._exact)
+
+    def x(self, *shape):
+        return self.random(*shape).to(self.ops.device, self.activations)
+
+    def linear(self, outputs, inputs, bias, gated=False):
+        weight = self.random(outputs, inputs, scale=inputs**-0.5).to(self.weights)
+        return self.ops.pack_linear(weight, self.vector(outputs) if bias else None, gated)
+
+    def vector(self, width):
+        return self.random(width).to(self.weights)
+
+    def norm(self, width, bias=False):
+        return self.ops.pack_norm(self.vector(width), self.vector(width) if bias else None, 1e-5)
+
+
+def compare(ops, dtype, run, rounding=None):
+    side = Side(ops, dtype)
+    tolerance = ROUNDING[rounding or side.activations]
+    for actual, expected in zip(run(side), run(Side(REFERENCE, dtype)), strict=True):
+        torch.testing.assert_close(
+            actual.float().cpu(), expected, atol=tolerance * expected.abs().max(), rtol=0
+        )
+
+
+@pytest.mark.parametrize("rows", [1, 7, 17, 200])
+@pytest.mark.parametrize("bias", [False, True])
+def test_project(ops, dtype, rows, bias):
+    def run(side):
+        x, linear, residual = side.x(rows, 53), side.linear(75, 53, bias), side.x(rows, 75)
+        side.ops.project(x, linear, add_to=residual)
+        return side.ops.project(x, linear), residual
+
+    compare(ops, dtype, run)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_project_activate(ops, dtype, activation, gated):
+    def run(side):
+        linear = side.linear(2 * 1030, 24, bias=True, gated=gated)
+        return [side.ops.project_activate(side.x(5, 24) * 4, linear, activation)]
+
+    compare(ops, dtype, run)
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("width", [3, 70, 576])
+def test_add_norm(ops, dtype, layer_norm, width):
+    def run(side):
+        hidden, norm = side.x(19, width), side.norm(width, layer_norm)
+        alone = side.ops.add_norm(hidden, None, norm)
+        return alone, side.ops.add_norm(hidden, side.x(19, width), norm), hidden
+
+    compare(ops, dtype, run)
+
+
+def test_embed(ops, dtype):
+    def run(side):
+        ids = torch.tensor([0, 74, 31, 32, 16, 0], dtype=torch.int32, device=side.ops.device)
+        table = side.linear(75, 20, bias=False)
+        return side.ops.embed(ids, table), side.ops.embed(ids, table, add_to=side.x(6, 20))
+
+    compare(ops, dtype, run)
+
+
+def attend(side, heads, block_size, steps, cache_dtype, *, style="llama", first_block=0, padding=0):
+    """Runs steps of {sequence: new tokens} over shuffled blocks of a pool that is full of NaN."""
+    ops, width = side.ops, 300
+    lengths = {key: sum(step.get(key, 0) for step in steps) for step in steps for key in step}
+    needed = {key: ceil_div(length, block_size) for key, length in lengths.items()}
+    total = sum(needed.values()) + 2
+    order = (
+        torch.randperm(total, generator=torch.Generator().manual_seed(2)) + first_block
+    ).tolist()
+    tables = {key: tuple(order.pop() for _ in range(count)) for key, count in needed.items()}
+    [cache] = ops.allocate_cache(1, first_block + total, block_size, heads, cache_dtype)
+    cache.blocks[first_block:] = math.nan
+
+    rope = rope_table(RopeSpec("default", 100.0, {}), heads.size, max(lengths.values()))
+    qkv = QKV(
+        side.norm(width, bias=style == "gpt2"),
+        side.linear((heads.query + 2 * heads.kv) * heads.size, width, bias=style == "gpt2"),
+        *(side.norm(heads.size) if style == "qwen3" else None for _ in "qk"),
+        None if style == "gpt2" else rope.to(ops.device),
+    )
+    inputs = InputBuffer(ops.device, block_size, 4096, 128, total)
+    done, results = dict.fromkeys(lengths, 0), []
+    for step in steps:
+        spans = [Span(0, done[key], (0,) * count, tables[key]) for key, count in step.items()]
+        done |= {key: done[key] + count for key, count in step.items()}
+        batch = inputs.load(spans, padding)
+        queries = ops.norm_qkv(side.x(len(batch.positions), width), qkv, cache, batch)
+        results += [queries, ops.attention(queries, cache, batch, heads.size**-0.5)]
+    assert cache.blocks[order].isnan().all(), "a block that no sequence owns was written"
+    return results
+
+
+STEPS = [{"a": 70, "b": 1, "c": 19}, {"a": 1, "b": 1, "c": 9}, {"c": 1, "a": 1}]
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "style"),
+    [
+        (Heads(9, 3, 64), 16, "llama"),
+        (Heads(2, 2, 80), 24, "gpt2"),
+        (Heads(4, 1, 128), 256, "qwen3"),
+        (Heads(7, 1, 6), 1, "qwen3"),
+        (Heads(2, 1, 80), 5, "llama"),
+    ],
+)
+def test_norm_qkv_and_attention(ops, dtype, heads, block_size, style):
+    compare(
+        ops, dtype, lambda side: attend(side, heads, block_size, STEPS, dtype, style=style), dtype
+    )
+
+
+def test_a_cache_of_another_type_than_the_weights(ops, dtype):
+    cache_dtype = torch.float16 if dtype == torch.float32 else torch.float32
+    rounding = torch.float16 if dtype == torch.float32 else dtype
+    compare(ops, dtype, lambda side: attend(side, Heads(2, 1, 16), 8, STEPS, cache_dtype), rounding)
+
+
+@pytest.mark.parametrize("busy_programs", [1, 4])
+def test_a_long_context_split_or_not(ops, monkeypatch, busy_programs):
+    if ops.name == "triton":
+        monkeypatch.setattr("minivllm_kernels.gpu.backend.BUSY_PROGRAMS", busy_programs)
+    steps = [{"a": 300}, {"a": 1}]
+    compare(ops, torch.float32, lambda s: attend(s, Heads(2, 1, 16), 16, steps, torch.float32))
+
+
+def test_three_padded_to_four_leaves_live_slots_alone(ops):
+    def run(side):
+        steps = [{"a": 5, "b": 1, "c": 2}, {"a": 1, "b": 1, "c": 1}, {"a": 1, "b": 1, "c": 1}]
+        results = attend(side, Heads(2, 1, 16), 4, steps, torch.float32, padding=1)
+        assert all(result.isfinite().all() for result in results)
+        assert not results[-1][3].any()
+        return results
+
+    compare(ops, torch.float32, run)
+
+
+def test_offsets_past_two_to_the_31(ops):
+    heads, block_size = Heads(1, 1, 128), 256
+    beyond = 2**31 // (2 * heads.size * block_size) + 1  # The pages before it are never touched.
+
+    def run(side):
+        first = 0 if side.ops is REFERENCE else beyond
+        return attend(
+            side, heads, block_size, [{"a": 20}, {"a": 1}], torch.float16, first_block=first
+        )
+
+    compare(ops, torch.float16, run, torch.float16)
+
+
+@pytest.mark.parametrize("block_size", [1, 3, 24])
+def test_blocks_are_aligned(ops, block_size):
+    caches = ops.allocate_cache(2, 3, block_size, Heads(1, 1, 6), torch.float16)
+    assert {block.data_ptr() % 128 for cache in caches for block in cache.blocks} == {0}
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.bfloat16])
+def test_the_cache_rounds_as_torch_does(ops, cache_dtype):
+    """Values are set through the bias; attention over one token gives them back as stored."""
+    if ops.name == "triton":
+        pytest.skip("Triton converts by itself")
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
+    edges = [*ties, 0, 65504, 65519, 65520, 1e30, 6.1e-5, 6e-5, 1e-7, 1e-9, math.nan]
+    values = torch.cat([torch.tensor(edges), torch.randn(16) * 1e-5, torch.randn(32) * 100])
+    values = torch.cat([values, -values])
+    size = len(values)
+    linear = ops.pack_linear(torch.zeros(3 * size, 4), torch.cat([torch.zeros(2 * size), values]))
+    qkv = QKV(ops.pack_norm(torch.ones(4), None, 1), linear, None, None, None)
+    [cache] = ops.allocate_cache(1, 1, 1, Heads(1, 1, size), cache_dtype)
+    batch = InputBuffer(ops.device, 1, 1, 1, 1).load([Span(0, 0, (0,), (0,))])
+    stored = ops.attention(ops.norm_qkv(torch.ones(1, 4), qkv, cache, batch), cache, batch, 1)
+    torch.testing.assert_close(
+        stored[0], values.to(cache_dtype).float(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+def test_c_kernels_refuse_a_tensor_that_does_not_fit(ops):
+    if ops.name != "cpu":
+        pytest.skip("only C takes raw pointers")
+    linear = ops.pack_linear(torch.ones(4, 4), None)
+    for x in (torch.ones(2, 5), torch.ones(2, 4).double(), torch.ones(4, 2).T):
+        with pytest.raises(ValueError, match=r"contiguous torch\.float32"):
+            ops.project(x, linear)
+    with pytest.raises(ValueError, match="shape"):
+        ops.project(torch.ones(2, 4), replace(linear, outputs=3), add_to=torch.ones(2, 4))

@@ -1,0 +1,129 @@
+"""Tiny random models, and what transformers makes of them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from minivllm import LLM
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCAB, BOS, EOS = 259, 256, 257
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+_SHAPE = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 512,
+}
+_STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+TINY = {
+    "llama": ("llama", _SHAPE),
+    "llama-tied-biased": (
+        "llama",
+        _SHAPE | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama-head-80": ("llama", _SHAPE | {"head_dim": 80}),
+    "llama-linear": (
+        "llama",
+        _SHAPE | {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
+    ),
+    "llama-llama3": (
+        "llama",
+        _SHAPE
+        | {
+            "head_dim": 32,
+            "rope_parameters": _STRETCHED
+            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "llama-yarn": (
+        "llama",
+        _SHAPE | {"head_dim": 32, "rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
+    ),
+    "llama-yarn-tuned": (
+        "llama",
+        _SHAPE
+        | {
+            "head_dim": 32,
+            "rope_parameters": _STRETCHED
+            | {"rope_type": "yarn", "beta_fast": 4.0, "truncate": False}
+            | {"mscale": 2.0, "mscale_all_dim": 0.5},
+        },
+    ),
+    "qwen2": ("qwen2", _SHAPE),
+    "qwen3": ("qwen3", _SHAPE | {"head_dim": 24}),
+    "gpt2": ("gpt2", {"n_embd": 48, "n_head": 4, "n_layer": 2, "n_positions": 512}),
+}
+
+
+def save_tiny(name, folder):
+    family, shape = TINY[name]
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=VOCAB, bos_token_id=BOS, eos_token_id=EOS, **shape
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # transformers starts norms at one and biases at zero, which would hide their being ignored.
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            gain = parameter.ndim == 1 and key.endswith("weight")
+            parameter.normal_(1 if gain else 0, 0.15)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+
+
+def byte_tokenizer():
+    """A token for each byte. It adds a BOS, and so does its chat template."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>", "<pad>"])
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def edited_copy(source, folder, file="config.json", **changes):
+    """A copy of a model with some keys of a JSON file changed; `...` removes one."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    content = json.loads((folder / file).read_text()) | changes
+    (folder / file).write_text(json.dumps({k: v for k, v in content.items() if v is not ...}))
+    return folder
+
+
+def load(folder, backend="cpu", **options):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    device = TRITON_DEVICE if backend == "triton" else "cpu"
+    return LLM(folder, backend=backend, device=device, **{"num_kv_blocks": 512} | options)
+
+
+def random_prompt(length, seed=0):
+    ids = torch.randint(BOS, (length,), generator=torch.Generator().manual_seed(seed))
+    return {"prompt_token_ids": ids.tolist()}
+
+
+def expected_logprobs(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def full_logprobs(output):
+    """[position, vocabulary] from an output that asked for every token's log-probability."""
+    entries = output.prompt_logprobs[1:] + output.outputs[0].logprobs
+    return torch.tensor([[entry[token].logprob for token in range(VOCAB)] for entry in entries])
