@@ -1,0 +1,47 @@
+"""Puts a model, a scheduler and a tokenizer together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minivllm.config import EngineConfig
+from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.kv_manager import KVManager
+from minivllm.core.scheduler import Scheduler
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.progress import progress
+from minivllm.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Assembly:
+    config: EngineConfig  # As it was settled: no `auto` is left for the device, kernels or types.
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    engine: Engine
+    kernels: str  # What runs the back end, such as `avx2, 8 threads`.
+
+    @property
+    def backend(self) -> str:
+        return f"{self.config.backend} back end ({self.kernels})"
+
+
+def assemble(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Assembly:
+    checkpoint = checkpoint or Checkpoint(config.model)
+    # Imported once the model is known to exist, so that a mistake is reported without the wait.
+    from minivllm.runtime.startup import start_executor
+
+    with progress("Loading the model") as report:
+        executor, config = start_executor(config, checkpoint, report)
+        tokenizer = Tokenizer(checkpoint.folder) if checkpoint.has_tokenizer else None
+    assert config.num_kv_blocks and config.max_num_batched_tokens and config.max_model_len
+
+    vocab_size = checkpoint.spec.vocab_size
+    eos_ids = checkpoint.eos_ids() | (tokenizer.eos_ids if tokenizer else set())
+    limits = ModelLimits(
+        vocab_size, config.max_model_len, frozenset(i for i in eos_ids if 0 <= i < vocab_size)
+    )
+    kv = KVManager(config.num_kv_blocks, config.block_size, config.enable_prefix_caching)
+    scheduler = Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens)
+    engine = Engine(scheduler, executor, limits, config.seed)
+    return Assembly(config, checkpoint, tokenizer, engine, executor.decoder.ops.describe())

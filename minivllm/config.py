@@ -1,0 +1,147 @@
+"""The engine's options. Each field is an `LLM` keyword, a flag, and a key of a YAML file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from minivllm.files import read_text
+from minivllm.options import (
+    SIZE,
+    SWITCH,
+    choice,
+    integer,
+    number,
+    option,
+    refuse_unknown,
+    text,
+    validate,
+)
+
+CONFIG_VERSION = 1
+MAX_CONFIG_BYTES = 1 << 20
+
+_DTYPE = choice(
+    *("auto", "float32", "bfloat16", "float16"),
+    float="float32",
+    fp32="float32",
+    bf16="bfloat16",
+    half="float16",
+    fp16="float16",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = option(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", text("NAME"), "A hub name or a folder."
+    )
+    load_format: str = option(
+        "auto",
+        choice("auto", "safetensors", "dummy"),
+        "auto, safetensors, or dummy for random weights from config.json alone.",
+    )
+    dtype: str = option(
+        "auto",
+        _DTYPE,
+        "Type of the weights: float32, bfloat16, float16, or auto for the stored one.",
+    )
+    kv_cache_dtype: str = option(
+        "auto", _DTYPE, "Type of cached keys and values; auto is as wide as the weights."
+    )
+    device: str = option("auto", text("NAME"), "cpu, cuda or cuda:N; auto takes a GPU if present.")
+    backend: str = option(
+        "auto",
+        choice("auto", "cpu", "triton", "reference"),
+        "Kernels: cpu, triton or reference; auto takes the device's fastest.",
+    )
+    threads: int | None = option(
+        None, integer(1, 256), "CPU threads; one per usable core if unset."
+    )
+    block_size: int = option(16, integer(1, 256), "Tokens in a KV block, from 1 to 256.")
+    max_num_seqs: int = option(256, integer(1, 1 << 16), "Most requests in one step.")
+    max_num_batched_tokens: int | None = option(
+        None,
+        integer(1, 1 << 20),
+        "Most tokens in one step; 512 on a CPU and 8192 on a GPU if unset.",
+    )
+    max_model_len: int | None = option(
+        None, integer(2), "Most tokens in a prompt and its output; the model's own limit if unset."
+    )
+    enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV of prompts that start alike.")
+    kv_cache_memory: int | None = option(
+        None, SIZE, "Size of the KV pool, such as 4GiB; up to 2GiB on a CPU if unset."
+    )
+    num_kv_blocks: int | None = option(None, integer(1), "Size of the KV pool in blocks.")
+    gpu_memory_utilization: float = option(
+        0.9,
+        number(0, 1, above=True),
+        "Share of a GPU's memory to use, if the pool's size is unset.",
+    )
+    enforce_eager: bool = option(False, SWITCH, "Use no CUDA graphs.")
+    seed: int = option(0, integer(), "Seeds dummy weights, and requests with no seed of their own.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
+            raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+
+    @classmethod
+    def load(
+        cls, base: EngineConfig | str | os.PathLike[str] | None = None, /, **options: Any
+    ) -> EngineConfig:
+        """The options of a YAML file or of another config, overridden by the keywords."""
+        refuse_unknown(options, (field.name for field in fields(cls)), "engine option")
+        if isinstance(base, EngineConfig):
+            stored = asdict(base)
+        else:
+            stored = {} if base is None else _read_options(Path(base))
+        if options.keys() & _POOL_SIZES:
+            stored = {name: value for name, value in stored.items() if name not in _POOL_SIZES}
+        return cls(**stored | options)
+
+
+_POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}
+
+
+def _read_options(path: Path) -> dict[str, Any]:
+    source = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        options = _parse_options(source)
+        version = options.pop("schema_version", CONFIG_VERSION)
+        if version != CONFIG_VERSION:
+            raise ValueError(f"schema_version {version!r} is not known. Upgrade minivllm.")
+        EngineConfig.load(**options)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{path}{line}: not valid YAML ({error.problem}).") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return options
+
+
+def _parse_options(source: str) -> dict[str, Any]:
+    """Reads pair by pair, because a YAML loader lets a repeated key win in silence."""
+    loader = yaml.SafeLoader(source)
+    root = loader.get_single_node()
+    if root is None or root.value == "":
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("expected lines of `option: value`, such as `block_size: 32`.")
+    options: dict[str, Any] = {}
+    for key, value in root.value:
+        name = str(key.value).strip().lower().lstrip("-").replace("-", "_")
+        if name in options:
+            raise ValueError(f"{name} is set again on line {key.start_mark.line + 1}. Keep one.")
+        options[name] = loader.construct_object(value, deep=True)
+    # A key with no value leaves its default.
+    return {name: _unquote(name, value) for name, value in options.items() if value is not None}
+
+
+def _unquote(name: str, value: Any) -> Any:
+    """Templating tools quote every value: "32" is 32 wherever text is not wanted."""
+    return yaml.safe_load(value) if isinstance(value, str) and name != "model" else value

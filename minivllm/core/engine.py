@@ -1,0 +1,111 @@
+"""The step loop, and the checks that a request passes before it joins."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+import random
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from minivllm.core.request import Request
+from minivllm.core.scheduler import Scheduler
+from minivllm.core.step import Event, Executor
+from minivllm.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocab_size: int
+    max_len: int
+    eos_ids: frozenset[int] = frozenset()
+
+
+class Engine:
+    """Works on token ids. The executor and the clock are given, so both can be simulated."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        limits: ModelLimits,
+        seed: int = 0,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.limits = limits
+        self.clock = clock
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+
+    @property
+    def max_len(self) -> int:
+        """The longest sequence that can be finished. Its last token needs no KV."""
+        return min(self.limits.max_len, self.scheduler.kv.capacity + 1)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    def prepare(self, prompt: Iterable[int], params: SamplingParams) -> Request:
+        """A checked request, not yet queued. Raises ValueError for one that could not run."""
+        params = replace(params)  # Checks again, and shields us from the caller's later edits.
+        tokens = self._known_tokens(prompt, "the prompt")
+        self._check_length(len(tokens))
+        self._known_tokens(params.logit_bias or (), "logit_bias")
+        stop_ids = frozenset(self._known_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
+            raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
+        return Request(
+            id=next(self._ids),
+            tokens=tokens,
+            num_prompt=len(tokens),
+            max_len=min(self.max_len, len(tokens) + (params.max_tokens or self.max_len)),
+            params=params,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            stop_ids=stop_ids if params.ignore_eos else stop_ids | self.limits.eos_ids,
+        )
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def abort(self, request: Request) -> None:
+        self.scheduler.finish(request, "abort")
+
+    def step(self) -> list[Event]:
+        plan = self.scheduler.plan(self.clock())
+        if not plan.spans:
+            return []
+        result = self.executor.execute(plan)
+        return self.scheduler.commit(plan, result, self.clock())
+
+    def _known_tokens(self, ids: Iterable[int], where: str) -> list[int]:
+        tokens = list(ids)
+        for kind in set(map(type, tokens)) - {int}:
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                raise ValueError(f"Token ids are whole numbers, but {where} has a {kind.__name__}.")
+            tokens = list(map(int, tokens))
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.limits.vocab_size:
+                raise ValueError(
+                    f"Token id {token} in {where} is outside the vocabulary. "
+                    f"Use ids from 0 to {self.limits.vocab_size - 1}."
+                )
+        return tokens
+
+    def _check_length(self, length: int) -> None:
+        kv = self.scheduler.kv
+        if length == 0:
+            raise ValueError("The prompt is empty. Give it at least one token.")
+        if length >= self.limits.max_len:
+            raise ValueError(
+                f"The prompt has {length} tokens, and max_model_len is {self.limits.max_len} for "
+                "prompt and output together. Shorten the prompt."
+            )
+        if length > kv.capacity:
+            raise ValueError(
+                f"The prompt needs {kv.blocks_for(length)} KV blocks and the pool has "
+                f"{kv.pool.num_blocks}. Raise --kv-cache-memory or shorten the prompt."
+            )

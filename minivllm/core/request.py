@@ -1,0 +1,46 @@
+"""A request as the scheduler sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from minivllm.core.block_pool import Prefix
+from minivllm.outputs import FinishReason
+from minivllm.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Tokens, and a count of how many have their KV. There is no prefill or decode phase."""
+
+    id: int
+    tokens: list[int]  # The prompt, then the output.
+    num_prompt: int
+    max_len: int  # Of prompt and output together.
+    params: SamplingParams
+    seed: int
+    stop_ids: frozenset[int]
+
+    num_computed: int = 0
+    num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
+    blocks: list[int] = field(default_factory=list)
+    prefixes: list[Prefix] = field(default_factory=list)  # One for each full, computed block.
+
+    scheduled_time: float | None = None  # When it first ran.
+    num_cached: int = 0  # Prompt tokens that were cache hits then.
+    finish_reason: FinishReason | None = None
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    @property
+    def owes_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and self.num_scored < self.num_prompt - 1
+
+    def append(self, token: int) -> FinishReason | None:
+        """Add an output token, and say whether it is the last."""
+        self.tokens.append(token)
+        if token in self.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_len else None

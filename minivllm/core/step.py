@@ -1,0 +1,73 @@
+"""What passes between the scheduler and an executor. All of it can be pickled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from minivllm.outputs import FinishReason, Logprobs
+from minivllm.sampling_params import SamplingParams
+
+
+class Sampling(NamedTuple):
+    """How to pick the token that follows a span."""
+
+    params: SamplingParams
+    seed: int
+    banned: frozenset[int]  # Stop tokens, until min_tokens is reached.
+    prompt: tuple[int, ...]  # These two are filled only when a penalty reads them.
+    output: tuple[int, ...]
+
+
+class Scoring(NamedTuple):
+    """The prompt log-probabilities that a span owes."""
+
+    first: int  # The first token of the span whose logits are wanted.
+    targets: tuple[int, ...]  # The token that follows it, and so on.
+    num_likeliest: int
+
+
+class Span(NamedTuple):
+    """A run of one request's tokens to compute."""
+
+    request_id: int
+    start: int
+    tokens: tuple[int, ...]
+    blocks: tuple[int, ...]
+    sampling: Sampling | None = None  # Set when the span reaches the request's last token.
+    scoring: Scoring | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    spans: tuple[Span, ...]
+
+
+@dataclass
+class StepResult:
+    """By request id."""
+
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class Executor(Protocol):
+    def execute(self, plan: StepPlan) -> StepResult: ...
+
+
+class Event(NamedTuple):
+    """What one step did for one request."""
+
+    request_id: int
+    time: float
+    tokens: list[int]
+    logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs]
+    finish_reason: FinishReason | None
+    error: str | None

@@ -1,0 +1,96 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from minivllm.units import format_size
+
+_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A file of at most `limit` bytes, decoded, with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise _too_large(str(path), limit)
+            return read_stream(file, str(path), limit)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int) -> str:
+    data = bytearray()
+    while piece := stream.read(1 << 20):
+        data += piece
+        if len(data) > limit:
+            raise _too_large(name, limit)
+    return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _too_large(name: str, limit: int) -> ValueError:
+    return ValueError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
+
+
+def _decode(data: bytearray, name: str) -> str:
+    encoding = next((code for mark, code in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without its mark.
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{name} is not a text file.")
+    return text
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after the work whose result was to go there."""
+    target = path.resolve()
+    if target.is_dir():
+        raise ValueError(f"Cannot write {path}: it is a folder. Name a file.")
+    if _is_stream(path):
+        return
+    if not target.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+    if not os.access(target.parent, os.W_OK):
+        raise ValueError(f"Cannot write {path}: its folder is read-only. Choose another.")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
+    target = path.resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        if _is_stream(path):  # A pipe or a device must be written, not replaced.
+            path.write_bytes(data)
+            return
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error.strerror}.") from error

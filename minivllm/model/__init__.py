@@ -1,0 +1,1 @@
+"""From a checkpoint to a decoder. Only `decoder`, `rope`, `weights` and `loader` load torch."""

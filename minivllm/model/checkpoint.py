@@ -1,0 +1,142 @@
+"""A model's files, in a folder or on the hub. What is on disk is used without the network."""
+
+from __future__ import annotations
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from minivllm.files import read_text
+from minivllm.model.families import read_spec
+
+logger = logging.getLogger(__name__)
+
+MAX_JSON_BYTES = 256 << 20
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", _INDEX, "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+]
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Checkpoint:
+    """Opening one fetches only the small files, so that a model we cannot run costs no download."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._on_hub = _is_hub_name(name)
+        self.folder = self._cached_folder() if self._on_hub else Path(name).expanduser()
+        if not (self.folder / "config.json").is_file():
+            raise ValueError(f"{name} has no config.json. Name a model saved by transformers.")
+        self.config = self._read_json("config.json")
+        try:
+            self.spec = read_spec(self.config)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}/config.json: {error}") from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+
+    @property
+    def declared_dtype(self) -> str:
+        return str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
+
+    def eos_ids(self) -> set[int]:
+        """From config.json and generation_config.json, either of which may hold a list."""
+        ids: set[int] = set()
+        for source in (self.config, self._read_json("generation_config.json")):
+            value = source.get("eos_token_id")
+            ids.update(value if isinstance(value, list) else [value])
+        return {token for token in ids if isinstance(token, int)}
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded first if need be."""
+        if self._on_hub and not all(path.is_file() for path in self._listed_weights()):
+            # The hub may have moved on since the cached small files, and its index with it.
+            self.folder = self._download(_SMALL_FILES)
+            self.folder = self._download([path.name for path in self._listed_weights()])
+        files = self._listed_weights()
+        for path in files:
+            if not path.is_file():
+                raise ValueError(
+                    f"{self.name} has no {path.name}. Get its safetensors weights, "
+                    "or run on random ones with --load-format dummy."
+                )
+        return files
+
+    def _listed_weights(self) -> list[Path]:
+        shards = (
+            None if (self.folder / _SINGLE).is_file() else self._read_json(_INDEX).get("weight_map")
+        )
+        return [
+            self.folder / name for name in sorted(set(shards.values()) if shards else [_SINGLE])
+        ]
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.exists():
+            return {}
+        try:
+            content = json.loads(read_text(path, MAX_JSON_BYTES))
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg})."
+            ) from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} should hold a JSON object.")
+        return content
+
+    def _cached_folder(self) -> Path:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(self.name, "config.json")
+        if not isinstance(config, str):
+            return self._download(_SMALL_FILES)
+        self.folder = Path(config).parent
+        if self.has_tokenizer and (self.folder / "tokenizer_config.json").is_file():
+            return self.folder
+        try:  # Another tool may have fetched a part of it.
+            return self._download(_SMALL_FILES)
+        except ValueError as error:
+            logger.debug("Using the cached files as they are: %s", error)
+            return self.folder
+
+    def _download(self, files: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        logger.info("Fetching %s from the Hugging Face hub.", self.name)
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=files))
+        except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status in (401, 403, 404):
+                raise ValueError(
+                    f"{self.name} is neither a folder nor a hub model open to you (HTTP {status}). "
+                    "Check the name; for a gated model, run `hf auth login`."
+                ) from error
+            reason = str(cause or "").partition("\n")[0].partition(". ")[0] or "offline"
+            raise ValueError(
+                f"{self.name} is not on disk and could not be downloaded ({reason}). "
+                "Check the network, or give --model a folder."
+            ) from error
+
+
+def _is_hub_name(name: str) -> bool:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return False
+    if path.exists():
+        raise ValueError(f"{name} is a file. Name the folder that holds config.json.")
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise ValueError(f"{name} is not a folder, nor a hub name such as owner/model.") from None
+    return True

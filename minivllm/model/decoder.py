@@ -1,0 +1,51 @@
+"""The one decoder. Families differ in their spec and weights, never in this code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minivllm.model.spec import ModelSpec
+from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear, Norm
+
+
+@dataclass(frozen=True)
+class Layer:
+    qkv: QKV
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear
+    mlp_out: Linear
+
+
+@dataclass(frozen=True)
+class Decoder:
+    spec: ModelSpec
+    ops: Backend
+    embedding: Linear
+    position_embedding: Linear | None
+    layers: list[Layer]
+    final_norm: Norm
+    head: Linear
+
+    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
+        """The residual stream after the last layer. Writes the batch's KV on the way."""
+        ops, spec = self.ops, self.spec
+        hidden = ops.embed(batch.token_ids, self.embedding)
+        if self.position_embedding:
+            ops.embed(batch.positions, self.position_embedding, add_to=hidden)
+
+        for layer, cache in zip(self.layers, caches, strict=True):
+            queries = ops.norm_qkv(hidden, layer.qkv, cache, batch)
+            attended = ops.attention(queries, cache, batch, spec.attention_scale)
+            normed = ops.add_norm(
+                hidden, ops.project(attended, layer.attention_out), layer.mlp_norm
+            )
+            activated = ops.project_activate(normed, layer.mlp_in, spec.activation)
+            ops.project(activated, layer.mlp_out, add_to=hidden)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 logits for some rows of the residual stream."""
+        return self.ops.project(self.ops.add_norm(hidden, None, self.final_norm), self.head).float()

@@ -1,0 +1,67 @@
+"""The table of rotations. Every kind of scaling slows some frequencies down by a factor."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minivllm.model.spec import RopeSpec
+
+_ROWS_AT_ONCE = 4096  # Bounds the float64 temporaries of a long context.
+
+
+def rope_table(rope: RopeSpec, head_size: int, positions: int) -> Tensor:
+    """float32 [positions, head_size]: the cosines, then the sines."""
+    # float32 angles, because models were trained and are checked with that rounding.
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    frequencies = 1.0 / rope.theta**exponents
+    if rope.kind != "default":
+        slowed = _share_slowed(rope, frequencies)
+        frequencies = frequencies / rope.scaling["factor"] * slowed + frequencies * (1 - slowed)
+    gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
+
+    # NumPy has one thread, so the table cannot depend on how the work was divided.
+    table = np.empty((positions, head_size), np.float32)
+    for start in range(0, positions, _ROWS_AT_ONCE):
+        rows = np.arange(start, min(start + _ROWS_AT_ONCE, positions))
+        angles = np.outer(rows.astype(np.float32), frequencies.numpy()).astype(np.float64)
+        table[rows] = gain * np.hstack([np.cos(angles), np.sin(angles)])
+    return torch.from_numpy(table)
+
+
+def _share_slowed(rope: RopeSpec, frequencies: Tensor) -> Tensor:
+    """0 for a frequency that is kept, 1 for one that is fully slowed, and a ramp between."""
+    if rope.kind == "linear":
+        return torch.ones_like(frequencies)
+    settings, pairs = rope.scaling, len(frequencies)
+    trained = settings["original_max_position_embeddings"]
+    if rope.kind == "llama3":  # The ramp runs over turns within the trained context.
+        turns: Tensor = frequencies * trained / (2 * math.pi)
+        few, many = settings["low_freq_factor"], settings["high_freq_factor"]
+        return ((many - turns) / float(many - few or 1e-9)).clamp(0, 1)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (2 * math.pi * times), rope.theta)
+
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return ((torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+def _yarn_gain(rope: RopeSpec) -> float:
+    """YaRN sharpens attention as the context stretches, by scaling queries and keys."""
+    settings = rope.scaling
+    if settings.get("attention_factor") is not None:
+        return float(settings["attention_factor"])
+    stretch = 0.1 * math.log(max(settings["factor"], 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return float(
+            (1 + stretch * settings["mscale"]) / (1 + stretch * settings["mscale_all_dim"])
+        )
+    return 1 + stretch

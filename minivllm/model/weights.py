@@ -1,0 +1,89 @@
+"""Where tensors come from: safetensors files, or a random generator."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class Weights(Protocol):
+    dtype: torch.dtype  # The type that most parameters are stored in.
+
+    def holds(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+
+class StoredWeights:
+    def __init__(self, files: list[Path], root: str) -> None:
+        self._places: dict[str, tuple[Path, str]] = {}
+        parameters: Counter[str] = Counter()
+        for path in files:
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    self._places[key.removeprefix(root)] = path, key
+                    entry = file.get_slice(key)
+                    parameters[entry.get_dtype()] += math.prod(entry.get_shape())
+        self.dtype = _STORED_DTYPES[max(_STORED_DTYPES, key=parameters.__getitem__)]
+        self._folder = files[0].parent
+
+    def holds(self, name: str) -> bool:
+        return name in self._places
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._places:
+            raise ValueError(
+                f"The checkpoint in {self._folder} lacks the weight {name}. "
+                "Check that config.json belongs to it."
+            )
+        path, key = self._places[name]
+        # Opened for each tensor: pages of a file count as resident for as long as it is mapped.
+        with _open(path) as file:
+            tensor: Tensor = file.get_tensor(key)
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{key} in {path} has shape {tuple(tensor.shape)}; config.json implies {shape}. "
+                "Check that the two belong together."
+            )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise ValueError(f"{key} in {path} is quantised to {tensor.dtype}. Use the original.")
+        return tensor
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
+        ) from error
+
+
+class DummyWeights:
+    """Random, and scaled so that activations stay finite: zeros would run unrealistically fast."""
+
+    def __init__(self, dtype: torch.dtype, seed: int, device: torch.device) -> None:
+        self.dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(seed % 2**64)
+
+    def holds(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
+        if len(shape) == 1 and name.endswith(".weight"):
+            return tensor.fill_(1)
+        return tensor.uniform_(-0.03, 0.03, generator=self._generator)

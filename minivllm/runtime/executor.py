@@ -1,0 +1,90 @@
+"""Runs a plan on a model in this process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from minivllm.core.step import Scoring, Span, StepPlan, StepResult
+from minivllm.model.decoder import Decoder
+from minivllm.outputs import Logprobs
+from minivllm.runtime import sampler
+from minivllm.runtime.graphs import Capture, DecodeGraphs
+from minivllm.runtime.inputs import InputBuffer
+from minivllm_kernels.interface import NO_TOKEN, KVCache
+
+SCORED_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
+NOT_FINITE = (
+    "The model's logits are not finite. Its weights may be damaged; "
+    "if float16 overflowed, try --dtype bfloat16 --kv-cache-dtype bfloat16."
+)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs launch on the current device, not on their arguments'."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+class LocalExecutor:
+    def __init__(self, decoder: Decoder, caches: list[KVCache], inputs: InputBuffer) -> None:
+        self.decoder = decoder
+        self.caches = caches
+        self._inputs = inputs
+        self._graphs: DecodeGraphs | None = None
+
+    @torch.inference_mode()
+    def capture_graphs(self, max_seqs: int, capture: Capture) -> None:
+        forward = partial(self.decoder.forward, caches=self.caches)
+        self._graphs = DecodeGraphs(forward, self._inputs, max_seqs, capture)
+
+    @torch.inference_mode()
+    def execute(self, plan: StepPlan) -> StepResult:
+        result = StepResult()
+        with on_device(self.decoder.ops.device):
+            hidden = self._forward(plan.spans)
+            ends = list(accumulate(len(span.tokens) for span in plan.spans))
+            for span, end in zip(plan.spans, ends, strict=True):
+                if span.scoring:
+                    scores = self._score(hidden[end - len(span.tokens) : end], span.scoring)
+                    result.prompt_logprobs[span.request_id] = scores
+                    if any(math.isnan(one.logprob) for entry in scores for one in entry.values()):
+                        result.errors[span.request_id] = NOT_FINITE
+            self._sample(hidden, plan.spans, ends, result)
+        return result
+
+    def _forward(self, spans: Sequence[Span]) -> Tensor:
+        if self._graphs and self._graphs.covers(spans):
+            return self._graphs.forward(spans)
+        return self.decoder.forward(self._inputs.load(spans), self.caches)
+
+    def _score(self, hidden: Tensor, scoring: Scoring) -> list[Logprobs]:
+        scores = []
+        for done in range(0, len(scoring.targets), SCORED_ROWS_AT_ONCE):
+            targets = scoring.targets[done : done + SCORED_ROWS_AT_ONCE]
+            logits = self.decoder.logits(hidden[scoring.first + done :][: len(targets)])
+            logprobs = self.decoder.ops.log_softmax(logits)
+            scores += sampler.rank(logprobs, targets, scoring.num_likeliest)
+        return scores
+
+    def _sample(
+        self, hidden: Tensor, spans: Sequence[Span], ends: list[int], result: StepResult
+    ) -> None:
+        rows = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampling]
+        if not rows:
+            return
+        logits = self.decoder.logits(sampler.take_rows(hidden, rows))
+        requests = [(span.sampling, span.end) for span in spans if span.sampling]
+        tokens, logprobs = sampler.sample(self.decoder.ops, logits, requests)
+        for row, request_id in enumerate(span.request_id for span in spans if span.sampling):
+            if tokens[row] == NO_TOKEN:
+                result.errors[request_id] = NOT_FINITE
+                continue
+            result.tokens[request_id] = [tokens[row]]
+            if row in logprobs:
+                result.logprobs[request_id] = [logprobs[row]]

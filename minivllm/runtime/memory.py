@@ -1,0 +1,59 @@
+"""Whether the weights fit, and how many KV blocks fit beside them."""
+
+from __future__ import annotations
+
+import torch
+
+from minivllm import host
+from minivllm.config import EngineConfig
+from minivllm.units import format_size
+
+DEFAULT_CPU_POOL = 2 << 30
+GRAPH_RESERVE = 512 << 20  # Captured graphs and their activations come after the pool.
+MAX_SLOTS = 2**31 - 1  # Slots are int32; byte offsets are 64-bit.
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return host.available_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def check_weights_fit(size: int, device: torch.device) -> None:
+    if size > (free := free_memory(device)):
+        raise MemoryError(
+            f"The weights need {format_size(size)} and {device} has {format_size(free)} free. "
+            "Free some memory, or choose a smaller model or a 16-bit --dtype."
+        )
+
+
+def default_pool_bytes(config: EngineConfig, device: torch.device, weights: int, step: int) -> int:
+    """`weights` is what the model holds, and `step` what the largest step takes on top."""
+    free = free_memory(device)
+    if device.type != "cuda":
+        return min(DEFAULT_CPU_POOL, free // 2)
+    share = config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
+    return int(min(share - weights, free)) - step - GRAPH_RESERVE
+
+
+def count_blocks(config: EngineConfig, device: torch.device, block_bytes: int, default: int) -> int:
+    """The size of the pool: as configured, or else `default` bytes."""
+    if config.num_kv_blocks:
+        size, flag = config.num_kv_blocks * block_bytes, "--num-kv-blocks"
+    elif config.kv_cache_memory is not None:
+        size, flag = config.kv_cache_memory, "--kv-cache-memory"
+    else:
+        size = max(0, default)
+        flag = "--gpu-memory-utilization" if device.type == "cuda" else "--kv-cache-memory"
+    if size < block_bytes:
+        raise MemoryError(
+            f"The KV pool gets {format_size(size)} and one block takes {format_size(block_bytes)}. "
+            f"Raise {flag}."
+        )
+    if size > (free := free_memory(device)):
+        raise MemoryError(
+            f"The KV pool needs {format_size(size)} and {device} has {format_size(free)} free. "
+            f"Lower {flag}."
+        )
+    return min(size // block_bytes, MAX_SLOTS // config.block_size)

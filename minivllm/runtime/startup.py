@@ -1,0 +1,112 @@
+"""Settles every option that was left to us, loads the model, and sizes its KV pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from minivllm import host
+from minivllm.config import EngineConfig
+from minivllm.core.step import Sampling, Span, StepPlan
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.decoder import Decoder
+from minivllm.model.loader import Loader
+from minivllm.model.weights import DTYPES, DummyWeights, StoredWeights, Weights
+from minivllm.runtime import memory
+from minivllm.runtime.executor import LocalExecutor, on_device
+from minivllm.runtime.graphs import CudaCapture
+from minivllm.runtime.inputs import InputBuffer
+from minivllm.sampling_params import SamplingParams
+from minivllm_kernels.choose import select_backend
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.shapes import ceil_div
+
+# A CPU reaches its full rate on short steps, which keep the gaps between tokens short.
+CPU_TOKEN_BUDGET = 512
+GPU_TOKEN_BUDGET = 8192
+
+
+def start_executor(
+    config: EngineConfig, checkpoint: Checkpoint, progress: Callable[[int, int], None]
+) -> tuple[LocalExecutor, EngineConfig]:
+    """The executor, and the config with nothing left as `auto` or None that has a value."""
+    spec = checkpoint.spec
+    max_len = config.max_model_len or spec.max_positions
+    if max_len > spec.max_positions:
+        raise ValueError(
+            f"max_model_len is {max_len}, but {checkpoint.name} has {spec.max_positions} "
+            "positions. Lower it or leave it unset."
+        )
+    ops = select_backend(
+        config.backend, config.device, config.threads or min(host.usable_cores(), 256)
+    )
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    weights = _open_weights(config, checkpoint, ops)
+    dtype = DTYPES.get(config.dtype) or ops.default_dtype(weights.dtype)
+    cache_dtype = DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
+    budget = config.max_num_batched_tokens or (
+        CPU_TOKEN_BUDGET if ops.device.type == "cpu" else GPU_TOKEN_BUDGET
+    )
+    config = replace(
+        config,
+        backend=ops.name,
+        device=str(ops.device),
+        threads=ops.threads,
+        dtype=str(dtype),
+        kv_cache_dtype=str(cache_dtype),
+        max_model_len=max_len,
+        max_num_batched_tokens=budget,
+    )
+
+    weight_bytes = spec.parameters * dtype.itemsize
+    memory.check_weights_fit(weight_bytes, ops.device)
+    with on_device(ops.device):
+        decoder = Loader(spec, weights, ops, dtype).load(max_len, progress)
+        builder = _ExecutorBuilder(decoder, config, max_len, budget)
+        step_bytes = builder.measure_step() if ops.device.type == "cuda" else 0
+        blocks = memory.count_blocks(
+            config,
+            ops.device,
+            spec.block_bytes(config.block_size, cache_dtype.itemsize),
+            memory.default_pool_bytes(config, ops.device, weight_bytes, step_bytes),
+        )
+        executor = builder.build(blocks)
+        if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
+            executor.capture_graphs(builder.max_seqs, CudaCapture())
+    return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
+
+
+def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
+    if config.load_format == "dummy":
+        dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
+        return DummyWeights(dtype, config.seed, ops.device)
+    return StoredWeights(checkpoint.weight_files(), checkpoint.spec.names.root)
+
+
+class _ExecutorBuilder:
+    def __init__(self, decoder: Decoder, config: EngineConfig, max_len: int, budget: int) -> None:
+        self._decoder, self._config, self._max_len, self._budget = decoder, config, max_len, budget
+        self.max_seqs = min(config.max_num_seqs, budget)
+
+    def build(self, blocks: int) -> LocalExecutor:
+        ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.block_size
+        dtype = DTYPES[self._config.kv_cache_dtype]
+        caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, dtype)
+        max_table = ceil_div(self._max_len, size)
+        inputs = InputBuffer(ops.device, size, self._budget, self.max_seqs, max_table)
+        return LocalExecutor(self._decoder, caches, inputs)
+
+    def measure_step(self) -> int:
+        """GPU memory taken by a full step with the costliest sampling, run on a one-block pool."""
+        length = min(ceil_div(self._budget, self.max_seqs), self._max_len)
+        lengths = [min(length, (self._budget + i) // self.max_seqs) for i in range(self.max_seqs)]
+        table = (0,) * ceil_div(length, self._config.block_size)
+        sampling = Sampling(SamplingParams(top_p=0.9, logprobs=1), 0, frozenset(), (), ())
+        spans = tuple(Span(i, 0, (0,) * count, table, sampling) for i, count in enumerate(lengths))
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        self.build(1).execute(StepPlan(spans))
+        return torch.cuda.memory_reserved() - before

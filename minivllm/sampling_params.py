@@ -1,0 +1,83 @@
+"""How one request picks its tokens and when it stops. Names and defaults are vLLM's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.options import SWITCH, Kind, integer, number, option, require, validate
+
+GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
+
+_TOKEN_ID = integer(0).convert
+_BIAS = number(-1e30, 1e30).convert
+
+
+def _stop_strings(value: Any) -> list[str]:
+    strings = [value] if isinstance(value, str) else list(value)
+    return require(all(isinstance(string, str) and string for string in strings), strings)
+
+
+def _logit_bias(value: Any) -> dict[int, float]:
+    if isinstance(value, list):  # From the command line.
+        value = {token: float(bias) for token, bias in (str(pair).split("=") for pair in value)}
+    # JSON has only strings for keys.
+    return {
+        _TOKEN_ID(int(token) if isinstance(token, str) else token): _BIAS(bias)
+        for token, bias in dict(value).items()
+    }
+
+
+_ONE = Kind("1 (repeat the prompt for more samples)", integer(1, 1).convert, None)
+_STRINGS = Kind("a string or a list of strings, none empty", _stop_strings, list[str], "TEXT")
+_IDS = Kind("a list of token ids", lambda ids: [_TOKEN_ID(one) for one in ids], list[int], "ID")
+_BIASES = Kind("token ids with finite numbers, as {ID: X} or ID=X", _logit_bias, list[str], "ID=X")
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    n: int = option(1, _ONE, "Samples for each prompt.")
+    max_tokens: int | None = option(16, integer(1), "Most tokens to generate.")
+    min_tokens: int = option(0, integer(0), "Do not stop before this many tokens.")
+    temperature: float = option(1.0, number(0, 1e6), "0 always takes the likeliest token.")
+    top_k: int = option(0, integer(-1), "Keep this many likeliest tokens; 0 keeps all.")
+    top_p: float = option(
+        1.0, number(0, 1, above=True), "Keep the likeliest tokens up to this total probability."
+    )
+    min_p: float = option(0.0, number(0, 1), "Drop tokens under this share of the likeliest one.")
+    repetition_penalty: float = option(
+        1.0, number(1e-6, 1e6), "Above 1, discourages tokens of the prompt and the output."
+    )
+    presence_penalty: float = option(
+        0.0, number(-2, 2), "Taken once from the logit of each token in the output."
+    )
+    frequency_penalty: float = option(
+        0.0, number(-2, 2), "Taken from a token's logit for each time it is in the output."
+    )
+    logit_bias: Mapping[int, float] | None = option(None, _BIASES, "Add X to a token's logit.")
+    seed: int | None = option(None, integer(), "Makes the request's samples repeatable.")
+    stop: str | Sequence[str] | None = option(None, _STRINGS, "Stop before this text.")
+    stop_token_ids: Sequence[int] | None = option(None, _IDS, "Stop at this token.")
+    ignore_eos: bool = option(False, SWITCH, "Go on past the model's end-of-sequence tokens.")
+    include_stop_str_in_output: bool = option(False, SWITCH, "Keep the text that ended the output.")
+    logprobs: int | None = option(
+        None, integer(0), "Give log-probabilities for each new token and the N likeliest."
+    )
+    prompt_logprobs: int | None = option(
+        None, integer(0), "Give log-probabilities for each prompt token and the N likeliest."
+    )
+    skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
+    detokenize: bool = option(True, SWITCH, "Make text as well as token ids.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
+                "Raise max_tokens."
+            )
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW

@@ -1,0 +1,1 @@
+"""Between text and token ids: templates, incremental decoding and stop strings."""

@@ -1,0 +1,80 @@
+"""Builds one request's output from its events."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from minivllm.core.request import Request
+from minivllm.core.step import Event
+from minivllm.outputs import CompletionOutput, Logprobs, RequestOutput, StreamChunk
+from minivllm.text.detokenizer import Detokenizer
+from minivllm.text.stop_strings import StopStrings
+from minivllm.text.tokenizer import Tokenizer
+
+
+class OutputBuilder:
+    def __init__(
+        self, index: int, request: Request, prompt: str | None, tokenizer: Tokenizer | None
+    ) -> None:
+        params = request.params
+        self.request = request
+        self._index = index
+        self._tokenizer = tokenizer if params.detokenize else None
+        if params.stop and not self._tokenizer:
+            raise ValueError(
+                "Stop strings need a tokenizer and detokenize=True. Use stop_token_ids."
+            )
+        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._detokenizer = None
+        if self._tokenizer:
+            decode = partial(self._tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+            self._detokenizer = Detokenizer(decode, request.tokens)
+
+        self._completion = CompletionOutput()
+        self.output = RequestOutput(str(request.id), prompt, request.tokens[:], [self._completion])
+        if params.logprobs is not None:
+            self._completion.logprobs, self._completion.cumulative_logprob = [], 0.0
+        if params.prompt_logprobs is not None:
+            self.output.prompt_logprobs = [None]
+
+    def add(self, event: Event) -> StreamChunk:
+        """A stop string finishes the output here; the caller must then end the request."""
+        completion = self._completion
+        if self.output.prompt_logprobs is not None:
+            self.output.prompt_logprobs += map(self._with_text, event.prompt_logprobs)
+        text, before = "", len(completion.token_ids)
+        for index, token in enumerate(event.tokens):
+            completion.token_ids.append(token)
+            if completion.logprobs is not None and completion.cumulative_logprob is not None:
+                completion.logprobs.append(self._with_text(event.logprobs[index]))
+                completion.cumulative_logprob += event.logprobs[index][token].logprob
+            text += self._text_of(token)
+            if self._stops.matched:
+                break
+
+        if self._stops.matched:
+            completion.finish_reason, completion.stop_reason = "stop", self._stops.matched
+        elif event.finish_reason:
+            text += self._stops.flush() + (self._detokenizer.flush() if self._detokenizer else "")
+            completion.finish_reason = event.finish_reason
+            if event.tokens and event.tokens[-1] in (self.request.params.stop_token_ids or ()):
+                completion.stop_reason = event.tokens[-1]
+        completion.text += text
+        self.output.finished = completion.finished()
+        self.output.num_cached_tokens = self.request.num_cached
+        tokens = completion.token_ids[before:]
+        return StreamChunk(self._index, text, tokens, completion.finish_reason, self.output)
+
+    def _text_of(self, token: int) -> str:
+        params = self.request.params
+        hidden = token in self.request.stop_ids and not params.include_stop_str_in_output
+        if hidden or not self._detokenizer:
+            return ""
+        armed = len(self._completion.token_ids) > params.min_tokens
+        return self._stops.add(self._detokenizer.add(token), armed)
+
+    def _with_text(self, logprobs: Logprobs) -> Logprobs:
+        if self._tokenizer:
+            for token, entry in logprobs.items():
+                entry.decoded_token = self._tokenizer.decode([token])
+        return logprobs

@@ -1,0 +1,72 @@
+"""A model's tokenizer and chat template, through transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.inner = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(f"The tokenizer in {folder} does not load ({cause}).") from error
+        # Straight to the library: transformers' clean-up of spaces would rewrite streamed text.
+        self._decode = self.inner.backend_tokenizer.decode
+
+    @property
+    def eos_ids(self) -> set[int]:
+        return {self.inner.eos_token_id} - {None}
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if not text:
+            raise ValueError("The prompt is empty. Give it some text.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("The prompt is not valid Unicode. Convert it to UTF-8.") from None
+        return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def encode_chat(self, messages: Sequence[Message], **options: Any) -> tuple[str, list[int]]:
+        """The conversation as the model reads it. The options are `apply_chat_template`'s."""
+        from jinja2 import TemplateError
+
+        if not (self.has_chat_template or options.get("chat_template")):
+            raise ValueError("This model has no chat template. Pass one, or use a plain prompt.")
+        if not isinstance(messages, Sequence) or not messages:
+            raise ValueError("A conversation is a list of at least one message.")
+        plain = [_with_plain_content(message) for message in messages]
+        try:
+            text = self.inner.apply_chat_template(plain, tokenize=False, **options)
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"The chat template refused the conversation: {error}") from error
+        # The template writes BOS itself if the model wants one.
+        return text, self.encode(text, add_special_tokens=False)
+
+
+def _with_plain_content(message: Message) -> Message:
+    match message:
+        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": list()}:
+            return message
+        case {"role": str(), "content": list(parts)}:
+            if all(
+                isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
+            ):
+                return {**message, "content": "\n".join(part["text"] for part in parts)}
+    raise ValueError('A message needs a role and text, as in {"role": "user", "content": "Hi"}.')

@@ -1,0 +1,23 @@
+"""Sizes in bytes, as people write and read them."""
+
+import re
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b?)", re.IGNORECASE)
+
+
+def parse_size(size: object) -> int:
+    """Bytes from `1024`, `512MiB` or `1.5 GB`. GB and G are powers of 1000, GiB and Gi of 1024."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise ValueError(f"{size!r} is not a size. Write it like 512MiB or 2GiB.")
+    amount, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(amount) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"

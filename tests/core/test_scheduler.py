@@ -1,0 +1,217 @@
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minivllm import SamplingParams
+from minivllm.core import block_pool
+from minivllm.core.step import StepResult
+from support.fakes import VOCAB, fake_engine, solo_output
+
+
+def submit(engine, prompt, max_tokens=4, **params):
+    request = engine.prepare(prompt, SamplingParams(max_tokens=max_tokens, **params))
+    engine.add(request)
+    return request
+
+
+def drain(engine, most_steps=2000):
+    events = []
+    for _ in range(most_steps):
+        if engine.idle:
+            break
+        events += engine.step()
+    assert engine.idle
+    pool = engine.scheduler.kv.pool
+    pool.audit()
+    assert pool.num_free == pool.num_blocks
+    return events
+
+
+def output(request):
+    return request.tokens[request.num_prompt :]
+
+
+def test_a_prompt_of_exactly_two_blocks_recomputes_its_last_token():
+    engine, prompt = fake_engine(), list(range(8))
+    first = submit(engine, prompt)
+    drain(engine)
+    second = submit(engine, prompt)
+    drain(engine)
+    assert output(first) == output(second) == solo_output(prompt, 4)
+    assert (first.num_cached, second.num_cached) == (0, 4)
+
+
+def test_twins_in_one_chunked_batch_hit_only_computed_blocks():
+    engine, prompt = fake_engine(budget=16), list(range(41))
+    first, second = submit(engine, prompt), submit(engine, prompt)
+    drain(engine)
+    assert output(first) == output(second) == solo_output(prompt, 4)
+    assert second.num_cached == 32  # It joined the step that computed tokens 32 to 40.
+
+
+def test_a_preempted_request_hits_its_own_blocks():
+    engine = fake_engine(blocks=9)
+    prompts = [[1] * 12, [2] * 12]
+    requests = [submit(engine, prompt, 8) for prompt in prompts]
+    drain(engine)
+    assert engine.scheduler.counters.preemptions == 1
+    assert [output(request) for request in requests] == [solo_output(p, 8) for p in prompts]
+    spans = [span for plan in engine.executor.plans for span in plan.spans]
+    assert sum(span.start == 0 for span in spans) == 2
+
+
+def test_colliding_hashes_give_true_hits_and_no_false_ones(monkeypatch):
+    monkeypatch.setattr(block_pool, "chain_hash", lambda *_: 7)
+    engine = fake_engine()
+    a, b, c = [1] * 4, [2] * 4, [3] * 4
+    cached = []
+    for prompt in ([*a, *b, 0], [*c, *b, 0], [*b, *a, 0], [*c, *b, 9]):
+        request = submit(engine, prompt)
+        drain(engine)
+        assert output(request) == solo_output(prompt, 4)
+        cached.append(request.num_cached)
+    assert cached == [0, 0, 0, 8]
+
+
+def test_a_request_that_can_never_fit_is_refused_and_the_next_runs():
+    engine = fake_engine(blocks=4)
+    with pytest.raises(ValueError, match="needs 5 KV blocks and the pool has 4"):
+        submit(engine, [1] * 17)
+    small = submit(engine, [1, 2])
+    drain(engine)
+    assert output(small) == solo_output([1, 2], 4)
+
+
+def test_a_sequence_that_outgrows_the_pool_ends_with_length():
+    engine = fake_engine(blocks=4)
+    request = submit(engine, [1] * 10, max_tokens=500)
+    drain(engine, most_steps=10)
+    assert (request.finish_reason, output(request)) == ("length", solo_output([1] * 10, 7))
+
+
+def test_two_prompts_of_most_of_the_pool_both_finish_promptly():
+    engine = fake_engine(blocks=20, budget=8)
+    requests = [submit(engine, [token] * 56) for token in (1, 2)]
+    drain(engine, most_steps=2 * (7 + 3))
+    assert [request.finish_reason for request in requests] == ["length", "length"]
+
+
+@pytest.mark.parametrize("before_commit", [True, False])
+def test_an_abort_in_the_step_of_the_last_token_frees_once(before_commit):
+    engine = fake_engine()
+    request, other = submit(engine, [1] * 6, 1), submit(engine, [1] * 6, 3)
+    plan = engine.scheduler.plan(0)
+    result = engine.executor.execute(plan)
+    if before_commit:
+        engine.abort(request)
+    engine.scheduler.commit(plan, result, 0)
+    engine.abort(request)
+    assert request.finish_reason == ("abort" if before_commit else "length")
+    assert engine.scheduler.kv.pool.references == dict.fromkeys(other.blocks, 1)
+    drain(engine)
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "kept", "reason"), [(9, [5, 6, 7], "stop"), (2, [5, 6], "length")]
+)
+def test_several_tokens_in_a_step_are_cut_at_the_end(max_tokens, kept, reason):
+    engine = fake_engine(eos=frozenset({7}))
+    request = submit(engine, [1], max_tokens)
+    plan = engine.scheduler.plan(0)
+    [event] = engine.scheduler.commit(plan, StepResult({request.id: [5, 6, 7, 8]}), 0)
+    assert (event.tokens, event.finish_reason) == (kept, reason)
+
+
+def test_eviction_takes_the_tail_of_the_least_recent_prefix():
+    engine = fake_engine(blocks=5)
+    for prompt in ([1] * 9, [2] * 5, [3] * 5):
+        submit(engine, prompt, 1)
+        drain(engine)
+    submit(engine, [4] * 5, 1)  # Only one block is blank, so this evicts one.
+    drain(engine)
+    again = submit(engine, [1] * 9, 1)
+    drain(engine)
+    assert again.num_cached == 4
+
+
+def test_a_plan_can_be_pickled():
+    engine = fake_engine()
+    submit(engine, [1, 2, 3], prompt_logprobs=1, repetition_penalty=1.1)
+    plan = engine.scheduler.plan(0)
+    assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ([], {}, "empty"),
+        ([1, VOCAB], {}, "50 in the prompt is outside"),
+        ([-1], {}, "-1 in the prompt is outside"),
+        ([1.5], {}, "has a float"),
+        ([1], {"logit_bias": {VOCAB: 1}}, "in logit_bias is outside"),
+        ([1], {"stop_token_ids": [VOCAB]}, "in stop_token_ids is outside"),
+        ([1], {"logprobs": VOCAB + 1}, "at most 50"),
+        ([1] * 20, {}, "20 tokens, and max_model_len is 20"),
+    ],
+)
+def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
+    engine = fake_engine(max_len=20)
+    good = submit(engine, [1, 2])
+    engine.step()
+    with pytest.raises(ValueError, match=message):
+        submit(engine, prompt, **params)
+    drain(engine)
+    assert output(good) == solo_output([1, 2], 4)
+
+
+@settings(max_examples=150)
+@given(
+    st.randoms(use_true_random=True),
+    st.integers(1, 5),
+    st.integers(3, 14),
+    st.integers(1, 5),
+    st.integers(1, 20),
+    st.booleans(),
+)
+def test_no_block_or_request_is_lost(random, block_size, blocks, seqs, budget, caching):
+    engine = fake_engine(blocks, block_size, seqs, budget, caching)
+    scheduler, pool = engine.scheduler, engine.scheduler.kv.pool
+    requests, events = [], []
+    for _ in range(80):
+        if random.random() < 0.3:
+            # Mostly zeros, so that prefixes are shared.
+            length = random.randint(1, blocks * block_size // 2)
+            prompt = [int(random.random() < 0.1) for _ in range(length)]
+            scored = random.choice([None, None, 0])
+            requests.append(submit(engine, prompt, random.randint(1, 15), prompt_logprobs=scored))
+        idle, plan = engine.idle, scheduler.plan(0)
+        assert bool(plan.spans) != idle
+        assert len(plan.spans) <= seqs
+        assert sum(len(span.tokens) for span in plan.spans) <= budget
+        result = engine.executor.execute(plan)
+        if requests and random.random() < 0.15:
+            engine.abort(random.choice(requests[-6:]))
+        events += scheduler.commit(plan, result, 0)
+
+        pool.audit()
+        held = [block for request in scheduler.running.values() for block in request.blocks]
+        assert pool.references == {block: held.count(block) for block in held}
+    events += drain(engine)
+
+    for request in requests:
+        own = [event for event in events if event.request_id == request.id]
+        prompt = request.tokens[: request.num_prompt]
+        expected = solo_output(prompt, request.max_len - len(prompt))
+        tokens = [token for event in own for token in event.tokens]
+        if request.finish_reason == "abort":
+            assert tokens == expected[: len(tokens)]
+            continue
+        assert tokens == expected
+        assert [event.finish_reason for event in own] == [None] * (len(own) - 1) + ["length"]
+        if request.params.prompt_logprobs is not None:
+            scores = [entry for event in own for entry in event.prompt_logprobs]
+            assert [entry[prompt[i + 1]].logprob for i, entry in enumerate(scores)] == list(
+                range(len(prompt) - 1)
+            )

@@ -1,0 +1,61 @@
+"""On the cpu back end, a request's tokens and log-probabilities depend on nothing else."""
+
+from dataclasses import replace
+
+import pytest
+
+from minivllm import SamplingParams
+from minivllm_kernels.cpu import _native
+from support.models import VOCAB, load, random_prompt
+
+SAMPLED = SamplingParams(
+    seed=5, top_k=50, top_p=0.95, frequency_penalty=0.3, max_tokens=30, ignore_eos=True, logprobs=5
+)
+SHARED = random_prompt(70)["prompt_token_ids"]
+REQUESTS = [
+    ({"prompt_token_ids": SHARED}, SAMPLED),
+    (random_prompt(33, seed=1), replace(SAMPLED, temperature=0, prompt_logprobs=2)),
+    ({"prompt_token_ids": [*SHARED[:50], 7]}, replace(SAMPLED, logprobs=VOCAB)),
+    (random_prompt(1, seed=2), replace(SAMPLED, seed=6, repetition_penalty=1.3)),
+]
+
+
+def essence(output):
+    return output.outputs, output.prompt_logprobs
+
+
+@pytest.mark.parametrize("isa", [name for name, _ in _native.instruction_sets()])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama-head-80", "bfloat16"), ("qwen3", "float16"), ("gpt2", "float32")]
+)
+def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
+    monkeypatch.setenv("MINIVLLM_CPU_ISA", isa)
+    solo = load(tiny(name), dtype=dtype, threads=1, enable_prefix_caching=False)
+    assert isa in solo.backend
+    expected = [essence(solo.generate(*request)[0]) for request in REQUESTS]
+    prompts, params = zip(*REQUESTS, (random_prompt(9, 3), SamplingParams()), strict=True)
+
+    preemptions = hits = 0
+    for options in (
+        {"threads": 2},
+        {"threads": 5, "block_size": 1, "max_num_batched_tokens": 7},
+        {"threads": 3, "block_size": 24, "max_num_batched_tokens": 37, "num_kv_blocks": 6},
+        {"block_size": 7, "max_num_batched_tokens": 1},
+        {"block_size": 256, "max_num_seqs": 2},
+        {"block_size": 4, "num_kv_blocks": 30, "enable_prefix_caching": False},
+    ):
+        llm = load(tiny(name), dtype=dtype, **options)
+        for _ in range(2):
+            outputs = llm.generate(prompts, params)
+            assert [essence(output) for output in outputs[:-1]] == expected, options
+            hits += sum(output.num_cached_tokens for output in outputs)
+        preemptions += llm._engine.scheduler.counters.preemptions
+    assert hits and preemptions
+
+
+def test_decoding_gives_the_bits_of_a_full_prefill(tiny):
+    llm = load(tiny(), enable_prefix_caching=False)
+    [decoded] = llm.generate(random_prompt(5), SAMPLED)
+    tokens = decoded.prompt_token_ids + decoded.outputs[0].token_ids
+    [prefilled] = llm.generate({"prompt_token_ids": tokens}, SamplingParams(prompt_logprobs=5))
+    assert prefilled.prompt_logprobs[5:] == decoded.outputs[0].logprobs

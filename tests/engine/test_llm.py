@@ -1,0 +1,158 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from minivllm import LLM, SamplingParams
+from support.models import BOS, edited_copy, load, random_prompt
+
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return load(tiny())
+
+
+def assert_nothing_held(llm):
+    pool = llm._engine.scheduler.kv.pool
+    assert llm._engine.idle and pool.num_free == pool.num_blocks and not llm._open
+
+
+def test_outputs_have_vllms_shape(llm):
+    params = [SamplingParams(max_tokens=n, ignore_eos=True, logprobs=2) for n in (5, 1, 3)]
+    prompts = ["Hi", {"prompt": "Hi"}, {"prompt_token_ids": np.array([BOS, 39, 72])}]
+    outputs = llm.generate(prompts, sampling_params=params, use_tqdm=False)
+    assert [output.prompt for output in outputs] == ["Hi", "Hi", None]
+    assert [output.prompt_token_ids for output in outputs] == [[BOS, 39, 72]] * 3
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [5, 1, 3]
+    first = outputs[0].outputs[0]
+    assert outputs[0].finished and first.finish_reason == "length"
+    chosen = [entry[token] for token, entry in zip(first.token_ids, first.logprobs, strict=True)]
+    assert first.cumulative_logprob == pytest.approx(sum(one.logprob for one in chosen))
+    assert chosen[0].decoded_token == llm.get_tokenizer().decode(first.token_ids[:1])
+    assert all({1, 2} <= {one.rank for one in entry.values()} for entry in first.logprobs)
+    assert llm.generate([]) == []
+
+
+def test_a_template_that_writes_bos_gets_one(llm):
+    parts = [{"type": "text", "text": "Hi"}]
+    outputs = llm.chat([[{"role": "user", "content": content}] for content in ("Hi", parts)])
+    assert [output.prompt for output in outputs] == ["<s>[user]Hi[assistant]"] * 2
+    assert outputs[0].prompt_token_ids.count(BOS) == 1
+
+
+def test_a_stream_joins_to_the_output(llm):
+    prompts = ["one", "two and more"]
+    chunks = list(llm.stream(prompts, GREEDY))
+    for index, output in enumerate(llm.generate(prompts, GREEDY)):
+        own, whole = [chunk for chunk in chunks if chunk.index == index], output.outputs[0]
+        assert "".join(chunk.text for chunk in own) == whole.text
+        assert whole.text == llm.get_tokenizer().decode(whole.token_ids, skip_special_tokens=True)
+        assert [token for chunk in own for token in chunk.token_ids] == whole.token_ids
+        assert [chunk.finish_reason for chunk in own] == [None] * 19 + ["length"]
+
+
+def test_closing_a_stream_aborts_it(llm):
+    stream = llm.stream(["one", "two"], GREEDY)
+    next(stream)
+    assert not llm.reset_prefix_cache()
+    stream.close()
+    assert_nothing_held(llm)
+
+
+def test_a_stop_string_frees_the_request(llm):
+    [output] = llm.generate("x", SamplingParams(logit_bias={64: 100}, stop=["b", "aaa"]))
+    completion = output.outputs[0]
+    assert (completion.text, completion.finish_reason, completion.stop_reason) == (
+        "",
+        "stop",
+        "aaa",
+    )
+    assert len(completion.token_ids) == 3
+    assert_nothing_held(llm)
+
+
+def test_an_interrupt_leaves_the_engine_usable(llm, monkeypatch):
+    expected = llm.generate("one", GREEDY)[0].outputs
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._engine.executor, "_sample", interrupt)
+        llm.generate(["one", "two"], GREEDY)
+    assert_nothing_held(llm)
+    assert llm.generate("one", GREEDY)[0].outputs == expected
+
+
+def test_threads_share_engines(llm, tiny):
+    prompts, other = [random_prompt(20 + i, seed=i) for i in range(12)], load(tiny(), threads=3)
+    expected = [output.outputs for output in llm.generate(prompts, GREEDY)]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = threads.map(lambda i: (llm, other)[i % 2].generate(prompts[i], GREEDY), range(12))
+    assert [output.outputs for [output] in outputs] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        (["fine", ""], None, "Prompt 2 of 2: The prompt is empty"),
+        ("x" * 600, None, "601 tokens, and max_model_len is 512"),
+        ("\ud800", None, "not valid Unicode"),
+        ([3, 4], None, "A prompt is text"),
+        ({"messages": [{"role": "user"}]}, None, "A message needs"),
+        (["a", "b"], [GREEDY], "one for each of the 2 prompts"),
+    ],
+)
+def test_a_bad_call_starts_nothing(llm, prompts, params, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate(prompts, params)
+    assert_nothing_held(llm)
+
+
+def test_output_ends_at_max_model_len(tiny):
+    llm = load(tiny(), max_model_len=10)
+    [output] = llm.generate(random_prompt(7), SamplingParams(max_tokens=None, ignore_eos=True))
+    assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
+
+
+def test_the_pool_takes_memory_only_as_it_fills(tiny):
+    before = psutil.Process().memory_info().rss
+    llm = LLM(tiny(), device="cpu", kv_cache_memory="1GiB")
+    llm.generate(random_prompt(100), GREEDY)
+    assert llm.config.num_kv_blocks == 2**30 // (2 * 2 * 3 * 16 * 8 * 4)
+    assert psutil.Process().memory_info().rss - before < 2**28
+
+
+def test_truncated_weights_are_named(tiny, tmp_path):
+    weights = edited_copy(tiny(), tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is truncated"):
+        load(tmp_path)
+
+
+def test_without_the_c_kernels_auto_warns_and_cpu_refuses(tiny, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "minivllm_kernels.cpu._native", None)
+    assert LLM(tiny(), device="cpu").config.backend == "reference"
+    assert "slow reference back end" in caplog.text
+    with pytest.raises(ValueError, match="were not built"):
+        load(tiny())
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_generate(tiny):
+    script = f"""
+import os
+from minivllm import LLM, SamplingParams
+llm, params = LLM({str(tiny())!r}, device="cpu", threads=2), SamplingParams(seed=1)
+expected = llm.generate("x" * 99, params)[0].outputs
+if os.fork() == 0:
+    os._exit(llm.generate("x" * 99, params)[0].outputs != expected)
+raise SystemExit(os.wait()[1] != 0)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0

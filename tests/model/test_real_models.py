@@ -1,0 +1,47 @@
+"""Published checkpoints, which are downloaded on first use."""
+
+import pytest
+import torch
+import transformers
+
+from minivllm import SamplingParams
+from support.models import GPT2, SMOL, load
+
+PROMPTS = [
+    "Why is the sky blue?",
+    'def fibonacci(n):\n    """Return the n-th Fibonacci number."""\n',
+    "Translate to French: The library opens at nine and closes at five.",
+    "東京は日本の首都です。🙂 大阪は",
+    "Q: A train covers 180 km in 2.5 hours. What is its mean speed?\nA:",
+    "The harbour master kept a ledger of every ship, its cargo and its crew. " * 12 + "One day,",
+]
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_greedy_output_equals_transformers_in_float32(name):
+    llm = load(name, kv_cache_dtype="float32", max_num_batched_tokens=96)
+    params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
+    outputs = llm.generate(PROMPTS, params)
+    if name == SMOL:
+        outputs += llm.chat([[{"role": "user", "content": text}] for text in PROMPTS[:2]], params)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer([output.prompt for output in outputs], padding=True, return_tensors="pt")
+    expected = model.generate(**batch, do_sample=False, max_new_tokens=64, pad_token_id=0)[:, -64:]
+
+    assert [output.outputs[0].token_ids for output in outputs] == expected.tolist()
+    texts = tokenizer.batch_decode(
+        expected, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    assert [output.outputs[0].text for output in outputs] == texts
+
+
+def test_the_default_model_is_bit_identical_across_settings():
+    params = SamplingParams(seed=3, top_p=0.9, max_tokens=24, ignore_eos=True, logprobs=2)
+    alone = load(SMOL, threads=1).generate(PROMPTS[-1], params)[0]
+    crowded = load(SMOL, threads=3, block_size=24, num_kv_blocks=11, max_num_batched_tokens=50)
+    assert crowded.generate(PROMPTS[:2] + PROMPTS[-1:], params)[-1].outputs == alone.outputs
+    assert crowded._engine.scheduler.counters.preemptions > 0
