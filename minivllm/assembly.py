@@ -26,14 +26,15 @@ class Assembly:
         return f"{self.config.backend} back end ({self.kernels})"
 
 
-def assemble(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Assembly:
-    checkpoint = checkpoint or Checkpoint(config.model)
+def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
+    checkpoint = Checkpoint(config.model)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
     from minivllm.runtime.startup import start_executor
 
     with progress("Loading the model") as report:
         executor, config = start_executor(config, checkpoint, report)
-        tokenizer = Tokenizer(checkpoint.folder) if checkpoint.has_tokenizer else None
+        wanted = with_tokenizer and checkpoint.has_tokenizer
+        tokenizer = Tokenizer(checkpoint.folder) if wanted else None
     assert config.num_kv_blocks and config.max_num_batched_tokens and config.max_model_len
 
     vocab_size = checkpoint.spec.vocab_size

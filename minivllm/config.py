@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -24,9 +26,12 @@ from minivllm.options import (
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
+MAX_THREADS = 256  # Of the C kernels' pool.
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 _DTYPE = choice(
-    *("auto", "float32", "bfloat16", "float16"),
+    "auto",
+    *ITEM_BYTES,
     float="float32",
     fp32="float32",
     bf16="bfloat16",
@@ -60,7 +65,7 @@ class EngineConfig:
         "Kernels: cpu, triton or reference; auto takes the device's fastest.",
     )
     threads: int | None = option(
-        None, integer(1, 256), "CPU threads; one per usable core if unset."
+        None, integer(1, MAX_THREADS), "CPU threads; one per usable core if unset."
     )
     block_size: int = option(16, integer(1, 256), "Tokens in a KV block, from 1 to 256.")
     max_num_seqs: int = option(256, integer(1, 1 << 16), "Most requests in one step.")
@@ -134,7 +139,7 @@ def _parse_options(source: str) -> dict[str, Any]:
         raise ValueError("expected lines of `option: value`, such as `block_size: 32`.")
     options: dict[str, Any] = {}
     for key, value in root.value:
-        name = str(key.value).strip().lower().lstrip("-").replace("-", "_")
+        name = _option_name(str(key.value))
         if name in options:
             raise ValueError(f"{name} is set again on line {key.start_mark.line + 1}. Keep one.")
         options[name] = loader.construct_object(value, deep=True)
@@ -142,6 +147,27 @@ def _parse_options(source: str) -> dict[str, Any]:
     return {name: _unquote(name, value) for name, value in options.items() if value is not None}
 
 
+def read_assignments(words: Sequence[str]) -> dict[str, Any]:
+    """Options from words that are each `name=value`, or the name of a YAML file."""
+    options: dict[str, Any] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if Path(word).is_file() or word.endswith((".yaml", ".yml")):
+            options |= _read_options(Path(word))
+        elif equals:
+            options[_option_name(name)] = _unquote(_option_name(name), value)
+        else:
+            raise ValueError(f"Expected a YAML file or pairs such as block_size=32, not {word!r}.")
+    return options
+
+
+def _option_name(key: str) -> str:
+    return key.strip().lower().lstrip("-").replace("-", "_")
+
+
 def _unquote(name: str, value: Any) -> Any:
     """Templating tools quote every value: "32" is 32 wherever text is not wanted."""
-    return yaml.safe_load(value) if isinstance(value, str) and name != "model" else value
+    if isinstance(value, str) and name != "model":
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.safe_load(value)
+    return value

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import gzip
+import io
 import os
 import secrets
 import shutil
+import zlib
 from pathlib import Path
 from typing import BinaryIO
 
 from minivllm.units import format_size
 
+_GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -19,42 +23,67 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first
 }
 
 
-def read_text(path: Path, limit: int) -> str:
-    """A file of at most `limit` bytes, decoded, with plain newlines."""
+def read_text(path: Path, limit: int, fallback: str | None = None) -> str:
+    """A file of at most `limit` bytes, unzipped and decoded, with plain newlines.
+
+    `fallback` is the encoding to take for a file that is not Unicode.
+    """
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > limit:
                 raise _too_large(str(path), limit)
-            return read_stream(file, str(path), limit)
+            return read_stream(file, str(path), limit, fallback)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_stream(stream: BinaryIO, name: str, limit: int) -> str:
+def read_stream(stream: BinaryIO, name: str, limit: int, fallback: str | None = None) -> str:
+    data = _read_bounded(stream, name, limit)
+    if data.startswith(_GZIP):
+        try:
+            data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name, limit)
+        except (OSError, EOFError, zlib.error):
+            raise ValueError(f"{name} is a truncated or damaged gzip file.") from None
+    if data.startswith(_ZIP):
+        raise ValueError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
+    return _decode(data, name, fallback).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bounded(stream: BinaryIO | gzip.GzipFile, name: str, limit: int) -> bytearray:
     data = bytearray()
     while piece := stream.read(1 << 20):
         data += piece
         if len(data) > limit:
             raise _too_large(name, limit)
-    return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
+    return data
 
 
 def _too_large(name: str, limit: int) -> ValueError:
     return ValueError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
 
 
-def _decode(data: bytearray, name: str) -> str:
+def _decode(data: bytearray, name: str, fallback: str | None) -> str:
     encoding = next((code for mark, code in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without its mark.
         encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        text = data.decode(fallback or "latin-1", errors="replace")
+        if fallback is None and "\0" not in text:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"{name} is not a text file.")
     return text
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder, made if need be, for what can be computed again."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = root.joinpath("minivllm", *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def check_writable(path: Path) -> None:

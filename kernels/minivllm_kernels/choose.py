@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import os
+from importlib.util import find_spec
 
 import torch
 
@@ -14,20 +14,38 @@ from minivllm_kernels.reference import ReferenceBackend
 logger = logging.getLogger("minivllm.kernels")
 
 
-class Unavailable(ValueError):
-    """The device or back end cannot run here. The message says how to get it."""
-
-
 def select_backend(name: str, device_name: str, threads: int) -> Backend:
     """The back end called `name`; for `auto` the fastest, with a warning if that is missing."""
     device = _select_device("cpu" if (name, device_name) == ("cpu", "auto") else device_name)
+    obstacle = _obstacle(_tuned_for(device) if name == "auto" else name, device)
     if name != "auto":
-        return _LOADERS[name](device, threads)
-    try:
-        return _LOADERS["cpu" if device.type == "cpu" else "triton"](device, threads)
-    except Unavailable as reason:
-        logger.warning("Running on the slow reference back end. %s", reason)
-        return ReferenceBackend(device, threads)
+        if obstacle:
+            raise ValueError(obstacle)
+        return _create(name, device, threads)
+    if obstacle:
+        logger.warning("Running on the slow reference back end. %s", obstacle)
+    return fastest_backend(device, threads)
+
+
+def fastest_backend(device: torch.device, threads: int) -> Backend:
+    tuned = _tuned_for(device)
+    return _create("reference" if _obstacle(tuned, device) else tuned, device, threads)
+
+
+def _tuned_for(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "triton"
+
+
+def _create(name: str, device: torch.device, threads: int) -> Backend:
+    if name == "cpu":
+        from minivllm_kernels.cpu.backend import CpuBackend
+
+        return CpuBackend(device, threads)
+    if name == "triton":
+        from minivllm_kernels.gpu.backend import TritonBackend
+
+        return TritonBackend(device, threads)
+    return ReferenceBackend(device, threads)
 
 
 def _select_device(name: str) -> torch.device:
@@ -36,43 +54,33 @@ def _select_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise Unavailable(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from None
+        raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from None
     if device.type == "cpu":
         return torch.device("cpu")
     module = getattr(torch, device.type, None)
     count = module.device_count() if module and hasattr(module, "device_count") else 0
     if (device.index or 0) >= count:
-        raise Unavailable(
+        raise ValueError(
             f"There is no device {name!r}: torch {torch.__version__} sees {count} of that kind. "
             "Use --device cpu, or check the driver and the build of torch."
         )
     return torch.device(device.type, device.index or 0)
 
 
-def _load_cpu(device: torch.device, threads: int) -> Backend:
-    if device.type != "cpu":
-        raise Unavailable(f"The cpu back end cannot run on {device}. Use --device cpu.")
-    if importlib.util.find_spec("minivllm_kernels.cpu._native") is None:
-        raise Unavailable(
+def _obstacle(name: str, device: torch.device) -> str | None:
+    """Why a back end cannot run here, and the way out."""
+    if name == "cpu" and device.type != "cpu":
+        return f"The cpu back end cannot run on {device}. Use --device cpu."
+    if name == "cpu" and not find_spec("minivllm_kernels.cpu._native"):
+        return (
             "The C kernels were not built. Install gcc or clang and Python's headers, "
             "then reinstall minivllm."
         )
-    from minivllm_kernels.cpu.backend import CpuBackend
-
-    return CpuBackend(device, threads)
-
-
-def _load_triton(device: torch.device, threads: int) -> Backend:
-    if importlib.util.find_spec("triton") is None:
-        raise Unavailable("Triton is not installed. Run `pip install triton`.")
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise Unavailable(
+    if name == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return (
             "The triton back end needs a CUDA or ROCm GPU. "
             "Set TRITON_INTERPRET=1 to step through it slowly without one."
         )
-    from minivllm_kernels.gpu.backend import TritonBackend
-
-    return TritonBackend(device, threads)
-
-
-_LOADERS = {"reference": ReferenceBackend, "cpu": _load_cpu, "triton": _load_triton}
+    if name == "triton" and not find_spec("triton"):
+        return "Triton is not installed. Run `pip install triton`."
+    return None

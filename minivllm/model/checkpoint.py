@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from minivllm.files import read_text
 from minivllm.model.families import read_spec
+from minivllm.records import read_json
 
 logger = logging.getLogger(__name__)
 
-MAX_JSON_BYTES = 256 << 20
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", _INDEX, "chat_template.jinja"),
@@ -47,10 +45,10 @@ class Checkpoint:
 
     def eos_ids(self) -> set[int]:
         """From config.json and generation_config.json, either of which may hold a list."""
-        ids: set[int] = set()
+        ids: list[Any] = []
         for source in (self.config, self._read_json("generation_config.json")):
             value = source.get("eos_token_id")
-            ids.update(value if isinstance(value, list) else [value])
+            ids += value if isinstance(value, list) else [value]
         return {token for token in ids if isinstance(token, int)}
 
     def weight_files(self) -> list[Path]:
@@ -78,17 +76,7 @@ class Checkpoint:
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
-        if not path.exists():
-            return {}
-        try:
-            content = json.loads(read_text(path, MAX_JSON_BYTES))
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {error.lineno}: not valid JSON ({error.msg})."
-            ) from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} should hold a JSON object.")
-        return content
+        return read_json(path) if path.exists() else {}
 
     def _cached_folder(self) -> Path:
         from huggingface_hub import try_to_load_from_cache

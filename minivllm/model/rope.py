@@ -13,33 +13,37 @@ from minivllm.model.spec import RopeSpec
 _ROWS_AT_ONCE = 4096  # Bounds the float64 temporaries of a long context.
 
 
+def frequencies(rope: RopeSpec, head_size: int) -> Tensor:
+    """Radians a position, for each pair of features. In float32, as models were trained."""
+    plain = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    if rope.kind == "default":
+        return plain
+    slowed = _share_slowed(rope, plain)
+    return plain / rope.scaling["factor"] * slowed + plain * (1 - slowed)
+
+
 def rope_table(rope: RopeSpec, head_size: int, positions: int) -> Tensor:
     """float32 [positions, head_size]: the cosines, then the sines."""
-    # float32 angles, because models were trained and are checked with that rounding.
-    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies = 1.0 / rope.theta**exponents
-    if rope.kind != "default":
-        slowed = _share_slowed(rope, frequencies)
-        frequencies = frequencies / rope.scaling["factor"] * slowed + frequencies * (1 - slowed)
+    speeds = frequencies(rope, head_size).numpy()
     gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
 
     # NumPy has one thread, so the table cannot depend on how the work was divided.
     table = np.empty((positions, head_size), np.float32)
     for start in range(0, positions, _ROWS_AT_ONCE):
         rows = np.arange(start, min(start + _ROWS_AT_ONCE, positions))
-        angles = np.outer(rows.astype(np.float32), frequencies.numpy()).astype(np.float64)
+        angles = np.outer(rows.astype(np.float32), speeds).astype(np.float64)
         table[rows] = gain * np.hstack([np.cos(angles), np.sin(angles)])
     return torch.from_numpy(table)
 
 
-def _share_slowed(rope: RopeSpec, frequencies: Tensor) -> Tensor:
+def _share_slowed(rope: RopeSpec, plain: Tensor) -> Tensor:
     """0 for a frequency that is kept, 1 for one that is fully slowed, and a ramp between."""
     if rope.kind == "linear":
-        return torch.ones_like(frequencies)
-    settings, pairs = rope.scaling, len(frequencies)
+        return torch.ones_like(plain)
+    settings, pairs = rope.scaling, len(plain)
     trained = settings["original_max_position_embeddings"]
     if rope.kind == "llama3":  # The ramp runs over turns within the trained context.
-        turns: Tensor = frequencies * trained / (2 * math.pi)
+        turns = plain * trained / (2 * math.pi)
         few, many = settings["low_freq_factor"], settings["high_freq_factor"]
         return ((many - turns) / float(many - few or 1e-9)).clamp(0, 1)
 

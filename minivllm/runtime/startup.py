@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from minivllm import host
-from minivllm.config import EngineConfig
+from minivllm.config import MAX_THREADS, EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.decoder import Decoder
@@ -39,14 +39,9 @@ def start_executor(
             f"max_model_len is {max_len}, but {checkpoint.name} has {spec.max_positions} "
             "positions. Lower it or leave it unset."
         )
-    ops = select_backend(
-        config.backend, config.device, config.threads or min(host.usable_cores(), 256)
-    )
-    if config.threads:
-        torch.set_num_threads(config.threads)
+    ops = open_backend(config)
     weights = _open_weights(config, checkpoint, ops)
-    dtype = DTYPES.get(config.dtype) or ops.default_dtype(weights.dtype)
-    cache_dtype = DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
+    dtype, cache_dtype = choose_dtypes(config, ops, weights.dtype)
     budget = config.max_num_batched_tokens or (
         CPU_TOKEN_BUDGET if ops.device.type == "cpu" else GPU_TOKEN_BUDGET
     )
@@ -77,6 +72,21 @@ def start_executor(
         if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
             executor.capture_graphs(builder.max_seqs, CudaCapture())
     return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
+
+
+def open_backend(config: EngineConfig) -> Backend:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    threads = config.threads or min(host.usable_cores(), MAX_THREADS)
+    return select_backend(config.backend, config.device, threads)
+
+
+def choose_dtypes(
+    config: EngineConfig, ops: Backend, stored: torch.dtype
+) -> tuple[torch.dtype, torch.dtype]:
+    """Of the weights, and of the KV cache."""
+    dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored)
+    return dtype, DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 
 def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:

@@ -32,7 +32,8 @@ class CpuBackend(Backend):
                 f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes)}."
             )
         self._isa_number = list(lanes).index(self.isa)
-        self._packer = Packer(lanes[self.isa])
+        self._lanes = lanes[self.isa]
+        self._packer = Packer(self._lanes)
 
     def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
         _native.run(self._isa_number, self.threads, kernel.number, kernel.job.pack(*fields))
@@ -139,3 +140,16 @@ class CpuBackend(Backend):
         buffers = floats(logits, *shape), settings.buffer_info()[0], tokens.buffer_info()[0]
         self._run(jobs.SAMPLE, *buffers, *shape)
         return tokens.tolist()
+
+    def stream(self, data: Tensor) -> int:
+        """Read nearly all of a float32 buffer as fast as memory allows. Returns the bytes read."""
+        sums = self._empty(4 * self.threads, 1)
+        steps = len(data) // (len(sums) * self._lanes * jobs.PROBE_CHAINS)
+        self._run(jobs.STREAM, floats(data, len(data)), sums.data_ptr(), len(sums), steps)
+        return 4 * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS
+
+    def multiply(self, steps: int = 1 << 20) -> int:
+        """Keep every multiplier busy for a few milliseconds. Returns the operations done."""
+        sums = self._empty(4 * self.threads, 1)
+        self._run(jobs.MULTIPLY, 0, sums.data_ptr(), len(sums), steps)
+        return 2 * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS

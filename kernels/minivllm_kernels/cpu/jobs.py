@@ -24,6 +24,9 @@ ROPE_CACHE = Kernel(3, Struct(_CACHE + 2 * _NORM + "5Pq"))
 ATTENTION = Kernel(4, Struct(_CACHE + "6Pqd"))
 LOG_SOFTMAX = Kernel(5, Struct("3P2q"))
 SAMPLE = Kernel(6, Struct("3P2q"))
+STREAM = Kernel(7, Struct("2P2q"))
+MULTIPLY = Kernel(8, Struct("2P2q"))
+PROBE_CHAINS = 12  # As in csrc/probes.h.
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}

@@ -80,10 +80,19 @@ struct logits_job {
     int64_t rows, vocabulary;
 };
 
+struct probe_job {
+    const float *data; /* Only for stream. */
+    float *sums;       /* One for each task, so that its work cannot be optimised away. */
+    int64_t tasks, steps;
+};
+
 /* Returns 0, or -1 when scratch memory could not be had. */
 typedef int kernel_fn(const void *job, int threads);
 
-enum kernel { EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, KERNEL_COUNT };
+enum kernel {
+    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, STREAM, MULTIPLY,
+    KERNEL_COUNT
+};
 
 /* The kernels as compiled for one instruction set. */
 struct isa {

@@ -5,6 +5,7 @@
 #include "rowwise.h"
 
 #include "attention.h"
+#include "probes.h"
 #include "sampling.h"
 
 #define ALL_KERNELS                                                               \
@@ -12,4 +13,5 @@
         [EMBED] = embed, [MATMUL] = matmul, [ADD_NORM] = add_norm,                \
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                       \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                           \
+        [STREAM] = stream, [MULTIPLY] = multiply,                                 \
     }

@@ -39,13 +39,15 @@ union job {
     struct rope_job rope;
     struct attention_job attention;
     struct logits_job logits;
+    struct probe_job probe;
 };
 
 static const size_t job_bytes[KERNEL_COUNT] = {
     [EMBED] = sizeof(struct embed_job),         [MATMUL] = sizeof(struct matmul_job),
     [ADD_NORM] = sizeof(struct norm_job),       [ROPE_CACHE] = sizeof(struct rope_job),
     [ATTENTION] = sizeof(struct attention_job), [LOG_SOFTMAX] = sizeof(struct logits_job),
-    [SAMPLE] = sizeof(struct logits_job),
+    [SAMPLE] = sizeof(struct logits_job),       [STREAM] = sizeof(struct probe_job),
+    [MULTIPLY] = sizeof(struct probe_job),
 };
 
 static PyObject *run(PyObject *module, PyObject *arguments) {

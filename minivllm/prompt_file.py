@@ -1,0 +1,77 @@
+"""Prompts from a file: one to a line, as plain text or as JSON Lines."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from minivllm.sampling_params import SamplingParams
+
+MAX_PROMPT_FILE_BYTES = 256 << 20
+_PROMPT_KEYS = ("prompt_token_ids", "messages", "prompt", "text")
+_SAMPLING_KEYS = [option.name for option in fields(SamplingParams)]
+
+
+@dataclass(frozen=True)
+class PromptEntry:
+    where: str  # For messages: "prompts.txt, line 3".
+    prompt: dict[str, Any]  # In a form that LLM takes.
+    sampling: dict[str, Any] = field(default_factory=dict)  # The entry's own options.
+
+
+def parse_prompts(text: str, name: str) -> list[PromptEntry]:
+    # Not splitlines(), which also cuts at characters that a prompt may hold.
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines:
+        raise ValueError(f"{name} holds no prompts. Put one on each line.")
+    suffix = name.lower().rpartition(".")[2]
+    if suffix in ("json", "jsonl", "ndjson") or (
+        suffix != "txt" and lines[0][1].lstrip()[:2] == '{"'
+    ):
+        return [_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
+    return [PromptEntry(f"{name}, line {n}", {"prompt": line}) for n, line in lines]
+
+
+def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """Each value of JSON Lines, or of one JSON list, with its place: `line 3` or `item 3`."""
+    decode, skip = json.JSONDecoder().raw_decode, json.decoder.WHITESPACE.match  # type: ignore[attr-defined]
+    start, line, counted = skip(text).end(), 1, 0
+    while start < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decode(text, start)
+        except json.JSONDecodeError as error:
+            # An unfinished line is only found out on the next one.
+            at = line if text[start] == "{" and error.colno == 1 else error.lineno
+            raise ValueError(f"{name}, line {at}: not valid JSON ({error.msg}).") from None
+        except RecursionError:
+            raise ValueError(f"{name}, line {line}: the JSON is nested too deeply.") from None
+        if isinstance(value, list):
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        start = skip(text, end).end()
+
+
+def _entry(value: Any, where: str) -> PromptEntry:
+    if isinstance(value, str):
+        return PromptEntry(where, {"prompt": value})
+    keys = (
+        {key.strip().lower(): item for key, item in value.items()}
+        if isinstance(value, dict)
+        else {}
+    )
+    kind = next((key for key in _PROMPT_KEYS if keys.get(key) is not None), None)
+    if kind is None:
+        raise ValueError(
+            f'{where}: expected an object with "prompt", "messages" or "prompt_token_ids".'
+        )
+    # Data sets carry ids and labels, which we pass over; a near miss is more likely a slip.
+    for key in keys.keys() - {*_SAMPLING_KEYS, *_PROMPT_KEYS}:
+        if close := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
+            raise ValueError(f"{where}: unknown key {key!r}. Did you mean {close[0]!r}?")
+    sampling = {key: keys[key] for key in _SAMPLING_KEYS if keys.get(key) is not None}
+    return PromptEntry(where, {"prompt" if kind == "text" else kind: keys[kind]}, sampling)
