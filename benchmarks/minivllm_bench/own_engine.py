@@ -1,0 +1,105 @@
+"""minivllm as the subject of a benchmark."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from minivllm.assembly import assemble
+from minivllm.config import ITEM_BYTES, EngineConfig
+from minivllm.core.engine import Engine
+from minivllm.core.request import Request
+from minivllm.core.scheduler import Counters
+from minivllm.core.step import Executor, StepPlan, StepResult
+from minivllm.logs import configure_logging, explain
+from minivllm.sampling_params import SamplingParams
+from minivllm_bench.driver import Job, Update
+from minivllm_bench.environment import versions
+from minivllm_bench.roofline import WorkModel
+from minivllm_bench.subject import Subject
+
+
+class EngineTarget:
+    """Drives an Engine, real or scripted."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._open: dict[int, tuple[int, Request]] = {}
+
+    def submit(self, index: int, job: Job) -> None:
+        params = SamplingParams(temperature=0, max_tokens=job.output_len, ignore_eos=True)
+        request = self._engine.prepare(job.prompt, params)
+        self._open[request.id] = index, request
+        self._engine.add(request)
+
+    def step(self) -> list[Update]:
+        updates = []
+        for event in self._engine.step():
+            index, request = self._open[event.request_id]
+            finished = event.finish_reason is not None
+            start = request.scheduled_time, request.num_cached
+            updates.append(Update(index, event.time, event.tokens, finished, *start, event.error))
+            if finished:
+                del self._open[event.request_id]
+        return updates
+
+
+class _LastPlan:
+    """An executor that remembers what it was last asked to run."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self.plan = StepPlan(())
+
+    def execute(self, plan: StepPlan) -> StepResult:
+        self.plan = plan
+        return self._executor.execute(plan)
+
+
+class OwnEngine(Subject):
+    def start(self, options: dict[str, Any]) -> dict[str, Any]:
+        configure_logging()
+        parts = assemble(EngineConfig(**options), with_tokenizer=False)
+        self._engine, config = parts.engine, parts.config
+        self._target = EngineTarget(self._engine)
+        self._engine.executor = self._last = _LastPlan(self._engine.executor)
+        spec = parts.checkpoint.spec
+        self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
+        self._block_bytes = spec.block_bytes(config.block_size, ITEM_BYTES[config.kv_cache_dtype])
+        return {
+            "options": asdict(config),
+            "setting": parts.backend,
+            "kernels": parts.kernels,
+            "max_len": self._engine.max_len,
+            "vocab_size": spec.vocab_size,
+            "parameters": spec.parameters,
+            "versions": versions(),
+            "weight_bytes": spec.parameters * ITEM_BYTES[config.dtype],
+            "folder": str(parts.checkpoint.folder),
+        }
+
+    def submit(self, index: int, job: Job) -> None:
+        self._target.submit(index, job)
+
+    def step(self) -> list[Update]:
+        start = time.perf_counter()
+        updates = self._target.step()
+        seconds = time.perf_counter() - start
+        self.steps.append((*self._work.of(self._last.plan), seconds))
+        return updates
+
+    def reset(self) -> None:
+        self._engine.scheduler.kv.pool.forget_prefixes()
+        self._engine.scheduler.counters = Counters()
+
+    def counters(self) -> dict[str, Any]:
+        scheduler = self._engine.scheduler
+        return {
+            "preemptions": scheduler.counters.preemptions,
+            "peak_kv_bytes": scheduler.counters.peak_blocks * self._block_bytes,
+            "peak_kv_usage": scheduler.counters.peak_blocks / scheduler.kv.pool.num_blocks,
+        }
+
+    def explain(self, error: Exception) -> str:
+        return explain(error)

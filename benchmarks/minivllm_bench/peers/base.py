@@ -1,0 +1,76 @@
+"""What peers share: finding their own best setting. Standard library only."""
+
+from __future__ import annotations
+
+import gc
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm_bench.subject import Subject, reset_peak_memory
+
+Setting = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What our engine was given, which a peer gets too."""
+
+    folder: str  # The model, in the form that this peer reads.
+    dummy: bool
+    device: str
+    dtype: str
+    threads: int
+    max_num_seqs: int  # Never more than the workload can use.
+    max_len: int  # Of the longest request.
+    kv_tokens: int  # Enough for the largest max_num_seqs requests at once.
+    prefix_caching: bool  # On only if ours got hits.
+    gpu_memory_utilization: float
+
+
+class Peer(Subject):
+    terms: Terms
+
+    @abstractmethod
+    def prepare(self) -> tuple[str, dict[str, list[Any]]]:
+        """The peer's version, and the values worth trying for each of its settings."""
+
+    @abstractmethod
+    def load(self, setting: Setting) -> None:
+        """Load the model in one setting, in place of the last."""
+
+    def start(
+        self, terms: dict[str, Any], jobs: Sequence[Any], max_concurrency: int | None
+    ) -> dict[str, Any]:
+        """Changes one setting at a time, keeps what runs the jobs faster, and ends warmed up."""
+        self.terms = Terms(**terms)
+        version, choices = self.prepare()
+        brief = [(prompt, min(length, 2), 0.0) for prompt, length, _ in jobs[:2]]
+        best = {name: values[0] for name, values in choices.items()}
+        changes = [{name: value} for name, values in choices.items() for value in values[1:]]
+        fastest, trials = math.inf, dict[str, float | None]()
+        for change in [{}, *changes]:
+            setting = best | change
+            self.load(setting)
+            self.run(
+                brief, None
+            )  # First calls allocate and compile, which no trial should pay for.
+            try:
+                seconds = self.run(jobs, max_concurrency, give_up_after=fastest)["duration"]
+            except TimeoutError:
+                seconds = None
+            trials[_words(setting)] = seconds
+            if seconds is not None and seconds < fastest:
+                best, fastest = setting, seconds
+        if best != setting:
+            self.load(best)
+            self.run(jobs, max_concurrency)
+        gc.collect()
+        reset_peak_memory()
+        return {"version": version, "setting": _words(best), "trials": trials}
+
+
+def _words(setting: Setting) -> str:
+    return ", ".join(f"{name} {value}" for name, value in setting.items())

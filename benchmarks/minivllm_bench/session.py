@@ -1,0 +1,107 @@
+"""One engine, started in its worker, and the runs that it makes of a workload."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from minivllm.config import EngineConfig
+from minivllm.progress import progress
+from minivllm_bench import noise
+from minivllm_bench.contender import Contender
+from minivllm_bench.driver import Job, Timing
+from minivllm_bench.metrics import summarise
+from minivllm_bench.options import DEFAULT_PROMPTS
+from minivllm_bench.workload import Source, Workload
+
+Repeat = dict[str, Any]  # One run: `metrics`, `machine`, `steps` and `requests`.
+
+MAX_WARMUP_JOBS = 256
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload made ready to run, with how to judge it."""
+
+    workload: Workload
+    jobs: list[Job]
+    objectives: Mapping[str, float] = field(default_factory=dict)
+
+    def describe(self) -> str:
+        totals = self.workload.requests.summary()
+        return "{requests:,} request(s), {input_tokens:,} tokens in, {output_tokens:,} out,".format(
+            **totals
+        )
+
+    @property
+    def warmup_jobs(self) -> list[Job]:
+        """The same requests, up to a full batch of them, without the waits between arrivals."""
+        return [job._replace(arrival=0.0) for job in self.jobs[:MAX_WARMUP_JOBS]]
+
+
+@contextmanager
+def start_engine(
+    config: EngineConfig, name: str = "minivllm", python: str | None = None
+) -> Iterator[Contender]:
+    with Contender(name, "minivllm_bench.own_engine:OwnEngine", python) as engine:
+        engine.info = engine.call("start", options=asdict(config))
+        yield engine
+
+
+def sharing_gpu(config: EngineConfig, engines: int) -> EngineConfig:
+    """Engines that take turns are all loaded at once, so each gets a part of a GPU's memory."""
+    if config.gpu_memory_utilization != EngineConfig.gpu_memory_utilization:
+        return config
+    return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / engines)
+
+
+def prepare(source: Source, engines: Sequence[Contender], objectives: Mapping[str, float]) -> Task:
+    """A task that every one of our engines can run."""
+    on_cpu = any(engine.info["options"]["device"] == "cpu" for engine in engines)
+    max_len = min(engine.info["max_len"] for engine in engines)
+    workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
+    workload.check_fits(max_len)
+    return Task(workload, workload.jobs(min(one.info["vocab_size"] for one in engines)), objectives)
+
+
+def warm_up(contender: Contender, task: Task, count: int = 1) -> float:
+    """Returns the prefix cache's hit rate."""
+    brief = replace(task, jobs=task.warmup_jobs)
+    runs = [measure(contender, brief, "warm-up") for _ in range(count)]
+    return max((run["metrics"]["prefix_cache_hit_rate"] for run in runs), default=0)
+
+
+@contextmanager
+def watch_limits(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The machine's limits: the better of a measurement before the block and one after."""
+    terms = {name: options[name] for name in ("device", "threads", "dtype")}
+    with Contender("Measuring the limits", "minivllm_bench.limits:LimitProbe", quiet=True) as probe:
+        limits = probe.call("measure", **terms)
+        yield limits
+        limits |= {
+            key: max(value, limits[key]) for key, value in probe.call("measure", **terms).items()
+        }
+
+
+def measure(contender: Contender, task: Task, label: str) -> Repeat:
+    with progress(f"{contender.name}: {label}") as report, noise.watch(contender.pid) as machine:
+        concurrency = task.workload.options.max_concurrency
+        run = contender.call("run", report, jobs=task.jobs, max_concurrency=concurrency)
+    timings = [Timing(**request) for request in run["requests"]]
+    return {
+        "metrics": summarise(timings, run["duration"], task.objectives) | run["counters"],
+        "machine": machine,
+        "steps": run["steps"],
+        "requests": run["requests"],
+    }
+
+
+def take_turns(contenders: Sequence[Contender], task: Task, repeats: int) -> list[list[Repeat]]:
+    """Each contender's repeats. The order reverses each round, so a steady drift favours none."""
+    results: list[list[Repeat]] = [[] for _ in contenders]
+    for round in range(repeats):
+        for index in list(range(len(contenders)))[:: -1 if round % 2 else 1]:
+            results[index].append(measure(contenders[index], task, f"run {round + 1} of {repeats}"))
+    return results

@@ -1,0 +1,58 @@
+"""The far end of a Contender: `python worker.py MODULE:CLASS`.
+
+Run by its path and on the standard library alone, so that any Python environment will do.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def _import_own_package() -> None:
+    """Without putting our site-packages on the path of another environment."""
+    spec = importlib.util.spec_from_file_location(
+        "minivllm_bench", Path(__file__).with_name("__init__.py")
+    )
+    assert spec
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def _die_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a library prints must not mix with the replies.
+    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
+
+    def send(kind: str, content: Any) -> None:
+        print(json.dumps([kind, content]), file=replies, flush=True)
+
+    _import_own_package()
+    module, name = sys.argv[1].split(":")
+    subject = getattr(importlib.import_module(module), name)(lambda *done: send("progress", done))
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            send("result", getattr(subject, method)(**arguments))
+        except Exception as error:
+            if os.environ.get("MINIVLLM_LOG_LEVEL", "").lower() == "debug":
+                traceback.print_exc()
+            send("error", subject.explain(error))
+
+
+if __name__ == "__main__":
+    main()
