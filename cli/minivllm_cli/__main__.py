@@ -1,0 +1,3 @@
+from minivllm_cli.app import main
+
+main()

@@ -1,0 +1,103 @@
+"""The command tree, and the one place where errors become messages and exit statuses."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import re
+import sys
+import traceback
+from typing import Annotated, Any
+
+import typer
+
+import minivllm
+from minivllm.logs import configure_logging, debugging, explain
+from minivllm_cli import bench, bench_compare, bench_kernels, bench_sweep, report, run
+from minivllm_cli.flags import Command, expand_flags
+from minivllm_reports.document import visible
+
+BAD_INPUT, INTERRUPTED, READER_GONE = 2, 130, 141
+
+
+def _command(function: Command) -> Command:
+    expanded = expand_flags(function)
+
+    # Typer would turn a closed pipe into status 1, which here means a failed gate.
+    @functools.wraps(expanded)
+    def guarded(**arguments: Any) -> None:
+        try:
+            expanded(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(READER_GONE) from None
+
+    return guarded
+
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command("run")(_command(run.run))
+app.command("report")(_command(report.report))
+bench_app = typer.Typer()
+app.add_typer(bench_app, name="bench")
+bench_app.callback(invoke_without_command=True)(_command(bench.throughput))
+bench_app.command("throughput")(_command(bench.throughput))
+bench_app.command("latency")(_command(bench.latency))
+bench_app.command("sweep")(_command(bench_sweep.sweep))
+bench_app.command("kernels")(_command(bench_kernels.kernels))
+bench_app.command("compare")(_command(bench_compare.compare))
+bench_app.command("ab")(_command(bench_compare.ab))
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A compact LLM inference engine, and the tools to measure it."""
+    if version:
+        print(f"minivllm {minivllm.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        configure_logging()
+        status = app(_spread_goodput(sys.argv[1:]), prog_name="minivllm", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    except Exception as error:
+        if debugging():
+            traceback.print_exc()
+        print(f"error: {visible(_message(error))}", file=sys.stderr)
+        status = BAD_INPUT
+    if status == INTERRUPTED:
+        print("\nInterrupted.", file=sys.stderr)
+    sys.exit(status)
+
+
+def _spread_goodput(words: list[str]) -> list[str]:
+    """Click gives a flag one value, and vLLM's users write `--goodput ttft:500 tpot:50`."""
+    spread: list[str] = []
+    for word in words:
+        follows = spread[-2:-1] == ["--goodput"] or (spread and spread[-1].startswith("--goodput="))
+        spread += ["--goodput", word] if follows and re.match(r"\w+:", word) else [word]
+    return spread
+
+
+def _message(error: Any) -> str:
+    # Known by its shape: some versions of Typer raise Click's classes, and some their own.
+    if not hasattr(error, "format_message"):
+        return explain(error)
+    command = error.ctx.command_path if getattr(error, "ctx", None) else "minivllm"
+    return f"{error.format_message()}\nSee `{command} --help`."

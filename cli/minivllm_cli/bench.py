@@ -1,0 +1,121 @@
+"""minivllm bench, bench throughput and bench latency"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from minivllm import EngineConfig
+from minivllm.records import Record
+from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
+from minivllm_cli.output import Output
+
+DEFAULT_REPEATS = 3
+_ARRIVALS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
+
+WorkloadFlags = Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload")]
+BatchFlags = Annotated[
+    dict[str, Any], Flags(WorkloadOptions, "Workload", ("num_prompts", *_ARRIVALS))
+]
+Repeats = Annotated[
+    int, typer.Option(min=1, max=10000, metavar="N", help="Timed runs, after a warm-up.")
+]
+Goodput = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ttft:MS ...", help="Count requests within these limits: ttft, tpot, e2el."
+    ),
+]
+Baselines = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME,..", help="Also run transformers, openvino, llama.cpp or vllm."),
+]
+Label = Annotated[str | None, typer.Option(metavar="TEXT", help="A name for this run in reports.")]
+
+
+def input_files(workload: dict[str, Any], config: Path | None) -> list[Path | None]:
+    return [config, *(Path(workload[key]) for key in ("trace", "prompts") if key in workload)]
+
+
+def throughput(
+    context: typer.Context,
+    workload: WorkloadFlags,
+    engine: EngineFlags,
+    repeats: Repeats = DEFAULT_REPEATS,
+    baseline: Baselines = None,
+    goodput: Goodput = None,
+    label: Label = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Describe the workload and stop.")
+    ] = False,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Measure throughput and latency, with requests all at once or arriving over time."""
+    if mode := context.invoked_subcommand:
+        extras = [
+            baseline,
+            goodput,
+            label,
+            dry_run,
+            config,
+            output_json,
+            repeats != DEFAULT_REPEATS,
+        ]
+        if workload or engine or any(extras):
+            raise ValueError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
+        return
+    from minivllm_bench.baselines import choose_baselines
+    from minivllm_bench.throughput import Benchmark, describe_workload, run_throughput
+
+    output = Output(output_json, input_files(workload, config))
+    benchmark = Benchmark(
+        EngineConfig.load(config, **engine),
+        WorkloadOptions(**workload),
+        repeats,
+        objectives=parse_objectives(goodput or []),
+        baselines=choose_baselines(baseline or []),
+        label=label,
+    )
+    if dry_run:
+        output.deliver(describe_workload(benchmark))
+    else:
+        _finish(run_throughput(benchmark), output)
+
+
+def latency(
+    workload: BatchFlags,
+    engine: EngineFlags,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Requests in the batch.")] = 1,
+    num_iters: Repeats = 10,
+    num_iters_warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Runs left out.")] = 2,
+    baseline: Baselines = None,
+    label: Label = None,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Time one batch from start to end, again and again."""
+    from minivllm_bench.baselines import choose_baselines
+    from minivllm_bench.throughput import Benchmark, run_latency
+
+    output = Output(output_json, input_files(workload, config))
+    benchmark = Benchmark(
+        EngineConfig.load(config, **engine),
+        WorkloadOptions(**workload, num_prompts=batch_size),
+        num_iters,
+        num_iters_warmup,
+        baselines=choose_baselines(baseline or []),
+        label=label,
+    )
+    _finish(run_latency(benchmark), output)
+
+
+def _finish(record: Record, output: Output) -> None:
+    output.deliver(record)
+    if record["broken_baselines"] or not record["completed"]:
+        raise typer.Exit(2)
+    if any(run["failed"] for run in (record, *record["baselines"])):
+        raise typer.Exit(1)

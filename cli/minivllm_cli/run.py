@@ -1,0 +1,211 @@
+"""minivllm run"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import asdict
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from minivllm import EngineConfig, RequestOutput, SamplingParams, StreamChunk
+from minivllm.files import read_stream, read_text
+from minivllm.progress import progress
+from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
+from minivllm.records import new_record
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
+from minivllm_cli.output import STANDARD_STREAM, Output
+from minivllm_reports.document import visible
+
+if TYPE_CHECKING:
+    from minivllm import LLM
+
+DEFAULT_MAX_TOKENS = 256
+LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
+
+SamplingFlags = Annotated[
+    dict[str, Any],
+    Flags(
+        SamplingParams,
+        "Sampling",
+        omit=("seed", "detokenize"),
+        defaults={
+            "max_tokens": str(DEFAULT_MAX_TOKENS),
+            "temperature": "0, or 1 with --top-k, --top-p or --min-p",
+        },
+    ),
+]
+
+
+def run(
+    sampling: SamplingFlags,
+    engine: EngineFlags,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="With none, or for -, standard input is one prompt.", show_default=False
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--file",
+            "-f",
+            metavar="FILE",
+            help="A prompt on each line, as text or JSON Lines; - for standard input.",
+        ),
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A system message for the chat template.")
+    ] = None,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Answer prompts, streaming the text as it is made."""
+    output, options = Output(output_json, [file, config]), EngineConfig.load(config, **engine)
+    if "seed" in engine:  # Each prompt then gets the answer that it would get alone.
+        sampling["seed"] = engine["seed"]
+    _params(PromptEntry("", {}), sampling)
+    entries = _read_prompts(prompts or [], file)
+    params = [_params(entry, sampling) for entry in entries]
+    if not output_json and any(
+        (one.logprobs, one.prompt_logprobs) != (None, None) for one in params
+    ):
+        raise ValueError("Log-probabilities are written to the record. Add --output-json FILE.")
+
+    from minivllm import LLM
+
+    llm = LLM(config=options)
+    chat = _uses_template(llm, raw, system)
+    requests = [_as_chat(entry.prompt, system) if chat else entry.prompt for entry in entries]
+    as_text = _ids_as_text if llm.get_tokenizer() is None else attrgetter("text")
+    start = time.perf_counter()
+    with closing(llm.stream(requests, params)) as chunks:
+        outputs, first_token = _follow(chunks, len(entries), as_text, show=not output.to_stdout)
+    speed = _speed(outputs, first_token - start, time.perf_counter() - start)
+
+    described = [
+        _describe(one, asdict(settings)) for one, settings in zip(outputs, params, strict=True)
+    ]
+    facts = {"model_id": llm.config.model, "backend": llm.config.backend, "setting": llm.backend}
+    output.save(new_record("run", **facts, **speed, options=asdict(llm.config), outputs=described))
+    cut = sum(one.outputs[0].finish_reason == "length" for one in outputs)
+    print(
+        f"{speed['total_input_tokens']:,} tokens in, {speed['total_output_tokens']:,} out"
+        f"{' (cut at the length limit)' if cut else ''} | {speed['output_throughput']:,.1f} output "
+        f"tok/s | first token in {speed['ttft_ms']:,.0f} ms | {llm.backend}",
+        file=sys.stderr,
+    )
+
+
+def _read_prompts(arguments: list[str], file: Path | None) -> list[PromptEntry]:
+    def standard_input() -> str:
+        return read_stream(sys.stdin.buffer, "standard input", MAX_PROMPT_FILE_BYTES)
+
+    if not arguments and not file:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise ValueError('Give a prompt, as in: minivllm run "Why is the sky blue?"')
+        arguments = ["-"]
+    texts = [standard_input().removesuffix("\n") if text == "-" else text for text in arguments]
+    if not all(texts):
+        raise ValueError(
+            "The prompt is empty. Give some text, as an argument or on standard input."
+        )
+    entries = [PromptEntry("", {"prompt": text}) for text in texts]
+    if file == STANDARD_STREAM:
+        entries += parse_prompts(standard_input(), "standard input")
+    elif file:
+        entries += parse_prompts(read_text(file, MAX_PROMPT_FILE_BYTES), str(file))
+    return entries
+
+
+def _params(entry: PromptEntry, flags: dict[str, Any]) -> SamplingParams:
+    given = flags | entry.sampling
+    filtered = given.keys() & {"top_k", "top_p", "min_p"}
+    defaults: dict[str, Any] = {
+        "max_tokens": DEFAULT_MAX_TOKENS,
+        "temperature": 1 if filtered else 0,
+    }
+    try:
+        return SamplingParams(**defaults | given)
+    except ValueError as error:
+        raise ValueError(f"{entry.where}: {error}" if entry.where else error) from None
+
+
+def _uses_template(llm: LLM, raw: bool, system: str | None) -> bool:
+    chat = not raw and bool(getattr(llm.get_tokenizer(), "chat_template", None))
+    if system is not None and not chat:
+        cause = "--raw turns it off" if raw else "this model has none"
+        raise ValueError(
+            f"--system needs a chat template, and {cause}. Put the text in the prompt."
+        )
+    return chat
+
+
+def _as_chat(prompt: dict[str, Any], system: str | None) -> dict[str, Any]:
+    if not prompt.get("prompt"):
+        return prompt
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return {"messages": [*opening, {"role": "user", "content": prompt["prompt"]}]}
+
+
+def _ids_as_text(chunk: StreamChunk) -> str:
+    return "".join(f"{token} " for token in chunk.token_ids)
+
+
+def _follow(
+    chunks: Iterable[StreamChunk], count: int, as_text: Callable[[StreamChunk], str], show: bool
+) -> tuple[list[RequestOutput], float]:
+    """All prompts run together. They are shown in order, so a later one's text waits its turn."""
+    outputs: dict[int, RequestOutput] = {}
+    unshown = [""] * count
+    finished: set[int] = set()
+    current, first_token = 0, 0.0
+    with progress("Generating", enabled=not (show and sys.stdout.isatty())) as report:
+        for chunk in chunks:
+            first_token = first_token or time.perf_counter()
+            outputs[chunk.index] = chunk.output
+            unshown[chunk.index] += as_text(chunk)
+            if chunk.finish_reason:
+                finished.add(chunk.index)
+                unshown[chunk.index] += "\n" if chunk.index == count - 1 else "\n\n"
+            while show and current < count:
+                print(visible(unshown[current]), end="", flush=True)
+                unshown[current] = ""
+                if current not in finished:
+                    break
+                current += 1
+            report(len(finished), count)
+    return [outputs[index] for index in range(count)], first_token
+
+
+def _speed(outputs: list[RequestOutput], ttft: float, duration: float) -> dict[str, float]:
+    made = sum(len(output.outputs[0].token_ids) for output in outputs)
+    return {
+        "duration": duration,
+        "total_input_tokens": sum(len(output.prompt_token_ids) for output in outputs),
+        "total_output_tokens": made,
+        "output_throughput": made / duration,
+        "ttft_ms": 1000 * ttft,
+    }
+
+
+def _describe(output: RequestOutput, params: dict[str, Any]) -> dict[str, Any]:
+    def finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {
+            key: max(value, LEAST_LOGPROB)
+            if isinstance(value, float) and key == "logprob"
+            else value
+            for key, value in pairs
+        }
+
+    fields = asdict(output, dict_factory=finite)
+    [completion] = fields.pop("outputs")
+    del fields["finished"], completion["index"]
+    return fields | completion | {"sampling": params}

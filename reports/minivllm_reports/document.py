@@ -1,0 +1,94 @@
+"""What a report says, apart from how it is shown. Every string in it is plain text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from minivllm.units import format_size
+
+# Control characters but tab and newline, direction overrides, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that a terminal would obey rather than show."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A number as people read it, and as a spreadsheet should get it."""
+
+    value: float | None
+    text: str
+
+
+Cell = str | Figure
+
+
+def _figure(write: Callable[[float], str]) -> Callable[[float | None], Figure]:
+    return lambda value: Figure(value, "–" if value is None else write(value))
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else 2}f}"
+
+
+number = _figure(_rounded)
+count = _figure(lambda value: f"{value:,.0f}")
+size = _figure(format_size)
+share = _figure(lambda value: f"{value:.1%}")
+change = _figure(lambda value: f"{value:+.1%}")
+times = _figure(lambda value: f"{value:.2f}×")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    def is_numeric(self, column: int) -> bool:
+        return any(isinstance(row[column], Figure) for row in self.rows)
+
+    def texts(self) -> list[list[str]]:
+        return [[text_of(cell) for cell in row] for row in self.rows]
+
+
+def text_of(cell: Cell) -> str:
+    return cell.text if isinstance(cell, Figure) else visible(cell)
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[float]
+    y: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`lines` and `points` plot series; `bars` has one bar for each, from its first y.
+
+    A bar's series may hold two more values of y: the ends of an interval.
+    """
+
+    kind: Literal["lines", "points", "bars"]
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+
+
+@dataclass
+class Document:
+    title: str
+    facts: dict[str, str] = field(default_factory=dict)
+    tables: list[Table] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    conclusion: str = ""

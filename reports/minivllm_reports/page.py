@@ -1,0 +1,21 @@
+"""Documents as one HTML page that needs no other file, no script and no network."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment
+
+from minivllm_reports.document import Chart, Document, visible
+from minivllm_reports.plots import picture
+
+
+def html(documents: Sequence[Document]) -> str:
+    def image(chart: Chart) -> str:
+        return "data:image/svg+xml;base64," + base64.b64encode(picture(chart, "svg")).decode()
+
+    environment = Environment(autoescape=True, finalize=lambda value: visible(str(value)))
+    template = files("minivllm_reports").joinpath("page.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(documents=documents, image=image)

@@ -1,0 +1,64 @@
+"""Charts as pictures, through matplotlib."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+import warnings
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from minivllm_reports.document import Chart, visible
+
+_COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
+_MARKERS = "osD^vP*"
+
+
+def picture(chart: Chart, format: str) -> bytes:
+    height = 1.3 + 0.32 * len(chart.series) if chart.kind == "bars" else 3.8
+    # Dollar signs in a label are text, not mathematics.
+    with (
+        matplotlib.rc_context({"text.parse_math": False, "font.size": 9}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((7.5, height), dpi=130, layout="constrained")
+        axes = figure.subplots()
+        (_bars if chart.kind == "bars" else _curves)(axes, chart)
+        axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
+        axes.set_title(chart.title, loc="left", fontweight="bold")
+        axes.spines[["top", "right"]].set_visible(False)
+        out = io.BytesIO()
+        figure.savefig(out, format=format)
+    return out.getvalue()
+
+
+def _label(name: str) -> str:
+    return textwrap.fill(visible(name), 40, max_lines=2)
+
+
+def _bars(axes: Axes, chart: Chart) -> None:
+    for row, series in enumerate(chart.series):
+        axes.barh(row, series.y[0], 0.6, color=_COLOURS[0])
+        if len(series.y) == 3:
+            axes.plot(series.y[1:], [row, row], "|-", color="black", linewidth=1)
+    axes.set_yticks(range(len(chart.series)), [_label(series.name) for series in chart.series])
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.grid(axis="x", alpha=0.3)
+
+
+def _curves(axes: Axes, chart: Chart) -> None:
+    lines = []
+    for index, series in enumerate(chart.series):
+        marker = _MARKERS[index % len(_MARKERS)] if chart.kind == "points" else None
+        colour = _COLOURS[index % len(_COLOURS)]
+        lines += axes.plot(series.x, series.y, marker=marker, color=colour)
+    labels = [_label(series.name) for series in chart.series]
+    axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.grid(alpha=0.3)

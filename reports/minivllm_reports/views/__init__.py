@@ -1,0 +1,34 @@
+"""What a report says about each kind of record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from minivllm.records import Record, is_record
+from minivllm_reports.document import Document
+from minivllm_reports.views import comparison, generation, kernels, sweep, throughput, workload
+
+_VIEWS: dict[str, Callable[[Record], Document]] = {
+    "run": generation.view,
+    "bench.throughput": throughput.view,
+    "bench.latency": throughput.view,
+    "bench.workload": workload.view,
+    "bench.sweep": sweep.view,
+    "bench.kernels": kernels.view,
+    "bench.compare": comparison.view,
+    "bench.ab": comparison.view,
+}
+
+
+def view(record: Record, name: str | None = None) -> Document:
+    """`name` is the file that the record was read from, if it was."""
+    if not is_record(record):
+        raise ValueError(f"{name} is not a minivllm record. Make one with --output-json.")
+    if record["kind"] not in _VIEWS:
+        raise ValueError(f"{name} is of the unknown kind {record['kind']!r}. Upgrade minivllm.")
+    try:
+        return _VIEWS[record["kind"]](record)
+    except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        if name is None:
+            raise
+        raise ValueError(f"{name} is damaged ({type(error).__name__}: {error}).") from error
