@@ -11,7 +11,7 @@ from minivllm.model.spec import ModelSpec
 
 
 class Work(NamedTuple):
-    phase: str  # "decode" if every span is one token that samples another; else "prefill".
+    phase: str  # "decode" if every span is one token that is followed by a sample.
     flops: int
     bytes: int
 

@@ -30,6 +30,8 @@ class Service:
 
 class Subject(Service, ABC):
     steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, if it knows them.
+    tokens_done = 0
+    _report_due = 0.0
 
     @abstractmethod
     def submit(self, index: int, job: Job) -> None: ...
@@ -45,21 +47,22 @@ class Subject(Service, ABC):
         """What the engine knows of the last run, beyond its timings."""
         return {}
 
+    def report_tokens(self, done: int) -> None:
+        self.tokens_done = done
+        if time.monotonic() >= self._report_due:
+            self._report(done, self._total)
+            self._report_due = time.monotonic() + SECONDS_BETWEEN_REPORTS
+
     def run(
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
     ) -> dict[str, Any]:
         jobs = [Job(*job) for job in jobs]
-        total, due = sum(len(job.prompt) + job.output_len for job in jobs), 0.0
-
-        def report(done: int) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                self._report(done, total)
-                due = time.monotonic() + SECONDS_BETWEEN_REPORTS
-
+        self._total = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()
-        self.steps = []
-        timings, duration = drive(self, jobs, max_concurrency, report, give_up_after=give_up_after)
+        self.steps, self.tokens_done = [], 0
+        timings, duration = drive(
+            self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
+        )
         return {
             "duration": duration,
             "requests": [asdict(timing) for timing in timings],

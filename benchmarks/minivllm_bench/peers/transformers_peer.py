@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from minivllm_bench.driver import Job, Update
@@ -54,7 +55,13 @@ class Transformers(Peer):
         width = max(map(len, prompts))
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        stamps = _Stamps()
+        # One call does the whole batch, so progress is reported from inside it.
+        before = self.tokens_done + sum(map(len, prompts))
+        stamps = _Stamps(
+            lambda steps: self.report_tokens(
+                before + sum(min(steps, job.output_len) for _, job in batch)
+            )
+        )
         scheduled = time.perf_counter()
         with torch.inference_mode():
             self._model.generate(
@@ -75,12 +82,14 @@ class Transformers(Peer):
 class _Stamps:
     """A streamer. It is handed the prompts, and then each step's tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_step: Callable[[int], None]) -> None:
+        self._on_step = on_step
         self.steps: list[tuple[float, list[int]]] = []
 
     def put(self, tokens: Any) -> None:
         if tokens.ndim == 1:
             self.steps.append((time.perf_counter(), tokens.tolist()))
+            self._on_step(len(self.steps))
 
     def end(self) -> None:
         pass

@@ -1,0 +1,172 @@
+import gzip
+import json
+
+import pytest
+
+from minivllm_bench import traces
+from minivllm_bench.traces import read_trace
+from support.commands import real_data
+
+ROWS = [
+    ("2024-01-31 23:59:58.5", 1024, 20),
+    ("2024-01-31 23:59:59.0", 512, 1000),
+    ("2024-02-01 00:00:01.5", 7, 3),
+]
+CLEAN = "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(f"{t},{i},{o}\n" for t, i, o in ROWS)
+OBJECTS = [
+    {"timestamp": ms, "input_length": i, "output_length": o}
+    for ms, (_, i, o) in zip((0, 500, 3000), ROWS, strict=True)
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_content(content):
+        (tmp_path / "t").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_trace(tmp_path / "t", lambda text: list(text.encode()))
+
+    return from_content
+
+
+def with_times(*times, name="TIMESTAMP"):
+    rows = "".join(f'"{time}",{i},{o}\n' for time, (_, i, o) in zip(times, ROWS, strict=True))
+    return f"{name},ContextTokens,GeneratedTokens\n{rows}"
+
+
+SAME = {
+    "clean": CLEAN,
+    "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "European": CLEAN.replace(",", ";")
+    .replace(".", ",")
+    .replace("1024", "1.024")
+    .replace("1000", "1.000"),
+    "case and spaces": CLEAN.replace(",", " , ").replace("ContextT", "context t"),
+    "title and empty rows": ("Café input, export\n\n" + CLEAN.replace("\n", "\n,,\n\n")).encode(
+        "cp1252"
+    ),
+    "thousands": CLEAN.replace("1024", '"1,024"')
+    .replace("1000", '"1,000"')
+    .replace("512", "512.0"),
+    "US dates": with_times(
+        "1/31/2024 11:59:58.5 PM", "1/31/2024 11:59:59 PM", "2/1/2024 12:00:01.5 AM"
+    ),
+    "German dates": with_times(
+        "31.01.2024 23:59:58,5", "31.01.2024 23:59:59", "01.02.2024 00:00:01,5"
+    ),
+    "named months": with_times(
+        "Jan 31, 2024 23:59:58.5", "31-Jan-2024 23:59:59", "1 Feb 2024 0:00:01.5"
+    ),
+    "zones": with_times(
+        "2024-01-31T23:59:58.5Z", "2024/02/01 00:59:59 +01:00", "2024-02-01T00:00:01.5Z"
+    ),
+    "Unix ms": with_times(1706745598500, 1706745599000, 1706745601500),
+    "spreadsheet days": with_times(*(45322 + s / 86400 for s in (0, 0.5, 3))),
+    "named unit": with_times(10, 510, 3010, name="Time (ms)"),
+    "JSON Lines": "\n\n".join(map(json.dumps, OBJECTS)),
+    "JSON list": json.dumps(OBJECTS, indent=2).replace("1024", '"1,024"').replace("512", "512.0"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
+    trace = read(SAME[name])
+    assert (trace.input_lens.tolist(), trace.output_lens.tolist()) == (
+        [1024, 512, 7],
+        [20, 1000, 3],
+    )
+    assert trace.arrivals == pytest.approx([0, 0.5, 3], abs=1e-5), trace.no_arrivals
+    assert trace.notes == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("a,b\n1,2\n", r"line 1: no input length among the names \(a, b\)"),
+        ("input_len,output_len\n", "a header and no requests"),
+        ("input_len,prompt_tokens,output_len\n1,2,3\n", "both 'input_len' and 'prompt_tokens'"),
+        (CLEAN.replace("512", "many"), "line 3: ContextTokens 'many' is not a whole number"),
+        (CLEAN.replace("512", "-5"), "line 3: ContextTokens '-5'"),
+        (CLEAN.replace("512", "1.024"), "line 3: ContextTokens '1.024' is not a whole"),
+        (CLEAN.replace("512", "9" * 30), "line 3: .* from 0 to 1,000,000,000"),
+        (CLEAN.replace("512", "0"), "line 3: the input length is 0"),
+        (CLEAN.replace("512", ""), "line 3: ContextTokens is missing"),
+        (CLEAN.replace("1024", "1,024"), "line 2: 4 fields under a header of 3"),
+        ('in,out,note\n1,2,"oops\n3,4,x\n', "line 2: a quote is opened"),
+        ("in;out\n1.000;5\n", "line 2: in '1.000' could be 1 or 1000"),
+        ('{"isl": 1, "osl": 2}\n{"isl": true, "osl": 2}', "line 2: isl True"),
+        ('{"isl": 1, "osl": 2}\n\n{"isl": 1}', "line 3: osl is missing"),
+        ('{"isl": 1, "osl": 2}\n{"isl": 1, "os\n', "line 2: not valid JSON"),
+        (gzip.compress(CLEAN.encode())[:-9], "truncated or damaged gzip"),
+        (b"PK\x03\x04...", "workbook"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_wrong_file_is_named_with_its_line_and_cause(read, tmp_path, content, message):
+    with pytest.raises(ValueError, match=message) as error:
+        read(content)
+    assert str(error.value).startswith(str(tmp_path / "t"))
+
+
+def test_dates_that_read_two_ways_are_not_guessed(read):
+    trace = read(with_times("01/02/2024 23:59", "01/02/2024 23:59", "02/02/2024 00:00"))
+    assert trace.arrivals is None and "line 4" in trace.no_arrivals
+    assert "the day or the month first" in trace.no_arrivals
+    same_day = read(with_times("01/02/2024 10:00", "01/02/2024 10:01", "01/02/2024 10:02"))
+    assert same_day.arrivals.tolist() == [0, 60, 120]
+
+
+def test_no_row_is_dropped_in_silence(read):
+    trace = read(
+        "Timestamp,Session ID,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,a,GPT-4,10,2,12,API log\n7,b,GPT-4,30,0,30,API log\n# paused\n"
+        "9,c,GPT-4,20,4,24,API log\nTotal,,,60,6,66,\n"
+    )
+    assert (trace.format, trace.input_lens.tolist(), trace.arrivals.tolist()) == (
+        "BurstGPT",
+        [10, 20],
+        [0, 4],
+    )
+    assert "Left out 2 line(s)" in trace.notes[0] and "line 4" in trace.notes[0]
+    assert "Left out 1 failed" in trace.notes[1] and "line 3" in trace.notes[1]
+
+
+def test_sharegpt_takes_the_first_answered_question(read):
+    def chat(*turns):
+        return {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
+
+    chats = [
+        chat(("human", "ab"), ("gpt", "cde"), ("human", "more")),
+        chat(("human", "alone")),
+        chat(("gpt", "hello"), ("human", "f"), ("gpt", "gh")),
+    ]
+    trace = read(json.dumps(chats))
+    assert (trace.prompts, trace.output_lens.tolist()) == ([[97, 98], [102]], [3, 2])
+    assert trace.notes == ["Left out 1 conversation(s) with no answered question (item 2)."]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_past_the_limit_is_refused(read, monkeypatch, pack):
+    monkeypatch.setattr(traces, "MAX_TRACE_BYTES", 1024)
+    with pytest.raises(ValueError, match=r"larger than the limit of 1\.0 KiB"):
+        read(pack((CLEAN * 100).encode()))
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "totals"),
+    [
+        ("AzureLLMInferenceTrace_conv.csv", "Azure", [19366, 22361870, 4088665, 1020, 129, 14050]),
+        (
+            "mooncake_conversation_trace.jsonl",
+            "Mooncake",
+            [12031, 144793823, 4122048, 6909, 350, 126195],
+        ),
+    ],
+)
+def test_real_traces(name, format, totals):
+    trace = read_trace(real_data("traces") / name, None)
+    assert (trace.format, list(trace.summary().values())[:6], trace.notes) == (format, totals, [])
+    if format == "Azure":
+        assert trace.summary()["span_seconds"] == pytest.approx(3501.7, abs=0.05)

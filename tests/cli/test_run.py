@@ -1,0 +1,126 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from minivllm import SamplingParams
+from minivllm.prompt_file import parse_prompts
+from minivllm_reports.document import visible
+from support.commands import COMMAND, minivllm, record_of, small
+from support.models import BOS, byte_tokenizer, edited_copy, load
+
+
+def test_text_goes_to_stdout_in_order_and_speed_to_stderr(tiny):
+    run = minivllm(
+        "run", "a longer first prompt", "-", *small(tiny()), "--max-tokens", 9, stdin="b\n"
+    )
+    chats = [[{"role": "user", "content": text}] for text in ("a longer first prompt", "b")]
+    outputs = load(tiny()).chat(chats, SamplingParams(temperature=0, max_tokens=9))
+    assert run.stdout == "\n\n".join(visible(one.outputs[0].text) for one in outputs) + "\n"
+    [summary] = run.stderr.splitlines()
+    assert "tok/s" in summary and "cpu back end" in summary
+
+
+def test_a_record_from_a_file_of_prompts_and_a_config(tiny, tmp_path):
+    lines = [
+        {"id": 7, "prompt": "Hi", "max_tokens": 2},
+        {"prompt_token_ids": [5, 6], "logprobs": 1},
+        {"messages": [{"role": "user", "content": "Hi"}]},
+    ]
+    (tmp_path / "p.jsonl").write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-16")
+    (tmp_path / "c.yaml").write_text("block_size: 24\nmax_num_seqs: 2\n")
+    record = record_of(
+        *("run", "--file", tmp_path / "p.jsonl", "--raw", "--max-tokens", 4, "--ignore-eos"),
+        *("--config", tmp_path / "c.yaml", "--max-num-seqs", 3, *small(tiny())),
+    )
+    assert (record["schema_version"], record["backend"]) == (1, "cpu")
+    assert (record["options"]["block_size"], record["options"]["max_num_seqs"]) == (24, 3)
+    first, second, third = record["outputs"]
+    assert first["prompt_token_ids"] == [BOS, 39, 72] and len(first["token_ids"]) == 2
+    assert len(second["logprobs"]) == 4 and third["prompt"] == "<s>[user]Hi[assistant]"
+
+
+def test_a_model_cannot_send_the_terminal_an_escape(tiny):
+    [escape] = byte_tokenizer().encode("\x1b", add_special_tokens=False)
+    run = minivllm("run", "x", *small(tiny()), "--max-tokens", 2, "--logit-bias", f"{escape}=99")
+    assert run.stdout == "\\x1b\\x1b\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["x", "--model", "/no/such/folder"], "is not a folder"),
+        (["x", "--model", "nobody/nothing"], "could not be downloaded"),
+        (["x", "--block-size", "300"], "block_size must be a whole number from 1 to 256"),
+        (["x", "--blok-size", "3"], "--block-size"),
+        (["x", "--top-p", "2"], "top_p must be"),
+        (["x", "--output-json", "/no/such/r.json"], "there is no folder"),
+        (["--file", "/no/such.txt"], "Cannot read /no/such.txt"),
+        ([], "The prompt is empty"),
+        (["x" * 600], "max_model_len is 512"),
+        (["x", "--kv-cache-memory", "900TiB"], "free. Lower --kv-cache-memory"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_mistake_gets_a_line_or_two(tiny, arguments, message):
+    run = minivllm("run", *small(tiny()), *arguments, status=2, HF_HUB_OFFLINE="1")
+    errors = [line for line in run.stderr.splitlines() if not line.startswith("Fetching")]
+    assert run.stdout == "" and message in errors[0] and len(errors) <= 2
+
+
+def test_debug_shows_the_traceback(tiny, tmp_path):
+    folder = edited_copy(tiny(), tmp_path, model_type="mamba")
+    run = minivllm("run", "x", "--model", folder, status=2, MINIVLLM_LOG_LEVEL="DEBUG")
+    assert "Traceback" in run.stderr and "'mamba' is not supported" in run.stderr
+
+
+@pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close the pipe", 141)])
+def test_stopping_early_is_clean(tiny, tmp_path, how, status):
+    (tmp_path / "p.txt").write_text("x\n" * 2000)
+    arguments = ["run", "--file", tmp_path / "p.txt", *small(tiny()), "--max-num-seqs", "1"]
+    arguments += ["--logit-bias", "64=99", "--output-json", tmp_path / "r.json"]
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.read(1) == b"a"
+        process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
+        assert process.wait(60) == status
+        assert b"Traceback" not in process.stderr.read()
+    assert [path.name for path in tmp_path.iterdir()] == ["p.txt"]
+
+
+@pytest.mark.parametrize("arguments", [[], ["run"], ["bench"], ["bench", "sweep"], ["report"]])
+def test_help_loads_no_torch(arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments, "--help"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "Usage" in run.stdout and "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy"}
+
+
+def test_text_lines_keep_what_looks_like_a_line_break_to_python():
+    entries = parse_prompts("a\u2028b\n\n {c} \n", "p")
+    assert [(one.where, one.prompt["prompt"]) for one in entries] == [
+        ("p, line 1", "a\u2028b"),
+        ("p, line 3", " {c} "),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt": "a"}\n{"prompt": \n', "line 2: not valid JSON"),
+        ('{"prompt": "a"}\n\n{"question": "b"}', 'line 3: expected an object with "prompt"'),
+        ('{"prompt": "a", "max_token": 3}', "line 1: unknown key 'max_token'. Did you mean"),
+        ("\n \n", "holds no prompts"),
+    ],
+)
+def test_a_wrong_prompt_file_names_the_line(text, message):
+    with pytest.raises(ValueError, match=message):
+        parse_prompts(text, "p.jsonl")

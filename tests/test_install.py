@@ -1,0 +1,70 @@
+"""Installs the project as users do, outside the checkout, and runs what was installed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, cwd=None, **environment):
+    run = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr[-3000:]
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The working tree as a repository of its own, with no build products."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    copy = tmp_path / "source"
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).stdout.splitlines():
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        call("git", *arguments, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
+def test_an_install_runs_both_commands(tiny, source, tmp_path, way):
+    requirement = f"git+file://{source}"
+    if way == "wheel":  # Through an sdist, which must carry the C headers.
+        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
+        [requirement] = (tmp_path / "dist").glob("*.whl")
+    home = tmp_path / "venv"
+    call(sys.executable, "-m", "venv", "--without-pip", home)
+    install = [
+        "--python",
+        home / "bin/python",
+        "install",
+        "--no-deps",
+        "--no-cache-dir",
+        requirement,
+    ]
+    call(sys.executable, "-m", "pip", *install, **({"CC": "false"} if way == "no compiler" else {}))
+    [packages] = home.glob("lib/*/site-packages")
+    assert all(path.name.startswith("minivllm") for path in packages.iterdir())
+
+    # The dependencies are borrowed. A path added so does not bring our editable install along.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(source)
+    common = ["--model", tiny(), "--device", "cpu"]
+    backend = "reference back end" if way == "no compiler" else "cpu back end"
+    for arguments in (["run", "Hi"], ["bench", "--input-len", "8", "--output-len", "2"]):
+        run = call(
+            home / "bin/minivllm", *arguments, *common, "--output-json", "r.json", cwd=tmp_path
+        )
+        assert backend in (tmp_path / "r.json").read_text()
+        assert ("slow reference back end" in run.stderr) == (way == "no compiler")
+    call(home / "bin/minivllm", "report", "r.json", "-o", "r.html", cwd=tmp_path)
