@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -95,6 +96,14 @@ class EngineConfig:
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
 
+    def changes(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {
+            name: value
+            for name, value in asdict(self).items()
+            if value != getattr(EngineConfig, name)
+        }
+
     @classmethod
     def load(
         cls, base: EngineConfig | str | os.PathLike[str] | None = None, /, **options: Any
@@ -168,6 +177,8 @@ def _option_name(key: str) -> str:
 def _unquote(name: str, value: Any) -> Any:
     """Templating tools quote every value: "32" is 32 wherever text is not wanted."""
     if isinstance(value, str) and name != "model":
+        if re.fullmatch(r"[\d.]+e-?\d+", value):  # A number everywhere but in YAML 1.1.
+            return float(value)
         with contextlib.suppress(yaml.YAMLError):
             return yaml.safe_load(value)
     return value

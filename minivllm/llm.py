@@ -23,6 +23,16 @@ Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Stream = Generator[StreamChunk, None, None]
 
+# Keywords of vLLM scripts, with the values that ask for nothing that we lack.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    "trust_remote_code": (True, False),  # No model that we run needs its repository's code.
+    "disable_log_stats": (True, False),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "quantization": (None,),
+    "seed": (None,),
+}
+
 
 class LLM:
     """A model and its engine. Calls from several threads, and open streams, share its batches.
@@ -38,6 +48,9 @@ class LLM:
         config: EngineConfig | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
+        options = {
+            name: value for name, value in options.items() if value not in _HARMLESS.get(name, ())
+        }
         if model is not None:
             options["model"] = model
         self._parts = assemble(EngineConfig.load(config, **options))
@@ -104,7 +117,7 @@ class LLM:
         """Forget every cached prefix. Does nothing, and returns False, while requests run."""
         with self._lock:
             if self._engine.idle:
-                self._engine.scheduler.kv.pool.forget_prefixes()
+                self._engine.reset()
             return self._engine.idle
 
     def _prepare(
@@ -147,8 +160,8 @@ class LLM:
     def _tokenizer(self) -> Tokenizer:
         if self._parts.tokenizer is None:
             raise ValueError(
-                f"{self.config.model} has no tokenizer. Add its tokenizer.json, "
-                'or give token ids: {"prompt_token_ids": [1, 2, 3]}.'
+                f"{self.config.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
+                '{"prompt_token_ids": [1, 2, 3]}, in Python or in a --file of JSON Lines.'
             )
         return self._parts.tokenizer
 
@@ -174,8 +187,8 @@ class LLM:
             while remaining:
                 while not queue:
                     with self._lock:
-                        for event in [] if queue else self._engine.step():
-                            self._deliver(event)
+                        if not queue:
+                            self._step()
                 chunk = queue.popleft()
                 if isinstance(chunk, GenerationError):
                     raise chunk
@@ -188,6 +201,20 @@ class LLM:
                     self._open.pop(builder.request.id, None)
                     self._engine.abort(builder.request)
 
+    def _step(self) -> None:
+        try:
+            for event in self._engine.step():
+                self._deliver(event)
+        except BaseException as error:
+            # Ctrl-C can strike between any two lines, so none of the engine's state is trusted.
+            self._engine.reset()
+            for _, queue in self._open.values():
+                queue.append(
+                    GenerationError(f"A step that this request shared ended in {error!r}.")
+                )
+            self._open.clear()
+            raise
+
     def _deliver(self, event: Event) -> None:
         if event.request_id not in self._open:  # Its stream was collected during the step.
             return
@@ -195,4 +222,4 @@ class LLM:
         chunk = builder.add(event)
         queue.append(GenerationError(event.error) if event.error else chunk)
         if chunk.finish_reason:
-            self._engine.scheduler.finish(builder.request, chunk.finish_reason)
+            self._engine.abort(builder.request)  # Already over, unless a stop string ended it.

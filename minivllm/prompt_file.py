@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,6 +13,7 @@ from minivllm.sampling_params import SamplingParams
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
 _PROMPT_KEYS = ("prompt_token_ids", "messages", "prompt", "text")
+_LENGTH_ALIASES = ("max_new_tokens", "max_completion_tokens")
 _SAMPLING_KEYS = [option.name for option in fields(SamplingParams)]
 
 
@@ -32,7 +34,7 @@ def parse_prompts(text: str, name: str) -> list[PromptEntry]:
         suffix != "txt" and lines[0][1].lstrip()[:2] == '{"'
     ):
         return [_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
-    return [PromptEntry(f"{name}, line {n}", {"prompt": line}) for n, line in lines]
+    return [PromptEntry(f"{name}, line {n}", {"prompt": line.rstrip()}) for n, line in lines]
 
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
@@ -69,9 +71,22 @@ def _entry(value: Any, where: str) -> PromptEntry:
         raise ValueError(
             f'{where}: expected an object with "prompt", "messages" or "prompt_token_ids".'
         )
+    if not isinstance(keys[kind], str if kind in ("prompt", "text") else list) or not keys[kind]:
+        raise ValueError(f'{where}: "{kind}" is empty or of the wrong type.')
+    keys = {"max_tokens" if key in _LENGTH_ALIASES else key: item for key, item in keys.items()}
     # Data sets carry ids and labels, which we pass over; a near miss is more likely a slip.
     for key in keys.keys() - {*_SAMPLING_KEYS, *_PROMPT_KEYS}:
         if close := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
             raise ValueError(f"{where}: unknown key {key!r}. Did you mean {close[0]!r}?")
-    sampling = {key: keys[key] for key in _SAMPLING_KEYS if keys.get(key) is not None}
+    sampling = {
+        key: _as_number(key, keys[key]) for key in _SAMPLING_KEYS if keys.get(key) is not None
+    }
     return PromptEntry(where, {"prompt" if kind == "text" else kind: keys[kind]}, sampling)
+
+
+def _as_number(key: str, value: Any) -> Any:
+    """Exports write 8 as 8.0 or "8"."""
+    if key == "stop" or not re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
+        return value
+    whole, _, fraction = str(value).partition(".")
+    return float(value) if fraction.strip("0") else int(whole)

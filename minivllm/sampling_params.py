@@ -6,7 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm.options import SWITCH, Kind, integer, number, option, require, validate
+from minivllm.options import (
+    SWITCH,
+    Kind,
+    integer,
+    number,
+    option,
+    refuse_unknown,
+    require,
+    validate,
+)
 
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 
@@ -69,6 +78,10 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
     detokenize: bool = option(True, SWITCH, "Make text as well as token ids.")
+
+    def __new__(cls, *arguments: Any, **options: Any) -> SamplingParams:
+        refuse_unknown(options, cls.__dataclass_fields__, "sampling option")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         validate(self)

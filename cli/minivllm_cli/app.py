@@ -18,7 +18,7 @@ from minivllm_cli import bench, bench_compare, bench_kernels, bench_sweep, repor
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_reports.document import visible
 
-BAD_INPUT, INTERRUPTED, READER_GONE = 2, 130, 141
+BAD_INPUT, READER_GONE = 2, 141
 
 
 def _command(function: Command) -> Command:
@@ -68,22 +68,20 @@ def root(
         print(context.get_help())
 
 
-def main() -> None:
+def run_command(words: list[str]) -> int:
+    """Returns the exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         configure_logging()
-        status = app(_spread_goodput(sys.argv[1:]), prog_name="minivllm", standalone_mode=False)
-    except (KeyboardInterrupt, typer.Abort):
-        status = INTERRUPTED
+        return app(_spread_goodput(words), prog_name="minivllm", standalone_mode=False) or 0
+    except typer.Abort:
+        raise KeyboardInterrupt from None
     except Exception as error:
         if debugging():
             traceback.print_exc()
         print(f"error: {visible(_message(error))}", file=sys.stderr)
-        status = BAD_INPUT
-    if status == INTERRUPTED:
-        print("\nInterrupted.", file=sys.stderr)
-    sys.exit(status)
+        return BAD_INPUT
 
 
 def _spread_goodput(words: list[str]) -> list[str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from operator import attrgetter
 from pathlib import Path
@@ -23,7 +25,7 @@ from minivllm_cli.output import STANDARD_STREAM, Output
 from minivllm_reports.document import visible
 
 if TYPE_CHECKING:
-    from minivllm import LLM
+    from minivllm.llm import LLM, Stream
 
 DEFAULT_MAX_TOKENS = 256
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
@@ -69,8 +71,6 @@ def run(
 ) -> None:
     """Answer prompts, streaming the text as it is made."""
     output, options = Output(output_json, [file, config]), EngineConfig.load(config, **engine)
-    if "seed" in engine:  # Each prompt then gets the answer that it would get alone.
-        sampling["seed"] = engine["seed"]
     _params(PromptEntry("", {}), sampling)
     entries = _read_prompts(prompts or [], file)
     params = [_params(entry, sampling) for entry in entries]
@@ -86,7 +86,7 @@ def run(
     requests = [_as_chat(entry.prompt, system) if chat else entry.prompt for entry in entries]
     as_text = _ids_as_text if llm.get_tokenizer() is None else attrgetter("text")
     start = time.perf_counter()
-    with closing(llm.stream(requests, params)) as chunks:
+    with closing(_start(llm, entries, requests, params)) as chunks:
         outputs, first_token = _follow(chunks, len(entries), as_text, show=not output.to_stdout)
     speed = _speed(outputs, first_token - start, time.perf_counter() - start)
 
@@ -132,10 +132,8 @@ def _params(entry: PromptEntry, flags: dict[str, Any]) -> SamplingParams:
         "max_tokens": DEFAULT_MAX_TOKENS,
         "temperature": 1 if filtered else 0,
     }
-    try:
+    with _blaming(entry):
         return SamplingParams(**defaults | given)
-    except ValueError as error:
-        raise ValueError(f"{entry.where}: {error}" if entry.where else error) from None
 
 
 def _uses_template(llm: LLM, raw: bool, system: str | None) -> bool:
@@ -149,10 +147,36 @@ def _uses_template(llm: LLM, raw: bool, system: str | None) -> bool:
 
 
 def _as_chat(prompt: dict[str, Any], system: str | None) -> dict[str, Any]:
-    if not prompt.get("prompt"):
+    if "prompt_token_ids" in prompt:
         return prompt
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return {"messages": [*opening, {"role": "user", "content": prompt["prompt"]}]}
+    messages = prompt.get("messages") or [{"role": "user", "content": prompt["prompt"]}]
+    has_own = isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    opening = [] if system is None or has_own else [{"role": "system", "content": system}]
+    return {"messages": opening + messages}
+
+
+def _start(
+    llm: LLM,
+    entries: list[PromptEntry],
+    requests: list[dict[str, Any]],
+    params: list[SamplingParams],
+) -> Stream:
+    try:
+        return llm.stream(requests, params)
+    except ValueError:
+        # Find the one at fault, to name its line. A stream that is never read starts nothing.
+        for entry, request, own in zip(entries, requests, params, strict=True):
+            with _blaming(entry) if entry.where else suppress(ValueError):
+                llm.stream(request, own)
+        raise
+
+
+@contextmanager
+def _blaming(entry: PromptEntry) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{entry.where}: {error}" if entry.where else error) from None
 
 
 def _ids_as_text(chunk: StreamChunk) -> str:
@@ -167,7 +191,9 @@ def _follow(
     unshown = [""] * count
     finished: set[int] = set()
     current, first_token = 0, 0.0
-    with progress("Generating", enabled=not (show and sys.stdout.isatty())) as report:
+    # Text in a pipe may still reach the terminal, where a bar would erase it.
+    unseen = not show or stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    with progress("Generating", enabled=unseen) as report:
         for chunk in chunks:
             first_token = first_token or time.perf_counter()
             outputs[chunk.index] = chunk.output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 from importlib.util import find_spec
 
 import torch
@@ -83,4 +84,8 @@ def _obstacle(name: str, device: torch.device) -> str | None:
         )
     if name == "triton" and not find_spec("triton"):
         return "Triton is not installed. Run `pip install triton`."
+    if name == "triton" and device.type == "cuda":
+        compilers = [os.environ.get("CC") or "gcc", "clang"]
+        if not any(map(shutil.which, compilers)):
+            return "Triton needs a C compiler to launch kernels. Install gcc or clang."
     return None

@@ -87,12 +87,6 @@ class BlockPool:
         """Make a computed block findable, unless a twin already is. Returns the pool's key."""
         return self._prefix_of.setdefault(self._block_of.setdefault(prefix, block), prefix)
 
-    def forget_prefixes(self) -> None:
-        self._blank.extend(self._cached)
-        self._cached.clear()
-        self._block_of.clear()
-        self._prefix_of.clear()
-
     def audit(self) -> None:
         """Fail if a block is lost, or is in two states."""
         states = [*self.references, *self._cached, *self._blank]

@@ -74,6 +74,10 @@ class Engine:
     def abort(self, request: Request) -> None:
         self.scheduler.finish(request, "abort")
 
+    def reset(self) -> None:
+        """Drop every request and every cached prefix, whatever state they are in."""
+        self.scheduler.reset()
+
     def step(self) -> list[Event]:
         plan = self.scheduler.plan(self.clock())
         if not plan.spans:
@@ -102,7 +106,7 @@ class Engine:
         if length >= self.limits.max_len:
             raise ValueError(
                 f"The prompt has {length} tokens, and max_model_len is {self.limits.max_len} for "
-                "prompt and output together. Shorten the prompt."
+                "prompt and output together. Shorten it, or raise a limit that you set."
             )
         if length > kv.capacity:
             raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from minivllm.core.block_pool import BlockPool
 from minivllm.core.kv_manager import KVManager
 from minivllm.core.request import Request
 from minivllm.core.step import Event, Sampling, Scoring, Span, StepPlan, StepResult
@@ -35,6 +36,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request
+
+    def reset(self) -> None:
+        self.running.clear()
+        self.waiting.clear()
+        self.kv.pool = BlockPool(self.kv.pool.num_blocks)
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         """End a request wherever it is. Ending it again does nothing."""

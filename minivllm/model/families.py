@@ -81,7 +81,7 @@ def _llama(config: Config, positions: int = 2048, head_size: int | None = None) 
         raise ValueError("Heads must have an even size, and divide evenly among the KV heads.")
     positions = _count(config, "max_position_embeddings", positions)
     rope = _rope(config, positions)
-    if rope.kind == "yarn":  # Model cards add YaRN without raising the limit beside it.
+    if rope.kind in ("yarn", "linear"):  # Configs add these without raising the limit beside them.
         stretched = rope.scaling["factor"] * rope.scaling["original_max_position_embeddings"]
         positions = max(positions, int(stretched))
     return ModelSpec(

@@ -59,11 +59,12 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # torch's own belongs to the first device that captured.
 
     def __call__(self, run: Replay) -> Replay:
         run()  # Compiles the kernels, which cannot happen during a capture.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
             output = run()
 
         def replay() -> Tensor:

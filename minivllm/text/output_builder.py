@@ -52,10 +52,12 @@ class OutputBuilder:
             if self._stops.matched:
                 break
 
+        if event.finish_reason and self._detokenizer and not self._stops.matched:
+            text += self._match(self._detokenizer.flush()) + self._stops.flush()
+
         if self._stops.matched:
             completion.finish_reason, completion.stop_reason = "stop", self._stops.matched
         elif event.finish_reason:
-            text += self._stops.flush() + (self._detokenizer.flush() if self._detokenizer else "")
             completion.finish_reason = event.finish_reason
             if event.tokens and event.tokens[-1] in (self.request.params.stop_token_ids or ()):
                 completion.stop_reason = event.tokens[-1]
@@ -70,8 +72,12 @@ class OutputBuilder:
         hidden = token in self.request.stop_ids and not params.include_stop_str_in_output
         if hidden or not self._detokenizer:
             return ""
-        armed = len(self._completion.token_ids) > params.min_tokens
-        return self._stops.add(self._detokenizer.add(token), armed)
+        return self._match(self._detokenizer.add(token))
+
+    def _match(self, piece: str) -> str:
+        return self._stops.add(
+            piece, armed=len(self._completion.token_ids) > self.request.params.min_tokens
+        )
 
     def _with_text(self, logprobs: Logprobs) -> Logprobs:
         if self._tokenizer:

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from minivllm import LLM, SamplingParams
+from minivllm import LLM, GenerationError, SamplingParams
 from support.models import BOS, edited_copy, load, random_prompt
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -88,6 +88,40 @@ def test_an_interrupt_leaves_the_engine_usable(llm, monkeypatch):
         llm.generate(["one", "two"], GREEDY)
     assert_nothing_held(llm)
     assert llm.generate("one", GREEDY)[0].outputs == expected
+
+
+def test_an_interrupt_inside_the_pool_loses_no_block_and_ends_open_streams(llm, monkeypatch):
+    other = llm.stream("two", GREEDY)
+    next(other)
+    allocate = llm._engine.scheduler.kv.pool.allocate
+
+    def interrupt():
+        allocate()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(llm._engine.scheduler.kv.pool, "allocate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("one", GREEDY)
+    with pytest.raises(GenerationError, match="KeyboardInterrupt"):
+        list(other)
+    assert_nothing_held(llm)
+
+
+def test_a_stop_string_in_the_last_held_text_is_found(llm):
+    [half] = llm.get_tokenizer().encode("é", add_special_tokens=False)[:1]
+    params = SamplingParams(max_tokens=1, logit_bias={half: 100}, stop="\ufffd")
+    completion = llm.generate("x", params)[0].outputs[0]
+    assert (completion.text, completion.finish_reason) == ("", "stop")
+
+
+def test_vllm_keywords_pass_only_when_they_ask_for_nothing(tiny):
+    assert load(tiny(), trust_remote_code=True, tensor_parallel_size=1, seed=None).config.seed == 0
+    with pytest.raises(ValueError, match="tensor_parallel_size"):
+        load(tiny(), tensor_parallel_size=2)
+
+
+def test_linear_rope_stretches_the_limit(tiny):
+    assert load(tiny("llama-linear")).config.max_model_len == 4 * 512
 
 
 def test_threads_share_engines(llm, tiny):

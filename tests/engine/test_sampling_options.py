@@ -146,6 +146,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path, back
         {"logit_bias": {1: math.inf}},
         {"logprobs": -2},
         {"n": 2},
+        {"max_token": 3},
     ],
     ids=str,
 )
