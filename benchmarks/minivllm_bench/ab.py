@@ -54,4 +54,7 @@ def run_ab(
         for side, engine, own in zip(sides, engines, measured, strict=True)
     ]
     a, b = (samples_of(run, side.name) for run, side in zip(runs, sides, strict=True))
-    return compare(a, b, gate, paired=True) | {"workload": runs[0]["workload"], "runs": runs}
+    record = compare(a, b, gate, paired=True)
+    if sides[0].python != sides[1].python and a.versions["build"] == b.versions["build"]:
+        record["warnings"].append("Both interpreters loaded the same code. Check PYTHONPATH.")
+    return record | {"workload": runs[0]["workload"], "runs": runs}

@@ -95,9 +95,7 @@ def choose_baselines(words: Sequence[str]) -> list[Baseline]:
 
 
 @contextmanager
-def start_peer(
-    baseline: Baseline, ours: dict[str, Any], task: Task, shares_prefixes: bool
-) -> Iterator[Contender]:
+def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator[Contender]:
     """`ours` is what our engine said when it started."""
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
@@ -110,7 +108,8 @@ def start_peer(
         max_num_seqs=seats,
         max_len=totals[0],
         kv_tokens=sum(totals[:seats]),
-        prefix_caching=shares_prefixes,
+        prefix_caching=options["enable_prefix_caching"]
+        and task.shares_prefixes(options["block_size"]),
         **{
             name: options[name] for name in ("device", "dtype", "threads", "gpu_memory_utilization")
         },
@@ -121,7 +120,7 @@ def start_peer(
                 "start",
                 report,
                 terms=asdict(terms),
-                jobs=task.warmup_jobs,
+                jobs=task.trial_jobs,
                 max_concurrency=concurrency,
             )
         yield peer
@@ -139,7 +138,7 @@ def _worker(baseline: Baseline, target: str, threads: int) -> Contender:
         "VLLM_HOST_IP": "127.0.0.1",
     }
     return Contender(
-        baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, quiet=True
+        baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, foreign=True
     )
 
 

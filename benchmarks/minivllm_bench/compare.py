@@ -9,7 +9,7 @@ from typing import Any
 
 from minivllm.options import refuse_unknown
 from minivllm.records import Record, new_record
-from minivllm_bench.intervals import CONFIDENCE, Ratio, paired_ratio, unpaired_ratio
+from minivllm_bench.intervals import CONFIDENCE, Ratio, linear_ratio, paired_ratio, unpaired_ratio
 from minivllm_bench.samples import Samples
 
 HIGHER_IS_BETTER = (
@@ -38,6 +38,8 @@ GATED = (
     "mean_tpot_ms",
 )
 LIMITS_DIFFER = 0.1
+NEGLIGIBLE = 0.02  # A change within this is called none, even if it is certain.
+NARROW = 0.05  # An interval that holds zero must lie within this to show that there is none.
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,7 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
     if len(unlike) > 1:  # The fingerprint says only that something differs.
         unlike.pop("fingerprint", None)
     gated = list(gate.metrics) or [name for name in GATED if name in shared]
-    if unlike:
-        refusal = "The workloads differ, so there is no gate. Run both with the same options."
-    elif missing := [name for name in gated if name not in shared] or not gated:
-        refusal = f"The two have no {missing[0] if gated else 'gated metric'} in common."  # type: ignore[index]
-    elif a.failed:
-        refusal = f"Requests failed in {a.name}, so it is no baseline. Run it again."
-    else:
-        refusal = None
+    refusal = _refusal(a, b, bool(unlike), gated, shared)
 
     rows = []
     for name in shared:
@@ -95,24 +90,30 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
     )
 
 
+def _refusal(
+    a: Samples, b: Samples, unlike: bool, gated: list[str], shared: list[str]
+) -> str | None:
+    if unlike:
+        return "The workloads differ, so there is no gate. Run both with the same options."
+    if not gated or not set(gated) <= set(shared):
+        return f"The two do not both have {', '.join(gated) or 'a gated metric'}."
+    if "request_goodput" in gated and a.objectives != b.objectives:
+        return "The --goodput limits differ, so goodput cannot be gated."
+    return f"Requests failed in {a.name}, so it is no baseline. Run it again." if a.failed else None
+
+
 def _judge(name: str, a: list[float], b: list[float], limit: float, paired: bool) -> dict[str, Any]:
+    ratio: Ratio | None = None
     if min(a + b) > 0:
-        ratio: Ratio | None = (paired_ratio if paired and len(a) == len(b) else unpaired_ratio)(
-            a, b
-        )
-    elif min(a) > 0 and max(b) == 0:  # Goodput can fall to nothing.
-        ratio = Ratio(0, 0, 0) if len(b) > 1 else Ratio(0, None, None)
-    else:
-        ratio = None
+        ratio = paired_ratio(a, b) if paired else unpaired_ratio(a, b)
+    elif max(a) > 0:  # Goodput can fall to nothing, which has no logarithm.
+        ratio = linear_ratio(a, b)
     change, low, high = (None if end is None else end - 1 for end in ratio or (None,) * 3)
     verdict, gate = "cannot tell", "undecided"
     if low is not None and high is not None:
         # The least and the most regression that the samples allow.
         least, most = (-high, -low) if name in HIGHER_IS_BETTER else (low, high)
-        if -limit <= least and most <= limit:
-            verdict = "no difference"
-        elif least > 0 or most < 0:
-            verdict = "worse" if least > 0 else "better"
+        verdict = _verdict(least, most)
         gate = "failed" if least > limit else "passed" if most <= limit else "undecided"
     return {
         "name": name,
@@ -128,6 +129,13 @@ def _judge(name: str, a: list[float], b: list[float], limit: float, paired: bool
     }
 
 
+def _verdict(least: float, most: float) -> str:
+    reach = max(-least, most)
+    if reach > NEGLIGIBLE and (least > 0 or most < 0):
+        return "worse" if least > 0 else "better"
+    return "no difference" if reach <= NARROW else "cannot tell"
+
+
 def _centre(values: list[float]) -> float:
     return statistics.geometric_mean(values) if min(values) > 0 else statistics.mean(values)
 
@@ -138,7 +146,9 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
 
 def _warnings(a: Samples, b: Samples) -> list[str]:
     found = [f"{side.name}: {warning}" for side in (a, b) for warning in side.warnings]
-    if bool(a.hardware) != bool(b.hardware) or not a.hardware:
+    if bool(a.hardware) != bool(b.hardware) and a.workload.get("max_concurrency"):
+        found.append("Our TTFT and end-to-end times count the wait for a place. vLLM's may not.")
+    if not (a.hardware and b.hardware):
         found.append("The hardware is not recorded on both sides, so it was not compared.")
     if not a.workload.keys() & b.workload.keys() - {"mode"}:
         found.append("The workload is not recorded on both sides, so it was not compared.")

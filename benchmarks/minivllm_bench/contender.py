@@ -28,21 +28,27 @@ class Contender:
         target: str,
         python: str | None = None,
         environment: dict[str, str] | None = None,
-        quiet: bool = False,
+        foreign: bool = False,
     ) -> None:
+        """A `foreign` worker's output is kept aside, and its Python need not have minivllm."""
         self.name = name
         self.info: dict[str, Any] = {}
-        self._log = tempfile.TemporaryFile() if quiet and not debugging() else None  # noqa: SIM115
-        # In its own session, Ctrl-C reaches only us, and we stop it without a traceback.
-        self._process = subprocess.Popen(
-            [python or sys.executable, "-P", _WORKER, target],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | (environment or {}),
-            text=True,
-            start_new_session=True,
-        )
+        self._log = tempfile.TemporaryFile() if foreign and not debugging() else None  # noqa: SIM115
+        # Another build of ours brings its own worker. A peer's environment has none.
+        worker = ["-m", "minivllm_bench.worker"] if python and not foreign else [str(_WORKER)]
+        try:
+            # In its own session, Ctrl-C reaches only us, and we stop it without a traceback.
+            self._process = subprocess.Popen(
+                [python or sys.executable, "-P", *worker, target],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | (environment or {}),
+                text=True,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ValueError(f"{name}: {python} does not run: {error.strerror}.") from error
 
     @property
     def pid(self) -> int:
@@ -59,7 +65,7 @@ class Contender:
             if kind == "result":
                 return content
             if kind == "error":
-                raise ValueError(content if self._log is None else f"{self.name}: {content}")
+                raise ValueError(content if self.name == "minivllm" else f"{self.name}: {content}")
             report(*content)
         raise self._died()
 

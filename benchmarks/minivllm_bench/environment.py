@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import platform
 import re
 from importlib import metadata
@@ -12,6 +13,7 @@ from typing import Any
 import psutil
 
 import minivllm
+import minivllm_kernels
 from minivllm import host
 
 
@@ -19,18 +21,33 @@ def hardware(gpu: str | None) -> dict[str, Any]:
     return {
         "cpu": _cpu_name(),
         "usable_cores": host.usable_cores(),
-        "memory_bytes": psutil.virtual_memory().total,
+        "memory_bytes": round(psutil.virtual_memory().total / 2**29)
+        << 29,  # Like machines differ by a few MiB.
         "gpu": gpu,
         "system": f"{platform.system()} {platform.machine()}",
     }
 
 
 def versions() -> dict[str, str]:
-    found = {"minivllm": minivllm.__version__, "python": platform.python_version()}
+    found = {
+        "minivllm": minivllm.__version__,
+        "build": _build(),
+        "python": platform.python_version(),
+    }
     for name in ("torch", "triton", "transformers", "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
+
+
+def _build() -> str:
+    """A digest of the engine's code, since two builds may share a version."""
+    digest = hashlib.sha256()
+    for package in (minivllm, minivllm_kernels):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.suffix in (".py", ".so"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def _cpu_name() -> str:

@@ -22,24 +22,41 @@ class Ratio(NamedTuple):
 def paired_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
     """b over a, where a[i] and b[i] were measured side by side and shared the machine's mood."""
     logs = [math.log(after / before) for before, after in zip(a, b, strict=True)]
-    if len(logs) < 2:
-        return Ratio(math.exp(logs[0]), None, None)
-    return _interval(statistics.mean(logs), statistics.variance(logs) / len(logs), len(logs) - 1)
+    reach = _reach(statistics.variance(logs) / len(logs), len(logs) - 1) if len(logs) > 1 else None
+    return _exponential(statistics.mean(logs), reach)
 
 
 def unpaired_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
     """b over a, by Welch's method."""
-    sides = [[math.log(value) for value in side] for side in (a, b)]
-    difference = statistics.mean(sides[1]) - statistics.mean(sides[0])
+    return _exponential(*_welch(*([math.log(value) for value in side] for side in (a, b))))
+
+
+def linear_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
+    """b over a without logarithms, for samples that hold a zero."""
+    difference, reach = _welch(a, b)
+    value, base = 1 + difference / statistics.mean(a), statistics.mean(a)
+    if reach is None:
+        return Ratio(value, None, None)
+    return Ratio(value, max(0, value - reach / base), value + reach / base)
+
+
+def _welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float | None]:
+    """The difference of the means, and half the width of its interval."""
+    difference = statistics.mean(b) - statistics.mean(a)
     if min(len(a), len(b)) < 2:
-        return Ratio(math.exp(difference), None, None)
-    variances = [statistics.variance(side) / len(side) for side in sides]
-    spread = sum(one**2 / (len(side) - 1) for one, side in zip(variances, sides, strict=True))
-    return _interval(difference, sum(variances), sum(variances) ** 2 / spread if spread else 1)
+        return difference, None
+    variances = [statistics.variance(side) / len(side) for side in (a, b)]
+    spread = sum(one**2 / (len(side) - 1) for one, side in zip(variances, (a, b), strict=True))
+    return difference, _reach(sum(variances), sum(variances) ** 2 / spread if spread else 1)
 
 
-def _interval(centre: float, variance: float, freedom: float) -> Ratio:
+def _reach(variance: float, freedom: float) -> float:
     from scipy.special import stdtrit  # Student's t quantile. Slow to import.
 
-    reach = min(stdtrit(freedom, (1 + CONFIDENCE) / 2) * math.sqrt(variance), 100)
-    return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
+
+
+def _exponential(centre: float, reach: float | None) -> Ratio:
+    if reach is None:
+        return Ratio(math.exp(centre), None, None)
+    return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(min(centre + reach, 100)))

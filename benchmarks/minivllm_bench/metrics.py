@@ -14,12 +14,13 @@ PERCENTILES = (90, 95, 99)
 
 
 def latencies_ms(timing: Timing) -> dict[str, float | None]:
-    """One request's latencies. All count from its scheduled arrival, so no wait is hidden."""
+    """One request's latencies. They count from its scheduled arrival, unless named apart."""
     first, last, count = timing.token_times[0], timing.token_times[-1], len(timing.token_times)
     seconds = {
         "ttft": first - timing.arrival,
         "tpot": (last - first) / (count - 1) if count > 1 else None,
         "e2el": last - timing.arrival,
+        "service": last - timing.admitted,
         "queue": None if timing.scheduled is None else timing.scheduled - timing.arrival,
         "client_lag": timing.submitted - timing.admitted,
     }
@@ -51,7 +52,7 @@ def summarise(
         "total_token_throughput": (inputs + outputs) / duration,
         "prefix_cache_hit_rate": sum(timing.cached_tokens for timing in done) / max(inputs, 1),
     }
-    for name in ("ttft", "tpot", "e2el", "queue", "client_lag"):
+    for name in ("ttft", "tpot", "e2el", "service", "queue", "client_lag"):
         metrics |= _spread(name, [value for one in each if (value := one[name]) is not None])
     gaps = [1000 * (b - a) for timing in done for a, b in pairwise(timing.token_times)]
     return metrics | _spread("itl", gaps)

@@ -62,6 +62,17 @@ def warnings_for(repeats: Sequence[dict[str, Any]]) -> list[str]:
         spread = statistics.stdev(durations) / statistics.mean(durations)
         if spread > SPREAD_LIMIT:
             found.append(f"Noisy: repeats spread by {spread:.0%} ({listed} s). Add repeats.")
+    # When arrivals set the duration, noise shows only in the latencies.
+    for name in ("ttft", "tpot") if len(repeats) > 1 and not found else ():
+        means = [repeat["metrics"].get(f"mean_{name}_ms") for repeat in repeats]
+        if (
+            all(means)
+            and (spread := statistics.stdev(means) / statistics.mean(means)) > 2 * SPREAD_LIMIT
+        ):
+            ends = f"{min(means):.3g} to {max(means):.3g} ms"
+            found.append(
+                f"Noisy: mean {name.upper()} spread by {spread:.0%} ({ends}). Add repeats."
+            )
     if abs(drift := _drift(durations)) > DRIFT_LIMIT:
         found.append(
             f"Drift: the time of a repeat moved by {drift:+.0%} ({listed} s). "

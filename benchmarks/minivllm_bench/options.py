@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.options import SWITCH, Kind, integer, number, option, require, text, validate
-from minivllm_bench.traces.trace import MAX_LENGTH
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = (512, 512), (128, 128)
 DEFAULT_PROMPTS = {"cpu": 16, "gpu": 256}
 MAX_PROMPTS = 10**7
+MAX_LENGTH = 10**9
 
 
 def _length_range(value: Any) -> tuple[int, int]:

@@ -60,7 +60,7 @@ class _LastPlan:
 class OwnEngine(Subject):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
         configure_logging()
-        parts = assemble(EngineConfig(**options), with_tokenizer=False)
+        parts = assemble(EngineConfig.load(**options), with_tokenizer=False)
         self._engine, config = parts.engine, parts.config
         self._target = EngineTarget(self._engine)
         self._engine.executor = self._last = _LastPlan(self._engine.executor)
@@ -90,7 +90,7 @@ class OwnEngine(Subject):
         return updates
 
     def reset(self) -> None:
-        self._engine.scheduler.kv.pool.forget_prefixes()
+        self._engine.reset()
         self._engine.scheduler.counters = Counters()
 
     def counters(self) -> dict[str, Any]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from minivllm.records import Record, is_record, read_json
+from minivllm.files import read_text
+from minivllm.prompt_file import json_values
+from minivllm.records import MAX_RECORD_BYTES, Record, check_version, is_record
 
+_ALL_AT_ONCE = {"request_rate": "inf", "max_concurrency": None}
 _VLLM_THROUGHPUT = {
     "requests_per_second": "request_throughput",
     "tokens_per_second": "total_token_throughput",
@@ -29,6 +34,7 @@ class Samples:
     versions: dict[str, Any] = field(default_factory=dict)
     limits: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    objectives: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def metrics(self) -> dict[str, list[float]]:
@@ -55,24 +61,36 @@ def _is_measure(value: Any) -> bool:
 
 
 def read_samples(path: Path) -> Samples:
-    """A result file, or a folder of them from separate runs of one workload."""
-    if not path.is_dir():
-        return samples_of(read_json(path), str(path))
-    sides = [samples_of(read_json(file), str(file)) for file in sorted(path.glob("*.json"))]
+    """A result file, or several results of like runs: in a folder, or appended to one file."""
+    files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+    sides = [
+        samples_of(content, str(file))
+        for file in files
+        for _, content in json_values(read_text(file, MAX_RECORD_BYTES), str(file))
+    ]
     if not sides:
-        raise ValueError(f"{path} holds no .json results.")
-    for side in sides:
-        if (side.workload, side.model) != (sides[0].workload, sides[0].model):
-            raise ValueError(
-                f"{side.name} and {sides[0].name} are of unlike runs. Keep them apart."
-            )
-    runs = [run for side in sides for run in side.runs]
-    return replace(
-        sides[0], name=str(path), runs=runs, warnings=[w for side in sides for w in side.warnings]
-    )
+        raise ValueError(f"{path} holds no results.")
+    if len(sides) == 1:
+        return sides[0]
+    for side, what in itertools.product(
+        sides, ("workload", "model", "hardware", "options", "versions", "objectives")
+    ):
+        if getattr(side, what) != getattr(sides[0], what):
+            raise ValueError(f"{side.name} and {sides[0].name} differ in {what}. Keep them apart.")
+    # Repeats in one process share its luck, so each result is one sample.
+    runs = [
+        {name: statistics.mean(values) for name, values in side.metrics.items()}
+        | {"failed": side.failed}
+        for side in sides
+    ]
+    warnings = [warning for side in sides for warning in side.warnings]
+    return replace(sides[0], name=str(path), runs=runs, warnings=warnings)
 
 
-def samples_of(content: Record, name: str) -> Samples:
+def samples_of(content: Any, name: str) -> Samples:
+    if not isinstance(content, dict):
+        raise ValueError(f"{name} should hold a JSON object.")
+    check_version(content, name)
     try:
         samples = _ours(content, name) if is_record(content) else _vllms(content, name)
         if samples.metrics and samples.failed >= 0:
@@ -98,6 +116,8 @@ def _ours(record: Record, name: str) -> Samples:
         "total_tokens": workload["input_tokens"] + workload["output_tokens"],
         **_traffic(record),
     }
+    if workload["options"]["trace_times"]:
+        shape["request_rate"] = "the trace's"
     return Samples(
         name,
         runs,
@@ -105,13 +125,12 @@ def _ours(record: Record, name: str) -> Samples:
         {"model": record["model_id"]},
         record["label"],
         record["setting"],
-        # Two like machines report slightly different totals.
-        record["hardware"]
-        | {"memory_bytes": round(record["hardware"]["memory_bytes"] / 2**30) << 30},
+        record["hardware"],
         {key: value for key, value in record["options"].items() if key != "model"},
         record["versions"],
         record["limits"] or {},
         record["warnings"],
+        record["objectives_ms"],
     )
 
 
@@ -125,7 +144,7 @@ def _vllms(content: Record, name: str) -> Samples:
     if "tokens_per_second" in content:
         runs = [{ours: content[theirs] for theirs, ours in _VLLM_THROUGHPUT.items()}]
         shape = {"requests": content["num_requests"], "total_tokens": content["total_num_tokens"]}
-        return Samples(name, runs, shape | {"mode": "throughput"}, model)
+        return Samples(name, runs, shape | {"mode": "throughput", **_ALL_AT_ONCE}, model)
     if "output_throughput" in content:
         asked = content.get("num_prompts") or content["completed"] + content.get("failed", 0)
         shape = {"requests": asked, "mode": "throughput", **_traffic(content)}
@@ -133,6 +152,7 @@ def _vllms(content: Record, name: str) -> Samples:
             shape |= {
                 f"{side}_tokens": content[f"total_{side}_tokens"] for side in ("input", "output")
             }
+            shape["total_tokens"] = shape["input_tokens"] + shape["output_tokens"]
         return Samples(name, [content | {"failed": asked - content["completed"]}], shape, model)
     raise ValueError(f"{name} is not a result of minivllm bench or vllm bench.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minivllm.config import EngineConfig
@@ -19,6 +19,7 @@ from minivllm_bench.workload import Source, Workload
 Repeat = dict[str, Any]  # One run: `metrics`, `machine`, `steps` and `requests`.
 
 MAX_WARMUP_JOBS = 256
+MAX_WARMUP_ARRIVAL = 10.0  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,18 @@ class Task:
             **totals
         )
 
+    def shares_prefixes(self, length: int) -> bool:
+        starts = [tuple(job.prompt[:length]) for job in self.jobs if len(job.prompt) > length]
+        return len(set(starts)) < len(starts)
+
     @property
     def warmup_jobs(self) -> list[Job]:
-        """The same requests, up to a full batch of them, without the waits between arrivals."""
+        """The start of the run itself. A fuller one would leave its memory in the result."""
+        return [job for job in self.jobs[:MAX_WARMUP_JOBS] if job.arrival <= MAX_WARMUP_ARRIVAL]
+
+    @property
+    def trial_jobs(self) -> list[Job]:
+        """For choosing a peer's setting: without the waits, which would hide its speed."""
         return [job._replace(arrival=0.0) for job in self.jobs[:MAX_WARMUP_JOBS]]
 
 
@@ -46,7 +56,8 @@ def start_engine(
     config: EngineConfig, name: str = "minivllm", python: str | None = None
 ) -> Iterator[Contender]:
     with Contender(name, "minivllm_bench.own_engine:OwnEngine", python) as engine:
-        engine.info = engine.call("start", options=asdict(config))
+        # Only what was chosen: an older build does not know newer options.
+        engine.info = engine.call("start", options=config.changes())
         yield engine
 
 
@@ -66,18 +77,16 @@ def prepare(source: Source, engines: Sequence[Contender], objectives: Mapping[st
     return Task(workload, workload.jobs(min(one.info["vocab_size"] for one in engines)), objectives)
 
 
-def warm_up(contender: Contender, task: Task, count: int = 1) -> float:
-    """Returns the prefix cache's hit rate."""
-    brief = replace(task, jobs=task.warmup_jobs)
-    runs = [measure(contender, brief, "warm-up") for _ in range(count)]
-    return max((run["metrics"]["prefix_cache_hit_rate"] for run in runs), default=0)
+def warm_up(contender: Contender, task: Task, count: int = 1) -> None:
+    for _ in range(count):
+        measure(contender, replace(task, jobs=task.warmup_jobs), "warm-up")
 
 
 @contextmanager
 def watch_limits(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The machine's limits: the better of a measurement before the block and one after."""
     terms = {name: options[name] for name in ("device", "threads", "dtype")}
-    with Contender("Measuring the limits", "minivllm_bench.limits:LimitProbe", quiet=True) as probe:
+    with Contender("Measuring the limits", "minivllm_bench.limits:LimitProbe") as probe:
         limits = probe.call("measure", **terms)
         yield limits
         limits |= {
@@ -98,10 +107,21 @@ def measure(contender: Contender, task: Task, label: str) -> Repeat:
     }
 
 
-def take_turns(contenders: Sequence[Contender], task: Task, repeats: int) -> list[list[Repeat]]:
-    """Each contender's repeats. The order reverses each round, so a steady drift favours none."""
+def take_turns(
+    contenders: Sequence[Contender], task: Task, repeats: int, dropped: dict[str, str] | None = None
+) -> list[list[Repeat]]:
+    """Each contender's repeats. The order reverses each round, so a steady drift favours none.
+
+    Given `dropped`, any but the first that breaks is named there, and the others go on.
+    """
     results: list[list[Repeat]] = [[] for _ in contenders]
     for round in range(repeats):
-        for index in list(range(len(contenders)))[:: -1 if round % 2 else 1]:
-            results[index].append(measure(contenders[index], task, f"run {round + 1} of {repeats}"))
+        for index, contender in list(enumerate(contenders))[:: -1 if round % 2 else 1]:
+            try:
+                if contender.name not in (dropped or ()):
+                    results[index].append(measure(contender, task, f"run {round + 1} of {repeats}"))
+            except ValueError as error:
+                if dropped is None or index == 0:
+                    raise
+                dropped[contender.name] = str(error)
     return results

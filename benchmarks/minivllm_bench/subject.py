@@ -59,6 +59,7 @@ class Subject(Service, ABC):
         jobs = [Job(*job) for job in jobs]
         self._total = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()
+        _reset_peak_memory()
         self.steps, self.tokens_done = [], 0
         timings, duration = drive(
             self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
@@ -71,7 +72,7 @@ class Subject(Service, ABC):
         }
 
 
-def reset_peak_memory() -> None:
+def _reset_peak_memory() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     if torch := _torch_on_gpu():

@@ -8,7 +8,6 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,7 +50,6 @@ class Sweep:
         label: str | None,
     ) -> None:
         self._repeats, self._objectives, self._label = repeats, objectives, label
-        # Engine options vary slowest, so that neighbouring points share a loaded engine.
         lists = {
             name: list(dict.fromkeys(values)) for name, values in {**engine, **workload}.items()
         }
@@ -67,7 +65,7 @@ class Sweep:
             options = WorkloadOptions(**{name: given[name] for name in workload})
             key = _digest([asdict(config), asdict(options), _file_state(options), machine])
             self.points.append(
-                Point({name: given[name] for name in self._varied}, config, options, key)
+                Point({name: _shown(given[name]) for name in self._varied}, config, options, key)
             )
         self._source(self.points[0])
 
@@ -84,7 +82,7 @@ class Sweep:
         runs = {point["key"]: point["run"] for point in saved["points"] if point["run"]["repeats"]}
         if runs.keys() - {point.key for point in self.points}:
             raise ValueError(
-                f"{name} holds runs with other options, versions or hardware. "
+                f"{name} holds runs with other options, code or hardware. "
                 "Choose another file, or replace it with --restart."
             )
         for point in self.points:
@@ -94,33 +92,23 @@ class Sweep:
 
     def run(self, save: Callable[[Record], None]) -> Record:
         """Each round measures every point once, so that drift falls on all alike."""
-        with ExitStack() as running:
-            loaded: tuple[EngineConfig, Contender] | None = None
-            warmed: set[str] = set()
-            for round in range(self._repeats):
-                for point in self.points[:: -1 if round % 2 else 1]:
-                    if point.error or len(point.run["repeats"]) > round:
-                        continue
-                    try:
-                        if not loaded or loaded[0] != point.config:
-                            loaded, warmed = None, set()
-                            running.close()
-                            loaded = (
-                                point.config,
-                                running.enter_context(session.start_engine(point.config)),
-                            )
-                        self._measure(point, loaded[1], round, warm=point.key in warmed)
-                        warmed.add(point.key)
-                    except ValueError as error:
-                        point.error, loaded = str(error), None
-                        logger.warning("%s: %s", point.name, error)
-                    save(self.record())
+        for round in range(self._repeats):
+            for point in self.points[:: -1 if round % 2 else 1]:
+                if point.error or len(point.run["repeats"]) > round:
+                    continue
+                try:
+                    # A fresh engine, so that no point inherits another's memory.
+                    with session.start_engine(point.config) as engine:
+                        self._measure(point, engine, round)
+                except ValueError as error:
+                    point.error = str(error)
+                    logger.warning("%s: %s", point.name, error)
+                save(self.record())
         return self.record()
 
-    def _measure(self, point: Point, engine: Contender, round: int, warm: bool) -> None:
+    def _measure(self, point: Point, engine: Contender, round: int) -> None:
         task = session.prepare(self._source(point), [engine], self._objectives)
-        if not warm:
-            session.warm_up(engine, task)
+        session.warm_up(engine, task)
         repeats = [*point.run["repeats"], session.measure(engine, task, point.name)]
         point.run = results.describe_run(engine.info, task, repeats, None, point.name)
         speed = repeats[-1]["metrics"]["output_throughput"]
@@ -151,6 +139,10 @@ class Sweep:
                 for one in self.points
             ],
         )
+
+
+def _shown(value: Any) -> Any:
+    return "none" if value is None else "inf" if value == math.inf else value
 
 
 def _digest(content: Any) -> str:

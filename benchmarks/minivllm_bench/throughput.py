@@ -47,18 +47,16 @@ def run_throughput(benchmark: Benchmark, kind: str = "bench.throughput") -> Reco
         )
         task = session.prepare(source, [engine], benchmark.objectives)
         logger.info("Running %s on the %s.", task.describe(), engine.info["setting"])
-        hit_rate = session.warm_up(engine, task, max(benchmark.warmups, bool(present)))
+        session.warm_up(engine, task, benchmark.warmups)
         peers, broken = [], {}
         for baseline in present:
             try:
-                peers.append(
-                    running.enter_context(start_peer(baseline, engine.info, task, hit_rate > 0))
-                )
+                peers.append(running.enter_context(start_peer(baseline, engine.info, task)))
             except ValueError as error:
                 logger.warning("%s", error)
                 broken[baseline.name] = str(error)
         with session.watch_limits(engine.info["options"]) as limits:
-            ours, *theirs = session.take_turns([engine, *peers], task, benchmark.repeats)
+            ours, *theirs = session.take_turns([engine, *peers], task, benchmark.repeats, broken)
 
     return new_record(
         kind,
@@ -67,6 +65,7 @@ def run_throughput(benchmark: Benchmark, kind: str = "bench.throughput") -> Reco
         baselines=[
             results.describe_peer(peer.name, peer.info, repeats, ours)
             for peer, repeats in zip(peers, theirs, strict=True)
+            if peer.name not in broken
         ],
         absent_baselines=absent,
         broken_baselines=broken,
@@ -76,6 +75,8 @@ def run_throughput(benchmark: Benchmark, kind: str = "bench.throughput") -> Reco
 def run_latency(benchmark: Benchmark) -> Record:
     """One batch at a time, with the keys of `vllm bench latency` added."""
     record = run_throughput(benchmark, "bench.latency")
+    if record["num_prompts"] > (most := record["options"]["max_num_seqs"]):
+        record["warnings"].append(f"max_num_seqs is {most}, so the requests were not one batch.")
     seconds = [repeat["metrics"]["duration"] for repeat in record["repeats"]]
     percentiles = np.percentile(seconds, _LATENCY_PERCENTILES).tolist()
     return record | {

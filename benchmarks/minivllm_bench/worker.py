@@ -41,7 +41,8 @@ def main() -> None:
     def send(kind: str, content: Any) -> None:
         print(json.dumps([kind, content]), file=replies, flush=True)
 
-    _import_own_package()
+    if not __package__:
+        _import_own_package()
     module, name = sys.argv[1].split(":")
     subject = getattr(importlib.import_module(module), name)(lambda *done: send("progress", done))
     for line in sys.stdin:

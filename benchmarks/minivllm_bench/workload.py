@@ -141,6 +141,8 @@ class Source:
             **self._file.summary(),
         }
         timed = replace(clipped, arrivals=self._arrivals(clipped))
+        if options.burstiness != 1 and not options.request_rate:
+            timed = replace(timed, notes=[*timed.notes, "--burstiness does nothing with no rate."])
         return Workload(
             options,
             self._seed,

@@ -65,6 +65,8 @@ class Flags:
 def _split(values: str, field: dataclasses.Field[Any]) -> list[Any]:
     def convert(word: str) -> Any:
         kind = field.metadata["kind"].flag_type
+        if word.lower() == "none":
+            return field.default
         try:
             return _SWITCHES[word.lower()] if kind is bool else kind(word)
         except (KeyError, ValueError):

@@ -34,6 +34,8 @@ def _figure(write: Callable[[float], str]) -> Callable[[float | None], Figure]:
 
 
 def _rounded(value: float) -> str:
+    if 0 < abs(value) < 0.1:
+        return f"{value:.2g}" if abs(value) >= 1e-4 else "0.00"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else 2}f}"
 
 
@@ -67,6 +69,7 @@ class Series:
     name: str
     x: Sequence[float]
     y: Sequence[float]
+    labels: Sequence[str] = ()  # Of its points.
 
 
 @dataclass(frozen=True)

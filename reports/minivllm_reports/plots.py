@@ -56,6 +56,10 @@ def _curves(axes: Axes, chart: Chart) -> None:
         marker = _MARKERS[index % len(_MARKERS)] if chart.kind == "points" else None
         colour = _COLOURS[index % len(_COLOURS)]
         lines += axes.plot(series.x, series.y, marker=marker, color=colour)
+        for x, y, label in zip(series.x, series.y, series.labels, strict=False):
+            axes.annotate(
+                visible(label), (x, y), (5, -10), textcoords="offset points", color=colour
+            )
     labels = [_label(series.name) for series in chart.series]
     axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     axes.update_datalim([(0, 0)])

@@ -47,11 +47,16 @@ def show(document: Document, console: Console) -> None:
     endings += [Text.assemble(("warning: ", "yellow"), visible(one)) for one in document.warnings]
     endings += [Text(visible(document.conclusion), "bold")] if document.conclusion else []
     if endings:
-        console.print(Text("\n").join([Text(), *endings]), soft_wrap=True)
+        console.print(Text("\n").join([Text(), *endings]), soft_wrap=not console.is_terminal)
 
 
 def _table(table: Table) -> RichTable:
-    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    shown = RichTable(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, 0 if len(table.columns) > 6 else 1),
+    )
     for index, name in enumerate(table.columns):
         numeric = table.is_numeric(index)
         shown.add_column(

@@ -82,6 +82,18 @@ def test_differences_are_named_and_only_the_workload_refuses():
     assert (record["outcome"], record["metrics"][0]["gate"]) == ("refused", None)
 
 
+def test_the_verdict_does_not_depend_on_the_gate():
+    record = compare(side(STEADY), side([70, 71, 69]), Gate(0.5))
+    assert (record["metrics"][0]["verdict"], record["outcome"]) == ("worse", "passed")
+
+
+def test_goodput_that_collapses_fails_and_unlike_limits_refuse():
+    a, gate = side(STEADY, "request_goodput"), Gate(0.05, ["request_goodput"])
+    assert compare(a, side([0, 0, 0.1], "request_goodput"), gate)["outcome"] == "failed"
+    other = side(STEADY, "request_goodput", objectives={"ttft": 1})
+    assert compare(a, other, gate)["outcome"] == "refused"
+
+
 def test_failed_requests_or_a_missing_metric_never_pass():
     assert compare(side(STEADY), side(STEADY, failed=1), Gate(0.05))["outcome"] == "failed"
     assert compare(side(STEADY, failed=1), side(STEADY), Gate(0.05))["outcome"] == "refused"
@@ -113,6 +125,23 @@ def test_vllms_latency_and_throughput_files(tmp_path):
     offline = {"num_requests": 10, "total_num_tokens": 150, "requests_per_second": 5.0}
     samples = read_samples(write(tmp_path / "t.json", offline | {"tokens_per_second": 75.0}))
     assert samples.metrics == {"request_throughput": [5], "total_token_throughput": [75]}
+    serve = SERVE | {"total_token_throughput": 75.0}
+    for change, unlike in (
+        ({}, []),
+        ({"total_input_tokens": 9}, ["total_tokens"]),
+        ({"request_rate": 2}, ["request_rate"]),
+    ):
+        other = read_samples(write(tmp_path / "s.json", serve | change))
+        assert list(compare(samples, other, Gate(0.05))["differences"]["workload"]) == unlike
+
+
+def test_appended_results_pool_only_if_they_are_alike(tmp_path):
+    path = tmp_path / "r.json"
+    path.write_text("\n".join(json.dumps(SERVE | {"output_throughput": n}) for n in (1, 2)))
+    assert read_samples(path).metrics["output_throughput"] == [1, 2]
+    path.write_text(json.dumps(SERVE) + json.dumps(SERVE | {"model_id": "n"}))
+    with pytest.raises(ValueError, match="differ in model"):
+        read_samples(path)
 
 
 @pytest.mark.parametrize(

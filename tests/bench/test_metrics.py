@@ -69,7 +69,7 @@ def test_every_metric_by_hand():
 def test_waiting_for_a_place_is_in_ttft_but_is_not_client_lag():
     _, metrics = run([Job([token] * 4, 1) for token in (1, 2, 3)], max_concurrency=1)
     assert (metrics["mean_ttft_ms"], metrics["mean_queue_ms"]) == (4000, 2000)
-    assert metrics["p99_client_lag_ms"] == 0
+    assert (metrics["p99_client_lag_ms"], metrics["mean_service_ms"]) == (0, 2000)
     assert metrics["mean_tpot_ms"] is None and metrics["mean_itl_ms"] is None
 
 

@@ -64,6 +64,11 @@ SAME = {
     "Unix ms": with_times(1706745598500, 1706745599000, 1706745601500),
     "spreadsheet days": with_times(*(45322 + s / 86400 for s in (0, 0.5, 3))),
     "named unit": with_times(10, 510, 3010, name="Time (ms)"),
+    "compact dates": with_times("20240131235958.5", "20240131235959", "20240201000001.5"),
+    "a plural name": with_times(1706745598500, 1706745599000, 1706745601500, name="timestamps"),
+    "date and time apart": CLEAN.replace("TIMESTAMP", "Date,Time").replace(" ", ","),
+    "a duration too": "time," + CLEAN.replace("\n2", "\n9,2"),
+    "titled JSON Lines": "Export 3\n\n" + "\n".join(map(json.dumps, OBJECTS)),
     "JSON Lines": "\n\n".join(map(json.dumps, OBJECTS)),
     "JSON list": json.dumps(OBJECTS, indent=2).replace("1024", '"1,024"').replace("512", "512.0"),
 }
@@ -95,6 +100,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
         (CLEAN.replace("512", ""), "line 3: ContextTokens is missing"),
         (CLEAN.replace("1024", "1,024"), "line 2: 4 fields under a header of 3"),
         ('in,out,note\n1,2,"oops\n3,4,x\n', "line 2: a quote is opened"),
+        ('in\tout\tnote\n1\t2\t"To be\n3\t4\t5" disk\n5\t6\tx\n', "line 2: a quote is opened"),
+        ("in,out,note\n1,024,50,\n", "line 2: 4 fields"),
+        ("in,out\n512,1\n1.000,2\n", "line 3: in '1.000' could be 1 or 1000"),
+        (CLEAN + ",1543,1023\n", "line 5: this is the sum"),
+        ('{"input_lens": [1], "output_lens": [1]}\n' * 2, "several results"),
+        ("in,out\n1,2\n#DIV/0!,3\n", "line 3: in '#DIV/0!' is not"),
         ("in;out\n1.000;5\n", "line 2: in '1.000' could be 1 or 1000"),
         ('{"isl": 1, "osl": 2}\n{"isl": true, "osl": 2}', "line 2: isl True"),
         ('{"isl": 1, "osl": 2}\n\n{"isl": 1}', "line 3: osl is missing"),
@@ -131,6 +142,12 @@ def test_no_row_is_dropped_in_silence(read):
     )
     assert "Left out 2 line(s)" in trace.notes[0] and "line 4" in trace.notes[0]
     assert "Left out 1 failed" in trace.notes[1] and "line 3" in trace.notes[1]
+
+
+def test_a_commented_row_and_late_hash_ids(read):
+    assert read(CLEAN.replace("\n2024-02", "\n#2024-02")).input_lens.tolist() == [1024, 512]
+    trace = read(json.dumps([OBJECTS[0], OBJECTS[1] | {"hash_ids": [4.0, "5"]}]))
+    assert trace.prefix_ids == [[], [4, 5]]
 
 
 def test_sharegpt_takes_the_first_answered_question(read):

@@ -144,7 +144,7 @@ def test_ab_runs_each_side_with_its_own_options(tiny):
 def test_an_interrupted_sweep_resumes_and_leaves_no_process(tiny, tmp_path):
     path = tmp_path / "s.json"
     arguments = ["bench", "sweep", *small(tiny()), *BRIEF, "--block-size", "8,24"]
-    arguments += ["--max-concurrency", "1,4", "--repeats", "2", "--output-json", path]
+    arguments += ["--request-rate", "500,inf", "--repeats", "2", "--output-json", path]
     with subprocess.Popen(
         [*COMMAND, *arguments],
         stderr=subprocess.PIPE,

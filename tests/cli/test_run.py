@@ -42,6 +42,15 @@ def test_a_record_from_a_file_of_prompts_and_a_config(tiny, tmp_path):
     assert len(second["logprobs"]) == 4 and third["prompt"] == "<s>[user]Hi[assistant]"
 
 
+def test_the_system_message_and_errors_reach_each_line_of_a_file(tiny, tmp_path):
+    path = tmp_path / "p.jsonl"
+    path.write_text('{"messages": [{"role": "user", "content": "x"}], "max_new_tokens": 1}\n')
+    [output] = record_of("run", "-f", path, "--system", "S", *small(tiny()))["outputs"]
+    assert (output["prompt"], len(output["token_ids"])) == ("<s>[system]S[user]x[assistant]", 1)
+    path.write_text('{"prompt": "a"}\n\n{"prompt_token_ids": [999]}')
+    assert "line 3: Token id 999" in minivllm("run", "-f", path, *small(tiny()), status=2).stderr
+
+
 def test_a_model_cannot_send_the_terminal_an_escape(tiny):
     [escape] = byte_tokenizer().encode("\x1b", add_special_tokens=False)
     run = minivllm("run", "x", *small(tiny()), "--max-tokens", 2, "--logit-bias", f"{escape}=99")
@@ -104,11 +113,16 @@ def test_help_loads_no_torch(arguments):
     assert not imported & {"torch", "transformers", "numpy"}
 
 
+def test_exported_numbers_are_numbers():
+    [entry] = parse_prompts('{"text": "a", "max_tokens": 8.0, "top_p": "0.5", "stop": "8"}', "p")
+    assert repr(entry.sampling) == repr({"max_tokens": 8, "top_p": 0.5, "stop": "8"})
+
+
 def test_text_lines_keep_what_looks_like_a_line_break_to_python():
     entries = parse_prompts("a\u2028b\n\n {c} \n", "p")
     assert [(one.where, one.prompt["prompt"]) for one in entries] == [
         ("p, line 1", "a\u2028b"),
-        ("p, line 3", " {c} "),
+        ("p, line 3", " {c}"),
     ]
 
 

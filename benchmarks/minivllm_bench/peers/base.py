@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import math
 from abc import abstractmethod
@@ -9,9 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm_bench.subject import Subject, reset_peak_memory
+from minivllm_bench.subject import Subject
 
 Setting = dict[str, Any]
+
+TRIAL_RUNS, TRIAL_SECONDS = 3, 10.0
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,13 @@ class Terms:
     max_num_seqs: int  # Never more than the workload can use.
     max_len: int  # Of the longest request.
     kv_tokens: int  # Enough for the largest max_num_seqs requests at once.
-    prefix_caching: bool  # On only if ours got hits.
+    prefix_caching: bool  # On only if prompts share prefixes.
     gpu_memory_utilization: float
 
 
 class Peer(Subject):
     terms: Terms
+    has_prefix_cache = False
 
     @abstractmethod
     def prepare(self) -> tuple[str, dict[str, list[Any]]]:
@@ -47,29 +51,39 @@ class Peer(Subject):
         """Changes one setting at a time, keeps what runs the jobs faster, and ends warmed up."""
         self.terms = Terms(**terms)
         version, choices = self.prepare()
-        brief = [(prompt, min(length, 2), 0.0) for prompt, length, _ in jobs[:2]]
         best = {name: values[0] for name, values in choices.items()}
         changes = [{name: value} for name, values in choices.items() for value in values[1:]]
         fastest, trials = math.inf, dict[str, float | None]()
         for change in [{}, *changes]:
             setting = best | change
             self.load(setting)
-            self.run(
-                brief, None
-            )  # First calls allocate and compile, which no trial should pay for.
-            try:
-                seconds = self.run(jobs, max_concurrency, give_up_after=fastest)["duration"]
-            except TimeoutError:
-                seconds = None
-            trials[_words(setting)] = seconds
+            trials[_words(setting)] = seconds = self._trial(jobs, max_concurrency, fastest)
             if seconds is not None and seconds < fastest:
                 best, fastest = setting, seconds
         if best != setting:
             self.load(best)
             self.run(jobs, max_concurrency)
         gc.collect()
-        reset_peak_memory()
-        return {"version": version, "setting": _words(best), "trials": trials}
+        return {
+            "version": version,
+            "setting": _words(best),
+            "trials": trials,
+            "prefix_cache": self.has_prefix_cache,
+        }
+
+    def _trial(
+        self, jobs: Sequence[Any], max_concurrency: int | None, to_beat: float
+    ) -> float | None:
+        """The best of a few runs if they are short. None if a long one was clearly losing."""
+        # First calls allocate and compile, which no trial should pay for.
+        self.run([(prompt, min(length, 2), 0.0) for prompt, length, _ in jobs[:2]], None)
+        runs: list[float] = []
+        with contextlib.suppress(TimeoutError):
+            while len(runs) < TRIAL_RUNS and sum(runs) < TRIAL_SECONDS:
+                # A setting that is cut short is never kept, as it is left with open requests.
+                limit = math.inf if runs else max(to_beat, TRIAL_SECONDS)
+                runs.append(self.run(jobs, max_concurrency, limit)["duration"])
+        return min(runs, default=None)
 
 
 def _words(setting: Setting) -> str:

@@ -40,6 +40,8 @@ class Exporter(Service):
 
 
 class OpenVino(Peer):
+    has_prefix_cache = True
+
     def prepare(self) -> tuple[str, dict[str, list[Any]]]:
         import openvino
         import openvino_genai

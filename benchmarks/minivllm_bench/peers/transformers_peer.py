@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -46,10 +47,20 @@ class Transformers(Peer):
     def submit(self, index: int, job: Job) -> None:
         self._waiting.append((index, job))
 
+    def _batch_size(self) -> int:
+        """Every row runs to the longest output, which must not pass a table of positions."""
+        positions = getattr(self._model.config, "n_positions", math.inf)
+        prompt = output = 0
+        for count, (_, job) in enumerate(self._waiting[: self.terms.max_num_seqs]):
+            prompt, output = max(prompt, len(job.prompt)), max(output, job.output_len)
+            if prompt + output > positions:
+                return count
+        return self.terms.max_num_seqs
+
     def step(self) -> list[Update]:
         import torch
 
-        size = self.terms.max_num_seqs
+        size = self._batch_size()
         batch, self._waiting = self._waiting[:size], self._waiting[size:]
         prompts = [job.prompt for _, job in batch]
         width = max(map(len, prompts))

@@ -10,6 +10,8 @@ from minivllm_bench.peers.base import Peer, Setting
 
 
 class Vllm(Peer):
+    has_prefix_cache = True
+
     def prepare(self) -> tuple[str, dict[str, list[Any]]]:
         import vllm
 

@@ -15,7 +15,7 @@ from minivllm_bench.traces.trace import Trace
 __all__ = ["MAX_TRACE_BYTES", "Trace", "read_trace"]
 
 MAX_TRACE_BYTES = 1 << 30  # Unzipped. About 25 million rows of CSV, or 4 million of Mooncake's.
-_JSON_START = re.compile(r'\s*(\[\s*)*(\{\s*["}\']|\]\s*$)')
+_JSON_START = re.compile(r"""(?P<title>([^\n{\["]*\n){0,50}?)\s*+(\[\s*+)*+(\{\s*["}']|\]\s*$)""")
 
 
 def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
@@ -25,8 +25,10 @@ def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
     collecting = gc.isenabled()
     gc.disable()  # It would walk millions of new rows again and again, and find nothing.
     try:
-        if _JSON_START.match(text):
-            return read_json_trace(text, str(path), encode)
+        if start := _JSON_START.match(text):
+            # A title gives way to empty lines, so that line numbers stay true.
+            body = "\n" * start["title"].count("\n") + text[start.end("title") :]
+            return read_json_trace(body, str(path), encode)
         return read_table(text, str(path))
     finally:
         if collecting:

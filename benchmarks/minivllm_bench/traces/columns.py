@@ -17,15 +17,15 @@ _AMOUNT = "(tokens?|tokencount|len|length|size)(tokens)?"
 _ROLES = {
     "input": rf"(num|n)?(input|prompt|context|request|prefill|in){_AMOUNT}|isl",
     "output": rf"(num|n)?(output|completion|generat(ed|ion)|response|decode|out|new){_AMOUNT}|osl",
-    "time": r"(timestamp|ts|(date|arrival|start)?time|arrival|arrivedat|created(at)?)"
+    "time": r"(timestamps?|ts|(date|arrival|start)?time|arrival|arrivedat|created(at)?)"
     rf"(?P<unit>{'|'.join(UNITS)}|utc)?",
+    "date": "date|day",
     "prefix": "hashids",
 }
 # Taken only when no column has a plainer name.
 _FALLBACKS = {
     "input": "input|prompt|in",
     "output": "output|completion|maxtokens|out",
-    "time": "date",
 }
 _FORMATS = {"contexttokens": "Azure", "requesttokens": "BurstGPT"}
 
@@ -56,6 +56,12 @@ def choose_roles(names: Sequence[str], where: str) -> dict[str, str]:
         if len(roles[role]) > 1:
             both = " and ".join(map(repr, roles[role][:2]))
             raise ValueError(f"{where}: both {both} could be the {role} length. Rename one.")
+    # A bare "time" is as likely a duration, so any other name for the arrival goes first.
+    roles.get("time", []).sort(
+        key=lambda name: plain_name(name).startswith("time") and "stamp" not in name.lower()
+    )
+    if "date" in roles and "time" not in roles:
+        roles["time"] = roles.pop("date")
     return {role: matches[0] for role, matches in roles.items()}
 
 
@@ -70,10 +76,14 @@ class Columns:
     notes: list[str]
 
     def to_trace(self) -> Trace:
-        inputs, outputs = (
-            parse_lengths(self.values[role], self._blame(role), self.european)
-            for role in ("input", "output")
-        )
+        rows = len(self.values["input"])
+
+        def blame(index: int, fault: str) -> ValueError:
+            return self._blame("input" if index < rows else "output")(index % rows, fault)
+
+        # Together, since either column may show which mark is the decimal one.
+        lengths = parse_lengths(self.values["input"] + self.values["output"], blame, self.european)
+        inputs, outputs = lengths[:rows], lengths[rows:]
         format = _FORMATS.get(plain_name(self.names["input"]), self.format)
         trace = Trace(self.file, format, inputs, outputs, notes=self.notes)
         if "prefix" in self.names:
@@ -82,7 +92,7 @@ class Columns:
         if "time" in self.names:
             try:
                 times = parse_times(
-                    self.values["time"], self._unit(trace), self._blame("time"), self.european
+                    self._moments(), self._unit(trace), self._blame("time"), self.european
                 )
                 trace = replace(trace, arrivals=times)
             except ValueError as error:
@@ -101,6 +111,12 @@ class Columns:
 
         return blame
 
+    def _moments(self) -> list[Any]:
+        times = self.values["time"]
+        if "date" in self.values and re.match(r"\s*\d{1,2}:", str(times[0])):
+            return [f"{day} {time}" for day, time in zip(self.values["date"], times, strict=True)]
+        return times
+
     def _unit(self, trace: Trace) -> str | None:
         """The unit of times that are plain numbers, if the name or the format gives it."""
         match = re.fullmatch(_ROLES["time"], plain_name(self.names["time"]))
@@ -109,13 +125,14 @@ class Columns:
         mooncake_keys = self.format == "JSON" and plain_name(self.names["input"]) == "inputlength"
         if trace.format == "Mooncake" or mooncake_keys:
             return "ms"
-        return {"BurstGPT": "s", "Azure": "date"}.get(trace.format)
+        return "s" if trace.format == "BurstGPT" else None
 
     def _prefix_ids(self) -> list[list[int]]:
         lists = []
         for row, ids in enumerate(self.values["prefix"]):
-            if isinstance(ids, str) and re.fullmatch(r"[\d\s,;\[\]-]*", ids):
-                ids = list(map(int, re.findall(r"-?\d+", ids)))
+            plain = isinstance(ids, list) and set(map(type, ids)) <= {int}
+            if not plain and re.fullmatch(r"(-?\d++(\.0+)?|[\s,;'\"\[\]])*+", str(ids)):
+                ids = list(map(int, re.findall(r"(-?\d+)(?:\.0+)?", str(ids))))
             if not isinstance(ids or [], list) or not set(map(type, ids or [])) <= {int}:
                 raise self._blame("prefix")(row, "is not a list of whole numbers")
             lists.append(ids or [])

@@ -25,24 +25,38 @@ def read_json_trace(text: str, name: str, encode: Callable[[str], list[int]]) ->
     if not isinstance(first, dict):
         raise ValueError(f"{name} holds no requests: expected JSON objects.")
     if is_record(first) or "input_lens" in first:
+        if next(items, None):
+            raise ValueError(f"{name} holds several results. Give a file with one.")
         return _from_record(first, name)
     everything = chain([(place, first)], items)
-    if "conversations" in first:
+    if "conversations" in _lower_keys(first):
         return _from_conversations(everything, name, encode)
-    return _from_objects(everything, name, choose_roles(list(first), f"{name}, {place}"))
+    return _from_objects(everything, name)
 
 
-def _from_objects(items: Items, name: str, names: dict[str, str]) -> Trace:
-    values: dict[str, list[Any]] = {role: [] for role in names}
-    places = []
+def _lower_keys(item: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in item.items()}
+
+
+def _from_objects(items: Items, name: str) -> Trace:
+    """Objects may differ in their keys, so each set of keys is looked at anew."""
+    names: dict[str, str] = {}
+    values: dict[str, list[Any]] = {}
+    roles_of: dict[tuple[str, ...], dict[str, str]] = {}
+    places: list[str] = []
     for place, item in items:
         if not isinstance(item, dict):
             raise ValueError(f"{name}, {place}: expected a JSON object.")
+        if (keys := tuple(item)) not in roles_of:
+            found = find_roles(keys)
+            absent = [key for role, key in names.items() if role not in found]
+            roles_of[keys] = choose_roles([*keys, *absent], f"{name}, {place}")
+            for role in roles_of[keys].keys() - names.keys():
+                names[role], values[role] = roles_of[keys][role], [None] * len(places)
+        roles = roles_of[keys]
         places.append(place)
-        for role, key in names.items():
-            if key not in item:  # Perhaps spelled another way here.
-                key = find_roles(item).get(role, [key])[0]
-            values[role].append(item.get(key))
+        for role, column in values.items():
+            column.append(item.get(roles.get(role)))
     return Columns(name, "JSON", names, values, places.__getitem__, False, []).to_trace()
 
 
@@ -54,9 +68,9 @@ def _from_conversations(items: Items, name: str, encode: Callable[[str], list[in
             turns = [
                 (
                     str(turn.get("from") or turn["role"]).lower(),
-                    turn.get("value", turn.get("content")),
+                    turn.get("value") or turn.get("content") or "",
                 )
-                for turn in item["conversations"]
+                for turn in map(_lower_keys, _lower_keys(item)["conversations"])
             ]
         except (AttributeError, KeyError, TypeError):
             raise ValueError(

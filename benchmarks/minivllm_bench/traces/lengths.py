@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minivllm_bench.traces.trace import MAX_LENGTH
+from minivllm_bench.options import MAX_LENGTH
 
 Blame = Callable[[int, str], ValueError]  # From a row and its fault.
 
@@ -49,7 +49,13 @@ def parse_lengths(values: list[Any], blame: Blame, european: bool) -> NDArray[np
                 keys.index(key), f"is not a whole number of tokens from 0 to {MAX_LENGTH:,}"
             )
 
-    # 1.000 could be one or a thousand. The rest of the column may settle which mark is decimal.
+    # Fixed decimals would be on every value, so 1.000 beside 512 is not plainly one.
+    if not european and any(str(key).strip().isdigit() for key in whole):
+        for key in whole:
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", str(key).strip()):
+                whole[key] = readings(key)
+
+    # 1.000 could be one or a thousand. The other values may settle which mark is decimal.
     marks = {".", ","}.intersection(*whole.values())
     counts = {}
     for key, possible in whole.items():

@@ -5,84 +5,117 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
 from typing import Any
 
 from minivllm_bench.traces.columns import Columns, choose_roles, find_roles
+from minivllm_bench.traces.lengths import readings
 from minivllm_bench.traces.trace import Trace, left_out
 
 HEADER_WITHIN = 50  # Lines.
-_DELIMITERS = ",;\t| "
-_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean|median)\s*:?\s*", re.IGNORECASE)
+_DELIMITERS = ",;\t|"
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # Not a spreadsheet's #DIV/0!.
+_SUMMARY = re.compile(r"((grand |sub)?totals?( \w+)?|sum|average|mean|median)\s*:?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def lengths_named(self) -> int:
+        return len(find_roles(self.cells).keys() & {"input", "output"})
 
 
 def read_table(text: str, name: str) -> Trace:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    top = text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]
-    skipped, delimiter, header = _find_header(top, name)
-    names = choose_roles(header, f"{name}, line {skipped + 1}")
-    stream = io.StringIO(text)
-    for _ in range(skipped + 1):
-        stream.readline()
-
+    header = _find_header(text, name)
+    names = choose_roles(header.cells, f"{name}, line {header.line}")
     values: dict[str, list[Any]] = {role: [] for role in names}
-    takers = [(header.index(column), values[role].append) for role, column in names.items()]
-    width, inputs = len(header), header.index(names["input"])
+    takers = [(header.cells.index(column), values[role].append) for role, column in names.items()]
+    width, inputs = len(header.cells), header.cells.index(names["input"])
     lines: list[int] = []
     others: list[int] = []
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
-    line = skipped + 2  # Of the row being read, which may span several.
-    for row in reader:
-        ordinary = len(row) == width and row[inputs].isdigit() and row[0][-1:].isdigit()
-        if ordinary or _is_request(row, header, inputs, f"{name}, line {line}"):
+    last: list[str] = []
+    for line, row in _rows(text, header, name):
+        ordinary = len(row) == width and row[inputs].isdigit() and row[0][:1].isdigit()
+        if ordinary or _is_request(row, header.cells, inputs, f"{name}, line {line}"):
             lines.append(line)
+            last = row
             for column, take in takers:
                 take(row[column] if column < len(row) else None)
         elif any(cell.strip() for cell in row):
             others.append(line)
-        if (
-            reader.line_num + skipped + 1 > line
-            and stream.tell() == len(text)
-            and text.count('"') % 2
-        ):
-            raise ValueError(f"{name}, line {line}: a quote is opened and never closed.")
-        line = reader.line_num + skipped + 2
     if not lines:
         raise ValueError(f"{name} has a header and no requests.")
 
     what = "line(s) with a comment, a total or the header again"
     notes = [left_out(len(others), what, f"line {others[0]}")] if others else []
-    columns = Columns(
-        name, "CSV", names, values, lambda row: f"line {lines[row]}", delimiter == ";", notes
-    )
-    return columns.to_trace()
+    european = header.delimiter == ";"
+    trace = Columns(
+        name, "CSV", names, values, lambda row: f"line {lines[row]}", european, notes
+    ).to_trace()
+    sums = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
+    if sums and len(trace) > 2 and (len(trace) > 3 or not readings(last[0])):
+        raise ValueError(f"{name}, line {lines[-1]}: this is the sum of the rows above. Remove it.")
+    return trace
 
 
-def _find_header(lines: list[str], name: str) -> tuple[int, str, list[str]]:
+def _find_header(text: str, name: str) -> _Header:
     """The first line that names both lengths, or else the best try, for its error message."""
-    tries = []
-    for number, line in enumerate(lines):
-        for delimiter in _DELIMITERS if line.strip() else ():
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            cells = [cell.strip() for cell in cells]
-            found = len(find_roles(cells).keys() & {"input", "output"})
-            # A title may mention both, but its words are not followed by rows of numbers.
-            wordy = delimiter == " " and len(cells) > 3
-            tries.append(
-                (found - wordy, delimiter != " " and len(cells) > 1, -number, delimiter, cells)
-            )
+    lines = list(enumerate(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1))
+    # Spaces come last, because a title's words could pass for columns.
+    tries = [
+        _Header(number, delimiter, [cell.strip() for cell in cells])
+        for delimiters in (_DELIMITERS, " ")
+        for number, line in lines
+        for delimiter in delimiters
+        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        if len(cells) > 1
+    ]
     if not tries:
         raise ValueError(f"{name} is empty, or has no header in its first {HEADER_WITHIN} lines.")
-    _, _, negated, delimiter, cells = max(tries, key=lambda one: one[:3])
-    return -negated, delimiter, cells
+    return max(tries, key=lambda header: header.lengths_named)
+
+
+def _rows(text: str, header: _Header, name: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row below the header, with its line. No stray quote may swallow later rows."""
+    lines = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    for row in reader:
+        following = header.line + reader.line_num + 1
+        if following - line > 1:
+            inside = [part for cell in row for part in cell.split("\n")[1:]]
+            if any(_looks_like_a_row(part, header) for part in inside):
+                raise ValueError(
+                    f"{name}, line {line}: a quote is opened and not closed on its row."
+                )
+        yield line, row
+        line = following
+
+
+def _looks_like_a_row(line: str, header: _Header) -> bool:
+    cells = line.split(header.delimiter)
+    return len(cells) >= len(header.cells) and sum(bool(readings(cell)) for cell in cells) >= 2
 
 
 def _is_request(row: list[str], header: list[str], inputs: int, where: str) -> bool:
     cells = [cell.strip() for cell in row]
-    if not any(cells) or cells[0].startswith("#") or _SUMMARY.fullmatch(cells[0]):
+    if not any(cells) or _COMMENT.match(cells[0]) or _SUMMARY.fullmatch(cells[0]):
         return False
     if len(cells) > inputs and cells[inputs].lstrip("\ufeff").lower() == header[inputs].lower():
         return False
-    if any(cells[len(header) :]):
+    # Empty fields at the end are harmless, unless a thousands comma may have pushed them there.
+    split_number = len(cells) > len(header) and any(
+        re.fullmatch(r"\d{1,3}", left) and re.fullmatch(r"0\d\d", right)
+        for left, right in pairwise(cells)
+    )
+    if any(cells[len(header) :]) or split_number:
         raise ValueError(
             f"{where}: {len(cells)} fields under a header of {len(header)}. "
             "Put quotes around a value that holds the separator."

@@ -14,21 +14,34 @@ from minivllm_bench.traces.lengths import Blame, readings
 
 Seconds = NDArray[np.float64]
 
-UNITS = {"seconds": 1.0, "secs": 1.0, "sec": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _DAY = 86400
-_SPREADSHEET_DAYS = (30000, 80000)  # Days since 1900, for dates from 1982 to 2119.
+UNITS = {
+    "days": _DAY,
+    "seconds": 1,
+    "secs": 1,
+    "sec": 1,
+    "s": 1,
+    "ms": 1e-3,
+    "us": 1e-6,
+    "ns": 1e-9,
+}
+_SPREADSHEET_DAYS = (43000, 55000)  # Days since 1900, for dates from 2017 to 2050.
 _CLOCK = re.compile(
     r"(?<![\d:])(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?(?![\d:.,])\s*(?:([ap])\.?m\.?)?"
     r"\s*(?:z\b|utc|gmt)?\s*(?:([+-])(\d\d):?(\d\d)?)?"
 )
+_COMPACT = re.compile(r"20\d{12}(\.\d+)?")  # 20240131235958
 _EITHER_ORDER = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d\d)")
 
 
 def parse_times(values: list[Any], unit: str | None, blame: Blame, european: bool) -> Seconds:
-    """Seconds from the earliest. `unit` is a key of UNITS, "date", or None if it is not known."""
-    if readings(str(values[0]).strip().lstrip("-")):
+    """Seconds from the earliest. `unit` is a key of UNITS, or None if it is not known."""
+    start = str(values[0]).strip()
+    if _COMPACT.fullmatch(start):
+        values = [re.sub(r"^\s*(\d{8})", r"\1T", str(value)) for value in values]
+    elif readings(start.lstrip("-")):
         numbers = _numbers(values, blame, european)
-        return (numbers - numbers.min()) * (UNITS.get(unit or "") or _guess_unit(numbers, unit))
+        return (numbers - numbers.min()) * (UNITS[unit] if unit else _guess_unit(numbers, blame))
     try:
         moments = [datetime.fromisoformat(value) for value in values]
         first = moments[0]
@@ -38,11 +51,13 @@ def parse_times(values: list[Any], unit: str | None, blame: Blame, european: boo
     return seconds - seconds.min()
 
 
-def _guess_unit(numbers: Seconds, unit: str | None) -> float:
+def _guess_unit(numbers: Seconds, blame: Blame) -> float:
     """Unix times give their unit away by their size. Other numbers are seconds."""
     least = numbers.min()
-    if unit == "date" and _SPREADSHEET_DAYS[0] < least < _SPREADSHEET_DAYS[1]:
-        return _DAY
+    if _SPREADSHEET_DAYS[0] < least < _SPREADSHEET_DAYS[1] and (numbers % 1).any():
+        if np.ptp(numbers) < 1 and np.round(numbers, 3).tolist() != numbers.tolist():
+            return _DAY
+        raise blame(0, "could be seconds or a spreadsheet's days. Add _s or _days to its name")
     return next((one for one in (1e-9, 1e-6, 1e-3) if least * one > 1e8), 1.0)
 
 

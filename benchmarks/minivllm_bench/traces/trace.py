@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_LENGTH = 10**9
-
 
 @dataclass(frozen=True)
 class Trace:

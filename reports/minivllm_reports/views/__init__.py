@@ -27,7 +27,11 @@ def view(record: Record, name: str | None = None) -> Document:
     if record["kind"] not in _VIEWS:
         raise ValueError(f"{name} is of the unknown kind {record['kind']!r}. Upgrade minivllm.")
     try:
-        return _VIEWS[record["kind"]](record)
+        document = _VIEWS[record["kind"]](record)
+        if name is not None:
+            made = f"made {record['created']} by minivllm {record['minivllm_version']}"
+            document.facts["Record"] = f"{name}, {made}"
+        return document
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         if name is None:
             raise

@@ -6,6 +6,14 @@ from minivllm.records import Record
 from minivllm.units import format_size
 from minivllm_reports.document import number
 
+_SHOWN_OPTIONS = (
+    "block_size",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "seed",
+)
+
 
 def titled(title: str, record: Record) -> str:
     return f"{title}: {record['label']}" if record.get("label") else title
@@ -18,6 +26,8 @@ def engine_facts(record: Record) -> dict[str, str]:
         "Model": f"{record['model_id']} ({weights} weights, {options['kv_cache_dtype']} KV)",
         "Engine": record["setting"],
     }
+    if "max_num_seqs" in options:
+        facts["Options"] = ", ".join(f"{key} {options[key]}" for key in _SHOWN_OPTIONS)
     if machine := record.get("hardware"):
         memory = format_size(machine["memory_bytes"])
         host = f"{machine['cpu']}, {machine['usable_cores']} cores, {memory}"

@@ -26,7 +26,7 @@ def view(record: Record) -> Document:
         row for row in record["metrics"] if row["gate"] or not row["name"].startswith(_MINOR)
     ]
     level = f"{record['confidence']:.0%}"
-    columns = ["metric", "A", "B", "change", f"{level} from", "to", "verdict", "gate"]
+    columns = ["metric", "A", "B", "change", "from", "to", "verdict"]
     bars = [
         Series(
             row["name"],
@@ -46,7 +46,13 @@ def view(record: Record) -> Document:
     return Document(
         "A against B, in turns" if record["kind"] == "bench.ab" else "A against B",
         facts,
-        [Table("Change from A to B", columns, [_row(row) for row in metrics])],
+        [
+            Table(
+                f"Change from A to B, with its {level} interval (* is gated)",
+                columns,
+                [_row(row) for row in metrics],
+            )
+        ],
         [Chart("bars", f"Change from A to B, with its {level} interval", "%", "", bars)],
         notes,
         warnings,
@@ -56,15 +62,11 @@ def view(record: Record) -> Document:
 
 def _row(row: Record) -> list[Cell]:
     write = size if row["name"].endswith("_bytes") else number
+    name = row["name"].replace("total_token", "total").removesuffix("_bytes") + " *" * bool(
+        row["gate"]
+    )
     changes = (change(row[key]) for key in ("change", "low", "high"))
-    return [
-        row["name"],
-        write(row["a"]),
-        write(row["b"]),
-        *changes,
-        row["verdict"],
-        row["gate"] or "",
-    ]
+    return [name, write(row["a"]), write(row["b"]), *changes, row["verdict"]]
 
 
 def _conclusion(record: Record) -> str:

@@ -7,61 +7,33 @@ from minivllm_reports.document import Cell, Chart, Document, Series, Table, coun
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import engine_facts, titled
 
+_LOADS = ("request_rate", "max_concurrency", "num_prompts")
+
 
 def view(record: Record) -> Document:
     points = [point for point in record["points"] if point["run"]["repeats"]]
     runs = [point["run"] for point in points]
-    described = [
-        engine_facts(run) | {"Workload": workload.summary(run["workload"])} for run in runs
-    ]
-    facts = {
-        key: value
-        for key, value in (described[0] if runs else {}).items()
-        if all(one[key] == value for one in described)
-    }
-    if runs and "Engine" not in facts:
-        facts["Engines"] = "; ".join(dict.fromkeys(one["Engine"] for one in described))
-
-    columns = {
-        "TTFT p50 (ms)": "median_ttft_ms",
-        "TPOT p50 (ms)": "median_tpot_ms",
-        "E2E p99 (ms)": "p99_e2el_ms",
-    }
-    if any(run["objectives_ms"] for run in runs):
-        columns["goodput (req/s)"] = "request_goodput"
-    rows: list[list[Cell]] = []
-    for point, run in zip(points, runs, strict=True):
-        speeds = [repeat["metrics"]["output_throughput"] for repeat in run["repeats"]]
-        spread = (
-            (max(speeds) - min(speeds)) / max(speeds) if len(speeds) > 1 and max(speeds) else None
-        )
-        figures = [count(len(speeds)), number(run["output_throughput"]), share(spread)]
-        values = ", ".join(map(str, point["values"].values())) or point["name"]
-        rows.append([values, *figures, *(number(run[key]) for key in columns.values())])
-
-    warnings = [
-        f"{point['name']}: {point['error']}" for point in record["points"] if point["error"]
-    ]
-    warnings += [f"{point['name']}: {one}" for point in points for one in point["run"]["warnings"]]
-    if not record["complete"]:
+    # Under a limit on concurrency, time from arrival mostly measures the wait for a place.
+    limited = any(run["max_concurrency"] for run in runs)
+    latency = (
+        ("median_service_ms", "once admitted") if limited else ("median_e2el_ms", "end to end")
+    )
+    warnings = [f"{one['name']}: {one['error']}" for one in record["points"] if one["error"]]
+    if not record["complete"] and not warnings:
         warnings.append("The sweep is not complete. The same command resumes it.")
+    warnings += [f"{point['name']}: {one}" for point in points for one in point["run"]["warnings"]]
+    x_label = f"median latency, {latency[1]} (ms)"
     return Document(
         titled("Sweep", record),
-        facts,
-        [
-            Table(
-                "Points",
-                [", ".join(record["varied"]), "runs", "output tok/s", "range", *columns],
-                rows,
-            )
-        ],
+        _facts(runs),
+        [_table(record["varied"], points, latency)],
         [
             Chart(
                 "points",
                 "Throughput against latency",
-                "median end-to-end latency (ms)",
+                x_label,
                 "output tok/s",
-                _curves(points),
+                _curves(points, latency[0]),
             )
         ],
         list(dict.fromkeys(note for run in runs for note in workload.notes(run["workload"]))),
@@ -69,25 +41,47 @@ def view(record: Record) -> Document:
     )
 
 
-def _curves(points: list[Record]) -> list[Series]:
+def _facts(runs: list[Record]) -> dict[str, str]:
+    described = [
+        engine_facts(run) | {"Workload": workload.summary(run["workload"])} for run in runs
+    ]
+    return {
+        key: value + " (first point)" * any(one[key] != value for one in described)
+        for key, value in (described[0] if runs else {}).items()
+    }
+
+
+def _table(varied: list[str], points: list[Record], latency: tuple[str, str]) -> Table:
+    columns = {"TTFT": "median_ttft_ms", "TPOT": "median_tpot_ms", latency[1]: latency[0]}
+    if any(point["run"]["objectives_ms"] for point in points):
+        columns["goodput (req/s)"] = "request_goodput"
+    rows: list[list[Cell]] = []
+    for point in points:
+        run = point["run"]
+        speeds = [repeat["metrics"]["output_throughput"] for repeat in run["repeats"]]
+        spread = 1 - min(speeds) / max(speeds) if len(speeds) > 1 and max(speeds) else None
+        figures = [count(len(speeds)), number(run["output_throughput"]), share(spread)]
+        values = ", ".join(map(str, point["values"].values())) or point["name"]
+        rows.append([values, *figures, *(number(run[key]) for key in columns.values())])
+    names = [", ".join(varied), "runs", "output tok/s", "range", *columns]
+    return Table("Points, with median latencies in ms", names, rows)
+
+
+def _curves(points: list[Record], latency: str) -> list[Series]:
     """With load among the options, a curve joins the points that differ only in load."""
+    load = next((key for key in _LOADS if points and key in points[0]["values"]), None)
     curves: dict[str, list[Record]] = {}
     for point in points:
-        values = point["values"]
-        load = next(
-            (key for key in ("request_rate", "max_concurrency", "num_prompts") if key in values),
-            None,
-        )
-        name = ", ".join(f"{key}={value}" for key, value in values.items() if key != load)
+        others = [f"{key}={value}" for key, value in point["values"].items() if key != load]
+        name = ", ".join([*others, *([f"by {load}"] if load else [])]) or point["name"]
         if point["run"]["completed"]:
-            curves.setdefault(name or (f"by {load}" if load else point["name"]), []).append(
-                point["run"]
-            )
+            curves.setdefault(name, []).append(point)
     return [
         Series(
             name,
-            [run["median_e2el_ms"] for run in runs],
-            [run["output_throughput"] for run in runs],
+            [point["run"][latency] for point in own],
+            [point["run"]["output_throughput"] for point in own],
+            [str(point["values"][load]) for point in own if load],
         )
-        for name, runs in curves.items()
+        for name, own in curves.items()
     ]

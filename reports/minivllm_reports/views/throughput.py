@@ -7,7 +7,6 @@ from minivllm_reports.document import (
     Cell,
     Chart,
     Document,
-    Figure,
     Series,
     Table,
     count,
@@ -26,6 +25,7 @@ _LATENCIES = {
     "tpot": "TPOT",
     "itl": "ITL",
     "e2el": "End to end",
+    "service": "Once admitted",
     "queue": "Queue",
     "client_lag": "Client lag",
 }
@@ -42,6 +42,8 @@ def view(record: Record) -> Document:
         workload.notes(record["workload"]),
         list(record["warnings"]),
     )
+    if limits := record["objectives_ms"]:
+        document.facts["Goodput"] = ", ".join(f"{key} ≤ {ms:g} ms" for key, ms in limits.items())
     if repeats > 1:
         document.notes.append(f"Figures are from the run of median duration, of {repeats}.")
     if record["limits"]:
@@ -104,6 +106,7 @@ def _latencies(record: Record) -> Table:
     rows: list[list[Cell]] = [
         [label, *(number(record[f"{kind}_{name}_ms"]) for kind in kinds)]
         for name, label in _LATENCIES.items()
+        if name != "service" or record["max_concurrency"]
     ]
     return Table("Latency (ms)", ["", *kinds], rows)
 
@@ -141,20 +144,17 @@ def _peers(record: Record, peers: list[Record]) -> Table:
 
 
 def _speedups(peers: list[Record]) -> Table:
-    def cell(ratio: Record | None) -> Figure:
-        if not ratio or ratio["low"] is None:
-            return times(ratio["value"] if ratio else None)
-        return Figure(ratio["value"], "{value:.2f}× ({low:.2f}–{high:.2f})".format(**ratio))
-
-    keys = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms")
+    names = {
+        "output_throughput": "output throughput",
+        "mean_ttft_ms": "TTFT",
+        "mean_tpot_ms": "TPOT",
+    }
     rows: list[list[Cell]] = [
-        [peer["name"], *(cell(peer["speedup"].get(key)) for key in keys)] for peer in peers
+        [f"{peer['name']}, {names[key]}", *(times(ratio[end]) for end in ("value", "low", "high"))]
+        for peer in peers
+        for key, ratio in peer["speedup"].items()
     ]
-    return Table(
-        "How many times faster minivllm is (95% interval)",
-        ["than", "output throughput", "TTFT", "TPOT"],
-        rows,
-    )
+    return Table("How many times faster minivllm is", ["than", "ratio", "95% from", "to"], rows)
 
 
 def _peer_warnings(record: Record, peer: Record) -> list[str]:
@@ -168,7 +168,7 @@ def _peer_warnings(record: Record, peer: Record) -> list[str]:
         found.append(
             f"only {agreement:.0%} of its first tokens equal ours. It may run another model."
         )
-    if record["prefix_cache_hit_rate"] and peer["name"] in ("transformers", "llama.cpp"):
+    if record["prefix_cache_hit_rate"] and not peer["prefix_cache"]:
         found.append(
             "it ran with no prefix cache, and we had hits. Try --no-enable-prefix-caching."
         )
