@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
+BUILDS = ["same", "same", "slow"] * 10
 SLOWDOWN = """
 import time
 from minivllm.core.engine import Engine
@@ -60,28 +62,34 @@ def slow_python(folder: Path) -> str:
     return str(script)
 
 
-def outcome(mode: str, python: str, flags: list[str], folder: Path) -> str:
-    if mode == "ab":
-        record = minivllm(sys.executable, "ab", *flags, "--b", f"python={python}")
-    else:
-        (folder / "a.json").write_text(minivllm(sys.executable, *flags))
-        (folder / "b.json").write_text(minivllm(python, *flags))
-        record = minivllm(sys.executable, "compare", str(folder / "a.json"), str(folder / "b.json"))
-    return str(json.loads(record)["outcome"])
+def by_ab(slow: str, flags: list[str], folder: Path) -> Iterator[tuple[str, str]]:
+    for build in BUILDS:
+        other = ["--b", f"python={slow}"] if build == "slow" else []
+        yield build, minivllm(sys.executable, "ab", *flags, *other)
+
+
+def by_compare(slow: str, flags: list[str], folder: Path) -> Iterator[tuple[str, str]]:
+    """Each run is judged against the last run of the unchanged build."""
+    before, after = folder / "a.json", folder / "b.json"
+    before.write_text(minivllm(sys.executable, *flags))
+    for build in BUILDS:
+        after.write_text(minivllm(slow if build == "slow" else sys.executable, *flags))
+        yield build, minivllm(sys.executable, "compare", str(before), str(after))
+        if build == "same":
+            after.replace(before)
 
 
 def main() -> None:
+    modes = {"compare": by_compare, "ab": by_ab}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("mode", choices=["compare", "ab"])
+    parser.add_argument("mode", choices=modes)
     parser.add_argument("flags", nargs="*", help="for minivllm bench, after --")
     arguments = parser.parse_args()
     counts: dict[str, Counter[str]] = {"same": Counter(), "slow": Counter()}
     with tempfile.TemporaryDirectory() as scratch:
-        pythons = {"same": sys.executable, "slow": slow_python(Path(scratch))}
-        for build in ["same", "same", "slow"] * 10:
-            counts[build][
-                outcome(arguments.mode, pythons[build], arguments.flags, Path(scratch))
-            ] += 1
+        folder = Path(scratch)
+        for build, record in modes[arguments.mode](slow_python(folder), arguments.flags, folder):
+            counts[build][json.loads(record)["outcome"]] += 1
             print(json.dumps(counts), flush=True)
 
 

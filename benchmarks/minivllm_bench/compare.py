@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from minivllm.options import refuse_unknown
 from minivllm.records import Record, new_record
+from minivllm_bench import pace
 from minivllm_bench.intervals import CONFIDENCE, Ratio, linear_ratio, paired_ratio, unpaired_ratio
 from minivllm_bench.samples import Samples
 
@@ -60,9 +62,16 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
     gated = list(gate.metrics) or [name for name in GATED if name in shared]
     refusal = _refusal(a, b, bool(unlike), gated, shared)
 
-    rows = []
+    rows, adjusted = [], not paired and pace.comparable(a, b)
     for name in shared:
-        row = _judge(name, a.metrics[name], b.metrics[name], gate.max_regression, paired)
+        sides, shift = (a.metrics[name], b.metrics[name]), 0.0
+        if adjusted:
+            first, second, shift = pace.at_one_pace(a, b, name)
+            sides = first, second
+        ratio = _ratio(*sides, paired, doubt=pace.DOUBT * abs(shift))
+        row = _judge(name, *sides, ratio, gate.max_regression) | {
+            "machine_change": math.expm1(shift)
+        }
         rows.append(row | {"gate": row["gate"] if name in gated and not refusal else None})
     gates = {row["gate"] for row in rows} | ({"failed"} if b.failed else set())
     outcome = (
@@ -75,6 +84,7 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
         outcome=outcome,
         refusal=refusal,
         max_regression=gate.max_regression,
+        pace_adjusted=adjusted,
         confidence=CONFIDENCE,
         a=a.describe(),
         b=b.describe(),
@@ -102,12 +112,18 @@ def _refusal(
     return f"Requests failed in {a.name}, so it is no baseline. Run it again." if a.failed else None
 
 
-def _judge(name: str, a: list[float], b: list[float], limit: float, paired: bool) -> dict[str, Any]:
-    ratio: Ratio | None = None
-    if min(a + b) > 0:
-        ratio = paired_ratio(a, b) if paired else unpaired_ratio(a, b)
-    elif max(a) > 0:  # Goodput can fall to nothing, which has no logarithm.
-        ratio = linear_ratio(a, b)
+def _ratio(a: list[float], b: list[float], paired: bool, doubt: float) -> Ratio | None:
+    if min(a + b) == 0:  # Goodput can fall to nothing, which has no logarithm.
+        return linear_ratio(a, b) if max(a) > 0 else None
+    if paired:
+        return paired_ratio(a, b)
+    value, low, high = unpaired_ratio(a, b)
+    return Ratio(value, low and low * math.exp(-doubt), high and high * math.exp(doubt))
+
+
+def _judge(
+    name: str, a: list[float], b: list[float], ratio: Ratio | None, limit: float
+) -> dict[str, Any]:
     change, low, high = (None if end is None else end - 1 for end in ratio or (None,) * 3)
     verdict, gate = "cannot tell", "undecided"
     if low is not None and high is not None:

@@ -20,7 +20,7 @@ from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.startup import choose_dtypes, open_backend
 from minivllm_bench.environment import hardware, versions
 from minivllm_bench.kernel_cases import Call, Case, Cases
-from minivllm_bench.limits import measure_limits
+from minivllm_bench.limits import Probes
 from minivllm_bench.roofline import floor_seconds
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
@@ -44,7 +44,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
     # torch gets the faster of the two: whether 16 bits help it depends on the processor.
     torch_dtypes = list(dict.fromkeys([torch.float32, dtype])) if on_cpu else [dtype]
     with on_device(ops.device), progress("Timing kernels") as report:
-        limits = measure_limits(str(ops.device), ops.threads, str(dtype).removeprefix("torch."))
+        limits = Probes(str(ops.device), ops.threads, _name(dtype)).limits()
         cases = list(
             Cases(checkpoint.spec, ops, dtype, cache_dtype, config.block_size).all(token_counts)
         )

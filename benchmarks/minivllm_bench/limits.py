@@ -1,9 +1,10 @@
-"""Measures this machine's memory bandwidth and arithmetic rate, as the best of several tries."""
+"""Measures this machine's memory bandwidth and arithmetic rate."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from statistics import harmonic_mean
 from typing import Any
 
 import torch
@@ -16,20 +17,28 @@ from minivllm_kernels.interface import Backend
 from minivllm_kernels.memory import reserve
 
 STREAM_BYTES = 1 << 30  # Far past any cache.
-SECONDS_EACH = 0.4
+LIMIT_SECONDS, PACE_SECONDS = 0.4, 0.03
 
 
-def measure_limits(device: str, threads: int, dtype: str) -> dict[str, Any]:
+class Probes:
     """With the device's fastest kernels, whichever back end is being judged."""
-    ops = fastest_backend(torch.device(device), threads)
-    size = min(STREAM_BYTES * (1 if device == "cpu" else 4), free_memory(ops.device) // 4)
-    data = reserve(size >> 20 << 20, ops.device).view(torch.float32).fill_(1)
-    stream, multiply, method = _probes(ops, data, DTYPES[dtype])
-    return {
-        "bytes_per_second": _best_rate(stream),
-        "flops_per_second": _best_rate(multiply),
-        "method": method,
-    }
+
+    def __init__(self, device: str, threads: int, dtype: str) -> None:
+        ops = fastest_backend(torch.device(device), threads)
+        size = min(STREAM_BYTES * (1 if device == "cpu" else 4), free_memory(ops.device) // 4)
+        data = reserve(size >> 20 << 20, ops.device).view(torch.float32).fill_(1)
+        stream, multiply, self._method = _probes(ops, data, DTYPES[dtype])
+        self._work = {"bytes_per_second": stream, "flops_per_second": multiply}
+
+    def limits(self) -> dict[str, Any]:
+        best = {name: max(_rates(work, LIMIT_SECONDS)) for name, work in self._work.items()}
+        return best | {"method": self._method}
+
+    def pace(self) -> dict[str, float]:
+        """What the machine gives just now, neighbours and all."""
+        return {
+            name: harmonic_mean(_rates(work, PACE_SECONDS)) for name, work in self._work.items()
+        }
 
 
 def _probes(
@@ -62,16 +71,23 @@ def _probes(
     )
 
 
-def _best_rate(work: Callable[[], int]) -> float:
+def _rates(work: Callable[[], int], seconds: float) -> list[float]:
     rates: list[float] = []
-    end = time.perf_counter() + SECONDS_EACH
-    while len(rates) < 3 or time.perf_counter() < end:
+    end = time.perf_counter() + seconds
+    while len(rates) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
         rates.append(work() / (time.perf_counter() - start))
-    return max(rates)
+    return rates
 
 
 class LimitProbe(Service):
     """Runs in a worker of its own, so that its buffer is in no engine's peak memory."""
 
-    measure = staticmethod(measure_limits)
+    def start(self, **terms: Any) -> None:
+        self._probes = Probes(**terms)
+
+    def limits(self) -> dict[str, Any]:
+        return self._probes.limits()
+
+    def pace(self) -> dict[str, float]:
+        return self._probes.pace()

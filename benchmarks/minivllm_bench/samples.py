@@ -106,7 +106,7 @@ def _ours(record: Record, name: str) -> Samples:
             f"{name} is a {record['kind']} record. Compare those of bench or bench latency."
         )
     latency, workload = record["kind"] == "bench.latency", record["workload"]
-    runs = [dict(repeat["metrics"]) for repeat in record["repeats"]]
+    runs = [repeat.get("machine", {}) | repeat["metrics"] for repeat in record["repeats"]]
     for run in runs if latency else ():
         run["avg_latency"] = run["duration"]
     shape = {

@@ -83,21 +83,22 @@ def warm_up(contender: Contender, task: Task, count: int = 1) -> None:
 
 
 @contextmanager
-def watch_limits(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The machine's limits: the better of a measurement before the block and one after."""
-    terms = {name: options[name] for name in ("device", "threads", "dtype")}
+def start_probe(options: dict[str, Any]) -> Iterator[Contender]:
+    """Once the block ends, its `info` has the machine's limits: the better of before and after."""
     with Contender("Measuring the limits", "minivllm_bench.limits:LimitProbe") as probe:
-        limits = probe.call("measure", **terms)
-        yield limits
-        limits |= {
-            key: max(value, limits[key]) for key, value in probe.call("measure", **terms).items()
-        }
+        probe.call("start", **{name: options[name] for name in ("device", "threads", "dtype")})
+        before = probe.call("limits")
+        yield probe
+        probe.info = {key: max(value, before[key]) for key, value in probe.call("limits").items()}
 
 
-def measure(contender: Contender, task: Task, label: str) -> Repeat:
+def measure(contender: Contender, task: Task, label: str, probe: Contender | None = None) -> Repeat:
+    before = probe.call("pace") if probe else {}
     with progress(f"{contender.name}: {label}") as report, noise.watch(contender.pid) as machine:
         concurrency = task.workload.options.max_concurrency
         run = contender.call("run", report, jobs=task.jobs, max_concurrency=concurrency)
+    after = probe.call("pace") if probe else {}
+    machine |= {name: (rate + after[name]) / 2 for name, rate in before.items()}
     timings = [Timing(**request) for request in run["requests"]]
     return {
         "metrics": summarise(timings, run["duration"], task.objectives) | run["counters"],
@@ -108,7 +109,11 @@ def measure(contender: Contender, task: Task, label: str) -> Repeat:
 
 
 def take_turns(
-    contenders: Sequence[Contender], task: Task, repeats: int, dropped: dict[str, str] | None = None
+    contenders: Sequence[Contender],
+    task: Task,
+    repeats: int,
+    probe: Contender | None = None,
+    dropped: dict[str, str] | None = None,
 ) -> list[list[Repeat]]:
     """Each contender's repeats. The order reverses each round, so a steady drift favours none.
 
@@ -119,7 +124,9 @@ def take_turns(
         for index, contender in list(enumerate(contenders))[:: -1 if round % 2 else 1]:
             try:
                 if contender.name not in (dropped or ()):
-                    results[index].append(measure(contender, task, f"run {round + 1} of {repeats}"))
+                    results[index].append(
+                        measure(contender, task, f"run {round + 1} of {repeats}", probe)
+                    )
             except ValueError as error:
                 if dropped is None or index == 0:
                     raise

@@ -55,12 +55,14 @@ def run_throughput(benchmark: Benchmark, kind: str = "bench.throughput") -> Reco
             except ValueError as error:
                 logger.warning("%s", error)
                 broken[baseline.name] = str(error)
-        with session.watch_limits(engine.info["options"]) as limits:
-            ours, *theirs = session.take_turns([engine, *peers], task, benchmark.repeats, broken)
+        with session.start_probe(engine.info["options"]) as probe:
+            ours, *theirs = session.take_turns(
+                [engine, *peers], task, benchmark.repeats, probe, broken
+            )
 
     return new_record(
         kind,
-        **results.describe_run(engine.info, task, ours, limits, benchmark.label),
+        **results.describe_run(engine.info, task, ours, probe.info, benchmark.label),
         warmups=benchmark.warmups,
         baselines=[
             results.describe_peer(peer.name, peer.info, repeats, ours)

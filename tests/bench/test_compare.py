@@ -82,6 +82,33 @@ def test_differences_are_named_and_only_the_workload_refuses():
     assert (record["outcome"], record["metrics"][0]["gate"]) == ("refused", None)
 
 
+def paced(speeds, pace, method="probe"):
+    """Half of the time is bound by arithmetic and half by bandwidth, of which only one moves."""
+    phases = {
+        name: {"seconds": 1, "share": 0.8, "bound_by": bound}
+        for name, bound in (("prefill", "arithmetic"), ("decode", "bandwidth"))
+    }
+    rates = {"flops_per_second": 1e9 * pace, "bytes_per_second": 1e9}
+    runs = [{"output_throughput": speed} | rates for speed in speeds]
+    return Samples("r", runs, {"request_rate": "inf"}, {}, limits=phases | {"method": method})
+
+
+@pytest.mark.parametrize(
+    ("b", "change", "outcome"),
+    [
+        (paced([80, 80.8, 79.2, 80], 0.64), 0, "undecided"),
+        (paced([100, 101, 99, 100], 1.5625), -0.2, "failed"),
+        (paced([80, 80.8, 79.2, 80], 0.64, method="fewer threads"), -0.2, "failed"),
+    ],
+)
+def test_a_slower_machine_is_no_regression_and_a_faster_one_hides_none(b, change, outcome):
+    record = compare(paced(STEADY, 1), b, Gate(0.05))
+    assert (record["metrics"][0]["change"], record["outcome"]) == (
+        pytest.approx(change, abs=1e-9),
+        outcome,
+    )
+
+
 def test_the_verdict_does_not_depend_on_the_gate():
     record = compare(side(STEADY), side([70, 71, 69]), Gate(0.5))
     assert (record["metrics"][0]["verdict"], record["outcome"]) == ("worse", "passed")

@@ -25,6 +25,9 @@ def view(record: Record) -> Document:
     metrics = [
         row for row in record["metrics"] if row["gate"] or not row["name"].startswith(_MINOR)
     ]
+    if record["pace_adjusted"]:
+        moved = max((row["machine_change"] for row in record["metrics"]), key=abs)
+        notes.append(f"Figures allow for the machine's own speed, up to {moved:+.0%} in B.")
     level = f"{record['confidence']:.0%}"
     columns = ["metric", "A", "B", "change", "from", "to", "verdict"]
     bars = [
