@@ -14,7 +14,7 @@ from typing import Any
 from minivllm_bench.samples import Samples
 
 # The model is rough, so this much of each correction is added to the interval as doubt.
-DOUBT = 0.25
+DOUBT = 1 / 3
 # Under this share of the limit, time goes to the interpreter, which follows the core's speed.
 LEAST_SHARE = 0.25
 _RATES = {"arithmetic": "flops_per_second", "bandwidth": "bytes_per_second"}
