@@ -16,7 +16,7 @@ from minivllm_kernels.choose import fastest_backend
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.memory import reserve
 
-STREAM_BYTES = 1 << 30  # Far past any cache.
+STREAM_BYTES = 512 << 20  # Past the caches, and less than a small model's engine takes.
 LIMIT_SECONDS, PACE_SECONDS = 0.4, 0.03
 
 
@@ -25,7 +25,7 @@ class Probes:
 
     def __init__(self, device: str, threads: int, dtype: str) -> None:
         ops = fastest_backend(torch.device(device), threads)
-        size = min(STREAM_BYTES * (1 if device == "cpu" else 4), free_memory(ops.device) // 4)
+        size = min(STREAM_BYTES * (1 if device == "cpu" else 8), free_memory(ops.device) // 4)
         data = reserve(size >> 20 << 20, ops.device).view(torch.float32).fill_(1)
         stream, multiply, self._method = _probes(ops, data, DTYPES[dtype])
         self._work = {"bytes_per_second": stream, "flops_per_second": multiply}

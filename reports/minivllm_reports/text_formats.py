@@ -11,7 +11,7 @@ from minivllm_reports.document import Cell, Document, Figure, Table, visible
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<!\w)_|_(?!\w)|__+")
 # GitHub makes mentions, links and emoji even of escaped text. An empty comment breaks them up.
-_LINKED = re.compile(r"(@|\\#|:(?=[\w/+-]+[:/])|\bwww)(?=\S)")
+_LINKED = re.compile(r"(@|\\#|:(?=[a-z+-][\w+-]*:|//)|\bwww)(?=\S)")
 
 
 def markdown(documents: Sequence[Document]) -> str:
