@@ -9,6 +9,8 @@ from minivllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM
+    from minivllm.profiling.session import Profile, profile
+    from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,14 +19,26 @@ __all__ = [
     "EngineConfig",
     "GenerationError",
     "Logprob",
+    "MemoryRecorder",
+    "Profile",
     "RequestOutput",
     "SamplingParams",
     "StreamChunk",
+    "memory_snapshot",
+    "profile",
 ]
+
+# These bring in torch, which takes seconds and which many commands never need.
+_LAZY = {
+    "LLM": "minivllm.llm",
+    "MemoryRecorder": "minivllm.snapshots.recorder",
+    "memory_snapshot": "minivllm.snapshots.recorder",
+    "Profile": "minivllm.profiling.session",
+    "profile": "minivllm.profiling.session",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # LLM brings in torch, which takes seconds and which many commands never need.
-    if name == "LLM":
-        return import_module("minivllm.llm").LLM
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'minivllm' has no attribute {name!r}")

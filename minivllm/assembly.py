@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from minivllm.config import EngineConfig
+from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine, ModelLimits
 from minivllm.core.kv_manager import KVManager
 from minivllm.core.scheduler import Scheduler
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.progress import progress
 from minivllm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from minivllm.runtime.executor import LocalExecutor
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,28 @@ class Assembly:
     checkpoint: Checkpoint
     tokenizer: Tokenizer | None
     engine: Engine
-    kernels: str  # What runs the back end, such as `avx2, 8 threads`.
+    executor: LocalExecutor
+
+    @property
+    def kernels(self) -> str:
+        """What runs the back end, such as `avx2, 8 threads`."""
+        return self.executor.decoder.ops.describe()
 
     @property
     def backend(self) -> str:
         return f"{self.config.backend} back end ({self.kernels})"
+
+    def memory_stats(self) -> dict[str, int]:
+        spec, config, scheduler = self.checkpoint.spec, self.config, self.engine.scheduler
+        block_bytes = spec.block_bytes(config.block_size, ITEM_BYTES[config.kv_cache_dtype])
+        return {
+            "weight_bytes": spec.parameters * ITEM_BYTES[config.dtype],
+            "kv_cache_bytes": scheduler.kv.pool.num_blocks * block_bytes,
+            "block_bytes": block_bytes,
+            **scheduler.kv.census(list(scheduler.running.values())),
+            "running_requests": len(scheduler.running),
+            "waiting_requests": len(scheduler.waiting),
+        }
 
 
 def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
@@ -45,4 +66,4 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     kv = KVManager(config.num_kv_blocks, config.block_size, config.enable_prefix_caching)
     scheduler = Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens)
     engine = Engine(scheduler, executor, limits, config.seed)
-    return Assembly(config, checkpoint, tokenizer, engine, executor.decoder.ops.describe())
+    return Assembly(config, checkpoint, tokenizer, engine, executor)

@@ -120,6 +120,13 @@ class LLM:
                 self._engine.reset()
             return self._engine.idle
 
+    def memory_stats(self) -> dict[str, int]:
+        """Bytes of weights and of the KV pool, its blocks by state, and what the process holds."""
+        from minivllm.runtime.memory import process_memory  # It needs torch.
+
+        with self._lock:
+            return self._parts.memory_stats() | process_memory(self.config.device)
+
     def _prepare(
         self, prompts: Prompt | Sequence[Prompt], params: Params, template: dict[str, Any]
     ) -> list[OutputBuilder]:
@@ -203,8 +210,10 @@ class LLM:
 
     def _step(self) -> None:
         try:
-            for event in self._engine.step():
-                self._deliver(event)
+            events = self._engine.step()
+            with self._engine.observer.phase("detokenise"):
+                for event in events:
+                    self._deliver(event)
         except BaseException as error:
             # Ctrl-C can strike between any two lines, so none of the engine's state is trusted.
             self._engine.reset()

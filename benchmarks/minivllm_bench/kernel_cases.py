@@ -60,7 +60,7 @@ class Cases:
 
     @property
     def _activations(self) -> torch.dtype:
-        return torch.float32 if self.ops.name == "cpu" else self.dtype
+        return self.ops.activation_dtype(self.dtype)
 
     def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.ops.device).uniform_(-0.05, 0.05)

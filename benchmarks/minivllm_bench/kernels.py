@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from minivllm.config import EngineConfig
+from minivllm.environment import hardware, versions
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.weights import DTYPES
+from minivllm.profiling.limits import Probes
+from minivllm.profiling.roofline import floor_seconds
 from minivllm.progress import progress
 from minivllm.records import Record, new_record
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.startup import choose_dtypes, open_backend
-from minivllm_bench.environment import hardware, versions
 from minivllm_bench.kernel_cases import Call, Case, Cases
-from minivllm_bench.limits import Probes
-from minivllm_bench.roofline import floor_seconds
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
 

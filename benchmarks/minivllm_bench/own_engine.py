@@ -9,14 +9,15 @@ from typing import Any
 from minivllm.assembly import assemble
 from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine
+from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
-from minivllm.core.step import Executor, StepPlan, StepResult
+from minivllm.core.step import Event, StepPlan
+from minivllm.environment import versions
 from minivllm.logs import configure_logging, explain
+from minivllm.profiling.roofline import WorkModel
 from minivllm.sampling_params import SamplingParams
 from minivllm_bench.driver import Job, Update
-from minivllm_bench.environment import versions
-from minivllm_bench.roofline import WorkModel
 from minivllm_bench.subject import Subject
 
 
@@ -31,11 +32,11 @@ class EngineTarget:
         params = SamplingParams(temperature=0, max_tokens=job.output_len, ignore_eos=True)
         request = self._engine.prepare(job.prompt, params)
         self._open[request.id] = index, request
-        self._engine.add(request)
+        self._add(request)
 
     def step(self) -> list[Update]:
         updates = []
-        for event in self._engine.step():
+        for event in self._events():
             index, request = self._open[event.request_id]
             finished = event.finish_reason is not None
             start = request.scheduled_time, request.num_cached
@@ -44,17 +45,18 @@ class EngineTarget:
                 del self._open[event.request_id]
         return updates
 
+    def _add(self, request: Request) -> None:
+        self._engine.add(request)
 
-class _LastPlan:
-    """An executor that remembers what it was last asked to run."""
+    def _events(self) -> list[Event]:
+        return self._engine.step()
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self.plan = StepPlan(())
 
-    def execute(self, plan: StepPlan) -> StepResult:
+class _LastPlan(Observer):
+    plan = StepPlan(())
+
+    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
         self.plan = plan
-        return self._executor.execute(plan)
 
 
 class OwnEngine(Subject):
@@ -63,7 +65,7 @@ class OwnEngine(Subject):
         parts = assemble(EngineConfig.load(**options), with_tokenizer=False)
         self._engine, config = parts.engine, parts.config
         self._target = EngineTarget(self._engine)
-        self._engine.executor = self._last = _LastPlan(self._engine.executor)
+        self._engine.observer = self._last = _LastPlan()
         spec = parts.checkpoint.spec
         self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
         self._block_bytes = spec.block_bytes(config.block_size, ITEM_BYTES[config.kv_cache_dtype])

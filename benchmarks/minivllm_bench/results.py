@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minivllm.environment import hardware
+from minivllm.profiling import roofline
 from minivllm.records import Record
-from minivllm_bench import noise, roofline
-from minivllm_bench.environment import hardware
+from minivllm_bench import noise
 from minivllm_bench.intervals import paired_ratio
 from minivllm_bench.session import Repeat, Task
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config import EngineConfig
+from minivllm.environment import hardware, versions
 from minivllm.records import Record, new_record
 from minivllm_bench import results, session
 from minivllm_bench.contender import Contender
-from minivllm_bench.environment import hardware, versions
 from minivllm_bench.options import WorkloadOptions
 from minivllm_bench.workload import Source
 

@@ -14,7 +14,17 @@ import typer
 
 import minivllm
 from minivllm.logs import configure_logging, debugging, explain
-from minivllm_cli import bench, bench_compare, bench_kernels, bench_sweep, report, run
+from minivllm_cli import (
+    bench,
+    bench_compare,
+    bench_kernels,
+    bench_sweep,
+    doctor,
+    memdiff,
+    profile,
+    report,
+    run,
+)
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_reports.document import visible
 
@@ -43,6 +53,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command("run")(_command(run.run))
+app.command("profile")(_command(profile.profile))
+app.command("memdiff")(_command(memdiff.memdiff))
+app.command("doctor")(_command(doctor.doctor))
 app.command("report")(_command(report.report))
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")

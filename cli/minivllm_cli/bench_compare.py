@@ -15,7 +15,7 @@ from minivllm.records import Record
 from minivllm_bench.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
-from minivllm_cli.output import Output
+from minivllm_cli.output import GATE_STATUS, Output
 
 if TYPE_CHECKING:
     from minivllm_bench.ab import Side
@@ -113,4 +113,4 @@ def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
 
 def _finish(record: Record, output: Output) -> None:
     output.deliver(record)
-    raise typer.Exit({"failed": 1, "refused": 2}.get(record["outcome"], 0))
+    raise typer.Exit(GATE_STATUS.get(record["outcome"], 0))

@@ -119,3 +119,6 @@ OutputJson = Annotated[
         "--output-json", metavar="FILE", help="Write a record here; - for standard output."
     ),
 ]
+HtmlFile = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Write a page with plots here.")
+]

@@ -10,6 +10,7 @@ from minivllm.files import check_writable, write_atomically
 from minivllm.records import Record, dump_record
 
 STANDARD_STREAM = Path("-")
+GATE_STATUS = {"failed": 1, "refused": 2}  # Exit status by a record's outcome.
 
 
 def check_output(path: Path, inputs: Sequence[Path | None]) -> None:
@@ -21,11 +22,24 @@ def check_output(path: Path, inputs: Sequence[Path | None]) -> None:
 class Output:
     """Made before the work starts, so that a path that cannot be written costs no run."""
 
-    def __init__(self, json_path: Path | None, inputs: Sequence[Path | None] = ()) -> None:
+    def __init__(
+        self,
+        json_path: Path | None,
+        inputs: Sequence[Path | None] = (),
+        html: Path | None = None,
+        others: Sequence[Path | None] = (),
+    ) -> None:
+        """`others` are files that the command writes by itself."""
         self.to_stdout = json_path == STANDARD_STREAM
         self.file = None if self.to_stdout else json_path
-        if self.file:
-            check_output(self.file, inputs)
+        self._html = html
+        files = [path for path in (self.file, html, *others) if path]
+        for index, path in enumerate(files):
+            if path == STANDARD_STREAM:
+                raise ValueError("Only --output-json can go to standard output. Name a file.")
+            check_output(path, inputs)
+            if path.resolve() in (earlier.resolve() for earlier in files[:index]):
+                raise ValueError(f"Two outputs would be written to {path}. Name a file for each.")
 
     def save(self, record: Record) -> None:
         if self.to_stdout:
@@ -35,10 +49,14 @@ class Output:
 
     def deliver(self, record: Record) -> None:
         """Save the record and show it: on standard error, if the JSON has standard output."""
+        from minivllm_reports.render import render
         from minivllm_reports.terminal import open_console, show
         from minivllm_reports.views import view
 
         try:
             self.save(record)
         finally:
-            show(view(record), open_console(stderr=self.to_stdout))
+            document = view(record)
+            show(document, open_console(stderr=self.to_stdout))
+        if self._html:
+            write_atomically(self._html, render([document], "html"))

@@ -17,8 +17,8 @@ logger = logging.getLogger("minivllm.kernels")
 
 def select_backend(name: str, device_name: str, threads: int) -> Backend:
     """The back end called `name`; for `auto` the fastest, with a warning if that is missing."""
-    device = _select_device("cpu" if (name, device_name) == ("cpu", "auto") else device_name)
-    obstacle = _obstacle(_tuned_for(device) if name == "auto" else name, device)
+    device = select_device("cpu" if (name, device_name) == ("cpu", "auto") else device_name)
+    obstacle = obstacle_to(tuned_for(device) if name == "auto" else name, device)
     if name != "auto":
         if obstacle:
             raise ValueError(obstacle)
@@ -29,11 +29,11 @@ def select_backend(name: str, device_name: str, threads: int) -> Backend:
 
 
 def fastest_backend(device: torch.device, threads: int) -> Backend:
-    tuned = _tuned_for(device)
-    return _create("reference" if _obstacle(tuned, device) else tuned, device, threads)
+    tuned = tuned_for(device)
+    return _create("reference" if obstacle_to(tuned, device) else tuned, device, threads)
 
 
-def _tuned_for(device: torch.device) -> str:
+def tuned_for(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
@@ -49,7 +49,7 @@ def _create(name: str, device: torch.device, threads: int) -> Backend:
     return ReferenceBackend(device, threads)
 
 
-def _select_device(name: str) -> torch.device:
+def select_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -68,7 +68,7 @@ def _select_device(name: str) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def _obstacle(name: str, device: torch.device) -> str | None:
+def obstacle_to(name: str, device: torch.device) -> str | None:
     """Why a back end cannot run here, and the way out."""
     if name == "cpu" and device.type != "cpu":
         return f"The cpu back end cannot run on {device}. Use --device cpu."

@@ -106,6 +106,9 @@ class Backend(ABC):
     def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
         """The type to keep weights in when the user names none."""
 
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
     @abstractmethod
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """The type to keep keys and values in when the user names none."""

@@ -51,6 +51,10 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self.references)
 
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
     def allocate(self) -> int:
         """A block with one reference. Used memory goes before new, and the cache goes last."""
         if self._blank:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import Event, Executor
@@ -37,6 +38,7 @@ class Engine:
         self.executor = executor
         self.limits = limits
         self.clock = clock
+        self.observer = Observer()
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -70,20 +72,26 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
+        self.observer.added(request)
 
     def abort(self, request: Request) -> None:
         self.scheduler.finish(request, "abort")
+        self.observer.aborted(request)
 
     def reset(self) -> None:
         """Drop every request and every cached prefix, whatever state they are in."""
         self.scheduler.reset()
 
     def step(self) -> list[Event]:
-        plan = self.scheduler.plan(self.clock())
+        with self.observer.phase("schedule"):
+            plan = self.scheduler.plan(self.clock())
         if not plan.spans:
             return []
         result = self.executor.execute(plan)
-        return self.scheduler.commit(plan, result, self.clock())
+        with self.observer.phase("schedule"):
+            events = self.scheduler.commit(plan, result, self.clock())
+        self.observer.stepped(plan, events)
+        return events
 
     def _known_tokens(self, ids: Iterable[int], where: str) -> list[int]:
         tokens = list(ids)

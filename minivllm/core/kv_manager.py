@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from minivllm.core.block_pool import BlockPool, Prefix
 from minivllm.core.request import Request
 from minivllm_kernels.shapes import ceil_div
@@ -59,6 +61,18 @@ class KVManager:
         for block in reversed(request.blocks):
             self.pool.release(block)
         request.blocks, request.prefixes, request.num_computed = [], [], 0
+
+    def census(self, live: Iterable[Request]) -> dict[str, int]:
+        """Blocks by state. An orphan is held, but by no live request: it has leaked."""
+        pool = self.pool
+        owned = {block for request in live for block in request.blocks}
+        return {
+            "total_blocks": pool.num_blocks,
+            "owned_blocks": len(owned),
+            "cached_blocks": pool.num_cached,
+            "free_blocks": pool.num_free - pool.num_cached,
+            "orphaned_blocks": len(pool.references.keys() - owned),
+        }
 
     def _find_hits(self, request: Request) -> list[int]:
         if not self._prefix_caching:

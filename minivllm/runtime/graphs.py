@@ -38,6 +38,7 @@ class DecodeGraphs:
     ) -> None:
         self._inputs = inputs
         self._sizes = bucket_sizes(max_seqs)
+        self.most = self._sizes[-1]
         # Captured on padding alone, which leaves the cache untouched. The largest goes first,
         # and the others fit in its memory.
         self._replays = {
@@ -46,12 +47,15 @@ class DecodeGraphs:
         }
 
     def covers(self, spans: Sequence[Span]) -> bool:
-        return len(spans) <= self._sizes[-1] and all(len(span.tokens) == 1 for span in spans)
+        return len(spans) <= self.most and all(len(span.tokens) == 1 for span in spans)
 
-    def forward(self, spans: Sequence[Span]) -> Tensor:
-        size = self._sizes[bisect_left(self._sizes, len(spans))]
+    def size_for(self, count: int) -> int:
+        return self._sizes[bisect_left(self._sizes, count)]
+
+    def prepare(self, spans: Sequence[Span]) -> Replay:
+        size = self.size_for(len(spans))
         self._inputs.load(spans, padding=size - len(spans))
-        return self._replays[size]()[: len(spans)]
+        return lambda: self._replays[size]()[: len(spans)]
 
 
 class CudaCapture:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import psutil
 import torch
 
 from minivllm import host
@@ -20,6 +21,15 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def process_memory(device: str) -> dict[str, int]:
+    on_gpu = device.startswith("cuda")
+    return {
+        "resident_bytes": psutil.Process().memory_info().rss,
+        "gpu_allocated_bytes": torch.cuda.memory_allocated(device) if on_gpu else 0,
+        "gpu_reserved_bytes": torch.cuda.memory_reserved(device) if on_gpu else 0,
+    }
+
+
 def check_weights_fit(size: int, device: torch.device) -> None:
     if size > (free := free_memory(device)):
         raise MemoryError(
@@ -28,16 +38,19 @@ def check_weights_fit(size: int, device: torch.device) -> None:
         )
 
 
-def default_pool_bytes(config: EngineConfig, device: torch.device, weights: int, step: int) -> int:
-    """`weights` is what the model holds, and `step` what the largest step takes on top."""
-    free = free_memory(device)
+def default_pool_bytes(
+    config: EngineConfig, device: torch.device, free: int, weights: int, step: int
+) -> int:
+    """`free` is what is left beside the `weights`, and `step` what the largest step takes of it."""
     if device.type != "cuda":
         return min(DEFAULT_CPU_POOL, free // 2)
     share = config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
     return int(min(share - weights, free)) - step - GRAPH_RESERVE
 
 
-def count_blocks(config: EngineConfig, device: torch.device, block_bytes: int, default: int) -> int:
+def count_blocks(
+    config: EngineConfig, device: torch.device, free: int, block_bytes: int, default: int
+) -> int:
     """The size of the pool: as configured, or else `default` bytes."""
     if config.num_kv_blocks:
         size, flag = config.num_kv_blocks * block_bytes, "--num-kv-blocks"
@@ -51,7 +64,7 @@ def count_blocks(config: EngineConfig, device: torch.device, block_bytes: int, d
             f"The KV pool gets {format_size(size)} and one block takes {format_size(block_bytes)}. "
             f"Raise {flag}."
         )
-    if size > (free := free_memory(device)):
+    if size > free:
         raise MemoryError(
             f"The KV pool needs {format_size(size)} and {device} has {format_size(free)} free. "
             f"Lower {flag}."

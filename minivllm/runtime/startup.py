@@ -32,19 +32,11 @@ def start_executor(
     config: EngineConfig, checkpoint: Checkpoint, progress: Callable[[int, int], None]
 ) -> tuple[LocalExecutor, EngineConfig]:
     """The executor, and the config with nothing left as `auto` or None that has a value."""
-    spec = checkpoint.spec
-    max_len = config.max_model_len or spec.max_positions
-    if max_len > spec.max_positions:
-        raise ValueError(
-            f"max_model_len is {max_len}, but {checkpoint.name} has {spec.max_positions} "
-            "positions. Lower it or leave it unset."
-        )
+    spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
     ops = open_backend(config)
     weights = _open_weights(config, checkpoint, ops)
     dtype, cache_dtype = choose_dtypes(config, ops, weights.dtype)
-    budget = config.max_num_batched_tokens or (
-        CPU_TOKEN_BUDGET if ops.device.type == "cpu" else GPU_TOKEN_BUDGET
-    )
+    budget = token_budget(config, ops.device)
     config = replace(
         config,
         backend=ops.name,
@@ -62,16 +54,33 @@ def start_executor(
         decoder = Loader(spec, weights, ops, dtype).load(max_len, progress)
         builder = _ExecutorBuilder(decoder, config, max_len, budget)
         step_bytes = builder.measure_step() if ops.device.type == "cuda" else 0
+        free = memory.free_memory(ops.device)
         blocks = memory.count_blocks(
             config,
             ops.device,
+            free,
             spec.block_bytes(config.block_size, cache_dtype.itemsize),
-            memory.default_pool_bytes(config, ops.device, weight_bytes, step_bytes),
+            memory.default_pool_bytes(config, ops.device, free, weight_bytes, step_bytes),
         )
         executor = builder.build(blocks)
         if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
             executor.capture_graphs(builder.max_seqs, CudaCapture())
     return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
+
+
+def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    positions = checkpoint.spec.max_positions
+    if (config.max_model_len or 0) > positions:
+        raise ValueError(
+            f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {positions} "
+            "positions. Lower it or leave it unset."
+        )
+    return config.max_model_len or positions
+
+
+def token_budget(config: EngineConfig, device: torch.device) -> int:
+    default = CPU_TOKEN_BUDGET if device.type == "cpu" else GPU_TOKEN_BUDGET
+    return config.max_num_batched_tokens or default
 
 
 def open_backend(config: EngineConfig) -> Backend:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from minivllm.units import format_size
 
@@ -42,6 +42,7 @@ def _rounded(value: float) -> str:
 number = _figure(_rounded)
 count = _figure(lambda value: f"{value:,.0f}")
 size = _figure(format_size)
+growth = _figure(lambda value: ("+" if value > 0 else "") + format_size(value))
 share = _figure(lambda value: f"{value:.1%}")
 change = _figure(lambda value: f"{value:+.1%}")
 times = _figure(lambda value: f"{value:.2f}×")
@@ -76,14 +77,39 @@ class Series:
 class Chart:
     """`lines` and `points` plot series; `bars` has one bar for each, from its first y.
 
-    A bar's series may hold two more values of y: the ends of an interval.
+    A bar's series may hold two more values of y: the ends of an interval. A `roofline` has
+    logarithmic axes; its first series is the roof, and the others are points.
     """
 
-    kind: Literal["lines", "points", "bars"]
+    kind: Literal["lines", "points", "bars", "roofline"]
     title: str
     x_label: str
     y_label: str
     series: Sequence[Series]
+
+
+class Box(NamedTuple):
+    row: int
+    left: float  # This and the width are shares of the whole diagram's width.
+    width: float
+    colour: str
+    label: str
+    details: str
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """Rows of boxes, such as a timeline or a flame graph. Only a page shows it."""
+
+    title: str
+    caption: str
+    boxes: Sequence[Box]
+    row_names: Sequence[str] = ()
+    ticks: Sequence[tuple[float, str]] = ()
+
+    @property
+    def rows(self) -> int:
+        return max(len(self.row_names), *(box.row + 1 for box in self.boxes))
 
 
 @dataclass
@@ -95,3 +121,4 @@ class Document:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     conclusion: str = ""
+    diagrams: list[Diagram] = field(default_factory=list)

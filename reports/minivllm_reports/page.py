@@ -18,4 +18,6 @@ def html(documents: Sequence[Document]) -> str:
 
     environment = Environment(autoescape=True, finalize=lambda value: visible(str(value)))
     template = files("minivllm_reports").joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(documents=documents, image=image)
+    return environment.from_string(template).render(
+        documents=documents, image=image, percent="{:.3%}".format
+    )

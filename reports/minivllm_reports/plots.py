@@ -26,7 +26,7 @@ def picture(chart: Chart, format: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((7.5, height), dpi=130, layout="constrained")
         axes = figure.subplots()
-        (_bars if chart.kind == "bars" else _curves)(axes, chart)
+        {"bars": _bars, "roofline": _roofline}.get(chart.kind, _curves)(axes, chart)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
         axes.set_title(chart.title, loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
@@ -50,11 +50,33 @@ def _bars(axes: Axes, chart: Chart) -> None:
     axes.grid(axis="x", alpha=0.3)
 
 
+def _roofline(axes: Axes, chart: Chart) -> None:
+    """Colour tells the operation, and shape the series."""
+    roof, *groups = chart.series
+    axes.loglog(roof.x, roof.y, color="black", linewidth=1.2, label=roof.name)
+    names = list(dict.fromkeys(label for series in groups for label in series.labels))
+    for marker, series in zip(_MARKERS, groups, strict=False):
+        axes.plot([], [], marker, color="grey", label=_label(series.name))
+        for x, y, label in zip(series.x, series.y, series.labels, strict=True):
+            axes.plot(x, y, marker, color=_colour(names.index(label)), alpha=0.8)
+    for index, name in enumerate(names):
+        axes.plot([], [], color=_colour(index), linewidth=5, label=_label(name))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,g}")
+        axis.set_minor_formatter("")
+    axes.grid(alpha=0.3)
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
 def _curves(axes: Axes, chart: Chart) -> None:
     lines = []
     for index, series in enumerate(chart.series):
         marker = _MARKERS[index % len(_MARKERS)] if chart.kind == "points" else None
-        colour = _COLOURS[index % len(_COLOURS)]
+        colour = _colour(index)
         lines += axes.plot(series.x, series.y, marker=marker, color=colour)
         for x, y, label in zip(series.x, series.y, series.labels, strict=False):
             axes.annotate(

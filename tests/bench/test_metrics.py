@@ -4,7 +4,8 @@ import pytest
 
 from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.families import read_spec
-from minivllm_bench import noise, roofline
+from minivllm.profiling import roofline
+from minivllm_bench import noise
 from minivllm_bench.driver import Clock, Job, Update, drive
 from minivllm_bench.metrics import summarise
 from minivllm_bench.own_engine import EngineTarget

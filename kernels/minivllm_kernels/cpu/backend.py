@@ -34,9 +34,11 @@ class CpuBackend(Backend):
         self._isa_number = list(lanes).index(self.isa)
         self._lanes = lanes[self.isa]
         self._packer = Packer(self._lanes)
+        self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
     def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
-        _native.run(self._isa_number, self.threads, kernel.number, kernel.job.pack(*fields))
+        job = kernel.job.pack(*fields)
+        _native.run(self._isa_number, self.threads, kernel.number, job, self.log)
 
     def _empty(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
@@ -46,6 +48,9 @@ class CpuBackend(Backend):
 
     def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
         return checkpoint
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
 
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Keys and values are made in float32, and float16 keeps three more of their bits.

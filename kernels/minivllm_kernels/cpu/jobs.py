@@ -26,6 +26,7 @@ LOG_SOFTMAX = Kernel(5, Struct("3P2q"))
 SAMPLE = Kernel(6, Struct("3P2q"))
 STREAM = Kernel(7, Struct("2P2q"))
 MULTIPLY = Kernel(8, Struct("2P2q"))
+NAMES = ("embed", "matmul", "add_norm", "rope_cache", "attention", "log_softmax", "sample")
 PROBE_CHAINS = 12  # As in csrc/probes.h.
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}

@@ -6,7 +6,17 @@ from collections.abc import Callable
 
 from minivllm.records import Record, is_record
 from minivllm_reports.document import Document
-from minivllm_reports.views import comparison, generation, kernels, sweep, throughput, workload
+from minivllm_reports.views import (
+    comparison,
+    doctor,
+    generation,
+    kernels,
+    memdiff,
+    profile,
+    sweep,
+    throughput,
+    workload,
+)
 
 _VIEWS: dict[str, Callable[[Record], Document]] = {
     "run": generation.view,
@@ -17,6 +27,9 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
     "bench.kernels": kernels.view,
     "bench.compare": comparison.view,
     "bench.ab": comparison.view,
+    "profile": profile.view,
+    "memdiff": memdiff.view,
+    "doctor": doctor.view,
 }
 
 

@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 #include <string.h>
+#include <time.h>
 
 #include "jobs.h"
 #include "pool.h"
@@ -50,31 +51,59 @@ static const size_t job_bytes[KERNEL_COUNT] = {
     [MULTIPLY] = sizeof(struct probe_job),
 };
 
+/* Times are those of Python's time.perf_counter. */
+struct timing {
+    double kernel, launched, start, end;
+};
+
+static double now(void) {
+    struct timespec time;
+#ifdef __APPLE__
+    clock_gettime(CLOCK_UPTIME_RAW, &time);
+#else
+    clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static int append(PyObject *log, const void *data, size_t bytes) {
+    Py_ssize_t used = PyByteArray_Size(log);
+    if (PyByteArray_Resize(log, used + bytes)) return -1;
+    memcpy(PyByteArray_AsString(log) + used, data, bytes);
+    return 0;
+}
+
 static PyObject *run(PyObject *module, PyObject *arguments) {
     int isa, threads, kernel, status;
     const char *packed;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "iiiy#", &isa, &threads, &kernel, &packed, &size)) return NULL;
+    PyObject *log;
+    if (!PyArg_ParseTuple(arguments, "iiiy#O", &isa, &threads, &kernel, &packed, &size, &log)) return NULL;
     if (isa < 0 || isa >= usable_count || threads < 1 || threads > MAX_THREADS || kernel < 0 ||
         kernel >= KERNEL_COUNT || (size_t)size != job_bytes[kernel]) {
         PyErr_SetString(PyExc_ValueError, "The call does not fit the compiled kernels. Reinstall minivllm.");
         return NULL;
     }
+    int timed = PyByteArray_Check(log);
+    struct timing timing = {kernel};
     union job job;
     memcpy(&job, packed, size);
     Py_BEGIN_ALLOW_THREADS
+    if (timed) timing.launched = timing.start = now();
     status = usable[isa]->kernels[kernel](&job, threads);
+    if (timed) timing.end = now();
     Py_END_ALLOW_THREADS
     if (status) {
         PyErr_SetString(PyExc_MemoryError, "The kernels could not get their threads or scratch memory.");
         return NULL;
     }
+    if (timed && append(log, &timing, sizeof timing)) return NULL;
     return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "(name, lanes) of each usable set, fastest first."},
-    {"run", run, METH_VARARGS, "run(instruction set, threads, kernel, packed job)"},
+    {"run", run, METH_VARARGS, "run(instruction set, threads, kernel, packed job, log or None)"},
     {NULL},
 };
 

@@ -1,0 +1,1 @@
+"""Checks a machine and an install. Each finding comes with its fix."""

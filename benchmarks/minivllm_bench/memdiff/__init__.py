@@ -1,0 +1,1 @@
+"""Compares memory snapshots. Nothing here loads torch."""

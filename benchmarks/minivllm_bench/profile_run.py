@@ -1,0 +1,143 @@
+"""A workload under the profiler, and under the memory recorder."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from minivllm.assembly import Assembly, assemble
+from minivllm.config import EngineConfig
+from minivllm.core.request import Request
+from minivllm.core.step import Event
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.outputs import GenerationError
+from minivllm.progress import progress
+from minivllm.records import Record
+from minivllm.text.output_builder import OutputBuilder
+from minivllm_bench.driver import Job, drive
+from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
+from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.memdiff.parse import parse
+from minivllm_bench.options import DEFAULT_PROMPTS, WorkloadOptions
+from minivllm_bench.own_engine import EngineTarget
+from minivllm_bench.session import Task
+from minivllm_bench.workload import Source
+
+logger = logging.getLogger("minivllm.bench")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    chrome_trace: Path | None = None
+    snapshot: Path | None = None
+    leak_gate: Gate | None = None
+    leak_rounds: int = 3
+    device_times: bool = True
+
+
+class _TextTarget(EngineTarget):
+    """Also makes each request's text, as `LLM` does."""
+
+    def __init__(self, parts: Assembly) -> None:
+        super().__init__(parts.engine)
+        self._tokenizer = parts.tokenizer
+        self._builders: dict[int, OutputBuilder] = {}
+
+    def _add(self, request: Request) -> None:
+        self._builders[request.id] = OutputBuilder(0, request, None, self._tokenizer)
+        super()._add(request)
+
+    def _events(self) -> list[Event]:
+        events = super()._events()
+        with self._engine.observer.phase("detokenise"):
+            for event in events:
+                if self._builders[event.request_id].add(event).finish_reason:
+                    del self._builders[event.request_id]
+        return events
+
+
+class _Runner:
+    def __init__(self, config: EngineConfig, source: Source) -> None:
+        self.parts = assemble(config)
+        max_len, on_cpu = self.parts.engine.max_len, self.parts.config.device == "cpu"
+        workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
+        workload.check_fits(max_len)
+        self.task = Task(workload, workload.jobs(self.parts.checkpoint.spec.vocab_size))
+        logger.info("Running %s on the %s.", self.task.describe(), self.parts.backend)
+
+    def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
+        """Returns the seconds that it took. Like a benchmark's, each run starts with no cache."""
+        jobs = jobs or self.task.jobs
+        total = sum(len(job.prompt) + job.output_len for job in jobs)
+        self.parts.engine.reset()
+        with progress(label) as report:
+            timings, seconds = drive(
+                _TextTarget(self.parts),
+                jobs,
+                self.task.workload.options.max_concurrency,
+                lambda done: report(done, total),
+            )
+        if errors := [timing.error for timing in timings if timing.error]:
+            raise GenerationError(f"{len(errors):,} request(s) failed. The first: {errors[0]}")
+        return seconds
+
+
+def run_profile(config: EngineConfig, options: WorkloadOptions, wishes: Wishes) -> Record:
+    """Recording memory slows a run, so time and memory each get runs of their own."""
+    source = Source(options, config.model, config.seed)
+    Checkpoint(config.model)  # A wrong name is reported without the wait for torch.
+    from minivllm.profiling.session import profile_engine
+    from minivllm.snapshots.recorder import memory_snapshot
+
+    device = "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
+    # From before the model loads, so that its weights and its pool have frames too.
+    with memory_snapshot(wishes.snapshot, device=device) if wishes.snapshot else nullcontext():
+        runner = _Runner(config, source)
+        if wishes.snapshot:
+            runner.run("Recording memory")
+        else:
+            runner.run("Warming up", runner.task.warmup_jobs)
+
+    # torch.profiler's cost cannot be counted, but a GPU is steady enough to measure it.
+    plain = None if runner.parts.config.device == "cpu" else runner.run("Running unprofiled")
+    with profile_engine(runner.parts, device_times=wishes.device_times) as result:
+        seconds = runner.run("Profiling")
+    record = result.record
+    record |= {"workload": runner.task.workload.describe(), "leak_check": None}
+    if plain is not None:
+        extra = max(seconds - plain, record["overhead"]["seconds"])
+        record["overhead"] = {"seconds": extra, "share": extra / seconds, "method": "plain run"}
+    if wishes.chrome_trace:
+        result.save_chrome_trace(wishes.chrome_trace)
+        if not record["trace_has_all_kernels"]:
+            record["warnings"].append("The Chrome trace has kernels only for its first steps.")
+    if wishes.leak_gate:
+        record["leak_check"] = _check_leaks(runner, wishes.leak_gate, wishes.leak_rounds)
+    return record
+
+
+def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
+    from minivllm.snapshots.recorder import memory_snapshot
+
+    device = runner.parts.config.device
+    with tempfile.TemporaryDirectory() as folder:
+        # Snapshots wait on disk, since in memory they would be the largest leak.
+        files = [Path(folder, f"run {index + 1}") for index in range(rounds)]
+        with memory_snapshot(device=device, python_heap=True, max_events=10_000) as recorder:
+            runner.run("Leak check: warming up", runner.task.warmup_jobs)
+            for file in files:
+                runner.run(f"Leak check: {file.name} of {rounds}")
+                recorder.save(file)
+        taken = [pickle.loads(file.read_bytes()) | {"device_traces": []} for file in files]
+    snapshots = [parse(one, file.name) for one, file in zip(taken, files, strict=True)]
+    for snapshot in snapshots:
+        snapshot.warnings.clear()  # All are about the trace, which is not used.
+    record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
+    if any(engine["orphaned_blocks"] for engine in record["after"]["engines"]):
+        record["outcome"] = "failed"
+    return record

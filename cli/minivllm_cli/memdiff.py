@@ -1,0 +1,63 @@
+"""minivllm memdiff"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from minivllm.options import check, choice
+from minivllm.progress import progress
+from minivllm_cli.flags import HtmlFile, OutputJson
+from minivllm_cli.output import GATE_STATUS, Output
+
+
+def memdiff(
+    snapshots: Annotated[
+        list[Path], typer.Argument(help="Two or more memory snapshots, oldest first.")
+    ],
+    max_growth: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE|X%", help="Fail if allocated memory grows by more than this."),
+    ] = None,
+    max_peak_growth: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE|X%", help="Fail if the peak grows by more than this."),
+    ] = None,
+    group_by: Annotated[
+        str, typer.Option(metavar="NAME", help="What a site is: line, function, file or stack.")
+    ] = "line",
+    own_code: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Paths that hold this are your code, even if installed."),
+    ] = None,
+    device: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Compare one device, not their sum.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Sites to show in a table.")] = 10,
+    html: HtmlFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Compare PyTorch memory snapshots, name the code that grew, and gate on it."""
+    from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
+    from minivllm_bench.memdiff.gates import Gate
+    from minivllm_bench.memdiff.reader import read_snapshot
+    from minivllm_bench.memdiff.sites import GROUPINGS
+
+    if len(snapshots) < 2:
+        raise ValueError("Give two or more snapshots, as in: minivllm memdiff a.pkl b.pkl")
+    limits = [
+        ("--max-growth", "allocated_bytes", max_growth),
+        ("--max-peak-growth", "peak_bytes", max_peak_growth),
+    ]
+    gates = [Gate.parse(flag, metric, limit) for flag, metric, limit in limits if limit is not None]
+    grouping = check("--group-by", group_by, choice(*GROUPINGS))
+    output = Output(output_json, snapshots, html)
+    read = []
+    for index, path in enumerate(snapshots, 1):
+        with progress(f"Reading snapshot {index} of {len(snapshots)}") as report:
+            read.append(read_snapshot(path, report))
+    record = compare_snapshots(read, Comparison(grouping, own_code or [], device, gates, top))
+    output.deliver(record)
+    raise typer.Exit(GATE_STATUS.get(record["outcome"], 0))

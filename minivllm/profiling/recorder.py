@@ -1,0 +1,142 @@
+"""Listens to an engine, and keeps what happened when."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from minivllm.assembly import Assembly
+from minivllm.core.observer import Observer, Phase
+from minivllm.core.request import Request
+from minivllm.core.step import Event, StepPlan
+from minivllm.profiling.attribution import Attribution, attribute
+from minivllm.profiling.kernel_times import Kernels, kernel_timer
+from minivllm.profiling.roofline import Load
+from minivllm.profiling.spans import OPERATIONS, PHASES, Intervals, SpanLog
+from minivllm.profiling.timed_ops import TimedOps
+from minivllm.runtime.executor import on_device
+
+
+class Step(NamedTuple):
+    first_phase: int  # Among all the phases of the run.
+    load: Load
+    batch_size: int
+    waiting: int
+    kv_usage: float
+
+
+@dataclass
+class Lane:
+    """One request. A time is None if the profile ended, or the request did, before it."""
+
+    id: int
+    input_len: int
+    added: float
+    scheduled: float | None = None
+    first_token: float | None = None
+    ended: float | None = None
+    output_len: int = 0
+
+
+@dataclass(frozen=True)
+class Recording:
+    start: float
+    end: float
+    steps: list[Step]
+    lanes: list[Lane]
+    phases: Intervals
+    operations: Intervals
+    kernels: Kernels
+    attribution: Attribution
+    kernel_source: str
+
+
+class Recorder(Observer):
+    def __init__(self, parts: Assembly, device_times: bool) -> None:
+        self._engine, self._executor = parts.engine, parts.executor
+        self._decoder = parts.executor.decoder
+        self._timer = kernel_timer(self._decoder.ops, device_times)
+        self._phases = SpanLog(PHASES, self._timer.annotate)
+        self._operations = SpanLog(OPERATIONS, self._timer.annotate)
+        self._steps: list[Step] = []
+        self._lanes: dict[int, Lane] = {}
+        self._rehearsals: list[tuple[float, float]] = []
+        self._step_start: int | None = None
+        self._kv_usage = 0.0
+
+    def start(self) -> None:
+        if isinstance(self._engine.observer, Recorder):
+            raise ValueError("This engine is being profiled already.")
+        self._timer.start()
+        self._before = self._engine.observer
+        self._engine.observer = self._executor.observer = self
+        timed: Any = TimedOps(self._decoder, self._operations)
+        self._executor.decoder = replace(self._decoder, ops=timed)
+        self._start = perf_counter()
+
+    def stop(self) -> None:
+        self._end = perf_counter()
+        try:
+            sizes = {step.batch_size for step in self._steps if step.load.tokens == step.batch_size}
+            with torch.inference_mode(), on_device(self._decoder.ops.device):
+                for rehearse in self._executor.rehearsals(sizes):
+                    start = perf_counter()
+                    rehearse()
+                    self._timer.wait()
+                    self._rehearsals.append((start, perf_counter()))
+        finally:
+            self._engine.observer = self._executor.observer = self._before
+            self._executor.decoder = self._decoder
+            self._timer.stop()
+
+    def recording(self) -> Recording:
+        phases, operations = self._phases.intervals(), self._operations.intervals()
+        kernels = self._timer.kernels(phases, operations)
+        return Recording(
+            *(self._start, self._end, self._steps, list(self._lanes.values())),
+            *(phases, operations, kernels, attribute(kernels, operations, self._rehearsals)),
+            self._timer.source,
+        )
+
+    def phase(self, name: Phase) -> AbstractContextManager[object]:
+        if name == "schedule" and self._step_start is None:
+            self._step_start = len(self._phases)
+        return self._forward() if name == "forward" else self._phases.span(name)
+
+    @contextmanager
+    def _forward(self) -> Iterator[None]:
+        pool = self._engine.scheduler.kv.pool
+        self._kv_usage = 1 - pool.num_free / pool.num_blocks
+        with self._phases.span("forward"):
+            yield
+            self._timer.wait()  # Or a GPU's time would be counted as sampling.
+
+    def added(self, request: Request) -> None:
+        self._lanes[request.id] = Lane(request.id, request.num_prompt, perf_counter())
+
+    def aborted(self, request: Request) -> None:
+        if lane := self._lanes.get(request.id):
+            lane.ended = lane.ended or perf_counter()
+
+    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
+        waiting = len(self._engine.scheduler.waiting)
+        first, self._step_start = self._step_start or 0, None
+        self._steps.append(Step(first, Load.of(plan), len(plan.spans), waiting, self._kv_usage))
+        for span in plan.spans:
+            lane = self._lanes.get(span.request_id)
+            if lane is None:  # It was running before the profile began.
+                lane = self._lanes[span.request_id] = Lane(span.request_id, span.end, self._start)
+            if lane.scheduled is None:
+                lane.scheduled = self._phases.start_of(first)
+        for event in events:
+            lane = self._lanes[event.request_id]
+            if event.tokens:
+                lane.output_len += len(event.tokens)
+                lane.first_token = lane.first_token or event.time
+            if event.finish_reason:
+                lane.ended = event.time

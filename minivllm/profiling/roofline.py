@@ -1,0 +1,121 @@
+"""The least work that a step needs, and how near the machine's limit a run came."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minivllm.core.step import StepPlan
+from minivllm.model.spec import ModelSpec
+
+
+class Work(NamedTuple):
+    phase: str  # "decode" if every span is one token that is followed by a sample.
+    flops: int
+    bytes: int
+
+
+class Load(NamedTuple):
+    """What a step's work depends on."""
+
+    tokens: int
+    sampled: int
+    scored: int  # Prompt positions whose logits are wanted.
+    context: int  # Tokens of KV that are read.
+    pairs: int  # Of a query and a key.
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> Load:
+        tokens = sampled = scored = context = pairs = 0
+        for span in plan.spans:
+            count = len(span.tokens)
+            tokens += count
+            sampled += span.sampling is not None
+            scored += len(span.scoring.targets) if span.scoring else 0
+            context += span.start + count
+            pairs += count * span.start + count * (count + 1) // 2
+        return cls(tokens, sampled, scored, context, pairs)
+
+    @property
+    def phase(self) -> str:
+        return "decode" if self.tokens == self.sampled else "prefill"
+
+
+@dataclass(frozen=True)
+class WorkModel:
+    """Each weight and each KV entry moves once. Sizes are of one entry, in bytes."""
+
+    spec: ModelSpec
+    weight_bytes: int
+    cache_bytes: int
+    activation_bytes: int = 4
+
+    def of(self, plan: StepPlan) -> Work:
+        """The work that no engine can avoid."""
+        load = Load.of(plan)
+        return Work(load.phase, *map(sum, zip(*self.essential(load).values(), strict=True)))
+
+    def essential(self, load: Load) -> dict[str, tuple[int, int]]:
+        """FLOPs and bytes of the matrix products and of attention."""
+        spec, heads, layers = self.spec, self.spec.heads, self.spec.num_layers
+        attended, kv = heads.query * heads.size, 2 * heads.kv * heads.size
+
+        def product(rows: int, width: int) -> tuple[int, int]:
+            entries = width * spec.hidden_size
+            return 2 * rows * entries, entries * self.weight_bytes if rows else 0
+
+        return {
+            "qkv": product(load.tokens, layers * (attended + kv)),
+            "attention": (
+                4 * load.pairs * attended * layers,
+                load.context * kv * layers * self.cache_bytes,
+            ),
+            "attention_out": product(load.tokens, layers * attended),
+            "mlp_in": product(load.tokens, layers * (1 + spec.gated) * spec.mlp_size),
+            "mlp_out": product(load.tokens, layers * spec.mlp_size),
+            "logits": product(load.sampled + load.scored, spec.vocab_size),
+        }
+
+    def by_operation(self, load: Load) -> dict[str, tuple[int, int]]:
+        """Adds the operations that only pass over activations."""
+        hidden = load.tokens * self.spec.hidden_size
+        normed, logits = hidden * self.spec.num_layers, load.sampled * self.spec.vocab_size
+        return self.essential(load) | {
+            "embed": (0, hidden * (self.weight_bytes + self.activation_bytes)),
+            "add_norm": (5 * normed, 4 * normed * self.activation_bytes),
+            "sample": (logits, 4 * logits),
+        }
+
+
+def floor_seconds(flops: float, size: float, limits: Mapping[str, Any]) -> tuple[float, str]:
+    """The least time that this work can take, and the resource that sets it."""
+    return max(
+        (flops / limits["flops_per_second"], "arithmetic"),
+        (size / limits["bytes_per_second"], "bandwidth"),
+    )
+
+
+def shares(
+    steps: Iterable[tuple[str, int, int, float]], limits: Mapping[str, Any]
+) -> dict[str, Any]:
+    """By phase, from each step's work and seconds. Each step has its own floor."""
+    steps, phases = list(steps), {}
+    for phase in ("prefill", "decode"):
+        own = [step[1:] for step in steps if step[0] == phase]
+        if not own:
+            continue
+        flops, size, seconds = map(sum, zip(*own, strict=True))
+        floors = {"arithmetic": 0.0, "bandwidth": 0.0}
+        for step_flops, step_bytes, _ in own:
+            floor, resource = floor_seconds(step_flops, step_bytes, limits)
+            floors[resource] += floor
+        phases[phase] = {
+            "steps": len(own),
+            "seconds": seconds,
+            "flops_per_second": flops / seconds,
+            "bytes_per_second": size / seconds,
+            "share": sum(floors.values()) / seconds,
+            "bound_by": max(floors, key=floors.__getitem__),
+        }
+    return phases

@@ -1,0 +1,149 @@
+"""`profile`: from a running engine to a record and a trace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from minivllm.assembly import Assembly
+from minivllm.config import ITEM_BYTES
+from minivllm.environment import hardware, versions
+from minivllm.files import check_writable, write_atomically
+from minivllm.llm import LLM
+from minivllm.model.weights import DTYPES
+from minivllm.profiling import chrome_trace as chrome
+from minivllm.profiling.limits import Probes
+from minivllm.profiling.recorder import Recorder, Recording
+from minivllm.profiling.roofline import WorkModel
+from minivllm.profiling.summary import summarise
+from minivllm.profiling.verdict import largest_gap
+from minivllm.records import Record, dump_record, new_record
+
+PathName = str | os.PathLike[str]
+
+
+class Profile:
+    """What `profile` yields. It is filled in when the block ends."""
+
+    def __init__(self) -> None:
+        self._result: tuple[Record, Recording] | None = None
+
+    @property
+    def record(self) -> Record:
+        """The figures, as `minivllm report` reads them."""
+        return self._finished()[0]
+
+    def save(self, path: PathName) -> None:
+        write_atomically(Path(path), dump_record(self.record))
+
+    def save_chrome_trace(self, path: PathName) -> None:
+        write_atomically(Path(path), chrome.chrome_trace(self._finished()[1]))
+
+    def __str__(self) -> str:
+        if self._result is None:
+            return "A profile that has not ended."
+        lines = []
+        for name, stage in self.record["stages"].items():
+            kernels = {row["operation"]: row["seconds"] for row in stage["kernels"]}
+            lines.append(f"{name}: {stage['steps']:,} step(s), {stage['seconds']:.3f} s")
+            for title, parts in (("phases", stage["phases"]), ("kernels", kernels)):
+                shares = (f"{key} {value / stage['seconds']:.1%}" for key, value in parts.items())
+                lines.append(f"  {title}: {', '.join(shares)}")
+        gap = self.record["largest_gap"]
+        return "\n".join([*lines, *self.record["warnings"], *([gap["text"]] if gap else [])])
+
+    def _finished(self) -> tuple[Record, Recording]:
+        if self._result is None:
+            raise ValueError("The profile has not ended. Read it after its `with` block.")
+        return self._result
+
+
+@contextmanager
+def profile(
+    llm: LLM,
+    *,
+    output_json: PathName | None = None,
+    chrome_trace: PathName | None = None,
+    limits: Mapping[str, Any] | None = None,
+    device_times: bool = True,
+) -> Iterator[Profile]:
+    """Time every step that `llm` takes inside the block.
+
+    The machine's limits are measured before and after, unless `limits` has those of an earlier
+    record. `device_times=False` leaves a GPU's counters to another profiler, such as Nsight.
+    """
+    if not isinstance(llm, LLM):
+        raise ValueError("profile() takes the LLM to watch, as in `with profile(llm) as result:`.")
+    for path in filter(None, (output_json, chrome_trace)):
+        check_writable(Path(path))
+    with profile_engine(llm._parts, limits, device_times, llm._lock) as result:
+        yield result
+    if output_json:
+        result.save(output_json)
+    if chrome_trace:
+        result.save_chrome_trace(chrome_trace)
+
+
+@contextmanager
+def profile_engine(
+    parts: Assembly,
+    limits: Mapping[str, Any] | None = None,
+    device_times: bool = True,
+    between_steps: AbstractContextManager[object] | None = None,
+) -> Iterator[Profile]:
+    if limits is not None and not all(map(limits.get, ("bytes_per_second", "flops_per_second"))):
+        raise ValueError("limits needs bytes_per_second and flops_per_second, both above 0.")
+    result, recorder = Profile(), Recorder(parts, device_times)
+    before = limits or _measure_limits(parts)
+    with between_steps or nullcontext():
+        recorder.start()
+    try:
+        yield result
+    finally:
+        with between_steps or nullcontext():
+            recorder.stop()
+    best = limits or {key: max(one, before[key]) for key, one in _measure_limits(parts).items()}
+    run = recorder.recording()
+    result._result = _record(parts, run, {"method": "the caller"} | dict(best)), run
+
+
+def _measure_limits(parts: Assembly) -> dict[str, Any]:
+    ops = parts.executor.decoder.ops
+    return Probes(parts.config.device, ops.threads, parts.config.dtype).limits()
+
+
+def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
+    config, ops = parts.config, parts.executor.decoder.ops
+    work = WorkModel(
+        parts.checkpoint.spec,
+        ITEM_BYTES[config.dtype],
+        ITEM_BYTES[config.kv_cache_dtype],
+        ops.activation_dtype(DTYPES[config.dtype]).itemsize,
+    )
+    summary = summarise(run, work, limits)
+    warnings = []
+    if not run.steps:
+        warnings.append("The engine took no step while it was profiled.")
+    elif not len(run.kernels.start):
+        warnings.append(
+            "No kernel was timed: device times are off, another profiler has the GPU's counters, "
+            "or the steps ran on another thread."
+        )
+    return new_record(
+        "profile",
+        model_id=config.model,
+        backend=config.backend,
+        setting=parts.backend,
+        largest_gap=largest_gap(summary),
+        warnings=warnings,
+        limits=limits,
+        **summary,
+        trace_has_all_kernels=len(run.kernels.start) <= chrome.MAX_KERNELS,
+        options=asdict(config),
+        versions=versions(),
+        hardware=hardware(None if config.device == "cpu" else parts.kernels),
+    )

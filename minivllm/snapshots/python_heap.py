@@ -1,0 +1,32 @@
+"""Python's own objects and NumPy's arrays, as segments: one for each stack that holds any."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tracemalloc
+from typing import Any
+
+from minivllm.snapshots.cpu import segment
+
+DEPTH = 8
+_FIRST_ADDRESS = 1 << 62  # Past every real one.
+_RECORDER = os.path.dirname(__file__)
+
+
+def python_segments() -> list[dict[str, Any]]:
+    # The interpreter's cache of attribute names holds strings that come and go.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    segments, address = [], _FIRST_ADDRESS
+    for group in tracemalloc.take_snapshot().statistics("traceback"):
+        innermost_first = list(reversed(group.traceback))
+        if any(frame.filename.startswith(_RECORDER) for frame in innermost_first):
+            continue
+        # tracemalloc keeps no function names.
+        frames = [
+            {"filename": frame.filename, "line": frame.lineno, "name": "(Python objects)"}
+            for frame in innermost_first
+        ]
+        segments.append(segment(address, group.size, frames))
+        address += group.size
+    return segments

@@ -1,0 +1,119 @@
+"""Records allocations with their stacks, and saves snapshots of them."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import threading
+import tracemalloc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minivllm.assembly import Assembly
+from minivllm.files import check_writable, write_atomically
+from minivllm.options import check, integer
+from minivllm.snapshots import python_heap as heap
+from minivllm.snapshots.cpu import CpuHistory
+from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION
+from minivllm_kernels.choose import select_device
+
+DEFAULT_MAX_EVENTS = 1_000_000
+
+_RECORDING = threading.Lock()
+
+
+class _CudaHistory:
+    def __init__(self, max_events: int) -> None:
+        self._max_events = max_events
+        self.is_cut = False
+
+    def start(self) -> None:
+        torch.cuda.memory._record_memory_history(stacks="python", max_entries=self._max_events)
+
+    def stop(self) -> None:
+        torch.cuda.memory._record_memory_history(None)
+
+    def snapshot(self) -> dict[str, Any]:
+        taken = torch.cuda.memory._snapshot()
+        self.is_cut = any(len(trace) >= self._max_events for trace in taken["device_traces"])
+        return taken
+
+
+class MemoryRecorder:
+    """What `memory_snapshot` yields."""
+
+    def __init__(self, device: torch.device, python_heap: bool, max_events: int) -> None:
+        self._device, self._python_heap = device.type, python_heap
+        self._history = (CpuHistory if device.type == "cpu" else _CudaHistory)(max_events)
+        self._open = False
+
+    def take(self) -> dict[str, Any]:
+        """The snapshot as plain data: PyTorch's keys, and the accounts of every live engine."""
+        if not self._open:
+            raise ValueError("The recording has ended. Take snapshots inside the `with` block.")
+        gc.collect()  # Garbage that waits in a cycle is no leak.
+        python = heap.python_segments() if self._python_heap else []
+        engines = [one.memory_stats() for one in gc.get_objects() if type(one) is Assembly]
+        taken = self._history.snapshot()
+        taken["segments"] += python
+        taken[ACCOUNTS_KEY] = {
+            "schema_version": ACCOUNTS_VERSION,
+            "device": self._device,
+            "trace_is_cut": self._history.is_cut,
+            "engines": engines,
+        }
+        return taken
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot of this moment, for `minivllm memdiff` or PyTorch's viewer."""
+        write_atomically(Path(path), pickle.dumps(self.take(), protocol=4))
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        with ExitStack() as started:
+            gc.collect()
+            self._history.start()
+            started.callback(self._history.stop)
+            if self._python_heap and not tracemalloc.is_tracing():
+                tracemalloc.start(heap.DEPTH)
+                started.callback(tracemalloc.stop)
+            self._open = True
+            started.callback(setattr, self, "_open", False)
+            yield
+
+
+@contextmanager
+def memory_snapshot(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    python_heap: bool = False,
+    max_events: int = DEFAULT_MAX_EVENTS,
+) -> Iterator[MemoryRecorder]:
+    """Record any torch code, and write a snapshot to `path` when the block ends or fails.
+
+    `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    """
+    max_events = check("max_events", max_events, integer(1))
+    recorder = MemoryRecorder(select_device(str(device)), python_heap, max_events)
+    if path is not None:
+        check_writable(Path(path))
+    if not _RECORDING.acquire(blocking=False):
+        raise ValueError("Memory is being recorded already. Call that recorder's save().")
+    try:
+        with recorder._recording():
+            try:
+                yield recorder
+            except Exception:  # A snapshot is most wanted after running out of memory.
+                if path is not None:
+                    recorder.save(path)
+                raise
+            if path is not None:
+                recorder.save(path)
+    finally:
+        _RECORDING.release()

@@ -1,0 +1,9 @@
+"""What our snapshots add to PyTorch's. docs/memory.md gives the meanings."""
+
+ACCOUNTS_KEY = "minivllm"
+ACCOUNTS_VERSION = 1
+ENGINE_COUNTS = (
+    *("weight_bytes", "kv_cache_bytes", "block_bytes", "total_blocks"),
+    *("owned_blocks", "cached_blocks", "free_blocks", "orphaned_blocks"),
+    *("running_requests", "waiting_requests"),
+)

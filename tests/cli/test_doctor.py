@@ -1,0 +1,66 @@
+import sys
+
+import pytest
+
+from minivllm import host
+from support.commands import minivllm, record_of, small
+from support.models import edited_copy, load
+
+
+def sabotaged(folder, code):
+    """The environment of a process whose worker runs this code first."""
+    guarded = f"import sys\nif 'Patient' in sys.orig_argv[-1]: exec({code!r})"
+    (folder / "sitecustomize.py").write_text(guarded)
+    return {"PYTHONPATH": ":".join([str(folder), *sys.path])}
+
+
+def test_a_healthy_machine_and_the_pool_that_the_engine_would_make(tiny):
+    record = record_of("doctor", *small(tiny()), "--kv-cache-memory", "100KiB")
+    assert record["healthy"] and record["backend"]["name"] == "cpu"
+    assert len(record["kernels"]) == 24 and all(row["passed"] for row in record["kernels"])
+    config = load(tiny(), num_kv_blocks=None, kv_cache_memory="100KiB").config
+    assert record["model"]["kv_tokens"] == config.num_kv_blocks * 16 == 256
+    assert "less than one sequence of 512" in record["findings"][-1]["what"]
+
+
+def test_a_model_that_does_not_fit(tiny, tmp_path):
+    huge = edited_copy(tiny(), tmp_path, intermediate_size=10**7, num_hidden_layers=1000)
+    run = minivllm("doctor", *small(huge), status=1)
+    assert "does not fit" in run.stdout and "choose a smaller model" in run.stdout
+
+
+BACKEND = "from minivllm_kernels.cpu.backend import CpuBackend as C\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "what"),
+    [
+        (
+            BACKEND + "f = C.attention\nC.attention = lambda *a: f(*a) * 1.01",
+            "reference: attention.",
+        ),
+        (BACKEND + "import os\nC.sample = lambda *a: os._exit(9)", "kernels crashed"),
+        ("sys.modules['minivllm_kernels.cpu._native'] = None", "C kernels were not built"),
+        ("sys.modules['torch'] = None", "does not load"),
+    ],
+)
+def test_what_is_broken_is_named_with_a_fix(tmp_path, code, what):
+    record = record_of("doctor", "--device", "cpu", status=1, **sabotaged(tmp_path, code))
+    [found] = [finding for finding in record["findings"] if finding["severity"] == "problem"]
+    assert what in found["what"] and "install" in found["fix"].lower()
+
+
+@pytest.mark.parametrize(
+    ("files", "limits"),
+    [
+        ({"cpu.max": "50000 100000", "memory.max": "1024"}, (0.5, 1024)),
+        ({"cpu.max": "max 100000", "memory.max": "max"}, (None, None)),
+        ({"memory/memory.limit_in_bytes": "9223372036854771712"}, (None, None)),
+    ],
+)
+def test_container_limits(tmp_path, monkeypatch, files, limits):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    assert (host.container_cores(), host.container_memory()) == limits

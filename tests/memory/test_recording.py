@@ -1,0 +1,156 @@
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.cuda import _memory_viz
+
+from minivllm import SamplingParams, memory_snapshot
+from support.commands import minivllm, record_of, small
+from support.models import load, random_prompt
+from support.snapshots import block, changes, diff, saved, snapshot
+
+MIB = 1 << 20
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+def line():
+    return sys._getframe(1).f_lineno
+
+
+def by_line(record, key="delta_bytes"):
+    return {site["line"]: site[key] for site in record["sites"] if site[key] and site["line"]}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_users_own_code_is_recorded(device):
+    older = torch.zeros(MIB, device=device)
+    with memory_snapshot(device=device) as recorder:
+        before = recorder.take()
+        kept, kept_at = torch.ones(MIB, device=device)[:1], line()
+        passing, passing_at = torch.empty(3 * MIB, device=device), line()
+        del passing, older
+        after = recorder.take()
+    record = diff(before, after)
+    assert by_line(record) == {kept_at: 4 * MIB}
+    assert by_line(record, "delta_peak_bytes") == {kept_at: 4 * MIB, passing_at: 12 * MIB}
+    assert (record["delta"]["allocated_bytes"], record["delta"]["peak_bytes"]) == (0, 16 * MIB)
+    assert kept.item() == 1
+
+
+def test_training_resizing_and_odd_tensors():
+    with memory_snapshot(device="cpu") as recorder:
+        before = recorder.take()
+        layer, made_at = torch.nn.Linear(256, 256, bias=False), line()
+        _, backward_at = layer(torch.ones(4, 256)).sum().backward(), line()
+        grown = torch.empty(1)
+        _, resized_at = grown.resize_(1000), line()
+        odd = torch.empty(9, device="meta"), torch.empty(0), torch.zeros(2, 2).to_sparse()
+        record = diff(before, recorder.take())
+    assert by_line(record) == {made_at: MIB // 4, backward_at: MIB // 4, resized_at: 4000}
+    assert len(odd) == 3
+
+
+def test_the_python_heap_is_recorded_on_request():
+    with memory_snapshot(device="cpu", python_heap=True) as recorder:
+        before = recorder.take()
+        kept, kept_at = (np.ones(MIB, np.uint8), bytes(MIB)), line()
+        record = diff(before, recorder.take(), own_code=["tests"])
+    assert by_line(record)[kept_at] == pytest.approx(sum(map(len, kept)), abs=1000)
+
+
+def test_a_snapshot_is_written_when_the_block_fails(tmp_path):
+    with pytest.raises(KeyError), memory_snapshot(tmp_path / "a.pkl", device="cpu") as recorder:
+        kept = torch.ones(12345)
+        with pytest.raises(ValueError, match="recorded already"), memory_snapshot():
+            pass
+        raise KeyError
+    root = pickle.loads((tmp_path / "a.pkl").read_bytes())
+    assert kept.nbytes in [one["total_size"] for one in root["segments"]]
+    with pytest.raises(ValueError, match="has ended"):
+        recorder.take()
+
+
+def test_a_short_trace_says_that_it_lost_its_start():
+    with memory_snapshot(device="cpu", max_events=20) as recorder:
+        for _ in range(50):
+            torch.ones(8)
+        taken = recorder.take()
+    assert "lost its start" in diff(taken, taken)["warnings"][0]
+
+
+def test_the_engines_accounts(tiny):
+    llm = load(tiny(), num_kv_blocks=20, block_size=4)
+    llm.generate(random_prompt(9), SamplingParams(max_tokens=1))
+    stream = llm.stream(random_prompt(10, seed=1), SamplingParams(max_tokens=5, ignore_eos=True))
+    next(stream)
+    llm._engine.scheduler.kv.pool.allocate()
+    stats = llm.memory_stats()
+    states = [stats[f"{name}_blocks"] for name in ("owned", "cached", "orphaned", "free")]
+    assert states == [3, 2, 1, 14]
+    # Two layers of keys and values, for 3 heads of 8 float32 features and 4 tokens.
+    assert stats["kv_cache_bytes"] == 20 * 2 * 2 * 3 * 8 * 4 * 4
+    with memory_snapshot(device="cpu") as recorder:
+        taken = recorder.take()
+    record = diff(taken, taken)
+    assert any(engine.items() <= stats.items() for engine in record["after"]["engines"])
+    assert "KV block(s) are held by no live request" in record["warnings"][-1]
+
+
+WORKLOAD = ["--input-len", "20", "--output-len", "4", "--num-prompts", "3", "--num-kv-blocks", "64"]
+PLANTED = """\
+import torch
+from minivllm.runtime import sampler
+kept, sample = [], sampler.sample
+def leaky(*arguments):
+    kept.append({})
+    return sample(*arguments)
+sampler.sample = leaky
+"""
+
+
+def planted(folder, leak):
+    (folder / "sitecustomize.py").write_text(PLANTED.format(leak))
+    return {"PYTHONPATH": ":".join([str(folder), *sys.path])}
+
+
+def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
+    files = [tmp_path / name for name in ("a.pkl", "b.pkl", "leaky.pkl")]
+    for file, extra in zip(files, [{}, {}, planted(tmp_path, "torch.ones(1000)")], strict=True):
+        minivllm("profile", *small(tiny()), *WORKLOAD, "--snapshot", file, **extra)
+    gates = ["--max-growth", "0", "--max-peak-growth", "0"]
+    assert record_of("memdiff", *files[:2], *gates)["outcome"] == "passed"
+    record = record_of("memdiff", *files[1:], *gates, status=1)
+    [(site, size)] = changes(record).items()
+    assert site.endswith("sitecustomize.py:5 leaky") and size == 4 * 4000
+    assert record["after"]["engines"][0]["total_blocks"] == 64
+
+    root = pickle.loads(files[0].read_bytes())
+    assert "total_reserved" in _memory_viz.segsum(root)  # PyTorch's own tools read it.
+    assert "cudaMalloc" in _memory_viz.trace(root)
+
+
+@pytest.mark.parametrize("leak", [None, "torch.ones(9000)", "bytearray(36000)"])
+def test_the_leak_check(tiny, tmp_path, leak):
+    extra = planted(tmp_path, leak) if leak else {}
+    arguments = ["profile", *small(tiny()), *WORKLOAD, "--leak-check"]
+    found = record_of(*arguments, status=int(bool(leak)), **extra)["leak_check"]
+    steady = [(site["file"][-16:], site["line"]) for site in found["sites"] if site["steady"]]
+    assert steady == [("sitecustomize.py", 5)] * bool(leak)
+
+
+def test_a_peak_with_no_trace_is_never_a_pass(tmp_path):
+    files = saved(tmp_path, snapshot(block(8)), snapshot(block(8)))
+    run = minivllm("memdiff", *files, "--max-growth", "1", "--max-peak-growth", "1GiB", status=2)
+    assert "has no trace" in run.stdout and "Passed" not in run.stdout
+
+
+def test_memdiff_loads_no_torch_and_its_reports_keep_text_as_text(tmp_path):
+    files = saved(tmp_path, snapshot(), snapshot(block(8, 'm.py:1:<b x="\x1b[2J">|')))
+    record, page = tmp_path / "diff.json", tmp_path / "diff.html"
+    run = minivllm("memdiff", *files, "--output-json", record, PYTHONPROFILEIMPORTTIME="1")
+    assert "| torch" not in run.stderr and "| numpy" not in run.stderr and "\x1b" not in run.stdout
+    minivllm("report", record, "-o", page)
+    assert "&lt;b x=&#34;\\x1b[2J" in page.read_text() and "<b " not in page.read_text()
+    assert "&gt;\\|" in minivllm("report", record, "--format", "markdown").stdout

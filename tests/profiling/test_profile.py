@@ -1,0 +1,164 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from minivllm import SamplingParams, profile
+from minivllm.profiling.attribution import attribute
+from minivllm.profiling.kernel_times import read_device_trace
+from minivllm.profiling.spans import OPERATIONS, Intervals
+from minivllm.profiling.verdict import largest_gap
+from minivllm_reports.render import render
+from minivllm_reports.views import view
+from support.commands import minivllm, record_of, small
+from support.models import VOCAB, load, random_prompt
+
+LIMITS = {"bytes_per_second": 1e10, "flops_per_second": 1e11}
+PARAMS = SamplingParams(max_tokens=4, ignore_eos=True, seed=1)
+PROMPTS = [random_prompt(20), random_prompt(10, seed=1)]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", *["triton"] * torch.cuda.is_available()])
+def test_calls_and_work_by_hand(tiny, backend):
+    llm = load(tiny(), backend, enable_prefix_caching=False)
+    expected = [output.outputs for output in llm.generate(PROMPTS, PARAMS)]
+    with profile(llm, limits=LIMITS) as result:
+        assert [output.outputs for output in llm.generate(PROMPTS, PARAMS)] == expected
+    record = result.record
+    assert record["steps"]["tokens"] == [30, 2, 2, 2]
+    prefill, decode = (
+        {row["operation"]: row for row in record["stages"][name]["kernels"]}
+        for name in ("prefill", "decode")
+    )
+    for name in ("qkv", "attention", "attention_out", "add_norm", "mlp_in", "mlp_out"):
+        assert (prefill[name]["calls"], decode[name]["calls"]) == (2, 6)
+
+    def done(row, rate):
+        return pytest.approx(row[f"{rate}_per_second"] * row["seconds"])
+
+    assert done(prefill["mlp_in"], "flops") == 2 * 30 * 2 * 200 * 72
+    assert done(decode["logits"], "bytes") == 3 * VOCAB * 72 * 4
+    assert done(prefill["attention"], "flops") == 4 * (210 + 55) * 72 * 2
+    floor = 3 * 2 * 100 * 72 * 4 / 1e10
+    assert decode["mlp_out"]["share_of_limit"] == pytest.approx(
+        floor / decode["mlp_out"]["seconds"]
+    )
+    if backend == "cpu":
+        assert set(decode["qkv"]["runs_as"]) == {"add_norm", "matmul", "rope_cache"}
+    assert all(record["phases"].values())
+    assert sum(record["phases"].values()) < record["wall_seconds"]
+    assert record["largest_gap"]["text"] in str(result)
+
+
+def test_the_trace_nests_and_has_lanes_and_counters(tiny, tmp_path):
+    llm, path = load(tiny(), max_num_seqs=1, num_kv_blocks=10), tmp_path / "trace.json"
+    with profile(llm, chrome_trace=path, limits=LIMITS):
+        llm.generate(PROMPTS, PARAMS)
+    events = json.loads(path.read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    for lane in {(event["pid"], event["tid"]) for event in slices}:
+        open_ends = [float("inf")]
+        own = [event for event in slices if (event["pid"], event["tid"]) == lane]
+        for event in sorted(own, key=lambda event: (event["ts"], -event["dur"])):
+            open_ends = [end for end in open_ends if end > event["ts"]]
+            assert 0 <= event["ts"] <= event["ts"] + event["dur"] <= open_ends[-1]
+            open_ends.append(event["ts"] + event["dur"])
+    names = Counter((event["cat"], event["name"]) for event in slices)
+    assert (names["step", "prefill step"], names["step", "decode step"]) == (2, 6)
+    assert (names["kernel", "attention"], names["request", "decode"]) == (16, 2)
+    usage = [event["args"]["%"] for event in events if event["name"] == "KV use"]
+    assert usage == pytest.approx([20] * 4 + [10] * 4)
+
+
+def test_the_engine_is_left_as_it_was(tiny):
+    llm = load(tiny())
+    decoder, observer = llm._parts.executor.decoder, llm._engine.observer
+    with pytest.raises(KeyError), profile(llm, limits=LIMITS) as result:
+        with pytest.raises(ValueError, match="profiled already"), profile(llm, limits=LIMITS):
+            pass
+        raise KeyError
+    assert llm._parts.executor.decoder is decoder and llm._engine.observer is observer
+    assert decoder.ops.log is None
+    with pytest.raises(ValueError, match="has not ended"):
+        result.save("unused.json")
+
+
+def test_an_empty_block_and_a_stream_that_outlives_the_block(tiny):
+    llm = load(tiny())
+    with profile(llm, limits=LIMITS) as empty:
+        pass
+    stream = llm.stream(PROMPTS[0], PARAMS)
+    next(stream)
+    with profile(llm, limits=LIMITS) as partial:
+        next(stream)
+    assert len(list(stream)) == 2
+    assert (list(empty.record["stages"]), list(partial.record["stages"])) == ([], ["decode"])
+    page = render([view(empty.record), view(partial.record)], "html")
+    assert "took no step" in page and 'alt="Roofline"' in page
+
+
+def test_a_graphs_kernels_take_their_names_from_a_rehearsal():
+    def annotation(time):
+        return {"cat": "user_annotation", "name": "minivllm.x", "ts": time}
+
+    def launch(time, *names):
+        kernels = [
+            {
+                "cat": "kernel",
+                "name": name,
+                "ts": time + 5 + i,
+                "dur": 1,
+                "args": {"correlation": time},
+            }
+            for i, name in enumerate(names)
+        ]
+        return [{"cat": "cuda_runtime", "ts": time, "args": {"correlation": time}}, *kernels]
+
+    events = [annotation(7000), *launch(7010, "gemm", "act", "gemm")]
+    events += [annotation(7100), *launch(7110, "gemm"), *launch(7120, "act")]
+    events += [annotation(7200), *launch(7210, "gemm"), *launch(7400, "copy")]
+    kernels = read_device_trace(events, [1.0, 2.0, 3.0])
+    assert kernels.start[:3] == pytest.approx([1.000015, 1.000016, 1.000017])
+    labels = np.array([OPERATIONS.index("mlp_in"), OPERATIONS.index("mlp_out")])
+    spans = Intervals(labels, np.array([2.0, 3.0]), np.array([2.0001, 3.0001]))
+    found = attribute(kernels, spans, [(2.0, 3.0001)])
+    assert [OPERATIONS[i] for i in found.operation] == ["mlp_in", "mlp_in", "mlp_out"] * 2 + [
+        "other"
+    ]
+    assert found.opens_call.tolist() == [True, False, True] * 2 + [True]
+
+
+def test_the_largest_gap_is_not_the_slowest_kernel():
+    def row(operation, seconds, share):
+        return {"operation": operation, "seconds": seconds, "share_of_limit": share} | {
+            "bound_by": "bandwidth"
+        }
+
+    stage = {
+        "seconds": 16,
+        "phases": {"schedule": 0.5, "prepare": 0.2, "detokenise": 0.3},
+        "kernels": [row("mlp_in", 10, 0.9), row("attention", 4, 0.5)],
+        "between_kernels_seconds": 1,
+    }
+    assert largest_gap({"stages": {"decode": stage}})["text"] == (
+        "The largest gap to the limit is in decode: attention took 4.00 s, at 50% of what this "
+        "machine's memory bandwidth allows. Closing it would save 2.00 s, "
+        "or 12% of the engine's time."
+    )
+
+
+def test_the_command_counts_waiting_for_arrivals_as_idle(tiny, tmp_path):
+    lengths = ["--input-len", "8", "--output-len", "2", "--num-prompts", "2"]
+    page = tmp_path / "profile.html"
+    record = record_of("profile", *small(tiny()), *lengths, "--request-rate", "1", "--html", page)
+    assert record["requests"][1]["added"] >= 1 and record["idle_seconds"] > 0
+    assert [lane["output_len"] for lane in record["requests"]] == [2, 2]
+    assert "request 3" in page.read_text()
+
+
+def test_clashing_outputs_are_refused_before_the_run(tmp_path):
+    file = tmp_path / "out"
+    run = minivllm("profile", "--model", "none", "--html", file, "--snapshot", file, status=2)
+    assert "Two outputs" in run.stderr
