@@ -68,6 +68,7 @@ class CpuHistory(TorchDispatchMode):
     def start(self) -> None:
         self._adopt_strays()
         self.__enter__()
+        torch.empty(0)  # A first operation imports torch._dynamo, which is not the user's doing.
 
     def stop(self) -> None:
         self.__exit__(None, None, None)

@@ -6,7 +6,11 @@ import pytest
 import torch
 from torch.cuda import _memory_viz
 
-from minivllm import SamplingParams, memory_snapshot
+from minivllm import EngineConfig, SamplingParams, memory_snapshot
+from minivllm.runtime import sampler
+from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.options import WorkloadOptions
+from minivllm_bench.profile_run import Wishes, run_profile
 from support.commands import minivllm, record_of, small
 from support.models import load, random_prompt
 from support.snapshots import block, changes, diff, saved, snapshot
@@ -131,13 +135,28 @@ def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
     assert "cudaMalloc" in _memory_viz.trace(root)
 
 
-@pytest.mark.parametrize("leak", [None, "torch.ones(9000)", "bytearray(36000)"])
-def test_the_leak_check(tiny, tmp_path, leak):
-    extra = planted(tmp_path, leak) if leak else {}
-    arguments = ["profile", *small(tiny()), *WORKLOAD, "--leak-check"]
-    found = record_of(*arguments, status=int(bool(leak)), **extra)["leak_check"]
-    steady = [(site["file"][-16:], site["line"]) for site in found["sites"] if site["steady"]]
-    assert steady == [("sitecustomize.py", 5)] * bool(leak)
+@pytest.mark.parametrize("leak", [lambda: None, lambda: bytearray(36000)], ids=["clean", "bytes"])
+def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
+    kept, sample = [None] * 100, sampler.sample
+
+    def leaky(*arguments):
+        kept[kept.index(None)] = leak()
+        return sample(*arguments)
+
+    monkeypatch.setattr(sampler, "sample", leaky)
+    config = EngineConfig(model=tiny(), device="cpu", num_kv_blocks=64)
+    wishes = Wishes(leak_gate=Gate.parse("", "allocated_bytes", "64KiB"))
+    workload = WorkloadOptions(input_len=20, output_len=4, num_prompts=3)
+    found = run_profile(config, workload, wishes)["leak_check"]
+    steady = [site["line"] for site in found["sites"] if site["steady"]]
+    expected = ("failed", [leak.__code__.co_firstlineno]) if leak() else ("passed", [])
+    assert (found["outcome"], steady) == expected
+
+
+def test_the_leak_check_fails_the_command(tiny, tmp_path):
+    extra = planted(tmp_path, "torch.ones(9000)")
+    run = minivllm("profile", *small(tiny()), *WORKLOAD, "--leak-check", status=1, **extra)
+    assert "sitecustomize.py:5 leaky grew most (+281.2 KiB)" in run.stdout
 
 
 def test_a_peak_with_no_trace_is_never_a_pass(tmp_path):

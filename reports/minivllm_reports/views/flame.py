@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from minivllm.units import format_size
 from minivllm_reports.document import Box, Diagram, growth
 
-NARROWEST = 0.001
+NARROWEST, NARROWEST_LABELLED = 0.001, 0.03
 _CAPTION = (
     "Callers are above their callees. A box is as wide as the larger of before and after; "
     "red grew and blue shrank. Hover for figures."
@@ -45,7 +45,8 @@ def _boxes(name: str, node: _Node, row: int, left: float, whole: int) -> Iterato
         f"hsl({8 if change > 0 else 210} 85% {92 - 24 * strength:.0f}%)" if change else "#e3e7ed"
     )
     sizes = f"{format_size(node.before)} → {format_size(node.after)} ({growth(change).text})"
-    yield Box(row, left, node.width / whole, colour, name.rpartition("/")[2], f"{name}\n{sizes}")
+    label = name.rpartition("/")[2] if node.width / whole >= NARROWEST_LABELLED else ""
+    yield Box(row, left, node.width / whole, colour, label, f"{name}\n{sizes}")
     for child_name, child in sorted(node.children.items()):
         yield from _boxes(child_name, child, row + 1, left, whole)
         left += child.width / whole
