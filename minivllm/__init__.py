@@ -4,8 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minivllm.config import EngineConfig
-from minivllm.outputs import CompletionOutput, GenerationError, Logprob, RequestOutput, StreamChunk
-from minivllm.sampling_params import SamplingParams
+from minivllm.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    GenerationError,
+    Logprob,
+    RequestOutput,
+    StreamChunk,
+)
+from minivllm.sampling_params import BeamSearchParams, SamplingParams
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM
@@ -15,6 +23,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "EngineConfig",
     "GenerationError",

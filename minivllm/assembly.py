@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.eviction import EVICTIONS
 from minivllm.core.kv_manager import KVManager
+from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
+from minivllm.length_history import LengthHistory, settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.progress import progress
 from minivllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from minivllm.runtime.executor import LocalExecutor
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Assembly:
     tokenizer: Tokenizer | None
     engine: Engine
     executor: LocalExecutor
+    history: LengthHistory = field(default_factory=LengthHistory)  # What is not yet saved.
 
     @property
     def kernels(self) -> str:
@@ -34,21 +42,28 @@ class Assembly:
     def backend(self) -> str:
         return f"{self.config.backend} back end ({self.kernels})"
 
+    def save_history(self) -> None:
+        if self.config.length_history and self.history.lengths:
+            try:
+                self.history.move_to(Path(self.config.length_history))
+            except (OSError, ValueError) as error:  # The outputs matter more than their lengths.
+                logger.warning("The length history was not saved: %s", error)
+
     def memory_stats(self) -> dict[str, int]:
         spec, config, scheduler = self.checkpoint.spec, self.config, self.engine.scheduler
-        block_bytes = spec.block_bytes(config.block_size, ITEM_BYTES[config.kv_cache_dtype])
+        block_bytes = spec.block_bytes(config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype])
         return {
             "weight_bytes": spec.parameters * ITEM_BYTES[config.dtype],
             "kv_cache_bytes": scheduler.kv.pool.num_blocks * block_bytes,
             "block_bytes": block_bytes,
-            **scheduler.kv.census(list(scheduler.running.values())),
+            **scheduler.kv.census([*scheduler.running.values(), *scheduler.parked.values()]),
             "running_requests": len(scheduler.running),
             "waiting_requests": len(scheduler.waiting),
         }
 
 
 def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
-    checkpoint = Checkpoint(config.model)
+    config, checkpoint = settle_block_size(config), Checkpoint(config.model)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
     from minivllm.runtime.startup import start_executor
 
@@ -63,7 +78,18 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     limits = ModelLimits(
         vocab_size, config.max_model_len, frozenset(i for i in eos_ids if 0 <= i < vocab_size)
     )
-    kv = KVManager(config.num_kv_blocks, config.block_size, config.enable_prefix_caching)
-    scheduler = Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens)
+    block_bytes = checkpoint.spec.block_bytes(
+        config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
+    )
+    kv = KVManager(
+        config.num_kv_blocks,
+        config.tokens_per_block,
+        config.enable_prefix_caching,
+        EVICTIONS[config.eviction_policy],
+        config.swap_blocks(block_bytes),
+        checkpoint.spec.attention_parity,
+    )
+    policy = POLICIES[config.scheduling_policy], config.ageing_seconds
+    scheduler = Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens, *policy)
     engine = Engine(scheduler, executor, limits, config.seed)
     return Assembly(config, checkpoint, tokenizer, engine, executor)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -16,18 +16,24 @@ from minivllm.files import read_text
 from minivllm.options import (
     SIZE,
     SWITCH,
+    Kind,
     choice,
     integer,
     number,
+    number_or_word,
     option,
     refuse_unknown,
     text,
     validate,
 )
+from minivllm.units import parse_size
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 MAX_THREADS = 256  # Of the C kernels' pool.
+MAX_BLOCK_SIZE = 256
+SCHEDULING_POLICIES = ("fcfs", "priority", "fair", "sjf", "ljf", "throughput")
+EVICTION_POLICIES = ("lru", "lfu", "arc", "hybrid")
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 _DTYPE = choice(
@@ -38,6 +44,21 @@ _DTYPE = choice(
     bf16="bfloat16",
     half="float16",
     fp16="float16",
+)
+
+
+def _gibibytes(value: Any) -> float:
+    if isinstance(value, str):
+        value = float(value) if re.fullmatch(r"[\d.\s]+", value) else parse_size(value) / 2**30
+    return number(0, 1 << 40).convert(value)
+
+
+_GIBIBYTES = Kind("a size such as 512MiB, or a number of GiB", _gibibytes, str, "SIZE")
+_BLOCK_SIZE = Kind(
+    f"a whole number from 1 to {MAX_BLOCK_SIZE}, or auto",
+    lambda value: value if value == "auto" else integer(1, MAX_BLOCK_SIZE).convert(value),
+    number_or_word,
+    "N|auto",
 )
 
 
@@ -68,7 +89,20 @@ class EngineConfig:
     threads: int | None = option(
         None, integer(1, MAX_THREADS), "CPU threads; one per usable core if unset."
     )
-    block_size: int = option(16, integer(1, 256), "Tokens in a KV block, from 1 to 256.")
+    block_size: int | Literal["auto"] = option(
+        16, _BLOCK_SIZE, "Tokens in a KV block, from 1 to 256; auto chooses by --length-history."
+    )
+    length_history: str | None = option(
+        None, text("FILE"), "Add the lengths that are served to a histogram in this file."
+    )
+    scheduling_policy: str = option(
+        "fcfs",
+        choice(*SCHEDULING_POLICIES),
+        "Who is admitted next: fcfs, priority, fair, sjf, ljf or throughput.",
+    )
+    ageing_seconds: float = option(
+        30.0, number(0), "A request that has waited this long gets a turn under any policy."
+    )
     max_num_seqs: int = option(256, integer(1, 1 << 16), "Most requests in one step.")
     max_num_batched_tokens: int | None = option(
         None,
@@ -79,6 +113,15 @@ class EngineConfig:
         None, integer(2), "Most tokens in a prompt and its output; the model's own limit if unset."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV of prompts that start alike.")
+    eviction_policy: str = option(
+        "hybrid", choice(*EVICTION_POLICIES), "Which cached block goes: lru, lfu, arc or hybrid."
+    )
+    swap_space: float = option(
+        0.0, _GIBIBYTES, "A second tier for KV blocks, such as 512MiB; a bare number is GiB."
+    )
+    swap_dir: str | None = option(
+        None, text("FOLDER"), "Where a CPU's swap file goes; the cache folder if unset."
+    )
     kv_cache_memory: int | None = option(
         None, SIZE, "Size of the KV pool, such as 4GiB; up to 2GiB on a CPU if unset."
     )
@@ -95,6 +138,19 @@ class EngineConfig:
         validate(self)
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+
+    @property
+    def tokens_per_block(self) -> int:
+        assert self.block_size != "auto", "settle_block_size comes first"
+        return self.block_size
+
+    def swap_blocks(self, block_bytes: int) -> int:
+        size = round(self.swap_space * 2**30)
+        if 0 < size < block_bytes:
+            raise ValueError(
+                f"swap_space is less than one block of {block_bytes:,} bytes. Raise it."
+            )
+        return size // block_bytes
 
     def changes(self) -> dict[str, Any]:
         """The options that are not at their defaults."""
@@ -120,6 +176,7 @@ class EngineConfig:
 
 
 _POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}
+_TEXTS = {"model", "length_history", "swap_dir"}
 
 
 def _read_options(path: Path) -> dict[str, Any]:
@@ -148,7 +205,7 @@ def _parse_options(source: str) -> dict[str, Any]:
         raise ValueError("expected lines of `option: value`, such as `block_size: 32`.")
     options: dict[str, Any] = {}
     for key, value in root.value:
-        name = _option_name(str(key.value))
+        name = option_name(str(key.value))
         if name in options:
             raise ValueError(f"{name} is set again on line {key.start_mark.line + 1}. Keep one.")
         options[name] = loader.construct_object(value, deep=True)
@@ -164,19 +221,19 @@ def read_assignments(words: Sequence[str]) -> dict[str, Any]:
         if Path(word).is_file() or word.endswith((".yaml", ".yml")):
             options |= _read_options(Path(word))
         elif equals:
-            options[_option_name(name)] = _unquote(_option_name(name), value)
+            options[option_name(name)] = _unquote(option_name(name), value)
         else:
             raise ValueError(f"Expected a YAML file or pairs such as block_size=32, not {word!r}.")
     return options
 
 
-def _option_name(key: str) -> str:
+def option_name(key: str) -> str:
     return key.strip().lower().lstrip("-").replace("-", "_")
 
 
 def _unquote(name: str, value: Any) -> Any:
     """Templating tools quote every value: "32" is 32 wherever text is not wanted."""
-    if isinstance(value, str) and name != "model":
+    if isinstance(value, str) and name not in _TEXTS:
         if re.fullmatch(r"[\d.]+e-?\d+", value):  # A number everywhere but in YAML 1.1.
             return float(value)
         with contextlib.suppress(yaml.YAMLError):

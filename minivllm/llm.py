@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from minivllm.assembly import assemble
+from minivllm.calls import Call, SharedEngine
 from minivllm.config import EngineConfig
+from minivllm.core.beam_search import BeamSearch, Hypothesis
+from minivllm.core.request import Request
 from minivllm.core.step import Event
-from minivllm.outputs import GenerationError, RequestOutput, StreamChunk
+from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.progress import progress
-from minivllm.sampling_params import SamplingParams
-from minivllm.text.output_builder import OutputBuilder
+from minivllm.sampling_params import BeamSearchParams, SamplingParams
+from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.text.tokenizer import Message, Tokenizer
 
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
@@ -32,6 +35,21 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "quantization": (None,),
     "seed": (None,),
 }
+
+
+def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
+    several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+    return list(prompts) if several else [prompts]
+
+
+@contextmanager
+def _blaming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if count == 1:
+            raise
+        raise ValueError(f"Prompt {index + 1} of {count}: {error}") from None
 
 
 class LLM:
@@ -55,9 +73,8 @@ class LLM:
             options["model"] = model
         self._parts = assemble(EngineConfig.load(config, **options))
         self._engine = self._parts.engine
-        self._lock = threading.RLock()
-        # By request id: its builder, and the queue of the call that is waiting for it.
-        self._open: dict[int, tuple[OutputBuilder, deque[StreamChunk | GenerationError]]] = {}
+        self._shared = SharedEngine(self._engine)
+        self._lock = self._shared.lock
 
     @property
     def config(self) -> EngineConfig:
@@ -79,9 +96,10 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any is refused, none is started."""
-        return self._collect(self._prepare(prompts, sampling_params, {}), use_tqdm)
+        return self._collect(self._prepare(prompts, sampling_params, {}, priority), use_tqdm)
 
     def chat(
         self,
@@ -113,6 +131,31 @@ class LLM:
         """Yields text as it is made. Closing the stream aborts its requests."""
         return self._run(self._prepare(prompts, sampling_params, {}))
 
+    def beam_search(
+        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = True
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` best continuations of each prompt, as transformers finds them."""
+        if not isinstance(params, BeamSearchParams):
+            raise ValueError("Beam search takes one BeamSearchParams.")
+        listed, searches = _as_list(prompts), []
+        for index, prompt in enumerate(listed):
+            with _blaming(index, len(listed)):
+                searches.append(
+                    BeamSearch(self._engine, self._encode(prompt, {})[1], replace(params))
+                )
+        with progress("Searching", use_tqdm) as report, self._call() as call:
+            with self._lock:
+                for search in searches:
+                    self._follow(call, search, search.first)
+                    self._engine.add(search.first)
+            for done in range(len(searches)):
+                call.next()
+                report(done + 1, len(searches))
+            return [
+                BeamSearchOutput([self._sequence(found, one.num_prompt) for found in one.best])
+                for one in searches
+            ]
+
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Does nothing, and returns False, while requests run."""
         with self._lock:
@@ -128,10 +171,13 @@ class LLM:
             return self._parts.memory_stats() | process_memory(self.config.device)
 
     def _prepare(
-        self, prompts: Prompt | Sequence[Prompt], params: Params, template: dict[str, Any]
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params,
+        template: dict[str, Any],
+        priority: Sequence[int] | None = None,
     ) -> list[OutputBuilder]:
-        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
-        listed: list[Any] = list(prompts) if several else [prompts]
+        listed = _as_list(prompts)
         each = (
             params if isinstance(params, Sequence) else [params or SamplingParams()] * len(listed)
         )
@@ -139,16 +185,17 @@ class LLM:
             raise ValueError(
                 f"Give one SamplingParams, or one for each of the {len(listed)} prompts."
             )
+        if priority is not None and not (
+            isinstance(priority, Sequence) and len(priority) == len(listed)
+        ):
+            raise ValueError(f"Give a list with a priority for each of the {len(listed)} prompts.")
         builders = []
         for index, (prompt, one) in enumerate(zip(listed, each, strict=True)):
-            try:
+            with _blaming(index, len(listed)):
                 text, tokens = self._encode(prompt, template)
-                request = self._engine.prepare(tokens, one)
-                builders.append(OutputBuilder(index, request, text, self._parts.tokenizer))
-            except ValueError as error:
-                if len(listed) == 1:
-                    raise
-                raise ValueError(f"Prompt {index + 1} of {len(listed)}: {error}") from None
+                own = one if priority is None else replace(one, priority=priority[index])
+                request = self._engine.prepare(tokens, own)
+                builders += output_builders(index, request, text, self._parts.tokenizer)
         return builders
 
     def _encode(self, prompt: Any, template: dict[str, Any]) -> tuple[str | None, Iterable[int]]:
@@ -181,54 +228,51 @@ class LLM:
             for chunk in chunks:
                 done += chunk.finish_reason is not None
                 report(done, len(builders))
-        return [builder.output for builder in builders]
+        return [one.output for one in builders if one.request.id == one.request.family]
 
     def _run(self, builders: list[OutputBuilder]) -> Stream:
-        queue: deque[StreamChunk | GenerationError] = deque()
-        remaining = len(builders)
-        try:
+        with self._call() as call:
             with self._lock:
                 for builder in builders:
-                    self._open[builder.request.id] = builder, queue
-                    self._engine.add(builder.request)
+                    call.watch(builder.request, partial(self._add_event, builder))
+                    if builder.request.id == builder.request.family:
+                        self._engine.add(builder.request)
+            remaining = len(builders)
             while remaining:
-                while not queue:
-                    with self._lock:
-                        if not queue:
-                            self._step()
-                chunk = queue.popleft()
-                if isinstance(chunk, GenerationError):
-                    raise chunk
+                chunk = call.next()
                 remaining -= chunk.finish_reason is not None
                 if chunk.token_ids:
                     yield chunk
-        finally:
-            with self._lock:
-                for builder in builders:
-                    self._open.pop(builder.request.id, None)
-                    self._engine.abort(builder.request)
 
-    def _step(self) -> None:
-        try:
-            events = self._engine.step()
-            with self._engine.observer.phase("detokenise"):
-                for event in events:
-                    self._deliver(event)
-        except BaseException as error:
-            # Ctrl-C can strike between any two lines, so none of the engine's state is trusted.
-            self._engine.reset()
-            for _, queue in self._open.values():
-                queue.append(
-                    GenerationError(f"A step that this request shared ended in {error!r}.")
-                )
-            self._open.clear()
-            raise
-
-    def _deliver(self, event: Event) -> None:
-        if event.request_id not in self._open:  # Its stream was collected during the step.
-            return
-        builder, queue = self._open[event.request_id]
+    def _add_event(self, builder: OutputBuilder, event: Event) -> StreamChunk:
         chunk = builder.add(event)
-        queue.append(GenerationError(event.error) if event.error else chunk)
         if chunk.finish_reason:
             self._engine.abort(builder.request)  # Already over, unless a stop string ended it.
+            self._parts.history.add(builder.request.num_prompt, builder.request.num_output)
+        return chunk
+
+    def _follow(self, call: Call[BeamSearch], search: BeamSearch, beam: Request) -> None:
+        def advance(event: Event) -> BeamSearch | None:
+            over = search.advance(event, partial(self._follow, call, search), call.drop)
+            return search if over else None
+
+        call.watch(beam, advance)
+
+    def _sequence(self, found: Hypothesis, num_prompt: int) -> BeamSearchSequence:
+        tokens, text, added = found.tokens, None, None
+        if tokenizer := self._parts.tokenizer:
+            shown = tokens[:-1] if found.finish_reason == "stop" else tokens
+            text = tokenizer.decode(shown, skip_special_tokens=True)
+            added = text[len(tokenizer.decode(tokens[:num_prompt], skip_special_tokens=True)) :]
+        self._parts.history.add(num_prompt, len(tokens) - num_prompt)
+        ranking = found.logprob, found.score, found.finish_reason
+        return BeamSearchSequence(tokens, text, *ranking, tokens[num_prompt:], added)
+
+    @contextmanager
+    def _call(self) -> Iterator[Call[Any]]:
+        try:
+            with Call[Any](self._shared) as call:
+                yield call
+        finally:
+            with self._lock:
+                self._parts.save_history()

@@ -21,7 +21,7 @@ class Kind:
 
     wants: str  # Completes "x must be ...".
     convert: Callable[[Any], Any]
-    flag_type: Any = str  # How the command line reads it.
+    flag_type: Any = str  # How the command line reads it: a type, or a function of the word.
     metavar: str | None = None
 
 
@@ -102,6 +102,10 @@ def text(metavar: str = "TEXT") -> Kind:
         )
 
     return Kind("text that is not empty", convert, str, metavar)
+
+
+def number_or_word(word: str) -> int | str:
+    return int(word) if word.strip().lstrip("-").isdecimal() else word
 
 
 SWITCH = Kind("true or false", lambda value: bool(require(value in (True, False), value)), bool)

@@ -56,3 +56,20 @@ class StreamChunk:
     token_ids: list[int]
     finish_reason: FinishReason | None
     output: RequestOutput  # All so far. Later steps go on filling the same object.
+    sample: int = 0  # Which of the prompt's `n` samples.
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # The prompt, then the output. `text` has both too.
+    text: str | None
+    cum_logprob: float
+    score: float  # What the sequences are ranked by.
+    finish_reason: FinishReason
+    output_tokens: list[int]
+    output_text: str | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # Best first.

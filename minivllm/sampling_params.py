@@ -14,9 +14,11 @@ from minivllm.options import (
     option,
     refuse_unknown,
     require,
+    text,
     validate,
 )
 
+MAX_SAMPLES = 1024
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 
 _TOKEN_ID = integer(0).convert
@@ -38,7 +40,6 @@ def _logit_bias(value: Any) -> dict[int, float]:
     }
 
 
-_ONE = Kind("1 (repeat the prompt for more samples)", integer(1, 1).convert, None)
 _STRINGS = Kind("a string or a list of strings, none empty", _stop_strings, list[str], "TEXT")
 _IDS = Kind("a list of token ids", lambda ids: [_TOKEN_ID(one) for one in ids], list[int], "ID")
 _BIASES = Kind("token ids with finite numbers, as {ID: X} or ID=X", _logit_bias, list[str], "ID=X")
@@ -46,7 +47,7 @@ _BIASES = Kind("token ids with finite numbers, as {ID: X} or ID=X", _logit_bias,
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    n: int = option(1, _ONE, "Samples for each prompt.")
+    n: int = option(1, integer(1, MAX_SAMPLES), "Samples for each prompt, which share its KV.")
     max_tokens: int | None = option(16, integer(1), "Most tokens to generate.")
     min_tokens: int = option(0, integer(0), "Do not stop before this many tokens.")
     temperature: float = option(1.0, number(0, 1e6), "0 always takes the likeliest token.")
@@ -78,6 +79,8 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
     detokenize: bool = option(True, SWITCH, "Make text as well as token ids.")
+    priority: int = option(0, integer(-(2**53), 2**53), "Lower goes first, under that policy.")
+    client: str | None = option(None, text(), "Whose request this is, for the fair policy.")
 
     def __new__(cls, *arguments: Any, **options: Any) -> SamplingParams:
         refuse_unknown(options, cls.__dataclass_fields__, "sampling option")
@@ -94,3 +97,16 @@ class SamplingParams:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int = option(4, integer(1, MAX_SAMPLES), "Sequences that are kept.")
+    max_tokens: int = option(16, integer(1), "Most tokens to generate.")
+    ignore_eos: bool = option(False, SWITCH, "Go on past the model's end-of-sequence tokens.")
+    length_penalty: float = option(
+        1.0, number(-10, 10), "A score is the log-probability over this power of the length."
+    )
+
+    def __post_init__(self) -> None:
+        validate(self)

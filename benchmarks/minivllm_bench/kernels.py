@@ -12,6 +12,7 @@ import torch
 
 from minivllm.config import EngineConfig
 from minivllm.environment import hardware, versions
+from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.weights import DTYPES
 from minivllm.profiling.limits import Probes
@@ -34,7 +35,7 @@ SETTLE_SECONDS = 0.01  # For the other side's threads to stop spinning.
 
 @torch.inference_mode()
 def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> Record:
-    checkpoint = Checkpoint(config.model)
+    config, checkpoint = settle_block_size(config), Checkpoint(config.model)
     ops = open_backend(config)
     torch.set_num_threads(ops.threads)
     dtype, cache_dtype = choose_dtypes(
@@ -46,7 +47,9 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
     with on_device(ops.device), progress("Timing kernels") as report:
         limits = Probes(str(ops.device), ops.threads, _name(dtype)).limits()
         cases = list(
-            Cases(checkpoint.spec, ops, dtype, cache_dtype, config.block_size).all(token_counts)
+            Cases(checkpoint.spec, ops, dtype, cache_dtype, config.tokens_per_block).all(
+                token_counts
+            )
         )
         rows = []
         for case in cases:
@@ -60,7 +63,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
         options={
             "dtype": _name(dtype),
             "kv_cache_dtype": _name(cache_dtype),
-            "block_size": config.block_size,
+            "block_size": config.tokens_per_block,
         },
         versions=versions(),
         hardware=hardware(None if on_cpu else ops.describe()),

@@ -68,7 +68,9 @@ class OwnEngine(Subject):
         self._engine.observer = self._last = _LastPlan()
         spec = parts.checkpoint.spec
         self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
-        self._block_bytes = spec.block_bytes(config.block_size, ITEM_BYTES[config.kv_cache_dtype])
+        self._block_bytes = spec.block_bytes(
+            config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
+        )
         return {
             "options": asdict(config),
             "setting": parts.backend,

@@ -18,7 +18,7 @@ from minivllm.model.checkpoint import Checkpoint
 from minivllm.outputs import GenerationError
 from minivllm.progress import progress
 from minivllm.records import Record
-from minivllm.text.output_builder import OutputBuilder
+from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm_bench.driver import Job, drive
 from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
 from minivllm_bench.memdiff.gates import Gate
@@ -49,7 +49,7 @@ class _TextTarget(EngineTarget):
         self._builders: dict[int, OutputBuilder] = {}
 
     def _add(self, request: Request) -> None:
-        self._builders[request.id] = OutputBuilder(0, request, None, self._tokenizer)
+        [self._builders[request.id]] = output_builders(0, request, None, self._tokenizer)
         super()._add(request)
 
     def _events(self) -> list[Event]:

@@ -42,6 +42,7 @@ class Flags:
         default = self.defaults.get(field.name, field.default)
         if isinstance(default, bool):
             default = "on" if default else None
+        plain = self.lists or inspect.isfunction(kind.flag_type)
         flag = typer.Option(
             f"--{name}/--no-{name}" if switch else f"--{name}",
             help=field.metadata["help"] + ("" if default is None else f" Default: {default}."),
@@ -49,7 +50,7 @@ class Flags:
             rich_help_panel=self.panel,
             show_default=False,
         )
-        annotation = Annotated[(str if self.lists else kind.flag_type) | None, flag]  # type: ignore[valid-type]
+        annotation = Annotated[(str if plain else kind.flag_type) | None, flag]  # type: ignore[valid-type]
         return inspect.Parameter(
             field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
         )
@@ -58,7 +59,12 @@ class Flags:
         given = {}
         for field in self.fields():
             if (value := arguments.pop(field.name)) not in (None, []):
-                given[field.name] = _split(value, field) if self.lists else value
+                read = field.metadata["kind"].flag_type
+                if self.lists:
+                    value = _split(value, field)
+                elif inspect.isfunction(read):
+                    value = read(value)
+                given[field.name] = value
         return given
 
 

@@ -9,13 +9,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from minivllm import EngineConfig, RequestOutput, SamplingParams, StreamChunk
+from minivllm import (
+    BeamSearchParams,
+    CompletionOutput,
+    EngineConfig,
+    RequestOutput,
+    SamplingParams,
+    StreamChunk,
+)
 from minivllm.files import read_stream, read_text
 from minivllm.progress import progress
 from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
@@ -35,10 +43,10 @@ SamplingFlags = Annotated[
     Flags(
         SamplingParams,
         "Sampling",
-        omit=("seed", "detokenize"),
+        omit=("seed", "detokenize", "priority", "client"),
         defaults={
             "max_tokens": str(DEFAULT_MAX_TOKENS),
-            "temperature": "0, or 1 with --top-k, --top-p or --min-p",
+            "temperature": "0, or 1 with --n, --top-k, --top-p or --min-p",
         },
     ),
 ]
@@ -66,6 +74,14 @@ def run(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message for the chat template.")
     ] = None,
+    beam_width: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Search with this many beams, and print all, best first.",
+            rich_help_panel="Sampling",
+        ),
+    ] = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
@@ -78,6 +94,7 @@ def run(
         (one.logprobs, one.prompt_logprobs) != (None, None) for one in params
     ):
         raise ValueError("Log-probabilities are written to the record. Add --output-json FILE.")
+    search = None if beam_width is None else _search_params(beam_width, sampling, entries)
 
     from minivllm import LLM
 
@@ -86,16 +103,22 @@ def run(
     requests = [_as_chat(entry.prompt, system) if chat else entry.prompt for entry in entries]
     as_text = _ids_as_text if llm.get_tokenizer() is None else attrgetter("text")
     start = time.perf_counter()
-    with closing(_start(llm, entries, requests, params)) as chunks:
-        outputs, first_token = _follow(chunks, len(entries), as_text, show=not output.to_stdout)
+    if search:
+        chunks, counts = _beams(llm, requests, search)
+    else:
+        chunks, counts = _start(llm, entries, requests, params), [one.n for one in params]
+    with closing(chunks):
+        outputs, first_token = _follow(chunks, counts, as_text, show=not output.to_stdout)
     speed = _speed(outputs, first_token - start, time.perf_counter() - start)
 
     described = [
-        _describe(one, asdict(settings)) for one, settings in zip(outputs, params, strict=True)
+        entry
+        for one, settings in zip(outputs, params, strict=True)
+        for entry in _describe(one, asdict(search or settings))
     ]
     facts = {"model_id": llm.config.model, "backend": llm.config.backend, "setting": llm.backend}
     output.save(new_record("run", **facts, **speed, options=asdict(llm.config), outputs=described))
-    cut = sum(one.outputs[0].finish_reason == "length" for one in outputs)
+    cut = any(entry["finish_reason"] == "length" for entry in described)
     print(
         f"{speed['total_input_tokens']:,} tokens in, {speed['total_output_tokens']:,} out"
         f"{' (cut at the length limit)' if cut else ''} | {speed['output_throughput']:,.1f} output "
@@ -127,7 +150,7 @@ def _read_prompts(arguments: list[str], file: Path | None) -> list[PromptEntry]:
 
 def _params(entry: PromptEntry, flags: dict[str, Any]) -> SamplingParams:
     given = flags | entry.sampling
-    filtered = given.keys() & {"top_k", "top_p", "min_p"}
+    filtered = given.keys() & {"top_k", "top_p", "min_p"} or given.get("n", 1) != 1
     defaults: dict[str, Any] = {
         "max_tokens": DEFAULT_MAX_TOKENS,
         "temperature": 1 if filtered else 0,
@@ -171,6 +194,37 @@ def _start(
         raise
 
 
+def _search_params(
+    width: int, flags: dict[str, Any], entries: list[PromptEntry]
+) -> BeamSearchParams:
+    others = flags.keys() - {"max_tokens", "ignore_eos"}
+    if others := others.union(*(entry.sampling for entry in entries)):
+        raise ValueError(
+            f"Beam search does not take {min(others)}. Give only --max-tokens and --ignore-eos."
+        )
+    return BeamSearchParams(
+        width, flags.get("max_tokens", DEFAULT_MAX_TOKENS), flags.get("ignore_eos", False)
+    )
+
+
+def _beams(
+    llm: LLM, requests: list[dict[str, Any]], params: BeamSearchParams
+) -> tuple[Stream, list[int]]:
+    """Each sequence as one chunk, and how many each prompt has."""
+    chunks, results = [], llm.beam_search(requests, params)
+    for index, result in enumerate(results):
+        best = result.sequences[0]
+        prompt = best.tokens[: -len(best.output_tokens)]
+        output = RequestOutput(str(index), None, prompt, [], finished=True)
+        for sample, one in enumerate(result.sequences):
+            made = one.output_text or "", one.output_tokens
+            output.outputs.append(
+                CompletionOutput(sample, *made, one.cum_logprob, None, one.finish_reason)
+            )
+            chunks.append(StreamChunk(index, *made, one.finish_reason, output, sample))
+    return (chunk for chunk in chunks), [len(result.sequences) for result in results]
+
+
 @contextmanager
 def _blaming(entry: PromptEntry) -> Iterator[None]:
     try:
@@ -184,10 +238,14 @@ def _ids_as_text(chunk: StreamChunk) -> str:
 
 
 def _follow(
-    chunks: Iterable[StreamChunk], count: int, as_text: Callable[[StreamChunk], str], show: bool
+    chunks: Iterable[StreamChunk],
+    counts: list[int],
+    as_text: Callable[[StreamChunk], str],
+    show: bool,
 ) -> tuple[list[RequestOutput], float]:
     """All prompts run together. They are shown in order, so a later one's text waits its turn."""
     outputs: dict[int, RequestOutput] = {}
+    *firsts, count = accumulate(counts, initial=0)  # Each prompt's first sample, among all.
     unshown = [""] * count
     finished: set[int] = set()
     current, first_token = 0, 0.0
@@ -197,10 +255,11 @@ def _follow(
         for chunk in chunks:
             first_token = first_token or time.perf_counter()
             outputs[chunk.index] = chunk.output
-            unshown[chunk.index] += as_text(chunk)
+            place = firsts[chunk.index] + chunk.sample
+            unshown[place] += as_text(chunk)
             if chunk.finish_reason:
-                finished.add(chunk.index)
-                unshown[chunk.index] += "\n" if chunk.index == count - 1 else "\n\n"
+                finished.add(place)
+                unshown[place] += "\n" if place == count - 1 else "\n\n"
             while show and current < count:
                 print(visible(unshown[current]), end="", flush=True)
                 unshown[current] = ""
@@ -208,11 +267,11 @@ def _follow(
                     break
                 current += 1
             report(len(finished), count)
-    return [outputs[index] for index in range(count)], first_token
+    return [outputs[index] for index in range(len(counts))], first_token
 
 
 def _speed(outputs: list[RequestOutput], ttft: float, duration: float) -> dict[str, float]:
-    made = sum(len(output.outputs[0].token_ids) for output in outputs)
+    made = sum(len(one.token_ids) for output in outputs for one in output.outputs)
     return {
         "duration": duration,
         "total_input_tokens": sum(len(output.prompt_token_ids) for output in outputs),
@@ -222,7 +281,7 @@ def _speed(outputs: list[RequestOutput], ttft: float, duration: float) -> dict[s
     }
 
 
-def _describe(output: RequestOutput, params: dict[str, Any]) -> dict[str, Any]:
+def _describe(output: RequestOutput, params: dict[str, Any]) -> list[dict[str, Any]]:
     def finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {
             key: max(value, LEAST_LOGPROB)
@@ -232,6 +291,6 @@ def _describe(output: RequestOutput, params: dict[str, Any]) -> dict[str, Any]:
         }
 
     fields = asdict(output, dict_factory=finite)
-    [completion] = fields.pop("outputs")
-    del fields["finished"], completion["index"]
-    return fields | completion | {"sampling": params}
+    completions = fields.pop("outputs")
+    del fields["finished"]
+    return [fields | completion | {"sampling": params} for completion in completions]

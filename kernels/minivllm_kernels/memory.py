@@ -36,3 +36,9 @@ def reserve_cache(
     # The C kernels load whole vectors, and the last one may reach past the last block.
     pool = reserve(size + BLOCK_ALIGNMENT, device)[:size].view(dtype).view(layers, blocks, -1)
     return [KVCache(layer, block_size, heads) for layer in pool]
+
+
+def whole_pool(caches: list[KVCache]) -> Tensor:
+    """The layers of `reserve_cache` as one tensor of bytes: [layer, block, byte]."""
+    first = caches[0].blocks.view(torch.uint8)
+    return first.as_strided((len(caches), *first.shape), (first.numel(), *first.stride()))

@@ -60,19 +60,34 @@ class Engine:
         stop_ids = frozenset(self._known_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
             raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
-        return Request(
-            id=next(self._ids),
-            tokens=tokens,
-            num_prompt=len(tokens),
-            max_len=min(self.max_len, len(tokens) + (params.max_tokens or self.max_len)),
-            params=params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            stop_ids=stop_ids if params.ignore_eos else stop_ids | self.limits.eos_ids,
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        ids = [next(self._ids) for _ in range(params.n)]
+        first, *forks = (
+            Request(
+                id=own_id,
+                tokens=tokens[:] if index else tokens,
+                num_prompt=len(tokens),
+                max_len=min(self.max_len, len(tokens) + (params.max_tokens or self.max_len)),
+                params=replace(params, prompt_logprobs=None) if index else params,
+                seed=seed + index,
+                stop_ids=stop_ids if params.ignore_eos else stop_ids | self.limits.eos_ids,
+                family=ids[0],
+            )
+            for index, own_id in enumerate(ids)
         )
+        first.forks = forks
+        return first
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request)
-        self.observer.added(request)
+        self.scheduler.add(request, self.clock())
+        for one in (request, *request.forks):
+            self.observer.added(one)
+
+    def fork(self, parent: Request, child: Request) -> None:
+        """Add a request whose tokens, but for the last, begin those of a parked one."""
+        child.arrival, child.rank = parent.arrival, parent.rank
+        self.scheduler.fork(parent, child, self.clock())
+        self.observer.added(child)
 
     def abort(self, request: Request) -> None:
         self.scheduler.finish(request, "abort")

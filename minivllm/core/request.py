@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from minivllm.core.block_pool import Prefix
+from minivllm.core.prefix import Prefix
+from minivllm.core.step import Sampling
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
 
@@ -20,10 +21,17 @@ class Request:
     params: SamplingParams
     seed: int
     stop_ids: frozenset[int]
+    family: int  # The id of the request that it was forked from, or its own.
+
+    forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
+    parks: bool = False  # When it ends it keeps its blocks, for forks, until it is aborted.
+    arrival: float = 0.0
+    rank: float = 0.0  # Its place by the scheduling policy.
+    sampling: Sampling | None = None  # Kept when it is the same for every token.
 
     num_computed: int = 0
     num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
-    blocks: list[int] = field(default_factory=list)
+    blocks: tuple[int, ...] = ()
     prefixes: list[Prefix] = field(default_factory=list)  # One for each full, computed block.
 
     scheduled_time: float | None = None  # When it first ran.

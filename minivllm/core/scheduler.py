@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from dataclasses import dataclass
 
-from minivllm.core.block_pool import BlockPool
 from minivllm.core.kv_manager import KVManager
+from minivllm.core.policies import Policy
 from minivllm.core.request import Request
-from minivllm.core.step import Event, Sampling, Scoring, Span, StepPlan, StepResult
+from minivllm.core.spans import next_span
+from minivllm.core.step import Event, Span, StepPlan, StepResult
+from minivllm.core.waiting import WaitingQueue
 from minivllm.outputs import FinishReason
 
 
@@ -18,69 +19,97 @@ class Counters:
     peak_blocks: int = 0
 
 
+@dataclass
 class Scheduler:
-    """First come, first served.
+    """Every request fits the pool alone and one is always left running, so every step advances."""
 
-    Every request fits the pool alone and only younger ones make way for it, so the oldest
-    always advances.
-    """
+    kv: KVManager
+    max_num_seqs: int
+    token_budget: int
+    policy: type[Policy] = Policy
+    patience: float = 30.0  # Seconds of waiting that make a request overdue.
 
-    def __init__(self, kv: KVManager, max_num_seqs: int, token_budget: int) -> None:
-        self.kv = kv
+    def __post_init__(self) -> None:
         self.counters = Counters()
-        # Both oldest first, and every running request is older than every waiting one.
-        self.running: dict[int, Request] = {}
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self._max_num_seqs = max_num_seqs
-        self._token_budget = token_budget
-
-    def add(self, request: Request) -> None:
-        self.waiting[request.id] = request
+        self.reset()
 
     def reset(self) -> None:
-        self.running.clear()
-        self.waiting.clear()
-        self.kv.pool = BlockPool(self.kv.pool.num_blocks)
+        self._policy = self.policy()
+        self.waiting = WaitingQueue(self._policy, self.patience)
+        self.running: dict[int, Request] = {}  # In order of admission.
+        self.parked: dict[int, Request] = {}
+        self.kv.reset()
+
+    def add(self, request: Request, now: float) -> None:
+        for one in (request, *request.forks):
+            one.arrival, one.rank = now, self._policy.rank(one)
+        self.waiting.add(request)
+
+    def fork(self, parent: Request, child: Request, now: float) -> None:
+        """Start the child on the parent's blocks. If it cannot, it waits like any request."""
+        child.family = parent.family
+        if parent.blocks and len(self.running) < self.max_num_seqs:
+            self.kv.fork(parent, child)
+            self._start(child, now)
+        else:
+            self.waiting.add(child)
 
     def finish(self, request: Request, reason: FinishReason) -> None:
-        """End a request wherever it is. Ending it again does nothing."""
-        if self.running.pop(request.id, None) or self.waiting.pop(request.id, None):
-            request.finish_reason = reason
-            self.kv.release(request)
+        """End a request wherever it is. Ending it again only frees the blocks of a parked one."""
+        request.finish_reason = request.finish_reason or reason
+        for place in (self.running, self.parked):
+            if place.pop(request.id, None):
+                self.kv.release(request)
+        self.waiting.discard(request)
+        for child in self._take_forks(request):
+            self.waiting.add(child)
 
     def plan(self, now: float) -> StepPlan:
-        spans: list[Span] = []
-        budget = self._token_budget
         for request in list(self.running.values()):
-            if budget == 0 or request.id not in self.running or not self._make_room(request):
-                break
-            spans.append(_span(request, budget))
-            budget -= len(spans[-1].tokens)
+            while request.id in self.running and not self.kv.grow(request):
+                self._free_some_blocks()
 
-        while self.waiting and budget > 0 and len(self.running) < self._max_num_seqs:
-            request = next(iter(self.waiting.values()))
-            if not self.kv.admit(request):
-                break
-            self.running[request.id] = self.waiting.pop(request.id)
-            if request.scheduled_time is None:
-                request.scheduled_time, request.num_cached = now, request.num_computed
-            spans.append(_span(request, budget))
+        spans: list[Span] = []
+        budget, seats = self.token_budget, self.max_num_seqs
+        for request in self.running.values():
+            seats -= 1 + len(request.forks)
+            if budget:
+                spans.append(next_span(request, budget))
+                budget -= len(spans[-1].tokens)
+        while budget and (admitted := self._admit_one(seats, now)):
+            seats -= 1 + len(admitted.forks)
+            spans.append(next_span(admitted, budget))
             budget -= len(spans[-1].tokens)
 
         self.counters.peak_blocks = max(self.counters.peak_blocks, len(self.kv.pool.references))
-        return StepPlan(tuple(spans))
+        return StepPlan(tuple(spans), self.kv.take_transfers())
 
-    def _make_room(self, request: Request) -> bool:
-        """Preempt the youngest until the request can grow. False if that was the request itself."""
-        while not self.kv.grow(request):
-            _, youngest = self.running.popitem()
-            self.kv.release(youngest)
-            self.waiting[youngest.id] = youngest
-            self.waiting.move_to_end(youngest.id, last=False)
-            self.counters.preemptions += 1
-            if youngest is request:
-                return False
-        return True
+    def _free_some_blocks(self) -> None:
+        if self.parked:
+            self.kv.release(self.parked.popitem()[1])
+            return
+        victim = self.running.pop(self._policy.victim(self.running.values()).id)
+        self.kv.preempt(victim)
+        self.waiting.add(victim)
+        self.counters.preemptions += 1
+
+    def _admit_one(self, seats: int, now: float) -> Request | None:
+        while self.waiting and seats > 0:
+            for request in self.waiting.candidates(now):
+                # Its forks need seats too, unless they are more than there will ever be.
+                if (len(request.forks) < seats or not self.running) and self.kv.admit(request):
+                    self.waiting.admit(request, now)
+                    self._start(request, now)
+                    return request
+            if self.running or not self.parked:
+                break
+            self._free_some_blocks()
+        return None
+
+    def _start(self, request: Request, now: float) -> None:
+        self.running[request.id] = request
+        if request.scheduled_time is None:
+            request.scheduled_time, request.num_cached = now, request.num_computed
 
     def commit(self, plan: StepPlan, result: StepResult, now: float) -> list[Event]:
         events = []
@@ -93,8 +122,11 @@ class Scheduler:
                 events.append(Event(request.id, now, [], [], [], "error", error))
                 continue
 
-            request.num_computed = span.end
+            request.num_computed += len(span.tokens)
             self.kv.publish(request)
+            if request.forks and span.sampling:
+                for child in self._take_forks(request):
+                    self.fork(request, child, now)
             scores = result.prompt_logprobs.get(request.id, [])
             request.num_scored += len(scores)
             tokens = self._accept(request, result.tokens.get(request.id, []))
@@ -109,39 +141,14 @@ class Scheduler:
         """Append tokens up to the one that ends the request."""
         for count, token in enumerate(tokens, 1):
             if reason := request.append(token):
-                self.finish(request, reason)
+                if request.parks:
+                    request.finish_reason = reason
+                    self.parked[request.id] = self.running.pop(request.id)
+                else:
+                    self.finish(request, reason)
                 return tokens[:count]
         return tokens
 
-
-def _span(request: Request, budget: int) -> Span:
-    start = request.num_computed
-    end = min(len(request.tokens), start + budget)
-    return Span(
-        request.id,
-        start,
-        tuple(request.tokens[start:end]),
-        tuple(request.blocks),
-        _sampling(request) if end == len(request.tokens) else None,
-        _scoring(request, start, end) if request.owes_prompt_logprobs else None,
-    )
-
-
-def _sampling(request: Request) -> Sampling:
-    params, tokens, split = request.params, request.tokens, request.num_prompt
-    repeats = params.repetition_penalty != 1
-    counts = repeats or params.presence_penalty or params.frequency_penalty
-    return Sampling(
-        params,
-        request.seed,
-        request.stop_ids if request.num_output < params.min_tokens else frozenset(),
-        tuple(tokens[:split]) if repeats else (),
-        tuple(tokens[split:]) if counts else (),
-    )
-
-
-def _scoring(request: Request, start: int, end: int) -> Scoring | None:
-    # After a preemption, the span may repeat positions that were scored before.
-    first = request.num_scored
-    targets = tuple(request.tokens[first + 1 : min(end + 1, request.num_prompt)])
-    return Scoring(first - start, targets, request.params.prompt_logprobs or 0) if targets else None
+    def _take_forks(self, request: Request) -> list[Request]:
+        forks, request.forks = request.forks, []
+        return [child for child in forks if child.finish_reason is None]

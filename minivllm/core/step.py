@@ -42,9 +42,21 @@ class Span(NamedTuple):
         return self.start + len(self.tokens)
 
 
+Moves = tuple[tuple[int, int], ...]
+
+
+class Transfers(NamedTuple):
+    """Whole blocks to copy, in this order, before anything is computed."""
+
+    stores: Moves = ()  # (swap slot, block)
+    copies: Moves = ()  # (source, target). All are read before any is written.
+    loads: Moves = ()  # (swap slot, block)
+
+
 @dataclass(frozen=True)
 class StepPlan:
     spans: tuple[Span, ...]
+    transfers: Transfers = field(default_factory=Transfers)
 
 
 @dataclass

@@ -71,6 +71,11 @@ class ModelSpec:
         rows = self.vocab_size * (1 if self.tied else 2) + (0 if self.rope else self.max_positions)
         return self.layer_parameters + rows * self.hidden_size
 
+    @property
+    def attention_parity(self) -> float:
+        """The context at which a token's attention takes as many operations as its matrices."""
+        return self.layer_parameters / (2 * self.num_layers * self.heads.query * self.heads.size)
+
     def block_bytes(self, block_size: int, itemsize: int) -> int:
         """One KV block, over all layers."""
         return self.num_layers * self.heads.block_bytes(block_size, itemsize)

@@ -17,6 +17,7 @@ from minivllm.model.decoder import Decoder
 from minivllm.runtime import sampler
 from minivllm.runtime.graphs import Capture, DecodeGraphs, Replay
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.transfers import BlockMover, SwapSpace
 from minivllm_kernels.interface import NO_TOKEN, KVCache
 
 SCORED_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
@@ -32,11 +33,18 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 class LocalExecutor:
-    def __init__(self, decoder: Decoder, caches: list[KVCache], inputs: InputBuffer) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        caches: list[KVCache],
+        inputs: InputBuffer,
+        swap: SwapSpace | None = None,
+    ) -> None:
         self.decoder = decoder
         self.caches = caches
         self.observer = Observer()
         self._inputs = inputs
+        self._mover = BlockMover(caches, swap)
         self._graphs: DecodeGraphs | None = None
 
     @torch.inference_mode()
@@ -57,6 +65,8 @@ class LocalExecutor:
         result, spans, phase = StepResult(), plan.spans, self.observer.phase
         with on_device(self.decoder.ops.device):
             with phase("prepare"):
+                if any(plan.transfers):
+                    self._mover.apply(plan.transfers)
                 forward = self._prepare(spans)
                 ends = list(accumulate(len(span.tokens) for span in spans))
                 rows = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampling]

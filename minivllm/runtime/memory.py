@@ -69,4 +69,4 @@ def count_blocks(
             f"The KV pool needs {format_size(size)} and {device} has {format_size(free)} free. "
             f"Lower {flag}."
         )
-    return min(size // block_bytes, MAX_SLOTS // config.block_size)
+    return min(size // block_bytes, MAX_SLOTS // config.tokens_per_block)

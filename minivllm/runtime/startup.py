@@ -18,6 +18,7 @@ from minivllm.runtime import memory
 from minivllm.runtime.executor import LocalExecutor, on_device
 from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.transfers import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
 from minivllm_kernels.choose import select_backend
 from minivllm_kernels.interface import Backend
@@ -50,6 +51,8 @@ def start_executor(
 
     weight_bytes = spec.parameters * dtype.itemsize
     memory.check_weights_fit(weight_bytes, ops.device)
+    block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
+    swap = _open_swap(config, block_bytes)
     with on_device(ops.device):
         decoder = Loader(spec, weights, ops, dtype).load(max_len, progress)
         builder = _ExecutorBuilder(decoder, config, max_len, budget)
@@ -59,10 +62,10 @@ def start_executor(
             config,
             ops.device,
             free,
-            spec.block_bytes(config.block_size, cache_dtype.itemsize),
+            block_bytes,
             memory.default_pool_bytes(config, ops.device, free, weight_bytes, step_bytes),
         )
-        executor = builder.build(blocks)
+        executor = builder.build(blocks, swap)
         if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
             executor.capture_graphs(builder.max_seqs, CudaCapture())
     return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
@@ -98,6 +101,14 @@ def choose_dtypes(
     return dtype, DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 
+def _open_swap(config: EngineConfig, block_bytes: int) -> SwapSpace | None:
+    if not (slots := config.swap_blocks(block_bytes)):
+        return None
+    if config.device == "cpu":
+        return FileSwap(slots, block_bytes, config.swap_dir)
+    return HostSwap(slots, block_bytes)
+
+
 def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
     if config.load_format == "dummy":
         dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
@@ -110,19 +121,19 @@ class _ExecutorBuilder:
         self._decoder, self._config, self._max_len, self._budget = decoder, config, max_len, budget
         self.max_seqs = min(config.max_num_seqs, budget)
 
-    def build(self, blocks: int) -> LocalExecutor:
-        ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.block_size
+    def build(self, blocks: int, swap: SwapSpace | None = None) -> LocalExecutor:
+        ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.tokens_per_block
         dtype = DTYPES[self._config.kv_cache_dtype]
         caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, dtype)
         max_table = ceil_div(self._max_len, size)
         inputs = InputBuffer(ops.device, size, self._budget, self.max_seqs, max_table)
-        return LocalExecutor(self._decoder, caches, inputs)
+        return LocalExecutor(self._decoder, caches, inputs, swap)
 
     def measure_step(self) -> int:
         """GPU memory taken by a full step with the costliest sampling, run on a one-block pool."""
         length = min(ceil_div(self._budget, self.max_seqs), self._max_len)
         lengths = [min(length, (self._budget + i) // self.max_seqs) for i in range(self.max_seqs)]
-        table = (0,) * ceil_div(length, self._config.block_size)
+        table = (0,) * ceil_div(length, self._config.tokens_per_block)
         sampling = Sampling(SamplingParams(top_p=0.9, logprobs=1), 0, frozenset(), (), ())
         spans = tuple(Span(i, 0, (0,) * count, table, sampling) for i, count in enumerate(lengths))
         torch.cuda.empty_cache()

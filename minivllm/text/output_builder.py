@@ -12,9 +12,19 @@ from minivllm.text.stop_strings import StopStrings
 from minivllm.text.tokenizer import Tokenizer
 
 
+def output_builders(
+    index: int, request: Request, prompt: str | None, tokenizer: Tokenizer | None
+) -> list[OutputBuilder]:
+    """One for the request and one for each of its forks. They fill the same output."""
+    output = RequestOutput(str(request.id), prompt, request.tokens[:], [])
+    if request.params.prompt_logprobs is not None:
+        output.prompt_logprobs = [None]
+    return [OutputBuilder(index, one, output, tokenizer) for one in (request, *request.forks)]
+
+
 class OutputBuilder:
     def __init__(
-        self, index: int, request: Request, prompt: str | None, tokenizer: Tokenizer | None
+        self, index: int, request: Request, output: RequestOutput, tokenizer: Tokenizer | None
     ) -> None:
         params = request.params
         self.request = request
@@ -30,12 +40,11 @@ class OutputBuilder:
             decode = partial(self._tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
             self._detokenizer = Detokenizer(decode, request.tokens)
 
-        self._completion = CompletionOutput()
-        self.output = RequestOutput(str(request.id), prompt, request.tokens[:], [self._completion])
+        self._completion = CompletionOutput(len(output.outputs))
+        self.output = output
+        output.outputs.append(self._completion)
         if params.logprobs is not None:
             self._completion.logprobs, self._completion.cumulative_logprob = [], 0.0
-        if params.prompt_logprobs is not None:
-            self.output.prompt_logprobs = [None]
 
     def add(self, event: Event) -> StreamChunk:
         """A stop string finishes the output here; the caller must then end the request."""
@@ -62,10 +71,14 @@ class OutputBuilder:
             if event.tokens and event.tokens[-1] in (self.request.params.stop_token_ids or ()):
                 completion.stop_reason = event.tokens[-1]
         completion.text += text
-        self.output.finished = completion.finished()
-        self.output.num_cached_tokens = self.request.num_cached
+        if completion.finished():
+            self.output.finished = all(one.finished() for one in self.output.outputs)
+        if completion.index == 0:
+            self.output.num_cached_tokens = self.request.num_cached
         tokens = completion.token_ids[before:]
-        return StreamChunk(self._index, text, tokens, completion.finish_reason, self.output)
+        return StreamChunk(
+            self._index, text, tokens, completion.finish_reason, self.output, completion.index
+        )
 
     def _text_of(self, token: int) -> str:
         params = self.request.params

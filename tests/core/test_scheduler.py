@@ -4,33 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minivllm import SamplingParams
-from minivllm.core import block_pool
+from minivllm.core import prefix
+from minivllm.core.eviction import EVICTIONS
+from minivllm.core.policies import POLICIES
 from minivllm.core.step import StepResult
-from support.fakes import VOCAB, fake_engine, solo_output
-
-
-def submit(engine, prompt, max_tokens=4, **params):
-    request = engine.prepare(prompt, SamplingParams(max_tokens=max_tokens, **params))
-    engine.add(request)
-    return request
-
-
-def drain(engine, most_steps=2000):
-    events = []
-    for _ in range(most_steps):
-        if engine.idle:
-            break
-        events += engine.step()
-    assert engine.idle
-    pool = engine.scheduler.kv.pool
-    pool.audit()
-    assert pool.num_free == pool.num_blocks
-    return events
-
-
-def output(request):
-    return request.tokens[request.num_prompt :]
+from support.fakes import VOCAB, drain, fake_engine, output, solo_output, submit
 
 
 def test_a_prompt_of_exactly_two_blocks_recomputes_its_last_token():
@@ -63,7 +41,7 @@ def test_a_preempted_request_hits_its_own_blocks():
 
 
 def test_colliding_hashes_give_true_hits_and_no_false_ones(monkeypatch):
-    monkeypatch.setattr(block_pool, "chain_hash", lambda *_: 7)
+    monkeypatch.setattr(prefix, "chain_hash", lambda *_: 7)
     engine = fake_engine()
     a, b, c = [1] * 4, [2] * 4, [3] * 4
     cached = []
@@ -166,7 +144,8 @@ def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
     assert output(good) == solo_output([1, 2], 4)
 
 
-@settings(max_examples=150)
+@pytest.mark.parametrize("policy", POLICIES)
+@settings(max_examples=60)
 @given(
     st.randoms(use_true_random=True),
     st.integers(1, 5),
@@ -174,9 +153,16 @@ def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
     st.integers(1, 5),
     st.integers(1, 20),
     st.booleans(),
+    st.sampled_from(list(EVICTIONS)),
+    st.sampled_from([0, 1, 3, 8, 100]),
 )
-def test_no_block_or_request_is_lost(random, block_size, blocks, seqs, budget, caching):
-    engine = fake_engine(blocks, block_size, seqs, budget, caching)
+def test_no_block_or_request_is_lost(
+    policy, random, block_size, blocks, seqs, budget, caching, eviction, swap
+):
+    choices = {"policy": policy, "eviction": eviction, "swap": swap}
+    engine = fake_engine(
+        blocks, block_size, seqs, budget, caching, patience=random.choice([0, 1e9]), **choices
+    )
     scheduler, pool = engine.scheduler, engine.scheduler.kv.pool
     requests, events = [], []
     for _ in range(80):
@@ -185,8 +171,11 @@ def test_no_block_or_request_is_lost(random, block_size, blocks, seqs, budget, c
             length = random.randint(1, blocks * block_size // 2)
             prompt = [int(random.random() < 0.1) for _ in range(length)]
             scored = random.choice([None, None, 0])
-            requests.append(submit(engine, prompt, random.randint(1, 15), prompt_logprobs=scored))
-        idle, plan = engine.idle, scheduler.plan(0)
+            params = {"n": random.choice([1, 1, 2, 4]), "seed": 0, "prompt_logprobs": scored}
+            params |= {"priority": random.randrange(3), "client": random.choice("ab")}
+            request = submit(engine, prompt, random.randint(1, 15), **params)
+            requests += [request, *request.forks]
+        idle, plan = engine.idle, scheduler.plan(engine.clock())
         assert bool(plan.spans) != idle
         assert len(plan.spans) <= seqs
         assert sum(len(span.tokens) for span in plan.spans) <= budget
@@ -198,12 +187,13 @@ def test_no_block_or_request_is_lost(random, block_size, blocks, seqs, budget, c
         pool.audit()
         held = [block for request in scheduler.running.values() for block in request.blocks]
         assert pool.references == {block: held.count(block) for block in held}
-    events += drain(engine)
+    events += drain(engine, most_steps=20_000)
+    assert len({pool.allocate() for _ in range(pool.num_free)}) == blocks
 
     for request in requests:
         own = [event for event in events if event.request_id == request.id]
         prompt = request.tokens[: request.num_prompt]
-        expected = solo_output(prompt, request.max_len - len(prompt))
+        expected = solo_output(prompt, request.max_len - len(prompt), request.seed)
         tokens = [token for event in own for token in event.tokens]
         if request.finish_reason == "abort":
             assert tokens == expected[: len(tokens)]

@@ -38,7 +38,7 @@ def test_keywords_override_the_file(tmp_path):
     ("content", "message"),
     [
         ("blok_size: 8", "Unknown engine option 'blok_size'. Did you mean 'block_size'"),
-        ("block_size: 257", "block_size must be a whole number from 1 to 256, not 257"),
+        ("block_size: 257", "block_size must be a whole number from 1 to 256, or auto, not 257"),
         ("block_size: true", "block_size must be"),
         ("block_size: 8\nblock-size: 9", "set again on line 2"),
         ("dtype: int4", "dtype must be one of auto, float32"),

@@ -1,10 +1,12 @@
 """On the cpu back end, a request's tokens and log-probabilities depend on nothing else."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
 from minivllm import SamplingParams
+from minivllm.config import EVICTION_POLICIES, SCHEDULING_POLICIES
 from minivllm_kernels.cpu import _native
 from support.models import VOCAB, load, random_prompt
 
@@ -43,6 +45,7 @@ def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
         {"block_size": 7, "max_num_batched_tokens": 1},
         {"block_size": 256, "max_num_seqs": 2},
         {"block_size": 4, "num_kv_blocks": 30, "enable_prefix_caching": False},
+        {"block_size": 4, "num_kv_blocks": 27, "swap_space": "8MiB", "scheduling_policy": "sjf"},
     ):
         llm = load(tiny(name), dtype=dtype, **options)
         for _ in range(2):
@@ -51,6 +54,31 @@ def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
             hits += sum(output.num_cached_tokens for output in outputs)
         preemptions += llm._engine.scheduler.counters.preemptions
     assert hits and preemptions
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_bits_depend_on_no_policy_swap_or_fork(tiny, caching):
+    solo = load(tiny(), enable_prefix_caching=False)
+    expected = [
+        [solo.generate(prompt, replace(one, seed=one.seed + i))[0].outputs[0] for i in range(3)]
+        for prompt, one in REQUESTS
+    ]
+    prompts = [prompt for prompt, _ in REQUESTS]
+    params = [
+        replace(one, n=3, priority=-i, client="ab"[i % 2]) for i, (_, one) in enumerate(REQUESTS)
+    ]
+    moved = set()
+    for policy, eviction, swap in zip(
+        SCHEDULING_POLICIES, cycle(EVICTION_POLICIES), cycle(["8MiB", "16KiB", 0])
+    ):
+        options = {"scheduling_policy": policy, "eviction_policy": eviction, "swap_space": swap}
+        llm = load(tiny(), block_size=4, num_kv_blocks=40, enable_prefix_caching=caching, **options)
+        llm._engine.observer.stepped = lambda plan, _: moved.update(
+            name for name, moves in plan.transfers._asdict().items() if moves
+        )
+        for output, samples in zip(llm.generate(prompts, params), expected, strict=True):
+            assert [replace(one, index=0) for one in output.outputs] == samples, options
+    assert moved == {"stores", "copies", "loads"}
 
 
 def test_decoding_gives_the_bits_of_a_full_prefill(tiny):

@@ -20,7 +20,7 @@ def llm(tiny):
 
 def assert_nothing_held(llm):
     pool = llm._engine.scheduler.kv.pool
-    assert llm._engine.idle and pool.num_free == pool.num_blocks and not llm._open
+    assert llm._engine.idle and pool.num_free == pool.num_blocks and not llm._shared.listeners
 
 
 def test_outputs_have_vllms_shape(llm):

@@ -145,7 +145,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path, back
         {"stop_token_ids": 3},
         {"logit_bias": {1: math.inf}},
         {"logprobs": -2},
-        {"n": 2},
+        {"n": 0},
         {"max_token": 3},
     ],
     ids=str,

@@ -1,7 +1,10 @@
 """Executors with no model, behind the real scheduler."""
 
+from minivllm import SamplingParams
 from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.eviction import EVICTIONS
 from minivllm.core.kv_manager import KVManager
+from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
 from minivllm.outputs import Logprob
@@ -9,14 +12,17 @@ from minivllm.outputs import Logprob
 VOCAB = 50
 
 
-def next_token(context):
-    return sum((i + 1) * (token + 1) for i, token in enumerate(context)) % VOCAB
+def next_token(context, sampling=None, fork=0):
+    """A request with a seed of its own gets other tokens in each of its forks."""
+    if sampling and sampling.params.seed is not None:
+        fork = sampling.seed - sampling.params.seed
+    return (fork + sum((i + 1) * (token + 1) for i, token in enumerate(context))) % VOCAB
 
 
-def solo_output(prompt, count):
+def solo_output(prompt, count, fork=0):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, fork=fork))
     return tokens[len(prompt) :]
 
 
@@ -29,10 +35,12 @@ class ChecksumExecutor:
     def __init__(self, block_size):
         self.block_size = block_size
         self.slots = {}
+        self.swap = {}
         self.plans = []
 
     def execute(self, plan):
         self.plans.append(plan)
+        self._transfer(*plan.transfers)
         result = StepResult()
         contexts = [self._read(span) for span in plan.spans]
         for span, context in zip(plan.spans, contexts, strict=True):
@@ -40,7 +48,7 @@ class ChecksumExecutor:
                 context += (token,)
                 self.slots[self._slot(span, len(context) - 1)] = context
             if span.sampling:
-                result.tokens[span.request_id] = [next_token(context)]
+                result.tokens[span.request_id] = [next_token(context, span.sampling)]
             if span.scoring:
                 first = span.start + span.scoring.first
                 assert span.scoring.first >= 0
@@ -49,6 +57,15 @@ class ChecksumExecutor:
                     for i, token in enumerate(span.scoring.targets)
                 ]
         return result
+
+    def _transfer(self, stores, copies, loads):
+        def read(block):
+            return [self.slots.get((block, offset)) for offset in range(self.block_size)]
+
+        self.swap |= {slot: read(block) for slot, block in stores}
+        writes = [(target, read(source)) for source, target in copies]
+        for block, content in writes + [(block, self.swap[slot]) for slot, block in loads]:
+            self.slots |= {(block, offset): value for offset, value in enumerate(content)}
 
     def _slot(self, span, position):
         return span.blocks[position // self.block_size], position % self.block_size
@@ -65,6 +82,33 @@ class ChecksumExecutor:
 def fake_engine(
     blocks=64, block_size=4, seqs=8, budget=16, caching=True, max_len=1000, executor=None, **extra
 ):
-    scheduler = Scheduler(KVManager(blocks, block_size, caching), seqs, budget)
+    kv = KVManager(
+        blocks, block_size, caching, EVICTIONS[extra.pop("eviction", "lru")], extra.pop("swap", 0)
+    )
+    policy = POLICIES[extra.pop("policy", "fcfs")], extra.pop("patience", 30)
+    scheduler = Scheduler(kv, seqs, budget, *policy)
     limits = ModelLimits(VOCAB, max_len, extra.pop("eos", frozenset()))
     return Engine(scheduler, executor or ChecksumExecutor(block_size), limits, **extra)
+
+
+def submit(engine, prompt, max_tokens=4, **params):
+    request = engine.prepare(prompt, SamplingParams(max_tokens=max_tokens, **params))
+    engine.add(request)
+    return request
+
+
+def drain(engine, most_steps=2000):
+    events = []
+    for _ in range(most_steps):
+        if engine.idle:
+            break
+        events += engine.step()
+    assert engine.idle
+    pool = engine.scheduler.kv.pool
+    pool.audit()
+    assert pool.num_free == pool.num_blocks
+    return events
+
+
+def output(request):
+    return request.tokens[request.num_prompt :]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from minivllm.config import EngineConfig
+from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.spec import ModelSpec
 from minivllm.model.weights import DTYPES
@@ -19,13 +20,14 @@ SAMPLING_COPIES = 10  # Of the logits, that a GPU's sort for top-p holds at once
 
 
 def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[Finding]]:
+    config = settle_block_size(config)
     checkpoint, device = Checkpoint(config.model), ops.device
     spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
     stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     dtype, cache_dtype = choose_dtypes(config, ops, stored)
     weights = spec.parameters * dtype.itemsize
     step = _step_bytes(spec, config, ops, dtype)
-    block_bytes = spec.block_bytes(config.block_size, cache_dtype.itemsize)
+    block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
     free = memory.free_memory(device)
     fit = {
         "model_id": config.model,
@@ -35,8 +37,8 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
         "free_bytes": free,
         "weight_bytes": weights,
         "step_bytes": step,
-        "kv_bytes_per_token": block_bytes / config.block_size,
-        "most_kv_tokens": max(0, free - weights - step) // block_bytes * config.block_size,
+        "kv_bytes_per_token": block_bytes / config.tokens_per_block,
+        "most_kv_tokens": max(0, free - weights - step) // block_bytes * config.tokens_per_block,
     }
     try:
         memory.check_weights_fit(weights, device)
@@ -44,7 +46,7 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
         blocks = memory.count_blocks(config, device, free - weights, block_bytes, default)
     except MemoryError as error:
         return fit | {"fits": False, "kv_tokens": 0}, [from_error(str(error))]
-    tokens, found = blocks * config.block_size, []
+    tokens, found = blocks * config.tokens_per_block, []
     if tokens + 1 < max_len:
         flag = "--kv-cache-memory" if device.type == "cpu" else "--gpu-memory-utilization"
         found.append(

@@ -1,0 +1,94 @@
+"""Who is admitted next, and who makes way when blocks run out."""
+
+from __future__ import annotations
+
+from collections.abc import Reversible
+
+from minivllm.core.request import Request
+
+OUTPUT_WEIGHT = 2  # An output token costs more than a prompt token, which is computed in bulk.
+MAX_CLIENTS = 10_000  # Whose past use is remembered.
+
+
+class Policy:
+    """First come, first served."""
+
+    lookahead = 1  # How many waiting requests are tried before admission stops.
+
+    def rank(self, request: Request) -> float:
+        """Asked once, on arrival. The lowest goes first, and the earliest among equals."""
+        return 0
+
+    def admitted(self, request: Request) -> None:
+        pass
+
+    def victim(self, running: Reversible[Request]) -> Request:
+        """From requests in order of admission. The last has the least work to lose."""
+        return next(reversed(running))
+
+
+class Priority(Policy):
+    def rank(self, request: Request) -> float:
+        return request.params.priority
+
+    def victim(self, running: Reversible[Request]) -> Request:
+        return max(reversed(running), key=lambda request: request.rank)
+
+
+class Fair(Policy):
+    """Start-time fair queueing: each client's requests are laid end to end on a line of work."""
+
+    def __init__(self) -> None:
+        self._reached = 0.0
+        self._ends: dict[str | None, float] = {}
+        self._tidy_at = 64
+
+    def rank(self, request: Request) -> float:
+        client = request.params.client
+        start = max(self._reached, self._ends.get(client, 0))
+        self._ends[client] = start + _work(request)
+        if len(self._ends) > self._tidy_at:
+            self._forget_idle_clients()
+        return start
+
+    def admitted(self, request: Request) -> None:
+        self._reached = max(self._reached, request.rank)
+
+    def _forget_idle_clients(self) -> None:
+        ahead = [(client, end) for client, end in self._ends.items() if end > self._reached]
+        self._ends = dict(sorted(ahead, key=lambda pair: pair[1])[-MAX_CLIENTS:])
+        self._tidy_at = 2 * len(self._ends) + 64
+
+
+class ShortestFirst(Policy):
+    def rank(self, request: Request) -> float:
+        return _work(request)
+
+
+class LongestFirst(Policy):
+    def rank(self, request: Request) -> float:
+        return -_work(request)
+
+
+class Throughput(Policy):
+    """Long outputs start first, so that the batch is full to the end, and others fill the gaps."""
+
+    lookahead = 8
+
+    def rank(self, request: Request) -> float:
+        return request.num_prompt - request.max_len
+
+
+def _work(request: Request) -> int:
+    """The output's length is not known, so its limit stands for it."""
+    return request.num_prompt + OUTPUT_WEIGHT * (request.max_len - request.num_prompt)
+
+
+POLICIES: dict[str, type[Policy]] = {
+    "fcfs": Policy,
+    "priority": Priority,
+    "fair": Fair,
+    "sjf": ShortestFirst,
+    "ljf": LongestFirst,
+    "throughput": Throughput,
+}

@@ -1,0 +1,42 @@
+"""What an executor is told of one request in one step."""
+
+from __future__ import annotations
+
+from minivllm.core.request import Request
+from minivllm.core.step import Sampling, Scoring, Span
+
+
+def next_span(request: Request, budget: int) -> Span:
+    start = request.num_computed
+    end = min(len(request.tokens), start + budget)
+    return Span(
+        request.id,
+        start,
+        tuple(request.tokens[start:end]),
+        request.blocks,
+        (request.sampling or _sampling(request)) if end == len(request.tokens) else None,
+        _scoring(request, start, end) if request.owes_prompt_logprobs else None,
+    )
+
+
+def _sampling(request: Request) -> Sampling:
+    params, tokens, split = request.params, request.tokens, request.num_prompt
+    repeats = params.repetition_penalty != 1
+    counts = repeats or params.presence_penalty or params.frequency_penalty
+    sampling = Sampling(
+        params,
+        request.seed,
+        request.stop_ids if request.num_output < params.min_tokens else frozenset(),
+        tuple(tokens[:split]) if repeats else (),
+        tuple(tokens[split:]) if counts else (),
+    )
+    if not counts and not sampling.banned:
+        request.sampling = sampling
+    return sampling
+
+
+def _scoring(request: Request, start: int, end: int) -> Scoring | None:
+    # After a preemption, the span may repeat positions that were scored before.
+    first = request.num_scored
+    targets = tuple(request.tokens[first + 1 : min(end + 1, request.num_prompt)])
+    return Scoring(first - start, targets, request.params.prompt_logprobs or 0) if targets else None
