@@ -15,6 +15,7 @@ from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
 from minivllm.length_history import LengthHistory, settle_block_size
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.spec import ModelSpec
 from minivllm.progress import progress
 from minivllm.text.tokenizer import Tokenizer
 
@@ -71,7 +72,7 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
         executor, config = start_executor(config, checkpoint, report)
         wanted = with_tokenizer and checkpoint.has_tokenizer
         tokenizer = Tokenizer(checkpoint.folder) if wanted else None
-    assert config.num_kv_blocks and config.max_num_batched_tokens and config.max_model_len
+    assert config.max_model_len
 
     vocab_size = checkpoint.spec.vocab_size
     eos_ids = checkpoint.eos_ids() | (tokenizer.eos_ids if tokenizer else set())
@@ -81,15 +82,23 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     block_bytes = checkpoint.spec.block_bytes(
         config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
     )
+    scheduler = new_scheduler(config, checkpoint.spec, config.tokens_per_block, block_bytes)
+    engine = Engine(scheduler, executor, limits, config.seed)
+    return Assembly(config, checkpoint, tokenizer, engine, executor)
+
+
+def new_scheduler(
+    config: EngineConfig, spec: ModelSpec, block_size: int, block_bytes: int
+) -> Scheduler:
+    """For a settled config. The block size is apart, since a simulation may try any."""
+    assert config.num_kv_blocks and config.max_num_batched_tokens
     kv = KVManager(
         config.num_kv_blocks,
-        config.tokens_per_block,
+        block_size,
         config.enable_prefix_caching,
         EVICTIONS[config.eviction_policy],
         config.swap_blocks(block_bytes),
-        checkpoint.spec.attention_parity,
+        spec.attention_parity,
     )
     policy = POLICIES[config.scheduling_policy], config.ageing_seconds
-    scheduler = Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens, *policy)
-    engine = Engine(scheduler, executor, limits, config.seed)
-    return Assembly(config, checkpoint, tokenizer, engine, executor)
+    return Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens, *policy)

@@ -87,7 +87,9 @@ def _time_case(
         case.ours,
         *(partial(case.unfused, dtype) for dtype in dtypes),
     ]
-    timers = [_timer([build() for _ in range(copies)], ops.device, graphs) for build in builders]
+    timers = [
+        call_timer([build() for _ in range(copies)], ops.device, graphs) for build in builders
+    ]
     ours, *others = zip(*([timer() for timer in timers] for _ in range(repeats)), strict=True)
     dtype, theirs = min(zip(dtypes, others, strict=True), key=lambda one: statistics.median(one[1]))
     seconds = statistics.median(ours)
@@ -108,7 +110,7 @@ def _time_case(
     }
 
 
-def _timer(calls: list[Call], device: torch.device, graphs: bool) -> Callable[[], float]:
+def call_timer(calls: list[Call], device: torch.device, graphs: bool) -> Callable[[], float]:
     """Gives the seconds for one call. A GPU replays a graph, so that launches are not counted."""
 
     def one_pass() -> Any:
@@ -121,17 +123,17 @@ def _timer(calls: list[Call], device: torch.device, graphs: bool) -> Callable[[]
     def seconds() -> float:
         time.sleep(SETTLE_SECONDS)
         (calls[-1] if device.type == "cpu" else run)()  # Wakes the threads, or the clocks.
-        _wait(device)
+        wait_for(device)
         start = time.perf_counter()
         for _ in range(passes):
             run()
-        _wait(device)
+        wait_for(device)
         return (time.perf_counter() - start) / (passes * len(calls))
 
     run()
     return seconds
 
 
-def _wait(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -32,7 +32,7 @@ def _rate(value: Any) -> float | None:
 
 
 _LENGTHS = Kind("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
-_COUNT = Kind(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
+COUNT = Kind(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
 _RATE = Kind("a number above 0, or inf", _rate, float, "X")
 _POSITIVE = number(0, above=True)
 
@@ -42,7 +42,7 @@ class WorkloadOptions:
     input_len: tuple[int, int] | None = option(None, _LENGTHS, "Prompt tokens; 512 if unset.")
     output_len: tuple[int, int] | None = option(None, _LENGTHS, "Output tokens; 128 if unset.")
     num_prompts: int | str | None = option(
-        None, _COUNT, "Requests to run; 16 on a CPU and 256 on a GPU if unset."
+        None, COUNT, "Requests to run; 16 on a CPU and 256 on a GPU if unset."
     )
     prefix_len: int = option(0, integer(0), "Leading prompt tokens that requests share.")
     num_prefixes: int = option(1, integer(1), "Different shared prefixes, used in turn.")

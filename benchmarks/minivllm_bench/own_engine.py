@@ -9,15 +9,15 @@ from typing import Any
 from minivllm.assembly import assemble
 from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine
-from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
-from minivllm.core.step import Event, StepPlan
+from minivllm.core.step import Event
 from minivllm.environment import versions
 from minivllm.logs import configure_logging, explain
 from minivllm.profiling.roofline import WorkModel
 from minivllm.sampling_params import SamplingParams
 from minivllm_bench.driver import Job, Update
+from minivllm_bench.kv_meter import KvMeter
 from minivllm_bench.subject import Subject
 
 
@@ -52,20 +52,13 @@ class EngineTarget:
         return self._engine.step()
 
 
-class _LastPlan(Observer):
-    plan = StepPlan(())
-
-    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
-        self.plan = plan
-
-
 class OwnEngine(Subject):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
         configure_logging()
         parts = assemble(EngineConfig.load(**options), with_tokenizer=False)
         self._engine, config = parts.engine, parts.config
         self._target = EngineTarget(self._engine)
-        self._engine.observer = self._last = _LastPlan()
+        self._parts = parts
         spec = parts.checkpoint.spec
         self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
         self._block_bytes = spec.block_bytes(
@@ -85,24 +78,29 @@ class OwnEngine(Subject):
 
     def submit(self, index: int, job: Job) -> None:
         self._target.submit(index, job)
+        self._parts.history.add(len(job.prompt), job.output_len)
 
     def step(self) -> list[Update]:
         start = time.perf_counter()
         updates = self._target.step()
         seconds = time.perf_counter() - start
-        self.steps.append((*self._work.of(self._last.plan), seconds))
+        self.steps.append((*self._work.of(self._meter.plan), seconds))
         return updates
 
     def reset(self) -> None:
         self._engine.reset()
         self._engine.scheduler.counters = Counters()
+        self._engine.observer = self._meter = KvMeter(self._engine)
 
     def counters(self) -> dict[str, Any]:
         scheduler = self._engine.scheduler
+        self._parts.save_history()
         return {
             "preemptions": scheduler.counters.preemptions,
             "peak_kv_bytes": scheduler.counters.peak_blocks * self._block_bytes,
             "peak_kv_usage": scheduler.counters.peak_blocks / scheduler.kv.pool.num_blocks,
+            "kv_use": self._meter.use,
+            "kv_use_if_reserved": self._meter.use_if_reserved(self._engine.limits.max_len),
         }
 
     def explain(self, error: Exception) -> str:

@@ -113,9 +113,14 @@ class Workload:
 class Source:
     """Reads the workload's file at once, so that a mistake in it is found before a model loads."""
 
-    def __init__(self, options: WorkloadOptions, model: str, seed: int) -> None:
+    def __init__(
+        self, options: WorkloadOptions, model: str, seed: int, file: Trace | None = None
+    ) -> None:
+        """`file` stands in for the options' own source of requests."""
         self._options, self._model, self._seed = options, model, seed
-        self._file: Trace | None = None
+        self._file = file
+        if file:
+            return
         if options.trace:
             self._file = read_trace(
                 Path(options.trace), lambda text: self._tokenizer.encode(text, False)
@@ -178,11 +183,7 @@ class Source:
         options = self._options
         if options.trace_times and requests.arrivals is not None:
             return (requests.arrivals - requests.arrivals[0]) / options.trace_speed
-        if not options.request_rate or len(requests) == 1:
-            return None
-        gaps = _random(self._seed, _GAPS).gamma(options.burstiness, size=len(requests) - 1) + 1e-300
-        # Scaled to the exact mean, or a short run's load would depend on its seed.
-        return np.cumsum([0, *(gaps / gaps.mean() / options.request_rate)])
+        return random_arrivals(options, self._seed, len(requests))
 
     def _read_prompts(self, name: str) -> Trace:
         entries = parse_prompts(read_text(Path(name), MAX_PROMPT_FILE_BYTES), name)
@@ -221,7 +222,17 @@ class Source:
         return Tokenizer(checkpoint.folder)
 
 
+def random_arrivals(options: WorkloadOptions, seed: int, count: int) -> Any:
+    if not options.request_rate or count == 1:
+        return None
+    gaps = _random(seed, _GAPS).gamma(options.burstiness, size=count - 1) + 1e-300
+    # Scaled to the exact mean, or a short run's load would depend on its seed.
+    return np.cumsum([0, *(gaps / gaps.mean() / options.request_rate)])
+
+
 def _scale(requests: Trace, factor: float) -> Trace:
+    if factor == 1:
+        return requests
     inputs, outputs = (
         np.maximum(1, np.rint(lengths * factor)).astype(np.int64)
         for lengths in (requests.input_lens, requests.output_lens)

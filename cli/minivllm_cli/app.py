@@ -24,6 +24,7 @@ from minivllm_cli import (
     profile,
     report,
     run,
+    tune,
 )
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_reports.document import visible
@@ -66,6 +67,12 @@ bench_app.command("sweep")(_command(bench_sweep.sweep))
 bench_app.command("kernels")(_command(bench_kernels.kernels))
 bench_app.command("compare")(_command(bench_compare.compare))
 bench_app.command("ab")(_command(bench_compare.ab))
+
+tune_app = typer.Typer(help="Choose engine options for a workload.", no_args_is_help=True)
+app.add_typer(tune_app, name="tune")
+tune_app.command("block-size")(_command(tune.block_size))
+tune_app.command("scheduler")(_command(tune.scheduler))
+tune_app.command("cache")(_command(tune.cache))
 
 
 @app.callback(invoke_without_command=True)

@@ -75,13 +75,13 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """`lines` and `points` plot series; `bars` has one bar for each, from its first y.
+    """`lines`, `points` and `dots` plot series: with a line, with both, or with marks alone.
 
-    A bar's series may hold two more values of y: the ends of an interval. A `roofline` has
-    logarithmic axes; its first series is the roof, and the others are points.
+    `bars` has a bar for each series, from its first y; two more are the ends of an interval.
+    A `roofline` has logarithmic axes; its first series is the roof, and the others are points.
     """
 
-    kind: Literal["lines", "points", "bars", "roofline"]
+    kind: Literal["lines", "points", "dots", "bars", "roofline"]
     title: str
     x_label: str
     y_label: str

@@ -75,9 +75,15 @@ def _colour(index: int) -> str:
 def _curves(axes: Axes, chart: Chart) -> None:
     lines = []
     for index, series in enumerate(chart.series):
-        marker = _MARKERS[index % len(_MARKERS)] if chart.kind == "points" else None
+        marker = _MARKERS[index % len(_MARKERS)] if chart.kind != "lines" else None
         colour = _colour(index)
-        lines += axes.plot(series.x, series.y, marker=marker, color=colour)
+        lines += axes.plot(
+            series.x,
+            series.y,
+            linestyle="" if chart.kind == "dots" else "-",
+            marker=marker,
+            color=colour,
+        )
         for x, y, label in zip(series.x, series.y, series.labels, strict=False):
             axes.annotate(
                 visible(label), (x, y), (5, -10), textcoords="offset points", color=colour

@@ -32,7 +32,9 @@ def readings(value: Any) -> dict[str, float]:
     return found
 
 
-def parse_lengths(values: list[Any], blame: Blame, european: bool) -> NDArray[np.int64]:
+def parse_lengths(
+    values: list[Any], blame: Blame, european: bool, most: int = MAX_LENGTH
+) -> NDArray[np.int64]:
     # A column has few distinct values. JSON's are keyed as text, or true would pass as 1.
     keys = values if set(map(type, values)) in ({str}, {int}) else list(map(str, values))
     whole: dict[Any, dict[str, float]] = {}
@@ -43,11 +45,9 @@ def parse_lengths(values: list[Any], blame: Blame, european: bool) -> NDArray[np
             possible = {".": possible["."]} | {
                 m: n for m, n in possible.items() if n == possible["."]
             }
-        whole[key] = {mark: n for mark, n in possible.items() if n <= MAX_LENGTH and n.is_integer()}
+        whole[key] = {mark: n for mark, n in possible.items() if n <= most and n.is_integer()}
         if not whole[key]:
-            raise blame(
-                keys.index(key), f"is not a whole number of tokens from 0 to {MAX_LENGTH:,}"
-            )
+            raise blame(keys.index(key), f"is not a whole number of tokens from 0 to {most:,}")
 
     # Fixed decimals would be on every value, so 1.000 beside 512 is not plainly one.
     if not european and any(str(key).strip().isdigit() for key in whole):

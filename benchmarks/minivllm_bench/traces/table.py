@@ -104,9 +104,14 @@ def _looks_like_a_row(line: str, header: _Header) -> bool:
     return len(cells) >= len(header.cells) and sum(bool(readings(cell)) for cell in cells) >= 2
 
 
+def is_remark(cell: str) -> bool:
+    """Whether a row that starts with this cell is a comment or a total."""
+    return bool(_COMMENT.match(cell) or _SUMMARY.fullmatch(cell))
+
+
 def _is_request(row: list[str], header: list[str], inputs: int, where: str) -> bool:
     cells = [cell.strip() for cell in row]
-    if not any(cells) or _COMMENT.match(cells[0]) or _SUMMARY.fullmatch(cells[0]):
+    if not any(cells) or is_remark(cells[0]):
         return False
     if len(cells) > inputs and cells[inputs].lstrip("\ufeff").lower() == header[inputs].lower():
         return False

@@ -15,6 +15,7 @@ from minivllm_reports.views import (
     profile,
     sweep,
     throughput,
+    tune,
     workload,
 )
 
@@ -30,6 +31,10 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
     "profile": profile.view,
     "memdiff": memdiff.view,
     "doctor": doctor.view,
+    "tune.block-size": tune.block_size_view,
+    "tune.scheduler": tune.scheduler_view,
+    "tune.cache": tune.cache_view,
+    "cost_model": tune.cost_model_view,
 }
 
 

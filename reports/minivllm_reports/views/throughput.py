@@ -87,6 +87,8 @@ def _totals(record: Record) -> Table:
         ("Peak GPU memory, with the pool", "peak_gpu_memory_bytes", size),
         ("Peak KV in use", "peak_kv_bytes", size),
         ("Peak share of the KV pool", "peak_kv_usage", share),
+        ("Held KV slots that hold a token", "kv_use", share),
+        ("The same, had each reserved the limit", "kv_use_if_reserved", share),
         ("Prefix cache hit rate", "prefix_cache_hit_rate", share),
         ("Preemptions", "preemptions", count),
     ]

@@ -1,0 +1,1 @@
+"""Chooses engine options by running the real scheduler on a virtual clock."""

@@ -1,0 +1,171 @@
+"""How long a step takes, from a few tables and rates. It needs no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from bisect import bisect_left
+from dataclasses import asdict, dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minivllm.config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
+from minivllm.core.step import StepPlan
+from minivllm.environment import hardware, versions
+from minivllm.files import cache_folder, write_atomically
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.spec import ModelSpec
+from minivllm.records import dump_record, new_record, read_json
+from minivllm_kernels.shapes import round_up
+
+KIND = "cost_model"
+ASSUMED_BANDWIDTH, ASSUMED_RATE = 25e9, 170e9  # A small CPU, at what the kernels get from it.
+ASSUMED_POOL, ASSUMED_BUDGET = 2 << 30, 512
+FILE_COPY_RATE, HOST_COPY_RATE = 2e9, 2e10  # Bytes a second, to a CPU's swap and to a GPU's.
+
+Curve = list[list[float]]  # Points of [size, seconds], by size.
+
+
+class Attention(NamedTuple):
+    """Seconds over all layers, at one block size."""
+
+    alone: float  # For each token of context, when one request decodes.
+    batched: float  # The same, among many.
+    pair: float  # For each query and key of a prompt.
+
+
+@dataclass(frozen=True)
+class CostModel:
+    model_id: str
+    shape: str  # A digest of what makes one model cost more than another.
+    setting: str  # What it was measured on; empty if it is assumed.
+    hardware: dict[str, Any] | None
+    kv_cache_dtype: str
+    kv_bytes: int  # The engine's default pool and token budget there.
+    token_budget: int
+    decode: Curve  # A whole step, by requests, less attention.
+    prefill: Curve  # The layers, by tokens, less attention.
+    head: Curve  # Logits and sampling, by rows.
+    attention: dict[int, Attention]
+    request_seconds: float  # Scheduling, for each request in a step.
+    copy_bytes_per_second: float  # To and from swap. It is assumed.
+
+    def rates(self, block_size: int) -> Attention:
+        return self.attention[min(self.attention, key=lambda one: abs(math.log(one / block_size)))]
+
+    def seconds(self, plan: StepPlan, rates: Attention, block_bytes: int) -> float:
+        tokens = sampled = singles = context = pairs = 0
+        for _, start, own, _, sampling, _ in plan.spans:
+            count = len(own)
+            tokens += count
+            sampled += sampling is not None
+            if count == 1:
+                singles += 1
+                context += start
+            else:
+                pairs += count * start + count * (count + 1) // 2
+        if tokens == sampled:
+            seconds = interpolate(self.decode, tokens)
+        else:
+            seconds = interpolate(self.prefill, tokens) + interpolate(self.head, sampled)
+        seconds += context * (rates.batched + (rates.alone - rates.batched) / (singles or 1))
+        seconds += pairs * rates.pair + len(plan.spans) * self.request_seconds
+        return seconds + sum(map(len, plan.transfers)) * block_bytes / self.copy_bytes_per_second
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, dump_record(new_record(KIND, **asdict(self))))
+
+    @classmethod
+    def load(cls, path: Path) -> CostModel:
+        record = read_json(path)
+        if record.get("kind") != KIND:
+            raise ValueError(f"{path} is not a cost model. Make one with --save-cost-model.")
+        try:
+            return cls.from_fields(record)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise ValueError(f"{path} is a damaged cost model. Make it again.") from None
+
+    @classmethod
+    def from_fields(cls, stored: dict[str, Any]) -> CostModel:
+        attention = {int(size): Attention(*rates) for size, rates in stored["attention"].items()}
+        values: dict[str, Any] = {one.name: stored[one.name] for one in fields(cls)}
+        values["attention"] = attention
+        model = cls(**values)
+        curves = model.decode, model.prefill, model.head
+        numbers = [model.kv_bytes, model.token_budget, model.request_seconds, *attention]
+        numbers += [model.copy_bytes_per_second, ITEM_BYTES[model.kv_cache_dtype]]
+        numbers += [
+            x for row in (*attention.values(), *(p for c in curves for p in c)) for x in row
+        ]
+        rising = all(
+            len(curve) > 1 and all(a < b for (a, _), (b, _) in pairwise(curve)) for curve in curves
+        )
+        if not (attention and rising and all(0 < number < math.inf for number in numbers)):
+            raise ValueError
+        return model
+
+
+def interpolate(curve: Curve, size: int) -> float:
+    """Straight between points, and in proportion past the last."""
+    if size >= curve[-1][0]:
+        return curve[-1][1] * size / curve[-1][0]
+    if size <= curve[0][0]:
+        return curve[0][1] if size else 0.0
+    index = bisect_left(curve, [size])
+    (x0, y0), (x1, y1) = curve[index - 1], curve[index]
+    return y0 + (y1 - y0) * (size - x0) / (x1 - x0)
+
+
+def shape_of(spec: ModelSpec) -> str:
+    sizes = spec.layer_parameters, spec.num_layers, spec.vocab_size, *asdict(spec.heads).values()
+    return "-".join(map(str, sizes))
+
+
+def cache_path(config: EngineConfig, checkpoint: Checkpoint) -> Path:
+    """A cost model holds for one machine, one build, one shape of model and one precision."""
+    options = config.device, config.backend, config.threads, config.dtype, config.kv_cache_dtype
+    model = shape_of(checkpoint.spec), checkpoint.declared_dtype, config.enforce_eager
+    key = json.dumps([hardware(None), versions(), options, model, config.gpu_memory_utilization])
+    return cache_folder("cost-models") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
+    """From the model's shape alone, for when nothing has been measured."""
+    spec, heads = checkpoint.spec, checkpoint.spec.heads
+    dtype = checkpoint.declared_dtype if config.dtype == "auto" else config.dtype
+    width = ITEM_BYTES.get(dtype, 4)
+    cache_dtype = {"auto": "float16" if width == 2 else "float32"}.get(
+        config.kv_cache_dtype, config.kv_cache_dtype
+    )
+
+    def curve(entries: int) -> Curve:
+        def seconds(rows: int) -> float:
+            return max(entries * width / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_RATE)
+
+        return [[rows, seconds(rows)] for rows in (1, 2, 4, 8, 16, 64)]
+
+    def attention(size: int) -> Attention:
+        # Scores fill vectors of 16 tokens from one block, and each block starts a new stream.
+        slowdown = (1 + round_up(size, 16) / size) / 2 + 2 / size
+        read = slowdown * spec.block_bytes(16, ITEM_BYTES[cache_dtype]) / 16 / ASSUMED_BANDWIDTH
+        pair = 4 * heads.query * heads.size * spec.num_layers / ASSUMED_RATE
+        return Attention(read, read, slowdown * pair)
+
+    head = spec.vocab_size * spec.hidden_size
+    return CostModel(
+        model_id=config.model,
+        shape=shape_of(spec),
+        setting="",
+        hardware=None,
+        kv_cache_dtype=cache_dtype,
+        kv_bytes=ASSUMED_POOL,
+        token_budget=ASSUMED_BUDGET,
+        decode=curve(spec.layer_parameters + head),
+        prefill=curve(spec.layer_parameters),
+        head=curve(head),
+        attention={size: attention(size) for size in range(1, MAX_BLOCK_SIZE + 1)},
+        request_seconds=1e-5,
+        copy_bytes_per_second=FILE_COPY_RATE,
+    )

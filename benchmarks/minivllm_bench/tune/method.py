@@ -1,0 +1,33 @@
+"""How a tuner goes about its work. Each field is a flag."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minivllm.options import SWITCH, number, option, text, validate
+from minivllm_bench.options import COUNT, MAX_PROMPTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    measure: bool = option(
+        True, SWITCH, "Confirm on the real engine. --no-measure loads no weights and no torch."
+    )
+    measure_seconds: float = option(
+        45.0, number(0, 86400, above=True), "About how long the real runs take in all."
+    )
+    sample: int | str | None = option(
+        None, COUNT, "Requests to simulate; as many as is quick if unset."
+    )
+    cost_model: str | None = option(None, text("FILE"), "Predict with this saved cost model.")
+    save_cost_model: str | None = option(None, text("FILE"), "Save the cost model here.")
+    refit: bool = option(False, SWITCH, "Measure the cost model again, though one is cached.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.refit and (self.cost_model or not self.measure):
+            raise ValueError("--refit measures a cost model. Drop --cost-model and --no-measure.")
+
+    @property
+    def sample_size(self) -> int | None:
+        return MAX_PROMPTS if isinstance(self.sample, str) else self.sample

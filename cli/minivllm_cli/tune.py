@@ -1,0 +1,216 @@
+"""minivllm tune block-size, tune scheduler and tune cache"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from minivllm import EngineConfig
+from minivllm.config import MAX_BLOCK_SIZE, SCHEDULING_POLICIES
+from minivllm.config_file import check_updatable, update_config
+from minivllm.options import SIZE, Kind, check, choice, integer, number, number_or_word
+from minivllm.records import Record
+from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm_bench.tune.method import Method
+from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson
+from minivllm_cli.output import Output
+
+if TYPE_CHECKING:
+    from minivllm_bench.tune.population import Origin
+
+LARGEST_SIMULATED_BLOCK, MOST_VALUES = 65536, 64
+_FOR_CACHE = {"model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed"}
+_ARRIVALS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
+
+MethodFlags = Annotated[dict[str, Any], Flags(Method, "Method")]
+Histogram = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Lines of a length or range and a count, or a length history.",
+        rich_help_panel="Workload",
+    ),
+]
+WriteConfig = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Put the recommendation in this YAML file, for --config."),
+]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Everything is checked and read before the slow work starts."""
+
+    config: EngineConfig
+    method: Method
+    origin: Origin
+    output: Output
+    write_config: Path | None
+
+    def finish(self, record: Record) -> None:
+        known = {field.name for field in fields(EngineConfig)}
+        chosen = {name: value for name, value in record["recommended"].items() if name in known}
+        try:
+            if self.write_config:
+                update_config(self.write_config, chosen)
+                record["notes"].append(f"Wrote {', '.join(chosen)} to {self.write_config}.")
+        finally:
+            self.output.deliver(record)
+
+
+def _start(
+    flags: tuple[dict[str, Any], dict[str, Any], dict[str, Any]],
+    inputs: tuple[Path | None, Path | None],
+    outputs: tuple[Path | None, Path | None, Path | None],
+    built_in_name: str = "chat",
+) -> _Job:
+    from minivllm_bench.tune import built_in
+    from minivllm_bench.tune.population import open_origin
+
+    (workload, engine, given), (config, histogram) = flags, inputs
+    output_json, html, write_config = outputs
+    method, options = Method(**given), EngineConfig.load(config, **engine)
+    loaded, saved = (
+        Path(one) if one else None for one in (method.cost_model, method.save_cost_model)
+    )
+    # The config may be read and then written, but only by --write-config.
+    kept = (
+        None if write_config and config and write_config.resolve() == config.resolve() else config
+    )
+    sources = [*input_files(workload, kept), histogram, loaded]
+    output = Output(output_json, sources, html, [write_config, saved])
+    if write_config:
+        check_updatable(write_config)
+    origin = open_origin(
+        WorkloadOptions(**workload),
+        histogram,
+        options.model,
+        options.seed,
+        getattr(built_in, built_in_name),
+    )
+    return _Job(options, method, origin, output, write_config)
+
+
+def _values(flag: str, text: str, kind: Kind) -> list[Any]:
+    words = text.replace(",", " ").split() if kind is not SIZE else text.split(",")
+    if not 0 < len(words) <= MOST_VALUES:
+        raise ValueError(f"{flag} takes from 1 to {MOST_VALUES} values, with commas between them.")
+    return list(dict.fromkeys(check(flag, number_or_word(word), kind) for word in words))
+
+
+def block_size(
+    workload: WorkloadFlags,
+    method: MethodFlags,
+    engine: EngineFlags,
+    candidates: Annotated[
+        str, typer.Option(metavar="N,..", help="Block sizes to compare.")
+    ] = "8,16,24,32,48,64,128,256",
+    histogram: Histogram = None,
+    write_config: WriteConfig = None,
+    html: HtmlFile = None,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Choose the KV block size for a workload."""
+    from minivllm_bench.tune.block_size import tune_block_size
+    from minivllm_bench.tune.study import Study
+
+    sizes = sorted(_values("--candidates", candidates, integer(1, LARGEST_SIMULATED_BLOCK)))
+    job = _start((workload, engine, method), (config, histogram), (output_json, html, write_config))
+    if sizes[0] > MAX_BLOCK_SIZE and (write_config or job.method.measure):
+        raise ValueError(
+            f"The engine's blocks hold at most {MAX_BLOCK_SIZE} tokens. "
+            "Larger ones can only be simulated, with --no-measure and no --write-config."
+        )
+    job.finish(tune_block_size(Study(job.config, job.origin, job.method, sizes), sizes))
+
+
+def scheduler(
+    workload: WorkloadFlags,
+    method: MethodFlags,
+    engine: EngineFlags,
+    seqs: Annotated[
+        str, typer.Option(metavar="N,..", help="Values of max_num_seqs to try.")
+    ] = "4,8,16,32,64,128,256",
+    budgets: Annotated[
+        str | None,
+        typer.Option(metavar="N,..", help="Token budgets to try; 1/16 to 4 times yours if unset."),
+    ] = None,
+    policies: Annotated[
+        str, typer.Option(metavar="NAME,..", help="Scheduling policies to try.")
+    ] = "fcfs,sjf,ljf,throughput",
+    goodput: Goodput = None,
+    attainment: Annotated[
+        float,
+        typer.Option(metavar="X", help="The percentage of requests that must meet --goodput."),
+    ] = 90,
+    histogram: Histogram = None,
+    write_config: WriteConfig = None,
+    html: HtmlFile = None,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Choose max_num_seqs, the token budget and the policy, for throughput or for goodput."""
+    from minivllm_bench.tune.scheduler import tune_scheduler
+    from minivllm_bench.tune.study import Study
+
+    share = check("--attainment", attainment, number(1, 100, above=True)) / 100
+    objectives = parse_objectives(goodput or [])
+    axes: dict[str, Sequence[Any]] = {
+        "max_num_batched_tokens": _values("--budgets", budgets, integer(1, 1 << 20))
+        if budgets
+        else (),
+        "max_num_seqs": _values("--seqs", seqs, integer(1, 1 << 16)),
+        "scheduling_policy": _values("--policies", policies, choice(*SCHEDULING_POLICIES)),
+    }
+    job = _start((workload, engine, method), (config, histogram), (output_json, html, write_config))
+    study = Study(job.config, job.origin, job.method, objectives=objectives)
+    if not budgets:
+        scaled = {study.token_budget * 2**power // 16 for power in range(7)}
+        axes["max_num_batched_tokens"] = sorted(one for one in scaled if 0 < one <= 1 << 20)
+    job.finish(tune_scheduler(study, axes, share))
+
+
+def _all_but(options: Any, kept: set[str]) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(options) if field.name not in kept)
+
+
+def cache(
+    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", _ARRIVALS)],
+    method: Annotated[
+        dict[str, Any], Flags(Method, "Method", _all_but(Method, {"sample", "measure"}))
+    ],
+    engine: Annotated[
+        dict[str, Any], Flags(EngineConfig, "Engine", _all_but(EngineConfig, _FOR_CACHE))
+    ],
+    sizes: Annotated[
+        str | None, typer.Option(metavar="SIZE,..", help="Cache sizes, such as 1GiB,4GiB.")
+    ] = None,
+    block_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=LARGEST_SIMULATED_BLOCK,
+            metavar="N",
+            help="The trace's own, or the engine's, if unset.",
+        ),
+    ] = None,
+    write_config: WriteConfig = None,
+    html: HtmlFile = None,
+    config: ConfigFile = None,
+    output_json: OutputJson = None,
+) -> None:
+    """Show the prefix cache's hit rate against its size, for each eviction policy."""
+    from minivllm_bench.tune.cache import tune_cache
+
+    if method.get("measure"):
+        raise ValueError("tune cache only simulates: a hit rate does not depend on the machine.")
+    pools = _values("--sizes", sizes, SIZE) if sizes else []
+    outputs = output_json, html, write_config
+    job = _start((workload, engine, method), (config, None), outputs, "conversations")
+    job.finish(tune_cache(job.config, job.origin, block_size, pools, job.method.sample_size))
