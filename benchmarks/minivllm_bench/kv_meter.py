@@ -27,9 +27,9 @@ class KvMeter(Observer):
         kv, now = self._engine.scheduler.kv, self._engine.clock()
         seconds, self._last, self.plan = now - self._last, now, plan
         tokens = blocks = 0
-        for _, start, own, table, _, _ in plan.spans:
-            tokens += start + len(own)
-            blocks += len(table)
+        for span in plan.spans:
+            tokens += span.start + len(span.tokens)
+            blocks += len(span.blocks)
         self._tokens += seconds * tokens
         self._slots += seconds * blocks * kv.block_size
         self._requests += seconds * len(plan.spans)

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from minivllm.assembly import Assembly, assemble
@@ -32,7 +33,7 @@ logger = logging.getLogger("minivllm.bench")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Extras:
     chrome_trace: Path | None = None
     snapshot: Path | None = None
     leak_gate: Gate | None = None
@@ -74,7 +75,7 @@ class _Runner:
         """Returns the seconds that it took. Like a benchmark's, each run starts with no cache."""
         jobs = jobs or self.task.jobs
         total = sum(len(job.prompt) + job.output_len for job in jobs)
-        self.parts.engine.reset()
+        self.parts.engine.scheduler.kv.forget_cached()  # A reset would also hide what has leaked.
         with progress(label) as report:
             timings, seconds = drive(
                 _TextTarget(self.parts),
@@ -87,37 +88,39 @@ class _Runner:
         return seconds
 
 
-def run_profile(config: EngineConfig, options: WorkloadOptions, wishes: Wishes) -> Record:
+def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) -> Record:
     """Recording memory slows a run, so time and memory each get runs of their own."""
     source = Source(options, config.model, config.seed)
     Checkpoint(config.model)  # A wrong name is reported without the wait for torch.
-    from minivllm.profiling.session import profile_engine
+    from minivllm.profiling.session import Profile, profile_engine
     from minivllm.snapshots.recorder import memory_snapshot
 
     device = "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
+    recording = partial(memory_snapshot, device=device, native_frames=False)
     # From before the model loads, so that its weights and its pool have frames too.
-    with memory_snapshot(wishes.snapshot, device=device) if wishes.snapshot else nullcontext():
+    with recording(extras.snapshot) if extras.snapshot else nullcontext():
         runner = _Runner(config, source)
-        if wishes.snapshot:
+        if extras.snapshot:
             runner.run("Recording memory")
         else:
             runner.run("Warming up", runner.task.warmup_jobs)
 
     # torch.profiler's cost cannot be counted, but a GPU is steady enough to measure it.
     plain = None if runner.parts.config.device == "cpu" else runner.run("Running unprofiled")
-    with profile_engine(runner.parts, device_times=wishes.device_times) as result:
+    result = Profile()
+    with profile_engine(runner.parts, result, device_times=extras.device_times):
         seconds = runner.run("Profiling")
     record = result.record
     record |= {"workload": runner.task.workload.describe(), "leak_check": None}
     if plain is not None:
         extra = max(seconds - plain, record["overhead"]["seconds"])
         record["overhead"] = {"seconds": extra, "share": extra / seconds, "method": "plain run"}
-    if wishes.chrome_trace:
-        result.save_chrome_trace(wishes.chrome_trace)
+    if extras.chrome_trace:
+        result.save_chrome_trace(extras.chrome_trace)
         if not record["trace_has_all_kernels"]:
             record["warnings"].append("The Chrome trace has kernels only for its first steps.")
-    if wishes.leak_gate:
-        record["leak_check"] = _check_leaks(runner, wishes.leak_gate, wishes.leak_rounds)
+    if extras.leak_gate:
+        record["leak_check"] = _check_leaks(runner, extras.leak_gate, extras.leak_rounds)
     return record
 
 
@@ -128,16 +131,17 @@ def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         # Snapshots wait on disk, since in memory they would be the largest leak.
         files = [Path(folder, f"run {index + 1}") for index in range(rounds)]
-        with memory_snapshot(device=device, python_heap=True, max_events=10_000) as recorder:
+        with memory_snapshot(
+            device=device, native_frames=False, python_heap=True, max_events=10_000
+        ) as recorder:
             runner.run("Leak check: warming up", runner.task.warmup_jobs)
             for file in files:
                 runner.run(f"Leak check: {file.name} of {rounds}")
                 recorder.save(file)
         taken = [pickle.loads(file.read_bytes()) | {"device_traces": []} for file in files]
     snapshots = [parse(one, file.name) for one, file in zip(taken, files, strict=True)]
-    for snapshot in snapshots:
-        snapshot.warnings.clear()  # All are about the trace, which is not used.
     record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
+    record["warnings"] = [line for line in record["warnings"] if "KV block" in line]
     if any(engine["orphaned_blocks"] for engine in record["after"]["engines"]):
         record["outcome"] = "failed"
     return record

@@ -43,7 +43,7 @@ def profile(
 ) -> None:
     """Show where a workload's time and memory go, by phase and by kernel."""
     from minivllm_bench.memdiff.gates import Gate
-    from minivllm_bench.profile_run import Wishes, run_profile
+    from minivllm_bench.profile_run import Extras, run_profile
 
     if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_LEAK_LIMIT):
         raise ValueError("--leak-rounds and --max-growth need --leak-check.")
@@ -52,7 +52,7 @@ def profile(
     record = run_profile(
         EngineConfig.load(config, **engine),
         WorkloadOptions(**workload),
-        Wishes(chrome_trace, snapshot, gate, leak_rounds, device_times),
+        Extras(chrome_trace, snapshot, gate, leak_rounds, device_times),
     )
     output.deliver(record)
     if record["leak_check"]:

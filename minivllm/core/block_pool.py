@@ -36,12 +36,19 @@ class BlockPool:
             block = self.num_touched
             self.num_touched += 1
         else:
-            block = self._eviction.evict()
-            prefix = self._prefix_of.pop(block)
-            del self._block_of[prefix]
+            block, prefix = self._evict()
             self._on_evict(block, prefix)
         self.references[block] = 1
         return block
+
+    def forget_cached(self) -> None:
+        self._blank += [self._evict()[0] for _ in range(self.num_cached)]
+
+    def _evict(self) -> tuple[int, Prefix]:
+        block = self._eviction.evict()
+        prefix = self._prefix_of.pop(block)
+        del self._block_of[prefix]
+        return block, prefix
 
     def hold(self, block: int) -> None:
         if block not in self.references:

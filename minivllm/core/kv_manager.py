@@ -31,6 +31,10 @@ class KVManager:
         self.pool = BlockPool(self.eviction(self.num_blocks), self.swap.store)
         self._copies: dict[int, int] = {}  # By target: a step may give one block away twice.
 
+    def forget_cached(self) -> None:
+        self.pool.forget_cached()
+        self.swap.clear()
+
     @property
     def capacity(self) -> int:
         """Tokens that the pool can hold."""
@@ -65,18 +69,17 @@ class KVManager:
         shared = child.num_computed = min(parent.num_computed, len(child.tokens) - 1)
         child.blocks = parent.blocks[: self.blocks_for(shared)]
         child.prefixes = parent.prefixes[: shared // self.block_size]
+        parent.room = 0  # Its last block may now be shared.
         for block in child.blocks:
             self.pool.hold(block)
 
     def grow(self, request: Request) -> bool:
         """Give a request blocks of its own for the tokens that it has yet to compute, or none."""
         pool, blocks = self.pool, request.blocks
-        missing = (len(request.tokens) - 1) // self.block_size + 1 - len(blocks)
+        missing = self.blocks_for(len(request.tokens)) - len(blocks)
         # Only a fork shares a block that is partly filled, and such a block is its last.
         writes_last = request.num_computed < len(blocks) * self.block_size
         must_copy = writes_last and pool.references[blocks[-1]] > 1
-        if not (missing or must_copy):
-            return True
         if missing + must_copy > pool.num_free:
             return False
         if must_copy:
@@ -85,6 +88,7 @@ class KVManager:
             pool.release(blocks[-1])
             blocks = (*blocks[:-1], copy)
         request.blocks = (*blocks, *(pool.allocate() for _ in range(missing)))
+        request.room = len(request.blocks) * self.block_size
         return True
 
     def publish(self, request: Request) -> None:
@@ -103,7 +107,7 @@ class KVManager:
         # Last block first, so that eviction takes a tail before the head that it depends on.
         for block in reversed(request.blocks):
             self.pool.release(block, cost)
-        request.blocks, request.prefixes, request.num_computed = (), [], 0
+        request.blocks, request.prefixes, request.num_computed, request.room = (), [], 0, 0
 
     def take_transfers(self) -> Transfers:
         stores, loads = self.swap.take_moves()

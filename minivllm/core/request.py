@@ -32,6 +32,7 @@ class Request:
     num_computed: int = 0
     num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
     blocks: tuple[int, ...] = ()
+    room: int = 0  # It may grow to this many tokens with no new or copied block.
     prefixes: list[Prefix] = field(default_factory=list)  # One for each full, computed block.
 
     scheduled_time: float | None = None  # When it first ran.

@@ -65,7 +65,7 @@ class Scheduler:
             self.waiting.add(child)
 
     def plan(self, now: float) -> StepPlan:
-        for request in list(self.running.values()):
+        for request in [one for one in self.running.values() if len(one.tokens) > one.room]:
             while request.id in self.running and not self.kv.grow(request):
                 self._free_some_blocks()
 
@@ -127,11 +127,11 @@ class Scheduler:
             if request.forks and span.sampling:
                 for child in self._take_forks(request):
                     self.fork(request, child, now)
-            scores = result.prompt_logprobs.get(request.id, [])
+            scores = result.prompt_logprobs.get(request.id, ())
             request.num_scored += len(scores)
-            tokens = self._accept(request, result.tokens.get(request.id, []))
+            tokens = self._accept(request, result.tokens[request.id]) if span.sampling else []
             if tokens or scores:
-                logprobs = result.logprobs.get(request.id, [])[: len(tokens)]
+                logprobs = result.logprobs.get(request.id, ())[: len(tokens)]
                 events.append(
                     Event(request.id, now, tokens, logprobs, scores, request.finish_reason, None)
                 )

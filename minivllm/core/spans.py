@@ -7,15 +7,15 @@ from minivllm.core.step import Sampling, Scoring, Span
 
 
 def next_span(request: Request, budget: int) -> Span:
-    start = request.num_computed
-    end = min(len(request.tokens), start + budget)
+    start, length = request.num_computed, len(request.tokens)
+    end = length if length < start + budget else start + budget
     return Span(
         request.id,
         start,
         tuple(request.tokens[start:end]),
         request.blocks,
-        (request.sampling or _sampling(request)) if end == len(request.tokens) else None,
-        _scoring(request, start, end) if request.owes_prompt_logprobs else None,
+        (request.sampling or _sampling(request)) if end == length else None,
+        None if request.params.prompt_logprobs is None else _scoring(request, start, end),
     )
 
 

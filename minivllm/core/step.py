@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -27,7 +28,8 @@ class Scoring(NamedTuple):
     num_likeliest: int
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)  # Like Event, it is made for each request in each step; a tuple is slower.
+class Span:
     """A run of one request's tokens to compute."""
 
     request_id: int
@@ -73,13 +75,14 @@ class Executor(Protocol):
     def execute(self, plan: StepPlan) -> StepResult: ...
 
 
-class Event(NamedTuple):
+@dataclass(slots=True)
+class Event:
     """What one step did for one request."""
 
     request_id: int
     time: float
     tokens: list[int]
-    logprobs: list[Logprobs]
-    prompt_logprobs: list[Logprobs]
+    logprobs: Sequence[Logprobs]
+    prompt_logprobs: Sequence[Logprobs]
     finish_reason: FinishReason | None
     error: str | None

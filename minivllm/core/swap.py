@@ -24,6 +24,9 @@ class SwapTable:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def find(self, prefix: Prefix) -> Prefix | None:
         entry = self._entries.get(prefix)
         return entry[0] if entry else None

@@ -29,14 +29,13 @@ def attribute(
     operation = np.append(operations.label, OPERATIONS.index("other"))[call]
     opens_call = (np.diff(call, prepend=-2) != 0) | (call < 0)
 
-    patterns: dict[bytes | int, slice] = {}
-    for window in rehearsals:
-        part = slice(*np.searchsorted(kernels.launched, window))
-        # A library may choose another kernel inside a graph, so the count alone will also do.
-        patterns[kernels.name[part].tobytes()] = patterns[len(call[part])] = part
+    parts = [slice(*np.searchsorted(kernels.launched, window)) for window in rehearsals]
+    by_names = {kernels.name[part].tobytes(): part for part in parts}
+    # A library may choose another kernel inside a graph, so the count alone will also do.
+    by_count = {len(call[part]): part for part in parts}
     _, firsts, counts = np.unique(kernels.launched, return_index=True, return_counts=True)
     for first, count in zip(firsts[counts > 1], counts[counts > 1], strict=True):
         graph = slice(first, first + count)
-        if pattern := patterns.get(kernels.name[graph].tobytes()) or patterns.get(int(count)):
+        if pattern := by_names.get(kernels.name[graph].tobytes()) or by_count.get(int(count)):
             operation[graph], opens_call[graph] = operation[pattern], opens_call[pattern]
     return Attribution(operation, opens_call)

@@ -98,9 +98,15 @@ class Recorder(Observer):
         phases, operations = self._phases.intervals(), self._operations.intervals()
         kernels = self._timer.kernels(phases, operations)
         return Recording(
-            *(self._start, self._end, self._steps, list(self._lanes.values())),
-            *(phases, operations, kernels, attribute(kernels, operations, self._rehearsals)),
-            self._timer.source,
+            start=self._start,
+            end=self._end,
+            steps=self._steps,
+            lanes=list(self._lanes.values()),
+            phases=phases,
+            operations=operations,
+            kernels=kernels,
+            attribution=attribute(kernels, operations, self._rehearsals),
+            kernel_source=self._timer.source,
         )
 
     def phase(self, name: Phase) -> AbstractContextManager[object]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
@@ -15,6 +16,7 @@ from minivllm.environment import hardware, versions
 from minivllm.files import check_writable, write_atomically
 from minivllm.llm import LLM
 from minivllm.model.weights import DTYPES
+from minivllm.options import check, number
 from minivllm.profiling import chrome_trace as chrome
 from minivllm.profiling.limits import Probes
 from minivllm.profiling.recorder import Recorder, Recording
@@ -78,37 +80,46 @@ def profile(
     """
     if not isinstance(llm, LLM):
         raise ValueError("profile() takes the LLM to watch, as in `with profile(llm) as result:`.")
-    for path in filter(None, (output_json, chrome_trace)):
-        check_writable(Path(path))
-    with profile_engine(llm._parts, limits, device_times, llm._lock) as result:
-        yield result
-    if output_json:
-        result.save(output_json)
-    if chrome_trace:
-        result.save_chrome_trace(chrome_trace)
+    paths = [Path(path).resolve() for path in (output_json, chrome_trace) if path]
+    if len(set(paths)) < len(paths):
+        raise ValueError("output_json and chrome_trace name one file. Name a file for each.")
+    for path in paths:
+        check_writable(path)
+    result = Profile()
+    try:
+        with profile_engine(llm._parts, result, limits, device_times, llm._lock):
+            yield result
+    finally:
+        if result._result and output_json:
+            result.save(output_json)
+        if result._result and chrome_trace:
+            result.save_chrome_trace(chrome_trace)
 
 
 @contextmanager
 def profile_engine(
     parts: Assembly,
+    result: Profile,
     limits: Mapping[str, Any] | None = None,
     device_times: bool = True,
     between_steps: AbstractContextManager[object] | None = None,
-) -> Iterator[Profile]:
-    if limits is not None and not all(map(limits.get, ("bytes_per_second", "flops_per_second"))):
-        raise ValueError("limits needs bytes_per_second and flops_per_second, both above 0.")
-    result, recorder = Profile(), Recorder(parts, device_times)
-    before = limits or _measure_limits(parts)
+) -> Iterator[None]:
+    """Fills in `result` when the block ends, also if it raises."""
+    for name in () if limits is None else ("bytes_per_second", "flops_per_second"):
+        check(f"limits[{name!r}]", (limits or {}).get(name), number(0, above=True))
+    recorder, before = Recorder(parts, device_times), limits or _measure_limits(parts)
     with between_steps or nullcontext():
         recorder.start()
     try:
-        yield result
+        yield
     finally:
         with between_steps or nullcontext():
             recorder.stop()
-    best = limits or {key: max(one, before[key]) for key, one in _measure_limits(parts).items()}
-    run = recorder.recording()
-    result._result = _record(parts, run, {"method": "the caller"} | dict(best)), run
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            after = limits or _measure_limits(parts)
+            best = {key: max(value, before[key]) for key, value in after.items()}
+            run = recorder.recording()
+            result._result = _record(parts, run, {"method": "the caller"} | best), run
 
 
 def _measure_limits(parts: Assembly) -> dict[str, Any]:
@@ -130,9 +141,12 @@ def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
         warnings.append("The engine took no step while it was profiled.")
     elif not len(run.kernels.start):
         warnings.append(
-            "No kernel was timed: device times are off, another profiler has the GPU's counters, "
-            "or the steps ran on another thread."
+            "No kernel was timed. Device times may be off, another profiler may have the GPU's "
+            "counters, or torch.profiler may have missed steps that ran on another thread."
         )
+    for name, stage in summary["stages"].items():
+        if any(row["operation"] == "other" and row["share"] > 0.1 for row in stage["kernels"]):
+            warnings.append(f"Many {name} kernels match no operation, and are listed as other.")
     return new_record(
         "profile",
         model_id=config.model,

@@ -79,11 +79,14 @@ def _stage(
     lengths = (run.phases.end - run.phases.start)[own_phases]
     totals = np.bincount(run.phases.label[own_phases], lengths, len(PHASES))
     phases = dict(zip(PHASES, totals.tolist(), strict=True))
-    works = [work.by_operation(load) for load in loads]
+    works = [work.by_operation(step.load) if step.load.phase == name else {} for step in run.steps]
+    step_of = np.searchsorted(step_windows(run)[0], run.kernels.launched, "right") - 1
     durations, rows = run.kernels.end - run.kernels.start, []
     for index, operation in enumerate(OPERATIONS):
         own = own_kernels & (run.attribution.operation == index)
         if seconds := float(durations[own].sum()):
+            # Only steps in which it was timed count, or a lost kernel would pass for a fast one.
+            done = [works[step].get(operation) for step in np.unique(step_of[own])]
             times = np.bincount(run.kernels.name[own], durations[own]).tolist()
             by_name = zip(run.kernels.names, times, strict=False)
             rows.append(
@@ -92,7 +95,7 @@ def _stage(
                     "calls": int(run.attribution.opens_call[own].sum()),
                     "seconds": seconds,
                     "share": seconds / sum(phases.values()),
-                    **_rates([one.get(operation) for one in works], seconds, limits),
+                    **_rates(done, seconds, limits),
                     "runs_as": {name: time for name, time in by_name if time},
                 }
             )

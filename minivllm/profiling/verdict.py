@@ -54,7 +54,7 @@ def _gaps(stage: Mapping[str, Any]) -> Iterator[tuple[float, str, str]]:
             why += f", at {share:.0%} of what this machine's {_RESOURCES[row['bound_by']]} allows"
         yield seconds * (1 - (share or 0)), row["operation"], why
     if between := stage["between_kernels_seconds"]:
-        why = f"{_time(between)} passed between kernels, while Python launched the next"
+        why = f"{_time(between)} passed between kernels, in launching them"
         yield between, "between_kernels", why
     for phase, words in _HOST_WORDS.items():
         seconds = stage["phases"][phase]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Frames = list[dict[str, Any]]
 
@@ -23,6 +25,15 @@ _ACTIONS = {
 }
 EVENTS_PER_TENSOR = sum(map(len, _ACTIONS.values()))
 _NO_FRAMES: Frames = []
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys(
+        (torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")
+    ),
+    **dict.fromkeys(
+        (torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")
+    ),
+}
 _PLUMBING = (__file__, "_dynamo/eval_frame.py", "torch/_compile.py")
 
 
@@ -56,9 +67,12 @@ class CpuHistory(TorchDispatchMode):
     Tensors from before, or from other threads, are found by the garbage collector, with no frames.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, max_events: int) -> None:
         super().__init__()
         self._blocks: dict[int, _Block] = {}  # By the id of the storage.
+        self._sharers: Counter[tuple[int, int]] = Counter()  # from_numpy can wrap one array twice.
         self._log: deque[tuple[bool, int, int, Frames, int]] = deque(
             maxlen=max(1, 2 * max_events // EVENTS_PER_TENSOR)
         )
@@ -88,7 +102,8 @@ class CpuHistory(TorchDispatchMode):
 
     def snapshot(self) -> dict[str, Any]:
         self._adopt_strays()
-        blocks, log = list(self._blocks.values()), self._log.copy()
+        listed, log = list(self._blocks.values()), self._log.copy()
+        blocks = {(block.address, block.size): block for block in reversed(listed)}.values()
         events = [
             {"action": action, "addr": address, "size": size, "stream": 0}
             | {"time_us": micros, "frames": frames}
@@ -100,10 +115,9 @@ class CpuHistory(TorchDispatchMode):
         return {"segments": segments, "device_traces": [events]}
 
     def _adopt_strays(self) -> None:
-        for one in gc.get_objects():
-            if issubclass(type(one), torch.Tensor):  # isinstance would wake lazy proxies.
-                gradient = one.grad if type(one) is torch.nn.Parameter else None
-                for storage in (*_storages(one), *_storages(gradient)):
+        with _disable_current_modes():
+            for tensor in _reachable_tensors():
+                for storage in _storages(tensor):
                     if self._is_new(storage):
                         self._add(storage, _NO_FRAMES, traced=False)
 
@@ -119,12 +133,16 @@ class CpuHistory(TorchDispatchMode):
         key = id(storage)
         watch = weakref.ref(storage, lambda _: self._remove(key))
         self._blocks[key] = block = _Block(storage.data_ptr(), storage.nbytes(), frames, watch)
-        if traced:
+        self._sharers[block.address, block.size] += 1
+        if traced and self._sharers[block.address, block.size] == 1:
             self._note(True, block)
 
     def _remove(self, key: int) -> None:
         if block := self._blocks.pop(key, None):
-            self._note(False, block)
+            self._sharers[place := (block.address, block.size)] -= 1
+            if not self._sharers[place]:
+                del self._sharers[place]
+                self._note(False, block)
 
     def _note(self, made: bool, block: _Block) -> None:
         self._log.append((made, block.address, block.size, block.frames, time.time_ns() // 1000))
@@ -147,13 +165,40 @@ class CpuHistory(TorchDispatchMode):
         return self._frames.setdefault((file, line, name), frame)
 
 
+def _reachable_tensors() -> Iterator[object]:
+    """Those that Python holds, their gradients, and those that their graphs have saved."""
+    nodes, seen = [], set()
+    for one in gc.get_objects():
+        if issubclass(type(one), torch.Tensor):  # isinstance would wake lazy proxies.
+            yield one
+            if type(one) in (torch.Tensor, torch.nn.Parameter):
+                yield one.grad if one.is_leaf else None
+                nodes.append(one.grad_fn)
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += (following for following, _ in node.next_functions)
+            # The raw form runs no hook, so a checkpointed tensor is not computed again.
+            for name in _saved_names(node.__class__):
+                with contextlib.suppress(RuntimeError):  # A backward pass has freed it.
+                    saved = getattr(node, name)
+                    for one in saved if isinstance(saved, tuple) else (saved,):
+                        yield getattr(one, "data", None)
+
+
+@cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def _storages(value: object) -> Iterator[torch.UntypedStorage]:
     if not isinstance(value, torch.Tensor):
         return
     try:
-        storage = value.untyped_storage()
-        on_cpu = storage.device.type == "cpu" and storage.data_ptr()
-    except RuntimeError:  # Sparse, fake and wrapper tensors have no memory of their own.
+        parts = [getattr(value, name)() for name in _SPARSE_PARTS.get(value.layout, ())]
+        storages = [part.untyped_storage() for part in parts or [value]]
+        on_cpu = [one for one in storages if one.device.type == "cpu" and one.data_ptr()]
+    except (RuntimeError, ValueError):  # Fake, wrapper, MKL-DNN and lazy tensors show no storage.
         return
-    if on_cpu:
-        yield storage
+    yield from on_cpu

@@ -28,12 +28,13 @@ _RECORDING = threading.Lock()
 
 
 class _CudaHistory:
-    def __init__(self, max_events: int) -> None:
+    def __init__(self, max_events: int, native_frames: bool) -> None:
         self._max_events = max_events
+        self._stacks = "all" if native_frames else "python"
         self.is_cut = False
 
     def start(self) -> None:
-        torch.cuda.memory._record_memory_history(stacks="python", max_entries=self._max_events)
+        torch.cuda.memory._record_memory_history(stacks=self._stacks, max_entries=self._max_events)
 
     def stop(self) -> None:
         torch.cuda.memory._record_memory_history(None)
@@ -47,9 +48,11 @@ class _CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(self, device: torch.device, python_heap: bool, max_events: int) -> None:
+    def __init__(
+        self, device: torch.device, history: CpuHistory | _CudaHistory, python_heap: bool
+    ) -> None:
         self._device, self._python_heap = device.type, python_heap
-        self._history = (CpuHistory if device.type == "cpu" else _CudaHistory)(max_events)
+        self._history = history
         self._open = False
 
     def take(self) -> dict[str, Any]:
@@ -93,14 +96,19 @@ def memory_snapshot(
     *,
     device: str = "auto",
     python_heap: bool = False,
+    native_frames: bool = True,
     max_events: int = DEFAULT_MAX_EVENTS,
 ) -> Iterator[MemoryRecorder]:
     """Record any torch code, and write a snapshot to `path` when the block ends or fails.
 
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
     max_events = check("max_events", max_events, integer(1))
-    recorder = MemoryRecorder(select_device(str(device)), python_heap, max_events)
+    chosen = select_device(str(device))
+    on_cpu = chosen.type == "cpu"
+    history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
+    recorder = MemoryRecorder(chosen, history, python_heap)
     if path is not None:
         check_writable(Path(path))
     if not _RECORDING.acquire(blocking=False):

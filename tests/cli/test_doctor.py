@@ -9,7 +9,7 @@ from support.models import edited_copy, load
 
 def sabotaged(folder, code):
     """The environment of a process whose worker runs this code first."""
-    guarded = f"import sys\nif 'Patient' in sys.orig_argv[-1]: exec({code!r})"
+    guarded = f"import sys\nif 'EngineChecks' in sys.orig_argv[-1]: exec({code!r})"
     (folder / "sitecustomize.py").write_text(guarded)
     return {"PYTHONPATH": ":".join([str(folder), *sys.path])}
 

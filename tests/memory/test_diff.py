@@ -184,10 +184,41 @@ def test_only_a_site_that_keeps_rising_is_steady():
 )
 def test_gates(before, after, limit, outcome):
     gate = Gate.parse("--max-growth", "allocated_bytes", limit)
-    assert diff(snapshot(block(before)), snapshot(block(after)), gates=[gate])["outcome"] == outcome
+    roots = (snapshot(block(size), block(8, state="inactive")) for size in (before, after))
+    assert diff(*roots, gates=[gate])["outcome"] == outcome
 
 
 @pytest.mark.parametrize("limit", ["", "-5%", "0.05", "ten", "nan%", "1" * 400 + "GiB"])
 def test_an_unclear_limit_is_refused(limit):
     with pytest.raises(ValueError, match="--max-growth must be a size"):
         Gate.parse("--max-growth", "allocated_bytes", limit)
+
+
+SPIKE = [event("alloc", 1, 70), event("free_completed", 1, 70)]
+
+
+def two_devices(first, second, traces=(SPIKE, SPIKE)):
+    segments = [segment(block(first)), segment(block(second), device=1)]
+    return {"segments": segments, "device_traces": list(traces)}
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome", "reason"),
+    [
+        (two_devices(100, 100), "passed", "did not change"),
+        (two_devices(190, 10), "failed", "on device 0 grew by 90 B"),
+        (two_devices(100, 100, [SPIKE, [{"action": "oom", "size": 9}]]), "failed", "out of memory"),
+        (two_devices(100, 100, [SPIKE]), "refused", "device 1 in s1 is missing"),
+        (two_devices(100, 100, [[event("alloc", 1, 900)], SPIKE]), "refused", "allocates more"),
+        (two_devices(100, 100, [[{"action": "snapshot"}]] * 2), "refused", "has no trace"),
+        ({"segments": []}, "refused", "holds no memory"),
+        (
+            two_devices(1, 1) | {"minivllm": {"schema_version": 1, "device": "cpu", "engines": []}},
+            "refused",
+            "of a CPU",
+        ),
+    ],
+)
+def test_a_peak_passes_only_if_it_is_known_on_every_device(after, outcome, reason):
+    [gate] = diff(two_devices(100, 100), after, gates=[Gate.parse("", "peak_bytes", "1%")])["gates"]
+    assert gate["outcome"] == outcome and reason in gate["reason"]

@@ -10,7 +10,7 @@ from minivllm import EngineConfig, SamplingParams, memory_snapshot
 from minivllm.runtime import sampler
 from minivllm_bench.memdiff.gates import Gate
 from minivllm_bench.options import WorkloadOptions
-from minivllm_bench.profile_run import Wishes, run_profile
+from minivllm_bench.profile_run import Extras, run_profile
 from support.commands import minivllm, record_of, small
 from support.models import load, random_prompt
 from support.snapshots import block, changes, diff, saved, snapshot
@@ -50,10 +50,24 @@ def test_training_resizing_and_odd_tensors():
         _, backward_at = layer(torch.ones(4, 256)).sum().backward(), line()
         grown = torch.empty(1)
         _, resized_at = grown.resize_(1000), line()
-        odd = torch.empty(9, device="meta"), torch.empty(0), torch.zeros(2, 2).to_sparse()
+        odd = torch.empty(9, device="meta"), torch.empty(0), torch.nn.LazyLinear(3)
+        sparse, sparse_at = torch.ones(10, 10).to_sparse(), line()
+        array = np.ones(100)
+        shared, shared_at = (torch.from_numpy(array), torch.from_numpy(array)), line()
         record = diff(before, recorder.take())
-    assert by_line(record) == {made_at: MIB // 4, backward_at: MIB // 4, resized_at: 4000}
-    assert len(odd) == 3
+    expected = {made_at: MIB // 4, backward_at: MIB // 4, resized_at: 4000}
+    assert by_line(record) == expected | {sparse_at: 100 * (2 * 8 + 4), shared_at: 800}
+    assert len(odd) + len(shared) + len(sparse) == 15
+
+
+def test_what_a_kept_graph_saved_before_the_block_is_counted():
+    weight, kept = torch.ones(MIB, requires_grad=True), []
+    taken = []
+    for _ in range(2):
+        with memory_snapshot(device="cpu") as recorder:
+            taken.append(recorder.take())
+        kept.append(weight.exp().sum())
+    assert diff(*taken)["delta"]["allocated_bytes"] == 4 * MIB + 4
 
 
 def test_the_python_heap_is_recorded_on_request():
@@ -81,7 +95,8 @@ def test_a_short_trace_says_that_it_lost_its_start():
         for _ in range(50):
             torch.ones(8)
         taken = recorder.take()
-    assert "lost its start" in diff(taken, taken)["warnings"][0]
+    [gate] = diff(taken, taken, gates=[Gate.parse("", "peak_bytes", "5%")])["gates"]
+    assert gate["outcome"] == "refused" and "lost its start" in gate["reason"]
 
 
 def test_the_engines_accounts(tiny):
@@ -145,9 +160,9 @@ def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
 
     monkeypatch.setattr(sampler, "sample", leaky)
     config = EngineConfig(model=tiny(), device="cpu", num_kv_blocks=64)
-    wishes = Wishes(leak_gate=Gate.parse("", "allocated_bytes", "64KiB"))
+    extras = Extras(leak_gate=Gate.parse("", "allocated_bytes", "64KiB"))
     workload = WorkloadOptions(input_len=20, output_len=4, num_prompts=3)
-    found = run_profile(config, workload, wishes)["leak_check"]
+    found = run_profile(config, workload, extras)["leak_check"]
     steady = [site["line"] for site in found["sites"] if site["steady"]]
     expected = ("failed", [leak.__code__.co_firstlineno]) if leak() else ("passed", [])
     assert (found["outcome"], steady) == expected

@@ -78,11 +78,12 @@ def test_the_engine_is_left_as_it_was(tiny):
     with pytest.raises(KeyError), profile(llm, limits=LIMITS) as result:
         with pytest.raises(ValueError, match="profiled already"), profile(llm, limits=LIMITS):
             pass
+        with pytest.raises(ValueError, match="has not ended"):
+            result.save("unused.json")
         raise KeyError
     assert llm._parts.executor.decoder is decoder and llm._engine.observer is observer
     assert decoder.ops.log is None
-    with pytest.raises(ValueError, match="has not ended"):
-        result.save("unused.json")
+    assert result.record["stages"] == {}
 
 
 def test_an_empty_block_and_a_stream_that_outlives_the_block(tiny):

@@ -17,15 +17,15 @@ def examine(config: EngineConfig, with_model: bool) -> Record:
     machine = describe_machine()
     findings = package_findings() + machine_findings(machine, config)
     facts: dict[str, Any] = {"backend": None, "kernels": [], "model": None}
-    with Contender("minivllm", "minivllm_bench.doctor.patient:Patient") as patient:
+    with Contender("minivllm", "minivllm_bench.doctor.engine_checks:EngineChecks") as worker:
         try:
-            machine |= patient.call("libraries")
+            machine |= worker.call("libraries")
         except ValueError as error:
             what = f"torch or transformers does not load: {from_error(str(error))['what']}"
             findings.append(problem(what, "Reinstall both in a fresh virtual environment."))
         else:
             findings += _gpu_findings(machine)
-            findings += _examine_engine(patient, config, with_model, facts)
+            findings += _examine_engine(worker, config, with_model, facts)
     return new_record(
         "doctor",
         healthy=all(finding["severity"] != "problem" for finding in findings),
@@ -47,15 +47,15 @@ def _gpu_findings(machine: dict[str, Any]) -> list[Finding]:
 
 
 def _examine_engine(
-    patient: Contender, config: EngineConfig, with_model: bool, facts: dict[str, Any]
+    worker: Contender, config: EngineConfig, with_model: bool, facts: dict[str, Any]
 ) -> list[Finding]:
     try:
-        facts["backend"], findings = patient.call("backend", options=config.changes())
+        facts["backend"], findings = worker.call("backend", options=config.changes())
     except ValueError as error:
         return [from_error(str(error))]
     if with_model:
         try:
-            facts["model"], found = patient.call("fit")
+            facts["model"], found = worker.call("fit")
             findings += found
         except ValueError as error:
             findings.append(from_error(str(error)))
@@ -63,7 +63,7 @@ def _examine_engine(
     fix = _KERNEL_FIXES[facts["backend"]["name"]]
     try:
         with progress("Checking the kernels") as report:
-            facts["kernels"] = patient.call("kernels", report)
+            facts["kernels"] = worker.call("kernels", report)
     except ValueError as error:
         return [*findings, problem(f"The kernels crashed: {from_error(str(error))['what']}", fix)]
     if failed := [row for row in facts["kernels"] if not row["passed"]]:

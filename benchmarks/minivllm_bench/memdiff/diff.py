@@ -62,7 +62,7 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: Comparison) -> Rec
         device=options.device,
         sites=_sites(snapshots, names, options.group_by),
         stacks=_stacks(snapshots, names),
-        warnings=_warnings(snapshots),
+        warnings=_warnings(snapshots, described, options.own_code),
     )
 
 
@@ -96,6 +96,12 @@ def _describe(snapshot: Snapshot, names: list[Named]) -> dict[str, Any]:
     return {
         "file": snapshot.name,
         **_totals(list(devices.values()), snapshot.traced),
+        "on_cpu": snapshot.on_cpu,
+        "peak_doubts": [
+            f"the trace of device {index} in {snapshot.name} {device.doubt}"
+            for index, device in devices.items()
+            if device.doubt and snapshot.traced
+        ],
         "devices": [
             {"device": index, **_totals([device], snapshot.traced), "timeline": device.timeline}
             for index, device in devices.items()
@@ -182,17 +188,27 @@ def _stacks(snapshots: Sequence[Snapshot], names: list[list[Named]]) -> list[dic
     return [{"frames": list(map(str, stack)), **_figures(one, snapshots)} for stack, one in kept]
 
 
-def _warnings(snapshots: Sequence[Snapshot]) -> list[str]:
-    found = [warning for snapshot in snapshots for warning in snapshot.warnings]
-    for snapshot in snapshots:
-        if len(snapshot.stacks) == 1 and snapshot.total("allocated"):
+def _warnings(
+    snapshots: Sequence[Snapshot], described: list[dict[str, Any]], own_code: Sequence[str]
+) -> list[str]:
+    found = []
+    for snapshot, side in zip(snapshots, described, strict=True):
+        found += [f"A peak may be too low: {doubt}." for doubt in side["peak_doubts"]]
+        if len(snapshot.stacks) == 1 and side["allocated_bytes"] and not snapshot.accounts:
             found.append(
                 f"{snapshot.name} has no stack frames. "
                 "Call torch.cuda.memory._record_memory_history() before the work."
             )
-        engines = snapshot.accounts["engines"] if snapshot.accounts else []
-        if orphans := sum(engine["orphaned_blocks"] for engine in engines):
+        if orphans := sum(engine["orphaned_blocks"] for engine in side["engines"]):
             found.append(f"{snapshot.name}: {orphans:,} KV block(s) are held by no live request.")
-    if len({bool(one.accounts and one.accounts["device"] == "cpu") for one in snapshots}) > 1:
+    highest = max(described[0]["peak_bytes"] or 0, described[-1]["peak_bytes"] or 0)
+    for side in described[1:-1]:
+        if (side["peak_bytes"] or 0) > highest:
+            found.append(f"{side['file']} has a higher peak than the two that are compared.")
+    if len({one.on_cpu for one in snapshots}) > 1:
         found.append("Some snapshots are of a CPU and some of a GPU, which allocate differently.")
+    files = {frame.file for one in snapshots for stack in one.stacks for frame in stack.frames}
+    for text in own_code:
+        if not any(text.replace("\\", "/") in file.replace("\\", "/") for file in files):
+            found.append(f"No frame's path holds {text!r}, which --own-code names.")
     return list(dict.fromkeys(found))

@@ -9,6 +9,8 @@ from typing import Any
 
 from minivllm.units import format_size, parse_size
 
+Side = dict[str, Any]  # The totals of a snapshot, or of one of its devices.
+
 _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*%")
 
 
@@ -33,29 +35,55 @@ class Gate:
                 f"{flag} must be a size such as 10MiB or a percentage such as 5%, not {limit!r}."
             ) from None
 
-    def judge(self, before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    def judge(self, before: Side, after: Side) -> dict[str, Any]:
+        """The total must be within the limit, and so must each device that both sides have."""
         verdict = {"metric": self.metric, "limit": self.limit}
-        what = self.metric.removesuffix("_bytes").capitalize()
-
-        def refused(reason: str) -> dict[str, Any]:
+        what = self.metric.removesuffix("_bytes").capitalize() + " memory"
+        if obstacle := self._obstacle(before, after):
             unknown = {"limit_bytes": None, "growth_bytes": None, "outcome": "refused"}
-            return verdict | unknown | {"reason": f"{what} memory cannot be judged: {reason}."}
+            return verdict | unknown | {"reason": f"{what} cannot be judged: {obstacle}."}
 
+        earlier = {one["device"]: one for one in before["devices"]}
+        parts = [self._compare(what, before, after)] + [
+            self._compare(f"{what} on device {one['device']}", earlier[one["device"]], one)
+            for one in after["devices"]
+            if one["device"] in earlier and len(earlier) > 1
+        ]
+        verdict |= next((part for part in parts if part["outcome"] == "failed"), parts[0])
+        if self._of_peak and after["out_of_memory_count"] > before["out_of_memory_count"]:
+            # What could not be allocated is in no total.
+            return verdict | {"outcome": "failed", "reason": f"{after['file']} ran out of memory."}
+        return verdict
+
+    @property
+    def _of_peak(self) -> bool:
+        return self.metric == "peak_bytes"
+
+    def _obstacle(self, before: Side, after: Side) -> str | None:
+        if before["on_cpu"] != after["on_cpu"]:
+            return "one snapshot is of a CPU and the other of a GPU"
         for side in (before, after):
+            if not side["reserved_bytes"] and side["peak_bytes"] is None:
+                return f"{side['file']} holds no memory and no trace, so the work ran elsewhere"
             if side[self.metric] is None:
-                return refused(
+                return (
                     f"{side['file']} has no trace. "
                     "Call torch.cuda.memory._record_memory_history() before the work"
                 )
+            if self._of_peak and side["peak_doubts"]:
+                return side["peak_doubts"][0]
+        if self.share is not None and before[self.metric] == 0 < after[self.metric]:
+            return "it starts at zero, which has no percentage. Give a size"
+        return None
+
+    def _compare(self, what: str, before: Side, after: Side) -> dict[str, Any]:
         start, growth = before[self.metric], after[self.metric] - before[self.metric]
-        if self.share is not None and start == 0 and growth > 0:
-            return refused("it starts at zero, which has no percentage. Give a size")
         limit = self.size if self.size is not None else int(start * (self.share or 0))
         change = f"{'grew' if growth > 0 else 'fell'} by {format_size(abs(growth))}"
-        return verdict | {
+        return {
             "limit_bytes": limit,
             "growth_bytes": growth,
             "outcome": "failed" if growth > limit else "passed",
-            "reason": f"{what} memory {change if growth else 'did not change'}, "
+            "reason": f"{what} {change if growth else 'did not change'}, "
             f"{'past' if growth > limit else 'within'} the limit of {self.limit}.",
         }

@@ -15,7 +15,9 @@ _TORCH = re.compile(
     r".*/(torch/(?:(?:_\w+|amp|autograd|cuda|distributed|fx|nn|optim|utils)/.+"
     r"|(?:_\w+|functional|serialization)\.py))"
 )
-_STANDARD = re.compile(r".*/(?:lib(?:64)?/python3[.\d]*t?|Lib)/(.+)", re.S)
+_STANDARD = re.compile(
+    r".*(?:/lib(?:64)?/python3[.\d]*t?|(?i:python|conda|envs/)[^/]*/Lib)/(.+)", re.S
+)
 _GENERATED = re.compile(r"<frozen .*|<eval_with_key>.*|.*/torchinductor_[^/]*/.*", re.S)
 _LAUNCHER = re.compile(r".*/(?:bin|Scripts)/([^/.]+)")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION, ENGINE_COUNTS
@@ -11,7 +11,7 @@ from minivllm_bench.memdiff.replay import LiveBlocks, replay
 from minivllm_bench.memdiff.snapshot import Device, Snapshot
 from minivllm_bench.memdiff.stacks import StackTable
 
-MAX_DEVICES = 1024
+MAX_DEVICES, MAX_REPEATS = 1024, 16
 _STATES = ("active_allocated", "active_pending_free", "active_awaiting_free", "inactive")
 
 
@@ -28,7 +28,7 @@ class _Parser:
         self._stacks = StackTable()
         self._devices: dict[int, Device] = defaultdict(Device)
         self._live: dict[int, LiveBlocks] = defaultdict(dict)
-        self._seen: set[int] = set()
+        self._visits: Counter[int] = Counter()
 
     def parse(self, root: Any) -> Snapshot:
         if isinstance(root, list) and root:  # Before PyTorch 2.0 there were only segments.
@@ -43,26 +43,22 @@ class _Parser:
         traces = root.get("device_traces") or []
         if not isinstance(traces, list | tuple) or len(traces) > MAX_DEVICES:
             raise Malformed("device_traces should be a list for each device")
-        warnings = []
-        for index in sorted({*self._devices, *(i for i, trace in enumerate(traces) if trace)}):
-            events = self._once(traces[index], "events") if index < len(traces) else []
-            if not replay(events, self._live[index], self._devices[index], self._stacks):
-                warnings.append(
-                    f"{self._name}: the trace of device {index} allocates more than its segments "
-                    "hold, so its peak is too low."
-                )
         accounts = _accounts(root[ACCOUNTS_KEY]) if ACCOUNTS_KEY in root else None
-        if accounts and accounts["trace_is_cut"]:
-            warnings.append(f"{self._name}: the trace lost its start, and any peak in that part.")
-        table = self._stacks
-        devices = dict(sorted(self._devices.items()))
-        return Snapshot(self._name, devices, table.stacks, table.sizes, accounts, warnings)
+        for index in sorted({*self._devices, *(i for i, trace in enumerate(traces) if trace)}):
+            events = self._visit(traces[index], "events") if index < len(traces) else []
+            replay(events, self._live[index], self._devices[index], self._stacks)
+            if accounts and accounts["trace_is_cut"]:
+                self._devices[index].doubt = "lost its start; record with a larger max_events"
+        table, devices = self._stacks, dict(sorted(self._devices.items()))
+        # Marks alone may mean that allocations were not traced. In our own files they always are.
+        traced = any(len(one.timeline) > 1 or (accounts and one.events) for one in devices.values())
+        return Snapshot(self._name, devices, table.stacks, table.sizes, accounts, traced)
 
-    def _once(self, value: Any, what: str) -> list[Entry]:
+    def _visit(self, value: Any, what: str) -> list[Entry]:
         """A pickle can name one list many times, which would multiply the work."""
-        if value and id(value) in self._seen:
-            raise Malformed(f"one list of {what} appears twice")
-        self._seen.add(id(value))
+        self._visits[id(value)] += 1
+        if value and self._visits[id(value)] > MAX_REPEATS:
+            raise Malformed(f"one list of {what} appears again and again")
         return entries(value, what)
 
     def _add_segment(self, segment: Entry) -> None:
@@ -73,7 +69,7 @@ class _Parser:
         reserved = whole(segment, "total_size", "a segment")
         start = address = whole(segment, "address", "a segment", 0)
         free, in_use = 0, False
-        for block in self._once(segment.get("blocks"), "blocks"):
+        for block in self._visit(segment.get("blocks"), "blocks"):
             if block is segment:
                 raise Malformed("a segment holds itself")
             size, state = whole(block, "size", "a block"), text(block, "state", "a block")
@@ -85,6 +81,8 @@ class _Parser:
             else:
                 in_use = True
                 requested, stack = self._request(block, size)
+                if requested > size:
+                    raise Malformed("a block is smaller than what was requested of it")
                 live[whole(block, "address", "a block", address)] = requested, stack
                 device.requested += requested
                 if state == "active_allocated":

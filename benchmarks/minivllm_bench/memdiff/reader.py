@@ -143,7 +143,10 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def _unpickle(file: BinaryIO, name: str) -> Any:
     try:
-        return _PlainUnpickler(file).load()
+        root = _PlainUnpickler(file).load()
+        while isinstance(file, gzip.GzipFile) and file.read(1 << 20):
+            pass  # Its checksum is at its end.
+        return root
     except _RefusedClass as error:
         raise ValueError(
             f"{name} is not a memory snapshot: it names {str(error)!r}, and a snapshot holds only "
@@ -153,7 +156,7 @@ def _unpickle(file: BinaryIO, name: str) -> Any:
         raise
     except Exception as error:  # A damaged pickle can raise nearly any class.
         cut = isinstance(error, EOFError) or "truncated" in str(error)
-        if cut or isinstance(error, zlib.error):
+        if cut or isinstance(error, zlib.error | gzip.BadGzipFile):
             raise ValueError(f"{name} is cut short or damaged. Write or copy it again.") from None
         raise ValueError(
             f"{name} is not a memory snapshot: it is not a pickle, or is a damaged one."

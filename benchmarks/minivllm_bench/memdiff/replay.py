@@ -13,8 +13,8 @@ LiveBlocks = dict[int, tuple[int, int]]  # By address: requested bytes, and stac
 TIMELINE_SLICES = 300
 
 
-def replay(events: list[Entry], final: LiveBlocks, device: Device, stacks: StackTable) -> bool:
-    """Fills in the device's peak, timeline and failures. False if the trace cannot be true."""
+def replay(events: list[Entry], final: LiveBlocks, device: Device, stacks: StackTable) -> None:
+    """Fills in the device's peak, timeline and failures."""
     changes: list[int] = []
     owners: list[tuple[int, int | None]] = []  # Address, and stack; None for a free.
     for event in events:
@@ -50,7 +50,10 @@ def replay(events: list[Entry], final: LiveBlocks, device: Device, stacks: Stack
         device.at_peak[stack] += size
     # What remains was made before the trace began and freed during it.
     device.at_peak[NO_FRAMES] += device.peak - device.at_peak.total()
-    return min(totals) >= 0
+    if min(totals) < 0:
+        device.doubt = "allocates more than is ever freed or held"
+    elif not events:
+        device.doubt = "is missing"
 
 
 def _outline(totals: list[int]) -> list[tuple[int, int]]:

@@ -41,6 +41,7 @@ class Device:
     at_end: Counter[int] = field(default_factory=Counter)  # Adds up to `allocated`.
     at_peak: Counter[int] = field(default_factory=Counter)  # Adds up to `peak`.
     events: int = 0
+    doubt: str | None = None  # Why the true peak may be higher.
     timeline: list[tuple[int, int]] = field(default_factory=list)  # Event, and requested bytes.
     failures: list[OutOfMemory] = field(default_factory=list)
 
@@ -52,11 +53,8 @@ class Snapshot:
     stacks: list[Stack]
     sizes: list[set[int]]  # Some of the sizes that each stack asked for.
     accounts: dict[str, Any] | None  # Only our own snapshots have them.
-    warnings: list[str]
+    traced: bool  # Whether it has a peak at all.
 
     @property
-    def traced(self) -> bool:
-        return any(device.events for device in self.devices.values())
-
-    def total(self, name: str) -> int:
-        return sum(getattr(device, name) for device in self.devices.values())
+    def on_cpu(self) -> bool:
+        return bool(self.accounts and self.accounts["device"] == "cpu")

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minivllm.config import EngineConfig
 from minivllm_bench import noise, results, session
+from minivllm_bench.driver import Job
 from minivllm_bench.intervals import paired_ratio
+from minivllm_bench.options import MAX_LENGTH
 from minivllm_bench.tune.study import Options, Study
 from minivllm_bench.workload import Workload
 from minivllm_kernels.shapes import ceil_div
@@ -21,6 +24,7 @@ from minivllm_kernels.shapes import ceil_div
 logger = logging.getLogger("minivllm.tune")
 
 REPEATS = 4
+SMALL_BATCH, SHORTEST_OUTPUT = 16, 16
 NEGLIGIBLE = 0.01
 SHOWN = ("output_throughput", "request_goodput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms")
 
@@ -64,17 +68,34 @@ def confirm(study: Study, sample: Workload, finalists: Sequence[Options]) -> dic
 
 
 def _short(study: Study, sample: Workload, options: Options, seconds: float) -> Workload:
-    """As many of the first requests as should take this long, and at least one."""
+    """The first requests, cut to about this long. A batch with short outputs beats one request."""
     jobs = study.jobs(sample)
 
-    def duration(count: int) -> float:
-        return study.predict(options, jobs[:count])["duration"]
+    def most(limit: int, seconds: float, cut: Callable[[int], list[Job]]) -> int:
+        def duration(size: int) -> float:
+            return study.predict(options, cut(size))["duration"]
 
-    most = 2
-    while most < len(jobs) and duration(most) < seconds:
-        most *= 2
-    count = max(1, bisect_right(range(1, min(most, len(jobs)) + 1), seconds, key=duration))
-    return replace(sample, requests=sample.requests.take(np.arange(count)))
+        reach = 2
+        while reach < limit and duration(reach) < seconds:
+            reach *= 2
+        return max(1, bisect_right(range(1, min(reach, limit) + 1), seconds, key=duration))
+
+    def shortened(count: int, length: int) -> list[Job]:
+        return [job._replace(output_len=min(job.output_len, length)) for job in jobs[:count]]
+
+    count, longest = most(len(jobs), seconds, lambda size: jobs[:size]), MAX_LENGTH
+    if count < min(len(jobs), SMALL_BATCH):
+        count = max(
+            count, most(min(len(jobs), SMALL_BATCH), seconds / 2, lambda n: shortened(n, 1))
+        )
+        full = max(job.output_len for job in jobs[:count])
+        longest = max(SHORTEST_OUTPUT, most(full, seconds, partial(shortened, count)))
+        if longest < full:
+            study.notes.append(
+                f"Real runs cut outputs to {longest:,} tokens; see --measure-seconds."
+            )
+    taken = sample.requests.take(np.arange(count))
+    return replace(sample, requests=replace(taken, output_lens=taken.output_lens.clip(max=longest)))
 
 
 def _config(study: Study, task: session.Task, options: Options) -> EngineConfig:

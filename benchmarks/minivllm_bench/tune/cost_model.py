@@ -57,10 +57,10 @@ class CostModel:
 
     def seconds(self, plan: StepPlan, rates: Attention, block_bytes: int) -> float:
         tokens = sampled = singles = context = pairs = 0
-        for _, start, own, _, sampling, _ in plan.spans:
-            count = len(own)
+        for span in plan.spans:
+            start, count = span.start, len(span.tokens)
             tokens += count
-            sampled += sampling is not None
+            sampled += span.sampling is not None
             if count == 1:
                 singles += 1
                 context += start

@@ -88,6 +88,9 @@ def tune_scheduler(study: Study, axes: Mapping[str, Sequence[Any]], attainment: 
         rates = [
             trials.highest_rate(one) or None if objectives else None for one in (present, best)
         ]
+        # Near the limit a sample can pass one rate and fail a lower, which is no gain.
+        if seeks_rate and (rates[1] or 0) < (rates[0] or 0) * WORTH_CHANGING:
+            best, rates[1] = present, rates[0]
         rate = rates[1] if seeks_rate else None
         candidates = [
             {**one, **{name: trials.run(one, rate)[name] for name in (*_KEPT, "attainment")}}

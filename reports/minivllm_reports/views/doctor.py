@@ -31,6 +31,8 @@ def view(record: Record) -> Document:
         fits = (
             f"fits, with {model['kv_tokens']:,} tokens of KV" if model["fits"] else "does not fit"
         )
+        if not model["fits"] and model["most_kv_tokens"]:
+            fits = "fits, but not with this KV pool"
         conclusion += f" The model {fits}."
     return Document("Doctor", facts, tables, conclusion=conclusion)
 

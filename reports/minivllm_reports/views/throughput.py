@@ -94,7 +94,7 @@ def _totals(record: Record) -> Table:
     ]
     rows: list[list[Cell]] = []
     for name, key, write in lines:
-        if record[key] is not None:
+        if record.get(key) is not None:
             values = [repeat["metrics"][key] for repeat in record["repeats"]]
             rows.append([name, write(record[key]), write(min(values)), write(max(values))])
     width = 4 if len(record["repeats"]) > 1 else 2

@@ -168,7 +168,7 @@ def _document(record: Record, title: str, choice: str, table: Table) -> Document
 
 
 def _costs(costs: Record) -> str:
-    if costs["source"] == "assumed":
+    if costs["hardware"] is None:
         return "assumed for a small CPU; run once without --no-measure to fit one"
     machine = costs["hardware"]["gpu"] or costs["hardware"]["cpu"]
     return f"{costs['source']}, of the {costs['setting']} on {machine}"

@@ -12,7 +12,7 @@ from minivllm_bench.doctor.findings import Finding, from_error, warning
 from minivllm_bench.subject import Service
 
 
-class Patient(Service):
+class EngineChecks(Service):
     def libraries(self) -> dict[str, Any]:
         configure_logging()
         logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # It becomes a finding.

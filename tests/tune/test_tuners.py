@@ -1,0 +1,216 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from minivllm import EngineConfig
+from minivllm.model.checkpoint import Checkpoint
+from minivllm_bench.driver import Job
+from minivllm_bench.options import WorkloadOptions
+from minivllm_bench.own_engine import OwnEngine
+from minivllm_bench.tune import built_in, cost_model
+from minivllm_bench.tune.block_size import _by_measurement, tune_block_size
+from minivllm_bench.tune.cache import tune_cache
+from minivllm_bench.tune.cost_model import Attention
+from minivllm_bench.tune.method import Method
+from minivllm_bench.tune.population import open_origin
+from minivllm_bench.tune.scheduler import tune_scheduler
+from minivllm_bench.tune.study import Study
+from minivllm_reports.render import render
+from minivllm_reports.views import view
+from support.commands import minivllm, real_data, record_of, small
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def study(tiny, tmp_path):
+    """With costs that are easy to add up: a step takes 1 s, and 0.1 s for each token past 1."""
+
+    def make(workload, sizes=(), objectives=None, attention=None, **options):
+        config = EngineConfig(model=tiny(), **options)
+        line, none = [[1, 1.0], [1001, 101.0]], [[1, 1e-12], [2, 1e-12]]
+        rates = {size: Attention(*[rate] * 3) for size, rate in (attention or {16: 1e-12}).items()}
+        costs = cost_model.assumed(config, Checkpoint(config.model))
+        costs = replace(costs, decode=line, prefill=line, head=none, attention=rates)
+        replace(costs, request_seconds=1e-12).save(tmp_path / "costs.json")
+        origin = open_origin(WorkloadOptions(**workload), None, config.model, 0, built_in.chat)
+        method = Method(measure=False, cost_model=tmp_path / "costs.json")
+        return Study(config, origin, method, sizes, objectives)
+
+    return make
+
+
+def test_a_simulation_by_hand(study):
+    jobs = [Job([1] * 11, 3), Job([2] * 21, 2, arrival=100)]
+    metrics = study({"input_len": 1}).predict({"max_num_batched_tokens": 16}, jobs)
+    assert metrics["duration"] == pytest.approx(100 + 2.5 + 1.4 + 1)
+    assert metrics["mean_ttft_ms"] == pytest.approx(1000 * (2 + 3.9) / 2)
+    held = 2 * 11 + 12 + 13 + 2.5 * 16 + 1.4 * 21 + 22
+    assert metrics["kv_use"] == pytest.approx(held / (4 * 16 + 4.9 * 32))
+
+
+def test_the_simulation_schedules_as_the_real_engine_does(study, tiny):
+    workload = {"input_len": "40:90", "output_len": "20:60", "num_prompts": 12, "prefix_len": 32}
+    options = {"num_kv_blocks": 20, "max_num_batched_tokens": 50}
+    simulated = study(workload, **options)
+    jobs = simulated.jobs(simulated.sample(10**6))
+    real = OwnEngine(lambda *_: None)
+    real.start({"model": tiny(), "device": "cpu", **options})
+    run, predicted = real.run(jobs, None), simulated.predict({}, jobs)
+    assert run["counters"]["preemptions"] == predicted["preemptions"] > 0
+    hits = sum(one["cached_tokens"] for one in run["requests"])
+    assert hits == round(predicted["prefix_cache_hit_rate"] * predicted["total_input_tokens"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("blocks", "attention", "best"),
+    [
+        (1000, {8: 1e-9, 128: 1e-9}, 8),
+        (1000, {8: 1e-2, 128: 1e-9}, 128),
+        (16, {8: 1e-3, 128: 1e-9}, 8),
+    ],
+    ids=["level, so least waste", "faster kernels", "a tight pool"],
+)
+def test_what_decides_the_block_size(study, blocks, attention, best):
+    workload = {"input_len": 10, "output_len": 10, "num_prompts": 32}
+    record = tune_block_size(
+        study(workload, [8, 128], None, attention, num_kv_blocks=blocks), [8, 128]
+    )
+    assert record["recommended"]["block_size"] == best
+    assert [one["kv_blocks"] for one in record["candidates"]] == [2 * blocks, blocks // 8]
+    assert 'alt="KV use over time"' in render([view(record)], "html")
+
+
+@pytest.mark.parametrize(
+    ("behind", "best", "words"),
+    [
+        ({8: False, 16: False, 32: True}, 8, "8 and 16 measured within noise"),
+        ({8: True, 16: True, 32: False}, 32, "measured fastest"),
+    ],
+)
+def test_measurement_has_the_last_word(behind, best, words):
+    ranked = [{"block_size": size, "waste_at_finish": size / 100} for size in (16, 32, 8)]
+    rows = [{"options": {"block_size": size}, "behind": slow} for size, slow in behind.items()]
+    choice, reason = _by_measurement(ranked, ranked, {"finalists": rows})
+    assert choice["block_size"] == best and words in reason
+
+
+def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(study):
+    workload = {"input_len": 200, "output_len": 20, "num_prompts": 60}
+    axes = {"max_num_batched_tokens": [32, 512], "max_num_seqs": [1, 64]}
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 32}
+    best = tune_scheduler(study(workload, **options), axes, 0.9)["recommended"]
+    assert (best["max_num_seqs"], best["max_num_batched_tokens"]) == (64, 512)
+
+    # A prompt computed whole holds up every other request's next token for 20 s.
+    record = tune_scheduler(study(workload, objectives={"tpot": 4200}), axes, 0.9)
+    best = record["recommended"]
+    assert best["max_num_batched_tokens"] == 32
+    assert record["present"]["max_request_rate"] < best["max_request_rate"] < 1 / 22
+    assert "highest rate" in render([view(record)], "html")
+    hopeless = tune_scheduler(study(workload, objectives={"tpot": 900}), axes, 0.9)
+    assert hopeless["recommended"]["max_request_rate"] is None
+    assert "No rate meets" in hopeless["warnings"][-1]
+
+
+def cache_record(model, trace, **options):
+    origin = open_origin(WorkloadOptions(trace=trace), None, model, 0, built_in.conversations)
+    config = EngineConfig(model=model)
+    return tune_cache(
+        config, origin, options.get("block_size"), options.get("sizes", [1 << 60]), None
+    )
+
+
+def test_hits_by_hand(tiny, tmp_path):
+    rows = [(1100, [1, 2, 3]), (1024, [1, 2]), (1200, [1, 4, 5]), (1100, [1, 2, 3])]
+    lines = (
+        json.dumps({"input_length": n, "output_length": 9, "hash_ids": ids}) for n, ids in rows
+    )
+    (tmp_path / "t.jsonl").write_text("\n".join(lines))
+    for size, hits in ((None, 512 + 512 + 1024), (64, 960 + 512 + 1088)):
+        record = cache_record(tiny(), tmp_path / "t.jsonl", block_size=size)
+        assert record["unbounded"]["hit_rate"] == hits / 4424
+    # Three blocks hold one request, so the third pushes out what the fourth wants.
+    record = cache_record(tiny(), tmp_path / "t.jsonl", sizes=[3 * 512 * 384])
+    assert record["sizes"][0]["hit_rates"]["lru"] == 3 * 512 / 4424
+    assert "unbounded" in render([view(record)], "html")
+
+
+def test_mooncake_reaches_its_ceiling(tiny):
+    record = cache_record(tiny(), real_data("traces/mooncake_conversation_trace.jsonl"))
+    assert (record["block_size"], record["simulated_requests"]) == (512, 12031)
+    assert record["unbounded"]["hit_rate"] == pytest.approx(0.373, abs=0.001)
+
+
+def test_azure_waste_without_torch(tiny):
+    trace = real_data("traces/AzureLLMInferenceTrace_conv.csv")
+    arguments = ["--trace", trace, "--no-measure", "--sample", 20, "--output-json", "-"]
+    run = minivllm("tune", "block-size", *small(tiny()), *arguments, PYTHONPROFILEIMPORTTIME="1")
+    assert "| torch" not in run.stderr and "past the model's limit" in run.stderr
+    record = json.loads(run.stdout)
+    totals = [record["workload"][key] for key in ("requests", "input_tokens", "output_tokens")]
+    assert totals == [19366, 22361870, 4088665]
+    waste = {one["block_size"]: round(one["waste_at_finish"], 6) for one in record["candidates"]}
+    published = {8: 0.002555, 16: 0.005438, 24: 0.008337, 32: 0.011222, 64: 0.022064}
+    assert waste.items() >= (published | {128: 0.043763, 256: 0.080172}).items()
+
+
+def test_a_histogram_of_billions_is_exact(tiny, tmp_path):
+    (tmp_path / "h.csv").write_text("length,count\n1,5\n20,3000000000\n")
+    flags = ["--no-measure", "--candidates", "16", "--sample", 10, *small(tiny())]
+    for flag in ("--histogram", "--trace"):
+        record = record_of("tune", "block-size", flag, tmp_path / "h.csv", *flags)
+        workload = record["workload"]
+        assert workload["input_tokens"] + workload["output_tokens"] == 60_000_000_005
+        assert record["candidates"][0]["waste_at_finish"] == 1 - 60_000_000_005 / 96_000_000_080
+
+
+def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
+    config, costs = tmp_path / "c.yaml", tmp_path / "costs.json"
+    config.write_text(f"model: {tiny()}  # Mine\ndevice: cpu\nthreads: 1\n")
+    flags = [
+        "tune",
+        "block-size",
+        "--config",
+        config,
+        "--candidates",
+        "8,16",
+        "--input-len",
+        "9:40",
+    ]
+    flags += ["--output-len", 4, "--num-prompts", 8]
+    record = record_of(*flags, "--write-config", config, "--save-cost-model", costs)
+    assert record["cost_model"]["source"] == "measured"
+    finalists = record["measured"]["finalists"]
+    assert {one["options"]["block_size"] for one in finalists} == {8, 16}
+    assert all(one["measured"]["output_throughput"] > 0 for one in finalists)
+    assert EngineConfig.load(config).block_size == record["recommended"]["block_size"]
+    assert "# Mine" in config.read_text()
+
+    cached, loaded = (
+        record_of(*flags, "--no-measure", *more) for more in ([], ["--cost-model", costs])
+    )
+    assert cached["cost_model"]["source"] == "cached"
+    assert record["candidates"] == cached["candidates"] == loaded["candidates"]
+    assert "in a batch" in minivllm("report", costs).stdout
+    other = minivllm(*flags, "--model", tiny("gpt2"), "--cost-model", costs, status=2)
+    assert "Give that as --model" in other.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("block-size --candidates 8,0", "--candidates must be a whole number"),
+        ("block-size --candidates 512", "can only be simulated"),
+        ("block-size --input-len 600", "--clip-lengths, --scale-lengths or --no-measure"),
+        ("block-size --no-measure --kv-cache-memory 1KiB", "No request fits"),
+        ("scheduler --policies best", "--policies must be one of"),
+        ("cache --input-len 10", "share no prefix"),
+    ],
+)
+def test_bad_input(tiny, arguments, message):
+    assert message in minivllm("tune", *arguments.split(), "--model", tiny(), status=2).stderr
