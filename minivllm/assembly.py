@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from minivllm.core.eviction import EVICTIONS
 from minivllm.core.kv_manager import KVManager
 from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
+from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
 from minivllm.length_history import LengthHistory, settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.spec import ModelSpec
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from minivllm.runtime.executor import LocalExecutor
 
 logger = logging.getLogger(__name__)
+
+CPU_RIDGE, GPU_RIDGE = 8, 128  # Roughly, the tokens that double the time of a decode step.
 
 
 @dataclass(frozen=True)
@@ -65,11 +69,12 @@ class Assembly:
 
 def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     config, checkpoint = settle_block_size(config), Checkpoint(config.model)
+    draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
     from minivllm.runtime.startup import start_executor
 
     with progress("Loading the model") as report:
-        executor, config = start_executor(config, checkpoint, report)
+        executor, config = start_executor(config, checkpoint, report, draft.spec if draft else None)
         wanted = with_tokenizer and checkpoint.has_tokenizer
         tokenizer = Tokenizer(checkpoint.folder) if wanted else None
     assert config.max_model_len
@@ -84,7 +89,39 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     )
     scheduler = new_scheduler(config, checkpoint.spec, config.tokens_per_block, block_bytes)
     engine = Engine(scheduler, executor, limits, config.seed)
+    if config.speculative_model:
+        drafter = _draft_model(config, draft, checkpoint.spec) if draft else NgramDrafter()
+        ridge = CPU_RIDGE if config.device == "cpu" else GPU_RIDGE
+        engine.speculation = Speculation(drafter, config.num_speculative_tokens, ridge)
     return Assembly(config, checkpoint, tokenizer, engine, executor)
+
+
+def _draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
+    if config.speculative_model in (None, "ngram"):
+        return None
+    draft = Checkpoint(str(config.speculative_model))
+    # Models of one family may pad the same vocabulary differently.
+    if not math.isclose(draft.spec.vocab_size, target.spec.vocab_size, rel_tol=0.01):
+        raise ValueError(
+            f"{draft.name} has {draft.spec.vocab_size:,} tokens and {target.name} has "
+            f"{target.spec.vocab_size:,}. A draft model needs the same tokenizer."
+        )
+    if draft.spec.parameters >= target.spec.parameters:
+        logger.warning("%s is no smaller than the model, so it will never be asked.", draft.name)
+    return draft
+
+
+def _draft_model(config: EngineConfig, draft: Checkpoint, target: ModelSpec) -> Drafter:
+    from minivllm.runtime.draft_model import DraftModel
+    from minivllm.runtime.startup import start_executor
+
+    max_len = min(draft.spec.max_positions, config.max_model_len or 0)
+    own = replace(config, model=draft.name, max_model_len=max_len, swap_space=0)
+    with progress("Loading the draft model") as report:
+        executor, _ = start_executor(own, draft, report)
+    vocab_size = min(draft.spec.vocab_size, target.vocab_size)
+    cost = draft.spec.parameters / target.parameters  # A decode step reads each weight once.
+    return DraftModel(executor, cost, config.max_num_batched_tokens or 0, max_len, vocab_size)
 
 
 def new_scheduler(

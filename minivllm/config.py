@@ -80,6 +80,11 @@ class EngineConfig:
     kv_cache_dtype: str = option(
         "auto", _DTYPE, "Type of cached keys and values; auto is as wide as the weights."
     )
+    arithmetic: str = option(
+        "auto",
+        choice("auto", "float32", "bfloat16", fp32="float32", bf16="bfloat16"),
+        "What the cpu back end multiplies in; auto is bfloat16 where that is faster.",
+    )
     device: str = option("auto", text("NAME"), "cpu, cuda or cuda:N; auto takes a GPU if present.")
     backend: str = option(
         "auto",
@@ -131,7 +136,18 @@ class EngineConfig:
         number(0, 1, above=True),
         "Share of a GPU's memory to use, if the pool's size is unset.",
     )
-    enforce_eager: bool = option(False, SWITCH, "Use no CUDA graphs.")
+    enforce_eager: bool = option(
+        False, SWITCH, "Replay no decode step: neither CUDA graphs nor tapes."
+    )
+    compile: bool = option(
+        False,
+        SWITCH,
+        "Use torch.compile between attentions; on a CPU, with the reference back end.",
+    )
+    speculative_model: str | None = option(
+        None, text("NAME"), "Guess tokens ahead: ngram, or a small model with the same tokenizer."
+    )
+    num_speculative_tokens: int = option(7, integer(1, 32), "Most guesses in one step.")
     seed: int = option(0, integer(), "Seeds dummy weights, and requests with no seed of their own.")
 
     def __post_init__(self) -> None:
@@ -176,7 +192,7 @@ class EngineConfig:
 
 
 _POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}
-_TEXTS = {"model", "length_history", "swap_dir"}
+_TEXTS = {"model", "speculative_model", "length_history", "swap_dir"}
 
 
 def _read_options(path: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from minivllm.config import EngineConfig
 from minivllm.core.beam_search import BeamSearch, Hypothesis
 from minivllm.core.request import Request
 from minivllm.core.step import Event
+from minivllm.options import refuse_unknown
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.progress import progress
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
@@ -35,6 +36,21 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "quantization": (None,),
     "seed": (None,),
 }
+
+
+def _speculative_options(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """From vLLM's `speculative_config`. How long a match must be is ours to choose."""
+    given = dict(config or {})
+    known = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    refuse_unknown(given, known, "key of speculative_config")
+    method = given.get("method", "draft_model")
+    if given and not (method == "ngram" or (method == "draft_model" and given.get("model"))):
+        raise ValueError('speculative_config needs {"method": "ngram"}, or a draft "model".')
+    options = {
+        "speculative_model": "ngram" if method == "ngram" else given.get("model"),
+        "num_speculative_tokens": given.get("num_speculative_tokens"),
+    }
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -69,6 +85,7 @@ class LLM:
         options = {
             name: value for name, value in options.items() if value not in _HARMLESS.get(name, ())
         }
+        options |= _speculative_options(options.pop("speculative_config", None))
         if model is not None:
             options["model"] = model
         self._parts = assemble(EngineConfig.load(config, **options))

@@ -21,7 +21,7 @@ from minivllm.progress import progress
 from minivllm.records import Record, new_record
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.graphs import CudaCapture
-from minivllm.runtime.startup import choose_dtypes, open_backend
+from minivllm.runtime.startup import choose_precision, open_backend
 from minivllm_bench.kernel_cases import Call, Case, Cases
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
@@ -38,14 +38,14 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
     config, checkpoint = settle_block_size(config), Checkpoint(config.model)
     ops = open_backend(config)
     torch.set_num_threads(ops.threads)
-    dtype, cache_dtype = choose_dtypes(
+    ops, dtype, cache_dtype = choose_precision(
         config, ops, DTYPES.get(checkpoint.declared_dtype, torch.float32)
     )
     on_cpu = ops.device.type == "cpu"
     # torch gets the faster of the two: whether 16 bits help it depends on the processor.
     torch_dtypes = list(dict.fromkeys([torch.float32, dtype])) if on_cpu else [dtype]
     with on_device(ops.device), progress("Timing kernels") as report:
-        limits = Probes(str(ops.device), ops.threads, _name(dtype)).limits()
+        limits = Probes(str(ops.device), ops.threads, _name(dtype), ops.arithmetic).limits()
         cases = list(
             Cases(checkpoint.spec, ops, dtype, cache_dtype, config.tokens_per_block).all(
                 token_counts

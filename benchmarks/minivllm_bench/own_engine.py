@@ -99,6 +99,12 @@ class OwnEngine(Subject):
             "preemptions": scheduler.counters.preemptions,
             "peak_kv_bytes": scheduler.counters.peak_blocks * self._block_bytes,
             "peak_kv_usage": scheduler.counters.peak_blocks / scheduler.kv.pool.num_blocks,
+            "drafted_tokens": scheduler.counters.drafted if self._engine.speculation else None,
+            "draft_acceptance_rate": (
+                scheduler.counters.accepted / max(1, scheduler.counters.drafted)
+                if self._engine.speculation
+                else None
+            ),
             "kv_use": self._meter.use,
             "kv_use_if_reserved": self._meter.use_if_reserved(self._engine.limits.max_len),
         }

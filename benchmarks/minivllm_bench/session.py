@@ -86,7 +86,10 @@ def warm_up(contender: Contender, task: Task, count: int = 1) -> None:
 def start_probe(options: dict[str, Any]) -> Iterator[Contender]:
     """Once the block ends, its `info` has the machine's limits: the better of before and after."""
     with Contender("Measuring the limits", "minivllm_bench.limits:LimitProbe") as probe:
-        probe.call("start", **{name: options[name] for name in ("device", "threads", "dtype")})
+        probe.call(
+            "start",
+            **{name: options[name] for name in ("device", "threads", "dtype", "arithmetic")},
+        )
         before = probe.call("limits")
         yield probe
         probe.info = {key: max(value, before[key]) for key, value in probe.call("limits").items()}

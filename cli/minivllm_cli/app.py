@@ -19,6 +19,7 @@ from minivllm_cli import (
     bench_compare,
     bench_kernels,
     bench_sweep,
+    build,
     doctor,
     memdiff,
     profile,
@@ -57,6 +58,7 @@ app.command("run")(_command(run.run))
 app.command("profile")(_command(profile.profile))
 app.command("memdiff")(_command(memdiff.memdiff))
 app.command("doctor")(_command(doctor.doctor))
+app.command("build")(_command(build.build))
 app.command("report")(_command(report.report))
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +9,7 @@ import typer
 from minivllm import EngineConfig
 from minivllm.options import check, integer
 from minivllm_cli.bench import Repeats
-from minivllm_cli.flags import ConfigFile, Flags, OutputJson
+from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
 from minivllm_cli.output import Output
 
 _USED = {
@@ -18,12 +17,13 @@ _USED = {
     "load_format",
     "dtype",
     "kv_cache_dtype",
+    "arithmetic",
     "device",
     "backend",
     "threads",
     "block_size",
 }
-_UNUSED = tuple(field.name for field in fields(EngineConfig) if field.name not in _USED)
+_UNUSED = all_but(EngineConfig, _USED)
 
 
 def kernels(

@@ -68,6 +68,10 @@ class Flags:
         return given
 
 
+def all_but(options: Any, kept: set[str]) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(options) if field.name not in kept)
+
+
 def _split(values: str, field: dataclasses.Field[Any]) -> list[Any]:
     def convert(word: str) -> Any:
         kind = field.metadata["kind"].flag_type

@@ -17,7 +17,7 @@ from minivllm.records import Record
 from minivllm_bench.options import WorkloadOptions, parse_objectives
 from minivllm_bench.tune.method import Method
 from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
-from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson, all_but
 from minivllm_cli.output import Output
 
 if TYPE_CHECKING:
@@ -176,17 +176,13 @@ def scheduler(
     job.finish(tune_scheduler(study, axes, share))
 
 
-def _all_but(options: Any, kept: set[str]) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(options) if field.name not in kept)
-
-
 def cache(
     workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", _ARRIVALS)],
     method: Annotated[
-        dict[str, Any], Flags(Method, "Method", _all_but(Method, {"sample", "measure"}))
+        dict[str, Any], Flags(Method, "Method", all_but(Method, {"sample", "measure"}))
     ],
     engine: Annotated[
-        dict[str, Any], Flags(EngineConfig, "Engine", _all_but(EngineConfig, _FOR_CACHE))
+        dict[str, Any], Flags(EngineConfig, "Engine", all_but(EngineConfig, _FOR_CACHE))
     ],
     sizes: Annotated[
         str | None, typer.Option(metavar="SIZE,..", help="Cache sizes, such as 1GiB,4GiB.")

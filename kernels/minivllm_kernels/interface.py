@@ -106,6 +106,16 @@ class Backend(ABC):
     def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
         """The type to keep weights in when the user names none."""
 
+    def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
+        """A back end that multiplies such weights in this type, or for `auto` in its fastest."""
+        if arithmetic != "auto":
+            raise ValueError(f"The {self.name} back end multiplies in --dtype. Drop --arithmetic.")
+        return self
+
+    @property
+    def arithmetic(self) -> str:
+        return "auto"
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
@@ -150,6 +160,10 @@ class Backend(ABC):
     @abstractmethod
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         """activation(linear(x)), or activation(gate(x)) * up(x) for a gated matrix."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        """The given rows, which are in order. They may share memory with `x`."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:

@@ -60,21 +60,25 @@ class ReferenceBackend(Backend):
         return rows if add_to is None else add_to.add_(rows)
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        heads = cache.heads
+        queries, entries = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
+        live = batch.slots != NO_SLOT
+        slots, kept = batch.slots[live].long(), entries[live].to(cache.blocks.dtype)
+        _by_slot(cache)[slots // cache.block_size, slots % cache.block_size] = kept
+        return queries
+
+    def rotated_qkv(
+        self, hidden: Tensor, qkv: QKV, heads: Heads, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The queries, and each token's keys and values as [head, key or value, size]."""
         projected = self.project(_normalise(hidden, qkv.norm), qkv.linear)
         by_head = projected.unflatten(1, (-1, heads.size))
         queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], dim=1)
-        if qkv.query_norm and qkv.key_norm:
+        if qkv.query_norm is not None and qkv.key_norm is not None:
             queries, keys = _normalise(queries, qkv.query_norm), _normalise(keys, qkv.key_norm)
         if qkv.rope is not None:
-            angles = qkv.rope[batch.positions]
+            angles = qkv.rope[positions]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-
-        live = batch.slots != NO_SLOT
-        slots = batch.slots[live].long()
-        entries = torch.stack([keys, values], dim=2)[live].to(cache.blocks.dtype)
-        _by_slot(cache)[slots // cache.block_size, slots % cache.block_size] = entries
-        return queries.flatten(1).contiguous()
+        return queries.flatten(1).contiguous(), torch.stack([keys, values], dim=2)
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         out = torch.zeros_like(queries)
@@ -109,6 +113,13 @@ class ReferenceBackend(Backend):
         gate = projected[:, : linear.outputs]
         out = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
         return out * projected[:, linear.outputs :] if linear.gated else out
+
+    def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return x[rows[0] : rows[-1] + 1]
+        # A plain copy to a GPU would wait for all that is queued on it.
+        picks = torch.tensor(rows, pin_memory=x.is_cuda).to(x.device, non_blocking=True)
+        return x[picks]
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
+from minivllm.core.speculation import Speculation
 from minivllm.core.step import Event, Executor
 from minivllm.sampling_params import SamplingParams
 
@@ -39,6 +40,7 @@ class Engine:
         self.limits = limits
         self.clock = clock
         self.observer = Observer()
+        self.speculation: Speculation | None = None
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -98,12 +100,17 @@ class Engine:
         self.scheduler.reset()
 
     def step(self) -> list[Event]:
+        if self.speculation:
+            with self.observer.phase("draft"):
+                self.speculation.draft(self.scheduler)
         with self.observer.phase("schedule"):
             plan = self.scheduler.plan(self.clock())
         if not plan.spans:
             return []
         result = self.executor.execute(plan)
         with self.observer.phase("schedule"):
+            if self.speculation:
+                self.speculation.learn(self.scheduler, plan, result)
             events = self.scheduler.commit(plan, result, self.clock())
         self.observer.stepped(plan, events)
         return events

@@ -73,10 +73,10 @@ class KVManager:
         for block in child.blocks:
             self.pool.hold(block)
 
-    def grow(self, request: Request) -> bool:
+    def grow(self, request: Request, guesses: int = 0) -> bool:
         """Give a request blocks of its own for the tokens that it has yet to compute, or none."""
         pool, blocks = self.pool, request.blocks
-        missing = self.blocks_for(len(request.tokens)) - len(blocks)
+        missing = max(0, self.blocks_for(len(request.tokens) + guesses) - len(blocks))
         # Only a fork shares a block that is partly filled, and such a block is its last.
         writes_last = request.num_computed < len(blocks) * self.block_size
         must_copy = writes_last and pool.references[blocks[-1]] > 1
@@ -108,6 +108,7 @@ class KVManager:
         for block in reversed(request.blocks):
             self.pool.release(block, cost)
         request.blocks, request.prefixes, request.num_computed, request.room = (), [], 0, 0
+        request.draft, request.guessing.computed = (), 0
 
     def take_transfers(self) -> Transfers:
         stores, loads = self.swap.take_moves()

@@ -8,7 +8,7 @@ from typing import Literal
 from minivllm.core.request import Request
 from minivllm.core.step import Event, StepPlan
 
-Phase = Literal["schedule", "prepare", "forward", "sample", "detokenise"]
+Phase = Literal["draft", "schedule", "prepare", "forward", "sample", "detokenise"]
 
 _UNWATCHED = nullcontext()
 

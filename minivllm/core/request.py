@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from minivllm.core.prefix import Prefix
@@ -10,9 +11,26 @@ from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
 
 
+@dataclass(slots=True)
+class Guessing:
+    """How a request's drafts have fared. The first figures are a hopeful prior."""
+
+    right: float = 1.4
+    tried: float = 2.0
+    idle: int = 0  # Steps since it last guessed, and how many to wait.
+    pause: int = 0
+    packed: bytearray = field(default_factory=bytearray)  # Its tokens, for the n-gram search.
+    computed: int = 0  # Tokens whose KV the draft model has.
+    sampling: Sampling | None = None  # The draft model's.
+
+
 @dataclass(eq=False, slots=True)
 class Request:
-    """Tokens, and a count of how many have their KV. There is no prefill or decode phase."""
+    """Tokens, and a count of how many have their KV. There is no prefill or decode phase.
+
+    It is in one place at a time: its parent's `forks`, the waiting queue, running, parked, or
+    nowhere once it is over. Only running and parked requests hold blocks.
+    """
 
     id: int
     tokens: list[int]  # The prompt, then the output.
@@ -28,6 +46,9 @@ class Request:
     arrival: float = 0.0
     rank: float = 0.0  # Its place by the scheduling policy.
     sampling: Sampling | None = None  # Kept when it is the same for every token.
+
+    draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
+    guessing: Guessing = field(default_factory=Guessing)
 
     num_computed: int = 0
     num_scored: int = 0  # Positions whose logits have given a prompt log-probability.

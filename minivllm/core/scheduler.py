@@ -17,6 +17,8 @@ from minivllm.outputs import FinishReason
 class Counters:
     preemptions: int = 0
     peak_blocks: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Scheduler:
             if budget:
                 spans.append(next_span(request, budget))
                 budget -= len(spans[-1].tokens)
+            request.draft = ()
         while budget and (admitted := self._admit_one(seats, now)):
             seats -= 1 + len(admitted.forks)
             spans.append(next_span(admitted, budget))
@@ -122,7 +125,7 @@ class Scheduler:
                 events.append(Event(request.id, now, [], [], [], "error", error))
                 continue
 
-            request.num_computed += len(span.tokens)
+            request.num_computed += len(span.tokens) - span.draft
             self.kv.publish(request)
             if request.forks and span.sampling:
                 for child in self._take_forks(request):
@@ -140,6 +143,7 @@ class Scheduler:
     def _accept(self, request: Request, tokens: list[int]) -> list[int]:
         """Append tokens up to the one that ends the request."""
         for count, token in enumerate(tokens, 1):
+            request.num_computed += count > 1  # The token before it was a guess that stood.
             if reason := request.append(token):
                 if request.parks:
                     request.finish_reason = reason

@@ -9,6 +9,10 @@ from minivllm.core.step import Sampling, Scoring, Span
 def next_span(request: Request, budget: int) -> Span:
     start, length = request.num_computed, len(request.tokens)
     end = length if length < start + budget else start + budget
+    if request.draft:
+        draft = request.draft[: budget - 1]
+        tokens, sampling = (request.tokens[-1], *draft), request.sampling or _sampling(request)
+        return Span(request.id, start, tokens, request.blocks, sampling, None, len(draft))
     return Span(
         request.id,
         start,

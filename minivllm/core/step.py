@@ -38,10 +38,29 @@ class Span:
     blocks: tuple[int, ...]
     sampling: Sampling | None = None  # Set when the span reaches the request's last token.
     scoring: Scoring | None = None
+    draft: int = 0  # This many of its last tokens are guesses, to be checked.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def singles(self) -> list[Span]:
+        """The same work as sequences of one token. A layer writes all KV before it reads any."""
+        return [
+            Span(self.request_id, self.start + index, (token,), self.blocks)
+            for index, token in enumerate(self.tokens)
+        ]
+
+    def draws(self) -> list[tuple[Sampling, int]]:
+        """How to pick the next token, and one after each guess; each with its position."""
+        assert self.sampling
+        draws = [(self.sampling, self.start + len(self.tokens) - self.draft)]
+        for guess in self.tokens[len(self.tokens) - self.draft :]:
+            sampling, position = draws[-1]
+            if sampling.output:
+                sampling = sampling._replace(output=(*sampling.output, guess))
+            draws.append((sampling, position + 1))
+        return draws
 
 
 Moves = tuple[tuple[int, int], ...]

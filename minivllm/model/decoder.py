@@ -29,8 +29,8 @@ class Decoder:
     final_norm: Norm
     head: Linear
 
-    def forward(self, batch: Batch, caches: list[KVCache]) -> Tensor:
-        """The residual stream after the last layer. Writes the batch's KV on the way."""
+    def forward(self, batch: Batch, caches: list[KVCache], rows: list[int] | None = None) -> Tensor:
+        """The residual stream after the last layer, or some rows of it. Writes KV on the way."""
         ops, spec = self.ops, self.spec
         hidden = ops.embed(batch.token_ids, self.embedding)
         if self.position_embedding:
@@ -39,12 +39,16 @@ class Decoder:
         for layer, cache in zip(self.layers, caches, strict=True):
             queries = ops.norm_qkv(hidden, layer.qkv, cache, batch)
             attended = ops.attention(queries, cache, batch, spec.attention_scale)
-            normed = ops.add_norm(
-                hidden, ops.project(attended, layer.attention_out), layer.mlp_norm
-            )
-            activated = ops.project_activate(normed, layer.mlp_in, spec.activation)
-            ops.project(activated, layer.mlp_out, add_to=hidden)
+            if rows is not None and layer is self.layers[-1]:  # Nothing reads the others now.
+                hidden, attended = ops.take_rows(hidden, rows), ops.take_rows(attended, rows)
+            self.after_attention(layer, hidden, attended)
         return hidden
+
+    def after_attention(self, layer: Layer, hidden: Tensor, attended: Tensor) -> None:
+        ops = self.ops
+        normed = ops.add_norm(hidden, ops.project(attended, layer.attention_out), layer.mlp_norm)
+        activated = ops.project_activate(normed, layer.mlp_in, self.spec.activation)
+        ops.project(activated, layer.mlp_out, add_to=hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 logits for some rows of the residual stream."""

@@ -22,8 +22,10 @@ LIMIT_SECONDS, PACE_SECONDS = 0.4, 0.03
 class Probes:
     """With the device's fastest kernels, whichever back end is being judged."""
 
-    def __init__(self, device: str, threads: int, dtype: str) -> None:
+    def __init__(self, device: str, threads: int, dtype: str, arithmetic: str) -> None:
         ops = fastest_backend(torch.device(device), threads)
+        if ops.name == "cpu":
+            ops = ops.with_arithmetic(arithmetic, DTYPES[dtype])
         size = min(STREAM_BYTES * (1 if device == "cpu" else 8), free_memory(ops.device) // 4)
         data = reserve(size >> 20 << 20, ops.device).view(torch.float32).fill_(1)
         stream, multiply, self._method = _probes(ops, data, DTYPES[dtype])
@@ -46,7 +48,7 @@ def _probes(
     """Functions that do some work, wait for it, and return how much it was."""
     if ops.name == "cpu":
         native: Any = ops
-        method = f"streaming reads and float32 multiply-adds ({ops.describe()})"
+        method = f"streaming reads and {ops.arithmetic} multiply-adds ({ops.describe()})"
         return lambda: native.stream(data), native.multiply, method
 
     on_cpu = ops.device.type == "cpu"

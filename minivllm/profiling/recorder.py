@@ -82,7 +82,7 @@ class Recorder(Observer):
     def stop(self) -> None:
         self._end = perf_counter()
         try:
-            sizes = {step.batch_size for step in self._steps if step.load.tokens == step.batch_size}
+            sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
             with torch.inference_mode(), on_device(self._decoder.ops.device):
                 for rehearse in self._executor.rehearsals(sizes):
                     start = perf_counter()
@@ -110,7 +110,7 @@ class Recorder(Observer):
         )
 
     def phase(self, name: Phase) -> AbstractContextManager[object]:
-        if name == "schedule" and self._step_start is None:
+        if name in ("draft", "schedule") and self._step_start is None:
             self._step_start = len(self._phases)
         return self._forward() if name == "forward" else self._phases.span(name)
 

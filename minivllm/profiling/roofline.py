@@ -31,7 +31,7 @@ class Load(NamedTuple):
         for span in plan.spans:
             count = len(span.tokens)
             tokens += count
-            sampled += span.sampling is not None
+            sampled += (span.sampling is not None) + span.draft
             scored += len(span.scoring.targets) if span.scoring else 0
             context += span.start + count
             pairs += count * span.start + count * (count + 1) // 2

@@ -124,7 +124,7 @@ def profile_engine(
 
 def _measure_limits(parts: Assembly) -> dict[str, Any]:
     ops = parts.executor.decoder.ops
-    return Probes(parts.config.device, ops.threads, parts.config.dtype).limits()
+    return Probes(parts.config.device, ops.threads, parts.config.dtype, ops.arithmetic).limits()
 
 
 def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:

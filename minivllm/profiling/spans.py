@@ -16,7 +16,7 @@ from minivllm.core.observer import Phase
 PHASES: tuple[str, ...] = get_args(Phase)
 OPERATIONS = (
     *("embed", "qkv", "attention", "attention_out", "add_norm", "mlp_in", "mlp_out"),
-    *("logits", "log_softmax", "sample", "other"),
+    *("take_rows", "logits", "log_softmax", "sample", "other"),
 )
 
 Annotate = Callable[[str], AbstractContextManager[object]]

@@ -39,7 +39,7 @@ def summarise(run: Recording, work: WorkModel, limits: Mapping[str, Any]) -> dic
         for index, name in enumerate(STAGES)
         if index in stage_of_step
     }
-    phases = {name: sum(one["phases"][name] for one in stages.values()) for name in PHASES}
+    phases = {name: sum(one["phases"][name] for one in stages.values()) for name in _used(run)}
     overhead = _timer_seconds(run)
     return {
         "wall_seconds": wall,
@@ -67,6 +67,11 @@ def summarise(run: Recording, work: WorkModel, limits: Mapping[str, Any]) -> dic
     }
 
 
+def _used(run: Recording) -> list[str]:
+    drafted = PHASES.index("draft") in run.phases.label
+    return [name for name in PHASES if drafted or name != "draft"]
+
+
 def _stage(
     run: Recording,
     name: str,
@@ -78,7 +83,7 @@ def _stage(
     loads = [step.load for step in run.steps if step.load.phase == name]
     lengths = (run.phases.end - run.phases.start)[own_phases]
     totals = np.bincount(run.phases.label[own_phases], lengths, len(PHASES))
-    phases = dict(zip(PHASES, totals.tolist(), strict=True))
+    phases = {phase: float(totals[PHASES.index(phase)]) for phase in _used(run)}
     works = [work.by_operation(step.load) if step.load.phase == name else {} for step in run.steps]
     step_of = np.searchsorted(step_windows(run)[0], run.kernels.launched, "right") - 1
     durations, rows = run.kernels.end - run.kernels.start, []

@@ -20,6 +20,7 @@ class TimedOps:
         self.attention = log.timed("attention", ops.attention)
         self.project_activate = log.timed("mlp_in", ops.project_activate)
         self.log_softmax = log.timed("log_softmax", ops.log_softmax)
+        self.take_rows = log.timed("take_rows", ops.take_rows)
         self.sample = log.timed("sample", ops.sample)
         self._embed = log.timed("embed", ops.embed)
         self._norms = [log.timed(name, ops.add_norm) for name in ("add_norm", "logits")]

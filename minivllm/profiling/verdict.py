@@ -13,6 +13,7 @@ OPERATION_WORDS = {
     "add_norm": "the residual norm",
     "mlp_in": "the MLP's first projection",
     "mlp_out": "the MLP's second projection",
+    "take_rows": "picking the rows to sample",
     "logits": "the output head",
     "log_softmax": "computing log-probabilities",
     "sample": "sampling",
@@ -20,6 +21,7 @@ OPERATION_WORDS = {
 }
 _HOST_WORDS = {
     "schedule": "scheduling",
+    "draft": "drafting",
     "prepare": "preparing inputs",
     "detokenise": "detokenising",
 }
@@ -57,7 +59,7 @@ def _gaps(stage: Mapping[str, Any]) -> Iterator[tuple[float, str, str]]:
         why = f"{_time(between)} passed between kernels, in launching them"
         yield between, "between_kernels", why
     for phase, words in _HOST_WORDS.items():
-        seconds = stage["phases"][phase]
+        seconds = stage["phases"].get(phase, 0)
         yield seconds, phase, f"{words} took {_time(seconds)}, with no kernel running"
 
 

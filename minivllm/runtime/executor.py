@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,21 +15,25 @@ from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.model.decoder import Decoder
 from minivllm.runtime import sampler
-from minivllm.runtime.graphs import Capture, DecodeGraphs, Replay
+from minivllm.runtime.graphs import Capture, DecodeGraphs, Replay, bucket_sizes
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.transfers import BlockMover, SwapSpace
-from minivllm_kernels.interface import NO_TOKEN, KVCache
+from minivllm_kernels.cpu.tape import Tape
+from minivllm_kernels.interface import NO_TOKEN, Batch, KVCache
 
 SCORED_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
+MOST_TAPED = 256
 NOT_FINITE = (
     "The model's logits are not finite. Its weights may be damaged; "
     "if float16 overflowed, try --dtype bfloat16 --kv-cache-dtype bfloat16."
 )
 
+_HERE = nullcontext()
+
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton and CUDA graphs launch on the current device, not on their arguments'."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return torch.cuda.device(device) if device.type == "cuda" else _HERE
 
 
 class LocalExecutor:
@@ -46,19 +50,36 @@ class LocalExecutor:
         self._inputs = inputs
         self._mover = BlockMover(caches, swap)
         self._graphs: DecodeGraphs | None = None
+        self._record: Capture | None = None
 
     @torch.inference_mode()
     def capture_graphs(self, max_seqs: int, capture: Capture) -> None:
-        forward = partial(self.decoder.forward, caches=self.caches)
-        self._graphs = DecodeGraphs(forward, self._inputs, max_seqs, capture)
+        forward = partial(_logits, self.decoder, self.caches)
+        self._graphs = DecodeGraphs(forward, self._inputs, bucket_sizes(max_seqs), capture)
+        self._graphs.capture_all()
+
+    def record_steps(self, max_seqs: int) -> None:
+        """Padding would cost a CPU its time, so each batch size gets a tape when first met."""
+        ops: Any = self.decoder.ops
+        forward, most = partial(_logits, self.decoder, self.caches), min(max_seqs, MOST_TAPED)
+        self._record = record = partial(ops.record, Tape())
+        self._graphs = DecodeGraphs(forward, self._inputs, range(1, most + 1), record)
+
+    @torch.inference_mode()
+    def record_all(self) -> None:
+        """Make now every replay that would otherwise be made when it is first needed."""
+        if self._graphs:
+            self._graphs.capture_all()
 
     def rehearsals(self, batch_sizes: Iterable[int]) -> Iterator[Replay]:
-        """For each graph that serves these sizes, the same work without it, on padding alone."""
-        graphs = self._graphs
-        for size in (
-            {graphs.size_for(one) for one in batch_sizes if one <= graphs.most} if graphs else ()
-        ):
-            yield partial(self.decoder.forward, self._inputs.load([], padding=size), self.caches)
+        """For each kind of replay at these sizes, the same kernels without it, on padding alone."""
+        graphs, decoder, load = self._graphs, self.decoder, partial(self._inputs.load, [])
+        if self._record:  # A tape's kernels do not depend on its size.
+            for rows in (None, [], [0]):
+                yield partial(_logits, decoder, self.caches, load(1), rows)
+        elif graphs:
+            for size in {graphs.size_for(one) for one in batch_sizes if one <= graphs.most}:
+                yield partial(_logits, decoder, self.caches, load(size))
 
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> StepResult:
@@ -67,24 +88,44 @@ class LocalExecutor:
             with phase("prepare"):
                 if any(plan.transfers):
                     self._mover.apply(plan.transfers)
-                forward = self._prepare(spans)
-                ends = list(accumulate(len(span.tokens) for span in spans))
-                rows = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampling]
+                replay = self._prepare_replay(spans)
+                batch = None if replay else self._inputs.load(spans)
             with phase("forward"):
-                hidden = forward()
-                for span, end in zip(spans, ends, strict=True):
-                    if span.scoring:
-                        self._score(hidden[end - len(span.tokens) : end], span, result)
-                logits = self.decoder.logits(sampler.take_rows(hidden, rows)) if rows else None
+                logits = replay() if replay else self._forward(batch, spans, result)
             if logits is not None:
                 with phase("sample"):
                     self._sample(logits, spans, result)
         return result
 
-    def _prepare(self, spans: Sequence[Span]) -> Replay:
-        if self._graphs and self._graphs.covers(spans):
-            return self._graphs.prepare(spans)
-        return partial(self.decoder.forward, self._inputs.load(spans), self.caches)
+    def _prepare_replay(self, spans: Sequence[Span]) -> Replay | None:
+        if not self._graphs:
+            return None
+        singles: list[Span] = []
+        for span in spans:
+            if not span.sampling or span.scoring or len(span.tokens) > 1 + span.draft:
+                return None
+            singles += span.singles() if span.draft else (span,)
+        return self._graphs.prepare(singles) if len(singles) <= self._graphs.most else None
+
+    def _forward(self, batch: Any, spans: Sequence[Span], result: StepResult) -> Tensor | None:
+        """The logits of the rows that are sampled."""
+        rows: list[int] = []
+        scored, end = [], 0
+        for span in spans:
+            start, end = end, end + len(span.tokens)
+            if span.sampling:
+                rows += range(end - 1 - span.draft, end)
+            if span.scoring:
+                scored.append((span, slice(start, end)))
+        if not scored:
+            run = partial(_logits, self.decoder, self.caches, batch, rows)
+            # Even once, a tape is faster: Python between kernels would run from cold caches.
+            logits = (self._record(run) if self._record else run)()
+            return logits if rows else None
+        hidden = self.decoder.forward(batch, self.caches)
+        for span, own in scored:
+            self._score(hidden[own], span, result)
+        return self.decoder.logits(self.decoder.ops.take_rows(hidden, rows)) if rows else None
 
     def _score(self, hidden: Tensor, span: Span, result: StepResult) -> None:
         scoring = span.scoring
@@ -99,12 +140,28 @@ class LocalExecutor:
             result.errors[span.request_id] = NOT_FINITE
 
     def _sample(self, logits: Tensor, spans: Sequence[Span], result: StepResult) -> None:
-        requests = [(span.sampling, span.end) for span in spans if span.sampling]
-        tokens, logprobs = sampler.sample(self.decoder.ops, logits, requests)
-        for row, request_id in enumerate(span.request_id for span in spans if span.sampling):
-            if tokens[row] == NO_TOKEN:
-                result.errors[request_id] = NOT_FINITE
-                continue
-            result.tokens[request_id] = [tokens[row]]
-            if row in logprobs:
-                result.logprobs[request_id] = [logprobs[row]]
+        """A draft stands for as long as it is what would have been sampled anyway."""
+        sampled = [span for span in spans if span.sampling]
+        draws = [draw for span in sampled for draw in span.draws()]
+        tokens, logprobs = sampler.sample(self.decoder.ops, logits, draws)
+        first = 0
+        for span in sampled:
+            last, end = first, first + span.draft
+            while last < end and tokens[last] == span.tokens[last - end]:
+                last += 1
+            if tokens[last] == NO_TOKEN:
+                result.errors[span.request_id] = NOT_FINITE
+            else:
+                result.tokens[span.request_id] = tokens[first : last + 1]
+                if first in logprobs:
+                    result.logprobs[span.request_id] = [logprobs[i] for i in range(first, last + 1)]
+            first = end + 1
+
+
+def _logits(
+    decoder: Decoder, caches: list[KVCache], batch: Batch, rows: list[int] | None = None
+) -> Tensor:
+    """Of these rows, or of all. With none, the step only writes KV, and the result is not used."""
+    if rows == []:
+        return decoder.forward(batch, caches, [0])
+    return decoder.logits(decoder.forward(batch, caches, rows))

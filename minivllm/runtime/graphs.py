@@ -1,4 +1,4 @@
-"""Decode steps replayed from graphs, one for each bucket of batch sizes.
+"""Decode steps that are replayed, not run through Python: from graphs on a GPU, and tapes on a CPU.
 
 Only `CudaCapture` needs a GPU; buckets and padding are tested on a CPU.
 """
@@ -29,33 +29,39 @@ def bucket_sizes(max_seqs: int) -> list[int]:
 
 
 class DecodeGraphs:
+    """Steps in which every sequence has one token, padded to the next of `sizes`."""
+
     def __init__(
         self,
         forward: Callable[[Batch], Tensor],
         inputs: InputBuffer,
-        max_seqs: int,
+        sizes: Sequence[int],
         capture: Capture,
     ) -> None:
-        self._inputs = inputs
-        self._sizes = bucket_sizes(max_seqs)
-        self.most = self._sizes[-1]
-        # Captured on padding alone, which leaves the cache untouched. The largest goes first,
-        # and the others fit in its memory.
-        self._replays = {
-            size: capture(partial(forward, inputs.load([], padding=size)))
-            for size in reversed(self._sizes)
-        }
+        self._forward, self._inputs, self._capture = forward, inputs, capture
+        self._sizes, self.most = sizes, sizes[-1]
+        self._replays: dict[int, Replay] = {}
 
-    def covers(self, spans: Sequence[Span]) -> bool:
-        return len(spans) <= self.most and all(len(span.tokens) == 1 for span in spans)
+    def capture_all(self) -> None:
+        """The largest goes first, and the others fit in its memory."""
+        for size in reversed(self._sizes):
+            self._replay_for(size)
 
     def size_for(self, count: int) -> int:
         return self._sizes[bisect_left(self._sizes, count)]
 
     def prepare(self, spans: Sequence[Span]) -> Replay:
-        size = self.size_for(len(spans))
-        self._inputs.load(spans, padding=size - len(spans))
-        return lambda: self._replays[size]()[: len(spans)]
+        count, size = len(spans), self.size_for(len(spans))
+        replay = self._replay_for(size)
+        self._inputs.fill(spans, padding=size - count)
+        return replay if count == size else lambda: replay()[:count]
+
+    def _replay_for(self, size: int) -> Replay:
+        if size not in self._replays:
+            # Captured on padding alone, which leaves the cache untouched.
+            padding = self._inputs.load([], padding=size)
+            self._replays[size] = self._capture(partial(self._forward, padding))
+        return self._replays[size]
 
 
 class CudaCapture:

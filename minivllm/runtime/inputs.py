@@ -29,10 +29,20 @@ class InputBuffer:
         self._device = (
             self._host if device.type == "cpu" else torch.empty_like(self._host, device=device)
         )
+        self._host_values = self._host.numpy().data
         self._copied = torch.cuda.Event() if on_gpu else None
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
-        """The spans, then `padding` one-token sequences that read and write no block."""
+        sizes = self.fill(spans, padding)
+        tensors = self._device.split([*sizes, len(self._device) - sum(sizes)])
+        longer = (index for index, span in enumerate(spans) if len(span.tokens) > 1)
+        return Batch(*tensors, num_single=next(longer, len(spans) + padding))  # type: ignore[misc]
+
+    def fill(self, spans: Sequence[Span], padding: int = 0) -> list[int]:
+        """Writes the spans, then `padding` one-token sequences that read and write no block.
+
+        Returns the size of each tensor but the last.
+        """
         size = self._block_size
         tokens: list[int] = []
         positions: list[int] = []
@@ -56,12 +66,10 @@ class InputBuffer:
             [0, *accumulate(len(span.blocks) for span in spans)][:-1] + zeros,
             blocks,
         ]
-        sizes = [len(section) for section in sections[:-1]]
-        tensors = self._upload(sections).split([*sizes, len(self._device) - sum(sizes)])
-        single = next((i for i, length in enumerate(lengths) if length > 1), len(lengths))
-        return Batch(*tensors, num_single=single)  # type: ignore[misc]
+        self._upload(sections)
+        return [len(section) for section in sections[:-1]]
 
-    def _upload(self, sections: list[list[int]]) -> torch.Tensor:
+    def _upload(self, sections: list[list[int]]) -> None:
         values = array("i")
         for section in sections:
             values.fromlist(section)
@@ -69,9 +77,8 @@ class InputBuffer:
         if self._copied:
             # A step that samples nothing never waits for the device, so its copy may be in flight.
             self._copied.synchronize()
-        self._host.numpy()[:used] = values
+        self._host_values[:used] = values
         if self._device is not self._host:
             self._device[:used].copy_(self._host[:used], non_blocking=self._copied is not None)
         if self._copied:
             self._copied.record()
-        return self._device

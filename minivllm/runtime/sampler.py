@@ -28,7 +28,9 @@ def sample(
     for row, (sampling, _) in enumerate(requests):
         if sampling.params.logprobs is not None:
             rows_by_count.setdefault(sampling.params.logprobs, []).append(row)
-    raw = {count: ops.log_softmax(take_rows(logits, rows)) for count, rows in rows_by_count.items()}
+    raw = {
+        count: ops.log_softmax(ops.take_rows(logits, rows)) for count, rows in rows_by_count.items()
+    }
 
     for row, (sampling, _) in enumerate(requests):
         if sampling.output or sampling.prompt or sampling.banned or sampling.params.logit_bias:
@@ -40,15 +42,6 @@ def sample(
         picked = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in rows]
         logprobs.update(zip(rows, rank(raw[count], picked, count), strict=True))
     return tokens, logprobs
-
-
-def take_rows(matrix: Tensor, rows: list[int]) -> Tensor:
-    """The given rows, which are in order. May share memory with `matrix`."""
-    if rows[-1] - rows[0] + 1 == len(rows):
-        return matrix[rows[0] : rows[-1] + 1]
-    if matrix.is_cpu:  # torch would wake its own thread pool for the copy.
-        return torch.from_numpy(matrix.view(torch.uint8).numpy()[rows]).view(matrix.dtype)
-    return matrix[rows]
 
 
 def rank(logprobs: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:

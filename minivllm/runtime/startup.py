@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,8 +14,10 @@ from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.decoder import Decoder
 from minivllm.model.loader import Loader
+from minivllm.model.spec import ModelSpec
 from minivllm.model.weights import DTYPES, DummyWeights, StoredWeights, Weights
 from minivllm.runtime import memory
+from minivllm.runtime.compiled import compile_decoder
 from minivllm.runtime.executor import LocalExecutor, on_device
 from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.inputs import InputBuffer
@@ -24,23 +27,32 @@ from minivllm_kernels.choose import select_backend
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
 
+logger = logging.getLogger(__name__)
+
 # A CPU reaches its full rate on short steps, which keep the gaps between tokens short.
 CPU_TOKEN_BUDGET = 512
 GPU_TOKEN_BUDGET = 8192
 
 
 def start_executor(
-    config: EngineConfig, checkpoint: Checkpoint, progress: Callable[[int, int], None]
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    progress: Callable[[int, int], None],
+    draft: ModelSpec | None = None,
 ) -> tuple[LocalExecutor, EngineConfig]:
-    """The executor, and the config with nothing left as `auto` or None that has a value."""
+    """The executor, and the config with nothing left as `auto` or None that has a value.
+
+    Room is left for a `draft` model, with as many blocks.
+    """
     spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
     ops = open_backend(config)
     weights = _open_weights(config, checkpoint, ops)
-    dtype, cache_dtype = choose_dtypes(config, ops, weights.dtype)
+    ops, dtype, cache_dtype = choose_precision(config, ops, weights.dtype)
     budget = token_budget(config, ops.device)
     config = replace(
         config,
         backend=ops.name,
+        arithmetic=ops.arithmetic,
         device=str(ops.device),
         threads=ops.threads,
         dtype=str(dtype),
@@ -55,8 +67,13 @@ def start_executor(
     swap = _open_swap(config, block_bytes)
     with on_device(ops.device):
         decoder = Loader(spec, weights, ops, dtype).load(max_len, progress)
+        if config.compile:
+            decoder = compile_decoder(decoder)
         builder = _ExecutorBuilder(decoder, config, max_len, budget)
         step_bytes = builder.measure_step() if ops.device.type == "cuda" else 0
+        if draft:
+            step_bytes += draft.parameters * dtype.itemsize + memory.GRAPH_RESERVE
+            block_bytes += draft.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
         free = memory.free_memory(ops.device)
         blocks = memory.count_blocks(
             config,
@@ -68,6 +85,8 @@ def start_executor(
         executor = builder.build(blocks, swap)
         if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
             executor.capture_graphs(builder.max_seqs, CudaCapture())
+        elif ops.name == "cpu" and not config.enforce_eager:
+            executor.record_steps(builder.max_seqs)
     return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
 
 
@@ -90,15 +109,29 @@ def open_backend(config: EngineConfig) -> Backend:
     if config.threads:
         torch.set_num_threads(config.threads)
     threads = config.threads or min(host.usable_cores(), MAX_THREADS)
-    return select_backend(config.backend, config.device, threads)
+    ops = select_backend(config.backend, config.device, threads)
+    if not (config.compile and ops.name == "cpu"):
+        return ops
+    if config.backend == "cpu":
+        raise ValueError(
+            "torch.compile cannot see into the C kernels. Drop --backend or --compile."
+        )
+    logger.warning(
+        "--compile uses the reference back end on a CPU, which is slower than the cpu one."
+    )
+    return select_backend("reference", "cpu", threads)
 
 
-def choose_dtypes(
+def choose_precision(
     config: EngineConfig, ops: Backend, stored: torch.dtype
-) -> tuple[torch.dtype, torch.dtype]:
-    """Of the weights, and of the KV cache."""
+) -> tuple[Backend, torch.dtype, torch.dtype]:
+    """The back end with its arithmetic settled, and the types of weights and of the KV cache."""
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored)
-    return dtype, DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
+    arithmetic = config.arithmetic
+    if (arithmetic, config.kv_cache_dtype, ops.name) == ("auto", "float32", "cpu"):
+        arithmetic = "float32"  # Nobody pays for exact keys to have them made from rounded inputs.
+    ops = ops.with_arithmetic(arithmetic, dtype)
+    return ops, dtype, DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 
 def _open_swap(config: EngineConfig, block_bytes: int) -> SwapSpace | None:
@@ -119,7 +152,9 @@ def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) ->
 class _ExecutorBuilder:
     def __init__(self, decoder: Decoder, config: EngineConfig, max_len: int, budget: int) -> None:
         self._decoder, self._config, self._max_len, self._budget = decoder, config, max_len, budget
-        self.max_seqs = min(config.max_num_seqs, budget)
+        guesses = config.num_speculative_tokens if config.speculative_model else 0
+        # In a replayed step, each guess is a sequence of its own.
+        self.max_seqs = min(max(config.max_num_seqs, 4 * (1 + guesses) if guesses else 0), budget)
 
     def build(self, blocks: int, swap: SwapSpace | None = None) -> LocalExecutor:
         ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.tokens_per_block

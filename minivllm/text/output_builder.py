@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from minivllm.core.request import Request
 from minivllm.core.step import Event
 from minivllm.outputs import CompletionOutput, Logprobs, RequestOutput, StreamChunk
@@ -37,7 +35,7 @@ class OutputBuilder:
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._detokenizer = None
         if self._tokenizer:
-            decode = partial(self._tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+            decode = self._tokenizer.decoder(params.skip_special_tokens)
             self._detokenizer = Detokenizer(decode, request.tokens)
 
         self._completion = CompletionOutput(len(output.outputs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Tokenizer:
             raise ValueError(f"The tokenizer in {folder} does not load ({cause}).") from error
         # Straight to the library: transformers' clean-up of spaces would rewrite streamed text.
         self._decode = self.inner.backend_tokenizer.decode
+        self._singles: tuple[dict[int, str], dict[int, str]] = {}, {}
 
     @property
     def eos_ids(self) -> set[int]:
@@ -42,6 +43,19 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def decoder(self, skip_special_tokens: bool) -> Callable[[Sequence[int]], str]:
+        """`decode` for streaming, which asks for the same single tokens again and again."""
+        singles = self._singles[skip_special_tokens]
+
+        def decode(ids: Sequence[int]) -> str:
+            if len(ids) != 1:
+                return self._decode(ids, skip_special_tokens)
+            if ids[0] not in singles:
+                singles[ids[0]] = self._decode(ids, skip_special_tokens)
+            return singles[ids[0]]
+
+        return decode
 
     def encode_chat(self, messages: Sequence[Message], **options: Any) -> tuple[str, list[int]]:
         """The conversation as the model reads it. The options are `apply_chat_template`'s."""

@@ -12,7 +12,7 @@ from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.spec import ModelSpec
 from minivllm.model.weights import DTYPES
 from minivllm.runtime import memory
-from minivllm.runtime.startup import choose_dtypes, longest_sequence, token_budget
+from minivllm.runtime.startup import choose_precision, longest_sequence, token_budget
 from minivllm_bench.doctor.findings import Finding, from_error, warning
 from minivllm_kernels.interface import Backend
 
@@ -24,7 +24,7 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
     checkpoint, device = Checkpoint(config.model), ops.device
     spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
     stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
-    dtype, cache_dtype = choose_dtypes(config, ops, stored)
+    ops, dtype, cache_dtype = choose_precision(config, ops, stored)
     weights = spec.parameters * dtype.itemsize
     step = _step_bytes(spec, config, ops, dtype)
     block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)

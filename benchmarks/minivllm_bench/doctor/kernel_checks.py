@@ -108,6 +108,7 @@ CHECKS: tuple[Callable[[_Side], list[Tensor]], ...] = (
 @torch.inference_mode()
 def check_kernels(ops: Backend, dtype: torch.dtype) -> list[dict[str, Any]]:
     reference, rows = ReferenceBackend(torch.device("cpu"), 1), []
+    # bfloat16 arithmetic rounds the inputs of bfloat16 matrices, which that tolerance allows for.
     for check in CHECKS:
         row: dict[str, Any] = {"operation": check.__name__, "error": None, "failure": None}
         row |= {"dtype": str(dtype).removeprefix("torch."), "tolerance": TOLERANCE[dtype]}

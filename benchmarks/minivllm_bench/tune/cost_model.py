@@ -126,7 +126,12 @@ def shape_of(spec: ModelSpec) -> str:
 def cache_path(config: EngineConfig, checkpoint: Checkpoint) -> Path:
     """A cost model holds for one machine, one build, one shape of model and one precision."""
     options = config.device, config.backend, config.threads, config.dtype, config.kv_cache_dtype
-    model = shape_of(checkpoint.spec), checkpoint.declared_dtype, config.enforce_eager
+    model = (
+        shape_of(checkpoint.spec),
+        checkpoint.declared_dtype,
+        config.enforce_eager,
+        config.arithmetic,
+    )
     key = json.dumps([hardware(None), versions(), options, model, config.gpu_memory_utilization])
     return cache_folder("cost-models") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 

@@ -32,7 +32,7 @@ Options = Mapping[str, Any]  # Engine options that differ from the study's confi
 
 _MEASURED_WITH = (
     *("model", "load_format", "dtype", "kv_cache_dtype", "device", "backend", "threads"),
-    *("gpu_memory_utilization", "enforce_eager"),
+    *("gpu_memory_utilization", "enforce_eager", "arithmetic"),
 )
 
 
@@ -54,6 +54,8 @@ class Study:
         self.max_len = config.max_model_len or self.checkpoint.spec.max_positions
         self.population = origin.population(self.max_len)
         self._check_lengths()
+        if config.speculative_model:
+            self.warnings.append("Drafting is not simulated, so predictions leave out its gain.")
         self._block_sizes = sorted({*block_sizes, config.tokens_per_block})
         self.costs, self._costs_from = self._find_costs()
         if method.save_cost_model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from array import array
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor
 from minivllm_kernels.cpu import _native, jobs
 from minivllm_kernels.cpu.jobs import floats, ints
 from minivllm_kernels.cpu.packing import Packer
+from minivllm_kernels.cpu.tape import Tape
 from minivllm_kernels.interface import QKV, Activation, Backend, Batch, Draw, KVCache, Linear, Norm
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.shapes import Heads
+
+PAIRED_ISA = "avx512_bf16"  # It rounds the inputs of a bfloat16 matrix to bfloat16 too.
 
 
 class CpuBackend(Backend):
@@ -33,15 +37,55 @@ class CpuBackend(Backend):
             )
         self._isa_number = list(lanes).index(self.isa)
         self._lanes = lanes[self.isa]
-        self._packer = Packer(self._lanes)
+        self._packer = Packer(self._lanes, self.isa == PAIRED_ISA)
+        self._tape: Tape | None = None
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
     def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
-        job = kernel.job.pack(*fields)
-        _native.run(self._isa_number, self.threads, kernel.number, job, self.log)
+        job = kernel.job.pack(kernel.number, *fields)
+        if self._tape:
+            self._tape.jobs.append(job)
+        else:
+            self._execute(job)
+
+    def _execute(self, program: bytes) -> None:
+        _native.run(self._isa_number, self.threads, program, self.log)
 
     def _empty(self, rows: int, width: int) -> Tensor:
+        if self._tape:
+            return self._tape.empty(rows, width)
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
+    def record(self, tape: Tape, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Runs nothing now. The result runs the same kernels on whatever their inputs then hold."""
+        self._tape = tape
+        try:
+            output = run()[:]  # Another tensor, so that the tape's loan ends.
+        finally:
+            self._tape, cut = None, tape.cut()
+
+        def replay() -> Tensor:
+            self._execute(cut[0])
+            return output
+
+        return replay
+
+    def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
+        fits = weights == torch.bfloat16 and PAIRED_ISA in dict(_native.instruction_sets())
+        if arithmetic == "bfloat16":
+            if not fits:
+                raise ValueError(
+                    "bfloat16 arithmetic needs bfloat16 weights and a processor with AVX-512 BF16. "
+                    "Leave --arithmetic unset."
+                )
+            return CpuBackend(self.device, self.threads, PAIRED_ISA)
+        if self.isa == PAIRED_ISA and not (fits and arithmetic == "auto"):
+            return CpuBackend(self.device, self.threads, "avx512")
+        return self
+
+    @property
+    def arithmetic(self) -> str:
+        return "bfloat16" if self.isa == PAIRED_ISA else "float32"
 
     def describe(self) -> str:
         return f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -54,7 +98,7 @@ class CpuBackend(Backend):
 
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Keys and values are made in float32, and float16 keeps three more of their bits.
-        return torch.float16 if weights == torch.bfloat16 else weights
+        return torch.float16 if weights == torch.bfloat16 and self.isa != PAIRED_ISA else weights
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
         return self._packer.pack(weight, bias, gated)
@@ -95,7 +139,7 @@ class CpuBackend(Backend):
 
     def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
         sequences = batch.context_lens.shape[0]
-        out = torch.empty_like(queries)
+        out = self._empty(*queries.shape)
         self._run(
             jobs.ATTENTION,
             *jobs.cache(cache),
@@ -128,9 +172,20 @@ class CpuBackend(Backend):
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, width = hidden.shape
-        out = torch.empty_like(hidden)
+        out = self._empty(rows, width)
         buffers = floats(hidden, rows, width), floats(update, rows, width), out.data_ptr()
         self._run(jobs.ADD_NORM, *jobs.norm(norm, width), *buffers, rows, width)
+        return out
+
+    def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
+        if not 0 <= rows[0] <= rows[-1] < len(x):
+            raise ValueError(f"There are only {len(x)} rows.")
+        picks, out = array("i", rows), self._empty(len(rows), x.shape[1])
+        if self._tape:
+            self._tape.kept.append(picks)
+        self._run(
+            jobs.GATHER, floats(x, *x.shape), jobs.address_of(picks), out.data_ptr(), *out.shape
+        )
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -142,7 +197,7 @@ class CpuBackend(Backend):
         shape = len(draws), logits.shape[1]
         settings = array("f", chain.from_iterable(draws))
         tokens = array("i", [0] * len(draws))
-        buffers = floats(logits, *shape), settings.buffer_info()[0], tokens.buffer_info()[0]
+        buffers = floats(logits, *shape), jobs.address_of(settings), jobs.address_of(tokens)
         self._run(jobs.SAMPLE, *buffers, *shape)
         return tokens.tolist()
 
@@ -157,4 +212,10 @@ class CpuBackend(Backend):
         """Keep every multiplier busy for a few milliseconds. Returns the operations done."""
         sums = self._empty(4 * self.threads, 1)
         self._run(jobs.MULTIPLY, 0, sums.data_ptr(), len(sums), steps)
-        return 2 * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS
+        return (
+            (4 if self.isa == PAIRED_ISA else 2)
+            * len(sums)
+            * steps
+            * self._lanes
+            * jobs.PROBE_CHAINS
+        )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,20 +14,34 @@ from minivllm_kernels.interface import KVCache, Linear, Norm
 
 class Kernel(NamedTuple):
     number: int  # In `enum kernel`.
-    job: Struct
+    job: Struct  # The number, and then the kernel's struct.
+
+
+def _kernel(number: int, fields: str) -> Kernel:
+    return Kernel(number, Struct("q" + fields))
 
 
 _MATRIX, _CACHE, _NORM = "2P4q", "P6q", "2Pd"
-EMBED = Kernel(0, Struct(_MATRIX + "2P2q"))
-MATMUL = Kernel(1, Struct(_MATRIX + "2P3q"))
-ADD_NORM = Kernel(2, Struct(_NORM + "3P2q"))
-ROPE_CACHE = Kernel(3, Struct(_CACHE + 2 * _NORM + "5Pq"))
-ATTENTION = Kernel(4, Struct(_CACHE + "6Pqd"))
-LOG_SOFTMAX = Kernel(5, Struct("3P2q"))
-SAMPLE = Kernel(6, Struct("3P2q"))
-STREAM = Kernel(7, Struct("2P2q"))
-MULTIPLY = Kernel(8, Struct("2P2q"))
-NAMES = ("embed", "matmul", "add_norm", "rope_cache", "attention", "log_softmax", "sample")
+EMBED = _kernel(0, _MATRIX + "2P2q")
+MATMUL = _kernel(1, _MATRIX + "2P3q")
+ADD_NORM = _kernel(2, _NORM + "3P2q")
+ROPE_CACHE = _kernel(3, _CACHE + 2 * _NORM + "5Pq")
+ATTENTION = _kernel(4, _CACHE + "6Pqd")
+LOG_SOFTMAX = _kernel(5, "3P2q")
+SAMPLE = _kernel(6, "3P2q")
+GATHER = _kernel(7, "3P2q")
+STREAM = _kernel(8, "2P2q")
+MULTIPLY = _kernel(9, "2P2q")
+NAMES = (
+    "embed",
+    "matmul",
+    "add_norm",
+    "rope_cache",
+    "attention",
+    "log_softmax",
+    "sample",
+    "gather",
+)
 PROBE_CHAINS = 12  # As in csrc/probes.h.
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -40,6 +55,10 @@ def floats(tensor: Tensor | None, *shape: int) -> int:
 
 def ints(tensor: Tensor, length: int) -> int:
     return _address(tensor, torch.int32, (length,))
+
+
+def address_of(values: array[Any]) -> int:
+    return values.buffer_info()[0]
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:

@@ -20,15 +20,20 @@ _ARENA_BYTES = 64 << 20
 class Packer:
     """Packs matrices end to end in large arenas, where huge pages can hold them."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: int, in_pairs: bool) -> None:
+        self._lanes, self._in_pairs = lanes, in_pairs
         self._spare = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
         rows, inputs = weight.shape
         halves = self._halves(weight, gated)
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        panels = halves.permute(order)
+        if weight.dtype != torch.bfloat16:
+            panels = halves.permute(0, 3, 1, 2)
+        elif self._in_pairs:
+            even = F.pad(halves, (0, 1)) if inputs % 2 else halves
+            panels = even.unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
+        else:
+            panels = halves.permute(0, 3, 2, 1)
         packed = self._take(panels.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
         if bias is not None:
             bias = self._halves(bias[:, None].to(torch.float32, copy=True), gated).contiguous()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from minivllm.records import Record, is_record
 from minivllm_reports.document import Document
 from minivllm_reports.views import (
+    build,
     comparison,
     doctor,
     generation,
@@ -30,6 +31,7 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
     "bench.ab": comparison.view,
     "profile": profile.view,
     "memdiff": memdiff.view,
+    "build": build.view,
     "doctor": doctor.view,
     "tune.block-size": tune.block_size_view,
     "tune.scheduler": tune.scheduler_view,

@@ -90,6 +90,8 @@ def _totals(record: Record) -> Table:
         ("Held KV slots that hold a token", "kv_use", share),
         ("The same, had each reserved the limit", "kv_use_if_reserved", share),
         ("Prefix cache hit rate", "prefix_cache_hit_rate", share),
+        ("Tokens drafted", "drafted_tokens", count),
+        ("Of those, accepted", "draft_acceptance_rate", share),
         ("Preemptions", "preemptions", count),
     ]
     rows: list[list[Cell]] = []

@@ -30,19 +30,24 @@ INLINE const char *next_keys(const struct context *context, struct cursor *at, i
         return keys_of(cache, context->table[0], context->head);
     }
     const char *keys = keys_of(cache, context->table[at->block], context->head);
-    keys += at->offset * size_of(cache->dtype);
+    keys += at->offset * key_item(cache_type(cache));
     at->offset += LANES;
     if (at->offset >= cache->block_size) *at = (struct cursor){at->block + 1, 0};
     return keys;
 }
 
-/* `queries` is [feature][ATTENTION_ROWS]. Lanes past a block's end hold junk; stores go in order
+INLINE vec add_term(int dtype, vec a, vec b, vec sum) {
+    return dtype == BFLOAT16_PAIRS ? multiply_pairs(a, b, sum) : multiply_add(a, b, sum);
+}
+
+/* `queries` is [feature or pair][ATTENTION_ROWS]. Lanes past a block's end hold junk; stores go in order
  * of position, so the next block's scores replace it. When `cold`, the blocks come from memory,
  * and the loop fetches their values and the keys that follow. */
 INLINE void score(int rows, int dtype, int cold, const struct context *context,
                   const float *queries, float *scores, int64_t stride) {
     const struct cache *cache = context->cache;
-    int64_t feature_bytes = cache->block_size * size_of(dtype), to_values = keys_bytes(cache);
+    int64_t feature_bytes = cache->block_size * key_item(dtype), to_values = keys_bytes(cache);
+    int64_t steps = dtype == BFLOAT16_PAIRS ? cache->head_size / 2 : cache->head_size;
     struct cursor at = {0, 0};
     const char *keys[ATTENTION_VECTORS], *following[ATTENTION_VECTORS];
     int64_t positions[ATTENTION_VECTORS], upcoming[ATTENTION_VECTORS];
@@ -55,10 +60,10 @@ INLINE void score(int rows, int dtype, int cold, const struct context *context,
             following[v] = next_keys(context, &at, &upcoming[v]);
             UNROLL for (int r = 0; r < rows; r++) acc[r][v] = splat(0);
         }
-        for (int64_t d = 0; d < cache->head_size; d++) {
+        for (int64_t d = 0; d < steps; d++) {
             vec key[ATTENTION_VECTORS];
             UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) {
-                key[v] = load_as(keys[v] + d * feature_bytes, dtype);
+                key[v] = load_as(keys[v] + d * feature_bytes, dtype == BFLOAT16_PAIRS ? FLOAT32 : dtype);
                 if (!cold) continue;
                 __builtin_prefetch(following[v] + d * feature_bytes, 0, 2);
                 __builtin_prefetch(keys[v] + to_values + d * feature_bytes, 0, 2);
@@ -66,12 +71,29 @@ INLINE void score(int rows, int dtype, int cold, const struct context *context,
             UNROLL for (int r = 0; r < rows; r++) {
                 vec query = splat(queries[d * ATTENTION_ROWS + r]);
                 UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
-                    acc[r][v] = multiply_add(query, key[v], acc[r][v]);
+                    acc[r][v] = add_term(dtype, query, key[v], acc[r][v]);
             }
         }
         UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++)
             UNROLL for (int r = 0; r < rows; r++) store(scores + r * stride + positions[v], acc[r][v]);
     }
+}
+
+struct value_cursor {
+    const int32_t *block; /* The next one to open. */
+    int64_t skip, left, stride;
+    const char *next;
+};
+
+INLINE const char *next_values(const struct context *context, struct value_cursor *at) {
+    if (__builtin_expect(at->left == 0, 0)) {
+        const struct cache *cache = context->cache;
+        at->next = keys_of(cache, *at->block++, context->head) + keys_bytes(cache) + at->skip;
+        at->left = cache->block_size, at->stride = cache->head_size * size_of(cache->dtype);
+    }
+    const char *values = at->next;
+    at->next += at->stride, at->left--;
+    return values;
 }
 
 /* Weighted sums of `vectors` vectors of each value, from feature `first` on. */
@@ -83,18 +105,21 @@ INLINE void mix(int rows, int dtype, int vectors, const struct context *context,
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) acc[r][v] = splat(0);
 
-    for (int64_t block = 0, position = 0; position < context->length; block++) {
-        const char *values = keys_of(cache, context->table[block], context->head);
-        values += keys_bytes(cache) + first * item;
-        int64_t end = least(position + cache->block_size, context->length);
-        for (; position < end; position++, values += size * item) {
-            vec value[ATTENTION_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) value[v] = load_as(values + v * LANES * item, dtype);
-            UNROLL for (int r = 0; r < rows; r++) {
-                vec weight = splat(weights[r * stride + position]);
-                UNROLL for (int v = 0; v < vectors; v++)
-                    acc[r][v] = multiply_add(weight, value[v], acc[r][v]);
-            }
+    /* Pairs go by position, so one may span two blocks. An odd last value pairs with zeros. */
+    static const char zeros[ATTENTION_VECTORS * sizeof(hvec)];
+    int paired = dtype == BFLOAT16_PAIRS;
+    struct value_cursor at = {context->table, first * item};
+    for (int64_t step = 0, left = context->length; left > 0; step++, left -= 1 + paired) {
+        const char *values = next_values(context, &at);
+        const char *partner = paired && left > 1 ? next_values(context, &at) : zeros;
+        vec value[ATTENTION_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int64_t offset = v * LANES * item;
+            value[v] = paired ? zip_pairs(values + offset, partner + offset) : load_as(values + offset, dtype);
+        }
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec weight = splat(weights[r * stride + step]);
+            UNROLL for (int v = 0; v < vectors; v++) acc[r][v] = add_term(dtype, weight, value[v], acc[r][v]);
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
@@ -110,9 +135,9 @@ INLINE int64_t score_stride(int64_t length) { return round_up(length, LANES) + L
 /* `lengths` says how many positions each row may see; the context reaches to the last row's. */
 static void attend_tile(const struct context *context, int64_t rows, int cold, const float *queries,
                         const int64_t *lengths, float scale, float *scores, float *const *outs) {
-    int64_t dtype = context->cache->dtype, size = context->cache->head_size;
+    int64_t dtype = cache_type(context->cache), size = context->cache->head_size;
     int64_t stride = score_stride(context->length);
-    WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+    WITH_CACHE_TYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
         if (cold) score(ROWS, DTYPE, 1, context, queries, scores, stride);
         else score(ROWS, DTYPE, 0, context, queries, scores, stride)))
 
@@ -120,15 +145,16 @@ static void attend_tile(const struct context *context, int64_t rows, int cold, c
     for (int r = 0; r < rows; r++) {
         float *row = scores + r * stride;
         totals[r] = exponentiate(row, lengths[r], largest(row, lengths[r]), scale, row);
-        for (int64_t i = round_up(lengths[r], LANES); i < context->length; i++) row[i] = 0;
+        for (int64_t i = round_up(lengths[r], LANES); i < context->length; i += LANES) store(row + i, splat(0));
+        if (dtype == BFLOAT16_PAIRS) round_to_pairs(row, row, context->length);
     }
 
     int64_t first = 0, wide = ATTENTION_VECTORS * LANES;
     for (; first + wide <= size; first += wide)
-        WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+        WITH_CACHE_TYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
             mix(ROWS, DTYPE, ATTENTION_VECTORS, context, first, scores, stride, outs, totals)))
     for (; first < size; first += LANES)
-        WITH_DTYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
+        WITH_CACHE_TYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
             mix(ROWS, DTYPE, 1, context, first, scores, stride, outs, totals)))
 }
 
@@ -152,6 +178,7 @@ static void attention_task(const void *arguments, int64_t task, void *scratch) {
     int64_t count = least(ATTENTION_TASK_TOKENS, end - first_token) * group;
     struct context context = {cache, job->block_ids + job->table_starts[sequence], task / runs, 0};
     float *queries = scratch, *scores = queries + round_up(size * ATTENTION_ROWS, LANES);
+    int paired = cache_type(cache) == BFLOAT16_PAIRS;
 
     for (int64_t done = 0; done < count; done += ATTENTION_ROWS) {
         int64_t rows = least(ATTENTION_ROWS, count - done), lengths[ATTENTION_ROWS];
@@ -159,7 +186,9 @@ static void attention_task(const void *arguments, int64_t task, void *scratch) {
         for (int r = 0; r < rows; r++) {
             int64_t token = first_token + (done + r) / group;
             int64_t at = (token * cache->query_heads + context.head * group + (done + r) % group) * size;
-            for (int64_t d = 0; d < size; d++) queries[d * ATTENTION_ROWS + r] = job->queries[at + d];
+            const float *query = job->queries + at;
+            if (paired) round_to_pairs(query, scores, size), query = scores;
+            for (int64_t d = 0; d < size >> paired; d++) __builtin_memcpy(queries + d * ATTENTION_ROWS + r, query + d, 4);
             outs[r] = job->out + at;
             context.length = lengths[r] = job->context_lens[sequence] - (end - 1 - token);
         }
@@ -176,7 +205,7 @@ static int attention(const void *arguments, int threads) {
     int64_t longest = 0;
     for (int64_t i = 0; i < job->sequences; i++)
         if (job->context_lens[i] > longest) longest = job->context_lens[i];
-    size_t scratch = 4 * (ATTENTION_ROWS * (job->cache.head_size + score_stride(longest)) + LANES);
+    size_t scratch = 4 * (ATTENTION_ROWS * (2 * job->cache.head_size + score_stride(longest)) + LANES);
     int64_t tasks = first_run(job, job->sequences) * job->cache.kv_heads;
     return pool_run(attention_task, job, tasks, scratch, threads);
 }

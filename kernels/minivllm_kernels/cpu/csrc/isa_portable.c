@@ -3,10 +3,13 @@
 #define MATMUL_ROWS 4
 #define ATTENTION_ROWS 4
 #define ATTENTION_VECTORS 2
+#define PLAIN_LOAD_PART
 #include "vector.h"
 
 INLINE vec splat(float value) { return (vec){value, value, value, value}; }
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec maximum(vec next, vec best) { return choose(next > best, next, best); }
+INLINE int any_lane(ivec mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE uvec load_halves(const void *from) {
     hvec halves;

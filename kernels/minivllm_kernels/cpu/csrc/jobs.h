@@ -6,10 +6,15 @@
 #pragma once
 #include <stdint.h>
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+#if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 14)
+#define HAS_AVX512_BF16
+#endif
+
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS /* A way to read a cache. Python never names it. */ };
 enum activation { IDENTITY, SILU, GELU_TANH };
 
-/* [panel][input][2 * LANES outputs], as packing.py lays it out. */
+/* [panel][input][2 * LANES outputs], as packing.py lays it out. Where the instruction set
+ * multiplies pairs, bfloat16 is [panel][pair of inputs][2 * LANES outputs][2]. */
 struct matrix {
     const char *weight;
     const float *bias;
@@ -17,7 +22,8 @@ struct matrix {
 };
 
 /* A block holds, for each head, keys as [size][block_size], then values as [block_size][size].
- * Keys are transposed so that a vector holds one feature of neighbouring tokens. */
+ * Keys are transposed so that a vector holds one feature of neighbouring tokens. Where pairs are
+ * multiplied, it holds two: keys are [size / 2][block_size][2]. */
 struct cache {
     char *blocks;
     int64_t block_bytes, block_size, query_heads, kv_heads, head_size, dtype;
@@ -69,6 +75,13 @@ struct attention_job {
     double scale;
 };
 
+struct gather_job {
+    const float *x;
+    const int32_t *picks;
+    float *out;
+    int64_t rows, width;
+};
+
 struct draw {
     float temperature, top_k, top_p, min_p, uniform;
 };
@@ -90,7 +103,7 @@ struct probe_job {
 typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
-    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, STREAM, MULTIPLY,
+    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, STREAM, MULTIPLY,
     KERNEL_COUNT
 };
 
@@ -101,4 +114,4 @@ struct isa {
     kernel_fn *kernels[KERNEL_COUNT];
 };
 
-extern const struct isa isa_portable, isa_avx2, isa_avx512;
+extern const struct isa isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;

@@ -13,5 +13,5 @@
         [EMBED] = embed, [MATMUL] = matmul, [ADD_NORM] = add_norm,                \
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                       \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                           \
-        [STREAM] = stream, [MULTIPLY] = multiply,                                 \
+        [STREAM] = stream, [MULTIPLY] = multiply, [GATHER] = gather,              \
     }

@@ -37,6 +37,7 @@ static int started = 1; /* Thread 0 is the caller. */
 static pthread_mutex_t caller_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static pthread_key_t caller_key;
 
 static void relax(unsigned spins) {
     if (spins % SPINS_PER_YIELD == 0) sched_yield();
@@ -103,7 +104,13 @@ static void forget_workers(void) {
     pthread_cond_init(&wake, NULL);
 }
 
-__attribute__((constructor)) static void watch_forks(void) {
+static void free_share(void *share) {
+    free(((struct share *)share)->scratch);
+    free(share);
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    pthread_key_create(&caller_key, free_share);
     pthread_atfork(NULL, NULL, forget_workers);
 }
 
@@ -128,6 +135,16 @@ static int grow_scratch(struct share *share, size_t bytes) {
     share->scratch = grown;
     share->scratch_bytes = 2 * bytes;
     return 0;
+}
+
+void *caller_scratch(size_t bytes) {
+    struct share *own = pthread_getspecific(caller_key);
+    if (!own) {
+        if (posix_memalign((void **)&own, _Alignof(struct share), sizeof *own)) return NULL;
+        own->scratch = NULL, own->scratch_bytes = 0;
+        pthread_setspecific(caller_key, own);
+    }
+    return grow_scratch(own, bytes + 1) ? NULL : own->scratch;
 }
 
 static void work_together(void) {

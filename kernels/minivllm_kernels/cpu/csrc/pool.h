@@ -11,3 +11,6 @@ typedef void task_fn(const void *job, int64_t task, void *scratch);
 /* Runs tasks 0 to count - 1 and returns 0, or -1 when scratch memory could not be had.
  * A thread mostly takes neighbouring tasks in order, so a task may prefetch for the next. */
 int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes, int threads);
+
+/* Memory that a kernel shares with its tasks, until this thread next asks. NULL if there is none. */
+void *caller_scratch(size_t bytes);

@@ -23,10 +23,10 @@ static void stream_task(const void *arguments, int64_t task, void *scratch) {
 
 static void multiply_task(const void *arguments, int64_t task, void *scratch) {
     const struct probe_job *job = arguments;
-    vec chains[PROBE_CHAINS], factor = splat(1 - 1.0f / job->steps);
+    vec chains[PROBE_CHAINS], factor = splat(1.0f / 3 / job->steps);
     UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = splat(c + task);
-    for (int64_t step = 0; step < job->steps; step++)
-        UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = multiply_add(chains[c], factor, factor);
+    for (int64_t done = 0; done < job->steps; done++)
+        UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = add_step(BFLOAT16, factor, factor, chains[c]);
     job->sums[task] = total_of(chains);
 }
 

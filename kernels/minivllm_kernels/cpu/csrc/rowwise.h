@@ -1,4 +1,4 @@
-/* Kernels that treat each token alone: residual + norm, and RoPE + cache write. */
+/* Kernels that treat each token alone: residual + norm, RoPE + cache write, and picking rows. */
 #pragma once
 
 #define ROWWISE_TASK_ROWS 16
@@ -46,17 +46,22 @@ INLINE void rotate(float *restrict head, const float *restrict angles, int64_t h
     }
 }
 
-/* Rounds `count` values to the cache's type, and writes them `stride` elements apart. */
-INLINE void scatter(char *to, int64_t stride, const float *values, int64_t count, int64_t dtype) {
-    if (dtype == FLOAT32) {
-        for (int64_t i = 0; i < count; i++) ((float *)to)[i * stride] = values[i];
-        return;
-    }
+INLINE int64_t cache_type(const struct cache *cache) {
+    return in_pairs(cache->dtype) && cache->head_size % 2 == 0 ? BFLOAT16_PAIRS : cache->dtype;
+}
+
+/* Bytes that one token has in each row of a block's keys. */
+INLINE int64_t key_item(int64_t type) { return type == BFLOAT16_PAIRS ? 4 : size_of(type); }
+
+/* Rounds `count` values to `dtype`, and writes them in items that lie `stride` items apart. */
+INLINE void scatter(char *to, int64_t item, int64_t stride, const float *values, int64_t count, int64_t dtype) {
     for (int64_t i = 0; i < count; i += LANES) {
-        vec wide = load_some(values + i, count - i, 0);
-        hvec narrow = dtype == FLOAT16 ? to_float16(wide) : to_bfloat16(wide);
-        for (int64_t j = 0; j < least(LANES, count - i); j++)
-            ((uint16_t *)to)[(i + j) * stride] = narrow[j];
+        union { vec wide; hvec narrow; char bytes[sizeof(vec)]; } part = {load_some(values + i, count - i, 0)};
+        if (dtype != FLOAT32) part.narrow = dtype == FLOAT16 ? to_float16(part.wide) : to_bfloat16(part.wide);
+        int64_t bytes = least(LANES, count - i) * size_of(dtype);
+        if (stride == 1 && bytes == sizeof(hvec)) __builtin_memcpy(to, part.bytes, sizeof(hvec)), to += bytes;
+        else if (item == 2) for (int64_t at = 0; at < bytes; at += 2, to += 2 * stride) __builtin_memcpy(to, part.bytes + at, 2);
+        else for (int64_t at = 0; at < bytes; at += 4, to += 4 * stride) __builtin_memcpy(to, part.bytes + at, 4);
     }
 }
 
@@ -82,12 +87,12 @@ static void rope_cache_row(const struct rope_job *job, int64_t row) {
 
     int64_t slot = job->slots[row];
     if (slot < 0) return;
-    int64_t offset = slot % cache->block_size * size_of(cache->dtype);
+    int64_t offset = slot % cache->block_size, item = size_of(cache->dtype), paired = key_item(cache_type(cache));
     for (int64_t head = 0; head < kv_heads; head++) {
         char *keys = keys_of(cache, slot / cache->block_size, head);
         const float *key = qkv + (query_heads + head) * size, *value = key + kv_heads * size;
-        scatter(keys + offset, cache->block_size, key, size, cache->dtype);
-        scatter(keys + keys_bytes(cache) + offset * size, 1, value, size, cache->dtype);
+        scatter(keys + offset * paired, paired, cache->block_size, key, size, cache->dtype);
+        scatter(keys + keys_bytes(cache) + offset * item * size, item, 1, value, size, cache->dtype);
     }
 }
 
@@ -100,4 +105,11 @@ static void rope_cache_task(const void *arguments, int64_t task, void *scratch) 
 static int rope_cache(const void *arguments, int threads) {
     const struct rope_job *job = arguments;
     return pool_run(rope_cache_task, job, ceil_div(job->rows, ROWWISE_TASK_ROWS), 0, threads);
+}
+
+static int gather(const void *arguments, int threads) {
+    const struct gather_job *job = arguments;
+    for (int64_t row = 0; row < job->rows; row++)
+        __builtin_memcpy(job->out + row * job->width, job->x + job->picks[row] * job->width, 4 * job->width);
+    return 0;
 }

@@ -14,9 +14,27 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
  * specialisation of a loop rounds alike. */
 INLINE vec splat(float value);
 INLINE vec multiply_add(vec a, vec b, vec c);
+INLINE vec maximum(vec next, vec best); /* `best` where `next` is NaN */
+INLINE int any_lane(ivec mask);
+INLINE vec load_part(const float *from, int64_t count, float fill); /* Fewer than LANES */
 INLINE uvec load_halves(const void *from); /* 16 bits, zero-extended */
 INLINE vec load_float16(const void *from);
 INLINE hvec to_float16(vec value);
+
+#ifndef MULTIPLIES_PAIRS
+#define MULTIPLIES_PAIRS 0
+INLINE vec multiply_pairs(vec a, vec b, vec c) { __builtin_unreachable(); }
+INLINE hvec to_pairs(vec value) { __builtin_unreachable(); }
+INLINE vec zip_pairs(const void *even, const void *odd) { __builtin_unreachable(); }
+#endif
+
+#ifdef PLAIN_LOAD_PART
+INLINE vec load_part(const float *from, int64_t count, float fill) {
+    vec value = splat(fill);
+    for (int i = 0; i < count; i++) value[i] = from[i];
+    return value;
+}
+#endif
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -33,10 +51,7 @@ INLINE void store(float *to, vec value) { __builtin_memcpy(to, &value, sizeof va
 
 /* The first `count` lanes, or all if there are more. The others read as `fill`. */
 INLINE vec load_some(const float *from, int64_t count, float fill) {
-    if (count >= LANES) return load(from);
-    vec value = splat(fill);
-    for (int i = 0; i < count; i++) value[i] = from[i];
-    return value;
+    return count >= LANES ? load(from) : load_part(from, count, fill);
 }
 
 INLINE void store_some(float *to, vec value, int64_t count) {
@@ -58,37 +73,46 @@ INLINE hvec to_bfloat16(vec value) {
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);
 }
 
+/* These two fold a vector in halves, since a chain of LANES steps would take long. */
+typedef float quad __attribute__((vector_size(16)));
+
 INLINE float sum_lanes(vec value) {
-    float total = 0;
-    UNROLL for (int i = 0; i < LANES; i++) total += value[i];
-    return total;
+    union { vec whole; quad parts[LANES / 4]; } split = {value};
+    UNROLL for (int half = LANES / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) split.parts[i] += split.parts[i + half];
+    quad last = split.parts[0];
+    return (last[0] + last[2]) + (last[1] + last[3]);
+}
+
+INLINE float largest_lane(vec value) {
+    float lanes[LANES];
+    store(lanes, value);
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) lanes[i] = lanes[i + half] > lanes[i] ? lanes[i + half] : lanes[i];
+    return lanes[0];
 }
 
 /* The largest of `count` values; NaN is passed over. */
 INLINE float largest(const float *values, int64_t count) {
-    vec best = splat(-__builtin_inff());
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec next = load_some(values + i, count - i, -__builtin_inff());
-        best = choose(next > best, next, best);
-    }
-    float result = best[0];
-    UNROLL for (int i = 1; i < LANES; i++) result = best[i] > result ? best[i] : result;
-    return result;
+    vec best = splat(-__builtin_inff()), other = best;
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        best = maximum(load(values + i), best), other = maximum(load(values + i + LANES), other);
+    for (; i < count; i += LANES) best = maximum(load_some(values + i, count - i, -__builtin_inff()), best);
+    return largest_lane(maximum(other, best));
 }
 
-/* e^x = 2^n e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Good to about an ulp.
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, and a Taylor series for e^r. Good to a few ulps up to 88.
  * Gives 0 below -80, which keeps slow subnormal numbers out of later sums. NaN stays NaN. */
 INLINE vec exponential(vec x) {
-    const float to_integer = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-    x = choose(x > 88.0f, splat(88.0f), x);
+    const float to_integer = 0x1.8p23f + 127, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
     vec shifted = multiply_add(x, splat(1.44269504f), splat(to_integer));
     vec n = shifted - to_integer;
     vec r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
-    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    vec series = splat(1.0f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(terms[i]));
-    vec power = (vec)(((uvec)shifted + 127) << 23);
-    return choose(x < -80.0f, splat(0), series * power);
+    const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec series = splat(1.0f / 720);
+    UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(terms[i]));
+    return (vec)((ivec)(series * (vec)((uvec)shifted << 23)) & ~(x < -80.0f));
 }
 
 /* Writes e^((x - peak) * scale) and returns the sum. `out` is zero up to a whole vector. */
@@ -109,6 +133,9 @@ INLINE float exponentiate(const float *x, int64_t count, float peak, float scale
     case BFLOAT16: { enum { DTYPE = BFLOAT16 }; __VA_ARGS__; break; }         \
     default: { enum { DTYPE = FLOAT16 }; __VA_ARGS__; break; }                \
     }
+#define WITH_CACHE_TYPE(value, ...)                                           \
+    if (MULTIPLIES_PAIRS && value == BFLOAT16_PAIRS) { enum { DTYPE = BFLOAT16_PAIRS }; __VA_ARGS__; } \
+    else WITH_DTYPE(value, __VA_ARGS__)
 #define ROWS_CASE(n, most, ...) \
     case n: if (n <= most) { enum { ROWS = n <= most ? n : 1 }; __VA_ARGS__; } break;
 #define WITH_ROWS(value, most, ...)                                           \

@@ -1,0 +1,79 @@
+"""Compiles every Triton variant that a model needs, by running one layer of it on no memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from minivllm.config import EngineConfig
+from minivllm.core.step import Span
+from minivllm.environment import versions
+from minivllm.length_history import settle_block_size
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.loader import Loader
+from minivllm.model.weights import DTYPES, DummyWeights
+from minivllm.progress import progress, silent
+from minivllm.records import Record, new_record
+from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.startup import choose_precision
+from minivllm_kernels.gpu.targets import TARGETS
+
+# Tokens of each sequence: split and fused, neither, and a prompt.
+_STEPS = ([1], [1] * 1024, [64])
+
+
+class _Shapes(DummyWeights):
+    def read(self, name: str, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device="meta")
+
+
+def build(config: EngineConfig, targets: Sequence[str]) -> Record:
+    """With no targets, builds for this machine's GPU."""
+    if not find_spec("triton"):
+        raise ValueError("Triton is not installed. Run `pip install triton`.")
+    os.environ.pop("TRITON_INTERPRET", None)  # An interpreted kernel cannot be compiled.
+    config, checkpoint, present = settle_block_size(config), Checkpoint(config.model), _present()
+    if not targets and present not in TARGETS:
+        raise ValueError(f"There is no known GPU here. Give --target: {', '.join(TARGETS)}.")
+    from minivllm_kernels.gpu.compiler import Compiler
+
+    spec, size = replace(checkpoint.spec, num_layers=1), config.tokens_per_block
+    stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
+    built: list[Record] = []
+    for target in targets or [str(present)]:
+        compiler = Compiler(target, warm=target == present)
+        _, dtype, cache_dtype = choose_precision(config, compiler, stored)
+        decoder = Loader(spec, _Shapes(dtype, 0, compiler.device), compiler, dtype).load(2, silent)
+        caches = compiler.allocate_cache(1, 1, size, spec.heads, cache_dtype)
+        inputs = InputBuffer(compiler.device, size, 1024, 1024, 64)
+        with progress(f"Compiling for {target}") as report:
+            for done, lengths in enumerate(_STEPS):
+                report(done, len(_STEPS))
+                spans = [Span(0, 0, (0,) * length, (0,) * length) for length in lengths]
+                decoder.logits(decoder.forward(inputs.load(spans), caches))
+        variants = [variant._asdict() for variant in compiler.variants.values()]
+        built.append({"target": target, "cache_warmed": target == present, "variants": variants})
+    return new_record(
+        "build",
+        model_id=config.model,
+        dtype=str(dtype).removeprefix("torch."),
+        kv_cache_dtype=str(cache_dtype).removeprefix("torch."),
+        block_size=size,
+        failed=sum(bool(variant["error"]) for one in built for variant in one["variants"]),
+        targets=built,
+        versions=versions(),
+    )
+
+
+def _present() -> str | None:
+    if not torch.cuda.is_available():
+        return None
+    card = torch.cuda.get_device_properties(0)
+    return (
+        card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    )
