@@ -80,6 +80,8 @@ def settle_block_size(config: EngineConfig) -> EngineConfig:
         lengths = LengthHistory.read(Path(config.length_history)).lengths
     if config.block_size != "auto":
         return config
+    if config.num_kv_blocks:
+        logger.warning("The pool's bytes follow the block size. --kv-cache-memory would fix them.")
     if not lengths:
         why = "is empty so far" if config.length_history else "is not set"
         logger.info("Block size %d, because --length-history %s.", USUAL_BLOCK_SIZE, why)

@@ -22,6 +22,7 @@ MAX_SAMPLES = 1024
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 
 _TOKEN_ID = integer(0).convert
+_PRIORITY = integer(-(2**53), 2**53)
 _BIAS = number(-1e30, 1e30).convert
 
 
@@ -79,7 +80,7 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
     detokenize: bool = option(True, SWITCH, "Make text as well as token ids.")
-    priority: int = option(0, integer(-(2**53), 2**53), "Lower goes first, under that policy.")
+    priority: int = option(0, _PRIORITY, "Lower goes first, under that policy.")
     client: str | None = option(None, text(), "Whose request this is, for the fair policy.")
 
     def __new__(cls, *arguments: Any, **options: Any) -> SamplingParams:
@@ -107,6 +108,8 @@ class BeamSearchParams:
     length_penalty: float = option(
         1.0, number(-10, 10), "A score is the log-probability over this power of the length."
     )
+    priority: int = option(0, _PRIORITY, "Lower goes first, under that policy.")
+    client: str | None = option(None, text(), "Whose request this is, for the fair policy.")
 
     def __post_init__(self) -> None:
         validate(self)

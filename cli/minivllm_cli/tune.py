@@ -55,43 +55,46 @@ class _Job:
     def finish(self, record: Record) -> None:
         known = {field.name for field in fields(EngineConfig)}
         chosen = {name: value for name, value in record["recommended"].items() if name in known}
+        # An option that keeps its value stays unset, to follow the device's default.
+        present = record.get("present", {})
+        chosen = {name: value for name, value in chosen.items() if value != present.get(name)}
         try:
             if self.write_config:
                 update_config(self.write_config, chosen)
-                record["notes"].append(f"Wrote {', '.join(chosen)} to {self.write_config}.")
+                what = ", ".join(f"{name}: {value}" for name, value in chosen.items())
+                record["notes"].append(f"Wrote {what or 'no change'} to {self.write_config}.")
         finally:
             self.output.deliver(record)
 
 
 def _start(
-    flags: tuple[dict[str, Any], dict[str, Any], dict[str, Any]],
-    inputs: tuple[Path | None, Path | None],
-    outputs: tuple[Path | None, Path | None, Path | None],
-    built_in_name: str = "chat",
+    workload: dict[str, Any],
+    engine: dict[str, Any],
+    method_flags: dict[str, Any],
+    *,
+    config: Path | None,
+    histogram: Path | None,
+    output_json: Path | None,
+    html: Path | None,
+    write_config: Path | None,
+    needs_prefixes: bool = False,
 ) -> _Job:
     from minivllm_bench.tune import built_in
     from minivllm_bench.tune.population import open_origin
 
-    (workload, engine, given), (config, histogram) = flags, inputs
-    output_json, html, write_config = outputs
-    method, options = Method(**given), EngineConfig.load(config, **engine)
+    method, options = Method(**method_flags), EngineConfig.load(config, **engine)
     loaded, saved = (
         Path(one) if one else None for one in (method.cost_model, method.save_cost_model)
     )
     # The config may be read and then written, but only by --write-config.
-    kept = (
-        None if write_config and config and write_config.resolve() == config.resolve() else config
-    )
-    sources = [*input_files(workload, kept), histogram, loaded]
+    rewritten = write_config and config and write_config.resolve() == config.resolve()
+    sources = [*input_files(workload, None if rewritten else config), histogram, loaded]
     output = Output(output_json, sources, html, [write_config, saved])
     if write_config:
         check_updatable(write_config)
+    default = built_in.conversations if needs_prefixes else built_in.chat
     origin = open_origin(
-        WorkloadOptions(**workload),
-        histogram,
-        options.model,
-        options.seed,
-        getattr(built_in, built_in_name),
+        WorkloadOptions(**workload), histogram, options.model, options.seed, default
     )
     return _Job(options, method, origin, output, write_config)
 
@@ -121,7 +124,16 @@ def block_size(
     from minivllm_bench.tune.study import Study
 
     sizes = sorted(_values("--candidates", candidates, integer(1, LARGEST_SIMULATED_BLOCK)))
-    job = _start((workload, engine, method), (config, histogram), (output_json, html, write_config))
+    job = _start(
+        workload,
+        engine,
+        method,
+        config=config,
+        histogram=histogram,
+        output_json=output_json,
+        html=html,
+        write_config=write_config,
+    )
     if sizes[0] > MAX_BLOCK_SIZE and (write_config or job.method.measure):
         raise ValueError(
             f"The engine's blocks hold at most {MAX_BLOCK_SIZE} tokens. "
@@ -168,7 +180,16 @@ def scheduler(
         "max_num_seqs": _values("--seqs", seqs, integer(1, 1 << 16)),
         "scheduling_policy": _values("--policies", policies, choice(*SCHEDULING_POLICIES)),
     }
-    job = _start((workload, engine, method), (config, histogram), (output_json, html, write_config))
+    job = _start(
+        workload,
+        engine,
+        method,
+        config=config,
+        histogram=histogram,
+        output_json=output_json,
+        html=html,
+        write_config=write_config,
+    )
     study = Study(job.config, job.origin, job.method, objectives=objectives)
     if not budgets:
         scaled = {study.token_budget * 2**power // 16 for power in range(7)}
@@ -207,6 +228,15 @@ def cache(
     if method.get("measure"):
         raise ValueError("tune cache only simulates: a hit rate does not depend on the machine.")
     pools = _values("--sizes", sizes, SIZE) if sizes else []
-    outputs = output_json, html, write_config
-    job = _start((workload, engine, method), (config, None), outputs, "conversations")
+    job = _start(
+        workload,
+        engine,
+        method,
+        config=config,
+        histogram=None,
+        output_json=output_json,
+        html=html,
+        write_config=write_config,
+        needs_prefixes=True,
+    )
     job.finish(tune_cache(job.config, job.origin, block_size, pools, job.method.sample_size))

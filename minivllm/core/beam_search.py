@@ -34,10 +34,17 @@ class BeamSearch:
         self._engine, self._params, self._width = engine, params, params.beam_width
         self._eos_ids = frozenset() if params.ignore_eos else engine.limits.eos_ids
         rivals = min(self._width + len(self._eos_ids), engine.limits.vocab_size)
-        self._sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=rivals)
+        self._sampling = SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            logprobs=rivals,
+            priority=params.priority,
+            client=params.client,
+        )
         self.first = self._beam(prompt)
         self.num_prompt = self.first.num_prompt
         self._max_len = min(engine.max_len, self.num_prompt + params.max_tokens)
+        self.first.expected_output = self._width * (self._max_len - self.num_prompt)
         self._beams = {self.first.id: (self.first, 0.0)}
         self._answers: dict[int, Logprobs] = {}
         self.best: list[Hypothesis] = []

@@ -76,12 +76,16 @@ class Throughput(Policy):
     lookahead = 8
 
     def rank(self, request: Request) -> float:
-        return request.num_prompt - request.max_len
+        return -_output(request)
 
 
 def _work(request: Request) -> int:
+    return request.num_prompt + OUTPUT_WEIGHT * _output(request)
+
+
+def _output(request: Request) -> int:
     """The output's length is not known, so its limit stands for it."""
-    return request.num_prompt + OUTPUT_WEIGHT * (request.max_len - request.num_prompt)
+    return request.expected_output or request.max_len - request.num_prompt
 
 
 POLICIES: dict[str, type[Policy]] = {

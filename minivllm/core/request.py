@@ -43,6 +43,7 @@ class Request:
 
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
     parks: bool = False  # When it ends it keeps its blocks, for forks, until it is aborted.
+    expected_output: int = 0  # The work that it stands for, if not its own `max_len`.
     arrival: float = 0.0
     rank: float = 0.0  # Its place by the scheduling policy.
     sampling: Sampling | None = None  # Kept when it is the same for every token.

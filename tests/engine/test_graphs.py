@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -84,3 +86,26 @@ def test_the_pool_follows_gpu_memory_utilization(tiny):
     tokens(llm)
     share = (torch.cuda.memory_reserved() - before) / torch.cuda.mem_get_info()[1]
     assert llm.config.backend == "triton" and 0.15 < share <= 0.25
+
+
+def test_tapes_give_the_bits_of_eager_steps(tiny):
+    params = [replace(one, logprobs=3) for one in PARAMS]
+    taped, eager = (
+        [
+            one.outputs
+            for one in load(tiny(), max_num_batched_tokens=16, **extra).generate(PROMPTS, params)
+        ]
+        for extra in ({}, {"enforce_eager": True})
+    )
+    assert taped == eager
+
+
+def test_compiled_pieces_give_the_tokens_of_eager(tiny):
+    backend = "triton" if torch.cuda.is_available() else "reference"
+    torch._dynamo.utils.counters.clear()
+    assert tokens(load(tiny(), backend, compile=True, max_num_seqs=12)) == tokens(
+        load(tiny(), backend)
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] in range(1, 7)
+    with pytest.raises(ValueError, match="cannot see into the C kernels"):
+        load(tiny(), compile=True)

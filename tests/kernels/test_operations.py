@@ -10,9 +10,11 @@ from minivllm.core.step import Span
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.runtime.inputs import InputBuffer
+from minivllm_kernels.cpu import backend
 from minivllm_kernels.interface import QKV
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads, ceil_div
+from support.hosted import Host
 
 REFERENCE = ReferenceBackend(torch.device("cpu"), 1)
 ROUNDING = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -95,6 +97,13 @@ def test_embed(ops, dtype):
     compare(ops, dtype, run)
 
 
+def test_take_rows(ops):
+    for rows in ([2], [1, 2, 3], [0, 3, 4]):
+        compare(
+            ops, torch.float32, lambda side, rows=rows: [side.ops.take_rows(side.x(5, 7), rows)]
+        )
+
+
 def attend(side, heads, block_size, steps, cache_dtype, *, style="llama", first_block=0, padding=0):
     """Runs steps of {sequence: new tokens} over shuffled blocks of a pool that is full of NaN."""
     ops, width = side.ops, 300
@@ -172,6 +181,8 @@ def test_three_padded_to_four_leaves_live_slots_alone(ops):
 
 
 def test_offsets_past_two_to_the_31(ops):
+    if isinstance(backend._native, Host):
+        pytest.skip("a host would be sent the whole pool")
     heads, block_size = Heads(1, 1, 128), 256
     beyond = 2**31 // (2 * heads.size * block_size) + 1  # The pages before it are never touched.
 

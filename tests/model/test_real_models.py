@@ -39,6 +39,26 @@ def test_greedy_output_equals_transformers_in_float32(name):
     assert [output.outputs[0].text for output in outputs] == texts
 
 
+def test_the_default_precision_is_closer_to_float32_than_transformers_in_bfloat16():
+    [output] = load(SMOL).generate(
+        " ".join(PROMPTS), SamplingParams(prompt_logprobs=0, max_tokens=1)
+    )
+    ids = torch.tensor([output.prompt_token_ids])
+    ours = torch.tensor([next(iter(one.values())).logprob for one in output.prompt_logprobs[1:]])
+    with torch.no_grad():
+        exact, rounded = (
+            transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)(ids)
+            .logits[0, :-1]
+            .float()
+            .log_softmax(-1)
+            .gather(1, ids[0, 1:, None])[:, 0]
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    errors = [float((one - exact).abs().mean()) for one in (ours, rounded)]
+    print(f"Mean error of a log-probability: ours {errors[0]:.4f}, transformers' {errors[1]:.4f}")
+    assert errors[0] < errors[1]
+
+
 def test_the_default_model_is_bit_identical_across_settings():
     params = SamplingParams(seed=3, top_p=0.9, max_tokens=24, ignore_eos=True, logprobs=2)
     alone = load(SMOL, threads=1).generate(PROMPTS[-1], params)[0]

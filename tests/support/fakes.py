@@ -48,7 +48,11 @@ class ChecksumExecutor:
                 context += (token,)
                 self.slots[self._slot(span, len(context) - 1)] = context
             if span.sampling:
-                result.tokens[span.request_id] = [next_token(context, span.sampling)]
+                tokens = result.tokens[span.request_id] = []
+                for length in range(span.end - span.draft, span.end + 1):
+                    tokens.append(next_token(context[:length], span.sampling))
+                    if context[length : length + 1] != (tokens[-1],):
+                        break
             if span.scoring:
                 first = span.start + span.scoring.first
                 assert span.scoring.first >= 0

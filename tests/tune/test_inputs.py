@@ -19,6 +19,7 @@ HISTOGRAMS = [
     "min,max,count\n100,100,3\n1001,1004,8\n",
     'bin,count\n"[100, 101)",3\n"(1000, 1004]",8\n',
     '# comment\n100, 1\n100, 2\n"1,001-1,004", 8\n5, 0\n',
+    'cnt,length\n3,100\n8,"(1000.999, 1004.0]"\n',
     "100 3\n1001:1004 8\n",
     '{"100": 3, "1001-1004": 8}',
 ]
@@ -41,6 +42,9 @@ def test_histograms_as_people_write_them(tmp_path, text):
         ("20-10,3\n", "line 1: '20-10' holds no length"),
         ("10,3,4\n", "line 1: expected a length or a range"),
         ("input_len,output_len\n10,3\n", "use --trace"),
+        ("isl,osl\n374,44\n", "use --trace"),
+        ("le,count\n64,10\n128,15\n", "not cumulative"),
+        ("[[64, 10]]", "should be one JSON object"),
         ("1-900000000,900000000\n", "more than 2,000,000 lengths"),
     ],
 )

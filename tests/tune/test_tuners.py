@@ -81,6 +81,7 @@ def test_what_decides_the_block_size(study, blocks, attention, best):
         study(workload, [8, 128], None, attention, num_kv_blocks=blocks), [8, 128]
     )
     assert record["recommended"]["block_size"] == best
+    assert record["recommended"]["num_kv_blocks"] == blocks * 16 // best
     assert [one["kv_blocks"] for one in record["candidates"]] == [2 * blocks, blocks // 8]
     assert 'alt="KV use over time"' in render([view(record)], "html")
 
@@ -89,7 +90,7 @@ def test_what_decides_the_block_size(study, blocks, attention, best):
     ("behind", "best", "words"),
     [
         ({8: False, 16: False, 32: True}, 8, "8 and 16 measured within noise"),
-        ({8: True, 16: True, 32: False}, 32, "measured fastest"),
+        ({8: True, 16: True, 32: False}, 32, "8 and 16 measured slower"),
     ],
 )
 def test_measurement_has_the_last_word(behind, best, words):
@@ -207,7 +208,8 @@ def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
         ("block-size --candidates 8,0", "--candidates must be a whole number"),
         ("block-size --candidates 512", "can only be simulated"),
         ("block-size --input-len 600", "--clip-lengths, --scale-lengths or --no-measure"),
-        ("block-size --no-measure --kv-cache-memory 1KiB", "No request fits"),
+        ("block-size --no-measure --kv-cache-memory 1KiB", "smaller than one block of 256"),
+        ("cache --sizes 1,4", "less than one block"),
         ("scheduler --policies best", "--policies must be one of"),
         ("cache --input-len 10", "share no prefix"),
     ],

@@ -60,9 +60,12 @@ def tune_block_size(study: Study, sizes: Sequence[int]) -> Record:
         finalists = list(dict.fromkeys(order))[:MOST_FINALISTS]
         measured = confirm(study, sample, [{"block_size": size} for size in finalists])
         choice, reason = _by_measurement(ranked, close, measured)
+    recommended = {"block_size": choice["block_size"], "reason": reason}
+    if study.config.num_kv_blocks:  # The same count of other blocks would be another pool.
+        recommended["num_kv_blocks"] = choice["kv_blocks"]
     return new_record(
         "tune.block-size",
-        recommended={"block_size": choice["block_size"], "reason": reason},
+        recommended=recommended,
         candidates=candidates,
         simulated_requests=len(jobs),
         measured=measured,
@@ -80,8 +83,10 @@ def _by_measurement(
             close, key=_waste
         ), "It is the best candidate, but your present size measured faster."
     if len(level) == 1:
-        alone = len(behind) == 1 or sum(behind.values()) < len(behind) - 1
-        return level[0], "It is predicted to be the fastest." if alone else "It measured fastest."
+        slower = [str(size) for size, is_behind in behind.items() if is_behind]
+        if not slower:
+            return level[0], "It is predicted to be the fastest, and measured no slower."
+        return level[0], f"{' and '.join(slower)} measured slower."
     choice = min(level, key=_waste)
     return choice, f"{_listed(level)} measured within noise of each other, and it wastes least."
 

@@ -78,6 +78,10 @@ def tune_cache(
         )
     size = block_size or settle_block_size(config).tokens_per_block
     block_bytes = spec.block_bytes(size, ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype])
+    if sizes and min(sizes) < block_bytes:
+        raise ValueError(
+            f"A cache of {min(sizes):,} bytes is less than one block. Add a unit: 4GiB."
+        )
     trace = population.sample(
         2 * MAX_LENGTH, sample, lambda ins, outs: (ins + outs) / size / MOST_BLOCKS
     ).requests
@@ -94,10 +98,8 @@ def tune_cache(
     with progress("Replaying") as report:
         ceiling, all_blocks = replay.hit_rate("lru", MAX_LENGTH)
         own = config.kv_cache_memory or (config.num_kv_blocks or 0) * block_bytes
-        pools = sorted(
-            {max(1, one // block_bytes) for one in sizes}
-            or {*_spaced(longest, all_blocks), own // block_bytes} - {0}
-        )
+        wanted = {one // block_bytes for one in sizes} or _spaced(longest, all_blocks)
+        pools = sorted({*wanted, own // block_bytes} - {0})
         for blocks in pools:
             rates = {}
             for policy in EVICTION_POLICIES:

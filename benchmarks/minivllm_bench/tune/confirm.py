@@ -46,7 +46,8 @@ def confirm(study: Study, sample: Workload, finalists: Sequence[Options]) -> dic
 
     if failed := [line for repeats in measured for line in results.failures(repeats)]:
         raise ValueError(failed[0])
-    study.warnings += next(filter(None, map(noise.warnings_for, measured)), [])
+    found = next(filter(None, map(noise.warnings_for, measured)), [])
+    study.warnings += [line.replace("Add repeats", "Raise --measure-seconds") for line in found]
     merits = [[study.merit(repeat["metrics"]) for repeat in repeats] for repeats in measured]
     fastest = max(merits, key=lambda own: float(np.log(own).sum()))
     rows = []

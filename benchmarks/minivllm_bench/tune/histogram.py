@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -20,8 +21,13 @@ from minivllm_bench.traces.table import is_remark
 MAX_HISTOGRAM_BYTES = 16 << 20
 MAX_DISTINCT = 2_000_000  # Lengths, once ranges are spread out.
 MAX_COUNT = 10**12
+MAX_LINE = 100_000  # What lies past it is no length and no count.
 
-_COUNT = re.compile(r"(num(berof)?|n)?(counts?|requests?|freq(uency)?|n|occurrences|weight)")
+_COUNT = re.compile(
+    r"(num(berof)?|n)?(counts?|cnt|requests?(count)?|freq(uency)?|n|occurrences|weight)"
+)
+_LENGTH = re.compile("len|token|range|bucket|bin|size")
+_CUMULATIVE = re.compile("le|cum.*")
 _EDGES = re.compile(r"(min|low|from|start|left)\w*"), re.compile(r"(max|high|to|end|right)\w*")
 _RANGE = re.compile(r"(.+?)\s*(?:[-–—:]|\.\.+|to)\s*(.+)")
 _INTERVAL = re.compile(r"([\[(])\s*([\d.]+)\s*[,;]\s*([\d.]+)\s*([\])])")
@@ -38,15 +44,19 @@ class _Row(NamedTuple):
     requests: str
 
 
-def read_histogram(path: Path) -> Histogram:
+def read_histogram(path: Path, needs_header: bool = False) -> Histogram:
+    """Two bare columns could as well be requests, so a caller that is unsure `needs_header`."""
     text = read_text(path, MAX_HISTOGRAM_BYTES, fallback="cp1252")
-    if not text.lstrip().startswith("{"):
-        return Histogram(_spread(*_table_rows(text, str(path)), str(path)), None)
+    if not text.lstrip().startswith(("{", "[[", "[{")):
+        return Histogram(_spread(*_table_rows(text, str(path), needs_header), str(path)), None)
     try:
-        if is_record(json.loads(text)):
+        if not isinstance(content := json.loads(text), dict):
+            raise json.JSONDecodeError("", "", 0)
+        if is_record(content):
             history = LengthHistory.read(path)
             tokens = sum(length * count for length, count in history.lengths.items())
-            return Histogram(_not_empty(history.lengths, str(path)), history.output_tokens / tokens)
+            counts = _not_empty(history.lengths, str(path))
+            return Histogram(counts, history.output_tokens / tokens)
         pairs = json.loads(text, object_pairs_hook=list)
     except (json.JSONDecodeError, RecursionError):
         raise ValueError(f'{path} should be one JSON object, such as {{"1-64": 10}}.') from None
@@ -54,7 +64,7 @@ def read_histogram(path: Path) -> Histogram:
     return Histogram(_spread(rows, False, str(path)), None)
 
 
-def _table_rows(text: str, name: str) -> tuple[list[_Row], bool]:
+def _table_rows(text: str, name: str, needs_header: bool) -> tuple[list[_Row], bool]:
     """The rows, and whether the table has semicolons. Titles may stand above it."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     last = next((line for _, line in reversed(lines) if not is_remark(line.strip())), "")
@@ -67,11 +77,12 @@ def _table_rows(text: str, name: str) -> tuple[list[_Row], bool]:
             continue
         if not rows and not any(map(readings, cells)) and not _is_lengths(cells[0]):
             header = cells
-        elif picked := _pick(cells, header):
+        elif (len(header) > 1 or not needs_header) and (picked := _pick(cells, header)):
             rows.append(_Row(where, *picked))
         else:
             raise ValueError(
                 f"{name}, {where}: expected a length or a range, and a count, as in `65-128,40`. "
+                "A header must name one `count`, which is not cumulative. "
                 "For a file of requests, use --trace."
             )
     return rows, delimiter == ";"
@@ -80,7 +91,7 @@ def _table_rows(text: str, name: str) -> tuple[list[_Row], bool]:
 def _split(lines: list[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     for number, line in lines:
         bare = _INTERVAL.sub(lambda match: _as_range(*match.groups()), line.strip(" |"))
-        [cells] = csv.reader([bare], delimiter=delimiter, skipinitialspace=True)
+        [cells] = csv.reader([bare[:MAX_LINE]], delimiter=delimiter, skipinitialspace=True)
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
@@ -88,8 +99,13 @@ def _split(lines: list[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, 
 
 
 def _as_range(opening: str, low: str, high: str, closing: str) -> str:
-    first, last = (readings(end).get(".", 0.5) for end in (low, high))
-    return f"{first + (opening == '('):g}-{last - (closing == ')'):g}"
+    """The whole numbers in an interval, whose ends pandas writes as 0.999 or 64.0."""
+    try:
+        first = math.floor(float(low)) + 1 if opening == "(" else math.ceil(float(low))
+        last = math.ceil(float(high)) - 1 if closing == ")" else math.floor(float(high))
+    except (ValueError, OverflowError):
+        return f"{low}-{high}"
+    return f"{first}-{last}"
 
 
 def _is_lengths(cell: str) -> bool:
@@ -100,17 +116,19 @@ def _is_lengths(cell: str) -> bool:
 
 
 def _pick(cells: list[str], header: list[str]) -> tuple[str, str] | None:
-    """By the header's names, or else the first of two cells is the length."""
+    """The length and the count. With a header, only if it plainly names a count."""
+    if not header or len(header) == 1:  # One cell is a title.
+        return (cells[0], cells[1]) if len(cells) == 2 else None
     names = list(map(plain_name, header))
     counts = [index for index, name in enumerate(names) if _COUNT.fullmatch(name)]
-    if len(counts) != 1 or len(cells) != len(names):
-        two_lengths = len(names) == 2 and all(re.search("in|out|prompt|len", one) for one in names)
-        return (cells[0], cells[1]) if len(cells) == 2 >= len(names) and not two_lengths else None
+    cumulative = any(_CUMULATIVE.fullmatch(name) for name in names)
+    if len(counts) != 1 or len(cells) != len(names) or cumulative:
+        return None
     others = [index for index, name in enumerate(names) if name and index != counts[0]]
     edges = [next((i for i in others if edge.fullmatch(names[i])), None) for edge in _EDGES]
     if edges[0] is not None and edges[1] is not None:
         return f"{cells[edges[0]]}-{cells[edges[1]]}", cells[counts[0]]
-    named = [i for i in others if re.search("len|token|range|bucket|bin|size", names[i])] or others
+    named = [i for i in others if _LENGTH.search(names[i])] or others
     return (cells[named[0]], cells[counts[0]]) if len(named) == 1 else None
 
 

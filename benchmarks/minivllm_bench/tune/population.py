@@ -162,7 +162,7 @@ def open_origin(
             if not options.trace or options.num_prompts or options.trace_times:
                 raise
             try:
-                found = read_histogram(Path(options.trace))
+                found = read_histogram(Path(options.trace), needs_header=True)
             except ValueError:
                 raise error from None
             return _from_histogram(found, options.trace, options, model, seed)

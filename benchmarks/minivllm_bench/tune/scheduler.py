@@ -85,18 +85,18 @@ def tune_scheduler(study: Study, axes: Mapping[str, Sequence[Any]], attainment: 
 
     with progress("Simulating") as report:
         best, tried = _search(present, axes, worth, report)
-        rates = [
-            trials.highest_rate(one) or None if objectives else None for one in (present, best)
-        ]
+        present_rate, best_rate = (
+            trials.highest_rate(one) if objectives else 0 for one in (present, best)
+        )
         # Near the limit a sample can pass one rate and fail a lower, which is no gain.
-        if seeks_rate and (rates[1] or 0) < (rates[0] or 0) * WORTH_CHANGING:
-            best, rates[1] = present, rates[0]
-        rate = rates[1] if seeks_rate else None
+        if seeks_rate and best_rate < present_rate * WORTH_CHANGING:
+            best, best_rate = present, present_rate
+        rate = best_rate if seeks_rate and best_rate else None
         candidates = [
             {**one, **{name: trials.run(one, rate)[name] for name in (*_KEPT, "attainment")}}
             for one in tried
         ]
-    if objectives and not rates[1]:
+    if objectives and not best_rate:
         study.warnings.append("No rate meets these objectives. Loosen them, or lower --attainment.")
     if best["scheduling_policy"] in ("sjf", "ljf", "throughput"):
         study.notes.append("That policy reads max_tokens, which here is each output's true length.")
@@ -112,8 +112,8 @@ def tune_scheduler(study: Study, axes: Mapping[str, Sequence[Any]], attainment: 
             best, reason = present, "The simulation's choice measured slower than these."
     return new_record(
         "tune.scheduler",
-        recommended={**best, "reason": reason, "max_request_rate": rates[1]},
-        present={**present, "max_request_rate": rates[0]},
+        recommended={**best, "reason": reason, "max_request_rate": best_rate or None},
+        present={**present, "max_request_rate": present_rate or None},
         objectives_ms=dict(objectives),
         attainment=attainment,
         request_rate=rate,

@@ -30,9 +30,13 @@ logger = logging.getLogger("minivllm.tune")
 
 Options = Mapping[str, Any]  # Engine options that differ from the study's config.
 
+_KERNEL_OPTIONS = ("dtype", "kv_cache_dtype", "arithmetic", "device", "backend", "threads")
 _MEASURED_WITH = (
-    *("model", "load_format", "dtype", "kv_cache_dtype", "device", "backend", "threads"),
-    *("gpu_memory_utilization", "enforce_eager", "arithmetic"),
+    "model",
+    "load_format",
+    "gpu_memory_utilization",
+    "enforce_eager",
+    *_KERNEL_OPTIONS,
 )
 
 
@@ -70,7 +74,12 @@ class Study:
     def sample(self, effort: int) -> Workload:
         """Requests that every block size can hold. `effort` is about that many tokens decoded."""
         longest = min(self.kv_bytes // self.block_bytes(size) * size for size in self._block_sizes)
-        smallest = self._block_sizes[0]
+        smallest, largest = self._block_sizes[0], self._block_sizes[-1]
+        if not longest:
+            raise ValueError(
+                f"The KV pool is smaller than one block of {largest} tokens. "
+                "Raise its size, or drop that block size."
+            )
         sample = self.population.sample(
             longest,
             self.method.sample_size,
@@ -87,6 +96,8 @@ class Study:
             self.notes.append(
                 f"Simulated {which} {len(sample.requests):,} of {total:,} requests; totals and "
                 "waste cover them all. --sample sets how many."
+                + " Latencies and pool use are of that many arriving at once."
+                * (not self.population.timed)
             )
         return sample
 
@@ -194,6 +205,12 @@ class Study:
             sizes = ", ".join(map(str, missing))
             self.warnings.append(
                 f"The cost model lacks block size(s) {sizes}; the nearest stand in."
+            )
+        if self.method.cost_model and any(
+            getattr(self.config, name) != getattr(EngineConfig, name) for name in _KERNEL_OPTIONS
+        ):
+            self.warnings.append(
+                f"The cost model is of the {costs.setting}, whatever device and precision you gave."
             )
         if self.method.measure and (costs.hardware or {}).get("cpu") != hardware(None)["cpu"]:
             self.warnings.append("The cost model is of another machine than the measurements.")

@@ -84,7 +84,10 @@ def scheduler_view(record: Record) -> Document:
     if objectives:
         limits = ", ".join(f"{name} {limit:g} ms" for name, limit in objectives.items())
         document.facts["Objectives"] = f"{limits}, for {record['attainment']:.0%} of requests"
-        rates = [number(one["max_request_rate"] or 0).text for one in (best, present)]
+    if best["max_request_rate"]:
+        rates = [
+            number(one["max_request_rate"]).text.replace("–", "none") for one in (best, present)
+        ]
         document.conclusion += (
             " The highest rate that meets the objectives is an estimated {} requests a second, "
             "and {} with your present options.".format(*rates)

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from minivllm_kernels.gpu.targets import TARGETS
+from support.commands import minivllm, record_of
+from support.models import edited_copy
+
+pytest.importorskip("triton")
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+KERNELS = {"qkv_kernel", "attention_kernel", "merge_kernel", "add_norm_kernel", "activate_kernel"}
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "llama-1b"], ids=["head 128", "head 64"])
+def test_every_variant_compiles_and_no_attention_spills(shape):
+    record = record_of("build", "--model", SHAPES / shape, "--target", ",".join(TARGETS))
+    assert [built["target"] for built in record["targets"]] == list(TARGETS)
+    for built in record["targets"]:
+        assert {one["kernel"] for one in built["variants"]} == KERNELS
+        attention = [one for one in built["variants"] if one["kernel"] == "attention_kernel"]
+        assert len(attention) == 3
+        for one in attention:
+            assert one["spill_bytes"] == 0 and one["registers"] > 0 and one["matrix_instruction"]
+
+
+def test_other_families_and_types_compile(tiny):
+    for name, dtype in (("gpt2", "float16"), ("qwen3", "float32")):
+        flags = ["--model", tiny(name), "--dtype", dtype, "--block-size", 24]
+        assert record_of("build", *flags, "--target", "sm_80")["failed"] == 0
+
+
+def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
+    wide = edited_copy(tiny(), tmp_path, head_dim=4096)
+    run = minivllm("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
+    assert "FAILED" in run.stdout and "bytes of shared memory" in run.stdout
+    assert "must be one of" in minivllm("build", "--target", "sm_1", status=2).stderr

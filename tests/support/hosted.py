@@ -1,0 +1,88 @@
+"""The cpu back end with its C code in another process: built for Arm, or with sanitizers."""
+
+import ctypes
+import os
+import platform
+import re
+import shutil
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from minivllm_kernels.cpu import backend, jobs
+from minivllm_kernels.shapes import BLOCK_ALIGNMENT
+
+SOURCES = Path(backend.__file__).with_name("csrc")
+HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
+BUILDS = {
+    "neon": ("aarch64-linux-gnu-gcc", ["-O2", "-static"], ["qemu-aarch64"]),
+    "sanitized": ("gcc", ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
+}
+
+
+def build(name, folder):
+    """The command that starts the host."""
+    compiler, flags, emulator = BUILDS[name]
+    missing = [program for program in (compiler, *emulator) if not shutil.which(program)]
+    if missing or platform.system() != "Linux":
+        if os.environ.get("MINIVLLM_TEST_ALL_KERNELS"):
+            pytest.fail(f"{missing} must be installed")
+        pytest.skip(f"needs Linux, with {compiler} and {emulator}")
+    command = [compiler, *flags, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}"]
+
+    def compile(source):
+        subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile, [HOST, *(s for s in SOURCES.glob("*.c") if s.name != "module.c")]))
+    subprocess.run([*command, *folder.glob("*.o"), "-lm", "-o", folder / "host"], check=True)
+    return [*emulator, folder / "host"]
+
+
+class Host:
+    """Stands in for the `_native` module."""
+
+    def __init__(self, command, monkeypatch):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(
+            command, env={"ASAN_OPTIONS": "detect_leaks=0"} | dict(os.environ), **pipes
+        )
+        names = (word.split(":") for word in self.process.stdout.readline().decode().split())
+        self._sets = [(name, int(lanes)) for name, lanes in names]
+        self._sizes = {}  # Of each buffer whose address was taken.
+        data_ptr, address_of = torch.Tensor.data_ptr, jobs.address_of
+
+        def note(address, size):
+            self._sizes[address] = size
+            return address
+
+        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda t: note(data_ptr(t), t.nbytes))
+        monkeypatch.setattr(jobs, "address_of", lambda a: note(address_of(a), len(a) * a.itemsize))
+        monkeypatch.setattr(backend, "_native", self)
+
+    def instruction_sets(self):
+        return self._sets
+
+    def run(self, isa, threads, program, log):
+        kernels = (one for one in vars(jobs).values() if isinstance(one, jobs.Kernel))
+        kernel = next(one for one in kernels if one.number == program[0])
+        codes = "".join(
+            code * int(n or 1) for n, code in re.findall(r"(\d*)(\D)", kernel.job.format)
+        )
+        fields = enumerate(zip(codes, kernel.job.unpack(program), strict=True))
+        buffers = [[8 * i, at, self._sizes[at]] for i, (code, at) in fields if code == "P" and at]
+        if kernel in (jobs.ROPE_CACHE, jobs.ATTENTION):
+            buffers[0][2] += BLOCK_ALIGNMENT  # The slack that a pool is given.
+        request = [struct.pack("4q", isa, threads, len(program), len(buffers)), program]
+        for offset, address, size in buffers:
+            request += [struct.pack("2q", offset, size), ctypes.string_at(address, size)]
+        self.process.stdin.write(b"".join(request))
+        self.process.stdin.flush()
+        for _, address, size in buffers:
+            content = self.process.stdout.read(size)
+            assert len(content) == size, "the kernel's process ended; see its output"
+            ctypes.memmove(address, content, size)
