@@ -48,7 +48,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     for target in targets or [str(present)]:
         compiler = Compiler(target, warm=target == present)
         _, dtype, cache_dtype = choose_precision(config, compiler, stored)
-        decoder = Loader(spec, _Shapes(dtype, 0, compiler.device), compiler, dtype).load(2, silent)
+        decoder = Loader(spec, _Shapes(dtype, 0, torch.device("cpu")), compiler, dtype).load(
+            2, silent
+        )
         caches = compiler.allocate_cache(1, 1, size, spec.heads, cache_dtype)
         inputs = InputBuffer(compiler.device, size, 1024, 1024, 64)
         with progress(f"Compiling for {target}") as report:

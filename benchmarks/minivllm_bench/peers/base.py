@@ -57,7 +57,13 @@ class Peer(Subject):
         for change in [{}, *changes]:
             setting = best | change
             self.load(setting)
-            trials[_words(setting)] = seconds = self._trial(jobs, max_concurrency, fastest)
+            try:
+                seconds = self._trial(jobs, max_concurrency, fastest)
+            except RuntimeError as error:
+                if not change or "out of memory" not in str(error):
+                    raise
+                seconds = None
+            trials[_words(setting)] = seconds
             if seconds is not None and seconds < fastest:
                 best, fastest = setting, seconds
         if best != setting:

@@ -19,13 +19,17 @@ class Transformers(Peer):
         torch.set_num_threads(self.terms.threads)
         # Whether 16 bits are faster than 32 depends on the processor. On a GPU they always are.
         widths = ["float32", "bfloat16"] if self.terms.device == "cpu" else [self.terms.dtype]
-        return transformers.__version__, {"weights": widths}
+        choices: dict[str, list[Any]] = {"weights": widths}
+        if (seats := self.terms.max_num_seqs) > 128:  # So many padded rows may not fit in memory.
+            choices["batch"] = [128, seats]
+        return transformers.__version__, choices
 
     def load(self, setting: Setting) -> None:
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
         self._model: Any = None
+        self._seats = setting.get("batch", self.terms.max_num_seqs)
         folder, options = (
             self.terms.folder,
             {"dtype": setting["weights"], "trust_remote_code": False},
@@ -51,11 +55,11 @@ class Transformers(Peer):
         """Every row runs to the longest output, which must not pass a table of positions."""
         positions = getattr(self._model.config, "n_positions", math.inf)
         prompt = output = 0
-        for count, (_, job) in enumerate(self._waiting[: self.terms.max_num_seqs]):
+        for count, (_, job) in enumerate(self._waiting[: self._seats]):
             prompt, output = max(prompt, len(job.prompt)), max(output, job.output_len)
             if prompt + output > positions:
                 return count
-        return self.terms.max_num_seqs
+        return self._seats
 
     def step(self) -> list[Update]:
         import torch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,12 +27,20 @@ class TritonBackend(ReferenceBackend):
     name = "triton"
     capturable = True
 
+    @cached_property
+    def arch(self) -> int | str | None:
+        """An NVIDIA card's compute capability, such as 90."""
+        if self.device.type != "cuda" or torch.version.hip:
+            return None
+        major, minor = torch.cuda.get_device_capability(self.device)
+        return 10 * major + minor
+
     def describe(self) -> str:
         return super().describe() if self.device.type == "cuda" else "interpreted"
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Every launch passes here, so that a subclass can compile or time it instead."""
-        kernel[grid](*arguments, **constants)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         if add_to is not None and linear.bias is None:
@@ -114,7 +123,6 @@ class TritonBackend(ReferenceBackend):
                 *(batch.table_starts, batch.block_ids, *arguments, scale * math.log2(math.e)),
                 **_cache_layout(cache),
                 GROUP=heads.group,
-                KEYS=keys,
                 FEATURES=features,
                 **tile,
             )
@@ -122,7 +130,7 @@ class TritonBackend(ReferenceBackend):
         if single:
             programs = single * heads.kv
             splits = min(MAX_SPLITS, BUSY_PROGRAMS // programs)
-            tile = {"SINGLE": True, "TOKENS": 1, "ROWS": group_rows}
+            tile = {"SINGLE": True, "TOKENS": 1, "ROWS": group_rows, "KEYS": keys}
             if splits > 1:
                 logs = queries.new_empty((single * heads.query, splits), dtype=torch.float32)
                 parts = logs.new_empty((*logs.shape, heads.size))
@@ -141,7 +149,12 @@ class TritonBackend(ReferenceBackend):
             rows = max(group_rows, keys)
             tokens = rows // heads.group
             runs = (queries.shape[0] - single) // tokens + sequences - single
-            tile = {"SINGLE": False, "TOKENS": tokens, "ROWS": rows}
+            tile = {"SINGLE": False, "TOKENS": tokens, "ROWS": rows, "KEYS": keys}
+            # These keep it from spilling, as `minivllm build` shows.
+            if self.arch == 80 and features > 64:
+                tile["KEYS"] = max(MIN_DOT, keys // 2)
+            elif self.arch == 100:
+                tile["maxnreg"] = 255
             attend((runs * heads.kv, 1), out, None, single, sequences, **tile)
         return out
 

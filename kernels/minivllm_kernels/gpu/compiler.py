@@ -44,6 +44,7 @@ class Compiler(TritonBackend):
     def __init__(self, target: str, warm: bool = False) -> None:
         super().__init__(torch.device("meta"), 1)
         self._target, self._warm = TARGETS[target], warm
+        self.arch = self._target.arch
         self.variants: dict[str, Variant] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -57,7 +58,7 @@ class Compiler(TritonBackend):
             variant = _inspect(variant, self._compile(kernel, types, constants), self._target)
             if self._warm:
                 stand_ins = [one.dtype if isinstance(one, Tensor) else one for one in arguments]
-                kernel.warmup(*stand_ins, grid=grid, **constants)
+                kernel.warmup(*stand_ins, grid=grid, **constants, enable_fp_fusion=True)
         except Exception as error:  # Triton and the assemblers raise many kinds.
             variant = variant._replace(error=" ".join(str(error).split())[-300:] or repr(error))
         self.variants[key] = variant
@@ -74,7 +75,7 @@ class Compiler(TritonBackend):
         }
         target = GPUTarget(self._target.vendor, self._target.arch, self._target.warp)
         source = ASTSource(kernel, signature, fixed, aligned)
-        return triton.compile(source, target=target, options=options)
+        return triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})
 
 
 def _type_of(value: Any) -> str | None:

@@ -1,0 +1,84 @@
+"""Figures for docs/performance.md. Takes overhead, startup or neighbour."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+from minivllm import LLM, EngineConfig, SamplingParams, profile
+
+PLAIN_SCRIPT = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+inputs = tokenizer.apply_chat_template(
+    [{"role": "user", "content": sys.argv[2]}], add_generation_prompt=True, return_tensors="pt"
+)
+model.generate(**inputs, max_new_tokens=1, streamer=TextStreamer(tokenizer, skip_prompt=True))
+"""
+STORY = "Write a long story about the keeper of lighthouse number {}, who found a map. "
+
+
+def overhead() -> None:
+    """All of a decode step but the model's kernels: the top-p kernel and the profiler count too."""
+    llm = LLM(enable_prefix_caching=False)
+    params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=128, ignore_eos=True, seed=0)
+    for batch in (1, 1, 64):
+        with profile(llm) as result:
+            llm.generate([STORY.format(index) * 7 for index in range(batch)], params)
+        record = result.record
+        decode = record["stages"]["decode"]
+        whole = decode["seconds"] + record["other_seconds"] * decode["steps"] / len(
+            record["steps"]["start"]
+        )
+        model = sum(row["seconds"] for row in decode["kernels"] if row["operation"] != "sample")
+        print(f"Batch {batch}: {1 - model / whole:.1%} of {1000 * whole / decode['steps']:.1f} ms")
+
+
+def startup() -> None:
+    """From the start of the process to the first byte of text, offline."""
+    prompt = "Why is the sky blue?"
+    commands = {
+        "minivllm": [sys.executable, "-m", "minivllm_cli", "run", prompt, "--max-tokens", "1"],
+        "transformers": [sys.executable, "-c", PLAIN_SCRIPT, EngineConfig.model, prompt],
+    }
+    seconds = {name: [] for name in commands}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    for name, command in [*commands.items()] * 3:
+        start = time.perf_counter()
+        with subprocess.Popen(
+            command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **pipes
+        ) as process:
+            assert process.stdout.read(1)
+            seconds[name].append(time.perf_counter() - start)
+            process.stdout.read()
+    for name, own in seconds.items():
+        print(f"{name}: {statistics.median(own):.1f} s")
+
+
+def neighbour() -> None:
+    """One stream beside processes that only spin."""
+    llm, params = LLM(enable_prefix_caching=False), SamplingParams(max_tokens=128, ignore_eos=True)
+    seconds = {count: [] for count in (0, 1, 2)}
+    for count in [*seconds] * 3:
+        others = [
+            subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)
+        ]
+        try:
+            start = time.perf_counter()
+            llm.generate(STORY * 7, params)
+            seconds[count].append(time.perf_counter() - start)
+        finally:
+            for other in others:
+                other.kill()
+                other.wait()
+    alone, threads = statistics.median(seconds[0]), llm.config.threads
+    for count in (1, 2):
+        slower, fair = statistics.median(seconds[count]) / alone, (threads + count) / threads
+        print(f"Beside {count}: {slower:.2f} times as long; a fair share would be {fair:.2f}")
+
+
+if __name__ == "__main__":
+    {"overhead": overhead, "startup": startup, "neighbour": neighbour}[sys.argv[1]]()
