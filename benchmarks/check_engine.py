@@ -6,7 +6,10 @@ import subprocess
 import sys
 import time
 
-from minivllm import LLM, EngineConfig, SamplingParams, profile
+import numpy as np
+
+from minivllm import LLM, EngineConfig, SamplingParams
+from minivllm_kernels.cpu import jobs
 
 PLAIN_SCRIPT = """
 import sys
@@ -22,19 +25,22 @@ STORY = "Write a long story about the keeper of lighthouse number {}, who found 
 
 
 def overhead() -> None:
-    """All of a decode step but the model's kernels: the top-p kernel and the profiler count too."""
+    """All of a decode step but the model's kernels. The top-p kernel counts against us."""
     llm = LLM(enable_prefix_caching=False)
-    params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=128, ignore_eos=True, seed=0)
-    for batch in (1, 1, 64):
-        with profile(llm) as result:
-            llm.generate([STORY.format(index) * 7 for index in range(batch)], params)
-        record = result.record
-        decode = record["stages"]["decode"]
-        whole = decode["seconds"] + record["other_seconds"] * decode["steps"] / len(
-            record["steps"]["start"]
-        )
-        model = sum(row["seconds"] for row in decode["kernels"] if row["operation"] != "sample")
-        print(f"Batch {batch}: {1 - model / whole:.1%} of {1000 * whole / decode['steps']:.1f} ms")
+    params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=256, ignore_eos=True, seed=0)
+    ops = llm._parts.executor.decoder.ops
+    for batch in (1, 64):
+        stream = llm.stream([STORY.format(index) * 7 for index in range(batch)], params)
+        next(chunk for chunk in stream if chunk.index == batch - 1)
+        ops.log = log = bytearray()
+        start, steps = time.perf_counter(), 200
+        for _ in range(steps * batch):
+            next(stream)
+        whole, ops.log = time.perf_counter() - start, None
+        stream.close()
+        kernel, _, starts, ends = np.frombuffer(log).reshape(-1, 4).T
+        model = (ends - starts)[kernel != jobs.SAMPLE.number].sum()
+        print(f"Batch {batch}: {1 - model / whole:.1%} of {1000 * whole / steps:.1f} ms")
 
 
 def startup() -> None:

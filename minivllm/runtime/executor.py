@@ -54,9 +54,11 @@ class LocalExecutor:
 
     @torch.inference_mode()
     def capture_graphs(self, max_seqs: int, capture: Capture) -> None:
-        forward = partial(_logits, self.decoder, self.caches)
+        """Without the logits, since each graph keeps its output."""
+        forward = partial(self.decoder.forward, caches=self.caches)
         self._graphs = DecodeGraphs(forward, self._inputs, bucket_sizes(max_seqs), capture)
         self._graphs.capture_all()
+        self._record = None
 
     def record_steps(self, max_seqs: int) -> None:
         """Padding would cost a CPU its time, so each batch size gets a tape when first met."""
@@ -79,7 +81,7 @@ class LocalExecutor:
                 yield partial(_logits, decoder, self.caches, load(1), rows)
         elif graphs:
             for size in {graphs.size_for(one) for one in batch_sizes if one <= graphs.most}:
-                yield partial(_logits, decoder, self.caches, load(size))
+                yield partial(decoder.forward, load(size), self.caches)
 
     @torch.inference_mode()
     def execute(self, plan: StepPlan) -> StepResult:
@@ -98,6 +100,7 @@ class LocalExecutor:
         return result
 
     def _prepare_replay(self, spans: Sequence[Span]) -> Replay | None:
+        """What gives the step's logits, if it only decodes."""
         if not self._graphs:
             return None
         singles: list[Span] = []
@@ -105,7 +108,10 @@ class LocalExecutor:
             if not span.sampling or span.scoring or len(span.tokens) > 1 + span.draft:
                 return None
             singles += span.singles() if span.draft else (span,)
-        return self._graphs.prepare(singles) if len(singles) <= self._graphs.most else None
+        if len(singles) > self._graphs.most:
+            return None
+        replay = self._graphs.prepare(singles)
+        return replay if self._record else lambda: self.decoder.logits(replay())
 
     def _forward(self, batch: Any, spans: Sequence[Span], result: StepResult) -> Tensor | None:
         """The logits of the rows that are sampled."""
