@@ -71,7 +71,7 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     config, checkpoint = settle_block_size(config), Checkpoint(config.model)
     draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
-    from minivllm.runtime.startup import start_executor
+    from minivllm.runtime.startup import most_rows, start_executor
 
     with progress("Loading the model") as report:
         executor, config = start_executor(config, checkpoint, report, draft.spec if draft else None)
@@ -92,7 +92,11 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     if config.speculative_model:
         drafter = _draft_model(config, draft, checkpoint.spec) if draft else NgramDrafter()
         ridge = CPU_RIDGE if config.device == "cpu" else GPU_RIDGE
-        engine.speculation = Speculation(drafter, config.num_speculative_tokens, ridge)
+        engine.speculation = Speculation(
+            drafter, config.num_speculative_tokens, ridge, most_rows(config)
+        )
+    elif config.num_speculative_tokens != EngineConfig.num_speculative_tokens:
+        logger.warning("num_speculative_tokens does nothing without speculative_model.")
     return Assembly(config, checkpoint, tokenizer, engine, executor)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from minivllm.core.engine import Engine
@@ -24,20 +25,26 @@ class SharedEngine:
         self.listeners: dict[int, Call[Any]] = {}  # By request id.
 
     def step(self) -> None:
-        try:
+        with self.changing():
             events = self.engine.step()
             with self.engine.observer.phase("detokenise"):
                 for event in events:
                     # A stream may have been collected during the step.
                     if call := self.listeners.get(event.request_id):
                         call.deliver(event)
-        except BaseException as error:
-            # Ctrl-C can strike between any two lines, so none of the engine's state is trusted.
-            self.engine.reset()
-            for call in set(self.listeners.values()):
-                call.fail(f"A step that this request shared ended in {error!r}.")
-            self.listeners.clear()
-            raise
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Ctrl-C can strike between any two lines, and then none of the state is trusted."""
+        with self.lock:
+            try:
+                yield
+            except BaseException as error:
+                self.engine.reset()
+                for call in set(self.listeners.values()):
+                    call.fail(f"A step that this request shared ended in {error!r}.")
+                self.listeners.clear()
+                raise
 
 
 class Call(Generic[Item]):
@@ -52,7 +59,7 @@ class Call(Generic[Item]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._shared.lock:
+        with self._shared.changing():
             for request, _handle in list(self._watched.values()):
                 self.drop(request)
 

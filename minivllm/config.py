@@ -184,6 +184,9 @@ class EngineConfig:
         refuse_unknown(options, (field.name for field in fields(cls)), "engine option")
         if isinstance(base, EngineConfig):
             stored = asdict(base)
+            # An engine settles its arithmetic by these, so it does not outlast a change to one.
+            if options.keys() & {"dtype", "kv_cache_dtype", "backend", "device", "compile"}:
+                del stored["arithmetic"]
         else:
             stored = {} if base is None else _read_options(Path(base))
         if options.keys() & _POOL_SIZES:

@@ -40,6 +40,8 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 
 def _speculative_options(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """From vLLM's `speculative_config`. How long a match must be is ours to choose."""
+    if not isinstance(config, Mapping | None):
+        raise ValueError('speculative_config is a dict, such as {"method": "ngram"}.')
     given = dict(config or {})
     known = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     refuse_unknown(given, known, "key of speculative_config")
@@ -161,7 +163,7 @@ class LLM:
                     BeamSearch(self._engine, self._encode(prompt, {})[1], replace(params))
                 )
         with progress("Searching", use_tqdm) as report, self._call() as call:
-            with self._lock:
+            with self._shared.changing():
                 for search in searches:
                     self._follow(call, search, search.first)
                     self._engine.add(search.first)
@@ -249,7 +251,7 @@ class LLM:
 
     def _run(self, builders: list[OutputBuilder]) -> Stream:
         with self._call() as call:
-            with self._lock:
+            with self._shared.changing():
                 for builder in builders:
                     call.watch(builder.request, partial(self._add_event, builder))
                     if builder.request.id == builder.request.family:

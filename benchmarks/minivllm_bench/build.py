@@ -39,7 +39,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     os.environ.pop("TRITON_INTERPRET", None)  # An interpreted kernel cannot be compiled.
     config, checkpoint, present = settle_block_size(config), Checkpoint(config.model), _present()
     if not targets and present not in TARGETS:
-        raise ValueError(f"There is no known GPU here. Give --target: {', '.join(TARGETS)}.")
+        raise ValueError(
+            f"No GPU here is one that we build for. Give --target: {', '.join(TARGETS)}."
+        )
     from minivllm_kernels.gpu.compiler import Compiler
 
     spec, size = replace(checkpoint.spec, num_layers=1), config.tokens_per_block

@@ -108,7 +108,7 @@ class Backend(ABC):
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
         """A back end that multiplies such weights in this type, or for `auto` in its fastest."""
-        if arithmetic != "auto":
+        if arithmetic not in ("auto", str(weights).removeprefix("torch.")):
             raise ValueError(f"The {self.name} back end multiplies in --dtype. Drop --arithmetic.")
         return self
 

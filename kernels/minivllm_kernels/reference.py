@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -117,9 +119,13 @@ class ReferenceBackend(Backend):
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         if rows[-1] - rows[0] + 1 == len(rows):
             return x[rows[0] : rows[-1] + 1]
-        # A plain copy to a GPU would wait for all that is queued on it.
-        picks = torch.tensor(rows, pin_memory=x.is_cuda).to(x.device, non_blocking=True)
-        return x[picks]
+        return x[self._upload(rows, torch.int64)]
+
+    def _upload(self, values: list[Any], dtype: torch.dtype) -> Tensor:
+        """A plain copy to a GPU would wait for all that is queued on it."""
+        host = torch.tensor(values, dtype=dtype)
+        on_gpu = self.device.type == "cuda"
+        return (host.pin_memory() if on_gpu else host).to(self.device, non_blocking=on_gpu)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -127,7 +133,7 @@ class ReferenceBackend(Backend):
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         largest, tokens = logits.max(-1)
         if any(draw.temperature for draw in draws):
-            settings = torch.tensor(draws, dtype=torch.float32).to(self.device)
+            settings = self._upload(draws, torch.float32)
             temperature, top_k, top_p, min_p, uniform = settings.T.unsqueeze(-1)
             weights = ((logits - largest[:, None]) / temperature).exp()
             if any(draw.top_k or draw.top_p < 1 for draw in draws):

@@ -29,7 +29,7 @@ class Ranking:
             self._heap = sorted(self._live.values())
 
     def remove(self, member: int) -> None:
-        del self._live[member]
+        self._live.pop(member, None)
 
     def first(self) -> int:
         while self._live.get(self._heap[0][2]) is not self._heap[0]:

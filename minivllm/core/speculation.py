@@ -52,6 +52,7 @@ class Speculation:
     drafter: Drafter
     most: int  # Guesses for one request in one step.
     ridge: float  # Tokens that double a step's time. Below it, a step mostly waits for memory.
+    rows: int = 256  # Of logits in one step: the most that memory was set aside for.
 
     def draft(self, scheduler: Scheduler) -> None:
         """Give running requests as many guesses as are likely to pay."""
@@ -60,7 +61,7 @@ class Speculation:
             return
         # What a guess costs, over what a token is worth. In a full batch they are nearly equal.
         price = self.drafter.cost + batch / (batch + self.ridge)
-        most = min(self.most, scheduler.token_budget // batch - 1)
+        most = min(self.most, min(scheduler.token_budget, self.rows) // batch - 1)
         wanted = []
         for request in filter(_may_guess, scheduler.running.values()):
             room = min(most, request.max_len - len(request.tokens) - 1)

@@ -1,7 +1,7 @@
 """The decoder with what lies between one attention and the next given to torch.compile.
 
 Attention reads a ragged batch and stays with the back end. Weights are arguments of the compiled
-pieces and the token count is dynamic, so every layer and every step shares them.
+pieces, so every layer shares them, and the token count turns dynamic once it has varied.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from minivllm.model.decoder import Decoder, Layer
 from minivllm_kernels.reference import ReferenceBackend
+
+MOST_GRAPHS = 64
 
 
 @dataclass(frozen=True)
@@ -42,4 +44,6 @@ def _parts(decoder: Decoder) -> dict[str, Any]:
 
 
 def _compile(function: Any) -> Any:
+    # Each model needs up to three graphs of a piece: for one token, for a first size, and for any.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     return torch.compile(function, fullgraph=True)

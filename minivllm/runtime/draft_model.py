@@ -34,7 +34,8 @@ class DraftModel:
                 [guess] = found.get(request.id, [self.vocab_size])
                 if guess < self.vocab_size:
                     drafts[request.id].append(guess)
-                    going_on += [(request, count)] * (len(drafts[request.id]) < count)
+                    if len(drafts[request.id]) < count:
+                        going_on.append((request, count))
             able = going_on
         return list(drafts.values())
 

@@ -83,10 +83,9 @@ class LocalExecutor:
             for size in {graphs.size_for(one) for one in batch_sizes if one <= graphs.most}:
                 yield partial(decoder.forward, load(size), self.caches)
 
-    @torch.inference_mode()
     def execute(self, plan: StepPlan) -> StepResult:
         result, spans, phase = StepResult(), plan.spans, self.observer.phase
-        with on_device(self.decoder.ops.device):
+        with torch.inference_mode(), on_device(self.decoder.ops.device):
             with phase("prepare"):
                 if any(plan.transfers):
                     self._mover.apply(plan.transfers)
@@ -152,8 +151,8 @@ class LocalExecutor:
         tokens, logprobs = sampler.sample(self.decoder.ops, logits, draws)
         first = 0
         for span in sampled:
-            last, end = first, first + span.draft
-            while last < end and tokens[last] == span.tokens[last - end]:
+            guesses, last = span.tokens[len(span.tokens) - span.draft :], first
+            while last - first < span.draft and tokens[last] == guesses[last - first]:
                 last += 1
             if tokens[last] == NO_TOKEN:
                 result.errors[span.request_id] = NOT_FINITE
@@ -161,7 +160,7 @@ class LocalExecutor:
                 result.tokens[span.request_id] = tokens[first : last + 1]
                 if first in logprobs:
                     result.logprobs[span.request_id] = [logprobs[i] for i in range(first, last + 1)]
-            first = end + 1
+            first += span.draft + 1
 
 
 def _logits(

@@ -105,6 +105,12 @@ def token_budget(config: EngineConfig, device: torch.device) -> int:
     return config.max_num_batched_tokens or default
 
 
+def most_rows(config: EngineConfig) -> int:
+    """That a step samples. Each guess is one, and a few requests must have room to guess."""
+    guesses = config.num_speculative_tokens if config.speculative_model else 0
+    return max(config.max_num_seqs, 4 * (1 + guesses) if guesses else 0)
+
+
 def open_backend(config: EngineConfig) -> Backend:
     if config.threads:
         torch.set_num_threads(config.threads)
@@ -152,9 +158,7 @@ def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) ->
 class _ExecutorBuilder:
     def __init__(self, decoder: Decoder, config: EngineConfig, max_len: int, budget: int) -> None:
         self._decoder, self._config, self._max_len, self._budget = decoder, config, max_len, budget
-        guesses = config.num_speculative_tokens if config.speculative_model else 0
-        # In a replayed step, each guess is a sequence of its own.
-        self.max_seqs = min(max(config.max_num_seqs, 4 * (1 + guesses) if guesses else 0), budget)
+        self.max_seqs = min(most_rows(config), budget)
 
     def build(self, blocks: int, swap: SwapSpace | None = None) -> LocalExecutor:
         ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.tokens_per_block

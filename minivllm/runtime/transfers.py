@@ -36,7 +36,8 @@ class HostSwap:
     """For a GPU. Copies are queued on its stream, in order with the kernels."""
 
     def __init__(self, slots: int, block_bytes: int) -> None:
-        if (size := slots * block_bytes) > (free := host.available_memory()):
+        size = 1 << (slots * block_bytes - 1).bit_length()  # torch pins a power of two.
+        if size > (free := host.available_memory()):
             raise MemoryError(
                 f"Swap needs {format_size(size)} and the host has {format_size(free)}. {_LOWER}"
             )

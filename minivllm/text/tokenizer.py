@@ -6,15 +6,37 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from minivllm.records import read_json
+
 Message = Mapping[str, Any]
+
+# AutoTokenizer takes over a second to import. For these models and classes, it takes the class.
+_TAKEN_AS_DECLARED = {
+    ("llama", "GPT2Tokenizer"),
+    ("llama", "PreTrainedTokenizerFast"),
+    ("gpt2", "GPT2Tokenizer"),
+    ("qwen2", "Qwen2Tokenizer"),
+    ("qwen3", "Qwen2Tokenizer"),
+}
+
+
+def _class_name(folder: Path) -> str:
+    model, tokenizer = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "config.json", folder / "tokenizer_config.json")
+    )
+    declared = str(tokenizer.get("tokenizer_class"))
+    return (
+        declared if (model.get("model_type"), declared) in _TAKEN_AS_DECLARED else "AutoTokenizer"
+    )
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
+        import transformers
 
         try:
-            self.inner = AutoTokenizer.from_pretrained(
+            self.inner = getattr(transformers, _class_name(folder)).from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exception.

@@ -190,3 +190,32 @@ if os.fork() == 0:
 raise SystemExit(os.wait()[1] != 0)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
+
+
+def test_an_interrupt_at_any_moment_leaves_the_engine_sound(tiny):
+    """Raised at the start of every 97th Python call in turn, which is where signals are handled."""
+    llm = load(tiny(), enable_prefix_caching=False)
+    params = SamplingParams(temperature=0, max_tokens=3, prompt_logprobs=0)
+    prompts = [random_prompt(5), random_prompt(9)]
+    expected = [one.outputs for one in llm.generate(prompts, params)]
+    for moment in range(300, 2500, 97):
+        calls = iter(range(moment, -1, -1))
+
+        def interrupt(frame, event, argument, calls=calls):
+            if next(calls) == 0:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            try:
+                llm.generate(prompts, SamplingParams(max_tokens=3))
+            finally:
+                sys.settrace(None)
+        assert [one.outputs for one in llm.generate(prompts, params)] == expected
+
+
+def test_a_settled_config_can_start_an_engine_of_another_precision(tiny):
+    config = load(tiny(), dtype="bfloat16").config
+    assert LLM(config=config).config == config
+    assert LLM(config=config, kv_cache_dtype="float32").config.arithmetic == "float32"
+    assert LLM(config=config, backend="reference").config.backend == "reference"

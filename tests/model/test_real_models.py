@@ -5,6 +5,8 @@ import torch
 import transformers
 
 from minivllm import SamplingParams
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.text.tokenizer import _TAKEN_AS_DECLARED, Tokenizer
 from support.models import GPT2, SMOL, load
 
 PROMPTS = [
@@ -65,3 +67,14 @@ def test_the_default_model_is_bit_identical_across_settings():
     crowded = load(SMOL, threads=3, block_size=24, num_kv_blocks=11, max_num_batched_tokens=50)
     assert crowded.generate(PROMPTS[:2] + PROMPTS[-1:], params)[-1].outputs == alone.outputs
     assert crowded._engine.scheduler.counters.preemptions > 0
+
+
+@pytest.mark.parametrize(("family", "declared"), sorted(_TAKEN_AS_DECLARED))
+def test_the_shortcut_loads_the_tokenizer_that_transformers_would(tmp_path, family, declared):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (Checkpoint(SMOL).folder / name).read_text()
+        (tmp_path / name).write_text(text.replace('"GPT2Tokenizer"', f'"{declared}"'))
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    ours, theirs = Tokenizer(tmp_path).inner, transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert type(ours) is type(theirs)
+    assert ours(PROMPTS).input_ids == theirs(PROMPTS).input_ids

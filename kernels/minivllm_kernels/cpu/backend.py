@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 
 import torch
@@ -58,21 +59,25 @@ class CpuBackend(Backend):
 
     def record(self, tape: Tape, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Runs nothing now. The result runs the same kernels on whatever their inputs then hold."""
-        self._tape = tape
+        tape.rewind()
         try:
+            self._tape = tape
             output = run()[:]  # Another tensor, so that the tape's loan ends.
         finally:
-            self._tape, cut = None, tape.cut()
+            self._tape = None
+        return partial(self._replay, b"".join(tape.jobs), output, tape.kept)
 
-        def replay() -> Tensor:
-            self._execute(cut[0])
-            return output
-
-        return replay
+    def _replay(self, program: bytes, output: Tensor, kept: list[object]) -> Tensor:
+        self._execute(program)
+        return output
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
         fits = weights == torch.bfloat16 and PAIRED_ISA in dict(_native.instruction_sets())
         if arithmetic == "bfloat16":
+            if (forced := os.environ.get("MINIVLLM_CPU_ISA") or PAIRED_ISA) != PAIRED_ISA:
+                raise ValueError(
+                    f"The {forced} kernels have no bfloat16 arithmetic. Unset MINIVLLM_CPU_ISA."
+                )
             if not fits:
                 raise ValueError(
                     "bfloat16 arithmetic needs bfloat16 weights and a processor with AVX-512 BF16. "

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+
+@dataclass
+class _Loan:
+    buffer: Tensor
+    borrower: Callable[[], Tensor | None] = lambda: None
 
 
 class Tape:
@@ -18,24 +26,19 @@ class Tape:
 
     def __init__(self) -> None:
         self.jobs: list[bytes] = []
-        self.kept: list[object] = []  # Whatever else the jobs point into.
-        self._loans: dict[tuple[int, int], list[tuple[Tensor, weakref.ref[Tensor]]]]
-        self._loans = defaultdict(list)
+        self.kept: list[object] = []  # All that the jobs point into, besides their inputs.
+        self._loans: dict[tuple[int, int], list[_Loan]] = defaultdict(list)
+
+    def rewind(self) -> None:
+        self.jobs, self.kept = [], []
 
     def empty(self, rows: int, width: int) -> Tensor:
         shape = 1 << (rows - 1).bit_length(), width
         loans = self._loans[shape]
-        spare = next((index for index, (_, loan) in enumerate(loans) if loan() is None), None)
-        if spare is None:
-            buffer = torch.empty(shape, dtype=torch.float32, device="cpu")
-        else:
-            buffer, _ = loans.pop(spare)
-        tensor = buffer[:rows]
-        loans.append((buffer, weakref.ref(tensor)))
+        loan = next((one for one in loans if one.borrower() is None), None)
+        if loan is None:
+            loans.append(loan := _Loan(torch.empty(shape, dtype=torch.float32, device="cpu")))
+        tensor = loan.buffer[:rows]
+        loan.borrower = weakref.ref(tensor)
+        self.kept.append(loan.buffer)
         return tensor
-
-    def cut(self) -> tuple[bytes, list[object]]:
-        """The jobs so far as a program, and what must live as long as it does."""
-        cut = b"".join(self.jobs), self.kept
-        self.jobs, self.kept = [], []
-        return cut
