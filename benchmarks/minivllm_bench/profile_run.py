@@ -128,7 +128,8 @@ def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
     from minivllm.snapshots.recorder import memory_snapshot
 
     device = runner.parts.config.device
-    runner.parts.executor.record_all()  # Or a batch size that is new in a late run would leak.
+    # Or a batch size that is new in a late run would look like a leak.
+    runner.parts.executor.replayer.prepare_all()
     with tempfile.TemporaryDirectory() as folder:
         # Snapshots wait on disk, since in memory they would be the largest leak.
         files = [Path(folder, f"run {index + 1}") for index in range(rounds)]

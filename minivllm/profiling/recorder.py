@@ -80,11 +80,11 @@ class Recorder(Observer):
         self._start = perf_counter()
 
     def stop(self) -> None:
-        self._end = perf_counter()
+        self._end, executor = perf_counter(), self._executor
         try:
             sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
             with torch.inference_mode(), on_device(self._decoder.ops.device):
-                for rehearse in self._executor.rehearsals(sizes):
+                for rehearse in executor.replayer.rehearsals(executor.decoder, sizes):
                     start = perf_counter()
                     rehearse()
                     self._timer.wait()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,14 +15,13 @@ from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.model.decoder import Decoder
 from minivllm.runtime import sampler
-from minivllm.runtime.graphs import Capture, DecodeGraphs, Replay, bucket_sizes
+from minivllm.runtime.graphs import Capture, Replay
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.replayers import Eager, Graphs, Tapes, run_model
 from minivllm.runtime.transfers import BlockMover, SwapSpace
-from minivllm_kernels.cpu.tape import Tape
-from minivllm_kernels.interface import NO_TOKEN, Batch, KVCache
+from minivllm_kernels.interface import NO_TOKEN, KVCache
 
 SCORED_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
-MOST_TAPED = 256
 NOT_FINITE = (
     "The model's logits are not finite. Its weights may be damaged; "
     "if float16 overflowed, try --dtype bfloat16 --kv-cache-dtype bfloat16."
@@ -47,41 +46,16 @@ class LocalExecutor:
         self.decoder = decoder
         self.caches = caches
         self.observer = Observer()
+        self.replayer = Eager()
         self._inputs = inputs
         self._mover = BlockMover(caches, swap)
-        self._graphs: DecodeGraphs | None = None
-        self._record: Capture | None = None
 
     @torch.inference_mode()
     def capture_graphs(self, max_seqs: int, capture: Capture) -> None:
-        """Without the logits, since each graph keeps its output."""
-        forward = partial(self.decoder.forward, caches=self.caches)
-        self._graphs = DecodeGraphs(forward, self._inputs, bucket_sizes(max_seqs), capture)
-        self._graphs.capture_all()
-        self._record = None
+        self.replayer = Graphs(self.decoder, self.caches, self._inputs, max_seqs, capture)
 
     def record_steps(self, max_seqs: int) -> None:
-        """Padding would cost a CPU its time, so each batch size gets a tape when first met."""
-        ops: Any = self.decoder.ops
-        forward, most = partial(_logits, self.decoder, self.caches), min(max_seqs, MOST_TAPED)
-        self._record = record = partial(ops.record, Tape())
-        self._graphs = DecodeGraphs(forward, self._inputs, range(1, most + 1), record)
-
-    @torch.inference_mode()
-    def record_all(self) -> None:
-        """Make now every replay that would otherwise be made when it is first needed."""
-        if self._graphs:
-            self._graphs.capture_all()
-
-    def rehearsals(self, batch_sizes: Iterable[int]) -> Iterator[Replay]:
-        """For each kind of replay at these sizes, the same kernels without it, on padding alone."""
-        graphs, decoder, load = self._graphs, self.decoder, partial(self._inputs.load, [])
-        if self._record:  # A tape's kernels do not depend on its size.
-            for rows in (None, [], [0]):
-                yield partial(_logits, decoder, self.caches, load(1), rows)
-        elif graphs:
-            for size in {graphs.size_for(one) for one in batch_sizes if one <= graphs.most}:
-                yield partial(decoder.forward, load(size), self.caches)
+        self.replayer = Tapes(self.decoder, self.caches, self._inputs, max_seqs)
 
     def execute(self, plan: StepPlan) -> StepResult:
         result, spans, phase = StepResult(), plan.spans, self.observer.phase
@@ -100,17 +74,12 @@ class LocalExecutor:
 
     def _prepare_replay(self, spans: Sequence[Span]) -> Replay | None:
         """What gives the step's logits, if it only decodes."""
-        if not self._graphs:
-            return None
         singles: list[Span] = []
         for span in spans:
             if not span.sampling or span.scoring or len(span.tokens) > 1 + span.draft:
                 return None
             singles += span.singles() if span.draft else (span,)
-        if len(singles) > self._graphs.most:
-            return None
-        replay = self._graphs.prepare(singles)
-        return replay if self._record else lambda: self.decoder.logits(replay())
+        return self.replayer.prepare_decode(self.decoder, singles)
 
     def _forward(self, batch: Any, spans: Sequence[Span], result: StepResult) -> Tensor | None:
         """The logits of the rows that are sampled."""
@@ -123,9 +92,7 @@ class LocalExecutor:
             if span.scoring:
                 scored.append((span, slice(start, end)))
         if not scored:
-            run = partial(_logits, self.decoder, self.caches, batch, rows)
-            # Even once, a tape is faster: Python between kernels would run from cold caches.
-            logits = (self._record(run) if self._record else run)()
+            logits = self.replayer.run(partial(run_model, self.decoder, self.caches, batch, rows))
             return logits if rows else None
         hidden = self.decoder.forward(batch, self.caches)
         for span, own in scored:
@@ -161,12 +128,3 @@ class LocalExecutor:
                 if first in logprobs:
                     result.logprobs[span.request_id] = [logprobs[i] for i in range(first, last + 1)]
             first += span.draft + 1
-
-
-def _logits(
-    decoder: Decoder, caches: list[KVCache], batch: Batch, rows: list[int] | None = None
-) -> Tensor:
-    """Of these rows, or of all. With none, the step only writes KV, and the result is not used."""
-    if rows == []:
-        return decoder.forward(batch, caches, [0])
-    return decoder.logits(decoder.forward(batch, caches, rows))

@@ -7,6 +7,7 @@ from minivllm import LLM, SamplingParams
 from minivllm.core.step import Span
 from minivllm.runtime.graphs import bucket_sizes
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.replayers import Graphs
 from support.models import load, random_prompt
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -72,9 +73,9 @@ def test_a_busy_gpu_still_gets_each_batch():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_cuda_graphs_give_the_tokens_of_eager_and_of_the_cpu(tiny, name):
     graphs = load(tiny(name), "triton", max_num_seqs=12)
-    assert graphs._engine.executor._graphs
+    assert isinstance(graphs._engine.executor.replayer, Graphs)
     eager = load(tiny(name), "triton", enforce_eager=True)
-    assert not eager._engine.executor._graphs
+    assert not isinstance(eager._engine.executor.replayer, Graphs)
     assert tokens(graphs) == tokens(eager) == tokens(load(tiny(name), "reference"))
 
 

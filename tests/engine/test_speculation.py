@@ -74,7 +74,11 @@ def test_other_back_ends_give_the_same_greedy_tokens(tiny, backend):
 
 def test_sampled_tokens_follow_transformers_distribution(tiny):
     """The second token is where a guess stands or falls, and the third follows from it."""
-    llm, prompt, count = eager_drafts(load(tiny(), speculative_model=tiny("qwen2"))), [5, 6], 3000
+    llm, prompt, count = (
+        eager_drafts(load(tiny(), speculative_model="ngram", max_num_seqs=16)),
+        [5, 6],
+        3000,
+    )
     allowed = dict.fromkeys(range(3), 100)
     llm._engine.speculation.drafter.propose = lambda wanted: [[1] * n for _, n in wanted]
     params = [SamplingParams(max_tokens=3, logit_bias=allowed, seed=seed) for seed in range(count)]

@@ -90,6 +90,9 @@ class _Side:
             results += [queries, ops.attention(queries, cache, batch, 1 / heads.size)]
         return results
 
+    def take_rows(self) -> list[Tensor]:
+        return [self._ops.take_rows(self._x(5), [0, 3, 4])]
+
     def log_softmax(self) -> list[Tensor]:
         return [self._ops.log_softmax(self._logits())]
 
@@ -101,7 +104,7 @@ class _Side:
 
 CHECKS: tuple[Callable[[_Side], list[Tensor]], ...] = (
     *(_Side.embed, _Side.norm_qkv, _Side.attention, _Side.project, _Side.add_norm),
-    *(_Side.project_activate, _Side.log_softmax, _Side.sample),
+    *(_Side.project_activate, _Side.take_rows, _Side.log_softmax, _Side.sample),
 )
 
 
