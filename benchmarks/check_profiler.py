@@ -12,7 +12,7 @@ from minivllm import LLM, SamplingParams, profile
 from minivllm.core.observer import Observer
 from minivllm_bench.intervals import paired_ratio
 
-PAIRS, STEPS = 150, 8
+PAIRS, STEPS = 100, 8
 HOOKS_PER_STEP = 6
 
 

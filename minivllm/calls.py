@@ -25,26 +25,34 @@ class SharedEngine:
         self.listeners: dict[int, Call[Any]] = {}  # By request id.
 
     def step(self) -> None:
-        with self.changing():
+        """The caller holds the lock."""
+        try:
             events = self.engine.step()
             with self.engine.observer.phase("detokenise"):
                 for event in events:
                     # A stream may have been collected during the step.
                     if call := self.listeners.get(event.request_id):
                         call.deliver(event)
+        except BaseException as error:
+            self._start_afresh(error)
+            raise
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Ctrl-C can strike between any two lines, and then none of the state is trusted."""
+        """Around any other change to the engine."""
         with self.lock:
             try:
                 yield
             except BaseException as error:
-                self.engine.reset()
-                for call in set(self.listeners.values()):
-                    call.fail(f"A step that this request shared ended in {error!r}.")
-                self.listeners.clear()
+                self._start_afresh(error)
                 raise
+
+    def _start_afresh(self, error: BaseException) -> None:
+        """Ctrl-C can strike between any two lines, so none of the engine's state is trusted."""
+        self.engine.reset()
+        for call in set(self.listeners.values()):
+            call.fail(f"A step that this request shared ended in {error!r}.")
+        self.listeners.clear()
 
 
 class Call(Generic[Item]):

@@ -35,7 +35,8 @@ def sample(
     for row, (sampling, _) in enumerate(requests):
         if sampling.output or sampling.prompt or sampling.banned or sampling.params.logit_bias:
             _adjust(logits[row], sampling)
-    tokens = ops.sample(logits, [_draw(*request, logits.shape[1]) for request in requests])
+    vocab_size = logits.shape[1]
+    tokens = ops.sample(logits, [_draw(*request, vocab_size) for request in requests])
 
     logprobs: dict[int, Logprobs] = {}
     for count, rows in rows_by_count.items():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from minivllm import LLM, GenerationError, SamplingParams
 from support.models import BOS, edited_copy, load, random_prompt
@@ -220,3 +221,10 @@ def test_a_settled_config_can_start_an_engine_of_another_precision(tiny):
     assert LLM(config=config).config == config
     assert LLM(config=config, kv_cache_dtype="float32").config.arithmetic == "float32"
     assert LLM(config=config, backend="reference").config.backend == "reference"
+
+
+def test_calls_inside_and_outside_inference_mode_share_an_engine(tiny):
+    llm, params = load(tiny()), SamplingParams(temperature=0, logit_bias={5: 1}, logprobs=1)
+    with torch.inference_mode():
+        [inside] = llm.generate("Hi", params)
+    assert llm.generate("Hi", params)[0].outputs == inside.outputs

@@ -6,7 +6,6 @@ import os
 from array import array
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -200,7 +199,7 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         shape = len(draws), logits.shape[1]
-        settings = array("f", chain.from_iterable(draws))
+        settings = array("f", [setting for draw in draws for setting in draw])
         tokens = array("i", [0] * len(draws))
         buffers = floats(logits, *shape), jobs.address_of(settings), jobs.address_of(tokens)
         self._run(jobs.SAMPLE, *buffers, *shape)
