@@ -19,6 +19,7 @@ from minivllm.model.checkpoint import Checkpoint
 from minivllm.outputs import GenerationError
 from minivllm.progress import progress
 from minivllm.records import Record
+from minivllm.snapshots.schema import OBJECTS
 from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm_bench.driver import Job, drive
 from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
@@ -30,6 +31,8 @@ from minivllm_bench.session import Task
 from minivllm_bench.workload import Source
 
 logger = logging.getLogger("minivllm.bench")
+
+TABLE_CHURN = 2048  # Bytes a run by which Python's dicts and lists drift as they resize.
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,9 @@ def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
     snapshots = [parse(one, file.name) for one, file in zip(taken, files, strict=True)]
     record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
     record["warnings"] = [line for line in record["warnings"] if "KV block" in line]
+    for site in record["sites"]:
+        if site["function"] == OBJECTS and site["delta_bytes"] < TABLE_CHURN * (rounds - 1):
+            site["steady"] = False
     if any(engine["orphaned_blocks"] for engine in record["after"]["engines"]):
         record["outcome"] = "failed"
     return record

@@ -30,6 +30,8 @@ class Ranking:
 
     def remove(self, member: int) -> None:
         self._live.pop(member, None)
+        if not self._live:
+            self._heap.clear()
 
     def first(self) -> int:
         while self._live.get(self._heap[0][2]) is not self._heap[0]:

@@ -8,6 +8,7 @@ import tracemalloc
 from typing import Any
 
 from minivllm.snapshots.cpu import segment
+from minivllm.snapshots.schema import OBJECTS
 
 DEPTH = 8
 _FIRST_ADDRESS = 1 << 62  # Past every real one.
@@ -22,9 +23,8 @@ def python_segments() -> list[dict[str, Any]]:
         innermost_first = list(reversed(group.traceback))
         if any(frame.filename.startswith(_RECORDER) for frame in innermost_first):
             continue
-        # tracemalloc keeps no function names.
         frames = [
-            {"filename": frame.filename, "line": frame.lineno, "name": "(Python objects)"}
+            {"filename": frame.filename, "line": frame.lineno, "name": OBJECTS}
             for frame in innermost_first
         ]
         segments.append(segment(address, group.size, frames))

@@ -2,6 +2,7 @@
 
 ACCOUNTS_KEY = "minivllm"
 ACCOUNTS_VERSION = 1
+OBJECTS = "(Python objects)"  # In place of a function's name, which tracemalloc does not keep.
 ENGINE_COUNTS = (
     *("weight_bytes", "kv_cache_bytes", "block_bytes", "total_blocks"),
     *("owned_blocks", "cached_blocks", "free_blocks", "orphaned_blocks"),
