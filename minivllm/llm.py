@@ -15,44 +15,17 @@ from minivllm.config import EngineConfig
 from minivllm.core.beam_search import BeamSearch, Hypothesis
 from minivllm.core.request import Request
 from minivllm.core.step import Event
-from minivllm.options import refuse_unknown
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.progress import progress
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.text.tokenizer import Message, Tokenizer
+from minivllm.vllm_keywords import as_engine_options
 
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Stream = Generator[StreamChunk, None, None]
-
-# Keywords of vLLM scripts, with the values that ask for nothing that we lack.
-_HARMLESS: dict[str, tuple[object, ...]] = {
-    "trust_remote_code": (True, False),  # No model that we run needs its repository's code.
-    "disable_log_stats": (True, False),
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
-    "quantization": (None,),
-    "seed": (None,),
-}
-
-
-def _speculative_options(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """From vLLM's `speculative_config`. How long a match must be is ours to choose."""
-    if not isinstance(config, Mapping | None):
-        raise ValueError('speculative_config is a dict, such as {"method": "ngram"}.')
-    given = dict(config or {})
-    known = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    refuse_unknown(given, known, "key of speculative_config")
-    method = given.get("method", "draft_model")
-    if given and not (method == "ngram" or (method == "draft_model" and given.get("model"))):
-        raise ValueError('speculative_config needs {"method": "ngram"}, or a draft "model".')
-    options = {
-        "speculative_model": "ngram" if method == "ngram" else given.get("model"),
-        "num_speculative_tokens": given.get("num_speculative_tokens"),
-    }
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -84,10 +57,7 @@ class LLM:
         config: EngineConfig | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        options = {
-            name: value for name, value in options.items() if value not in _HARMLESS.get(name, ())
-        }
-        options |= _speculative_options(options.pop("speculative_config", None))
+        options = as_engine_options(options)
         if model is not None:
             options["model"] = model
         self._parts = assemble(EngineConfig.load(config, **options))

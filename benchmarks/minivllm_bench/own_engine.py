@@ -61,9 +61,8 @@ class OwnEngine(Subject):
         self._parts = parts
         spec = parts.checkpoint.spec
         self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
-        self._block_bytes = spec.block_bytes(
-            config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
-        )
+        stats = parts.memory_stats()
+        self._block_bytes = stats["block_bytes"]
         return {
             "options": asdict(config),
             "setting": parts.backend,
@@ -72,7 +71,7 @@ class OwnEngine(Subject):
             "vocab_size": spec.vocab_size,
             "parameters": spec.parameters,
             "versions": versions(),
-            "weight_bytes": spec.parameters * ITEM_BYTES[config.dtype],
+            "weight_bytes": stats["weight_bytes"],
             "folder": str(parts.checkpoint.folder),
         }
 

@@ -14,11 +14,11 @@ from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
 
 DEFAULT_REPEATS = 3
-_ARRIVALS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
+ARRIVAL_OPTIONS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
 
 WorkloadFlags = Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload")]
 BatchFlags = Annotated[
-    dict[str, Any], Flags(WorkloadOptions, "Workload", ("num_prompts", *_ARRIVALS))
+    dict[str, Any], Flags(WorkloadOptions, "Workload", ("num_prompts", *ARRIVAL_OPTIONS))
 ]
 Repeats = Annotated[
     int, typer.Option(min=1, max=10000, metavar="N", help="Timed runs, after a warm-up.")

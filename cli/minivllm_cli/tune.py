@@ -16,7 +16,7 @@ from minivllm.options import SIZE, Kind, check, choice, integer, number, number_
 from minivllm.records import Record
 from minivllm_bench.options import WorkloadOptions, parse_objectives
 from minivllm_bench.tune.method import Method
-from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
+from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson, all_but
 from minivllm_cli.output import Output
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 LARGEST_SIMULATED_BLOCK, MOST_VALUES = 65536, 64
 _FOR_CACHE = {"model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed"}
-_ARRIVALS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
 
 MethodFlags = Annotated[dict[str, Any], Flags(Method, "Method")]
 Histogram = Annotated[
@@ -198,7 +197,7 @@ def scheduler(
 
 
 def cache(
-    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", _ARRIVALS)],
+    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", ARRIVAL_OPTIONS)],
     method: Annotated[
         dict[str, Any], Flags(Method, "Method", all_but(Method, {"sample", "measure"}))
     ],

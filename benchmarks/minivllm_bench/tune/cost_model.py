@@ -39,7 +39,7 @@ class Attention(NamedTuple):
 @dataclass(frozen=True)
 class CostModel:
     model_id: str
-    shape: str  # A digest of what makes one model cost more than another.
+    shape: str  # The sizes that make one model cost more than another.
     setting: str  # What it was measured on; empty if it is assumed.
     hardware: dict[str, Any] | None
     kv_cache_dtype: str
