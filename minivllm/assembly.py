@@ -17,6 +17,7 @@ from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
 from minivllm.length_history import LengthHistory, settle_block_size
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.scheme import AT_LOAD
 from minivllm.model.spec import ModelSpec
 from minivllm.progress import progress
 from minivllm.text.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ class Assembly:
         spec, config, scheduler = self.checkpoint.spec, self.config, self.engine.scheduler
         block_bytes = spec.block_bytes(config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype])
         return {
-            "weight_bytes": spec.parameters * ITEM_BYTES[config.dtype],
+            "weight_bytes": self.executor.decoder.weight_bytes,
             "kv_cache_bytes": scheduler.kv.pool.num_blocks * block_bytes,
             "block_bytes": block_bytes,
             **scheduler.kv.census([*scheduler.running.values(), *scheduler.parked.values()]),
@@ -69,6 +70,7 @@ class Assembly:
 
 def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     config, checkpoint = settle_block_size(config), Checkpoint(config.model)
+    checkpoint.scheme(config)
     draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
     from minivllm.runtime.startup import most_rows, start_executor
@@ -121,6 +123,9 @@ def _draft_model(config: EngineConfig, draft: Checkpoint, target: ModelSpec) -> 
 
     max_len = min(draft.spec.max_positions, config.max_model_len or 0)
     own = replace(config, model=draft.name, max_model_len=max_len, swap_space=0)
+    if config.quantization not in AT_LOAD or draft.stored_scheme:
+        arithmetic = "auto" if config.arithmetic == "int8" else config.arithmetic
+        own = replace(own, quantization=None, group_size=None, arithmetic=arithmetic)
     with progress("Loading the draft model") as report:
         executor, _ = start_executor(own, draft, report)
     vocab_size = min(draft.spec.vocab_size, target.vocab_size)

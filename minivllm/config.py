@@ -23,6 +23,7 @@ from minivllm.options import (
     number_or_word,
     option,
     refuse_unknown,
+    require,
     text,
     validate,
 )
@@ -34,17 +35,19 @@ MAX_THREADS = 256  # Of the C kernels' pool.
 MAX_BLOCK_SIZE = 256
 SCHEDULING_POLICIES = ("fcfs", "priority", "fair", "sjf", "ljf", "throughput")
 EVICTION_POLICIES = ("lru", "lfu", "arc", "hybrid")
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
 
-_DTYPE = choice(
-    "auto",
-    *ITEM_BYTES,
-    float="float32",
-    fp32="float32",
-    bf16="bfloat16",
-    half="float16",
-    fp16="float16",
-)
+_SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
+_SPELLINGS |= {"half": "float16", "fp16": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
+_DTYPE = choice("auto", "float32", "bfloat16", "float16", **_SPELLINGS)
+_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors")
+
+
+def _group_size(value: Any) -> int:
+    return int(require(integer(16, 1 << 16).convert(value) % 16 == 0, value))
+
+
+GROUP_SIZE = Kind("a multiple of 16", _group_size, int, "N")
 
 
 def _gibibytes(value: Any) -> float:
@@ -77,13 +80,25 @@ class EngineConfig:
         _DTYPE,
         "Type of the weights: float32, bfloat16, float16, or auto for the stored one.",
     )
+    quantization: str | None = option(
+        None,
+        _QUANTIZATION,
+        "Round the weights to int8, int4 or fp8 as they load. A quantised checkpoint needs none.",
+    )
+    group_size: int | None = option(
+        None,
+        GROUP_SIZE,
+        "Inputs that share a scale; up to 128 for int4 and all for 8 bits if unset.",
+    )
     kv_cache_dtype: str = option(
-        "auto", _DTYPE, "Type of cached keys and values; auto is as wide as the weights."
+        "auto",
+        choice("auto", *ITEM_BYTES, **_SPELLINGS),
+        "Type of cached keys and values: as --dtype, int8 or fp8; auto is as wide as --dtype.",
     )
     arithmetic: str = option(
         "auto",
-        choice("auto", "float32", "bfloat16", fp32="float32", bf16="bfloat16"),
-        "What the cpu back end multiplies in; auto is bfloat16 where that is faster.",
+        choice("auto", "float32", "bfloat16", "int8", **_SPELLINGS),
+        "What the cpu back end multiplies in; auto is int8 or bfloat16 where that is faster.",
     )
     device: str = option("auto", text("NAME"), "cpu, cuda or cuda:N; auto takes a GPU if present.")
     backend: str = option(
@@ -152,6 +167,8 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.quantization == "none":  # For a flag to override a file.
+            object.__setattr__(self, "quantization", None)
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
 
@@ -185,7 +202,7 @@ class EngineConfig:
         if isinstance(base, EngineConfig):
             stored = asdict(base)
             # An engine settles its arithmetic by these, so it does not outlast a change to one.
-            if options.keys() & {"dtype", "kv_cache_dtype", "backend", "device", "compile"}:
+            if options.keys() & _SETTLE_ARITHMETIC:
                 del stored["arithmetic"]
         else:
             stored = {} if base is None else _read_options(Path(base))
@@ -195,6 +212,15 @@ class EngineConfig:
 
 
 _POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}
+_SETTLE_ARITHMETIC = {
+    "model",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "backend",
+    "device",
+    "compile",
+}
 _TEXTS = {"model", "speculative_model", "length_history", "swap_dir"}
 
 

@@ -29,12 +29,14 @@ def parse_prompts(text: str, name: str) -> list[PromptEntry]:
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise ValueError(f"{name} holds no prompts. Put one on each line.")
-    suffix = name.lower().rpartition(".")[2]
-    if suffix in ("json", "jsonl", "ndjson") or (
-        suffix != "txt" and lines[0][1].lstrip()[:2] == '{"'
-    ):
+    if is_json_lines(text, name):
         return [_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
     return [PromptEntry(f"{name}, line {n}", {"prompt": line.rstrip()}) for n, line in lines]
+
+
+def is_json_lines(text: str, name: str) -> bool:
+    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    return suffix in ("json", "jsonl", "ndjson") or (suffix != "txt" and text.lstrip()[:2] == '{"')
 
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "disable_log_stats": (True, False),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
-    "quantization": (None,),
     "seed": (None,),
 }
 

@@ -100,11 +100,16 @@ def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
         raise ValueError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
+    if ours["prequantised"] and baseline.exporter:
+        raise ValueError(
+            f"{baseline.name} converts a 16-bit checkpoint. Give the original, with --quantization."
+        )
     totals = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)
     seats = min(options["max_num_seqs"], concurrency or len(totals), len(totals))
     terms = Terms(
         folder=_converted(baseline, ours) if baseline.exporter else ours["folder"],
         dummy=options["load_format"] == "dummy",
+        bits=_bits(options),
         max_num_seqs=seats,
         max_len=totals[0],
         kv_tokens=sum(totals[:seats]),
@@ -124,6 +129,10 @@ def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator
                 max_concurrency=concurrency,
             )
         yield peer
+
+
+def _bits(options: dict[str, Any]) -> int | None:
+    return {"int8": 8, "fp8": 8, "int4": 4}.get(options["quantization"])
 
 
 def _worker(baseline: Baseline, target: str, threads: int) -> Contender:
@@ -150,6 +159,7 @@ def _converted(baseline: Baseline, ours: dict[str, Any]) -> str:
         "folder": str(source),
         "dummy": options["load_format"] == "dummy",
         "dtype": options["dtype"],
+        "bits": _bits(options),
     }
     files = sorted([*source.glob("config.json"), *source.glob("*.safetensors")])
     state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]

@@ -16,7 +16,7 @@ from minivllm.environment import versions
 from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.loader import Loader
-from minivllm.model.weights import DTYPES, DummyWeights
+from minivllm.model.weights import DTYPES, DummyWeights, dtype_name
 from minivllm.progress import progress, silent
 from minivllm.records import Record, new_record
 from minivllm.runtime.inputs import InputBuffer
@@ -45,14 +45,13 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     from minivllm_kernels.gpu.compiler import Compiler
 
     spec, size = replace(checkpoint.spec, num_layers=1), config.tokens_per_block
-    stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
+    stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
     built: list[Record] = []
     for target in targets or [str(present)]:
         compiler = Compiler(target, warm=target == present)
-        _, dtype, cache_dtype = choose_precision(config, compiler, stored)
-        decoder = Loader(spec, _Shapes(dtype, 0, torch.device("cpu")), compiler, dtype).load(
-            2, silent
-        )
+        _, dtype, cache_dtype = choose_precision(config, compiler, stored, scheme)
+        shapes = _Shapes(dtype, 0, torch.device("cpu"))
+        decoder = Loader(spec, shapes, compiler, dtype, scheme).load(2, silent)
         caches = compiler.allocate_cache(1, 1, size, spec.heads, cache_dtype)
         inputs = InputBuffer(compiler.device, size, 1024, 1024, 64)
         with progress(f"Compiling for {target}") as report:
@@ -65,8 +64,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     return new_record(
         "build",
         model_id=config.model,
-        dtype=str(dtype).removeprefix("torch."),
-        kv_cache_dtype=str(cache_dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
+        quantization=scheme and scheme.method,
+        kv_cache_dtype=dtype_name(cache_dtype),
         block_size=size,
         failed=sum(bool(variant["error"]) for one in built for variant in one["variants"]),
         targets=built,

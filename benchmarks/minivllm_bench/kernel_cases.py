@@ -15,15 +15,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minivllm.core.step import Span
+from minivllm.model.scheme import Scheme
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV, Backend, Batch, KVCache
+from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
+from minivllm_kernels.quantised import round_to_nearest
 from minivllm_kernels.shapes import ceil_div
 
 Call = Callable[[], Any]
 
 CONTEXTS = (512, 1024, 2048)
 DECODE_BATCH = 16
+
+
+def fill_cache(blocks: Tensor) -> Tensor:
+    """With bytes that are a small, normal number in every type, scales included."""
+    blocks.view(torch.uint8).fill_(0x34)
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Cases:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     block_size: int
+    scheme: Scheme | None
 
     def all(self, token_counts: list[int]) -> Iterator[Case]:
         for build, tokens in itertools.product(
@@ -65,6 +74,11 @@ class Cases:
     def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.ops.device).uniform_(-0.05, 0.05)
 
+    def _linear(self, shape: tuple[int, int], gated: bool = False) -> Linear:
+        weight, scheme = self._random(self.dtype, *shape), self.scheme
+        rounded = round_to_nearest(weight, scheme.format, scheme.group) if scheme else weight
+        return self.ops.pack(rounded, None, self.dtype, gated)
+
     def _norm(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, float]:
         width = self.spec.hidden_size
         bias = self._random(dtype, width) if self.spec.layer_norm else None
@@ -80,7 +94,7 @@ class Cases:
         self, operation: str, tokens: int, shape: tuple[int, int], outputs: int, *builders: Any
     ) -> Case:
         moved = (
-            math.prod(shape) * self.dtype.itemsize
+            math.prod(shape) * (self.scheme.bits if self.scheme else 8 * self.dtype.itemsize) // 8
             + tokens * (shape[1] + outputs) * self._activations.itemsize
         )
         return Case(
@@ -107,7 +121,7 @@ class Cases:
         [cache] = self.ops.allocate_cache(
             1, sum(counts), self.block_size, self.spec.heads, self.cache_dtype
         )
-        cache.blocks.uniform_(-1, 1)
+        fill_cache(cache.blocks)
         inputs = InputBuffer(
             self.ops.device, self.block_size, sum(lengths), len(lengths), max(counts)
         )
@@ -119,7 +133,7 @@ class Cases:
 
         def ours() -> Call:
             rope = self._random(torch.float32, tokens, heads.size) if spec.rope else None
-            linear = self.ops.pack_linear(self._random(self.dtype, *shape), None)
+            linear = self._linear(shape)
             qkv = QKV(self.ops.pack_norm(*self._norm(self.dtype)), linear, None, None, rope)
             x = self._random(self._activations, tokens, spec.hidden_size)
             return partial(self.ops.norm_qkv, x, qkv, *self._paged([tokens], decode=False))
@@ -153,7 +167,7 @@ class Cases:
             return partial(
                 self.ops.project,
                 x,
-                self.ops.pack_linear(self._random(self.dtype, *shape), None),
+                self._linear(shape),
                 hidden,
             )
 
@@ -193,7 +207,7 @@ class Cases:
         activate = F.silu if spec.activation == "silu" else partial(F.gelu, approximate="tanh")
 
         def ours() -> Call:
-            linear = self.ops.pack_linear(self._random(self.dtype, *shape), None, spec.gated)
+            linear = self._linear(shape, spec.gated)
             x = self._random(self._activations, tokens, spec.hidden_size)
             return partial(self.ops.project_activate, x, linear, spec.activation)
 

@@ -14,7 +14,7 @@ from minivllm.config import EngineConfig
 from minivllm.environment import hardware, versions
 from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.weights import DTYPES
+from minivllm.model.weights import DTYPES, dtype_name
 from minivllm.profiling.limits import Probes
 from minivllm.profiling.roofline import floor_seconds
 from minivllm.progress import progress
@@ -38,19 +38,15 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
     config, checkpoint = settle_block_size(config), Checkpoint(config.model)
     ops = open_backend(config)
     torch.set_num_threads(ops.threads)
-    ops, dtype, cache_dtype = choose_precision(
-        config, ops, DTYPES.get(checkpoint.declared_dtype, torch.float32)
-    )
+    stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
+    ops, dtype, cache_dtype = choose_precision(config, ops, stored, scheme)
     on_cpu = ops.device.type == "cpu"
     # torch gets the faster of the two: whether 16 bits help it depends on the processor.
     torch_dtypes = list(dict.fromkeys([torch.float32, dtype])) if on_cpu else [dtype]
     with on_device(ops.device), progress("Timing kernels") as report:
-        limits = Probes(str(ops.device), ops.threads, _name(dtype), ops.arithmetic).limits()
-        cases = list(
-            Cases(checkpoint.spec, ops, dtype, cache_dtype, config.tokens_per_block).all(
-                token_counts
-            )
-        )
+        limits = Probes(str(ops.device), ops.threads, dtype_name(dtype), ops.arithmetic).limits()
+        maker = Cases(checkpoint.spec, ops, dtype, cache_dtype, config.tokens_per_block, scheme)
+        cases = list(maker.all(token_counts))
         rows = []
         for case in cases:
             rows.append(_time_case(case, ops, torch_dtypes, repeats, limits))
@@ -61,8 +57,9 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
         backend=ops.name,
         setting=f"{ops.name} back end ({ops.describe()})",
         options={
-            "dtype": _name(dtype),
-            "kv_cache_dtype": _name(cache_dtype),
+            "dtype": dtype_name(dtype),
+            "quantization": scheme and scheme.method,
+            "kv_cache_dtype": dtype_name(cache_dtype),
             "block_size": config.tokens_per_block,
         },
         versions=versions(),
@@ -70,10 +67,6 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
         limits=limits,
         kernels=rows,
     )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _time_case(
@@ -99,7 +92,7 @@ def _time_case(
         "shape": case.shape,
         "seconds": seconds,
         "torch_seconds": statistics.median(theirs),
-        "torch_dtype": _name(dtype),
+        "torch_dtype": dtype_name(dtype),
         "speedup": statistics.median(theirs) / seconds,
         "bytes_per_second": case.bytes / seconds,
         "flops_per_second": case.flops / seconds,

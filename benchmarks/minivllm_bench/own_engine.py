@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from minivllm.assembly import assemble
-from minivllm.config import ITEM_BYTES, EngineConfig
+from minivllm.config import EngineConfig
 from minivllm.core.engine import Engine
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
@@ -60,7 +60,7 @@ class OwnEngine(Subject):
         self._target = EngineTarget(self._engine)
         self._parts = parts
         spec = parts.checkpoint.spec
-        self._work = WorkModel(spec, ITEM_BYTES[config.dtype], ITEM_BYTES[config.kv_cache_dtype])
+        self._work = WorkModel.of_engine(parts)
         stats = parts.memory_stats()
         self._block_bytes = stats["block_bytes"]
         return {
@@ -72,6 +72,7 @@ class OwnEngine(Subject):
             "parameters": spec.parameters,
             "versions": versions(),
             "weight_bytes": stats["weight_bytes"],
+            "prequantised": parts.checkpoint.stored_scheme is not None,
             "folder": str(parts.checkpoint.folder),
         }
 

@@ -23,9 +23,11 @@ from minivllm_cli import (
     doctor,
     memdiff,
     profile,
+    quantize,
     report,
     run,
     tune,
+    verify,
 )
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_reports.document import visible
@@ -57,6 +59,8 @@ app = typer.Typer(
 app.command("run")(_command(run.run))
 app.command("profile")(_command(profile.profile))
 app.command("memdiff")(_command(memdiff.memdiff))
+app.command("quantize")(_command(quantize.quantize))
+app.command("verify")(_command(verify.verify))
 app.command("doctor")(_command(doctor.doctor))
 app.command("build")(_command(build.build))
 app.command("report")(_command(report.report))

@@ -16,6 +16,8 @@ _USED = {
     "model",
     "load_format",
     "dtype",
+    "quantization",
+    "group_size",
     "kv_cache_dtype",
     "arithmetic",
     "device",

@@ -12,7 +12,15 @@ from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
 from minivllm_cli.output import Output
 from minivllm_kernels.gpu.targets import TARGETS
 
-_USED = {"model", "load_format", "dtype", "kv_cache_dtype", "block_size"}
+_USED = {
+    "model",
+    "load_format",
+    "dtype",
+    "quantization",
+    "group_size",
+    "kv_cache_dtype",
+    "block_size",
+}
 
 
 def build(

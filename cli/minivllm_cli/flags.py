@@ -113,6 +113,14 @@ def expand_flags(command: Command) -> Command:
     return expanded
 
 
+def with_model(engine: dict[str, Any], model: str | None) -> dict[str, Any]:
+    """For commands that also take the model as their argument."""
+    if model is not None and engine.get("model", model) != model:
+        raise ValueError(f"Two models are named: {model} and {engine['model']}. Give one.")
+    return engine if model is None else engine | {"model": model}
+
+
+ModelName = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")]
 EngineFlags = Annotated[dict[str, Any], Flags(EngineConfig, "Engine")]
 ConfigFile = Annotated[
     Path | None,

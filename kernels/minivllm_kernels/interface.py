@@ -9,7 +9,8 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from minivllm_kernels.shapes import Heads
+from minivllm_kernels.quantised import Quantised
+from minivllm_kernels.shapes import Format, Heads
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -27,6 +28,19 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a matrix's codes lie, after `Quantised.in_groups`."""
+
+    format: Format
+    group: int
+    width: int
+    order: Tensor | None
+    dtype: torch.dtype  # That its embeddings come out in.
+    scales: Tensor | None = None  # These two are None where they lie among the codes.
+    zeros: Tensor | None = None
+
+
+@dataclass(frozen=True)
 class Linear:
     """A matrix in the layout of the back end that packed it.
 
@@ -38,6 +52,13 @@ class Linear:
     inputs: int
     outputs: int
     gated: bool = False
+    packing: Packing | None = None
+
+    @property
+    def nbytes(self) -> int:
+        packing = self.packing
+        extras = (packing.scales, packing.zeros, packing.order) if packing else ()
+        return sum(one.nbytes for one in (self.weight, *extras) if one is not None)
 
 
 @dataclass(frozen=True)
@@ -126,6 +147,23 @@ class Backend(ABC):
     @abstractmethod
     def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
         """Copy an [outputs, inputs] matrix to the device. If gated, the gate's rows come first."""
+
+    @abstractmethod
+    def pack_quantised(
+        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+    ) -> Linear:
+        """The same for codes, which stay as narrow as they are. The model's type is `dtype`."""
+
+    def pack(
+        self,
+        matrix: Tensor | Quantised,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+    ) -> Linear:
+        if isinstance(matrix, Quantised):
+            return self.pack_quantised(matrix, bias, dtype, gated)
+        return self.pack_linear(matrix.to(dtype), bias, gated)
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:

@@ -19,8 +19,10 @@ from minivllm_kernels.interface import (
     KVCache,
     Linear,
     Norm,
+    Packing,
 )
 from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.quantised import Quantised, scale_down, widen
 from minivllm_kernels.shapes import Heads
 
 
@@ -46,6 +48,17 @@ class ReferenceBackend(Backend):
         bias = None if bias is None else self._copy(bias)
         return Linear(self._copy(weight), bias, inputs, rows // 2 if gated else rows, gated)
 
+    def pack_quantised(
+        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+    ) -> Linear:
+        (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
+        order, bias = (None if one is None else self._copy(one) for one in (order, bias))
+        scaling = self._copy(matrix.scales), self._copy(matrix.zeros)
+        packing = Packing(matrix.format, group, codes.shape[1], order, dtype, *scaling)
+        if matrix.format == "int4":
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        return Linear(self._copy(codes), bias, inputs, rows // 2 if gated else rows, gated, packing)
+
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         return Norm(self._copy(weight), None if bias is None else self._copy(bias), eps)
 
@@ -58,14 +71,17 @@ class ReferenceBackend(Backend):
         return reserve_cache(self.device, layers, blocks, block_size, heads, dtype)
 
     def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
-        rows = F.embedding(ids, table.weight)
+        rows = _widened(table, ids)[:, : table.inputs].contiguous()
         return rows if add_to is None else add_to.add_(rows)
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
         queries, entries = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
         live = batch.slots != NO_SLOT
-        slots, kept = batch.slots[live].long(), entries[live].to(cache.blocks.dtype)
-        _by_slot(cache)[slots // cache.block_size, slots % cache.block_size] = kept
+        slots, kept = batch.slots[live].long(), entries[live]
+        places = slots // cache.block_size, slots % cache.block_size
+        if cache.blocks.itemsize == 1:
+            kept, _scales_by_slot(cache)[places] = scale_down(kept, cache.blocks.dtype)
+        _by_slot(cache)[places] = kept.to(cache.blocks.dtype)
         return queries
 
     def rotated_qkv(
@@ -91,7 +107,10 @@ class ReferenceBackend(Backend):
             rows = slice(starts[sequence], starts[sequence + 1])
             context = torch.arange(length, device=self.device)
             blocks = batch.block_ids[tables[sequence] + context // cache.block_size].long()
-            keys, values = _by_slot(cache)[blocks, context % cache.block_size].unbind(2)
+            entries = _by_slot(cache)[blocks, context % cache.block_size].float()
+            if cache.blocks.itemsize == 1:
+                entries *= _scales_by_slot(cache)[blocks, context % cache.block_size]
+            keys, values = entries.unbind(2)
             attended = F.scaled_dot_product_attention(
                 _heads_first(queries[rows].unflatten(1, (-1, cache.heads.size))),
                 _heads_first(keys),
@@ -104,7 +123,7 @@ class ReferenceBackend(Backend):
         return out
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        out = F.linear(x, linear.weight, linear.bias)
+        out = F.linear(in_columns(x, linear), _widened(linear), linear.bias)
         return out if add_to is None else add_to.add_(out)
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -146,6 +165,29 @@ class ReferenceBackend(Backend):
         return torch.where(largest.isfinite(), tokens, NO_TOKEN).tolist()
 
 
+def in_columns(x: Tensor, linear: Linear) -> Tensor:
+    """The inputs, moved and padded as a quantised matrix's columns were."""
+    packing = linear.packing
+    if packing and packing.order is not None:
+        return F.pad(x, (0, 1)).index_select(1, packing.order)
+    if packing and packing.width > linear.inputs:
+        return F.pad(x, (0, packing.width - linear.inputs))
+    return x
+
+
+def _widened(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
+    """Codes are widened for one use, and the wide copy is not kept."""
+    codes, packing = linear.weight[rows], linear.packing
+    if packing is None:
+        return codes
+    assert packing.scales is not None and packing.zeros is not None
+    if packing.format == "int4":
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    grouped = F.pad(codes, (0, -packing.width % packing.group)).unflatten(1, (-1, packing.group))
+    scaling = packing.scales[rows][..., None], packing.zeros[rows][..., None]
+    return widen(packing.format, grouped, *scaling).flatten(1)[:, : packing.width].to(packing.dtype)
+
+
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
     if norm.bias is not None:
@@ -165,10 +207,17 @@ def _by_slot(cache: KVCache) -> Tensor:
 
     In memory a block is [head, key or value, offset, size], which the Triton kernels share.
     """
-    heads = cache.heads
-    shape = (heads.kv, 2, cache.block_size, heads.size)
-    used = cache.blocks[:, : 2 * heads.kv * cache.block_size * heads.size]
-    return used.unflatten(1, shape).permute(0, 3, 1, 2, 4)
+    skipped = cache.heads.scales_bytes(cache.block_size, cache.blocks.itemsize)
+    return _planes(cache.blocks[:, skipped:], cache, cache.heads.size)
+
+
+def _scales_by_slot(cache: KVCache) -> Tensor:
+    return _planes(cache.blocks.view(torch.float32), cache, 1)
+
+
+def _planes(blocks: Tensor, cache: KVCache, size: int) -> Tensor:
+    used = blocks[:, : 2 * cache.heads.kv * cache.block_size * size]
+    return used.unflatten(1, (cache.heads.kv, 2, cache.block_size, size)).permute(0, 3, 1, 2, 4)
 
 
 def _heads_first(x: Tensor) -> Tensor:

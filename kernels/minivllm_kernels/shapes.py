@@ -1,6 +1,9 @@
-"""Sizes of the KV cache. No torch here, so that memory can be planned without it."""
+"""Sizes and formats. No torch here, so that memory can be planned without it."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Format = Literal["int8", "int4", "fp8"]
 
 BLOCK_ALIGNMENT = 128  # Bytes: a GPU cache line, and two of a CPU's.
 
@@ -24,6 +27,11 @@ class Heads:
         """Query heads that share one KV head."""
         return self.query // self.kv
 
+    def scales_bytes(self, block_size: int, itemsize: int) -> int:
+        """A block of 8-bit entries starts with a float32 scale for each key and each value."""
+        return 4 * 2 * self.kv * block_size if itemsize == 1 else 0
+
     def block_bytes(self, block_size: int, itemsize: int) -> int:
         """One layer's keys and values for one block, padded so that the next is aligned."""
-        return round_up(2 * self.kv * block_size * self.size * itemsize, BLOCK_ALIGNMENT)
+        entries = 2 * self.kv * block_size * self.size * itemsize
+        return round_up(self.scales_bytes(block_size, itemsize) + entries, BLOCK_ALIGNMENT)

@@ -1,1 +1,1 @@
-"""From a checkpoint to a decoder. Only `decoder`, `rope`, `weights` and `loader` load torch."""
+"""From a checkpoint to a decoder. `spec`, `families`, `scheme` and `checkpoint` load no torch."""

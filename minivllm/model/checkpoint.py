@@ -6,16 +6,24 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from minivllm.config import EngineConfig
 from minivllm.model.families import read_spec
+from minivllm.model.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.records import read_json
 
 logger = logging.getLogger(__name__)
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", _INDEX, "chat_template.jinja"),
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    INDEX,
+    *TOKENIZER_FILES,
 ]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -32,8 +40,17 @@ class Checkpoint:
         self.config = self._read_json("config.json")
         try:
             self.spec = read_spec(self.config)
-        except (TypeError, ValueError) as error:
+            # Early GPTQ checkpoints keep their settings in a file apart.
+            apart = self._read_json("quantize_config.json")
+            settings = self.config.get("quantization_config") or (
+                apart and {"quant_method": "gptq"} | apart
+            )
+            self.stored_scheme = read_scheme(settings)
+        except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"{name}/config.json: {error}") from error
+
+    def scheme(self, config: EngineConfig) -> Scheme | None:
+        return choose_scheme(self.spec, self.stored_scheme, config.quantization, config.group_size)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -55,7 +72,7 @@ class Checkpoint:
         """The safetensors files, downloaded first if need be."""
         if self._on_hub and not all(path.is_file() for path in self._listed_weights()):
             # The hub may have moved on since the cached small files, and its index with it.
-            self.folder = self._download(_SMALL_FILES)
+            self.folder = self._download(SMALL_FILES)
             self.folder = self._download([path.name for path in self._listed_weights()])
         files = self._listed_weights()
         for path in files:
@@ -68,11 +85,9 @@ class Checkpoint:
 
     def _listed_weights(self) -> list[Path]:
         shards = (
-            None if (self.folder / _SINGLE).is_file() else self._read_json(_INDEX).get("weight_map")
+            None if (self.folder / SINGLE).is_file() else self._read_json(INDEX).get("weight_map")
         )
-        return [
-            self.folder / name for name in sorted(set(shards.values()) if shards else [_SINGLE])
-        ]
+        return [self.folder / name for name in sorted(set(shards.values()) if shards else [SINGLE])]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
@@ -83,12 +98,12 @@ class Checkpoint:
 
         config = try_to_load_from_cache(self.name, "config.json")
         if not isinstance(config, str):
-            return self._download(_SMALL_FILES)
+            return self._download(SMALL_FILES)
         self.folder = Path(config).parent
         if self.has_tokenizer and (self.folder / "tokenizer_config.json").is_file():
             return self.folder
         try:  # Another tool may have fetched a part of it.
-            return self._download(_SMALL_FILES)
+            return self._download(SMALL_FILES)
         except ValueError as error:
             logger.debug("Using the cached files as they are: %s", error)
             return self.folder

@@ -18,6 +18,12 @@ class Layer:
     mlp_in: Linear
     mlp_out: Linear
 
+    @property
+    def linears(self) -> dict[str, Linear]:
+        """By the places that `ModelSpec.matrices` names."""
+        rest = {"attention_out": self.attention_out, "mlp_in": self.mlp_in, "mlp_out": self.mlp_out}
+        return {"qkv": self.qkv.linear} | rest
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -29,13 +35,26 @@ class Decoder:
     final_norm: Norm
     head: Linear
 
+    @property
+    def weight_bytes(self) -> int:
+        tables = [self.embedding, self.position_embedding, self.head]
+        linears = [*tables, *(one for layer in self.layers for one in layer.linears.values())]
+        return sum({id(one): one.nbytes for one in linears if one}.values())
+
     def forward(self, batch: Batch, caches: list[KVCache], rows: list[int] | None = None) -> Tensor:
         """The residual stream after the last layer, or some rows of it. Writes KV on the way."""
-        ops, spec = self.ops, self.spec
-        hidden = ops.embed(batch.token_ids, self.embedding)
-        if self.position_embedding:
-            ops.embed(batch.positions, self.position_embedding, add_to=hidden)
+        return self.through_layers(self.embed(batch), batch, caches, rows)
 
+    def embed(self, batch: Batch) -> Tensor:
+        hidden = self.ops.embed(batch.token_ids, self.embedding)
+        if self.position_embedding:
+            self.ops.embed(batch.positions, self.position_embedding, add_to=hidden)
+        return hidden
+
+    def through_layers(
+        self, hidden: Tensor, batch: Batch, caches: list[KVCache], rows: list[int] | None = None
+    ) -> Tensor:
+        ops, spec = self.ops, self.spec
         for layer, cache in zip(self.layers, caches, strict=True):
             queries = ops.norm_qkv(hidden, layer.qkv, cache, batch)
             attended = ops.attention(queries, cache, batch, spec.attention_scale)

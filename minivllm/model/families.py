@@ -68,8 +68,6 @@ def read_spec(config: Config) -> ModelSpec:
     for architecture in config.get("architectures") or ():
         if not str(architecture).endswith(("CausalLM", "Model")):
             raise ValueError(f"{architecture} does not generate text. Choose a causal model.")
-    if config.get("quantization_config"):
-        raise ValueError("Quantised checkpoints are not supported. Use the 16-bit original.")
     return _FAMILIES[family](config)
 
 

@@ -1,8 +1,8 @@
-"""Builds a decoder: read, stack and pack, one matrix at a time."""
+"""Builds a decoder: read, stack, quantise and pack, one matrix at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.rope import rope_table
-from minivllm.model.spec import ModelSpec
+from minivllm.model.scheme import Scheme
+from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.model.weights import Weights
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm
+from minivllm_kernels.quantised import Quantised, round_to_nearest, stack
+from minivllm_kernels.shapes import Format
 
 
 @dataclass(frozen=True)
@@ -21,23 +24,34 @@ class Loader:
     weights: Weights
     ops: Backend
     dtype: torch.dtype
+    rounding: Scheme | None = None  # For weights that come plain.
 
     def load(self, max_len: int, progress: Callable[[int, int], None]) -> Decoder:
-        spec, names = self.spec, self.spec.names
-        rope = positions = None
-        if spec.rope:
-            rope = rope_table(spec.rope, spec.heads.size, max_len).to(self.ops.device)
-        else:
-            positions = self._table(names.position_embedding, spec.max_positions)
         # The largest go first, while there is least in memory beside their passing copies.
-        embedding = self._table(names.embedding, spec.vocab_size)
-        head = embedding if self._is_tied() else self._table(names.head, spec.vocab_size)
-        layers = []
-        for index in range(spec.num_layers):
-            layers.append(self._layer(names.layer.format(index), rope))
-            progress(index + 1, spec.num_layers)
+        decoder, rope = self.without_layers(), self.rope(max_len)
+        for index in range(self.spec.num_layers):
+            decoder.layers.append(self.layer(index, rope))
+            progress(index + 1, self.spec.num_layers)
+        return decoder
+
+    def rope(self, max_len: int) -> Tensor | None:
+        spec = self.spec
+        return (
+            rope_table(spec.rope, spec.heads.size, max_len).to(self.ops.device)
+            if spec.rope
+            else None
+        )
+
+    def without_layers(self) -> Decoder:
+        spec, names = self.spec, self.spec.names
+        positions = (
+            None if spec.rope else self._table(names.position_embedding, spec.max_positions, None)
+        )
+        format = self.rounding.table_format if self.rounding else None
+        embedding = self._table(names.embedding, spec.vocab_size, format)
+        head = embedding if self._is_tied() else self._table(names.head, spec.vocab_size, format)
         final_norm = self._norm(names.final_norm, spec.hidden_size)
-        return Decoder(spec, self.ops, embedding, positions, layers, final_norm, head)
+        return Decoder(spec, self.ops, embedding, positions, [], final_norm, head)
 
     def _is_tied(self) -> bool:
         """Like transformers, trusts a stored head that differs over a config that says tied."""
@@ -47,46 +61,50 @@ class Loader:
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self._read(head, *shape).equal(self._read(embedding, *shape))
 
-    def _layer(self, prefix: str, rope: Tensor | None) -> Layer:
-        spec, names, heads = self.spec, self.spec.names, self.spec.heads
-        hidden, attended, kv = spec.hidden_size, heads.query * heads.size, heads.kv * heads.size
-        mlp_rows = [spec.mlp_size] * (1 + spec.gated)
+    def layer(self, index: int, rope: Tensor | None) -> Layer:
+        spec, names, prefix = self.spec, self.spec.names, self.spec.names.layer.format(index)
+        linears = {place: self._linear(prefix, matrix) for place, matrix in spec.matrices.items()}
         qkv = QKV(
-            self._norm(prefix + names.attention_norm, hidden),
-            self._linear(prefix, names.qkv, [attended, kv, kv], hidden, spec.qkv_bias),
-            self._norm(prefix + names.query_norm, heads.size) if spec.qk_norm else None,
-            self._norm(prefix + names.key_norm, heads.size) if spec.qk_norm else None,
+            self._norm(prefix + names.attention_norm, spec.hidden_size),
+            linears["qkv"],
+            self._norm(prefix + names.query_norm, spec.heads.size) if spec.qk_norm else None,
+            self._norm(prefix + names.key_norm, spec.heads.size) if spec.qk_norm else None,
             rope,
         )
-        return Layer(
-            qkv,
-            self._linear(prefix, [names.attention_out], [hidden], attended, spec.out_bias),
-            self._norm(prefix + names.mlp_norm, hidden),
-            self._linear(prefix, names.mlp_in, mlp_rows, hidden, spec.mlp_bias, spec.gated),
-            self._linear(prefix, [names.mlp_out], [hidden], spec.mlp_size, spec.mlp_bias),
-        )
+        mlp_norm = self._norm(prefix + names.mlp_norm, spec.hidden_size)
+        return Layer(qkv, linears["attention_out"], mlp_norm, linears["mlp_in"], linears["mlp_out"])
 
-    def _linear(
-        self,
-        prefix: str,
-        names: Sequence[str],
-        outputs: list[int],
-        inputs: int,
-        has_bias: bool,
-        gated: bool = False,
-    ) -> Linear:
-        if len(names) == 1:  # Stored already stacked.
-            outputs = [sum(outputs)]
-        parts = [(prefix + name, rows) for name, rows in zip(names, outputs, strict=True)]
-        if self.spec.names.transposed:
-            matrices = [self._read(name + ".weight", inputs, rows).T for name, rows in parts]
-        else:
-            matrices = [self._read(name + ".weight", rows, inputs) for name, rows in parts]
-        biases = [self._read(name + ".bias", rows) for name, rows in parts if has_bias]
-        return self.ops.pack_linear(_stack(matrices), _stack(biases) if biases else None, gated)
+    def _linear(self, prefix: str, matrix: Matrix) -> Linear:
+        modules = {prefix + name: rows for name, rows in matrix.modules.items()}
+        transposed = self.spec.names.transposed
+        parts = [
+            self._matrix(name, rows, matrix.inputs, transposed) for name, rows in modules.items()
+        ]
+        try:
+            weight = stack(parts)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {', '.join(modules)}: {error}.") from None
+        if self.rounding and isinstance(weight, Tensor):
+            weight = round_to_nearest(weight, self.rounding.format, self.rounding.group)
+        bias = None
+        if matrix.has_bias:
+            bias = torch.cat([self._read(name + ".bias", rows) for name, rows in modules.items()])
+        return self.ops.pack(weight, bias, self.dtype, matrix.gated)
 
-    def _table(self, name: str, rows: int) -> Linear:
-        return self.ops.pack_linear(self._read(name + ".weight", rows, self.spec.hidden_size), None)
+    def _table(self, name: str, rows: int, format: Format | None) -> Linear:
+        weight = self._matrix(name, rows, self.spec.hidden_size, False)
+        if format and isinstance(weight, Tensor):
+            weight = round_to_nearest(weight, format)
+        return self.ops.pack(weight, None, self.dtype)
+
+    def _matrix(
+        self, module: str, outputs: int, inputs: int, transposed: bool
+    ) -> Tensor | Quantised:
+        if quantised := self.weights.quantised(module, outputs, inputs):
+            return quantised
+        if transposed:
+            return self._read(module + ".weight", inputs, outputs).T
+        return self._read(module + ".weight", outputs, inputs)
 
     def _norm(self, name: str, width: int) -> Norm:
         bias = self._read(name + ".bias", width) if self.spec.layer_norm else None
@@ -94,7 +112,3 @@ class Loader:
 
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.dtype)
-
-
-def _stack(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

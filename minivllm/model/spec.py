@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from minivllm_kernels.shapes import Heads
 
@@ -37,6 +37,15 @@ class WeightNames:
     transposed: bool = False  # The layers' matrices are stored as [inputs, outputs].
 
 
+class Matrix(NamedTuple):
+    """One of a layer's products."""
+
+    modules: dict[str, int]  # Those that are stacked into it, with their outputs.
+    inputs: int
+    has_bias: bool
+    gated: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     family: str
@@ -58,6 +67,23 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     tied: bool = False
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        """By their place in a layer."""
+        names, hidden = self.names, self.hidden_size
+        attended, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+
+        def modules(parts: tuple[str, ...], outputs: list[int]) -> dict[str, int]:
+            return dict(zip(parts, outputs if len(parts) > 1 else [sum(outputs)], strict=True))
+
+        mlp_in = modules(names.mlp_in, [self.mlp_size] * (1 + self.gated))
+        return {
+            "qkv": Matrix(modules(names.qkv, [attended, kv, kv]), hidden, self.qkv_bias),
+            "attention_out": Matrix({names.attention_out: hidden}, attended, self.out_bias),
+            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated),
+            "mlp_out": Matrix({names.mlp_out: hidden}, self.mlp_size, self.mlp_bias),
+        }
 
     @property
     def layer_parameters(self) -> int:

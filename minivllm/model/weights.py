@@ -13,7 +13,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.layouts import Reader
+from minivllm_kernels.quantised import FP8, Quantised
+
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CACHE_DTYPES = DTYPES | {"int8": torch.int8, "fp8": FP8}
 _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -24,9 +29,18 @@ class Weights(Protocol):
 
     def read(self, name: str, *shape: int) -> Tensor: ...
 
+    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+        """None for a matrix that is stored plain."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, one in CACHE_DTYPES.items() if one == dtype)
+
 
 class StoredWeights:
-    def __init__(self, files: list[Path], root: str) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        files, root = checkpoint.weight_files(), checkpoint.spec.names.root
+        self._scheme = checkpoint.stored_scheme
         self._places: dict[str, tuple[Path, str]] = {}
         parameters: Counter[str] = Counter()
         for path in files:
@@ -41,7 +55,23 @@ class StoredWeights:
     def holds(self, name: str) -> bool:
         return name in self._places
 
+    def keys(self) -> dict[str, str]:
+        """Each name, and the key that it has in the files."""
+        return {name: key for name, (_, key) in self._places.items()}
+
     def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.tensor(name, shape)
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise ValueError(
+                f"{name} in {self._folder} is {tensor.dtype}, with no scales that config.json's "
+                "quantization_config accounts for. Use the original."
+            )
+        return tensor
+
+    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+        return Reader(self, self._scheme, module, outputs, inputs).read() if self._scheme else None
+
+    def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._places:
             raise ValueError(
                 f"The checkpoint in {self._folder} lacks the weight {name}. "
@@ -51,13 +81,11 @@ class StoredWeights:
         # Opened for each tensor: pages of a file count as resident for as long as it is mapped.
         with _open(path) as file:
             tensor: Tensor = file.get_tensor(key)
-        if tensor.shape != shape:
+        if shape is not None and tensor.shape != shape:
             raise ValueError(
                 f"{key} in {path} has shape {tuple(tensor.shape)}; config.json implies {shape}. "
                 "Check that the two belong together."
             )
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise ValueError(f"{key} in {path} is quantised to {tensor.dtype}. Use the original.")
         return tensor
 
 
@@ -81,6 +109,9 @@ class DummyWeights:
 
     def holds(self, name: str) -> bool:
         return False
+
+    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+        return None
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from minivllm.assembly import Assembly
+from minivllm.config import ITEM_BYTES
 from minivllm.core.step import StepPlan
 from minivllm.model.spec import ModelSpec
 
@@ -47,9 +49,23 @@ class WorkModel:
     """Each weight and each KV entry moves once. Sizes are of one entry, in bytes."""
 
     spec: ModelSpec
-    weight_bytes: int
-    cache_bytes: int
+    weight_bytes: float
+    head_bytes: float
+    cache_bytes: float
     activation_bytes: int = 4
+
+    @classmethod
+    def of_engine(cls, parts: Assembly) -> WorkModel:
+        spec, decoder = parts.checkpoint.spec, parts.executor.decoder
+        packed = [one for layer in decoder.layers for one in layer.linears.values()]
+        entry = ITEM_BYTES[parts.config.kv_cache_dtype]
+        return cls(
+            spec,
+            sum(one.nbytes for one in packed) / spec.layer_parameters,
+            decoder.head.nbytes / (spec.vocab_size * spec.hidden_size),
+            entry + spec.heads.scales_bytes(1, entry) / (2 * spec.heads.kv * spec.heads.size),
+            4 if decoder.ops.name == "cpu" else ITEM_BYTES[parts.config.dtype],
+        )
 
     def of(self, plan: StepPlan) -> Work:
         """The work that no engine can avoid."""
@@ -61,20 +77,20 @@ class WorkModel:
         spec, heads, layers = self.spec, self.spec.heads, self.spec.num_layers
         attended, kv = heads.query * heads.size, 2 * heads.kv * heads.size
 
-        def product(rows: int, width: int) -> tuple[int, int]:
+        def product(rows: int, width: int, size: float = self.weight_bytes) -> tuple[int, int]:
             entries = width * spec.hidden_size
-            return 2 * rows * entries, entries * self.weight_bytes if rows else 0
+            return 2 * rows * entries, round(entries * size) if rows else 0
 
         return {
             "qkv": product(load.tokens, layers * (attended + kv)),
             "attention": (
                 4 * load.pairs * attended * layers,
-                load.context * kv * layers * self.cache_bytes,
+                round(load.context * kv * layers * self.cache_bytes),
             ),
             "attention_out": product(load.tokens, layers * attended),
             "mlp_in": product(load.tokens, layers * (1 + spec.gated) * spec.mlp_size),
             "mlp_out": product(load.tokens, layers * spec.mlp_size),
-            "logits": product(load.sampled + load.scored, spec.vocab_size),
+            "logits": product(load.sampled + load.scored, spec.vocab_size, self.head_bytes),
         }
 
     def by_operation(self, load: Load) -> dict[str, tuple[int, int]]:
@@ -82,7 +98,7 @@ class WorkModel:
         hidden = load.tokens * self.spec.hidden_size
         normed, logits = hidden * self.spec.num_layers, load.sampled * self.spec.vocab_size
         return self.essential(load) | {
-            "embed": (0, hidden * (self.weight_bytes + self.activation_bytes)),
+            "embed": (0, round(hidden * (self.head_bytes + self.activation_bytes))),
             "add_norm": (5 * normed, 4 * normed * self.activation_bytes),
             "sample": (logits, 4 * logits),
         }

@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.assembly import Assembly
-from minivllm.config import ITEM_BYTES
 from minivllm.environment import hardware, versions
 from minivllm.files import check_writable, write_atomically
 from minivllm.llm import LLM
-from minivllm.model.weights import DTYPES
 from minivllm.options import check, number
 from minivllm.profiling import chrome_trace as chrome
 from minivllm.profiling.limits import Probes
@@ -128,14 +126,7 @@ def _measure_limits(parts: Assembly) -> dict[str, Any]:
 
 
 def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
-    config, ops = parts.config, parts.executor.decoder.ops
-    work = WorkModel(
-        parts.checkpoint.spec,
-        ITEM_BYTES[config.dtype],
-        ITEM_BYTES[config.kv_cache_dtype],
-        ops.activation_dtype(DTYPES[config.dtype]).itemsize,
-    )
-    summary = summarise(run, work, limits)
+    config, summary = parts.config, summarise(run, WorkModel.of_engine(parts), limits)
     warnings = []
     if not run.steps:
         warnings.append("The engine took no step while it was profiled.")

@@ -28,7 +28,7 @@ class CompiledDecoder(Decoder):
     def _after_attention(self) -> Any:
         # The compiler fuses plain torch, not a back end's own kernels.
         plain = ReferenceBackend(self.ops.device, self.ops.threads)
-        return _compile(replace(Decoder(**_parts(self)), ops=plain).after_attention)
+        return _compile(replace(uncompiled(self), ops=plain).after_attention)
 
 
 def compile_decoder(decoder: Decoder) -> Decoder:
@@ -37,6 +37,10 @@ def compile_decoder(decoder: Decoder) -> Decoder:
     if ops.name == "reference":  # Triton has a kernel of its own for this piece.
         ops.rotated_qkv = _compile(ops.rotated_qkv)
     return CompiledDecoder(**_parts(decoder))
+
+
+def uncompiled(decoder: Decoder) -> Decoder:
+    return Decoder(**_parts(decoder))
 
 
 def _parts(decoder: Decoder) -> dict[str, Any]:

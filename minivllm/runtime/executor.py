@@ -47,15 +47,15 @@ class LocalExecutor:
         self.caches = caches
         self.observer = Observer()
         self.replayer = Eager()
-        self._inputs = inputs
+        self.inputs = inputs
         self._mover = BlockMover(caches, swap)
 
     @torch.inference_mode()
     def capture_graphs(self, max_seqs: int, capture: Capture) -> None:
-        self.replayer = Graphs(self.decoder, self.caches, self._inputs, max_seqs, capture)
+        self.replayer = Graphs(self.decoder, self.caches, self.inputs, max_seqs, capture)
 
     def record_steps(self, max_seqs: int) -> None:
-        self.replayer = Tapes(self.decoder, self.caches, self._inputs, max_seqs)
+        self.replayer = Tapes(self.decoder, self.caches, self.inputs, max_seqs)
 
     def execute(self, plan: StepPlan) -> StepResult:
         result, spans, phase = StepResult(), plan.spans, self.observer.phase
@@ -64,13 +64,22 @@ class LocalExecutor:
                 if any(plan.transfers):
                     self._mover.apply(plan.transfers)
                 replay = self._prepare_replay(spans)
-                batch = None if replay else self._inputs.load(spans)
+                batch = None if replay else self.inputs.load(spans)
             with phase("forward"):
                 logits = replay() if replay else self._forward(batch, spans, result)
             if logits is not None:
                 with phase("sample"):
                     self._sample(logits, spans, result)
         return result
+
+    def logits_of(self, span: Span) -> Tensor:
+        """For every token of the span, by the same path as a step's."""
+        single = len(span.tokens) == 1
+        if replay := self.replayer.prepare_decode(self.decoder, [span]) if single else None:
+            return replay()
+        return self.replayer.run(
+            partial(run_model, self.decoder, self.caches, self.inputs.load([span]))
+        )
 
     def _prepare_replay(self, spans: Sequence[Span]) -> Replay | None:
         """What gives the step's logits, if it only decodes."""

@@ -34,7 +34,7 @@ def check_weights_fit(size: int, device: torch.device) -> None:
     if size > (free := free_memory(device)):
         raise MemoryError(
             f"The weights need {format_size(size)} and {device} has {format_size(free)} free. "
-            "Free some memory, or choose a smaller model or a 16-bit --dtype."
+            "Free some memory, or choose a smaller model, a 16-bit --dtype or --quantization."
         )
 
 

@@ -14,8 +14,16 @@ from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.decoder import Decoder
 from minivllm.model.loader import Loader
+from minivllm.model.scheme import Scheme, weight_bytes
 from minivllm.model.spec import ModelSpec
-from minivllm.model.weights import DTYPES, DummyWeights, StoredWeights, Weights
+from minivllm.model.weights import (
+    CACHE_DTYPES,
+    DTYPES,
+    DummyWeights,
+    StoredWeights,
+    Weights,
+    dtype_name,
+)
 from minivllm.runtime import memory
 from minivllm.runtime.compiled import compile_decoder
 from minivllm.runtime.executor import LocalExecutor, on_device
@@ -45,9 +53,9 @@ def start_executor(
     Room is left for a `draft` model, with as many blocks.
     """
     spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
-    ops = open_backend(config)
-    weights = _open_weights(config, checkpoint, ops)
-    ops, dtype, cache_dtype = choose_precision(config, ops, weights.dtype)
+    scheme, ops = checkpoint.scheme(config), open_backend(config)
+    weights = open_weights(config, checkpoint, ops)
+    ops, dtype, cache_dtype = choose_precision(config, ops, weights.dtype, scheme)
     budget = token_budget(config, ops.device)
     config = replace(
         config,
@@ -56,17 +64,20 @@ def start_executor(
         device=str(ops.device),
         threads=ops.threads,
         dtype=str(dtype),
-        kv_cache_dtype=str(cache_dtype),
+        quantization=scheme.method if scheme else None,
+        group_size=scheme.group if scheme and not scheme.layout else None,
+        kv_cache_dtype=dtype_name(cache_dtype),
         max_model_len=max_len,
         max_num_batched_tokens=budget,
     )
 
-    weight_bytes = spec.parameters * dtype.itemsize
-    memory.check_weights_fit(weight_bytes, ops.device)
+    memory.check_weights_fit(weight_bytes(spec, dtype.itemsize, scheme), ops.device)
     block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
     swap = _open_swap(config, block_bytes)
     with on_device(ops.device):
-        decoder = Loader(spec, weights, ops, dtype).load(max_len, progress)
+        is_stored = checkpoint.stored_scheme and config.load_format != "dummy"
+        loader = Loader(spec, weights, ops, dtype, None if is_stored else scheme)
+        decoder = loader.load(max_len, progress)
         if config.compile:
             decoder = compile_decoder(decoder)
         builder = _ExecutorBuilder(decoder, config, max_len, budget)
@@ -80,7 +91,7 @@ def start_executor(
             ops.device,
             free,
             block_bytes,
-            memory.default_pool_bytes(config, ops.device, free, weight_bytes, step_bytes),
+            memory.default_pool_bytes(config, ops.device, free, decoder.weight_bytes, step_bytes),
         )
         executor = builder.build(blocks, swap)
         if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
@@ -129,15 +140,20 @@ def open_backend(config: EngineConfig) -> Backend:
 
 
 def choose_precision(
-    config: EngineConfig, ops: Backend, stored: torch.dtype
+    config: EngineConfig, ops: Backend, stored: torch.dtype, scheme: Scheme | None
 ) -> tuple[Backend, torch.dtype, torch.dtype]:
     """The back end with its arithmetic settled, and the types of weights and of the KV cache."""
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored)
     arithmetic = config.arithmetic
     if (arithmetic, config.kv_cache_dtype, ops.name) == ("auto", "float32", "cpu"):
         arithmetic = "float32"  # Nobody pays for exact keys to have them made from rounded inputs.
+    has_integers = scheme is not None and scheme.format != "fp8"
+    if arithmetic == "auto" and has_integers and ops.name == "cpu":
+        arithmetic = "int8"
+    elif arithmetic == "int8" and not has_integers:
+        raise ValueError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
     ops = ops.with_arithmetic(arithmetic, dtype)
-    return ops, dtype, DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
+    return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 
 def _open_swap(config: EngineConfig, block_bytes: int) -> SwapSpace | None:
@@ -148,11 +164,11 @@ def _open_swap(config: EngineConfig, block_bytes: int) -> SwapSpace | None:
     return HostSwap(slots, block_bytes)
 
 
-def _open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
+def open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
     if config.load_format == "dummy":
         dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
         return DummyWeights(dtype, config.seed, ops.device)
-    return StoredWeights(checkpoint.weight_files(), checkpoint.spec.names.root)
+    return StoredWeights(checkpoint)
 
 
 class _ExecutorBuilder:
@@ -162,7 +178,7 @@ class _ExecutorBuilder:
 
     def build(self, blocks: int, swap: SwapSpace | None = None) -> LocalExecutor:
         ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.tokens_per_block
-        dtype = DTYPES[self._config.kv_cache_dtype]
+        dtype = CACHE_DTYPES[self._config.kv_cache_dtype]
         caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, dtype)
         max_table = ceil_div(self._max_len, size)
         inputs = InputBuffer(ops.device, size, self._budget, self.max_seqs, max_table)

@@ -40,6 +40,8 @@ def _rounded(value: float) -> str:
 
 
 number = _figure(_rounded)
+fine = _figure(lambda value: f"{value:#.4g}" if value >= 1 else f"{value:#.2g}" if value else "0")
+fine_change = _figure(lambda value: f"{value:+.2%}")
 count = _figure(lambda value: f"{value:,.0f}")
 size = _figure(format_size)
 growth = _figure(lambda value: ("+" if value > 0 else "") + format_size(value))

@@ -9,8 +9,9 @@ import torch
 from minivllm.config import EngineConfig
 from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
-from minivllm.model.weights import DTYPES
+from minivllm.model.weights import DTYPES, dtype_name
 from minivllm.runtime import memory
 from minivllm.runtime.startup import choose_precision, longest_sequence, token_budget
 from minivllm_bench.doctor.findings import Finding, from_error, warning
@@ -24,15 +25,15 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
     checkpoint, device = Checkpoint(config.model), ops.device
     spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
     stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
-    ops, dtype, cache_dtype = choose_precision(config, ops, stored)
-    weights = spec.parameters * dtype.itemsize
+    ops, dtype, cache_dtype = choose_precision(config, ops, stored, checkpoint.scheme(config))
+    weights = weight_bytes(spec, dtype.itemsize, scheme := checkpoint.scheme(config))
     step = _step_bytes(spec, config, ops, dtype)
     block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
     free = memory.free_memory(device)
     fit = {
         "model_id": config.model,
         "parameters": spec.parameters,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": scheme.format if scheme else dtype_name(dtype),
         "max_model_len": max_len,
         "free_bytes": free,
         "weight_bytes": weights,

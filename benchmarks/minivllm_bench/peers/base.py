@@ -25,6 +25,7 @@ class Terms:
     dummy: bool
     device: str
     dtype: str
+    bits: int | None  # Of our weights, if we round them as they load.
     threads: int
     max_num_seqs: int  # Never more than the workload can use.
     max_len: int  # Of the longest request.

@@ -23,28 +23,30 @@ from minivllm_kernels.reference import ReferenceBackend
 
 
 class Exporter(Service):
-    def convert(self, folder: str, dummy: bool, dtype: str, out: str) -> None:
+    def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         checkpoint, cpu = Checkpoint(folder), torch.device("cpu")
         spec = checkpoint.spec
-        weights = (
-            DummyWeights(DTYPES[dtype], 0, cpu)
-            if dummy
-            else StoredWeights(checkpoint.weight_files(), spec.names.root)
-        )
+        weights = DummyWeights(DTYPES[dtype], 0, cpu) if dummy else StoredWeights(checkpoint)
         decoder = Loader(spec, weights, ReferenceBackend(cpu, 1), DTYPES[dtype]).load(2, silent)
-        for width in ["float32"] if dtype == "float32" else ["bfloat16", "float16"]:
-            _write(decoder, DTYPES[width], Path(out, f"{width}.gguf"))
+        plain = ["float32"] if dtype == "float32" else ["bfloat16", "float16"]
+        for width in [f"Q{bits}_0"] if bits else plain:
+            _write(decoder, width, Path(out, f"{width}.gguf"))
 
 
-def _write(decoder: Decoder, dtype: torch.dtype, path: Path) -> None:
+def _write(decoder: Decoder, width: str, path: Path) -> None:
     import gguf
 
     writer = gguf.GGUFWriter(path, decoder.spec.family, use_temp_file=True)
     _describe(writer, decoder.spec)
     for name, tensor in _tensors(decoder):
         # llama.cpp wants vectors, and the position table, in float32.
-        tensor = tensor.to(dtype if tensor.ndim == 2 and "position" not in name else torch.float32)
-        if tensor.dtype == torch.bfloat16:
+        is_matrix = tensor.ndim == 2 and "position" not in name
+        tensor = tensor.to(DTYPES.get(width, torch.float32) if is_matrix else torch.float32)
+        if is_matrix and width not in DTYPES and tensor.shape[1] % 32 == 0:
+            # As with us, the embedding and the output head keep 8 bits.
+            kind = gguf.GGMLQuantizationType[width if name.startswith("blk.") else "Q8_0"]
+            writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
+        elif tensor.dtype == torch.bfloat16:
             raw = tensor.contiguous().view(torch.uint8).numpy()
             writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from minivllm_bench.driver import Job, Update
@@ -18,7 +19,7 @@ _BLOCK = 32  # Tokens in one of its KV blocks on a CPU.
 
 
 class Exporter(Service):
-    def convert(self, folder: str, dummy: bool, dtype: str, out: str) -> None:
+    def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         from optimum.exporters.openvino import main_export
         from optimum.intel import OVConfig
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -37,6 +38,18 @@ class Exporter(Service):
                 ov_config=width,
                 library_name="transformers",
             )
+        if bits:
+            _compress(Path(out, "openvino_model.xml"), bits)
+
+
+def _compress(path: Path, bits: int) -> None:
+    import nncf
+    import openvino
+
+    mode = nncf.CompressWeightsMode.INT8_ASYM if bits == 8 else nncf.CompressWeightsMode.INT4_ASYM
+    model = openvino.Core().read_model(path, config={"ENABLE_MMAP": False})
+    groups = {} if bits == 8 else {"group_size": 64}
+    openvino.save_model(nncf.compress_weights(model, mode=mode, **groups), path)
 
 
 class OpenVino(Peer):
@@ -51,6 +64,8 @@ class OpenVino(Peer):
             "arithmetic": ["bf16", "f32"] if has_bf16 else ["f32"],
             "step tokens": [512, 2048],
         }
+        if self.terms.bits:  # With f32 arithmetic it rounds inputs to int8, in groups of this size.
+            choices |= {"weights": [f"int{self.terms.bits}"], "input groups": [32, 64]}
         return openvino_genai.__version__.partition("-")[0], choices
 
     def load(self, setting: Setting) -> None:
@@ -71,6 +86,8 @@ class OpenVino(Peer):
             # Its default is 8 bits, and ours is 16.
             "KV_CACHE_PRECISION": "bf16" if setting["arithmetic"] == "bf16" else "f16",
         }
+        if terms.bits:
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = setting["input groups"]
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
             terms.folder, scheduler, "CPU", properties
         )

@@ -16,10 +16,11 @@ from minivllm.config import EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.environment import hardware
 from minivllm.logs import configure_logging, explain
-from minivllm.model.weights import DTYPES
+from minivllm.model.weights import CACHE_DTYPES, DTYPES
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.sampling_params import SamplingParams
+from minivllm_bench.kernel_cases import fill_cache
 from minivllm_bench.kernels import COLD_BYTES, call_timer, wait_for
 from minivllm_bench.subject import Service
 from minivllm_bench.tune.cost_model import (
@@ -157,9 +158,9 @@ class Calibrator(Service):
     def _attention(self, block_sizes: list[int]) -> Iterator[tuple[tuple[str, int], Timer]]:
         """One layer's kernel, over a pool too large for the caches, laid out for each size."""
         spec, device = self._parts.checkpoint.spec, self._ops.device
-        dtype = DTYPES[self._parts.config.kv_cache_dtype]
+        dtype = CACHE_DTYPES[self._parts.config.kv_cache_dtype]
         needed = BATCH * spec.heads.block_bytes(CONTEXT + max(block_sizes), dtype.itemsize) * 2
-        memory = reserve(max(COLD_BYTES, needed), device).view(dtype).fill_(0.01)
+        memory = fill_cache(reserve(max(COLD_BYTES, needed), device).view(dtype))
         for size in block_sizes:
             width = spec.heads.block_bytes(size, dtype.itemsize) // dtype.itemsize
             blocks = memory[: (len(memory) // width - 1) * width].view(-1, width)

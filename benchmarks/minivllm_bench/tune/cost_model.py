@@ -16,6 +16,7 @@ from minivllm.core.step import StepPlan
 from minivllm.environment import hardware, versions
 from minivllm.files import cache_folder, write_atomically
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
 from minivllm.records import dump_record, new_record, read_json
 from minivllm_kernels.shapes import round_up
@@ -131,6 +132,7 @@ def cache_path(config: EngineConfig, checkpoint: Checkpoint) -> Path:
         checkpoint.declared_dtype,
         config.enforce_eager,
         config.arithmetic,
+        repr(checkpoint.scheme(config)),
     )
     key = json.dumps([hardware(None), versions(), options, model, config.gpu_memory_utilization])
     return cache_folder("cost-models") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
@@ -145,9 +147,11 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         config.kv_cache_dtype, config.kv_cache_dtype
     )
 
+    entry = weight_bytes(spec, width, checkpoint.scheme(config)) / spec.parameters
+
     def curve(entries: int) -> Curve:
         def seconds(rows: int) -> float:
-            return max(entries * width / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_RATE)
+            return max(entries * entry / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_RATE)
 
         return [[rows, seconds(rows)] for rows in (1, 2, 4, 8, 16, 64)]
 

@@ -16,6 +16,7 @@ from minivllm_kernels.cpu.packing import Packer
 from minivllm_kernels.cpu.tape import Tape
 from minivllm_kernels.interface import QKV, Activation, Backend, Batch, Draw, KVCache, Linear, Norm
 from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.quantised import Quantised
 from minivllm_kernels.shapes import Heads
 
 PAIRED_ISA = "avx512_bf16"  # It rounds the inputs of a bfloat16 matrix to bfloat16 too.
@@ -39,6 +40,7 @@ class CpuBackend(Backend):
         self._lanes = lanes[self.isa]
         self._packer = Packer(self._lanes, self.isa == PAIRED_ISA)
         self._tape: Tape | None = None
+        self._rounds_inputs = False  # Of a matrix of integers, to int8.
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
     def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
@@ -71,6 +73,12 @@ class CpuBackend(Backend):
         return output
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
+        if arithmetic == "int8":
+            rest = self.with_arithmetic("auto", weights)
+            assert isinstance(rest, CpuBackend)
+            rounding = CpuBackend(self.device, self.threads, rest.isa)
+            rounding._rounds_inputs = True
+            return rounding
         fits = weights == torch.bfloat16 and PAIRED_ISA in dict(_native.instruction_sets())
         if arithmetic == "bfloat16":
             if (forced := os.environ.get("MINIVLLM_CPU_ISA") or PAIRED_ISA) != PAIRED_ISA:
@@ -84,11 +92,13 @@ class CpuBackend(Backend):
                 )
             return CpuBackend(self.device, self.threads, PAIRED_ISA)
         if self.isa == PAIRED_ISA and not (fits and arithmetic == "auto"):
-            return CpuBackend(self.device, self.threads, "avx512")
+            return CpuBackend(self.device, self.threads, "avx512_vnni")
         return self
 
     @property
     def arithmetic(self) -> str:
+        if self._rounds_inputs:
+            return "int8"
         return "bfloat16" if self.isa == PAIRED_ISA else "float32"
 
     def describe(self) -> str:
@@ -106,6 +116,11 @@ class CpuBackend(Backend):
 
     def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
         return self._packer.pack(weight, bias, gated)
+
+    def pack_quantised(
+        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+    ) -> Linear:
+        return self._packer.pack_quantised(matrix, bias, gated)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -171,7 +186,9 @@ class CpuBackend(Backend):
         out = self._empty(rows, linear.outputs) if add_to is None else add_to
         buffers = floats(x, rows, linear.inputs), floats(out, rows, linear.outputs)
         finish = jobs.ACTIVATIONS[activation], add_to is not None
-        self._run(jobs.MATMUL, *jobs.matrix(linear), *buffers, rows, *finish)
+        integers = self._rounds_inputs and linear.packing and linear.packing.format != "fp8"
+        kernel = jobs.INTEGER_MATMUL if integers else jobs.MATMUL
+        self._run(kernel, *jobs.matrix(linear), *buffers, rows, *finish)
         return out
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -215,11 +232,7 @@ class CpuBackend(Backend):
     def multiply(self, steps: int = 1 << 20) -> int:
         """Keep every multiplier busy for a few milliseconds. Returns the operations done."""
         sums = self._empty(4 * self.threads, 1)
-        self._run(jobs.MULTIPLY, 0, sums.data_ptr(), len(sums), steps)
-        return (
-            (4 if self.isa == PAIRED_ISA else 2)
-            * len(sums)
-            * steps
-            * self._lanes
-            * jobs.PROBE_CHAINS
-        )
+        kernel = jobs.DOT if self._rounds_inputs else jobs.MULTIPLY
+        self._run(kernel, 0, sums.data_ptr(), len(sums), steps)
+        in_a_lane = {"float32": 1, "bfloat16": 2, "int8": 4}[self.arithmetic]
+        return 2 * in_a_lane * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS

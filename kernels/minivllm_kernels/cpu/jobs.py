@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from minivllm_kernels.interface import KVCache, Linear, Norm
+from minivllm_kernels.quantised import FP8
 
 
 class Kernel(NamedTuple):
@@ -21,7 +22,7 @@ def _kernel(number: int, fields: str) -> Kernel:
     return Kernel(number, Struct("q" + fields))
 
 
-_MATRIX, _CACHE, _NORM = "2P4q", "P6q", "2Pd"
+_MATRIX, _CACHE, _NORM = "2P6qP", "P7q", "2Pd"
 EMBED = _kernel(0, _MATRIX + "2P2q")
 MATMUL = _kernel(1, _MATRIX + "2P3q")
 ADD_NORM = _kernel(2, _NORM + "3P2q")
@@ -30,8 +31,10 @@ ATTENTION = _kernel(4, _CACHE + "6Pqd")
 LOG_SOFTMAX = _kernel(5, "3P2q")
 SAMPLE = _kernel(6, "3P2q")
 GATHER = _kernel(7, "3P2q")
-STREAM = _kernel(8, "2P2q")
-MULTIPLY = _kernel(9, "2P2q")
+INTEGER_MATMUL = _kernel(8, _MATRIX + "2P3q")
+STREAM = _kernel(9, "2P2q")
+MULTIPLY = _kernel(10, "2P2q")
+DOT = _kernel(11, "2P2q")
 NAMES = (
     "embed",
     "matmul",
@@ -41,10 +44,12 @@ NAMES = (
     "log_softmax",
     "sample",
     "gather",
+    "integer_matmul",
 )
-PROBE_CHAINS = 12  # As in csrc/probes.h.
+PROBE_CHAINS = 12  # As in csrc/jobs.h.
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, FP8: 4}
+FORMATS = {"int8": 3, "fp8": 4, "int4": 5}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
@@ -72,21 +77,18 @@ def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
 
 def matrix(linear: Linear) -> tuple[int, ...]:
     bias = 0 if linear.bias is None else linear.bias.data_ptr()
-    weight = linear.weight
-    return (
-        weight.data_ptr(),
-        bias,
-        linear.inputs,
-        linear.outputs,
-        DTYPES[weight.dtype],
-        linear.gated,
-    )
+    shape, packing = (linear.weight.data_ptr(), bias, linear.inputs, linear.outputs), linear.packing
+    if packing is None:
+        return *shape, DTYPES[linear.weight.dtype], linear.gated, 0, 0, 0
+    order = 0 if packing.order is None else ints(packing.order, packing.width)
+    return *shape, FORMATS[packing.format], linear.gated, packing.group, packing.width, order
 
 
 def cache(pool: KVCache) -> tuple[int, ...]:
     blocks, heads = pool.blocks, pool.heads
-    shape = (pool.block_size, heads.query, heads.kv, heads.size)
-    return blocks.data_ptr(), blocks.stride(0) * blocks.itemsize, *shape, DTYPES[blocks.dtype]
+    sizes = blocks.stride(0) * blocks.itemsize, heads.scales_bytes(pool.block_size, blocks.itemsize)
+    shape = pool.block_size, heads.query, heads.kv, heads.size
+    return blocks.data_ptr(), *sizes, *shape, DTYPES[blocks.dtype]
 
 
 def norm(parameters: Norm | None, width: int) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""Lays matrices out for csrc/matmul.h, once, at load.
+"""Lays matrices out for csrc/matmul.h and csrc/codes.h, once, at load.
 
 A panel is two halves of `lanes` outputs each, stored input by input, so that a product reads
 memory straight through. In a gated matrix the halves are matching outputs of gate and up.
@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minivllm_kernels.interface import Linear
+from minivllm_kernels.interface import Linear, Packing
 from minivllm_kernels.memory import reserve
+from minivllm_kernels.quantised import Quantised
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT, round_up
 
 _ARENA_BYTES = 64 << 20
@@ -34,10 +35,29 @@ class Packer:
             panels = even.unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
         else:
             panels = halves.permute(0, 3, 2, 1)
-        packed = self._take(panels.nbytes).view(weight.dtype).view(panels.shape).copy_(panels)
-        if bias is not None:
-            bias = self._halves(bias[:, None].to(torch.float32, copy=True), gated).contiguous()
-        return Linear(packed, bias, inputs, rows // 2 if gated else rows, gated)
+        return Linear(self._keep(panels), self._bias(bias, gated), inputs, rows >> gated, gated)
+
+    def pack_quantised(self, matrix: Quantised, bias: Tensor | None, gated: bool) -> Linear:
+        (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
+        packing = Packing(matrix.format, group, codes.shape[1], order, torch.float32)
+        if matrix.format == "int4":
+            low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
+            codes, group = (low | high << 4).flatten(1), group // 2
+        words = codes.contiguous().view(torch.int32).split(group // 4, dim=1)
+        # A scale of 16 bits loses nothing to its zero point, and one of 32 keeps 16 digits of 24.
+        headers = matrix.scales.view(torch.int32) & ~255 | matrix.zeros
+        steps = [step for i, part in enumerate(words) for step in (headers[:, i : i + 1], part)]
+        panels = self._halves(torch.cat(steps, dim=1), gated).permute(0, 3, 1, 2)
+        bias = self._bias(bias, gated)
+        return Linear(self._keep(panels), bias, inputs, rows >> gated, gated, packing)
+
+    def _keep(self, panels: Tensor) -> Tensor:
+        return self._take(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
+
+    def _bias(self, bias: Tensor | None, gated: bool) -> Tensor | None:
+        if bias is None:
+            return None
+        return self._halves(bias[:, None].to(torch.float32, copy=True), gated).contiguous()
 
     def _halves(self, matrix: Tensor, gated: bool) -> Tensor:
         """[panel, half, lane, input], with zeros past the last output."""

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from minivllm_kernels.gpu.quantised import from_byte
+
 # Stands for minus infinity where a difference of two must not be NaN.
 FLOOR = tl.constexpr(-1e30)
 
@@ -31,6 +33,7 @@ def _find_sequence(query_starts, run, first, past, TOKENS: tl.constexpr):
 def attention_kernel(
     queries,
     cache,
+    scales,  # The same pool as float32, if its entries have 8 bits; or None.
     query_starts,
     context_lens,
     table_starts,
@@ -45,6 +48,8 @@ def attention_kernel(
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    SCALES_BYTES: tl.constexpr,
+    FLOAT8: tl.constexpr,
     SINGLE: tl.constexpr,  # Every sequence has one query, and so one run.
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -88,11 +93,17 @@ def attention_kernel(
     for offset in range(start, stop, KEYS):
         positions = offset + tl.arange(0, KEYS)
         blocks = tl.load(table + positions // BLOCK_SIZE, positions < stop, other=0).to(tl.int64)
-        within = (2 * kv_head * BLOCK_SIZE + positions % BLOCK_SIZE) * SIZE
-        entries = cache + (blocks * BLOCK_STRIDE + within)[:, None] + features
+        within = 2 * kv_head * BLOCK_SIZE + positions % BLOCK_SIZE
+        entries = cache + (blocks * BLOCK_STRIDE + SCALES_BYTES + within * SIZE)[:, None] + features
         written = (positions < stop)[:, None] & (features < SIZE)
-        keys = tl.load(entries, written, other=0.0).to(query.dtype)
-        values = tl.load(entries + BLOCK_SIZE * SIZE, written, other=0.0).to(query.dtype)
+        keys = tl.load(entries, written, other=0)
+        values = tl.load(entries + BLOCK_SIZE * SIZE, written, other=0)
+        if scales is not None:
+            at = (scales + blocks * (BLOCK_STRIDE // 4) + within)[:, None]
+            seen = (positions < stop)[:, None]
+            keys = from_byte(keys, FLOAT8) * tl.load(at, seen, other=0.0)
+            values = from_byte(values, FLOAT8) * tl.load(at + BLOCK_SIZE, seen, other=0.0)
+        keys, values = keys.to(query.dtype), values.to(query.dtype)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale_log2
         causal = positions[None, :] <= (past_tokens + tokens)[:, None]

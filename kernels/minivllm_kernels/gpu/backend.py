@@ -13,8 +13,10 @@ from triton import next_power_of_2
 from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
+from minivllm_kernels.gpu.quantised import product_kernel
 from minivllm_kernels.interface import QKV, Activation, Batch, KVCache, Linear, Norm
-from minivllm_kernels.reference import ReferenceBackend
+from minivllm_kernels.quantised import FP8, run_of
+from minivllm_kernels.reference import ReferenceBackend, in_columns
 from minivllm_kernels.shapes import ceil_div
 
 MIN_DOT = 16  # The shortest side that tl.dot takes.
@@ -43,9 +45,32 @@ class TritonBackend(ReferenceBackend):
         kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        if linear.packing:
+            return self._project_quantised(in_columns(x, linear), linear, add_to)
         if add_to is not None and linear.bias is None:
             return add_to.addmm_(x, linear.weight.T)
         return super().project(x, linear, add_to)
+
+    def _project_quantised(self, x: Tensor, linear: Linear, add_to: Tensor | None) -> Tensor:
+        packing, tokens, outputs = linear.packing, len(x), len(linear.weight)
+        assert packing
+        out = x.new_empty(tokens, outputs) if add_to is None else add_to
+        # Few tokens get narrow tiles: more programs keep more loads in flight.
+        rows, columns = (MIN_DOT, 32) if tokens <= MIN_DOT else (64, 64)
+        self.launch(
+            product_kernel,
+            (ceil_div(tokens, rows), ceil_div(outputs, columns)),
+            *(x, linear.weight, packing.scales, packing.zeros, linear.bias, out, tokens),
+            FORMAT=packing.format,
+            WIDTH=packing.width,
+            OUTPUTS=outputs,
+            GROUP=packing.group,
+            RUN=run_of(packing.group),
+            ADD=add_to is not None,
+            TOKENS=rows,
+            OUTPUT_TILE=columns,
+        )
+        return out
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         tokens, width = hidden.shape
@@ -79,9 +104,9 @@ class TritonBackend(ReferenceBackend):
         tokens, heads = hidden.shape[0], cache.heads
         pairs = max(MIN_DOT // 2, next_power_of_2(heads.size // 2))
         inputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-        if tokens <= FUSED_QKV_TOKENS:
+        if tokens <= FUSED_QKV_TOKENS and not qkv.linear.packing:
             inputs = hidden, qkv.norm.weight, qkv.norm.bias, qkv.linear.weight, qkv.linear.bias
-            if qkv.query_norm is None:
+            if qkv.query_norm is None and cache.blocks.itemsize > 1:
                 pairs = min(pairs, 16)  # More programs, to keep more loads in flight.
         else:
             projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
@@ -96,7 +121,7 @@ class TritonBackend(ReferenceBackend):
             ),
             *inputs,
             *(norm.weight if norm else None for norm in (qkv.query_norm, qkv.key_norm)),
-            *(qkv.rope, batch.positions, batch.slots, queries, cache.blocks, tokens, qkv.norm.eps),
+            *(qkv.rope, batch.positions, batch.slots, queries, *_pool(cache), tokens, qkv.norm.eps),
             **_cache_layout(cache),
             WIDTH=inputs[0].shape[1],
             QUERY_HEADS=heads.query,
@@ -119,7 +144,7 @@ class TritonBackend(ReferenceBackend):
             self.launch(
                 attention_kernel,
                 grid,
-                *(queries, cache.blocks, batch.query_starts, batch.context_lens),
+                *(queries, *_pool(cache), batch.query_starts, batch.context_lens),
                 *(batch.table_starts, batch.block_ids, *arguments, scale * math.log2(math.e)),
                 **_cache_layout(cache),
                 GROUP=heads.group,
@@ -159,10 +184,19 @@ class TritonBackend(ReferenceBackend):
         return out
 
 
+def _pool(cache: KVCache) -> tuple[Tensor, Tensor | None]:
+    """Its entries, and its scales if it has them."""
+    if cache.blocks.itemsize > 1:
+        return cache.blocks, None
+    return cache.blocks.view(torch.uint8), cache.blocks.view(torch.float32)
+
+
 def _cache_layout(cache: KVCache) -> dict[str, int]:
     return {
         "KV_HEADS": cache.heads.kv,
         "SIZE": cache.heads.size,
         "BLOCK_SIZE": cache.block_size,
         "BLOCK_STRIDE": cache.blocks.stride(0),
+        "SCALES_BYTES": cache.heads.scales_bytes(cache.block_size, cache.blocks.itemsize),
+        "FLOAT8": cache.blocks.dtype == FP8,
     }

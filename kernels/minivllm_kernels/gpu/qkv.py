@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from minivllm_kernels.gpu.quantised import to_byte
+
 
 @triton.jit
 def _norm_project(
@@ -59,6 +61,7 @@ def qkv_kernel(
     slots,
     queries,
     cache,
+    scales,  # The same pool as float32, if its entries have 8 bits; or None.
     num_tokens,
     eps,
     WIDTH: tl.constexpr,
@@ -67,14 +70,16 @@ def qkv_kernel(
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    SCALES_BYTES: tl.constexpr,
+    FLOAT8: tl.constexpr,
     TOKENS: tl.constexpr,
     PAIRS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
     """Grid: runs of TOKENS tokens, by heads, by runs of PAIRS features.
 
-    RoPE turns feature i with feature i + SIZE / 2, so a program takes both. With a norm on each
-    head, PAIRS must cover the head.
+    RoPE turns feature i with feature i + SIZE / 2, so a program takes both. With a norm or a
+    scale on each head, PAIRS must cover the head.
     """
     HALF: tl.constexpr = SIZE // 2
     head = tl.program_id(1)
@@ -119,7 +124,15 @@ def qkv_kernel(
         # A block is [head, key or value, offset, size].
         plane = (head - QUERY_HEADS) % KV_HEADS * 2 + (head - QUERY_HEADS) // KV_HEADS
         slot = tl.load(slots + tokens, live, other=-1).to(tl.int64)
-        block = cache + slot // BLOCK_SIZE * BLOCK_STRIDE
-        entry = block + (plane * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + pairs
-        tl.store(entry, low, mask & (slot >= 0))
-        tl.store(entry + HALF, high, mask & (slot >= 0))
+        block, within = slot // BLOCK_SIZE * BLOCK_STRIDE, plane * BLOCK_SIZE + slot % BLOCK_SIZE
+        entry = cache + block + SCALES_BYTES + within * SIZE + pairs
+        if scales is None:
+            tl.store(entry, low, mask & (slot >= 0))
+            tl.store(entry + HALF, high, mask & (slot >= 0))
+        else:
+            peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True)
+            unit = tl.maximum(peak, 1e-30) / (448 if FLOAT8 else 127)
+            taint = tl.sum((low + high) * 0, 1, keep_dims=True)  # NaN if any is not finite.
+            tl.store(scales + block // 4 + within, unit + taint, slot >= 0)
+            tl.store(entry, to_byte(low / unit, FLOAT8), mask & (slot >= 0))
+            tl.store(entry + HALF, to_byte(high / unit, FLOAT8), mask & (slot >= 0))

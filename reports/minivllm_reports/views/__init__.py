@@ -7,6 +7,7 @@ from collections.abc import Callable
 from minivllm.records import Record, is_record
 from minivllm_reports.document import Document
 from minivllm_reports.views import (
+    accuracy,
     build,
     comparison,
     doctor,
@@ -31,6 +32,8 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
     "bench.ab": comparison.view,
     "profile": profile.view,
     "memdiff": memdiff.view,
+    "quantize": accuracy.quantize_view,
+    "verify": accuracy.verify_view,
     "build": build.view,
     "doctor": doctor.view,
     "tune.block-size": tune.block_size_view,

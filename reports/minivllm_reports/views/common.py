@@ -21,7 +21,9 @@ def titled(title: str, record: Record) -> str:
 
 def engine_facts(record: Record) -> dict[str, str]:
     options = record["options"]
-    weights = "dummy " * (options.get("load_format") == "dummy") + options["dtype"]
+    weights = "dummy " * (options.get("load_format") == "dummy") + (
+        options.get("quantization") or options["dtype"]
+    )
     facts = {
         "Model": f"{record['model_id']} ({weights} weights, {options['kv_cache_dtype']} KV)",
         "Engine": record["setting"],

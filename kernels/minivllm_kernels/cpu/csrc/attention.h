@@ -129,6 +129,16 @@ INLINE void mix(int rows, int dtype, int vectors, const struct context *context,
         }
 }
 
+/* An 8-bit key's scale goes on its score, and a value's on its weight. */
+static void apply_scales(const struct context *context, int of_values, float *row) {
+    const struct cache *cache = context->cache;
+    for (int64_t block = 0, left = context->length; left > 0; block++, left -= cache->block_size, row += cache->block_size) {
+        const float *scales = scales_of(cache, context->table[block], 2 * context->head + of_values);
+        for (int64_t i = 0, count = least(left, cache->block_size); i < count; i += LANES)
+            store_some(row + i, load_some(row + i, count - i, 0) * load_some(scales + i, count - i, 0), count - i);
+    }
+}
+
 /* Room for a row of scores, and for a last vector that starts at its end. */
 INLINE int64_t score_stride(int64_t length) { return round_up(length, LANES) + LANES; }
 
@@ -137,15 +147,17 @@ static void attend_tile(const struct context *context, int64_t rows, int cold, c
                         const int64_t *lengths, float scale, float *scores, float *const *outs) {
     int64_t dtype = cache_type(context->cache), size = context->cache->head_size;
     int64_t stride = score_stride(context->length);
-    WITH_CACHE_TYPE(dtype, WITH_ROWS(rows, ATTENTION_ROWS,
-        if (cold) score(ROWS, DTYPE, 1, context, queries, scores, stride);
-        else score(ROWS, DTYPE, 0, context, queries, scores, stride)))
+    WITH_CACHE_TYPE(dtype,
+        if (!cold && rows == ATTENTION_ROWS) score(ATTENTION_ROWS, DTYPE, 0, context, queries, scores, stride);
+        else WITH_ROWS(rows, ATTENTION_ROWS, score(ROWS, DTYPE, 1, context, queries, scores, stride)))
 
     float totals[ATTENTION_ROWS];
     for (int r = 0; r < rows; r++) {
         float *row = scores + r * stride;
+        if (is_scaled(dtype)) apply_scales(context, 0, row);
         totals[r] = exponentiate(row, lengths[r], largest(row, lengths[r]), scale, row);
         for (int64_t i = round_up(lengths[r], LANES); i < context->length; i += LANES) store(row + i, splat(0));
+        if (is_scaled(dtype)) apply_scales(context, 1, row);
         if (dtype == BFLOAT16_PAIRS) round_to_pairs(row, row, context->length);
     }
 

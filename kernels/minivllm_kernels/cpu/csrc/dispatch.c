@@ -3,24 +3,51 @@
 #include <string.h>
 #include <time.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+static const struct isa *extend(struct isa *made, const struct isa *base, const struct isa *dot) {
+    *made = *dot;
+    for (int i = 0; i < KERNEL_COUNT; i++)
+        if (!made->kernels[i]) made->kernels[i] = base->kernels[i];
+    return made;
+}
+
 int find_usable(const struct isa *usable[MAX_ISAS]) {
+    static struct isa made[MAX_ISAS];
     int count = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        usable[count++] = &isa_avx512;
+        if (__builtin_cpu_supports("avx512vnni")) usable[count++] = extend(&made[0], &isa_avx512, &dot_avx512);
 #ifdef HAS_AVX512_BF16
         /* It doubles AMD's rate. Intel has half as many units for it as for float32. */
-        if (__builtin_cpu_supports("avx512bf16")) {
-            usable[count++] = &isa_avx512;
+        if (count && __builtin_cpu_supports("avx512bf16")) {
+            usable[count++] = usable[0];
             usable[__builtin_cpu_is("amd") ? 0 : 1] = &isa_avx512_bf16;
         }
 #endif
+        usable[count++] = &isa_avx512;
     }
     /* Every processor with these two has F16C, which not every compiler can ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &isa_avx2;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef HAS_AVX_VNNI
+        unsigned features, other;
+        if (__get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4)
+            usable[count++] = extend(&made[1], &isa_avx2, &dot_avx2);
+#endif
+        usable[count++] = &isa_avx2;
+    }
 #endif
 #ifdef __aarch64__
+#if defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = extend(&made[0], &isa_neon, &dot_neon);
+#elif defined(__APPLE__)
+    usable[count++] = extend(&made[0], &isa_neon, &dot_neon);
+#endif
     usable[count++] = &isa_neon;
 #endif
     usable[count++] = &isa_portable;
@@ -44,6 +71,7 @@ static const size_t job_bytes[KERNEL_COUNT] = {
     [ATTENTION] = sizeof(struct attention_job), [LOG_SOFTMAX] = sizeof(struct logits_job),
     [SAMPLE] = sizeof(struct logits_job),       [STREAM] = sizeof(struct probe_job),
     [MULTIPLY] = sizeof(struct probe_job),      [GATHER] = sizeof(struct gather_job),
+    [DOT] = sizeof(struct probe_job),           [INTEGER_MATMUL] = sizeof(struct matmul_job),
 };
 
 int64_t count_jobs(const char *program, size_t bytes) {

@@ -4,7 +4,7 @@
 
 #include "jobs.h"
 
-#define MAX_ISAS 4
+#define MAX_ISAS 6
 
 /* Times are those of Python's time.perf_counter. All the jobs of a program share their launch. */
 struct timing {

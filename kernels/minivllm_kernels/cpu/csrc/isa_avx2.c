@@ -1,4 +1,3 @@
-/* AVX2: 16 registers of 8 floats. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -8,20 +7,17 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#define LANES 8
-#define MATMUL_ROWS 6
-#define ATTENTION_ROWS 6
-#define ATTENTION_VECTORS 2
-#define PLAIN_LOAD_PART
-#include "vector.h"
+#include "avx2.h"
 
-INLINE vec splat(float value) { return _mm256_set1_ps(value); }
-INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec maximum(vec next, vec best) { return _mm256_max_ps(next, best); }
-INLINE int any_lane(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
-INLINE uvec load_halves(const void *from) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
-INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE hvec to_float16(vec value) { return (hvec)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
+#define INTEGER_ROWS 4
+#define DOT_OFFSET(dtype) (dtype == INT8 ? 128 : 0)
+/* Two products must fit in 16 bits. Those of 8-bit codes do once the code's sign is moved to the input. */
+INLINE ivec dot(int dtype, ivec sums, uvec codes, ivec inputs) {
+    __m256i centred = (__m256i)(codes ^ 0x80808080u);
+    __m256i pairs = dtype == INT4 ? _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs)
+                                  : _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)inputs, centred));
+    return (ivec)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
 
 #include "kernels.h"
 const struct isa isa_avx2 = {"avx2", LANES, ALL_KERNELS};

@@ -17,6 +17,24 @@ INLINE uvec load_halves(const void *from) {
     return __builtin_convertvector(halves, uvec);
 }
 
+INLINE ivec load_bytes(const void *from) {
+    const int8_t *bytes = from;
+    return (ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+#define INTEGER_ROWS 4
+#define DOT_OFFSET(dtype) 0
+/* A product fits in 16 bits, which every baseline can multiply in. */
+INLINE ivec dot(int dtype, ivec sums, uvec codes, ivec inputs) {
+    typedef int16_t shorts __attribute__((vector_size(16)));
+    UNROLL for (int shift = 0; shift <= 8; shift += 8) {
+        shorts factors = (shorts)((uvec)inputs << (8 - shift)) >> 8;
+        ivec products = (ivec)((shorts)(codes >> shift & 0x00ff00ff) * factors);
+        sums = (ivec)((uvec)sums + (uvec)((products >> 16) + ((ivec)((uvec)products << 16) >> 16)));
+    }
+    return sums;
+}
+
 /* The exponents' biases differ by 112. A subnormal half is its mantissa times 2^-24. */
 INLINE vec load_float16(const void *from) {
     ivec halves = (ivec)load_halves(from), magnitude = halves & 0x7fff;

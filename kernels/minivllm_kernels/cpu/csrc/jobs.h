@@ -9,24 +9,31 @@
 #if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 14)
 #define HAS_AVX512_BF16
 #endif
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define HAS_AVX_VNNI
+#endif
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS /* A way to read a cache. Python never names it. */ };
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS /* A way to read a cache. Python never names it. */ };
 enum activation { IDENTITY, SILU, GELU_TANH };
 
 /* [panel][input][2 * LANES outputs], as packing.py lays it out. Where the instruction set
- * multiplies pairs, bfloat16 is [panel][pair of inputs][2 * LANES outputs][2]. */
+ * multiplies pairs, bfloat16 is [panel][pair of inputs][2 * LANES outputs][2].
+ * codes.h has the layout of quantised weights. */
 struct matrix {
     const char *weight;
     const float *bias;
     int64_t inputs, outputs, dtype, gated;
+    int64_t group, width; /* Columns that share a scale, and in all. Both are 0 unless it is quantised. */
+    const int32_t *order; /* The input that each column takes, or NULL if they are in order. */
 };
 
 /* A block holds, for each head, keys as [size][block_size], then values as [block_size][size].
  * Keys are transposed so that a vector holds one feature of neighbouring tokens. Where pairs are
- * multiplied, it holds two: keys are [size / 2][block_size][2]. */
+ * multiplied, it holds two: keys are [size / 2][block_size][2]. A block of 8-bit entries starts
+ * with their scales, as [head][key or value][block_size]. */
 struct cache {
     char *blocks;
-    int64_t block_bytes, block_size, query_heads, kv_heads, head_size, dtype;
+    int64_t block_bytes, scales_bytes, block_size, query_heads, kv_heads, head_size, dtype;
 };
 
 struct norm {
@@ -93,6 +100,8 @@ struct logits_job {
     int64_t rows, vocabulary;
 };
 
+#define PROBE_CHAINS 12 /* Independent sums: enough to fill the pipelines, and fit the registers. */
+
 struct probe_job {
     const float *data; /* Only for stream. */
     float *sums;       /* One for each task, so that its work cannot be optimised away. */
@@ -103,8 +112,8 @@ struct probe_job {
 typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
-    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, STREAM, MULTIPLY,
-    KERNEL_COUNT
+    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INTEGER_MATMUL,
+    STREAM, MULTIPLY, DOT, KERNEL_COUNT
 };
 
 /* The kernels as compiled for one instruction set. */
@@ -115,3 +124,5 @@ struct isa {
 };
 
 extern const struct isa isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;
+/* These have only the integer kernels, and take the others from the set that they extend. */
+extern const struct isa dot_neon, dot_avx2, dot_avx512;

@@ -1,7 +1,8 @@
 /* Every kernel, compiled once by each isa_*.c file over its own vector layer. */
 #include "pool.h"
 
-#include "matmul.h"
+#include "cache.h"
+#include "integer.h"
 #include "rowwise.h"
 
 #include "attention.h"
@@ -14,4 +15,5 @@
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                       \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                           \
         [STREAM] = stream, [MULTIPLY] = multiply, [GATHER] = gather,              \
+        INTEGER_KERNELS,                                                          \
     }

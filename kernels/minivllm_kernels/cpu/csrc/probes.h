@@ -1,7 +1,6 @@
 /* Loops that find the machine's limits: one only reads memory, and one only multiplies. */
 #pragma once
 
-#define PROBE_CHAINS 12 /* Independent sums: enough to fill the pipelines, and fit the registers. */
 #define PROBE_STREAMS 4 /* Places read at once, which keeps more loads in flight. */
 
 INLINE float total_of(const vec *chains) {

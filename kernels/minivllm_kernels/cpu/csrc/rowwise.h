@@ -46,34 +46,6 @@ INLINE void rotate(float *restrict head, const float *restrict angles, int64_t h
     }
 }
 
-INLINE int64_t cache_type(const struct cache *cache) {
-    return in_pairs(cache->dtype) && cache->head_size % 2 == 0 ? BFLOAT16_PAIRS : cache->dtype;
-}
-
-/* Bytes that one token has in each row of a block's keys. */
-INLINE int64_t key_item(int64_t type) { return type == BFLOAT16_PAIRS ? 4 : size_of(type); }
-
-/* Rounds `count` values to `dtype`, and writes them in items that lie `stride` items apart. */
-INLINE void scatter(char *to, int64_t item, int64_t stride, const float *values, int64_t count, int64_t dtype) {
-    for (int64_t i = 0; i < count; i += LANES) {
-        union { vec wide; hvec narrow; char bytes[sizeof(vec)]; } part = {load_some(values + i, count - i, 0)};
-        if (dtype != FLOAT32) part.narrow = dtype == FLOAT16 ? to_float16(part.wide) : to_bfloat16(part.wide);
-        int64_t bytes = least(LANES, count - i) * size_of(dtype);
-        if (stride == 1 && bytes == sizeof(hvec)) __builtin_memcpy(to, part.bytes, sizeof(hvec)), to += bytes;
-        else if (item == 2) for (int64_t at = 0; at < bytes; at += 2, to += 2 * stride) __builtin_memcpy(to, part.bytes + at, 2);
-        else for (int64_t at = 0; at < bytes; at += 4, to += 4 * stride) __builtin_memcpy(to, part.bytes + at, 4);
-    }
-}
-
-/* Bytes of one head's keys in a block, and so the distance from them to its values. */
-INLINE int64_t keys_bytes(const struct cache *cache) {
-    return cache->block_size * cache->head_size * size_of(cache->dtype);
-}
-
-INLINE char *keys_of(const struct cache *cache, int64_t block, int64_t head) {
-    return cache->blocks + block * cache->block_bytes + 2 * head * keys_bytes(cache);
-}
-
 static void rope_cache_row(const struct rope_job *job, int64_t row) {
     const struct cache *cache = &job->cache;
     int64_t size = cache->head_size, query_heads = cache->query_heads, kv_heads = cache->kv_heads;
@@ -85,14 +57,10 @@ static void rope_cache_row(const struct rope_job *job, int64_t row) {
     }
     __builtin_memcpy(job->queries + row * query_heads * size, qkv, query_heads * size * 4);
 
-    int64_t slot = job->slots[row];
-    if (slot < 0) return;
-    int64_t offset = slot % cache->block_size, item = size_of(cache->dtype), paired = key_item(cache_type(cache));
+    if (job->slots[row] < 0) return;
     for (int64_t head = 0; head < kv_heads; head++) {
-        char *keys = keys_of(cache, slot / cache->block_size, head);
-        const float *key = qkv + (query_heads + head) * size, *value = key + kv_heads * size;
-        scatter(keys + offset * paired, paired, cache->block_size, key, size, cache->dtype);
-        scatter(keys + keys_bytes(cache) + offset * item * size, item, 1, value, size, cache->dtype);
+        const float *key = qkv + (query_heads + head) * size;
+        write_entry(cache, job->slots[row], head, key, key + kv_heads * size);
     }
 }
 

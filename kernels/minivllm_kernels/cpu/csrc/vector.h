@@ -9,6 +9,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+typedef int8_t bvec __attribute__((vector_size(LANES)));
 
 /* The primitives. The compiler fuses nothing by itself (-ffp-contract=off), so that every
  * specialisation of a loop rounds alike. */
@@ -18,6 +19,7 @@ INLINE vec maximum(vec next, vec best); /* `best` where `next` is NaN */
 INLINE int any_lane(ivec mask);
 INLINE vec load_part(const float *from, int64_t count, float fill); /* Fewer than LANES */
 INLINE uvec load_halves(const void *from); /* 16 bits, zero-extended */
+INLINE ivec load_bytes(const void *from); /* 8 bits, sign-extended */
 INLINE vec load_float16(const void *from);
 INLINE hvec to_float16(vec value);
 
@@ -39,7 +41,7 @@ INLINE vec load_part(const float *from, int64_t count, float fill) {
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-INLINE int64_t size_of(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE int64_t size_of(int64_t dtype) { return dtype == FLOAT32 ? 4 : dtype == INT8 || dtype == FLOAT8 ? 1 : 2; }
 
 INLINE vec load(const void *from) {
     vec value;
@@ -59,7 +61,12 @@ INLINE void store_some(float *to, vec value, int64_t count) {
     else for (int i = 0; i < count; i++) to[i] = value[i];
 }
 
+/* e4m3, from sign-extended bytes. Its exponent's bias is 120 less than that of float32. */
+INLINE vec from_float8(ivec bytes) { return (vec)((uvec)bytes << 20 & 0x87f00000u) * 0x1p120f; }
+
 INLINE vec load_as(const void *from, int64_t dtype) {
+    if (dtype == INT8) return __builtin_convertvector(load_bytes(from), vec);
+    if (dtype == FLOAT8) return from_float8(load_bytes(from));
     if (dtype == BFLOAT16) return (vec)(load_halves(from) << 16);
     return dtype == FLOAT16 ? load_float16(from) : load(from);
 }
@@ -71,6 +78,19 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
 INLINE hvec to_bfloat16(vec value) {
     uvec bits = (uvec)choose(value == value, value, splat(__builtin_nanf("")));
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);
+}
+
+/* Adding it rounds to the nearest integer, and leaves that in the lowest bits. */
+#define TO_INTEGER 0x1.8p23f
+
+INLINE vec magnitude(vec value) { return (vec)((uvec)value & 0x7fffffff); }
+INLINE float scale_for(float peak, float top) { return (peak > 1e-30f ? peak : 1e-30f) / top; }
+
+/* For values up to 448. Adding 2^14 leaves a small value's count of 2^-9, its subnormal form. */
+INLINE uvec to_float8(vec value) {
+    uvec bits = (uvec)magnitude(value), normal = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    uvec code = (uvec)choose((vec)bits < 0x1p-6f, (vec)((uvec)((vec)bits + 0x1p14f) & 15), (vec)normal);
+    return code | (uvec)value >> 31 << 7;
 }
 
 /* These two fold a vector in halves, since a chain of LANES steps would take long. */
@@ -135,6 +155,8 @@ INLINE float exponentiate(const float *x, int64_t count, float peak, float scale
     }
 #define WITH_CACHE_TYPE(value, ...)                                           \
     if (MULTIPLIES_PAIRS && value == BFLOAT16_PAIRS) { enum { DTYPE = BFLOAT16_PAIRS }; __VA_ARGS__; } \
+    else if (value == INT8) { enum { DTYPE = INT8 }; __VA_ARGS__; }           \
+    else if (value == FLOAT8) { enum { DTYPE = FLOAT8 }; __VA_ARGS__; }       \
     else WITH_DTYPE(value, __VA_ARGS__)
 #define ROWS_CASE(n, most, ...) \
     case n: if (n <= most) { enum { ROWS = n <= most ? n : 1 }; __VA_ARGS__; } break;

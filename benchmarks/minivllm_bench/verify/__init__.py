@@ -1,0 +1,1 @@
+"""Compares the engine with transformers, operation by operation."""

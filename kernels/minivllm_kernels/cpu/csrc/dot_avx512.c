@@ -1,0 +1,19 @@
+/* The integer products again, for AVX-512 with VNNI. */
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+#endif
+
+#define MULTIPLIES_BYTES
+#include "avx512.h"
+#include "integer.h"
+const struct isa dot_avx512 = {"avx512_vnni", LANES, {INTEGER_KERNELS}};
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,104 @@
+/* Integer weights times inputs that are rounded to 8 bits. The including file defines:
+ *   dot(dtype, sums, codes, inputs)  adds four products of bytes to each lane;
+ *   DOT_OFFSET(dtype)                what `dot` takes from each code first;
+ *   INTEGER_ROWS                     the rows of a tile.
+ *
+ * A few inputs are far larger than the rest, so each run of up to 64 has a scale of its own. A
+ * rounded row is its bytes, then each run's scale, then each group's sum.
+ */
+#pragma once
+#include "codes.h"
+
+#define LONGEST_RUN 64 /* A group is a multiple of 16, and so of a vector. */
+
+INLINE int64_t run_of(const struct matrix *matrix) { return least(LONGEST_RUN, matrix->group & -matrix->group); }
+
+static void round_row(const struct matrix *matrix, const float *from, float *to) {
+    int64_t run = run_of(matrix);
+    float *scale = to + matrix->width / 4, *sum = scale + matrix->width / run - 1;
+    for (int64_t first = 0, group_end = 0; first < matrix->width; first += run, scale++) {
+        vec values[LONGEST_RUN / LANES], peak = splat(0), total = splat(0);
+        for (int i = 0; i * LANES < run; i++) {
+            values[i] = load_inputs(matrix, from, first + i * LANES, run - i * LANES);
+            peak = maximum(magnitude(values[i]), peak);
+        }
+        *scale = scale_for(largest_lane(peak), 127);
+        for (int i = 0; i * LANES < run; i++) {
+            vec rounded = values[i] / *scale + TO_INTEGER;
+            bvec bytes = __builtin_convertvector((ivec)rounded, bvec);
+            __builtin_memcpy((char *)to + first + i * LANES, &bytes, LANES);
+            total += rounded - TO_INTEGER; /* It carries any NaN into the outputs. */
+        }
+        if (first == group_end) *++sum = 0, group_end += matrix->group;
+        *sum += sum_lanes(total) * *scale;
+    }
+}
+
+INLINE void integer_tile(int rows, int dtype, struct tile tile, vec sums[][2]) {
+    int64_t width = tile.matrix->width, run = run_of(tile.matrix);
+    const float *scale = tile.x + width / 4, *sum = scale + width / run;
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    for (int64_t k = 0; k < width; sum++) {
+        const char *headers = tile.panel;
+        tile.panel += WORD_STEP, fetch_ahead(&tile, WORD_STEP);
+        vec parts[INTEGER_ROWS][2];
+        UNROLL for (int r = 0; r < rows; r++) parts[r][0] = parts[r][1] = splat(0);
+        for (int64_t end = least(k + tile.matrix->group, width); k < end; k += run, scale++) {
+            ivec acc[INTEGER_ROWS][2];
+            UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = (ivec){0};
+            for (const float *x = tile.x + k / 4, *stop = x + run / 4; x < stop; tile.panel += WORD_STEP) {
+                uvec low = (uvec)load(tile.panel), high = (uvec)load(tile.panel + sizeof(vec));
+                fetch_ahead(&tile, WORD_STEP);
+                UNROLL for (int shift = 0; shift < codes_in_word(dtype); shift += 4, x++) {
+                    uint32_t mask = dtype == INT4 ? 0x0f0f0f0f : ~0u;
+                    UNROLL for (int r = 0; r < rows; r++) {
+                        int32_t four;
+                        __builtin_memcpy(&four, x + r * tile.stride, 4);
+                        acc[r][0] = dot(dtype, acc[r][0], low >> shift & mask, (ivec){0} + four);
+                        acc[r][1] = dot(dtype, acc[r][1], high >> shift & mask, (ivec){0} + four);
+                    }
+                }
+            }
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int h = 0; h < 2; h++)
+                    parts[r][h] = multiply_add(__builtin_convertvector(acc[r][h], vec), splat(scale[r * tile.stride]), parts[r][h]);
+        }
+        UNROLL for (int h = 0; h < 2; h++) {
+            uvec header = (uvec)load(headers + h * sizeof(vec));
+            vec shift = (float)DOT_OFFSET(dtype) - zero_of(header);
+            UNROLL for (int r = 0; r < rows; r++)
+                sums[r][h] = multiply_add(multiply_add(shift, splat(sum[r * tile.stride]), parts[r][h]), scale_of(header), sums[r][h]);
+        }
+    }
+}
+
+static void multiply_integers(int64_t rows, struct tile tile, vec sums[][2]) {
+    WITH_ROWS(rows, INTEGER_ROWS,
+        if (tile.matrix->dtype == INT8) integer_tile(ROWS, INT8, tile, sums);
+        else integer_tile(ROWS, INT4, tile, sums))
+}
+
+static int integer_matmul(const void *arguments, int threads) {
+    const struct matmul_job *job = arguments;
+    const struct matrix *matrix = &job->matrix;
+    int64_t floats = matrix->width / 4 + 2 * matrix->width / run_of(matrix);
+    return run_product((struct product){job, multiply_integers, INTEGER_ROWS, word_steps(matrix), WORD_STEP,
+                                        round_row, floats}, threads);
+}
+
+/* Keeps the multipliers busy, to find their limit. */
+static void dot_task(const void *arguments, int64_t task, void *scratch) {
+    const struct probe_job *job = arguments;
+    ivec chains[PROBE_CHAINS], total = {0};
+    UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = (ivec){0} + c;
+    for (int64_t done = 0; done < job->steps; done++)
+        UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = dot(INT8, chains[c], (uvec){0} + (uint32_t)task, chains[c]);
+    UNROLL for (int c = 0; c < PROBE_CHAINS; c++) total ^= chains[c];
+    job->sums[task] = total[0];
+}
+
+static int dot_probe(const void *job, int threads) {
+    return pool_run(dot_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
+}
+
+#define INTEGER_KERNELS [INTEGER_MATMUL] = integer_matmul, [DOT] = dot_probe

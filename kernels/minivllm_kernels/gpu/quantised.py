@@ -1,0 +1,105 @@
+"""Products with quantised weights, which are widened in registers, and 8-bit cache entries."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def from_float8(codes):
+    """e4m3 by its bits, since cards before sm_89 have no such type. It is a float16 over 256."""
+    bits = codes.to(tl.uint16)
+    halves = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def to_byte(values, FLOAT8: tl.constexpr):
+    """Rounds to nearest. Adding a large power of two leaves a count in a float's lowest bits."""
+    if FLOAT8:
+        size = tl.abs(values)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
+        codes = tl.where(size < 0.015625, subnormal, normal) | tl.where(values < 0, 128, 0)
+    else:
+        codes = (values + 12582912.0).to(tl.int32, bitcast=True)
+    return (codes & 255).to(tl.uint8)
+
+
+@triton.jit
+def from_byte(codes, FLOAT8: tl.constexpr):
+    return from_float8(codes) if FLOAT8 else codes.to(tl.int8, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def load_weights(
+    codes,
+    scales,
+    zeros,
+    rows,  # int64 [OUTPUT_TILE, 1]
+    inside,
+    start,
+    FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+):
+    """RUN columns, which lie in one group, in float32."""
+    group = rows * tl.cdiv(WIDTH, GROUP) + start // GROUP
+    if FORMAT == "int4":
+        pairs = rows * (WIDTH // 2) + start // 2 + tl.arange(0, RUN // 2)[None, :]
+        packed = tl.load(codes + pairs, inside, other=0)
+        small = tl.interleave(packed & 15, packed >> 4)
+    else:
+        small = tl.load(codes + rows * WIDTH + start + tl.arange(0, RUN)[None, :], inside, other=0)
+    if FORMAT == "fp8":
+        wide = from_float8(small)
+    else:
+        wide = small.to(tl.float32) - tl.load(zeros + group, inside, other=0).to(tl.float32)
+    return wide * tl.load(scales + group, inside, other=0.0)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def product_kernel(
+    x,
+    codes,
+    scales,
+    zeros,
+    bias,  # or None
+    out,
+    num_tokens,
+    FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ADD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+):
+    """Grid: runs of TOKENS tokens, by runs of OUTPUT_TILE outputs."""
+    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    outputs = (tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)).to(tl.int64)
+    live, inside = tokens < num_tokens, outputs < OUTPUTS
+    total = tl.zeros([TOKENS, OUTPUT_TILE], tl.float32)
+    for start in range(0, WIDTH, RUN):
+        inputs = tl.load(x + tokens * WIDTH + start + tl.arange(0, RUN)[None, :], live, other=0.0)
+        weights = load_weights(
+            codes,
+            scales,
+            zeros,
+            outputs[:, None],
+            inside[:, None],
+            start,
+            FORMAT,
+            WIDTH,
+            GROUP,
+            RUN,
+        )
+        total = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + outputs, inside, other=0.0).to(tl.float32)[None, :]
+    at, mask = out + tokens * OUTPUTS + outputs[None, :], live & inside[None, :]
+    if ADD:
+        total += tl.load(at, mask, other=0.0).to(tl.float32)
+    tl.store(at, total, mask)

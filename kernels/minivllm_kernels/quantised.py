@@ -1,0 +1,120 @@
+"""Matrices of 8-bit and 4-bit codes, as they pass from a file or a quantiser to a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minivllm_kernels.shapes import Format, round_up
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {torch.int8: 127, FP8: 448}
+LEAST_PEAK = 1e-30  # Keeps a scale from being zero.
+SHORTEST_RUN, LONGEST_RUN = 16, 64  # Of columns that a kernel takes at once.
+_ENTRIES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A weight is (code - zero) * scale, with those of its input's group."""
+
+    format: Format
+    codes: Tensor  # uint8 [outputs, inputs]. For fp8 they are its bits, and the zeros are 0.
+    scales: Tensor  # float32 [outputs, groups]
+    zeros: Tensor  # uint8 [outputs, groups]
+    group_of: Tensor  # int64 [inputs], on the CPU
+
+    def expand(self) -> Tensor:
+        groups = self.group_of.to(self.codes.device)
+        return widen(self.format, self.codes, self.scales[:, groups], self.zeros[:, groups])
+
+    def rows(self, picks: slice | Tensor) -> Quantised:
+        codes, scales, zeros = self.codes[picks], self.scales[picks], self.zeros[picks]
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def cpu(self) -> Quantised:
+        codes, scales, zeros = self.codes.cpu(), self.scales.cpu(), self.zeros.cpu()
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def in_groups(self) -> tuple[Tensor, int, Tensor | None]:
+        """The codes with each group's side by side, a group's size, and each column's input.
+
+        The last is None if no column has moved. Padding takes an input past the last, which is 0.
+        """
+        inputs, groups = len(self.group_of), self.scales.shape[1]
+        counts = self.group_of.bincount(minlength=groups)
+        size = round_up(int(counts.max()), SHORTEST_RUN)
+        if self.group_of.equal(even_groups(inputs, size)):
+            return F.pad(self.codes, (0, -inputs % run_of(size))), size, None
+        groups_in_order, order = self.group_of.sort(stable=True)
+        place = torch.arange(inputs) - (counts.cumsum(0) - counts)[groups_in_order]
+        padded = torch.full((groups * size,), inputs)
+        padded[groups_in_order * size + place] = order
+        return F.pad(self.codes, (0, 1))[:, padded], size, padded.int()
+
+
+def run_of(group: int) -> int:
+    return min(LONGEST_RUN, group & -group)
+
+
+def even_groups(inputs: int, size: int | None) -> Tensor:
+    return torch.arange(inputs) // (size or inputs)
+
+
+def widen(format: Format, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return (codes.view(FP8).float() if format == "fp8" else codes.float() - zeros) * scales
+
+
+def scale_down(
+    values: Tensor, dtype: torch.dtype, scale_type: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
+    """int8 or fp8 values, and the scale that takes each row's largest to the type's."""
+    wide = values.float()
+    scales = wide.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / LARGEST[dtype]
+    scales = scales.to(scale_type).clamp(min=torch.finfo(scale_type).tiny / 1024).float()
+    small = (wide / scales).clamp_(-LARGEST[dtype], LARGEST[dtype])
+    return (small.round_() if dtype == torch.int8 else small).to(dtype), scales
+
+
+def round_to_nearest(
+    weight: Tensor,
+    format: Format,
+    group: int | None = None,
+    scale_type: torch.dtype = torch.float32,
+) -> Quantised:
+    """With no `group`, a row has one scale. int4 spans a group's range; 8 bits are symmetric."""
+    inputs, parts = weight.shape[1], []
+    group = min(group or inputs, inputs)
+    for rows in weight.split(max(1, _ENTRIES_AT_ONCE // inputs)):
+        grouped = F.pad(rows.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+        if format == "int4":
+            low, high = grouped.amin(-1, True).clamp(max=0), grouped.amax(-1, True).clamp(min=0)
+            scales = (high - low).clamp(min=LEAST_PEAK) / 15
+            zeros = (-low / scales).round()
+            codes = ((grouped / scales).round() + zeros).clamp(0, 15).byte()
+        else:
+            small, scales = scale_down(grouped, FP8 if format == "fp8" else torch.int8, scale_type)
+            zeros = torch.full_like(scales, 0 if format == "fp8" else 128)
+            codes = small.view(torch.uint8) ^ (0 if format == "fp8" else 128)
+        parts.append((codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
+    codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
+    return Quantised(format, codes, scales, zeros, even_groups(inputs, group))
+
+
+def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
+    """One matrix with the rows of all."""
+    if len(parts) == 1:
+        return parts[0]
+    if len(plain := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+        return torch.cat(plain)
+    packed = [part for part in parts if isinstance(part, Quantised)]
+    first = packed[0]
+    if plain or any(not part.group_of.equal(first.group_of) for part in packed):
+        raise ValueError("they are multiplied as one matrix, and are not quantised alike")
+    fields = ((part.codes, part.scales, part.zeros) for part in packed)
+    codes, scales, zeros = map(torch.cat, zip(*fields, strict=True))
+    return replace(first, codes=codes, scales=scales, zeros=zeros)

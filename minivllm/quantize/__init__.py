@@ -1,0 +1,1 @@
+"""Makes quantised checkpoints: calibration, the methods, and what each layer costs."""

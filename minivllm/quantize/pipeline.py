@@ -1,0 +1,85 @@
+"""From a checkpoint to a quantised one, and a record of what it cost."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import asdict
+from functools import reduce
+from pathlib import Path
+
+import torch
+
+from minivllm.config import EngineConfig
+from minivllm.environment import versions
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.loader import Loader
+from minivllm.model.weights import StoredWeights
+from minivllm.progress import progress
+from minivllm.quantize.calibration import read_samples
+from minivllm.quantize.changes import quantise_layers
+from minivllm.quantize.options import QuantizeOptions
+from minivllm.quantize.sensitivity import Judge, keep_wide
+from minivllm.quantize.writer import write_checkpoint
+from minivllm.records import Record, new_record
+from minivllm.runtime.executor import on_device
+from minivllm.runtime.startup import choose_precision, open_backend
+from minivllm.text.tokenizer import Tokenizer
+
+
+@torch.inference_mode()
+def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Record:
+    """`folder` exists, and is empty."""
+    source = Checkpoint(config.model)
+    if source.stored_scheme:
+        raise ValueError(f"{source.name} is already quantised. Start from its 16-bit original.")
+    spec, scheme, skipped = source.spec, options.scheme(source.spec), options.skipped(source.spec)
+    samples = read_samples(
+        options, spec, Tokenizer(source.folder) if source.has_tokenizer else None
+    )
+    weights = StoredWeights(source)
+    ops, dtype, cache_dtype = choose_precision(config, open_backend(config), weights.dtype, scheme)
+    if config.dtype == "auto":
+        dtype = weights.dtype
+    loader, changes = Loader(spec, weights, ops, dtype), []
+
+    with on_device(ops.device):
+        with progress(f"Quantising layers with {options.method}") as report:
+            for layer in quantise_layers(loader, scheme, samples.fitted, skipped):
+                changes.append(layer)
+                report(len(changes), spec.num_layers)
+        with progress("Measuring each layer's sensitivity") as report:
+            judge = Judge(loader, cache_dtype, samples.held_out, changes)
+            costs = judge.of_each_layer(report)
+        with progress("Choosing the layers to keep wide") as report:
+            wide = keep_wide(judge, costs, options.max_kl, report) if options.max_kl else []
+        kept = [one for index, one in enumerate(changes) if index not in wide and one.matrices]
+        if not kept:
+            raise ValueError(
+                f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
+                "use more bits."
+            )
+        divergence = judge.of_mixture(wide).summary()
+    write_checkpoint(folder, source, reduce(operator.or_, kept), scheme, dtype)
+
+    def state(index: int) -> str:
+        skips = sum(layer == index for layer, _ in skipped)
+        if skips == len(spec.matrices):
+            return "skipped"
+        return "kept wide" if index in wide else "partly skipped" if skips else "quantised"
+
+    return new_record(
+        "quantize",
+        model_id=config.model,
+        options=asdict(options) | {"bits": scheme.bits, "group_size": scheme.group},
+        setting=f"{ops.name} back end ({ops.describe()})",
+        calibration_tokens=0 if options.method == "int8" else sum(map(len, samples.fitted)),
+        held_out_tokens=sum(map(len, samples.held_out)),
+        source_bytes=sum(path.stat().st_size for path in source.weight_files()),
+        output_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+        **divergence,
+        layers=[
+            {"layer": index, "kl": min(cost, 1e30), "state": state(index)}
+            for index, cost in enumerate(costs)
+        ],
+        versions=versions(),
+    )

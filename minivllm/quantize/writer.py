@@ -1,0 +1,127 @@
+"""Writes a checkpoint in the layout that transformers and vLLM read."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+import minivllm
+from minivllm.model import layouts
+from minivllm.model.checkpoint import INDEX, SINGLE, TOKENIZER_FILES, Checkpoint
+from minivllm.model.scheme import Scheme
+from minivllm.model.spec import ModelSpec
+from minivllm.model.weights import StoredWeights, dtype_name
+from minivllm.quantize.changes import Changes
+
+SHARD_BYTES = 4 << 30
+
+
+def write_checkpoint(
+    folder: Path, source: Checkpoint, changes: Changes, scheme: Scheme, dtype: torch.dtype
+) -> None:
+    _write_shards(folder, _tensors(source, changes, scheme, dtype))
+    for name in ("generation_config.json", *TOKENIZER_FILES):
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+    types = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
+    settings = _settings(scheme, _wide_modules(source.spec, changes), source.spec.names.head)
+    config = source.config | types | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _tensors(
+    source: Checkpoint, changes: Changes, scheme: Scheme, dtype: torch.dtype
+) -> Iterator[dict[str, Tensor]]:
+    weights = StoredWeights(source)
+    for name, key in weights.keys().items():
+        if matrix := changes.matrices.get(name.removesuffix(".weight")):
+            parts = layouts.write(matrix, scheme, dtype)
+            yield {key.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+        else:
+            tensor = changes.tensors[name] if name in changes.tensors else weights.tensor(name)
+            yield {key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
+
+
+def _write_shards(folder: Path, modules: Iterator[dict[str, Tensor]]) -> None:
+    shard: dict[str, Tensor] = {}
+    keys: list[list[str]] = []
+
+    def flush() -> None:
+        save_file(shard, folder / str(len(keys)), metadata={"format": "pt"})
+        keys.append(list(shard))
+        shard.clear()
+
+    total = 0
+    for tensors in modules:
+        if total >= SHARD_BYTES * (len(keys) + 1):
+            flush()
+        shard |= {
+            key: one.clone(memory_format=torch.contiguous_format) for key, one in tensors.items()
+        }
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    flush()
+
+    places: dict[str, str] = {}
+    for index, own in enumerate(keys):
+        name = f"model-{index + 1:05}-of-{len(keys):05}.safetensors" if len(keys) > 1 else SINGLE
+        # safetensors makes a file that only its owner can read.
+        (folder / str(index)).rename(folder / name).chmod(folder.stat().st_mode & 0o666)
+        places |= dict.fromkeys(own, name)
+    if len(keys) > 1:
+        content = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _wide_modules(spec: ModelSpec, changes: Changes) -> list[str]:
+    modules = (
+        spec.names.layer.format(index) + module
+        for index in range(spec.num_layers)
+        for matrix in spec.matrices.values()
+        for module in matrix.modules
+    )
+    return [spec.names.root + module for module in modules if module not in changes.matrices]
+
+
+def _settings(scheme: Scheme, wide: list[str], head: str) -> dict[str, Any]:
+    common = {"quant_method": scheme.method}
+    sizes = {"bits": scheme.bits, "group_size": scheme.group}
+    if scheme.method == "awq":
+        return (
+            common
+            | sizes
+            | {"zero_point": True, "version": "gemm", "modules_to_not_convert": wide or None}
+        )
+    if scheme.method == "gptq":
+        return (
+            common
+            | sizes
+            | {
+                "checkpoint_format": scheme.layout,
+                "sym": True,
+                "desc_act": False,
+                "static_groups": True,
+                "dynamic": {f"-:^{re.escape(module)}$": {} for module in wide} or None,
+                "meta": {"quantizer": [f"minivllm:{minivllm.__version__}"]},
+            }
+        )
+    weights = {
+        "type": "int",
+        "num_bits": scheme.bits,
+        "symmetric": True,
+        "group_size": scheme.group,
+    }
+    weights["strategy"] = "group" if scheme.group else "channel"
+    return common | {
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": [head, *wide],
+    }

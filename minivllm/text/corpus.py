@@ -1,0 +1,50 @@
+"""A user's text, as the tokens to calibrate or to judge a model on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from minivllm.files import read_text
+from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_prompts
+from minivllm.text.tokenizer import Tokenizer
+
+MOST_CHARACTERS_A_TOKEN = 16  # More text than this for each wanted token is not encoded.
+
+
+def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted: int) -> list[int]:
+    """Plain text is one document. JSON Lines are documents end to end."""
+    source, tokens = read_text(path, MAX_PROMPT_FILE_BYTES), list[int]()
+    if not source.strip():
+        raise ValueError(f"{path} is empty. Give it some text.")
+    if not is_json_lines(source, str(path)):
+        return encode_start(source.strip(), tokenizer, wanted)
+    for entry in parse_prompts(source, str(path)):
+        try:
+            match entry.prompt:
+                case {"prompt": str(text)}:
+                    tokens += encode_start(text, tokenizer, wanted) if text.strip() else []
+                case {"messages": messages}:
+                    tokens += _needed(tokenizer).encode_chat(messages)[1]
+                case {"prompt_token_ids": list(ids)} if all(
+                    type(one) is int and 0 <= one < vocab_size for one in ids
+                ):
+                    tokens += ids
+                case _:
+                    raise ValueError("Give text, messages, or token ids within the vocabulary.")
+        except ValueError as error:
+            raise ValueError(f"{entry.where}: {error}") from None
+        if len(tokens) >= wanted:
+            break
+    return tokens[:wanted]
+
+
+def encode_start(text: str, tokenizer: Tokenizer | None, wanted: int) -> list[int]:
+    return _needed(tokenizer).encode(text[: MOST_CHARACTERS_A_TOKEN * wanted])[:wanted]
+
+
+def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError(
+            'The model has no tokenizer. Give JSON Lines such as {"prompt_token_ids": [1, 2, 3]}.'
+        )
+    return tokenizer
