@@ -34,3 +34,12 @@ def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
     run = minivllm("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
     assert "FAILED" in run.stdout and "bytes of shared memory" in run.stdout
     assert "must be one of" in minivllm("build", "--target", "sm_1", status=2).stderr
+
+
+@pytest.mark.parametrize(("weights", "cache"), [("int4", "fp8"), ("fp8", "int8")])
+def test_quantised_kernels_compile(weights, cache):
+    flags = ["--model", SHAPES / "llama-1b", "--quantization", weights, "--kv-cache-dtype", cache]
+    targets = list(TARGETS)[weights == "fp8" :: 2]  # Each kernel is built for each between the two.
+    for built in record_of("build", *flags, "--target", ",".join(targets))["targets"]:
+        products = [one for one in built["variants"] if one["kernel"] == "product_kernel"]
+        assert products and all(one["matrix_instruction"] for one in products)

@@ -7,6 +7,7 @@ from support.models import TRITON_DEVICE
 
 X86 = ["avx512_bf16", "avx512", "avx2", "portable"]
 NATIVE = [*X86, "neon"]
+DOTS = ["avx512_vnni", "avx2_vnni", "neon_dot"]
 HOSTED = ["neon emulated", *(f"{name} sanitized" for name in X86)]
 
 
@@ -22,15 +23,24 @@ def host_command(tmp_path_factory):
     return command
 
 
-@pytest.fixture(
-    params=[
-        *NATIVE,
-        "triton",
-        # One worker takes each group, so that each host is built once.
-        *(pytest.param(one, marks=pytest.mark.xdist_group(one.split()[1])) for one in HOSTED),
-    ]
-)
+def hosted_params(names):
+    """One worker takes each group, so that each host is built once."""
+    return [pytest.param(one, marks=pytest.mark.xdist_group(one.split()[1])) for one in names]
+
+
+@pytest.fixture(params=[*NATIVE, "triton", *hosted_params(HOSTED)])
 def ops(request, monkeypatch, host_command):
+    return open_backend(request, monkeypatch, host_command)
+
+
+@pytest.fixture(params=[*NATIVE, *DOTS, *hosted_params([*HOSTED, "neon_dot emulated"])])
+def integer_ops(request, monkeypatch, host_command):
+    """These sets differ from those that they extend only in their integer products."""
+    ops = open_backend(request, monkeypatch, host_command)
+    return ops.with_arithmetic("int8", torch.bfloat16)
+
+
+def open_backend(request, monkeypatch, host_command):
     torch.manual_seed(0)
     isa, _, how = request.param.partition(" ")
     if isa == "triton":
@@ -39,7 +49,7 @@ def ops(request, monkeypatch, host_command):
 
         return TritonBackend(torch.device(TRITON_DEVICE), 1)
     if how:
-        host = hosted.Host(host_command("neon" if isa == "neon" else how), monkeypatch)
+        host = hosted.Host(host_command("neon" if how == "emulated" else how), monkeypatch)
         request.addfinalizer(host.process.communicate)
     if isa not in dict(backend._native.instruction_sets()):
         pytest.skip(f"this processor has no {isa}")

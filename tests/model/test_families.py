@@ -7,28 +7,20 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minivllm import SamplingParams
 from support.models import (
+    EVERYTHING,
     TINY,
-    VOCAB,
+    assert_logprobs_match,
     edited_copy,
-    expected_logprobs,
     full_logprobs,
     load,
     random_prompt,
 )
 
-EVERYTHING = SamplingParams(
-    temperature=0, max_tokens=4, ignore_eos=True, logprobs=VOCAB, prompt_logprobs=VOCAB
-)
-
 
 def check(folder, backend="cpu", tolerance=1e-4, **options):
     llm = load(folder, backend, block_size=24, max_num_batched_tokens=32, **options)
-    for output in llm.generate([random_prompt(45), random_prompt(3, seed=1)], EVERYTHING):
-        tokens = output.prompt_token_ids + output.outputs[0].token_ids
-        expected = expected_logprobs(folder, tokens)[:-1]
-        torch.testing.assert_close(full_logprobs(output), expected, atol=tolerance, rtol=0)
+    assert_logprobs_match(llm, folder, tolerance)
     return llm
 
 
@@ -100,7 +92,6 @@ def test_a_missing_weight_is_an_error(tiny, tmp_path, missing):
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"num_key_value_heads": 2}, "divide evenly"),
         ({"intermediate_size": 64}, r"has shape \(100, 72\); config.json implies \(64, 72\)"),
-        ({"quantization_config": {"quant_method": "awq"}}, "Quantised"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "does not generate text"),
         (
             {"use_sliding_window": True, "max_window_layers": 1, "layer_types": ...},

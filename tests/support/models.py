@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from minivllm import LLM
+from minivllm import LLM, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -16,6 +16,9 @@ VOCAB, BOS, EOS = 259, 256, 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+EVERYTHING = SamplingParams(
+    temperature=0, max_tokens=4, ignore_eos=True, logprobs=VOCAB, prompt_logprobs=VOCAB
 )
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -26,6 +29,12 @@ _SHAPE = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "max_position_embeddings": 512,
+}
+_EVEN = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
 }
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 TINY = {
@@ -65,6 +74,9 @@ TINY = {
     "qwen2": ("qwen2", _SHAPE),
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 24}),
     "gpt2": ("gpt2", {"n_embd": 48, "n_head": 4, "n_layer": 2, "n_positions": 512}),
+    # Widths that the layouts of quantised checkpoints can hold.
+    "llama-64": ("llama", _SHAPE | _EVEN | {"attention_bias": True, "mlp_bias": True}),
+    "gpt2-64": ("gpt2", {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512}),
 }
 
 
@@ -127,3 +139,10 @@ def full_logprobs(output):
     """[position, vocabulary] from an output that asked for every token's log-probability."""
     entries = output.prompt_logprobs[1:] + output.outputs[0].logprobs
     return torch.tensor([[entry[token].logprob for token in range(VOCAB)] for entry in entries])
+
+
+def assert_logprobs_match(llm, folder, tolerance=1e-4):
+    for output in llm.generate([random_prompt(45), random_prompt(3, seed=1)], EVERYTHING):
+        tokens = output.prompt_token_ids + output.outputs[0].token_ids
+        expected = expected_logprobs(folder, tokens)[:-1]
+        torch.testing.assert_close(full_logprobs(output), expected, atol=tolerance, rtol=0)

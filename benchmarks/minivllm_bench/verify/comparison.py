@@ -27,6 +27,7 @@ from minivllm_bench.verify.reference import Point, Reference, run_reference
 from minivllm_bench.verify.tap import Tap
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
+ATTENTION_SLACK = 2  # It reads our own keys and values, and a softmax enlarges their error.
 DECODED_TOKENS = 8  # The last go through one at a time, as outputs do.
 # AWQ and SmoothQuant move scales between these results and the matrices that take them.
 _RESCALED = ("attention_norm", "qkv", "attention", "mlp_norm", "mlp_in")
@@ -154,7 +155,7 @@ def _first_fault(
             kind = "is not finite in transformers"
         elif not math.isfinite(error + built_up[point]):
             kind = "is not finite"
-        elif error > limit:
+        elif error > limit * (ATTENTION_SLACK if point[1] == "attention" else 1):
             kind = "diverges"
         else:
             continue

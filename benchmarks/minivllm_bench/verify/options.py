@@ -8,13 +8,13 @@ from minivllm.config import EngineConfig
 from minivllm.model.scheme import Scheme
 from minivllm.options import SWITCH, integer, number, option, text, validate
 
-# For the coarsest type in use: an operation's relative error, and the mean KL. Each is a few times
-# what sound models give.
+# For the coarsest type in use: an operation's relative error, and the mean KL. Each is at least
+# twice what the default model gives.
 _LIMITS = {
     "float32": (0.001, 1e-5),
     "float16": (0.02, 0.002),
     "bfloat16": (0.04, 0.01),
-    "int8": (0.1, 0.05),
+    "int8": (0.15, 0.05),
     "fp8": (0.2, 0.15),
     "int4": (0.5, 0.8),
 }

@@ -79,7 +79,7 @@ def verify_view(record: Record) -> Document:
             [_curve("residual stream", [one["error"] for one in layers])],
         ),
         Chart(
-            "points",
+            "lines",
             "Each operation's own error, from exact inputs",
             "layer",
             "relative error",

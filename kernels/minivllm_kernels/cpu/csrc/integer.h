@@ -14,62 +14,71 @@
 INLINE int64_t run_of(const struct matrix *matrix) { return least(LONGEST_RUN, matrix->group & -matrix->group); }
 
 static void round_row(const struct matrix *matrix, const float *from, float *to) {
-    int64_t run = run_of(matrix);
-    float *scale = to + matrix->width / 4, *sum = scale + matrix->width / run - 1;
-    for (int64_t first = 0, group_end = 0; first < matrix->width; first += run, scale++) {
-        vec values[LONGEST_RUN / LANES], peak = splat(0), total = splat(0);
-        for (int i = 0; i * LANES < run; i++) {
-            values[i] = load_inputs(matrix, from, first + i * LANES, run - i * LANES);
-            peak = maximum(magnitude(values[i]), peak);
+    int64_t run = run_of(matrix), width = matrix->width;
+    float *scale = to + width / 4, *sum = scale + width / run;
+    for (int64_t k = 0; k < width; sum++) {
+        vec total = splat(0); /* It also carries any NaN into the outputs. */
+        for (int64_t end = least(k + matrix->group, width); k < end; k += run, scale++) {
+            vec values[LONGEST_RUN / LANES], peak = splat(0);
+            for (int i = 0; i * LANES < run; i++) {
+                values[i] = load_inputs(matrix, from, k + i * LANES, LANES);
+                peak = maximum(magnitude(values[i]), peak);
+            }
+            float step = *scale = scale_for(largest_lane(peak), 127), inverse = 1 / step;
+            for (int i = 0; i * LANES < run; i++) {
+                vec rounded = values[i] * inverse + TO_INTEGER;
+                bvec bytes = __builtin_convertvector((ivec)rounded, bvec);
+                __builtin_memcpy((char *)to + k + i * LANES, &bytes, LANES);
+                total = multiply_add(rounded - TO_INTEGER, splat(step), total);
+            }
         }
-        *scale = scale_for(largest_lane(peak), 127);
-        for (int i = 0; i * LANES < run; i++) {
-            vec rounded = values[i] / *scale + TO_INTEGER;
-            bvec bytes = __builtin_convertvector((ivec)rounded, bvec);
-            __builtin_memcpy((char *)to + first + i * LANES, &bytes, LANES);
-            total += rounded - TO_INTEGER; /* It carries any NaN into the outputs. */
+        *sum = sum_lanes(total);
+    }
+}
+
+/* The sums of one run, which is exact in integers. */
+INLINE void dot_run(int rows, int dtype, struct tile *tile, int64_t first, int64_t run, ivec acc[][2]) {
+    UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = (ivec){0};
+    for (const float *x = tile->x + first / 4, *stop = x + run / 4; x < stop; tile->panel += WORD_STEP) {
+        uvec low = (uvec)load(tile->panel), high = (uvec)load(tile->panel + sizeof(vec));
+        fetch_ahead(tile, WORD_STEP);
+        UNROLL for (int shift = 0; shift < codes_in_word(dtype); shift += 4, x++) {
+            uint32_t mask = dtype == INT4 ? 0x0f0f0f0f : ~0u;
+            UNROLL for (int r = 0; r < rows; r++) {
+                int32_t four;
+                __builtin_memcpy(&four, x + r * tile->stride, 4);
+                acc[r][0] = dot(dtype, acc[r][0], low >> shift & mask, (ivec){0} + four);
+                acc[r][1] = dot(dtype, acc[r][1], high >> shift & mask, (ivec){0} + four);
+            }
         }
-        if (first == group_end) *++sum = 0, group_end += matrix->group;
-        *sum += sum_lanes(total) * *scale;
     }
 }
 
 INLINE void integer_tile(int rows, int dtype, struct tile tile, vec sums[][2]) {
-    int64_t width = tile.matrix->width, run = run_of(tile.matrix);
+    int64_t width = tile.matrix->width, group = tile.matrix->group, run = run_of(tile.matrix);
     const float *scale = tile.x + width / 4, *sum = scale + width / run;
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    vec totals[INTEGER_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
     for (int64_t k = 0; k < width; sum++) {
         const char *headers = tile.panel;
         tile.panel += WORD_STEP, fetch_ahead(&tile, WORD_STEP);
-        vec parts[INTEGER_ROWS][2];
-        UNROLL for (int r = 0; r < rows; r++) parts[r][0] = parts[r][1] = splat(0);
-        for (int64_t end = least(k + tile.matrix->group, width); k < end; k += run, scale++) {
+        for (int64_t end = least(k + group, width); k < end; k += run, scale++) {
             ivec acc[INTEGER_ROWS][2];
-            UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = (ivec){0};
-            for (const float *x = tile.x + k / 4, *stop = x + run / 4; x < stop; tile.panel += WORD_STEP) {
-                uvec low = (uvec)load(tile.panel), high = (uvec)load(tile.panel + sizeof(vec));
-                fetch_ahead(&tile, WORD_STEP);
-                UNROLL for (int shift = 0; shift < codes_in_word(dtype); shift += 4, x++) {
-                    uint32_t mask = dtype == INT4 ? 0x0f0f0f0f : ~0u;
-                    UNROLL for (int r = 0; r < rows; r++) {
-                        int32_t four;
-                        __builtin_memcpy(&four, x + r * tile.stride, 4);
-                        acc[r][0] = dot(dtype, acc[r][0], low >> shift & mask, (ivec){0} + four);
-                        acc[r][1] = dot(dtype, acc[r][1], high >> shift & mask, (ivec){0} + four);
-                    }
-                }
+            dot_run(rows, dtype, &tile, k, run, acc);
+            UNROLL for (int h = 0; h < 2; h++) {
+                vec unit = scale_of((uvec)load(headers + h * sizeof(vec)));
+                UNROLL for (int r = 0; r < rows; r++)
+                    totals[r][h] = multiply_add(__builtin_convertvector(acc[r][h], vec), unit * scale[r * tile.stride], totals[r][h]);
             }
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int h = 0; h < 2; h++)
-                    parts[r][h] = multiply_add(__builtin_convertvector(acc[r][h], vec), splat(scale[r * tile.stride]), parts[r][h]);
         }
+        /* A zero point multiplies every input of its group alike. */
         UNROLL for (int h = 0; h < 2; h++) {
             uvec header = (uvec)load(headers + h * sizeof(vec));
-            vec shift = (float)DOT_OFFSET(dtype) - zero_of(header);
-            UNROLL for (int r = 0; r < rows; r++)
-                sums[r][h] = multiply_add(multiply_add(shift, splat(sum[r * tile.stride]), parts[r][h]), scale_of(header), sums[r][h]);
+            vec shift = ((float)DOT_OFFSET(dtype) - zero_of(header)) * scale_of(header);
+            UNROLL for (int r = 0; r < rows; r++) totals[r][h] = multiply_add(shift, splat(sum[r * tile.stride]), totals[r][h]);
         }
     }
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
 }
 
 static void multiply_integers(int64_t rows, struct tile tile, vec sums[][2]) {

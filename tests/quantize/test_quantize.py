@@ -1,0 +1,186 @@
+"""Rounding at load, and the checkpoints that `quantize` writes."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from minivllm import EngineConfig, SamplingParams
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.loader import Loader
+from minivllm.model.scheme import Scheme
+from minivllm.model.weights import StoredWeights
+from minivllm.quantize import awq, writer
+from minivllm.quantize.calibration import listen
+from minivllm.quantize.gptq import gptq
+from minivllm.quantize.options import QuantizeOptions
+from minivllm.quantize.pipeline import quantize
+from minivllm_bench.verify.comparison import verify
+from minivllm_bench.verify.options import VerifyOptions
+from minivllm_kernels.quantised import round_to_nearest
+from minivllm_kernels.reference import ReferenceBackend
+from support.commands import COMMAND, minivllm, record_of
+from support.models import SMOL, assert_logprobs_match, load, random_prompt
+
+
+def made(source, folder, **options):
+    folder.mkdir()
+    config = EngineConfig(model=str(source), device="cpu", threads=1)
+    return quantize(config, QuantizeOptions(calibration_tokens=1024, **options), folder)
+
+
+def against(source, folder, **options):
+    config = EngineConfig(model=str(folder), device="cpu", threads=1, **options)
+    return verify(config, VerifyOptions(reference=str(source), max_tokens=200))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantization": "int8", "kv_cache_dtype": "int8"},
+        {"quantization": "int4"},
+        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    ],
+    ids=lambda options: options["quantization"],
+)
+def test_quantised_output_is_bit_identical_across_settings(tiny, options):
+    params = SamplingParams(seed=3, max_tokens=20, ignore_eos=True, logprobs=5, n=2)
+    prompts = [random_prompt(length, length) for length in (9, 70, 45)]
+    [alone] = load(tiny(), threads=1, **options).generate(prompts[-1], params)
+    crowded = load(
+        tiny(),
+        threads=3,
+        block_size=5,
+        num_kv_blocks=30,
+        max_num_batched_tokens=13,
+        swap_space="1MiB",
+        **options,
+    )
+    assert crowded.generate(prompts, params)[-1].outputs == alone.outputs
+    assert crowded._engine.scheduler.counters.preemptions > 0
+
+
+def test_int8_on_the_default_model():
+    record = verify(
+        EngineConfig(model=SMOL, quantization="int8", device="cpu"), VerifyOptions(max_tokens=512)
+    )
+    assert record["outcome"] == "passed" and abs(record["perplexity_change"]) < 0.01
+    assert record["weight_bytes"] < 0.55 * 2 * Checkpoint(SMOL).spec.parameters
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantization": "awq"}, "not quantised with awq"),
+        ({"group_size": 32}, "needs --quantization"),
+        ({"quantization": "int4", "group_size": 20}, "multiple of 16"),
+        ({"arithmetic": "int8"}, "needs int8 or int4 weights"),
+        ({"dtype": "int8"}, "dtype must be"),
+    ],
+)
+def test_options_that_do_not_go_together(tiny, options, message):
+    with pytest.raises(ValueError, match=message):
+        load(tiny(), **options)
+
+
+def test_both_methods_beat_rounding_on_inputs_of_uneven_size():
+    torch.manual_seed(0)
+    mixing = torch.randn(64, 64).mul_(0.2).add_(torch.eye(64)) * torch.randn(64).exp()
+    fitted, fresh, weight = (
+        torch.randn(2000, 64) @ mixing,
+        torch.randn(2000, 64) @ mixing,
+        torch.randn(48, 64),
+    )
+    hessian = fitted.T @ fitted
+    gains = awq._best_gains(weight, hessian, hessian.diag(), 32)
+    rounded = [
+        round_to_nearest(weight, "int4", 32).expand(),
+        gptq(weight, hessian, Scheme("gptq", "int4", 32)).expand(),
+        awq.round_clipped(weight * gains, hessian / gains / gains[:, None], 32).expand() / gains,
+    ]
+    nearest, *others = ((fresh @ (one - weight).T).square().mean() for one in rounded)
+    assert all(error < 0.6 * nearest for error in others)
+
+
+@pytest.mark.parametrize("name", ["llama-64", "gpt2-64"])
+def test_awq_rescaling_leaves_a_layers_function_alone(tiny, name):
+    checkpoint, ops = Checkpoint(str(tiny(name))), ReferenceBackend(torch.device("cpu"), 1)
+    loader = Loader(checkpoint.spec, StoredWeights(checkpoint), ops, torch.float32)
+    llm, windows = load(tiny(name), "reference"), [random_prompt(60)["prompt_token_ids"]]
+    layers = llm._engine.executor.decoder.layers
+    for index, (layer, hessians) in enumerate(listen(loader, windows)):
+        for hessian in hessians.values():  # As if a few inputs were far more active.
+            hessian.diagonal()[::5] *= 1000
+        awq.rescale(checkpoint.spec, layer, hessians, hessians, 32)
+        assert not layer.attention_out.weight.allclose(layers[index].attention_out.weight, rtol=0.1)
+        layers[index] = layer
+    assert_logprobs_match(llm, tiny(name))
+
+
+@pytest.mark.parametrize("name", ["llama-64", "gpt2-64"])
+@pytest.mark.parametrize("method", ["int8", "awq", "gptq"])
+def test_what_is_written_is_what_was_measured(tiny, tmp_path, monkeypatch, name, method):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 60_000)
+    skipped = "layers.0.self_attn.k_proj" if name == "llama-64" else "h.0.attn.c_attn"
+    record = made(tiny(name), tmp_path / "out", method=method, skip_layers=skipped)
+    assert [layer["state"] for layer in record["layers"]] == ["partly skipped", "quantised"]
+    assert record["output_bytes"] < 0.65 * record["source_bytes"]
+    checked = against(tiny(name), tmp_path / "out")
+    assert checked["outcome"] == "passed"
+    assert record["kl"] / 2 < checked["kl"] < 2 * record["kl"]
+    assert load(tmp_path / "out").chat([{"role": "user", "content": "Hi"}])[0].outputs[0].token_ids
+    with pytest.raises(ValueError, match="already quantised"):
+        load(tmp_path / "out", quantization="fp8")
+    if (name, method) == ("llama-64", "int8"):  # transformers loads it, through compressed-tensors.
+        assert_logprobs_match(
+            load(tmp_path / "out", kv_cache_dtype="float32"), tmp_path / "out", 1e-3
+        )
+
+
+def test_the_worst_layer_is_kept_wide_to_meet_a_limit(tiny, tmp_path):
+    free = made(tiny("llama-64"), tmp_path / "free", method="gptq")
+    costs = [layer["kl"] for layer in free["layers"]]
+    worst, limit = costs.index(max(costs)), (min(costs) + free["kl"]) / 2
+    bounded = made(tiny("llama-64"), tmp_path / "bounded", method="gptq", max_kl=limit)
+    assert bounded["kl"] <= limit and bounded["layers"][worst]["state"] == "kept wide"
+    keys = load_file(tmp_path / "bounded" / "model.safetensors")
+    assert f"model.layers.{worst}.mlp.up_proj.weight" in keys
+    assert f"model.layers.{1 - worst}.mlp.up_proj.qweight" in keys
+    with pytest.raises(ValueError, match="Raise --max-kl"):
+        made(tiny("llama-64"), tmp_path / "none", method="gptq", max_kl=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "awq", "group_size": 128}, "do not divide into groups of 128"),
+        ({"skip_layers": "2"}, "matches nothing"),
+        ({"skip_layers": "proj"}, "matches nothing"),
+        ({"skip_layers": "0-1"}, "leaves nothing"),
+        ({"method": "awq", "bits": 8}, "awq has 4 bits"),
+        ({"calibration": "/dev/null"}, "is empty"),
+    ],
+)
+def test_bad_requests_are_refused(tiny, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        made(tiny("llama-64"), tmp_path / "out", **options)
+
+
+def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
+    text, out = tmp_path / "chat.jsonl", tmp_path / "models" / "out"
+    text.write_text(json.dumps({"messages": [{"role": "user", "content": "Grüße! " * 50}]}))
+    words = ["quantize", tiny("llama-64"), "--method", "awq", "--calibration", text, "-o", out]
+    process = subprocess.Popen([*COMMAND, *words], stderr=subprocess.DEVNULL)
+    while not list(tmp_path.glob("models/.out*")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() == 130 and not list(out.parent.iterdir())
+
+    assert record_of(*words)["calibration_tokens"] > 0
+    assert [path.name for path in out.parent.iterdir()] == ["out"]
+    assert "is not an empty folder" in minivllm(*words, status=2).stderr

@@ -1,0 +1,123 @@
+"""`verify` on sound models, and on faults that are planted in them."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from minivllm import EngineConfig
+from minivllm.model.loader import Loader
+from minivllm.runtime.executor import LocalExecutor
+from minivllm_bench.verify.comparison import verify
+from minivllm_bench.verify.options import VerifyOptions
+from support.commands import minivllm, small
+from support.models import TINY, edited_copy, expected_logprobs
+
+
+def verified(folder, engine=None, **options):
+    config = EngineConfig(
+        model=str(folder),
+        **{"device": "cpu", "threads": 1, "max_num_batched_tokens": 50} | (engine or {}),
+    )
+    return verify(config, VerifyOptions(**{"max_tokens": 120} | options))
+
+
+def fault_of(record):
+    assert record["outcome"] == "failed"
+    return tuple(record["first_fault"][key] for key in ("layer", "operation", "kind"))
+
+
+def corrupted(source, folder, key, value):
+    weights = load_file(source / "model.safetensors")
+    weights[key].view(-1)[7] = value
+    save_file(weights, edited_copy(source, folder) / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name])
+def test_a_sound_model_passes(tiny, name):
+    record = verified(tiny(name), determinism=True)
+    assert record["failures"] == [] and record["top1_agreement"] == 1
+    assert [(one["identical"], one["not_tried"]) for one in record["determinism"]] == [
+        (True, None)
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"dtype": "bfloat16"},
+        {"quantization": "int4"},
+        {"kv_cache_dtype": "fp8"},
+        {"backend": "reference", "quantization": "int8"},
+    ],
+    ids=str,
+)
+def test_limits_suit_the_precision(tiny, engine):
+    assert verified(tiny(), engine)["failures"] == []
+    assert "mean KL" in verified(tiny(), engine, max_kl=1e-9)["failures"][0]
+
+
+def test_perplexity_is_that_of_transformers(tiny, tmp_path):
+    tokens = list(range(30, 90))
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"prompt_token_ids": tokens}))
+    record = verified(tiny(), text=str(tmp_path / "ids.jsonl"))
+    surprise = -expected_logprobs(tiny(), tokens)[torch.arange(59), tokens[1:]].mean()
+    assert record["perplexity"] == pytest.approx(math.exp(surprise), rel=1e-4)
+
+
+@pytest.mark.parametrize("engine", [{}, {"quantization": "int8"}], ids=str)
+def test_a_planted_rope_fault_is_named(tiny, monkeypatch, engine):
+    sound = Loader.layer
+
+    def one_position_late(self, index, rope):
+        return sound(self, index, rope.roll(1, 0) if index == 1 else rope)
+
+    monkeypatch.setattr(Loader, "layer", one_position_late)
+    assert fault_of(verified(tiny(), engine)) == (1, "rope", "diverges")
+
+
+@pytest.mark.parametrize(
+    ("key", "layer", "operation"),
+    [
+        ("model.layers.1.mlp.down_proj.weight", 1, "mlp_out"),
+        ("model.layers.0.self_attn.v_proj.weight", 0, "qkv"),
+        ("model.layers.1.post_attention_layernorm.weight", 1, "mlp_norm"),
+        ("lm_head.weight", None, "logits"),
+    ],
+)
+def test_one_corrupted_weight_is_named(tiny, tmp_path, key, layer, operation):
+    record = verified(corrupted(tiny(), tmp_path, key, 3.0), reference=str(tiny()))
+    assert fault_of(record) == (layer, operation, "diverges")
+
+
+def test_an_overflow_is_traced_to_where_it_starts(tiny, tmp_path):
+    folder = corrupted(tiny(), tmp_path, "model.layers.1.self_attn.k_proj.weight", 1e6)
+    record = verified(folder, {"kv_cache_dtype": "float16"})
+    assert fault_of(record) == (1, "attention", "is not finite") and record["kl"] is None
+
+
+def test_bits_that_depend_on_the_batch_fail(tiny, monkeypatch):
+    sound = LocalExecutor.execute
+
+    def unsteady(self, plan):
+        result = sound(self, plan)
+        for [entry] in result.logprobs.values() if len(plan.spans) > 1 else ():
+            entry |= {
+                token: replace(one, logprob=one.logprob + 1e-6) for token, one in entry.items()
+            }
+        return result
+
+    monkeypatch.setattr(LocalExecutor, "execute", unsteady)
+    assert verified(tiny(), determinism=True)["failures"] == ["A batched request gives other bits."]
+
+
+def test_the_command_gates_and_plots(tiny, tmp_path):
+    folder = corrupted(tiny(), tmp_path / "m", "model.layers.1.mlp.up_proj.weight", math.nan)
+    run = minivllm("verify", *small(folder), "--output-json", tmp_path / "r.json", status=1)
+    assert "mlp_in of layer 1 is not finite" in run.stdout
+    minivllm("report", tmp_path / "r.json", "-o", tmp_path / "r.html")
+    assert (tmp_path / "r.html").read_text().count("<img") == 2
