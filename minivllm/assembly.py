@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine, ModelLimits
 from minivllm.core.eviction import EVICTIONS
 from minivllm.core.kv_manager import KVManager
 from minivllm.core.policies import POLICIES
+from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
 from minivllm.length_history import LengthHistory, settle_block_size
@@ -20,6 +22,7 @@ from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.scheme import AT_LOAD
 from minivllm.model.spec import ModelSpec
 from minivllm.progress import progress
+from minivllm.text.prompts import Encoded, encode
 from minivllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -47,6 +50,22 @@ class Assembly:
     @property
     def backend(self) -> str:
         return f"{self.config.backend} back end ({self.kernels})"
+
+    def needed_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(
+                f"{self.config.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
+                '{"prompt_token_ids": [1, 2, 3]}, in Python or in a --file of JSON Lines.'
+            )
+        return self.tokenizer
+
+    def encode(self, prompt: Any, options: Mapping[str, Any]) -> Encoded:
+        return encode(prompt, options, self.needed_tokenizer)
+
+    def end(self, request: Request) -> None:
+        """Its output is whole. The engine knows that already, unless a stop string ended it."""
+        self.engine.abort(request)
+        self.history.add(request.num_prompt, request.num_output)
 
     def save_history(self) -> None:
         if self.config.length_history and self.history.lengths:

@@ -19,11 +19,10 @@ from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from minivllm.progress import progress
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.output_builder import OutputBuilder, output_builders
-from minivllm.text.tokenizer import Message, Tokenizer
+from minivllm.text.prompts import Prompt, blaming
+from minivllm.text.tokenizer import Message
 from minivllm.vllm_keywords import as_engine_options
 
-# Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
-Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Stream = Generator[StreamChunk, None, None]
 
@@ -31,16 +30,6 @@ Stream = Generator[StreamChunk, None, None]
 def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
     return list(prompts) if several else [prompts]
-
-
-@contextmanager
-def _blaming(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if count == 1:
-            raise
-        raise ValueError(f"Prompt {index + 1} of {count}: {error}") from None
 
 
 class LLM:
@@ -128,9 +117,9 @@ class LLM:
             raise ValueError("Beam search takes one BeamSearchParams.")
         listed, searches = _as_list(prompts), []
         for index, prompt in enumerate(listed):
-            with _blaming(index, len(listed)):
+            with blaming(index, len(listed)):
                 searches.append(
-                    BeamSearch(self._engine, self._encode(prompt, {})[1], replace(params))
+                    BeamSearch(self._engine, self._parts.encode(prompt, {}).tokens, replace(params))
                 )
         with progress("Searching", use_tqdm) as report, self._call() as call:
             with self._shared.changing():
@@ -180,33 +169,12 @@ class LLM:
             raise ValueError(f"Give a list with a priority for each of the {len(listed)} prompts.")
         builders = []
         for index, (prompt, one) in enumerate(zip(listed, each, strict=True)):
-            with _blaming(index, len(listed)):
-                text, tokens = self._encode(prompt, template)
+            with blaming(index, len(listed)):
+                text, tokens = self._parts.encode(prompt, template)
                 own = one if priority is None else replace(one, priority=priority[index])
                 request = self._engine.prepare(tokens, own)
                 builders += output_builders(index, request, text, self._parts.tokenizer)
         return builders
-
-    def _encode(self, prompt: Any, template: dict[str, Any]) -> tuple[str | None, Iterable[int]]:
-        match prompt:
-            case {"prompt_token_ids": Iterable() as ids}:
-                return prompt.get("prompt"), ids.tolist() if hasattr(ids, "tolist") else ids
-            case str(text) | {"prompt": str(text)}:
-                return text, self._tokenizer().encode(text)
-            case {"messages": messages}:
-                options = {"add_generation_prompt": True} | template
-                return self._tokenizer().encode_chat(messages, **options)
-        raise ValueError(
-            'A prompt is text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": list}.'
-        )
-
-    def _tokenizer(self) -> Tokenizer:
-        if self._parts.tokenizer is None:
-            raise ValueError(
-                f"{self.config.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
-                '{"prompt_token_ids": [1, 2, 3]}, in Python or in a --file of JSON Lines.'
-            )
-        return self._parts.tokenizer
 
     def _collect(self, builders: list[OutputBuilder], show_progress: bool) -> list[RequestOutput]:
         done = 0
@@ -236,8 +204,7 @@ class LLM:
     def _add_event(self, builder: OutputBuilder, event: Event) -> StreamChunk:
         chunk = builder.add(event)
         if chunk.finish_reason:
-            self._engine.abort(builder.request)  # Already over, unless a stop string ended it.
-            self._parts.history.add(builder.request.num_prompt, builder.request.num_output)
+            self._parts.end(builder.request)
         return chunk
 
     def _follow(self, call: Call[BeamSearch], search: BeamSearch, beam: Request) -> None:

@@ -101,9 +101,10 @@ def samples_of(content: Any, name: str) -> Samples:
 
 
 def _ours(record: Record, name: str) -> Samples:
-    if record["kind"] not in ("bench.throughput", "bench.latency"):
+    if record["kind"] not in ("bench.throughput", "bench.latency", "bench.serve"):
         raise ValueError(
-            f"{name} is a {record['kind']} record. Compare those of bench or bench latency."
+            f"{name} is a {record['kind']} record. "
+            "Compare those of bench, bench latency or bench serve."
         )
     latency, workload = record["kind"] == "bench.latency", record["workload"]
     runs = [repeat.get("machine", {}) | repeat["metrics"] for repeat in record["repeats"]]

@@ -157,6 +157,9 @@ class Source:
             _changed(scaled, clipped),
         )
 
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
     def _first(self, file: Trace, count: int) -> Trace:
         notes, order = list(file.notes), np.arange(len(file))
         if self._options.trace_times and file.arrivals is not None:

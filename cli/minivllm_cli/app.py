@@ -18,6 +18,7 @@ from minivllm_cli import (
     bench,
     bench_compare,
     bench_kernels,
+    bench_serve,
     bench_sweep,
     build,
     doctor,
@@ -26,6 +27,7 @@ from minivllm_cli import (
     quantize,
     report,
     run,
+    serve,
     tune,
     verify,
 )
@@ -57,6 +59,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command("run")(_command(run.run))
+app.command("serve")(_command(serve.serve))
 app.command("profile")(_command(profile.profile))
 app.command("memdiff")(_command(memdiff.memdiff))
 app.command("quantize")(_command(quantize.quantize))
@@ -69,6 +72,7 @@ app.add_typer(bench_app, name="bench")
 bench_app.callback(invoke_without_command=True)(_command(bench.throughput))
 bench_app.command("throughput")(_command(bench.throughput))
 bench_app.command("latency")(_command(bench.latency))
+bench_app.command("serve")(_command(bench_serve.serve))
 bench_app.command("sweep")(_command(bench_sweep.sweep))
 bench_app.command("kernels")(_command(bench_kernels.kernels))
 bench_app.command("compare")(_command(bench_compare.compare))

@@ -56,10 +56,10 @@ class Engine:
     def prepare(self, prompt: Iterable[int], params: SamplingParams) -> Request:
         """A checked request, not yet queued. Raises ValueError for one that could not run."""
         params = replace(params)  # Checks again, and shields us from the caller's later edits.
-        tokens = self._known_tokens(prompt, "the prompt")
+        tokens = self.known_tokens(prompt, "the prompt")
         self._check_length(len(tokens))
-        self._known_tokens(params.logit_bias or (), "logit_bias")
-        stop_ids = frozenset(self._known_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        self.known_tokens(params.logit_bias or (), "logit_bias")
+        stop_ids = frozenset(self.known_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
             raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -115,7 +115,7 @@ class Engine:
         self.observer.stepped(plan, events)
         return events
 
-    def _known_tokens(self, ids: Iterable[int], where: str) -> list[int]:
+    def known_tokens(self, ids: Iterable[int], where: str) -> list[int]:
         tokens = list(ids)
         for kind in set(map(type, tokens)) - {int}:
             if kind is bool or not issubclass(kind, numbers.Integral):

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from minivllm.core.prefix import Prefix
 from minivllm.core.step import Sampling
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
+
+
+class Guide(Protocol):
+    """Keeps an output within a grammar."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def allowed(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
+
+    def accept(self, token: int) -> None: ...
 
 
 @dataclass(slots=True)
@@ -47,6 +60,7 @@ class Request:
     arrival: float = 0.0
     rank: float = 0.0  # Its place by the scheduling policy.
     sampling: Sampling | None = None  # Kept when it is the same for every token.
+    guide: Guide | None = None
 
     draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
     guessing: Guessing = field(default_factory=Guessing)
@@ -72,6 +86,8 @@ class Request:
     def append(self, token: int) -> FinishReason | None:
         """Add an output token, and say whether it is the last."""
         self.tokens.append(token)
+        if self.guide:
+            self.guide.accept(token)
         if token in self.stop_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.max_len else None

@@ -33,8 +33,9 @@ def _sampling(request: Request) -> Sampling:
         request.stop_ids if request.num_output < params.min_tokens else frozenset(),
         tuple(tokens[:split]) if repeats else (),
         tuple(tokens[split:]) if counts else (),
+        request.guide.allowed() if request.guide else None,
     )
-    if not counts and not sampling.banned:
+    if not (counts or sampling.banned or request.guide):
         request.sampling = sampling
     return sampling
 

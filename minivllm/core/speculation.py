@@ -88,7 +88,7 @@ class Speculation:
 
 
 def _may_guess(request: Request) -> bool:
-    decoding = request.num_computed == len(request.tokens) - 1
+    decoding = request.num_computed == len(request.tokens) - 1 and not request.guide
     return decoding and request.num_output >= max(1, request.params.min_tokens)
 
 

@@ -18,6 +18,7 @@ class Sampling(NamedTuple):
     banned: frozenset[int]  # Stop tokens, until min_tokens is reached.
     prompt: tuple[int, ...]  # These two are filled only when a penalty reads them.
     output: tuple[int, ...]
+    allowed: bytes | None = None  # From the request's guide.
 
 
 class Scoring(NamedTuple):

@@ -105,7 +105,7 @@ def profile_engine(
     """Fills in `result` when the block ends, also if it raises."""
     for name in () if limits is None else ("bytes_per_second", "flops_per_second"):
         check(f"limits[{name!r}]", (limits or {}).get(name), number(0, above=True))
-    recorder, before = Recorder(parts, device_times), limits or _measure_limits(parts)
+    recorder, before = Recorder(parts, device_times), limits or measure_limits(parts)
     with between_steps or nullcontext():
         recorder.start()
     try:
@@ -114,13 +114,13 @@ def profile_engine(
         with between_steps or nullcontext():
             recorder.stop()
         if not isinstance(sys.exception(), KeyboardInterrupt):
-            after = limits or _measure_limits(parts)
+            after = limits or measure_limits(parts)
             best = {key: max(value, before[key]) for key, value in after.items()}
             run = recorder.recording()
             result._result = _record(parts, run, {"method": "the caller"} | best), run
 
 
-def _measure_limits(parts: Assembly) -> dict[str, Any]:
+def measure_limits(parts: Assembly) -> dict[str, Any]:
     ops = parts.executor.decoder.ops
     return Probes(parts.config.device, ops.threads, parts.config.dtype, ops.arithmetic).limits()
 

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,8 @@ def sample(
     for row, (sampling, _) in enumerate(requests):
         if sampling.output or sampling.prompt or sampling.banned or sampling.params.logit_bias:
             _adjust(logits[row], sampling)
+        if sampling.allowed:
+            _keep_only(logits[row], sampling.allowed)
     vocab_size = logits.shape[1]
     tokens = ops.sample(logits, [_draw(*request, vocab_size) for request in requests])
 
@@ -73,6 +76,16 @@ def _adjust(logits: Tensor, sampling: Sampling) -> None:
         logits[list(counts)] -= logits.new_tensor(costs)
     if sampling.banned:
         logits[list(sampling.banned)] = -math.inf
+
+
+def _keep_only(logits: Tensor, allowed: bytes) -> None:
+    banned = (
+        np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little") == 0
+    )
+    if logits.is_cpu:  # torch would wake its own thread pool.
+        logits.numpy()[banned] = -math.inf
+    else:
+        logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -math.inf)
 
 
 def _draw(sampling: Sampling, position: int, vocab_size: int) -> Draw:

@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -38,3 +41,23 @@ def real_data(name):
     if "MINIVLLM_TEST_DATA" not in os.environ:
         pytest.skip("MINIVLLM_TEST_DATA does not name a folder of real inputs")
     return Path(os.environ["MINIVLLM_TEST_DATA"], name)
+
+
+def require_programs(*names):
+    if missing := [name for name in names if not shutil.which(name)]:
+        stop = pytest.fail if os.environ.get("MINIVLLM_TEST_ALL_PROGRAMS") else pytest.skip
+        stop(f"needs {', '.join(missing)}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+def eventually(condition, seconds=30):
+    """Its first true value. The limit only ends a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value

@@ -4,7 +4,6 @@ import ctypes
 import os
 import platform
 import re
-import shutil
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 
 from minivllm_kernels.cpu import backend, jobs
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT
+from support.commands import require_programs
 
 SOURCES = Path(backend.__file__).with_name("csrc")
 HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
@@ -27,11 +27,9 @@ BUILDS = {
 def build(name, folder):
     """The command that starts the host."""
     compiler, flags, emulator = BUILDS[name]
-    missing = [program for program in (compiler, *emulator) if not shutil.which(program)]
-    if missing or platform.system() != "Linux":
-        if os.environ.get("MINIVLLM_TEST_ALL_KERNELS"):
-            pytest.fail(f"{missing} must be installed")
-        pytest.skip(f"needs Linux, with {compiler} and {emulator}")
+    if platform.system() != "Linux":
+        pytest.skip("needs Linux")
+    require_programs(compiler, *emulator)
     command = [compiler, *flags, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}"]
 
     def compile(source):

@@ -21,6 +21,11 @@ def titled(title: str, record: Record) -> str:
 
 def engine_facts(record: Record) -> dict[str, str]:
     options = record["options"]
+    if not options:  # Someone else's server.
+        return {
+            "Model": record["model_id"],
+            "Server": f"{record['base_url']} ({record['setting']})",
+        }
     weights = "dummy " * (options.get("load_format") == "dummy") + (
         options.get("quantization") or options["dtype"]
     )

@@ -93,6 +93,7 @@ def _totals(record: Record) -> Table:
         ("Tokens drafted", "drafted_tokens", count),
         ("Of those, accepted", "draft_acceptance_rate", share),
         ("Preemptions", "preemptions", count),
+        ("The client's use of one core", "client_cpu_share", share),
     ]
     rows: list[list[Cell]] = []
     for name, key, write in lines:
@@ -110,7 +111,8 @@ def _latencies(record: Record) -> Table:
     rows: list[list[Cell]] = [
         [label, *(number(record[f"{kind}_{name}_ms"]) for kind in kinds)]
         for name, label in _LATENCIES.items()
-        if name != "service" or record["max_concurrency"]
+        if (name != "service" or record["max_concurrency"])
+        and (name != "queue" or record["kind"] != "bench.serve")
     ]
     return Table("Latency (ms)", ["", *kinds], rows)
 

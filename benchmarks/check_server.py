@@ -1,0 +1,270 @@
+"""Measures the server against its targets, on loopback. docs/performance.md has the results.
+
+python benchmarks/check_server.py load | overhead | guidellm PROGRAM | lm-eval PROGRAM
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+
+from minivllm import EngineConfig
+from minivllm.model.checkpoint import Checkpoint
+from minivllm_bench import session
+from minivllm_bench.intervals import paired_ratio
+from minivllm_bench.options import WorkloadOptions
+from minivllm_bench.serving.benchmark import run_serving
+from minivllm_bench.serving.options import ClientOptions
+from minivllm_bench.throughput import Benchmark
+from minivllm_bench.workload import Source
+
+REQUESTS, CLIENTS, PROMPTS = 2000, 200, 100
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+MALFORMED = [b'{"prompt": ', b"[" * 5000, b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}']
+
+
+@contextmanager
+def server(*flags: str) -> Iterator[tuple[str, int]]:
+    command = [sys.executable, "-m", "minivllm_cli", "serve", "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            found = (re.search(r"http://[\d.:]+", line) for line in process.stderr or ())
+            yield next(filter(None, found))[0], process.pid
+        finally:
+            process.terminate()
+
+
+async def hostile_load(url: str, pid: int) -> None:
+    """The cpu back end is bit-identical, so each answer must equal that to its prompt when calm."""
+    draw, outcomes, memory = random.Random(0), Counter[str](), []
+    prompts = [[draw.randrange(1000) for _ in range(draw.randint(4, 40))] for _ in range(PROMPTS)]
+    plan = iter(range(REQUESTS))
+
+    def body(index: int, **changes: Any) -> dict[str, Any]:
+        return {
+            "prompt": prompts[index % PROMPTS],
+            "seed": index % PROMPTS,
+            "max_tokens": 8,
+            "ignore_eos": True,
+        } | changes
+
+    async def answer(index: int, stream: bool) -> str:
+        async with http.post("/v1/completions", json=body(index, stream=stream)) as response:
+            lines = (await response.text()).split("\n\n")
+        events = [line.removeprefix("data: ") for line in lines if line not in ("", "data: [DONE]")]
+        return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+    async def leave(index: int) -> None:
+        async with http.post(
+            "/v1/completions", json=body(index, max_tokens=4000, stream=index % 2 == 0)
+        ) as response:
+            await response.content.readline()
+            response.close()
+
+    async def client() -> None:
+        for index in plan:
+            if index % 5 == 0:  # A stream leaves after its first token; the others after a wait.
+                await asyncio.wait(
+                    [task := asyncio.create_task(leave(index))],
+                    timeout=draw.random() if index % 2 else None,
+                )
+                task.cancel()
+                outcomes["disconnected"] += 1
+            elif index % 20 == 1:
+                async with http.post("/v1/completions", data=draw.choice(MALFORMED)) as response:
+                    outcomes[f"malformed, answered {response.status}"] += 1
+            else:
+                outcomes[
+                    "right"
+                    if await answer(index, draw.random() < 0.5) == expected[index % PROMPTS]
+                    else "WRONG"
+                ] += 1
+            if outcomes.total() % (REQUESTS // 4) == 0:
+                memory.append(psutil.Process(pid).memory_info().rss >> 20)
+                print(f"{outcomes.total()} of {REQUESTS}: {memory[-1]} MiB resident", flush=True)
+
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        expected = [await answer(index, False) for index in range(PROMPTS)]
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        print(dict(outcomes), f"in {time.perf_counter() - start:.0f} s")
+        await asyncio.sleep(1)
+        async with http.get("/metrics") as response:
+            gauges = re.findall(
+                r"^minivllm:(num_requests\w+|kv_cache_usage_perc)\S+ (\S+)",
+                await response.text(),
+                re.M,
+            )
+    print(dict(gauges))
+    flat = memory[-1] < 1.02 * memory[1]
+    sound = outcomes.keys() == {"right", "disconnected", "malformed, answered 400"}
+    sys.exit(0 if sound and flat and not any(float(value) for _, value in gauges) else 1)
+
+
+def load() -> None:
+    with server() as (url, pid):
+        asyncio.run(hostile_load(url, pid))
+
+
+def through_http(url: str, workload: WorkloadOptions) -> dict[str, Any]:
+    return run_serving(
+        Benchmark(EngineConfig(), workload, 1, warmups=0), ClientOptions(base_url=url), None, False
+    )
+
+
+def overhead() -> None:
+    config, workload = EngineConfig(), WorkloadOptions()
+    with server() as (url, _), session.start_engine(config) as engine:
+        task = session.prepare(Source(workload, config.model, 0), [engine], {})
+        sides = [
+            lambda: session.measure(engine, task, "offline")["metrics"],
+            lambda: through_http(url, workload),
+        ]
+        rates: list[list[float]] = [[], []]
+        for turn in range(7):
+            for side in (0, 1)[:: -1 if turn % 2 else 1]:
+                rates[side].append(sides[side]()["output_throughput"])
+    offline, http = (own[1:] for own in rates)  # The first turn warms up.
+    print(
+        f"offline {statistics.median(offline):.0f} tok/s, HTTP {statistics.median(http):.0f}:",
+        paired_ratio(offline, http),
+    )
+
+
+def guidellm(program: str) -> None:
+    folder, count, rate = str(Checkpoint(EngineConfig.model).folder), 60, 1.0
+    workload = WorkloadOptions(
+        input_len=(128, 128),
+        output_len=(32, 32),
+        num_prompts=count,
+        request_rate=rate,
+        burstiness=1e6,
+    )
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        server("--served-model-name", folder) as (url, _),
+    ):
+        flags = {
+            "backend": f"kind=openai_http,target={url},request_format=/v1/completions",
+            "profile": f"kind=constant,rate={rate}",
+            "constraint": f"kind=max_requests,count={count}",
+            "data": "kind=synthetic_text,prompt_tokens=128,output_tokens=32",
+            "output": f"kind=json,path={scratch}/report.json",
+        }
+        command = [program, "run", *(f"--{name}={value}" for name, value in flags.items())]
+        subprocess.run(
+            command, env=os.environ | OFFLINE, cwd=scratch, check=True, stdout=subprocess.DEVNULL
+        )
+        theirs = json.loads(Path(scratch, "report.json").read_text())["benchmarks"][0]["metrics"]
+        ours = through_http(url, workload)
+    for own, other, unit in (
+        ("median_ttft_ms", "time_to_first_token_ms", 1),
+        ("median_tpot_ms", "inter_token_latency_ms", 1),
+        ("median_e2el_ms", "request_latency", 1000),
+        ("output_throughput", "output_tokens_per_second", 1),
+    ):
+        value = unit * theirs[other]["successful"]["median" if own.startswith("median") else "mean"]
+        print(f"{own}: ours {ours[own]:.2f}, GuideLLM {value:.2f} ({ours[own] / value - 1:+.1%})")
+
+
+def lm_eval(program: str) -> None:
+    folder, draw = str(Checkpoint(EngineConfig.model).folder), random.Random(0)
+    sums = [(draw.randrange(10), draw.randrange(10)) for _ in range(40)]
+    rows = [
+        {
+            "text": f"Question: What is {a} plus {b}?\nAnswer:",
+            "choices": [str(a + b + step) for step in (0, 1, 2)],
+            "sum": f" {a + b}",
+        }
+        for a, b in sums
+    ]
+    tasks = {
+        "choose": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "choices",
+            "doc_to_target": 0,
+            "metric_list": [{"metric": "acc"}],
+        },
+        "score": {
+            "output_type": "loglikelihood",
+            "doc_to_target": "sum",
+            "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}],
+        },
+        "write": {
+            "output_type": "generate_until",
+            "doc_to_target": "sum",
+            "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 8, "do_sample": False},
+            "metric_list": [{"metric": "exact_match"}],
+        },
+    }
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        server("--kv-cache-dtype", "float32", "--served-model-name", folder) as (url, _),
+    ):
+        Path(scratch, "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        data = {
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": f"{scratch}/rows.jsonl"}},
+        }
+        for name, task in tasks.items():
+            common = {"task": name, "test_split": "test", "doc_to_text": "text"}
+            Path(scratch, f"{name}.yaml").write_text(json.dumps(common | data | task))
+        for model, arguments in (
+            ("hf", f"pretrained={folder},dtype=float32"),
+            ("local-completions", f"model={folder},base_url={url}/v1/completions"),
+        ):
+            flags = [
+                "--model",
+                model,
+                "--model_args",
+                arguments,
+                "--device",
+                "cpu",
+                "--batch_size",
+                "8",
+            ]
+            flags += [
+                "--include_path",
+                scratch,
+                "--tasks",
+                ",".join(tasks),
+                "--output_path",
+                f"{scratch}/{model}",
+                "--log_samples",
+            ]
+            subprocess.run([program, *flags], env=os.environ | OFFLINE, check=True)
+        texts = [
+            [
+                json.loads(line)["filtered_resps"]
+                for line in next(Path(scratch, model).rglob("samples_write*")).open()
+            ]
+            for model in ("hf", "local-completions")
+        ]
+    equal = sum(a == b for a, b in zip(*texts, strict=True))
+    print(f"{equal} of {len(rows)} generated texts are equal.")
+
+
+if __name__ == "__main__":
+    checks: dict[str, Any] = {
+        "load": load,
+        "overhead": overhead,
+        "guidellm": guidellm,
+        "lm-eval": lm_eval,
+    }
+    checks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Loads any OpenAI-compatible server. It imports no torch."""

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Only `options` imports without the `serve` extra."""

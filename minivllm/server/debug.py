@@ -1,0 +1,70 @@
+"""Routes that profile the live engine, and take snapshots of its memory."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from contextlib import ExitStack
+
+from fastapi import Request, Response
+
+from minivllm.options import check, number
+from minivllm.profiling.session import Profile, measure_limits, profile_engine
+from minivllm.records import dump_record
+from minivllm.server.app import Route
+from minivllm.server.errors import ApiError
+from minivllm.server.options import MAX_PROFILE_SECONDS
+from minivllm.server.service import Service
+from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
+
+MAX_EVENTS = 100_000
+
+
+class DebugRoutes:
+    """Both run on the engine's thread, between steps: their recorders belong to one thread."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._loop = service, service.loop
+        self._limits = measure_limits(service.parts)  # Now, while nothing else runs.
+        self._profiling = asyncio.Lock()
+        self._recording = ExitStack()
+        self._recorder: MemoryRecorder | None = None
+
+    def routes(self) -> dict[str, Route]:
+        return {"/debug/profile": self.profile, "/debug/snapshot": self.snapshot}
+
+    async def profile(self, request: Request) -> Response:
+        word = request.query_params.get("seconds", "5")
+        given = float(word) if word.replace(".", "", 1).isdecimal() else word
+        seconds = check("seconds", given, number(0, MAX_PROFILE_SECONDS, above=True))
+        self._service.check_health()
+        if self._profiling.locked():
+            raise ApiError(409, "A profile is being taken already.")
+        result, profiling = Profile(), ExitStack()
+        async with self._profiling:
+            watch = profile_engine(self._loop.parts, result, self._limits)
+            await self._loop.call(lambda: profiling.enter_context(watch))
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                await self._loop.call(profiling.close)
+        return Response(dump_record(result.record), media_type="application/json")
+
+    async def snapshot(self, request: Request) -> Response:
+        """The first starts a recording, which names later allocations and slows the engine."""
+        stop = request.query_params.get("stop", "false").lower() in ("1", "true")
+
+        def take() -> bytes:
+            if self._recorder is None:
+                device = self._loop.parts.config.device
+                recording = memory_snapshot(
+                    device=device, native_frames=False, max_events=MAX_EVENTS
+                )
+                self._recorder = self._recording.enter_context(recording)
+            taken = pickle.dumps(self._recorder.take(), protocol=4)
+            if stop:
+                self._recorder = None
+                self._recording.close()
+            return taken
+
+        return Response(await self._loop.call(take), media_type="application/octet-stream")

@@ -1,0 +1,66 @@
+"""Outputs that must meet a JSON schema, through llguidance."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from minivllm.server.errors import ApiError
+from minivllm.server.options import MAX_SCHEMA_CHARACTERS
+from minivllm.text.tokenizer import Tokenizer
+
+# With free whitespace, a small model can spend all its tokens on it.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class SchemaGuide:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> SchemaGuide:
+        return SchemaGuide(self._matcher.deep_copy())
+
+    def allowed(self) -> bytes:
+        return self._matcher.compute_bitmask()
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    @property
+    def error(self) -> str | None:
+        """A matcher that runs past its limits allows only the end of the sequence."""
+        return self._matcher.get_error().partition("\n")[0] or None
+
+
+class Grammars:
+    """Indexing the vocabulary takes a second, so it waits for the first request that needs it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
+        self._indexed: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def vocabulary(self) -> LLTokenizer:
+        with self._lock:
+            if self._indexed is None:
+                source = self._tokenizer.inner.backend_tokenizer.to_str()
+                self._indexed = LLTokenizer(source, self._vocab_size, self._eos_ids or None)
+            return self._indexed
+
+    def guide(self, schema: Any) -> SchemaGuide:
+        source = json.dumps(schema)
+        if len(source) > MAX_SCHEMA_CHARACTERS:
+            problem: str | None = f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters"
+        elif not self._eos_ids:
+            problem = "the model has no end-of-sequence token"
+        else:
+            grammar = LLMatcher.grammar_from_json_schema(source, overrides=_LAYOUT)
+            guide = SchemaGuide(LLMatcher(self.vocabulary(), grammar, log_level=0))
+            guide.allowed()
+            if not (problem := guide.error):
+                return guide
+        raise ApiError(400, f"The schema cannot be used: {problem}.", "response_format")

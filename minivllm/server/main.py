@@ -1,0 +1,103 @@
+"""Starts the server, and stops it without dropping a request."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+
+import uvicorn
+
+from minivllm.assembly import assemble
+from minivllm.config import EngineConfig
+from minivllm.logs import debugging
+from minivllm.server.errors import ApiError
+from minivllm.server.options import ServerOptions
+from minivllm.server.service import Service, read_template
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 5  # For clients to be told that their requests were cut off.
+KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle socket, or they would race its closing.
+
+
+class Server(uvicorn.Server):
+    def __init__(self, config: EngineConfig, options: ServerOptions) -> None:
+        from minivllm.server.app import create_app
+
+        read_template(options)
+        self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
+        self.service = Service(assemble(config), options)
+        extra = {}
+        if options.enable_debug_routes:
+            from minivllm.server.debug import DebugRoutes
+
+            extra = DebugRoutes(self.service).routes()
+        settings = uvicorn.Config(
+            create_app(self.service, extra),
+            log_level="debug" if debugging() else "critical",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=options.drain_timeout + GRACE_SECONDS,
+        )
+        super().__init__(settings)
+        self.ready = threading.Event()
+
+    @property
+    def url(self) -> str:
+        host, port = self._socket.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run_until_stopped(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # uvicorn raises the signal again once it has drained, which would end us with it.
+            signal.signal(signal.SIGTERM, lambda *_: None)
+        self.run([self._socket])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self.service
+        service.loop.start()
+        await super().startup(sockets)
+        if not (
+            service.options.api_key
+            or ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+        ):
+            logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
+        logger.info(
+            "Serving %s at %s, on the %s.", service.model_name, self.url, service.parts.backend
+        )
+        self.ready.set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self.service
+        service.draining = True
+        logger.info("Finishing the open requests, for up to %d s.", service.options.drain_timeout)
+        cut_off = ApiError(503, "The server shut down before the request was finished.")
+        timer = asyncio.get_running_loop().call_later(
+            service.options.drain_timeout, service.loop.fail_all, cut_off
+        )
+        await super().shutdown(sockets)
+        timer.cancel()
+        await asyncio.to_thread(service.loop.stop)
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            options.host, options.port, type=socket.SOCK_STREAM
+        )[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as error:
+        raise ValueError(
+            f"Cannot listen on {options.host}:{options.port}: {error.strerror}. "
+            "Choose another --host or --port."
+        ) from error
+    return bound

@@ -1,0 +1,117 @@
+"""Between the routes and the engine: admits an order, and hands back its tokens."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from minivllm.assembly import Assembly
+from minivllm.files import read_text
+from minivllm.outputs import RequestOutput, StreamChunk
+from minivllm.server.errors import ApiError
+from minivllm.server.guided import Grammars
+from minivllm.server.loop import EngineLoop, Job
+from minivllm.server.metrics import Metrics, Registry
+from minivllm.server.options import ServerOptions
+from minivllm.server.protocol import Json, Order
+from minivllm.text.output_builder import output_builders
+from minivllm.text.prompts import Encoded, blaming
+
+MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def read_template(options: ServerOptions) -> str | None:
+    return options.chat_template and read_text(Path(options.chat_template), MAX_TEMPLATE_BYTES)
+
+
+class Service:
+    def __init__(self, parts: Assembly, options: ServerOptions) -> None:
+        self.parts, self.options = parts, options
+        self.model_name = options.served_model_name or parts.config.model
+        self.registry = Registry(self.model_name)
+        self.loop = EngineLoop(parts, Metrics(self.registry, parts, 0))
+        self.draining = False
+        self._template, limits = read_template(options), parts.engine.limits
+        self.grammars = parts.tokenizer and Grammars(
+            parts.tokenizer, limits.vocab_size, limits.eos_ids
+        )
+        self._seats = self._free_seats = parts.config.max_num_seqs + options.max_queue
+
+    def check_health(self) -> None:
+        if self.loop.failure or self.draining:
+            raise ApiError(503, self.loop.failure or "The server is shutting down.")
+
+    def check_room(self, sequences: int) -> None:
+        self.check_health()
+        if sequences > self._seats:
+            message = f"The prompts and n make {sequences:,} sequences, of at most {self._seats:,}."
+            raise ApiError(400, message, "prompt")
+        if sequences > self._free_seats:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+    def encode(self, prompt: Json, encoding: Json) -> Encoded:
+        template = {"chat_template": self._template} if "messages" in prompt else {}
+        return self.parts.encode(prompt, encoding | template)
+
+    async def admit(self, order: Order, arrival: float) -> Ticket:
+        """The caller must close the ticket."""
+        seats = len(order.prompts) * order.params.n
+        self.check_room(seats)
+        self._free_seats -= seats
+        try:
+            job = await asyncio.to_thread(self._prepare, order, arrival)
+        except BaseException:
+            self._free_seats += seats
+            raise
+        self.loop.submit(job)
+        return Ticket(self, job)
+
+    def release(self, job: Job) -> None:
+        self._free_seats += len(job.builders)
+        self.loop.cancel(job)
+
+    def _prepare(self, order: Order, arrival: float) -> Job:
+        """Off the event loop: a long text or a large schema takes a while."""
+        builders = []
+        for index, prompt in enumerate(order.prompts):
+            with blaming(index, len(order.prompts)):
+                encoded = self.encode(prompt, order.encoding)
+                request = self.parts.engine.prepare(encoded.tokens, order.params)
+                builders += output_builders(index, request, encoded.text, self.parts.tokenizer)
+        if order.schema is not None:
+            if not self.grammars:
+                raise ApiError(400, "response_format needs a tokenizer.", "response_format")
+            guide = self.grammars.guide(order.schema)
+            for builder in builders:
+                builder.request.guide = guide.copy()
+        return Job(builders, arrival)
+
+
+class Ticket:
+    def __init__(self, service: Service, job: Job) -> None:
+        self._service, self._job = service, job
+        firsts = (one for one in job.builders if one.request.id == one.request.family)
+        self.outputs: list[RequestOutput] = [builder.output for builder in firsts]
+
+    async def chunks(self) -> AsyncGenerator[list[StreamChunk], None]:
+        """All that have come since the last time."""
+        results, remaining = self._job.results, len(self._job.builders)
+        while remaining:
+            waiting = [await results.get(), *(results.get_nowait() for _ in range(results.qsize()))]
+            if chunks := [one for one in waiting if isinstance(one, StreamChunk)]:
+                remaining -= sum(chunk.finish_reason is not None for chunk in chunks)
+                yield chunks
+            for one in waiting:
+                if isinstance(one, ApiError):
+                    raise one
+
+    async def finish(self) -> None:
+        async for _ in self.chunks():
+            pass
+
+    def close(self, error: ApiError | None = None) -> None:
+        """Aborts what is left."""
+        self._service.release(self._job)
+        if error:
+            self._service.registry.count_error(error)
