@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from minivllm import entry_points
 from minivllm.config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import Engine, ModelLimits
 from minivllm.core.eviction import EVICTIONS
 from minivllm.core.kv_manager import KVManager
-from minivllm.core.policies import POLICIES
+from minivllm.core.policies import POLICIES, Policy
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
@@ -22,11 +22,12 @@ from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.scheme import AT_LOAD
 from minivllm.model.spec import ModelSpec
 from minivllm.progress import progress
-from minivllm.text.prompts import Encoded, encode
+from minivllm.prompts import PromptEncoder
 from minivllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from minivllm.runtime.executor import LocalExecutor
+    from minivllm.vision.encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +38,14 @@ CPU_RIDGE, GPU_RIDGE = 8, 128  # Roughly, the tokens that double the time of a d
 class Assembly:
     config: EngineConfig  # As it was settled: no `auto` is left for the device, kernels or types.
     checkpoint: Checkpoint
-    tokenizer: Tokenizer | None
+    prompts: PromptEncoder
     engine: Engine
     executor: LocalExecutor
     history: LengthHistory = field(default_factory=LengthHistory)  # What is not yet saved.
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.prompts.tokenizer
 
     @property
     def kernels(self) -> str:
@@ -51,21 +56,15 @@ class Assembly:
     def backend(self) -> str:
         return f"{self.config.backend} back end ({self.kernels})"
 
-    def needed_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(
-                f"{self.config.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
-                '{"prompt_token_ids": [1, 2, 3]}, in Python or in a --file of JSON Lines.'
-            )
-        return self.tokenizer
-
-    def encode(self, prompt: Any, options: Mapping[str, Any]) -> Encoded:
-        return encode(prompt, options, self.needed_tokenizer)
-
     def end(self, request: Request) -> None:
         """Its output is whole. The engine knows that already, unless a stop string ended it."""
         self.engine.abort(request)
         self.history.add(request.num_prompt, request.num_output)
+
+    def close(self) -> None:
+        """An open stream may keep the engine alive, so the engine lets go of the model."""
+        self.save_history()
+        self.engine.close()
 
     def save_history(self) -> None:
         if self.config.length_history and self.history.lengths:
@@ -88,16 +87,18 @@ class Assembly:
 
 
 def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
-    config, checkpoint = settle_block_size(config), Checkpoint(config.model)
+    config, checkpoint = settle_block_size(config), Checkpoint.configured(config)
     checkpoint.scheme(config)
     draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
     from minivllm.runtime.startup import most_rows, start_executor
 
     with progress("Loading the model") as report:
+        tokenizer = (
+            Tokenizer(checkpoint.folder) if with_tokenizer and checkpoint.has_tokenizer else None
+        )
+        images = _image_encoder(config, checkpoint, tokenizer)
         executor, config = start_executor(config, checkpoint, report, draft.spec if draft else None)
-        wanted = with_tokenizer and checkpoint.has_tokenizer
-        tokenizer = Tokenizer(checkpoint.folder) if wanted else None
     assert config.max_model_len
 
     vocab_size = checkpoint.spec.vocab_size
@@ -118,7 +119,21 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
         )
     elif config.num_speculative_tokens != EngineConfig.num_speculative_tokens:
         logger.warning("num_speculative_tokens does nothing without speculative_model.")
-    return Assembly(config, checkpoint, tokenizer, engine, executor)
+    return Assembly(
+        config, checkpoint, PromptEncoder(config.model, tokenizer, images), engine, executor
+    )
+
+
+def _image_encoder(
+    config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer | None
+) -> ImageEncoder | None:
+    if checkpoint.spec.image_token is None or tokenizer is None:
+        return None
+    from minivllm.runtime.startup import open_backend, open_weights
+    from minivllm.vision.encoder import ImageEncoder
+
+    ops = open_backend(config)
+    return ImageEncoder(checkpoint, open_weights(config, checkpoint, ops), tokenizer, ops.device)
 
 
 def _draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
@@ -141,7 +156,9 @@ def _draft_model(config: EngineConfig, draft: Checkpoint, target: ModelSpec) -> 
     from minivllm.runtime.startup import start_executor
 
     max_len = min(draft.spec.max_positions, config.max_model_len or 0)
-    own = replace(config, model=draft.name, max_model_len=max_len, swap_space=0)
+    own = replace(
+        config, model=draft.name, max_model_len=max_len, swap_space=0, sliding_window=None
+    )
     if config.quantization not in AT_LOAD or draft.stored_scheme:
         arithmetic = "auto" if config.arithmetic == "int8" else config.arithmetic
         own = replace(own, quantization=None, group_size=None, arithmetic=arithmetic)
@@ -164,6 +181,13 @@ def new_scheduler(
         EVICTIONS[config.eviction_policy],
         config.swap_blocks(block_bytes),
         spec.attention_parity,
+        # A draft model has the same block ids, and may look back farther.
+        spec.window if config.speculative_model in (None, "ngram") else None,
+        config.max_num_batched_tokens,
     )
-    policy = POLICIES[config.scheduling_policy], config.ageing_seconds
+    name = config.scheduling_policy
+    policy = (
+        POLICIES.get(name) or entry_points.load("policies", name, Policy),
+        config.ageing_seconds,
+    )
     return Scheduler(kv, config.max_num_seqs, config.max_num_batched_tokens, *policy)

@@ -49,9 +49,12 @@ class SharedEngine:
 
     def _start_afresh(self, error: BaseException) -> None:
         """Ctrl-C can strike between any two lines, so none of the engine's state is trusted."""
+        self.fail_all(f"A step that this request shared ended in {error!r}.")
+
+    def fail_all(self, message: str) -> None:
         self.engine.reset()
         for call in set(self.listeners.values()):
-            call.fail(f"A step that this request shared ended in {error!r}.")
+            call.fail(message)
         self.listeners.clear()
 
 

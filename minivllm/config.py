@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import yaml
 
+from minivllm.entry_points import choice_or_extension
 from minivllm.files import read_text
 from minivllm.options import (
     SIZE,
@@ -47,6 +48,7 @@ def _group_size(value: Any) -> int:
     return int(require(integer(16, 1 << 16).convert(value) % 16 == 0, value))
 
 
+POLICY = choice_or_extension("policies", *SCHEDULING_POLICIES)
 GROUP_SIZE = Kind("a multiple of 16", _group_size, int, "N")
 
 
@@ -103,8 +105,8 @@ class EngineConfig:
     device: str = option("auto", text("NAME"), "cpu, cuda or cuda:N; auto takes a GPU if present.")
     backend: str = option(
         "auto",
-        choice("auto", "cpu", "triton", "reference"),
-        "Kernels: cpu, triton or reference; auto takes the device's fastest.",
+        choice_or_extension("backends", "auto", "cpu", "triton", "reference"),
+        "Kernels: cpu, triton, reference or an extension; auto takes the device's fastest.",
     )
     threads: int | None = option(
         None, integer(1, MAX_THREADS), "CPU threads; one per usable core if unset."
@@ -117,8 +119,8 @@ class EngineConfig:
     )
     scheduling_policy: str = option(
         "fcfs",
-        choice(*SCHEDULING_POLICIES),
-        "Who is admitted next: fcfs, priority, fair, sjf, ljf or throughput.",
+        POLICY,
+        "Who is admitted next: fcfs, priority, fair, sjf, ljf, throughput or an extension.",
     )
     ageing_seconds: float = option(
         30.0, number(0), "A request that has waited this long gets a turn under any policy."
@@ -131,6 +133,9 @@ class EngineConfig:
     )
     max_model_len: int | None = option(
         None, integer(2), "Most tokens in a prompt and its output; the model's own limit if unset."
+    )
+    sliding_window: int | None = option(
+        None, integer(1), "Tokens that every layer looks back over; the model's own if unset."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV of prompts that start alike.")
     eviction_policy: str = option(

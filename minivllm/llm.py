@@ -9,22 +9,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from minivllm.assembly import assemble
+from minivllm.assembly import Assembly, assemble
 from minivllm.calls import Call, SharedEngine
 from minivllm.config import EngineConfig
 from minivllm.core.beam_search import BeamSearch, Hypothesis
+from minivllm.core.engine import Engine
 from minivllm.core.request import Request
 from minivllm.core.step import Event
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.progress import progress
+from minivllm.prompts import Prompt, blaming
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.output_builder import OutputBuilder, output_builders
-from minivllm.text.prompts import Prompt, blaming
 from minivllm.text.tokenizer import Message
 from minivllm.vllm_keywords import as_engine_options
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Stream = Generator[StreamChunk, None, None]
+
+CLOSED = "This LLM has been closed. Make a new one."
 
 
 def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
@@ -49,20 +52,49 @@ class LLM:
         options = as_engine_options(options)
         if model is not None:
             options["model"] = model
-        self._parts = assemble(EngineConfig.load(config, **options))
-        self._engine = self._parts.engine
-        self._shared = SharedEngine(self._engine)
+        parts = assemble(EngineConfig.load(config, **options))
+        self._open: Assembly | None = parts
+        self._config, self._backend = parts.config, parts.backend
+        self._shared = SharedEngine(parts.engine)
         self._lock = self._shared.lock
+
+    def close(self) -> None:
+        """Frees the weights and the KV pool. Open streams fail, and so does any later call."""
+        with self._lock:
+            parts, self._open = self._open, None
+            if parts:
+                self._shared.fail_all(CLOSED)
+                parts.close()
+        del parts
+        from minivllm.runtime.memory import release_memory  # It needs torch.
+
+        release_memory(self._config.device)
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _parts(self) -> Assembly:
+        if self._open is None:
+            raise ValueError(CLOSED)
+        return self._open
+
+    @property
+    def _engine(self) -> Engine:
+        return self._parts.engine
 
     @property
     def config(self) -> EngineConfig:
         """The options in force, with the device, back end, types and sizes that were chosen."""
-        return self._parts.config
+        return self._config
 
     @property
     def backend(self) -> str:
         """What runs the model, in words: `cpu back end (avx2, 8 threads)`."""
-        return self._parts.backend
+        return self._backend
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
@@ -118,9 +150,8 @@ class LLM:
         listed, searches = _as_list(prompts), []
         for index, prompt in enumerate(listed):
             with blaming(index, len(listed)):
-                searches.append(
-                    BeamSearch(self._engine, self._parts.encode(prompt, {}).tokens, replace(params))
-                )
+                _, tokens, pictures = self._parts.prompts.encode(prompt, {})
+                searches.append(BeamSearch(self._engine, tokens, replace(params), pictures))
         with progress("Searching", use_tqdm) as report, self._call() as call:
             with self._shared.changing():
                 for search in searches:
@@ -170,9 +201,9 @@ class LLM:
         builders = []
         for index, (prompt, one) in enumerate(zip(listed, each, strict=True)):
             with blaming(index, len(listed)):
-                text, tokens = self._parts.encode(prompt, template)
+                text, tokens, pictures = self._parts.prompts.encode(prompt, template)
                 own = one if priority is None else replace(one, priority=priority[index])
-                request = self._engine.prepare(tokens, own)
+                request = self._engine.prepare(tokens, own, pictures)
                 builders += output_builders(index, request, text, self._parts.tokenizer)
         return builders
 
@@ -231,4 +262,5 @@ class LLM:
                 yield call
         finally:
             with self._lock:
-                self._parts.save_history()
+                if self._open:
+                    self._open.save_history()

@@ -100,6 +100,8 @@ def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
         raise ValueError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
+    if options["sliding_window"]:
+        raise ValueError(f"{baseline.name} cannot be given --sliding-window. Drop one of them.")
     if ours["prequantised"] and baseline.exporter:
         raise ValueError(
             f"{baseline.name} converts a 16-bit checkpoint. Give the original, with --quantization."
@@ -161,7 +163,9 @@ def _converted(baseline: Baseline, ours: dict[str, Any]) -> str:
         "dtype": options["dtype"],
         "bits": _bits(options),
     }
-    files = sorted([*source.glob("config.json"), *source.glob("*.safetensors")])
+    files = sorted(
+        [*source.glob("config.json"), *source.glob("*.safetensors"), *source.glob("*.bin")]
+    )
     state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     parent = cache_folder("peers", baseline.name)
     folder = parent / hashlib.sha256(repr((request, state)).encode()).hexdigest()[:16]

@@ -20,6 +20,7 @@ from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
 from minivllm_kernels.quantised import round_to_nearest
+from minivllm_kernels.reference import ACTIVATIONS
 from minivllm_kernels.shapes import ceil_div
 
 Call = Callable[[], Any]
@@ -204,7 +205,7 @@ class Cases:
     def mlp(self, tokens: int) -> Case:
         spec = self.spec
         shape = (1 + spec.gated) * spec.mlp_size, spec.hidden_size
-        activate = F.silu if spec.activation == "silu" else partial(F.gelu, approximate="tanh")
+        activate = ACTIVATIONS[spec.activation]
 
         def ours() -> Call:
             linear = self._linear(shape, spec.gated)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minivllm.core.engine import Engine
 from minivllm.core.observer import Observer
-from minivllm.core.step import Event, StepPlan
+from minivllm.core.step import FREED, Event, StepPlan
 
 TIMELINE_POINTS = 200
 
@@ -28,8 +28,9 @@ class KvMeter(Observer):
         seconds, self._last, self.plan = now - self._last, now, plan
         tokens = blocks = 0
         for span in plan.spans:
-            tokens += span.start + len(span.tokens)
-            blocks += len(span.blocks)
+            freed = span.blocks.count(FREED) if kv.window else 0
+            tokens += span.start + len(span.tokens) - freed * kv.block_size
+            blocks += len(span.blocks) - freed
         self._tokens += seconds * tokens
         self._slots += seconds * blocks * kv.block_size
         self._requests += seconds * len(plan.spans)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
-from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,18 +22,16 @@ from minivllm import (
     StreamChunk,
 )
 from minivllm.files import read_stream, read_text
-from minivllm.progress import progress
 from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
 from minivllm.records import new_record
+from minivllm_cli import run_output
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import STANDARD_STREAM, Output
-from minivllm_reports.document import visible
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM, Stream
 
 DEFAULT_MAX_TOKENS = 256
-LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 SamplingFlags = Annotated[
     dict[str, Any],
@@ -70,6 +65,12 @@ def run(
             help="A prompt on each line, as text or JSON Lines; - for standard input.",
         ),
     ] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="An image to go before each prompt. Repeat it for several."
+        ),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message for the chat template.")
@@ -86,7 +87,10 @@ def run(
     output_json: OutputJson = None,
 ) -> None:
     """Answer prompts, streaming the text as it is made."""
-    output, options = Output(output_json, [file, config]), EngineConfig.load(config, **engine)
+    output, options = (
+        Output(output_json, [file, config, *(image or ())]),
+        EngineConfig.load(config, **engine),
+    )
     _params(PromptEntry("", {}), sampling)
     entries = _read_prompts(prompts or [], file)
     params = [_params(entry, sampling) for entry in entries]
@@ -95,26 +99,28 @@ def run(
     ):
         raise ValueError("Log-probabilities are written to the record. Add --output-json FILE.")
     search = None if beam_width is None else _search_params(beam_width, sampling, entries)
+    images = _open_images(image or [])
 
     from minivllm import LLM
 
     llm = LLM(config=options)
     chat = _uses_template(llm, raw, system)
     requests = [_as_chat(entry.prompt, system) if chat else entry.prompt for entry in entries]
-    as_text = _ids_as_text if llm.get_tokenizer() is None else attrgetter("text")
+    requests = [_with_images(request, images) if images else request for request in requests]
+    as_text = run_output.ids_as_text if llm.get_tokenizer() is None else attrgetter("text")
     start = time.perf_counter()
     if search:
         chunks, counts = _beams(llm, requests, search)
     else:
         chunks, counts = _start(llm, entries, requests, params), [one.n for one in params]
     with closing(chunks):
-        outputs, first_token = _follow(chunks, counts, as_text, show=not output.to_stdout)
-    speed = _speed(outputs, first_token - start, time.perf_counter() - start)
+        outputs, first_token = run_output.follow(chunks, counts, as_text, show=not output.to_stdout)
+    speed = run_output.speed(outputs, first_token - start, time.perf_counter() - start)
 
     described = [
         entry
         for one, settings in zip(outputs, params, strict=True)
-        for entry in _describe(one, asdict(search or settings))
+        for entry in run_output.describe(one, asdict(search or settings))
     ]
     facts = {"model_id": llm.config.model, "backend": llm.config.backend, "setting": llm.backend}
     output.save(new_record("run", **facts, **speed, options=asdict(llm.config), outputs=described))
@@ -178,6 +184,23 @@ def _as_chat(prompt: dict[str, Any], system: str | None) -> dict[str, Any]:
     return {"messages": opening + messages}
 
 
+def _open_images(paths: list[Path]) -> list[Any]:
+    from minivllm.vision.images import open_images
+
+    return open_images(paths)
+
+
+def _with_images(prompt: dict[str, Any], images: list[Any]) -> dict[str, Any]:
+    if "messages" not in prompt:
+        return prompt | {"multi_modal_data": {"image": images}}
+    *earlier, last = prompt["messages"]
+    if not (isinstance(last, dict) and isinstance(content := last.get("content"), str | list)):
+        return prompt  # The chat template says what is wrong with it.
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    shown = [{"type": "image", "image": image} for image in images]
+    return {"messages": [*earlier, last | {"content": shown + parts}]}
+
+
 def _start(
     llm: LLM,
     entries: list[PromptEntry],
@@ -231,66 +254,3 @@ def _blaming(entry: PromptEntry) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{entry.where}: {error}" if entry.where else error) from None
-
-
-def _ids_as_text(chunk: StreamChunk) -> str:
-    return "".join(f"{token} " for token in chunk.token_ids)
-
-
-def _follow(
-    chunks: Iterable[StreamChunk],
-    counts: list[int],
-    as_text: Callable[[StreamChunk], str],
-    show: bool,
-) -> tuple[list[RequestOutput], float]:
-    """All prompts run together. They are shown in order, so a later one's text waits its turn."""
-    outputs: dict[int, RequestOutput] = {}
-    *firsts, count = accumulate(counts, initial=0)  # Each prompt's first sample, among all.
-    unshown = [""] * count
-    finished: set[int] = set()
-    current, first_token = 0, 0.0
-    # Text in a pipe may still reach the terminal, where a bar would erase it.
-    unseen = not show or stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
-    with progress("Generating", enabled=unseen) as report:
-        for chunk in chunks:
-            first_token = first_token or time.perf_counter()
-            outputs[chunk.index] = chunk.output
-            place = firsts[chunk.index] + chunk.sample
-            unshown[place] += as_text(chunk)
-            if chunk.finish_reason:
-                finished.add(place)
-                unshown[place] += "\n" if place == count - 1 else "\n\n"
-            while show and current < count:
-                print(visible(unshown[current]), end="", flush=True)
-                unshown[current] = ""
-                if current not in finished:
-                    break
-                current += 1
-            report(len(finished), count)
-    return [outputs[index] for index in range(len(counts))], first_token
-
-
-def _speed(outputs: list[RequestOutput], ttft: float, duration: float) -> dict[str, float]:
-    made = sum(len(one.token_ids) for output in outputs for one in output.outputs)
-    return {
-        "duration": duration,
-        "total_input_tokens": sum(len(output.prompt_token_ids) for output in outputs),
-        "total_output_tokens": made,
-        "output_throughput": made / duration,
-        "ttft_ms": 1000 * ttft,
-    }
-
-
-def _describe(output: RequestOutput, params: dict[str, Any]) -> list[dict[str, Any]]:
-    def finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {
-            key: max(value, LEAST_LOGPROB)
-            if isinstance(value, float) and key == "logprob"
-            else value
-            for key, value in pairs
-        }
-
-    fields = asdict(output, dict_factory=finite)
-    completions = fields.pop("outputs")
-    del fields["finished"]
-    return [fields | completion | {"sampling": params} for completion in completions]

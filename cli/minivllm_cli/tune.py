@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config import MAX_BLOCK_SIZE, SCHEDULING_POLICIES
+from minivllm.config import MAX_BLOCK_SIZE, POLICY
 from minivllm.config_file import check_updatable, update_config
-from minivllm.options import SIZE, Kind, check, choice, integer, number, number_or_word
+from minivllm.options import SIZE, Kind, check, integer, number, number_or_word
 from minivllm.records import Record
 from minivllm_bench.options import WorkloadOptions, parse_objectives
 from minivllm_bench.tune.method import Method
@@ -177,7 +177,7 @@ def scheduler(
         if budgets
         else (),
         "max_num_seqs": _values("--seqs", seqs, integer(1, 1 << 16)),
-        "scheduling_policy": _values("--policies", policies, choice(*SCHEDULING_POLICIES)),
+        "scheduling_policy": _values("--policies", policies, POLICY),
     }
     job = _start(
         workload,

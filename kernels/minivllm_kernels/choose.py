@@ -12,6 +12,8 @@ import torch
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.reference import ReferenceBackend
 
+BUILT_IN = ("auto", "cpu", "triton", "reference")
+
 logger = logging.getLogger("minivllm.kernels")
 
 

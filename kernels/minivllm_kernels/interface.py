@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from minivllm_kernels.quantised import Quantised
+from minivllm_kernels.shapes import Activation as Activation
 from minivllm_kernels.shapes import Format, Heads
-
-Activation = Literal["silu", "gelu_tanh"]
 
 NO_SLOT = -1  # The slot of a padding token: nothing is written for it.
 NO_TOKEN = -1  # What `sample` returns for logits that are not finite.
@@ -44,7 +43,8 @@ class Packing:
 class Linear:
     """A matrix in the layout of the back end that packed it.
 
-    A gated one holds two matrices, gate and up, of `outputs` rows each.
+    A gated one holds two matrices, gate and up, of `outputs` rows each. Experts' matrices lie end
+    to end, and have no bias.
     """
 
     weight: Tensor
@@ -53,6 +53,7 @@ class Linear:
     outputs: int
     gated: bool = False
     packing: Packing | None = None
+    experts: int = 1
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +71,16 @@ class QKV:
     query_norm: Norm | None  # Per head. Either both are set or neither is.
     key_norm: Norm | None
     rope: Tensor | None  # float32 [position, head size]: the cosines, then the sines.
+
+
+@dataclass(frozen=True)
+class Router:
+    """Gives each token to its likeliest experts, weighted by their softmax."""
+
+    linear: Linear
+    chosen: int
+    normalise: bool
+    first: int = 0  # The first expert that this device holds. Choices of others add nothing here.
 
 
 @dataclass(frozen=True)
@@ -145,12 +156,19 @@ class Backend(ABC):
         """The type to keep keys and values in when the user names none."""
 
     @abstractmethod
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
+    ) -> Linear:
         """Copy an [outputs, inputs] matrix to the device. If gated, the gate's rows come first."""
 
     @abstractmethod
     def pack_quantised(
-        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+        self,
+        matrix: Quantised,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
     ) -> Linear:
         """The same for codes, which stay as narrow as they are. The model's type is `dtype`."""
 
@@ -160,10 +178,11 @@ class Backend(ABC):
         bias: Tensor | None,
         dtype: torch.dtype,
         gated: bool = False,
+        experts: int = 1,
     ) -> Linear:
         if isinstance(matrix, Quantised):
-            return self.pack_quantised(matrix, bias, dtype, gated)
-        return self.pack_linear(matrix.to(dtype), bias, gated)
+            return self.pack_quantised(matrix, bias, dtype, gated, experts)
+        return self.pack_linear(matrix.to(dtype), bias, gated, experts)
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
@@ -176,16 +195,24 @@ class Backend(ABC):
         """Reserve a pool for each layer. Unwritten slots may hold anything, NaN included."""
 
     @abstractmethod
-    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
-        """Rows of `table`, added in place to `add_to` if it is given."""
+    def embed(
+        self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """Rows of `table` times `scale`, added in place to `add_to` if it is given."""
 
     @abstractmethod
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
         """Normalise, project and rotate; write keys and values to the cache; return queries."""
 
     @abstractmethod
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
-        """Causal attention of each sequence over its blocks. Padding rows come out as zero."""
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal attention of each sequence over its blocks. Padding rows come out as zero.
+
+        With a window, a token sees itself and `window` - 1 before it. Blocks that no token of the
+        step sees may have been given away, and are not read.
+        """
 
     @abstractmethod
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
@@ -198,6 +225,16 @@ class Backend(ABC):
     @abstractmethod
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         """activation(linear(x)), or activation(gate(x)) * up(x) for a gated matrix."""
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+    ) -> Tensor:
+        """For each token, the weighted sum of its experts' MLPs."""
+
+    @abstractmethod
+    def add(self, hidden: Tensor, update: Tensor) -> None:
+        """In place."""
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:

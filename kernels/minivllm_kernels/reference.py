@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +23,17 @@ from minivllm_kernels.interface import (
     Linear,
     Norm,
     Packing,
+    Router,
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, scale_down, widen
-from minivllm_kernels.shapes import Heads
+from minivllm_kernels.shapes import NO_WINDOW, Heads
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class ReferenceBackend(Backend):
@@ -43,21 +53,31 @@ class ReferenceBackend(Backend):
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
+    ) -> Linear:
         rows, inputs = weight.shape
         bias = None if bias is None else self._copy(bias)
-        return Linear(self._copy(weight), bias, inputs, rows // 2 if gated else rows, gated)
+        return Linear(
+            self._copy(weight), bias, inputs, rows // experts >> gated, gated, None, experts
+        )
 
     def pack_quantised(
-        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+        self,
+        matrix: Quantised,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
     ) -> Linear:
-        (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
-        order, bias = (None if one is None else self._copy(one) for one in (order, bias))
+        codes, group, order = matrix.in_groups()
         scaling = self._copy(matrix.scales), self._copy(matrix.zeros)
+        order = None if order is None else self._copy(order)
         packing = Packing(matrix.format, group, codes.shape[1], order, dtype, *scaling)
         if matrix.format == "int4":
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        return Linear(self._copy(codes), bias, inputs, rows // 2 if gated else rows, gated, packing)
+        linear = self.pack_linear(codes, bias, gated, experts)
+        return replace(linear, inputs=len(matrix.group_of), packing=packing)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         return Norm(self._copy(weight), None if bias is None else self._copy(bias), eps)
@@ -70,8 +90,11 @@ class ReferenceBackend(Backend):
     ) -> list[KVCache]:
         return reserve_cache(self.device, layers, blocks, block_size, heads, dtype)
 
-    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
         rows = _widened(table, ids)[:, : table.inputs].contiguous()
+        rows = rows if scale == 1 else rows * scale
         return rows if add_to is None else add_to.add_(rows)
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
@@ -98,24 +121,16 @@ class ReferenceBackend(Backend):
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         return queries.flatten(1).contiguous(), torch.stack([keys, values], dim=2)
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         out = torch.zeros_like(queries)
-        starts, tables = batch.query_starts.tolist(), batch.table_starts.tolist()
-        for sequence, length in enumerate(batch.context_lens.tolist()):
-            if length == 0:
-                continue
-            rows = slice(starts[sequence], starts[sequence + 1])
-            context = torch.arange(length, device=self.device)
-            blocks = batch.block_ids[tables[sequence] + context // cache.block_size].long()
-            entries = _by_slot(cache)[blocks, context % cache.block_size].float()
-            if cache.blocks.itemsize == 1:
-                entries *= _scales_by_slot(cache)[blocks, context % cache.block_size]
-            keys, values = entries.unbind(2)
+        for rows, keys, values, visible in contexts(cache, batch, window):
             attended = F.scaled_dot_product_attention(
                 _heads_first(queries[rows].unflatten(1, (-1, cache.heads.size))),
                 _heads_first(keys),
                 _heads_first(values),
-                attn_mask=context <= batch.positions[rows, None],
+                attn_mask=visible,
                 scale=scale,
                 enable_gqa=True,
             )
@@ -129,11 +144,44 @@ class ReferenceBackend(Backend):
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return _normalise(hidden if update is None else hidden.add_(update), norm)
 
+    def add(self, hidden: Tensor, update: Tensor) -> None:
+        hidden.add_(update)
+
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
-        projected = self.project(x, linear)
-        gate = projected[:, : linear.outputs]
-        out = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+        return self.activate(self.project(x, linear), linear, activation)
+
+    def activate(self, projected: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        out = ACTIVATIONS[activation](projected[:, : linear.outputs])
         return out * projected[:, linear.outputs :] if linear.gated else out
+
+    def experts(
+        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+    ) -> Tensor:
+        """Each choice of an expert becomes a row, and the rows are sorted by expert."""
+        weights, choices = self.project(x, router.linear).float().softmax(-1).topk(router.chosen)
+        if router.normalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        choices = choices.flatten() - router.first
+        held = (choices >= 0) & (choices < first.experts)
+        experts, order = choices.where(held, first.experts).sort()
+        numbers = torch.arange(first.experts + 1, device=x.device)
+        starts = torch.searchsorted(experts, numbers, out_int32=True)
+        inner = self.project_grouped(x[order // router.chosen], first, starts)
+        parts = self.project_grouped(self.activate(inner, first, activation), second, starts)
+        by_token = parts[order.argsort()].where(held[:, None], 0).unflatten(0, weights.shape)
+        return (by_token * weights[..., None]).sum(1).to(x.dtype)
+
+    def project_grouped(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        """Rows starts[e] to starts[e + 1] go through expert e. Later rows come out as junk."""
+        counts, outputs = starts.diff(), len(linear.weight) // linear.experts
+        [busy] = counts.nonzero(as_tuple=True)
+        places = torch.arange(int(counts.max()), device=x.device)
+        rows, real = starts[busy, None] + places, places < counts[busy, None]
+        own = busy[:, None] * outputs + torch.arange(outputs, device=x.device)
+        weights = _widened(linear, own.flatten()).unflatten(0, own.shape)
+        out = x.new_zeros(len(x), outputs)
+        out[rows[real]] = (in_columns(x, linear)[rows.clamp(max=len(x) - 1)] @ weights.mT)[real]
+        return out
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         if rows[-1] - rows[0] + 1 == len(rows):
@@ -163,6 +211,39 @@ class ReferenceBackend(Backend):
             reached = (cumulative >= uniform * cumulative[:, -1:]) & (weights > 0)
             tokens = torch.where((temperature[:, 0] > 0) & reached.any(-1), _first(reached), tokens)
         return torch.where(largest.isfinite(), tokens, NO_TOKEN).tolist()
+
+
+class Context(NamedTuple):
+    """What one sequence of a step attends to."""
+
+    rows: slice  # Of the step's queries.
+    keys: Tensor  # These two are float32 [position, KV head, size].
+    values: Tensor
+    visible: Tensor  # [query, position]
+
+
+def contexts(cache: KVCache, batch: Batch, window: int | None) -> Iterator[Context]:
+    """Gathers each sequence's blocks. Padding has none, and is left out."""
+    starts, tables, window = (
+        batch.query_starts.tolist(),
+        batch.table_starts.tolist(),
+        window or NO_WINDOW,
+    )
+    for sequence, length in enumerate(batch.context_lens.tolist()):
+        if length == 0:
+            continue
+        rows = slice(starts[sequence], starts[sequence + 1])
+        first = max(0, length - (rows.stop - rows.start) + 1 - window)
+        seen = torch.arange(first, length, device=cache.blocks.device)
+        places = (
+            batch.block_ids[tables[sequence] + seen // cache.block_size].long(),
+            seen % cache.block_size,
+        )
+        entries = _by_slot(cache)[places].float()
+        if cache.blocks.itemsize == 1:
+            entries *= _scales_by_slot(cache)[places]
+        behind = batch.positions[rows, None] - seen
+        yield Context(rows, entries[:, :, 0], entries[:, :, 1], (behind >= 0) & (behind < window))
 
 
 def in_columns(x: Tensor, linear: Linear) -> Tensor:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Activation = Literal["silu", "gelu_tanh", "relu"]
 Format = Literal["int8", "int4", "fp8"]
 
+NO_WINDOW = 1 << 30  # For kernels that take a window as a number.
 BLOCK_ALIGNMENT = 128  # Bytes: a GPU cache line, and two of a CPU's.
 
 

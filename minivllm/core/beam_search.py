@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from minivllm.core.engine import Engine
 from minivllm.core.request import Request
-from minivllm.core.step import Event
+from minivllm.core.step import Event, Picture
 from minivllm.outputs import FinishReason, Logprobs
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 
@@ -30,7 +30,13 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch:
-    def __init__(self, engine: Engine, prompt: Iterable[int], params: BeamSearchParams) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompt: Iterable[int],
+        params: BeamSearchParams,
+        pictures: Callable[[], tuple[Picture, ...]] = tuple,
+    ) -> None:
         self._engine, self._params, self._width = engine, params, params.beam_width
         self._eos_ids = frozenset() if params.ignore_eos else engine.limits.eos_ids
         rivals = min(self._width + len(self._eos_ids), engine.limits.vocab_size)
@@ -41,7 +47,7 @@ class BeamSearch:
             priority=params.priority,
             client=params.client,
         )
-        self.first = self._beam(prompt)
+        self.first = self._beam(prompt, pictures)
         self.num_prompt = self.first.num_prompt
         self._max_len = min(engine.max_len, self.num_prompt + params.max_tokens)
         self.first.expected_output = self._width * (self._max_len - self.num_prompt)
@@ -62,7 +68,7 @@ class BeamSearch:
         parents, survivors = self._beams, self._choose()
         self._beams, self._answers = {}, {}
         for logprob, parent, token in survivors:
-            child = self._beam([*parent.tokens[:-1], token])
+            child = self._beam([*parent.tokens[:-1], token], lambda: self.first.pictures)
             self._beams[child.id] = child, logprob
             watch(child)
             self._engine.fork(parent, child)
@@ -70,8 +76,8 @@ class BeamSearch:
             drop(parent)
         return not survivors
 
-    def _beam(self, tokens: Iterable[int]) -> Request:
-        request = self._engine.prepare(tokens, self._sampling)
+    def _beam(self, tokens: Iterable[int], pictures: Callable[[], tuple[Picture, ...]]) -> Request:
+        request = self._engine.prepare(tokens, self._sampling, pictures)
         request.parks = True
         return request
 

@@ -13,7 +13,7 @@ from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Speculation
-from minivllm.core.step import Event, Executor
+from minivllm.core.step import Event, Executor, Picture
 from minivllm.sampling_params import SamplingParams
 
 
@@ -53,7 +53,12 @@ class Engine:
     def idle(self) -> bool:
         return not (self.scheduler.running or self.scheduler.waiting)
 
-    def prepare(self, prompt: Iterable[int], params: SamplingParams) -> Request:
+    def prepare(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        pictures: Callable[[], tuple[Picture, ...]] = tuple,
+    ) -> Request:
         """A checked request, not yet queued. Raises ValueError for one that could not run."""
         params = replace(params)  # Checks again, and shields us from the caller's later edits.
         tokens = self.known_tokens(prompt, "the prompt")
@@ -63,6 +68,7 @@ class Engine:
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
             raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        embedded = pictures()
         ids = [next(self._ids) for _ in range(params.n)]
         first, *forks = (
             Request(
@@ -74,6 +80,7 @@ class Engine:
                 seed=seed + index,
                 stop_ids=stop_ids if params.ignore_eos else stop_ids | self.limits.eos_ids,
                 family=ids[0],
+                pictures=embedded,
             )
             for index, own_id in enumerate(ids)
         )
@@ -98,6 +105,11 @@ class Engine:
     def reset(self) -> None:
         """Drop every request and every cached prefix, whatever state they are in."""
         self.scheduler.reset()
+
+    def close(self) -> None:
+        self.reset()
+        self.speculation = None
+        del self.executor
 
     def step(self) -> list[Event]:
         if self.speculation:

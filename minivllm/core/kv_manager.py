@@ -9,9 +9,9 @@ from minivllm.core.block_pool import BlockPool
 from minivllm.core.eviction import Eviction, LeastRecent
 from minivllm.core.prefix import Prefix
 from minivllm.core.request import Request
-from minivllm.core.step import Transfers
+from minivllm.core.step import FREED, Transfers
 from minivllm.core.swap import SwapTable
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
 
 @dataclass
@@ -22,6 +22,8 @@ class KVManager:
     eviction: type[Eviction] = LeastRecent
     swap_blocks: int = 0
     attention_parity: float = 4096  # The context at which attention doubles a token's cost.
+    window: int | None = None  # If no layer looks back farther, earlier blocks are given up.
+    longest_span: int = 0  # Under a window, blocks are taken only this many tokens ahead.
 
     def __post_init__(self) -> None:
         self.reset()
@@ -37,20 +39,35 @@ class KVManager:
 
     @property
     def capacity(self) -> int:
-        """Tokens that the pool can hold."""
+        """Tokens of one request that the pool can see through."""
+        if self.window and self._most_held <= self.num_blocks:
+            return NO_WINDOW
         return self.num_blocks * self.block_size
+
+    @property
+    def _most_held(self) -> int:
+        return self.blocks_for((self.window or NO_WINDOW) + self.longest_span) + 1
+
+    def _unseen(self, num_computed: int) -> int:
+        """Blocks that no later token looks at. A fork may compute the last one again."""
+        return max(0, num_computed - self.window) // self.block_size if self.window else 0
 
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.block_size)
 
     def admit(self, request: Request) -> bool:
-        """Give a waiting request blocks for all its tokens, or none.
+        """Give a waiting request blocks for all its tokens, or for a window of them, or none.
 
         Were prompts admitted chunk by chunk, two long ones could keep preempting each other.
         """
-        pool, hits = self.pool, self._find_hits(request)
+        pool, found = self.pool, self._find_hits(request)
+        unseen = self._unseen(len(found) * self.block_size)
+        hits, needed = (
+            found[unseen:],
+            min(self.blocks_for(len(request.tokens)) - unseen, self._most_held),
+        )
         already_held = sum(block in pool.references for _, block in hits)
-        if self.blocks_for(len(request.tokens)) - already_held > pool.num_free:
+        if needed - already_held > pool.num_free:
             return False
         # All are claimed before any block is allocated, since allocating evicts.
         for prefix, block in hits:
@@ -59,9 +76,10 @@ class KVManager:
                 self.swap.pin(prefix)
             else:
                 pool.hold(block)
-        request.blocks = tuple(self._load(key) if block is None else block for key, block in hits)
-        request.prefixes = [prefix for prefix, _ in hits]
-        request.num_computed = len(hits) * self.block_size
+        blocks = (self._load(key) if block is None else block for key, block in hits)
+        request.blocks, request.num_freed = (FREED,) * unseen + tuple(blocks), unseen
+        request.prefixes = [prefix for prefix, _ in found]
+        request.num_computed = len(found) * self.block_size
         return self.grow(request)
 
     def fork(self, parent: Request, child: Request) -> None:
@@ -70,13 +88,17 @@ class KVManager:
         child.blocks = parent.blocks[: self.blocks_for(shared)]
         child.prefixes = parent.prefixes[: shared // self.block_size]
         parent.room = 0  # Its last block may now be shared.
-        for block in child.blocks:
+        child.num_freed = parent.num_freed
+        for block in child.held_blocks:
             self.pool.hold(block)
 
     def grow(self, request: Request, guesses: int = 0) -> bool:
         """Give a request blocks of its own for the tokens that it has yet to compute, or none."""
         pool, blocks = self.pool, request.blocks
-        missing = max(0, self.blocks_for(len(request.tokens) + guesses) - len(blocks))
+        wanted = len(request.tokens) + guesses
+        if self.window:
+            wanted = min(wanted, request.num_computed + self.longest_span)
+        missing = max(0, self.blocks_for(wanted) - len(blocks))
         # Only a fork shares a block that is partly filled, and such a block is its last.
         writes_last = request.num_computed < len(blocks) * self.block_size
         must_copy = writes_last and pool.references[blocks[-1]] > 1
@@ -96,6 +118,13 @@ class KVManager:
         if self.prefix_caching and request.num_computed // self.block_size > len(request.prefixes):
             self._publish(request)
 
+    def trim(self, request: Request) -> None:
+        """Give up the blocks that have left the window."""
+        if (unseen := self._unseen(request.num_computed)) > request.num_freed:
+            for block in request.blocks[request.num_freed : unseen]:
+                self.pool.release(block)
+            request.blocks, request.num_freed = (FREED,) * unseen + request.blocks[unseen:], unseen
+
     def preempt(self, request: Request) -> None:
         """Its blocks stay cached, and are copied to swap only if their space is taken."""
         if self.swap_blocks:
@@ -105,10 +134,10 @@ class KVManager:
     def release(self, request: Request) -> None:
         cost = 1 + request.num_computed / (2 * self.attention_parity)
         # Last block first, so that eviction takes a tail before the head that it depends on.
-        for block in reversed(request.blocks):
+        for block in reversed(request.held_blocks):
             self.pool.release(block, cost)
         request.blocks, request.prefixes, request.num_computed, request.room = (), [], 0, 0
-        request.draft, request.guessing.computed = (), 0
+        request.draft, request.guessing.computed, request.num_freed = (), 0, 0
 
     def take_transfers(self) -> Transfers:
         stores, loads = self.swap.take_moves()
@@ -118,7 +147,7 @@ class KVManager:
     def census(self, live: Iterable[Request]) -> dict[str, int]:
         """Blocks by state. An orphan is held, but by no live request: it has leaked."""
         pool = self.pool
-        owned = {block for request in live for block in request.blocks}
+        owned = {block for request in live for block in request.held_blocks}
         return {
             "total_blocks": pool.num_blocks,
             "owned_blocks": len(owned),
@@ -137,24 +166,28 @@ class KVManager:
     def _publish(self, request: Request) -> None:
         for index in range(len(request.prefixes), request.num_computed // self.block_size):
             prefix = self._prefix(request, index, request.prefixes[-1] if index else None)
-            request.prefixes.append(self.pool.publish(request.blocks[index], prefix))
+            block = request.blocks[index]
+            request.prefixes.append(prefix if block == FREED else self.pool.publish(block, prefix))
 
     def _find_hits(self, request: Request) -> list[tuple[Prefix, int | None]]:
-        """Each key with its block, or with None if it is in swap."""
+        """Each key with its block, or with None if it is in swap or out of the window."""
         # Logits are not cached, so a token whose logits are wanted is always recomputed.
         reusable = request.num_scored if request.owes_prompt_logprobs else len(request.tokens) - 1
         hits: list[tuple[Prefix, int | None]] = []
+        usable = after_miss = 0
         for index in range(reusable // self.block_size):
             prefix = self._prefix(request, index, hits[-1][0] if hits else None)
             block = self.pool.find(prefix)
             key = self.swap.find(prefix) if block is None else self.pool.prefix_of(block)
-            if key is None:
+            if key is None and not self.window:
                 break
-            hits.append((key, block))
-        return hits
+            hits.append((key or prefix, block))
+            after_miss = after_miss if key else len(hits)
+            if after_miss <= self._unseen(len(hits) * self.block_size) and key:
+                usable = len(hits)
+        return hits[:usable]
 
     def _prefix(self, request: Request, index: int, parent: Prefix | None) -> Prefix:
         if parent is None and not self.prefix_caching:
             parent = Prefix(None, (-1, request.family))  # A start that no other prompt has.
-        start = index * self.block_size
-        return Prefix(parent, tuple(request.tokens[start : start + self.block_size]))
+        return Prefix(parent, request.block_content(index, self.block_size))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-def chain_hash(parent_hash: int, tokens: tuple[int, ...]) -> int:
+def chain_hash(parent_hash: int, tokens: tuple[int | bytes, ...]) -> int:
     return hash((parent_hash, tokens))
 
 
@@ -15,7 +15,7 @@ class Prefix:
 
     __slots__ = ("_hash", "hits", "parent", "tokens")
 
-    def __init__(self, parent: Prefix | None, tokens: tuple[int, ...]) -> None:
+    def __init__(self, parent: Prefix | None, tokens: tuple[int | bytes, ...]) -> None:
         self.parent = parent
         self.tokens = tokens
         self.hits = 0  # Requests that found it, for eviction policies.

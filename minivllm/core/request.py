@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.core.prefix import Prefix
-from minivllm.core.step import Sampling
+from minivllm.core.step import Picture, Sampling
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
 
@@ -61,6 +61,7 @@ class Request:
     rank: float = 0.0  # Its place by the scheduling policy.
     sampling: Sampling | None = None  # Kept when it is the same for every token.
     guide: Guide | None = None
+    pictures: tuple[Picture, ...] = ()
 
     draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
     guessing: Guessing = field(default_factory=Guessing)
@@ -68,6 +69,7 @@ class Request:
     num_computed: int = 0
     num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
     blocks: tuple[int, ...] = ()
+    num_freed: int = 0  # Its first blocks, which have left the window.
     room: int = 0  # It may grow to this many tokens with no new or copied block.
     prefixes: list[Prefix] = field(default_factory=list)  # One for each full, computed block.
 
@@ -82,6 +84,18 @@ class Request:
     @property
     def owes_prompt_logprobs(self) -> bool:
         return self.params.prompt_logprobs is not None and self.num_scored < self.num_prompt - 1
+
+    @property
+    def held_blocks(self) -> tuple[int, ...]:
+        return self.blocks[self.num_freed :]
+
+    def pictures_in(self, start: int, end: int) -> tuple[Picture, ...]:
+        return tuple(one for one in self.pictures if one.overlaps(start, end))
+
+    def block_content(self, index: int, size: int) -> tuple[int | bytes, ...]:
+        """All that a block's KV depends on, besides the blocks before it."""
+        start, end = index * size, (index + 1) * size
+        return *self.tokens[start:end], *(one.digest for one in self.pictures_in(start, end))
 
     def append(self, token: int) -> FinishReason | None:
         """Add an output token, and say whether it is the last."""

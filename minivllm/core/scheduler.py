@@ -130,6 +130,7 @@ class Scheduler:
             if request.forks and span.sampling:
                 for child in self._take_forks(request):
                     self.fork(request, child, now)
+            self.kv.trim(request)
             scores = result.prompt_logprobs.get(request.id, ())
             request.num_scored += len(scores)
             tokens = self._accept(request, result.tokens[request.id]) if span.sampling else []

@@ -20,6 +20,8 @@ def next_span(request: Request, budget: int) -> Span:
         request.blocks,
         (request.sampling or _sampling(request)) if end == length else None,
         None if request.params.prompt_logprobs is None else _scoring(request, start, end),
+        0,
+        request.pictures and request.pictures_in(start, end),
     )
 
 

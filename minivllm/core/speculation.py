@@ -88,8 +88,9 @@ class Speculation:
 
 
 def _may_guess(request: Request) -> bool:
-    decoding = request.num_computed == len(request.tokens) - 1 and not request.guide
-    return decoding and request.num_output >= max(1, request.params.min_tokens)
+    decoding = request.num_computed == len(request.tokens) - 1
+    plain = not (request.guide or request.pictures)
+    return decoding and plain and request.num_output >= max(1, request.params.min_tokens)
 
 
 def _worthwhile(guessing: Guessing, room: int, price: float) -> int:

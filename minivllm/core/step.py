@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minivllm.outputs import FinishReason, Logprobs
 from minivllm.sampling_params import SamplingParams
+
+FREED = -1  # In a block table: that block had left the window, and was given up.
+
+
+class Picture(NamedTuple):
+    """Embeddings that stand in for a run of a prompt's tokens."""
+
+    start: int
+    digest: bytes  # Of the image that it is a part of.
+    embeddings: Any  # A float32 array of [tokens, hidden size].
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.start + len(self.embeddings)
 
 
 class Sampling(NamedTuple):
@@ -40,6 +53,7 @@ class Span:
     sampling: Sampling | None = None  # Set when the span reaches the request's last token.
     scoring: Scoring | None = None
     draft: int = 0  # This many of its last tokens are guesses, to be checked.
+    pictures: tuple[Picture, ...] = ()  # Those that it overlaps.
 
     @property
     def end(self) -> int:

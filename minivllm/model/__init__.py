@@ -1,1 +1,1 @@
-"""From a checkpoint to a decoder. `spec`, `families`, `scheme` and `checkpoint` load no torch."""
+"""From a checkpoint to a decoder. What reads only config.json loads no torch."""

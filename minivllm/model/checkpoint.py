@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,18 @@ from minivllm.records import read_json
 logger = logging.getLogger(__name__)
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+# One file, or an index of several; in order of preference.
+_LAYOUTS = [(SINGLE, INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")]
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("chat_template.json", "preprocessor_config.json", "processor_config.json"),
 ]
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "quantize_config.json",
-    INDEX,
+    *(index for _, index in _LAYOUTS),
     *TOKENIZER_FILES,
 ]
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -49,6 +53,15 @@ class Checkpoint:
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(f"{name}/config.json: {error}") from error
 
+    @classmethod
+    def configured(cls, config: EngineConfig) -> Checkpoint:
+        """With the options that change its spec."""
+        checkpoint = cls(config.model)
+        if config.sliding_window:
+            windows = dict.fromkeys(range(checkpoint.spec.num_layers), config.sliding_window)
+            checkpoint.spec = replace(checkpoint.spec, windows=windows)
+        return checkpoint
+
     def scheme(self, config: EngineConfig) -> Scheme | None:
         return choose_scheme(self.spec, self.stored_scheme, config.quantization, config.group_size)
 
@@ -69,25 +82,29 @@ class Checkpoint:
         return {token for token in ids if isinstance(token, int)}
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded first if need be."""
-        if self._on_hub and not all(path.is_file() for path in self._listed_weights()):
+        """Downloaded first if need be."""
+        listings = (self._listed_weights(*layout) for layout in _LAYOUTS)
+        if files := next((one for one in listings if all(path.is_file() for path in one)), None):
+            return files
+        if self._on_hub:
             # The hub may have moved on since the cached small files, and its index with it.
             self.folder = self._download(SMALL_FILES)
-            self.folder = self._download([path.name for path in self._listed_weights()])
-        files = self._listed_weights()
-        for path in files:
-            if not path.is_file():
-                raise ValueError(
-                    f"{self.name} has no {path.name}. Get its safetensors weights, "
-                    "or run on random ones with --load-format dummy."
-                )
-        return files
-
-    def _listed_weights(self) -> list[Path]:
-        shards = (
-            None if (self.folder / SINGLE).is_file() else self._read_json(INDEX).get("weight_map")
+            for layout in _LAYOUTS:
+                self.folder = self._download([path.name for path in self._listed_weights(*layout)])
+                if all(path.is_file() for path in self._listed_weights(*layout)):
+                    return self._listed_weights(*layout)
+        layout = next((one for one in _LAYOUTS if (self.folder / one[1]).is_file()), _LAYOUTS[0])
+        missing = next(path for path in self._listed_weights(*layout) if not path.is_file())
+        raise ValueError(
+            f"{self.name} has no {missing.name}. Get its weights, "
+            "or run on random ones with --load-format dummy."
         )
-        return [self.folder / name for name in sorted(set(shards.values()) if shards else [SINGLE])]
+
+    def _listed_weights(self, single: str, index: str) -> list[Path]:
+        shards = (
+            None if (self.folder / single).is_file() else self._read_json(index).get("weight_map")
+        )
+        return [self.folder / name for name in sorted(set(shards.values()) if shards else [single])]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name

@@ -1,101 +1,64 @@
-"""Reads config.json into a ModelSpec. A family is one function and one table of names."""
+"""Reads config.json into a ModelSpec. A family is one function, and one table in names.py."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
 
-from minivllm.model.spec import ModelSpec, RopeSpec, WeightNames
-from minivllm.options import check, integer, number
+from minivllm import entry_points
+from minivllm.model import names, settings
+from minivllm.model.settings import POSITIVE, Config, count, refuse_unless
+from minivllm.model.spec import ExpertsSpec, ModelSpec
+from minivllm.options import check
 from minivllm_kernels.shapes import Heads
-
-Config = Mapping[str, Any]
-
-LLAMA_NAMES = WeightNames(
-    root="model.",
-    embedding="embed_tokens",
-    final_norm="norm",
-    layer="layers.{}.",
-    attention_norm="input_layernorm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    query_norm="self_attn.q_norm",
-    key_norm="self_attn.k_norm",
-    attention_out="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
-    mlp_out="mlp.down_proj",
-)
-
-GPT2_NAMES = WeightNames(
-    root="transformer.",
-    embedding="wte",
-    position_embedding="wpe",
-    final_norm="ln_f",
-    layer="h.{}.",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_out="attn.c_proj",
-    mlp_norm="ln_2",
-    mlp_in=("mlp.c_fc",),
-    mlp_out="mlp.c_proj",
-    transposed=True,
-)
-
-# The settings that each kind of RoPE cannot do without.
-_ROPE_KINDS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "yarn": ("factor", "original_max_position_embeddings"),
-}
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-_POSITIVE = number(0, above=True)
 
 
 def read_spec(config: Config) -> ModelSpec:
     family = config.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES:
+    if not isinstance(family, str) or not (
+        family in _FAMILIES or family in entry_points.names("families")
+    ):
+        known = [*_FAMILIES, *entry_points.names("families")]
         raise ValueError(
             f"The architecture {family!r} is not supported. "
-            f"Choose a model whose model_type is one of: {', '.join(_FAMILIES)}."
+            f"Choose a model whose model_type is one of: {', '.join(known)}."
         )
     for architecture in config.get("architectures") or ():
-        if not str(architecture).endswith(("CausalLM", "Model")):
+        if not str(architecture).endswith(("CausalLM", "Model", "ConditionalGeneration")):
             raise ValueError(f"{architecture} does not generate text. Choose a causal model.")
-    return _FAMILIES[family](config)
+    read = _FAMILIES.get(family) or entry_points.load("families", family)
+    return replace(read(config), family=family)
 
 
-def _llama(config: Config, positions: int = 2048, head_size: int | None = None) -> ModelSpec:
-    hidden, query = _count(config, "hidden_size"), _count(config, "num_attention_heads")
-    size = _count(config, "head_dim", head_size or hidden // query)
-    heads = Heads(query, _count(config, "num_key_value_heads", query), size)
+def llama(config: Config) -> ModelSpec:
+    hidden, query = count(config, "hidden_size"), count(config, "num_attention_heads")
+    heads = Heads(
+        query,
+        count(config, "num_key_value_heads", query),
+        count(config, "head_dim", hidden // query),
+    )
     if heads.query % heads.kv or heads.size % 2:
         raise ValueError("Heads must have an even size, and divide evenly among the KV heads.")
-    positions = _count(config, "max_position_embeddings", positions)
-    rope = _rope(config, positions)
+    positions = count(config, "max_position_embeddings", 2048)
+    rope = settings.rope(config, positions, heads.size)
+    trained = rope.scaling["original_max_position_embeddings"]
     if rope.kind in ("yarn", "linear"):  # Configs add these without raising the limit beside them.
-        stretched = rope.scaling["factor"] * rope.scaling["original_max_position_embeddings"]
-        positions = max(positions, int(stretched))
+        positions = max(positions, int(rope.scaling["factor"] * trained))
     return ModelSpec(
-        family=config["model_type"],
-        names=LLAMA_NAMES,
-        vocab_size=_count(config, "vocab_size"),
+        family="llama",
+        names=names.LLAMA,
+        vocab_size=count(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=_count(config, "intermediate_size"),
-        num_layers=_count(config, "num_hidden_layers"),
+        mlp_size=count(config, "intermediate_size"),
+        num_layers=count(config, "num_hidden_layers"),
         heads=heads,
         max_positions=positions,
+        default_len=min(trained, positions) if rope.kind == "longrope" else None,
         rope=rope,
         attention_scale=heads.size**-0.5,
-        activation=_activation(config.get("hidden_act", "silu")),
+        activation=settings.activation(config.get("hidden_act", "silu")),
         gated=True,
-        norm_eps=check("rms_norm_eps", config.get("rms_norm_eps", 1e-6), _POSITIVE),
+        norm_eps=check("rms_norm_eps", config.get("rms_norm_eps", 1e-6), POSITIVE),
         qkv_bias=bool(config.get("attention_bias")),
         out_bias=bool(config.get("attention_bias")),
         mlp_bias=bool(config.get("mlp_bias")),
@@ -103,14 +66,37 @@ def _llama(config: Config, positions: int = 2048, head_size: int | None = None) 
     )
 
 
-def _qwen(config: Config, head_size: int | None = None) -> ModelSpec:
-    spec = replace(_llama(config, 32768, head_size), mlp_bias=False)
-    slides = spec.num_layers > config.get("max_window_layers", 28)
-    if kinds := config.get("layer_types"):
-        slides = "sliding_attention" in kinds
-    if slides and config.get("use_sliding_window"):
-        raise ValueError("Sliding-window attention is not supported. Choose a model without it.")
-    return spec
+def _sliding_llama(config: Config) -> ModelSpec:
+    spec = replace(llama(config), qkv_bias=False, out_bias=False, mlp_bias=False)
+    return replace(spec, windows=settings.windows(config, range(spec.num_layers)))
+
+
+def _mistral(config: Config) -> ModelSpec:
+    return _sliding_llama({"sliding_window": 4096, "num_key_value_heads": 8, **config})
+
+
+def _phi3(config: Config) -> ModelSpec:
+    return replace(_sliding_llama({"rms_norm_eps": 1e-5, **config}), names=names.PHI3)
+
+
+def _mixtral(config: Config) -> ModelSpec:
+    spec = _sliding_llama({"rms_norm_eps": 1e-5, "rope_theta": 1e6, **config})
+    return replace(spec, names=names.MIXTRAL, experts=_experts(config, normalise=True))
+
+
+def _experts(config: Config, normalise: bool) -> ExpertsSpec:
+    total = count(config, "num_experts" if "num_experts" in config else "num_local_experts")
+    if (chosen := count(config, "num_experts_per_tok")) > total:
+        raise ValueError(f"num_experts_per_tok is {chosen}, and there are {total} experts.")
+    return ExpertsSpec(total, chosen, normalise)
+
+
+def _qwen(config: Config) -> ModelSpec:
+    spec = replace(llama({"max_position_embeddings": 32768, **config}), mlp_bias=False)
+    if not config.get("use_sliding_window"):
+        return spec
+    later = range(config.get("max_window_layers", 28), spec.num_layers)
+    return replace(spec, windows=settings.windows({"sliding_window": 4096, **config}, later))
 
 
 def _qwen2(config: Config) -> ModelSpec:
@@ -118,29 +104,95 @@ def _qwen2(config: Config) -> ModelSpec:
 
 
 def _qwen3(config: Config) -> ModelSpec:
-    return replace(_qwen(config, head_size=128), qk_norm=True)
+    return replace(_qwen({"head_dim": 128, **config}), qk_norm=True)
+
+
+def _qwen3_moe(config: Config) -> ModelSpec:
+    refuse_unless(config, "mlp_only_layers", [])
+    refuse_unless(config, "decoder_sparse_step", 1)
+    return replace(
+        _qwen({**config, "max_window_layers": 0}),
+        names=names.QWEN3_MOE,
+        qk_norm=True,
+        mlp_size=count(config, "moe_intermediate_size"),
+        experts=_experts(config, bool(config.get("norm_topk_prob"))),
+    )
+
+
+# The published checkpoints leave out whatever has these values.
+_GEMMA3_DEFAULTS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+    "hidden_activation": "gelu_pytorch_tanh",
+}
+
+
+def _gemma3_text(given: Config) -> ModelSpec:
+    config = _GEMMA3_DEFAULTS | dict(given)
+    for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        refuse_unless(config, key, False)
+    by_type = given.get("rope_parameters") or {}
+    far = {
+        "rope_theta": given.get("rope_theta", 1e6),
+        "rope_parameters": by_type.get("full_attention"),
+    }
+    near = {
+        "rope_theta": given.get("rope_local_base_freq", 1e4),
+        "rope_parameters": by_type.get("sliding_attention"),
+    }
+    spec = llama(config | far | {"hidden_act": config["hidden_activation"]})
+    period = count(config, "sliding_window_pattern", 6)
+    windows = settings.windows(config, (i for i in range(spec.num_layers) if (i + 1) % period))
+    return replace(
+        spec,
+        names=names.GEMMA3,
+        windows=windows,
+        own_ropes=dict.fromkeys(windows, settings.rope(near, spec.max_positions, spec.heads.size)),
+        attention_scale=check("query_pre_attn_scalar", config["query_pre_attn_scalar"], POSITIVE)
+        ** -0.5,
+        qk_norm=True,
+        norm_offset=1,
+        embedding_scale=spec.hidden_size**0.5,
+    )
+
+
+def _gemma3(config: Config) -> ModelSpec:
+    """The larger sizes come with a vision tower, which we leave out."""
+    return replace(_gemma3_text(config.get("text_config") or {}), names=names.GEMMA3_WITH_VISION)
+
+
+def _idefics3(config: Config) -> ModelSpec:
+    text = config.get("text_config") or {}
+    refuse_unless(text, "model_type", "llama")
+    tied, image_token = bool(config.get("tie_word_embeddings")), count(config, "image_token_id")
+    return replace(llama(text), names=names.IDEFICS3, tied=tied, image_token=image_token)
 
 
 def _gpt2(config: Config) -> ModelSpec:
-    if config.get("scale_attn_by_inverse_layer_idx"):
-        raise ValueError("scale_attn_by_inverse_layer_idx is not supported. Choose another model.")
-    hidden, query = _count(config, "n_embd"), _count(config, "n_head")
+    refuse_unless(config, "scale_attn_by_inverse_layer_idx", False)
+    hidden, query = count(config, "n_embd"), count(config, "n_head")
     if hidden % (2 * query):
-        raise ValueError("n_embd must divide into n_head heads of an even size.")
+        raise ValueError("The hidden size must divide into heads of an even size.")
     return ModelSpec(
         family="gpt2",
-        names=GPT2_NAMES,
-        vocab_size=_count(config, "vocab_size"),
+        names=names.GPT2,
+        vocab_size=count(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=_count(config, "n_inner", 4 * hidden),
-        num_layers=_count(config, "n_layer"),
+        mlp_size=count(config, "n_inner", 4 * hidden),
+        num_layers=count(config, "n_layer"),
         heads=Heads(query, query, hidden // query),
-        max_positions=_count(config, "n_positions", 1024),
+        max_positions=count(config, "n_positions", 1024),
         rope=None,
         attention_scale=(hidden // query) ** -0.5 if config.get("scale_attn_weights", True) else 1,
-        activation=_activation(config.get("activation_function", "gelu_new")),
+        activation=settings.activation(config.get("activation_function", "gelu_new")),
         gated=False,
-        norm_eps=check("layer_norm_epsilon", config.get("layer_norm_epsilon", 1e-5), _POSITIVE),
+        norm_eps=check("layer_norm_epsilon", config.get("layer_norm_epsilon", 1e-5), POSITIVE),
         layer_norm=True,
         qkv_bias=True,
         out_bias=True,
@@ -149,42 +201,37 @@ def _gpt2(config: Config) -> ModelSpec:
     )
 
 
-_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
-    "llama": _llama,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
-    "gpt2": _gpt2,
+_OPT_KEYS = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_inner": "ffn_dim",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
 }
 
 
-def _count(config: Config, key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if value is None:
-        raise ValueError(f"{key} is missing.")
-    return int(check(key, value, integer(1)))
+def _opt(config: Config) -> ModelSpec:
+    """Of the published sizes, only 350M has what is refused here."""
+    refuse_unless(config, "word_embed_proj_dim", config.get("hidden_size"))
+    refuse_unless(config, "_remove_final_layer_norm", False)
+    for key in ("do_layer_norm_before", "layer_norm_elementwise_affine", "enable_bias"):
+        refuse_unless(config, key, True)
+    sizes = {theirs: count(config, own) for theirs, own in _OPT_KEYS.items()}
+    spec = _gpt2({"activation_function": "relu", **config, **sizes})
+    return replace(spec, names=names.OPT, position_offset=2)
 
 
-def _activation(name: str) -> Literal["silu", "gelu_tanh"]:
-    if name not in _ACTIVATIONS:
-        raise ValueError(
-            f"The activation {name!r} is not supported: only {', '.join(_ACTIVATIONS)}."
-        )
-    return _ACTIVATIONS[name]
-
-
-def _rope(config: Config, positions: int) -> RopeSpec:
-    """Older files have rope_theta and rope_scaling; newer ones have rope_parameters."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    settings = {
-        "rope_theta": config.get("rope_theta", 10000.0),
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
-        "original_max_position_embeddings": positions,
-    } | dict(given)
-    kind = settings.get("rope_type", settings.get("type", "default"))
-    if kind not in _ROPE_KINDS:
-        raise ValueError(f"RoPE type {kind!r} is not supported: only {', '.join(_ROPE_KINDS)}.")
-    if settings["partial_rotary_factor"] not in (None, 1):
-        raise ValueError("RoPE over part of a head (partial_rotary_factor) is not supported.")
-    for key in ("rope_theta", *_ROPE_KINDS[kind]):
-        check(f"RoPE's {key}", settings.get(key), _POSITIVE)
-    return RopeSpec(kind, settings["rope_theta"], settings)
+_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "llama": llama,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "gpt2": _gpt2,
+    "mistral": _mistral,
+    "opt": _opt,
+    "phi3": _phi3,
+    "gemma3_text": _gemma3_text,
+    "gemma3": _gemma3,
+    "mixtral": _mixtral,
+    "qwen3_moe": _qwen3_moe,
+    "idefics3": _idefics3,
+}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from minivllm.model.rope import rope_table
 from minivllm.model.scheme import Scheme
 from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.model.weights import Weights
-from minivllm_kernels.interface import QKV, Backend, Linear, Norm
+from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
 from minivllm_kernels.quantised import Quantised, round_to_nearest, stack
 from minivllm_kernels.shapes import Format
 
@@ -28,30 +28,49 @@ class Loader:
 
     def load(self, max_len: int, progress: Callable[[int, int], None]) -> Decoder:
         # The largest go first, while there is least in memory beside their passing copies.
-        decoder, rope = self.without_layers(), self.rope(max_len)
-        for index in range(self.spec.num_layers):
-            decoder.layers.append(self.layer(index, rope))
-            progress(index + 1, self.spec.num_layers)
+        decoder = self.without_layers()
+        for layer in self.layers(range(self.spec.num_layers), max_len):
+            decoder.layers.append(layer)
+            progress(len(decoder.layers), self.spec.num_layers)
         return decoder
-
-    def rope(self, max_len: int) -> Tensor | None:
-        spec = self.spec
-        return (
-            rope_table(spec.rope, spec.heads.size, max_len).to(self.ops.device)
-            if spec.rope
-            else None
-        )
 
     def without_layers(self) -> Decoder:
         spec, names = self.spec, self.spec.names
-        positions = (
-            None if spec.rope else self._table(names.position_embedding, spec.max_positions, None)
-        )
-        format = self.rounding.table_format if self.rounding else None
-        embedding = self._table(names.embedding, spec.vocab_size, format)
-        head = embedding if self._is_tied() else self._table(names.head, spec.vocab_size, format)
+        embedding = self._vocabulary(names.embedding)
+        head = embedding if self._is_tied() else self._vocabulary(names.head)
         final_norm = self._norm(names.final_norm, spec.hidden_size)
-        return Decoder(spec, self.ops, embedding, positions, [], final_norm, head)
+        return Decoder(spec, self.ops, embedding, self._positions(), [], final_norm, head)
+
+    def layers(self, indices: Iterable[int], max_len: int) -> Iterator[Layer]:
+        spec, tables = self.spec, dict[int, Tensor]()
+        for index in indices:
+            rope = spec.own_ropes.get(index, spec.rope)
+            if rope and id(rope) not in tables:
+                tables[id(rope)] = rope_table(rope, spec.heads.size, max_len).to(self.ops.device)
+            yield self.layer(index, tables.get(id(rope)))
+
+    def layer(self, index: int, rope: Tensor | None) -> Layer:
+        spec, names, prefix = self.spec, self.spec.names, self.spec.names.layer.format(index)
+
+        def norm(name: str, width: int = spec.hidden_size) -> Norm:
+            return self._norm(prefix + name, width)
+
+        linears = {place: self._linear(prefix, matrix) for place, matrix in spec.matrices.items()}
+        head_norms = [
+            norm(one, spec.heads.size) if spec.qk_norm else None
+            for one in (names.query_norm, names.key_norm)
+        ]
+        return Layer(
+            qkv=QKV(norm(names.attention_norm), linears["qkv"], head_norms[0], head_norms[1], rope),
+            window=spec.windows.get(index),
+            attention_out=linears["attention_out"],
+            attention_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
+            mlp_norm=norm(names.mlp_norm),
+            router=self._router(prefix + names.router),
+            mlp_in=linears["mlp_in"],
+            mlp_out=linears["mlp_out"],
+            mlp_out_norm=norm(names.mlp_out_norm) if names.mlp_out_norm else None,
+        )
 
     def _is_tied(self) -> bool:
         """Like transformers, trusts a stored head that differs over a config that says tied."""
@@ -61,44 +80,46 @@ class Loader:
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self._read(head, *shape).equal(self._read(embedding, *shape))
 
-    def layer(self, index: int, rope: Tensor | None) -> Layer:
-        spec, names, prefix = self.spec, self.spec.names, self.spec.names.layer.format(index)
-        linears = {place: self._linear(prefix, matrix) for place, matrix in spec.matrices.items()}
-        qkv = QKV(
-            self._norm(prefix + names.attention_norm, spec.hidden_size),
-            linears["qkv"],
-            self._norm(prefix + names.query_norm, spec.heads.size) if spec.qk_norm else None,
-            self._norm(prefix + names.key_norm, spec.heads.size) if spec.qk_norm else None,
-            rope,
-        )
-        mlp_norm = self._norm(prefix + names.mlp_norm, spec.hidden_size)
-        return Layer(qkv, linears["attention_out"], mlp_norm, linears["mlp_in"], linears["mlp_out"])
+    def _router(self, module: str) -> Router | None:
+        """It is never rounded: a small error there picks another expert."""
+        if not (experts := self.spec.experts):
+            return None
+        weight = self._matrix(module, experts.count, self.spec.hidden_size)
+        return Router(self.ops.pack(weight, None, self.dtype), experts.chosen, experts.normalise)
 
     def _linear(self, prefix: str, matrix: Matrix) -> Linear:
         modules = {prefix + name: rows for name, rows in matrix.modules.items()}
-        transposed = self.spec.names.transposed
         parts = [
-            self._matrix(name, rows, matrix.inputs, transposed) for name, rows in modules.items()
+            self._matrix(name, rows, matrix.inputs, self.spec.names.transposed)
+            for name, rows in modules.items()
         ]
+        if rounding := self.rounding:
+            parts = [_rounded(part, rounding.format, rounding.group) for part in parts]
         try:
             weight = stack(parts)
         except ValueError as error:
-            raise ValueError(f"Cannot load {', '.join(modules)}: {error}.") from None
-        if self.rounding and isinstance(weight, Tensor):
-            weight = round_to_nearest(weight, self.rounding.format, self.rounding.group)
+            raise ValueError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
         bias = None
         if matrix.has_bias:
             bias = torch.cat([self._read(name + ".bias", rows) for name, rows in modules.items()])
-        return self.ops.pack(weight, bias, self.dtype, matrix.gated)
+        return self.ops.pack(weight, bias, self.dtype, matrix.gated, matrix.experts)
 
-    def _table(self, name: str, rows: int, format: Format | None) -> Linear:
-        weight = self._matrix(name, rows, self.spec.hidden_size, False)
-        if format and isinstance(weight, Tensor):
-            weight = round_to_nearest(weight, format)
+    def _vocabulary(self, module: str) -> Linear:
+        weight = self._matrix(module, self.spec.vocab_size, self.spec.hidden_size)
+        if self.rounding and (format := self.rounding.table_format):
+            weight = _rounded(weight, format, None)
         return self.ops.pack(weight, None, self.dtype)
 
+    def _positions(self) -> Linear | None:
+        spec, skipped = self.spec, self.spec.position_offset
+        if spec.rope:
+            return None
+        name = spec.names.position_embedding + ".weight"
+        table = self._read(name, skipped + spec.max_positions, spec.hidden_size)
+        return self.ops.pack_linear(table[skipped:], None)
+
     def _matrix(
-        self, module: str, outputs: int, inputs: int, transposed: bool
+        self, module: str, outputs: int, inputs: int, transposed: bool = False
     ) -> Tensor | Quantised:
         if quantised := self.weights.quantised(module, outputs, inputs):
             return quantised
@@ -107,8 +128,15 @@ class Loader:
         return self._read(module + ".weight", outputs, inputs)
 
     def _norm(self, name: str, width: int) -> Norm:
+        weight = self._read(name + ".weight", width)
+        if self.spec.norm_offset:  # In 16 bits, the sum would lose most of a small weight.
+            weight = weight.float() + self.spec.norm_offset
         bias = self._read(name + ".bias", width) if self.spec.layer_norm else None
-        return self.ops.pack_norm(self._read(name + ".weight", width), bias, self.spec.norm_eps)
+        return self.ops.pack_norm(weight, bias, self.spec.norm_eps)
 
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.dtype)
+
+
+def _rounded(weight: Tensor | Quantised, format: Format, group: int | None) -> Tensor | Quantised:
+    return round_to_nearest(weight, format, group) if isinstance(weight, Tensor) else weight

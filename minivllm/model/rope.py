@@ -13,19 +13,22 @@ from minivllm.model.spec import RopeSpec
 _ROWS_AT_ONCE = 4096  # Bounds the float64 temporaries of a long context.
 
 
-def frequencies(rope: RopeSpec, head_size: int) -> Tensor:
+def frequencies(rope: RopeSpec, head_size: int, positions: int = 0) -> Tensor:
     """Radians a position, for each pair of features. In float32, as models were trained."""
     plain = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if rope.kind == "default":
         return plain
+    if rope.kind == "longrope":  # Cached keys rule out a change part-way, so the limit decides.
+        is_long = positions > rope.scaling["original_max_position_embeddings"]
+        return plain / torch.tensor(rope.scaling["long_factor" if is_long else "short_factor"])
     slowed = _share_slowed(rope, plain)
     return plain / rope.scaling["factor"] * slowed + plain * (1 - slowed)
 
 
 def rope_table(rope: RopeSpec, head_size: int, positions: int) -> Tensor:
     """float32 [positions, head_size]: the cosines, then the sines."""
-    speeds = frequencies(rope, head_size).numpy()
-    gain = _yarn_gain(rope) if rope.kind == "yarn" else 1.0
+    speeds = frequencies(rope, head_size, positions).numpy()
+    gain = _gain(rope) if rope.kind in ("yarn", "longrope") else 1.0
 
     # NumPy has one thread, so the table cannot depend on how the work was divided.
     table = np.empty((positions, head_size), np.float32)
@@ -58,11 +61,14 @@ def _share_slowed(rope: RopeSpec, plain: Tensor) -> Tensor:
     return ((torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
-def _yarn_gain(rope: RopeSpec) -> float:
-    """YaRN sharpens attention as the context stretches, by scaling queries and keys."""
+def _gain(rope: RopeSpec) -> float:
+    """Two kinds sharpen attention as the context stretches, by scaling queries and keys."""
     settings = rope.scaling
     if settings.get("attention_factor") is not None:
         return float(settings["attention_factor"])
+    if rope.kind == "longrope":
+        trained = settings["original_max_position_embeddings"]
+        return math.sqrt(1 + math.log(max(settings["factor"], 1), trained))
     stretch = 0.1 * math.log(max(settings["factor"], 1))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         return float(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from minivllm_kernels.shapes import Heads
+from minivllm_kernels.shapes import Activation, Heads
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,17 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    chosen: int  # For each token.
+    normalise: bool  # Whether the weights of those chosen are made to sum to one.
+
+
+@dataclass(frozen=True)
 class WeightNames:
     """Module names, without `.weight`. Several names are stacked into one matrix, in order."""
 
-    root: str  # Checkpoints saved with and without their output head differ by this prefix.
+    root: str  # The prefix of all but the output head.
     embedding: str
     final_norm: str
     layer: str  # A prefix for the names below, with {} for the layer's number.
@@ -28,13 +35,21 @@ class WeightNames:
     qkv: tuple[str, ...]
     attention_out: str
     mlp_norm: str
-    mlp_in: tuple[str, ...]
+    mlp_in: tuple[str, ...]  # With experts, these and mlp_out have {} for the expert's number.
     mlp_out: str
     head: str = "lm_head"
     position_embedding: str = ""
     query_norm: str = ""
     key_norm: str = ""
+    router: str = ""
+    attention_out_norm: str = ""  # A family that names these two norms what each half adds.
+    mlp_out_norm: str = ""
     transposed: bool = False  # The layers' matrices are stored as [inputs, outputs].
+    other_roots: tuple[str, ...] = ()  # That other ways of saving give.
+
+    def without_root(self, key: str) -> str:
+        root = next((one for one in (self.root, *self.other_roots) if key.startswith(one)), "")
+        return key.removeprefix(root)
 
 
 class Matrix(NamedTuple):
@@ -44,6 +59,11 @@ class Matrix(NamedTuple):
     inputs: int
     has_bias: bool
     gated: bool = False
+    experts: int = 1
+
+    @property
+    def entries(self) -> int:
+        return self.inputs * sum(self.modules.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +72,13 @@ class ModelSpec:
     names: WeightNames
     vocab_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # Of one expert, if it has them.
     num_layers: int
     heads: Heads
     max_positions: int
     rope: RopeSpec | None  # None for learned position embeddings.
     attention_scale: float
-    activation: Literal["silu", "gelu_tanh"]
+    activation: Activation
     gated: bool
     norm_eps: float
     layer_norm: bool = False  # LayerNorm with a bias, in place of RMSNorm.
@@ -67,33 +87,48 @@ class ModelSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     tied: bool = False
+    windows: Mapping[int, int] = field(default_factory=dict)  # By layer: the tokens that each sees.
+    own_ropes: Mapping[int, RopeSpec] = field(default_factory=dict)  # By layer, in place of `rope`.
+    experts: ExpertsSpec | None = None
+    norm_offset: float = 0  # Added to each norm's stored weight.
+    embedding_scale: float = 1
+    position_offset: int = 0  # Rows of the position table that come before position 0.
+    default_len: int | None = None  # The limit on a sequence, if it is not `max_positions`.
+    image_token: int | None = None
 
     @property
     def matrices(self) -> dict[str, Matrix]:
         """By their place in a layer."""
         names, hidden = self.names, self.hidden_size
         attended, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+        count = self.experts.count if self.experts else 1
 
-        def modules(parts: tuple[str, ...], outputs: list[int]) -> dict[str, int]:
-            return dict(zip(parts, outputs if len(parts) > 1 else [sum(outputs)], strict=True))
+        def modules(parts: tuple[str, ...], outputs: list[int], copies: int = 1) -> dict[str, int]:
+            pairs = list(zip(parts, outputs if len(parts) > 1 else [sum(outputs)], strict=True))
+            return {name.format(expert): rows for expert in range(copies) for name, rows in pairs}
 
-        mlp_in = modules(names.mlp_in, [self.mlp_size] * (1 + self.gated))
+        mlp_in = modules(names.mlp_in, [self.mlp_size] * (1 + self.gated), count)
+        mlp_out = modules((names.mlp_out,), [hidden], count)
         return {
             "qkv": Matrix(modules(names.qkv, [attended, kv, kv]), hidden, self.qkv_bias),
             "attention_out": Matrix({names.attention_out: hidden}, attended, self.out_bias),
-            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated),
-            "mlp_out": Matrix({names.mlp_out: hidden}, self.mlp_size, self.mlp_bias),
+            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated, count),
+            "mlp_out": Matrix(mlp_out, self.mlp_size, self.mlp_bias, False, count),
         }
+
+    @property
+    def window(self) -> int | None:
+        """How far back any layer looks; None if some layer sees the whole context."""
+        return max(self.windows.values()) if len(self.windows) >= self.num_layers else None
 
     @property
     def layer_parameters(self) -> int:
         """Entries in the matrices of all layers."""
-        attention = 2 * (self.heads.query + self.heads.kv) * self.heads.size
-        return self.num_layers * self.hidden_size * (attention + (2 + self.gated) * self.mlp_size)
+        return self.num_layers * sum(matrix.entries for matrix in self.matrices.values())
 
     @property
     def parameters(self) -> int:
-        """Entries in all matrices. Norms and biases are too small to count."""
+        """Entries in all matrices. Norms, routers and biases are too small to count."""
         rows = self.vocab_size * (1 if self.tied else 2) + (0 if self.rope else self.max_positions)
         return self.layer_parameters + rows * self.hidden_size
 

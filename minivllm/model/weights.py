@@ -1,25 +1,20 @@
-"""Where tensors come from: safetensors files, or a random generator."""
+"""Where tensors come from: a checkpoint's files, or a random generator."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.layouts import Reader
+from minivllm.model.weight_files import WeightFile, open_weight_file
 from minivllm_kernels.quantised import FP8, Quantised
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CACHE_DTYPES = DTYPES | {"int8": torch.int8, "fp8": FP8}
-_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class Weights(Protocol):
@@ -39,18 +34,14 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        files, root = checkpoint.weight_files(), checkpoint.spec.names.root
-        self._scheme = checkpoint.stored_scheme
-        self._places: dict[str, tuple[Path, str]] = {}
-        parameters: Counter[str] = Counter()
-        for path in files:
-            with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    self._places[key.removeprefix(root)] = path, key
-                    entry = file.get_slice(key)
-                    parameters[entry.get_dtype()] += math.prod(entry.get_shape())
-        self.dtype = _STORED_DTYPES[max(_STORED_DTYPES, key=parameters.__getitem__)]
-        self._folder = files[0].parent
+        self._places: dict[str, tuple[WeightFile, str]] = {}
+        parameters: Counter[torch.dtype | None] = Counter()
+        for file in map(open_weight_file, checkpoint.weight_files()):
+            for key, (dtype, count) in file.entries().items():
+                self._places[checkpoint.spec.names.without_root(key)] = file, key
+                parameters[dtype] += count
+        self.dtype = max(DTYPES.values(), key=parameters.__getitem__)
+        self._folder, self._scheme = checkpoint.folder, checkpoint.stored_scheme
 
     def holds(self, name: str) -> bool:
         return name in self._places
@@ -77,27 +68,14 @@ class StoredWeights:
                 f"The checkpoint in {self._folder} lacks the weight {name}. "
                 "Check that config.json belongs to it."
             )
-        path, key = self._places[name]
-        # Opened for each tensor: pages of a file count as resident for as long as it is mapped.
-        with _open(path) as file:
-            tensor: Tensor = file.get_tensor(key)
+        file, key = self._places[name]
+        tensor = file.tensor(key)
         if shape is not None and tensor.shape != shape:
             raise ValueError(
-                f"{key} in {path} has shape {tuple(tensor.shape)}; config.json implies {shape}. "
-                "Check that the two belong together."
+                f"{key} in {file.path} has shape {tuple(tensor.shape)}; "
+                f"config.json implies {shape}. Check that the two belong together."
             )
         return tensor
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(
-            f"{path} is truncated or damaged ({error}). Delete it and fetch it again."
-        ) from error
 
 
 class DummyWeights:

@@ -132,7 +132,9 @@ class Recorder(Observer):
     def stepped(self, plan: StepPlan, events: list[Event]) -> None:
         waiting = len(self._engine.scheduler.waiting)
         first, self._step_start = self._step_start or 0, None
-        self._steps.append(Step(first, Load.of(plan), len(plan.spans), waiting, self._kv_usage))
+        self._steps.append(
+            Step(first, Load.of(plan, self._decoder.spec), len(plan.spans), waiting, self._kv_usage)
+        )
         for span in plan.spans:
             lane = self._lanes.get(span.request_id)
             if lane is None:  # It was running before the profile began.

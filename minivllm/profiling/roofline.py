@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from minivllm.assembly import Assembly
 from minivllm.config import ITEM_BYTES
 from minivllm.core.step import StepPlan
 from minivllm.model.spec import ModelSpec
+from minivllm_kernels.shapes import NO_WINDOW
 
 
 class Work(NamedTuple):
@@ -25,23 +27,32 @@ class Load(NamedTuple):
     sampled: int
     scored: int  # Prompt positions whose logits are wanted.
     context: int  # Tokens of KV that are read.
-    pairs: int  # Of a query and a key.
+    pairs: int  # Of a query and a key. These two are means over the layers.
 
     @classmethod
-    def of(cls, plan: StepPlan) -> Load:
+    def of(cls, plan: StepPlan, spec: ModelSpec) -> Load:
+        layers = Counter(spec.windows.values()) + Counter(
+            {NO_WINDOW: spec.num_layers - len(spec.windows)}
+        )
         tokens = sampled = scored = context = pairs = 0
         for span in plan.spans:
             count = len(span.tokens)
             tokens += count
             sampled += (span.sampling is not None) + span.draft
             scored += len(span.scoring.targets) if span.scoring else 0
-            context += span.start + count
-            pairs += count * span.start + count * (count + 1) // 2
-        return cls(tokens, sampled, scored, context, pairs)
+            for window, alike in layers.items():
+                context += alike * (min(span.start, window - 1) + count)
+                pairs += alike * (_pairs(span.start + count, window) - _pairs(span.start, window))
+        return cls(tokens, sampled, scored, context // spec.num_layers, pairs // spec.num_layers)
 
     @property
     def phase(self) -> str:
         return "decode" if self.tokens == self.sampled else "prefill"
+
+
+def _pairs(tokens: int, window: int) -> int:
+    growing = min(tokens, window)
+    return growing * (growing + 1) // 2 + (tokens - growing) * window
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ class WorkModel:
 
     def of(self, plan: StepPlan) -> Work:
         """The work that no engine can avoid."""
-        load = Load.of(plan)
+        load = Load.of(plan, self.spec)
         return Work(load.phase, *map(sum, zip(*self.essential(load).values(), strict=True)))
 
     def essential(self, load: Load) -> dict[str, tuple[int, int]]:
@@ -81,15 +92,21 @@ class WorkModel:
             entries = width * spec.hidden_size
             return 2 * rows * entries, round(entries * size) if rows else 0
 
-        return {
+        mlp = {
+            "mlp_in": product(load.tokens, layers * (1 + spec.gated) * spec.mlp_size),
+            "mlp_out": product(load.tokens, layers * spec.mlp_size),
+        }
+        if experts := spec.experts:  # Were choices even, this many experts would be read.
+            busy = experts.count * (1 - (1 - experts.chosen / experts.count) ** load.tokens)
+            flops, size = map(sum, zip(*mlp.values(), strict=True))
+            mlp = {"experts": (flops * experts.chosen, round(size * busy))}
+        return mlp | {
             "qkv": product(load.tokens, layers * (attended + kv)),
             "attention": (
                 4 * load.pairs * attended * layers,
                 round(load.context * kv * layers * self.cache_bytes),
             ),
             "attention_out": product(load.tokens, layers * attended),
-            "mlp_in": product(load.tokens, layers * (1 + spec.gated) * spec.mlp_size),
-            "mlp_out": product(load.tokens, layers * spec.mlp_size),
             "logits": product(load.sampled + load.scored, spec.vocab_size, self.head_bytes),
         }
 

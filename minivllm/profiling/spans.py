@@ -15,7 +15,7 @@ from minivllm.core.observer import Phase
 
 PHASES: tuple[str, ...] = get_args(Phase)
 OPERATIONS = (
-    *("embed", "qkv", "attention", "attention_out", "add_norm", "mlp_in", "mlp_out"),
+    *("embed", "qkv", "attention", "attention_out", "add_norm", "mlp_in", "mlp_out", "experts"),
     *("take_rows", "logits", "log_softmax", "sample", "other"),
 )
 

@@ -22,6 +22,8 @@ class TimedOps:
         self.log_softmax = log.timed("log_softmax", ops.log_softmax)
         self.take_rows = log.timed("take_rows", ops.take_rows)
         self.sample = log.timed("sample", ops.sample)
+        self.experts = log.timed("experts", ops.experts)
+        self.add = log.timed("add_norm", ops.add)
         self._embed = log.timed("embed", ops.embed)
         self._norms = [log.timed(name, ops.add_norm) for name in ("add_norm", "logits")]
         self._final_norm = decoder.final_norm
@@ -30,8 +32,10 @@ class TimedOps:
             for name in ("attention_out", "mlp_out"):
                 self._projections[id(getattr(layer, name))] = log.timed(name, ops.project)
 
-    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
-        return self._embed(ids, table, add_to)
+    def embed(
+        self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        return self._embed(ids, table, add_to, scale)
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         return self._projections[id(linear)](x, linear, add_to)

@@ -70,7 +70,7 @@ class Stream:
 
     def after(self, *layers: Layer) -> Stream:
         decoder, caches = replace(self.decoder, layers=list(layers)), [self.cache] * len(layers)
-        return replace(self, hidden=decoder.through_layers(self.hidden.clone(), self.batch, caches))
+        return replace(self, hidden=decoder.forward(self.batch, caches, None, self.hidden.clone()))
 
 
 def shared_cache(ops: Backend, spec: ModelSpec, dtype: torch.dtype) -> KVCache:
@@ -96,9 +96,7 @@ def listen(loader: Loader, windows: list[list[int]]) -> Iterator[tuple[Layer, di
     loader = replace(loader, ops=ops, dtype=torch.float32)
     decoder, cache = loader.without_layers(), shared_cache(ops, loader.spec, torch.float32)
     streams = [Stream.start(decoder, tokens, cache) for tokens in windows]
-    rope = loader.rope(WINDOW)
-    for index in range(loader.spec.num_layers):
-        layer = loader.layer(index, rope)
+    for index, layer in enumerate(loader.layers(range(loader.spec.num_layers), WINDOW)):
         hessians = {
             place: torch.zeros(linear.inputs, linear.inputs, device=ops.device)
             for place, linear in layer.linears.items()

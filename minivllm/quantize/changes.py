@@ -85,7 +85,7 @@ def _quantise(weight: Tensor, hessian: Tensor | None, scheme: Scheme, loader: Lo
 def _rescaled(loader: Loader, layer: Layer, places: list[str]) -> Iterator[tuple[str, Tensor]]:
     names = loader.spec.names
     for name, norm in ((names.attention_norm, layer.qkv.norm), (names.mlp_norm, layer.mlp_norm)):
-        yield name + ".weight", norm.weight
+        yield name + ".weight", norm.weight - loader.spec.norm_offset
         if norm.bias is not None:
             yield name + ".bias", norm.bias
     for place, matrix in loader.spec.matrices.items():

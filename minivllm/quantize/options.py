@@ -58,6 +58,11 @@ class QuantizeOptions:
             scheme = Scheme(
                 self.method, format, self.group_size or default_group(spec), self.method
             )
+        if spec.experts and self.method != "int8":
+            raise ValueError(
+                f"{self.method} does not calibrate experts. Use --method int8, or run the original "
+                "with --quantization int4."
+            )
         for matrix in spec.matrices.values():
             for name, outputs in matrix.modules.items():
                 if scheme.group and matrix.inputs % scheme.group:
@@ -92,7 +97,7 @@ class QuantizeOptions:
             if not found and word not in (spec.names.head, spec.names.embedding):
                 raise ValueError(
                     f"--skip-layers {word} matches nothing. Give layers from 0 to "
-                    f"{spec.num_layers - 1}, or a name such as {spec.names.mlp_out}."
+                    f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
                 )
             skipped |= found
         if len(skipped) == len(names):

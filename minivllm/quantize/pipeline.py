@@ -32,6 +32,8 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     source = Checkpoint(config.model)
     if source.stored_scheme:
         raise ValueError(f"{source.name} is already quantised. Start from its 16-bit original.")
+    if "vision_config" in source.config:
+        raise ValueError(f"{source.name} has a vision tower. Run it with --quantization instead.")
     spec, scheme, skipped = source.spec, options.scheme(source.spec), options.skipped(source.spec)
     samples = read_samples(
         options, spec, Tokenizer(source.folder) if source.has_tokenizer else None

@@ -87,7 +87,12 @@ def _wide_modules(spec: ModelSpec, changes: Changes) -> list[str]:
         for matrix in spec.matrices.values()
         for module in matrix.modules
     )
-    return [spec.names.root + module for module in modules if module not in changes.matrices]
+    wide = [module for module in modules if module not in changes.matrices]
+    if spec.experts:
+        wide += [
+            spec.names.layer.format(index) + spec.names.router for index in range(spec.num_layers)
+        ]
+    return [spec.names.root + module for module in wide]
 
 
 def _settings(scheme: Scheme, wide: list[str], head: str) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class CompiledDecoder(Decoder):
 def compile_decoder(decoder: Decoder) -> Decoder:
     """For a back end whose weights are plain matrices."""
     ops: Any = decoder.ops
+    if decoder.spec.experts:
+        raise ValueError("torch.compile cannot follow a mixture's routing. Drop --compile.")
     if ops.name == "reference":  # Triton has a kernel of its own for this piece.
         ops.rotated_qkv = _compile(ops.rotated_qkv)
     return CompiledDecoder(**_parts(decoder))

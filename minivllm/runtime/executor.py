@@ -19,7 +19,7 @@ from minivllm.runtime.graphs import Capture, Replay
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.replayers import Eager, Graphs, Tapes, run_model
 from minivllm.runtime.transfers import BlockMover, SwapSpace
-from minivllm_kernels.interface import NO_TOKEN, KVCache
+from minivllm_kernels.interface import NO_TOKEN, Batch, KVCache
 
 SCORED_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
 NOT_FINITE = (
@@ -85,7 +85,12 @@ class LocalExecutor:
         """What gives the step's logits, if it only decodes."""
         singles: list[Span] = []
         for span in spans:
-            if not span.sampling or span.scoring or len(span.tokens) > 1 + span.draft:
+            if (
+                not span.sampling
+                or span.scoring
+                or span.pictures
+                or len(span.tokens) > 1 + span.draft
+            ):
                 return None
             singles += span.singles() if span.draft else (span,)
         return self.replayer.prepare_decode(self.decoder, singles)
@@ -100,13 +105,26 @@ class LocalExecutor:
                 rows += range(end - 1 - span.draft, end)
             if span.scoring:
                 scored.append((span, slice(start, end)))
+        hidden = self._with_pictures(batch, spans) if any(span.pictures for span in spans) else None
         if not scored:
-            logits = self.replayer.run(partial(run_model, self.decoder, self.caches, batch, rows))
+            logits = self.replayer.run(
+                partial(run_model, self.decoder, self.caches, batch, rows, hidden)
+            )
             return logits if rows else None
-        hidden = self.decoder.forward(batch, self.caches)
+        hidden = self.decoder.forward(batch, self.caches, None, hidden)
         for span, own in scored:
             self._score(hidden[own], span, result)
         return self.decoder.logits(self.decoder.ops.take_rows(hidden, rows)) if rows else None
+
+    def _with_pictures(self, batch: Batch, spans: Sequence[Span]) -> Tensor:
+        hidden, row = self.decoder.embed(batch), 0
+        for span in spans:
+            for start, _, embeddings in span.pictures:
+                part = embeddings[max(0, span.start - start) : span.end - start]
+                first = row + max(0, start - span.start)
+                hidden[first : first + len(part)] = torch.from_numpy(part)
+            row += len(span.tokens)
+        return hidden
 
     def _score(self, hidden: Tensor, span: Span, result: StepResult) -> None:
         scoring = span.scoring

@@ -19,12 +19,16 @@ MOST_TAPED = 256
 
 
 def run_model(
-    decoder: Decoder, caches: list[KVCache], batch: Batch, rows: list[int] | None = None
+    decoder: Decoder,
+    caches: list[KVCache],
+    batch: Batch,
+    rows: list[int] | None = None,
+    hidden: Tensor | None = None,
 ) -> Tensor:
     """The logits of these rows, or of all. With no rows, it only writes KV and returns junk."""
     if rows == []:
-        return decoder.forward(batch, caches, [0])
-    return decoder.logits(decoder.forward(batch, caches, rows))
+        return decoder.forward(batch, caches, [0], hidden)
+    return decoder.logits(decoder.forward(batch, caches, rows, hidden))
 
 
 class Eager:

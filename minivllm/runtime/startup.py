@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from minivllm import host
+from minivllm import entry_points, host
 from minivllm.config import MAX_THREADS, EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.transfers import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
-from minivllm_kernels.choose import select_backend
+from minivllm_kernels.choose import BUILT_IN, select_backend, select_device
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
 
@@ -108,7 +108,7 @@ def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {positions} "
             "positions. Lower it or leave it unset."
         )
-    return config.max_model_len or positions
+    return config.max_model_len or checkpoint.spec.default_len or positions
 
 
 def token_budget(config: EngineConfig, device: torch.device) -> int:
@@ -126,6 +126,11 @@ def open_backend(config: EngineConfig) -> Backend:
     if config.threads:
         torch.set_num_threads(config.threads)
     threads = config.threads or min(host.usable_cores(), MAX_THREADS)
+    if config.backend not in BUILT_IN:
+        extension = entry_points.load("backends", config.backend, Backend)
+        return type(extension.__name__, (extension,), {"name": config.backend})(
+            select_device(config.device), threads
+        )
     ops = select_backend(config.backend, config.device, threads)
     if not (config.compile and ops.name == "cpu"):
         return ops

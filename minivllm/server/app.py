@@ -94,7 +94,9 @@ class Routes:
         listed = fields.need("tokens", Kind("a list", lambda ids: require(type(ids) is list, ids)))
         fields.finish()
         tokens = parts.engine.known_tokens(listed, "tokens")
-        return reply({"prompt": await asyncio.to_thread(parts.needed_tokenizer().decode, tokens)})
+        return reply(
+            {"prompt": await asyncio.to_thread(parts.prompts.needed_tokenizer().decode, tokens)}
+        )
 
     async def _generate(
         self, request: Request, read: Callable[[Json], Order], shape: type[Answer]

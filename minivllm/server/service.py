@@ -9,6 +9,7 @@ from pathlib import Path
 from minivllm.assembly import Assembly
 from minivllm.files import read_text
 from minivllm.outputs import RequestOutput, StreamChunk
+from minivllm.prompts import Encoded, blaming
 from minivllm.server.errors import ApiError
 from minivllm.server.guided import Grammars
 from minivllm.server.loop import EngineLoop, Job
@@ -16,7 +17,6 @@ from minivllm.server.metrics import Metrics, Registry
 from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import Json, Order
 from minivllm.text.output_builder import output_builders
-from minivllm.text.prompts import Encoded, blaming
 
 MAX_TEMPLATE_BYTES = 1 << 20
 
@@ -52,7 +52,7 @@ class Service:
 
     def encode(self, prompt: Json, encoding: Json) -> Encoded:
         template = {"chat_template": self._template} if "messages" in prompt else {}
-        return self.parts.encode(prompt, encoding | template)
+        return self.parts.prompts.encode(prompt, encoding | template)
 
     async def admit(self, order: Order, arrival: float) -> Ticket:
         """The caller must close the ticket."""
@@ -77,7 +77,7 @@ class Service:
         for index, prompt in enumerate(order.prompts):
             with blaming(index, len(order.prompts)):
                 encoded = self.encode(prompt, order.encoding)
-                request = self.parts.engine.prepare(encoded.tokens, order.params)
+                request = self.parts.engine.prepare(encoded.tokens, order.params, encoded.pictures)
                 builders += output_builders(index, request, encoded.text, self.parts.tokenizer)
         if order.schema is not None:
             if not self.grammars:

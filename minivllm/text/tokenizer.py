@@ -10,6 +10,8 @@ from minivllm.records import read_json
 
 Message = Mapping[str, Any]
 
+IMAGE_PART = {"type": "image"}  # Where an image has been taken from a message. Known by identity.
+
 # AutoTokenizer takes over a second to import. For these models and classes, it takes the class.
 _TAKEN_AS_DECLARED = {
     ("llama", "GPT2Tokenizer"),
@@ -42,6 +44,8 @@ class Tokenizer:
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(f"The tokenizer in {folder} does not load ({cause}).") from error
+        if not self.inner.chat_template and (folder / "chat_template.json").is_file():
+            self.inner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         # Straight to the library: transformers' clean-up of spaces would rewrite streamed text.
         self._decode = self.inner.backend_tokenizer.decode
         self._singles: tuple[dict[int, str], dict[int, str]] = {}, {}
@@ -80,20 +84,38 @@ class Tokenizer:
         return decode
 
     def encode_chat(self, messages: Sequence[Message], **options: Any) -> tuple[str, list[int]]:
-        """The conversation as the model reads it. The options are `apply_chat_template`'s."""
+        text = self.render_chat(messages, False, **options)
+        # The template writes BOS itself if the model wants one.
+        return text, self.encode(text, add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Message], in_parts: bool, /, **options: Any) -> str:
+        """The options are `apply_chat_template`'s. A vision model's takes content `in_parts`."""
         from jinja2 import TemplateError
 
         if not (self.has_chat_template or options.get("chat_template")):
             raise ValueError("This model has no chat template. Pass one, or use a plain prompt.")
         if not isinstance(messages, Sequence) or not messages:
             raise ValueError("A conversation is a list of at least one message.")
-        plain = [_with_plain_content(message) for message in messages]
+        plain = [
+            (_with_parts if in_parts else _with_plain_content)(message) for message in messages
+        ]
         try:
-            text = self.inner.apply_chat_template(plain, tokenize=False, **options)
+            return self.inner.apply_chat_template(plain, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
             raise ValueError(f"The chat template refused the conversation: {error}") from error
-        # The template writes BOS itself if the model wants one.
-        return text, self.encode(text, add_special_tokens=False)
+
+
+def _with_parts(message: Message) -> Message:
+    match message:
+        case {"role": str(), "content": [_, *_] as parts}:
+            texts = [part for part in parts if part is not IMAGE_PART]
+            _with_plain_content({**message, "content": texts})
+            typed = [
+                {"type": "text", "text": one["text"]} if one in texts else one for one in parts
+            ]
+            return {**message, "content": typed}
+    text = _with_plain_content(message).get("content") or ""
+    return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _with_plain_content(message: Message) -> Message:

@@ -140,7 +140,7 @@ def test_work_and_shares_by_hand():
     spec = read_spec(
         {"model_type": "llama", "num_hidden_layers": 3, "num_key_value_heads": 1} | shape
     )
-    model, sampling = roofline.WorkModel(spec, 2, 4), Sampling(None, 0, frozenset(), (), ())
+    model, sampling = roofline.WorkModel(spec, 2, 2, 4), Sampling(None, 0, frozenset(), (), ())
     matrices = 3 * (8 * 16 + 8 * 8 + 3 * 8 * 10)
     # Three queries see 3, 4 and 5 keys; a pair costs 4 operations for each of 8 features.
     prefill = model.of(StepPlan((Span(0, 2, (1, 1, 1), ()),)))

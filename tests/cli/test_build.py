@@ -43,3 +43,12 @@ def test_quantised_kernels_compile(weights, cache):
     for built in record_of("build", *flags, "--target", ",".join(targets))["targets"]:
         products = [one for one in built["variants"] if one["kernel"] == "product_kernel"]
         assert products and all(one["matrix_instruction"] for one in products)
+
+
+def test_experts_and_windows_compile_for_every_target(tiny):
+    flags = ["--model", tiny("mixtral"), "--dtype", "bfloat16", "--target", ",".join(TARGETS)]
+    for built in record_of("build", *flags)["targets"]:
+        grouped = [one for one in built["variants"] if one["constants"].get("EXPERTS") == 4]
+        assert grouped and all(
+            one["matrix_instruction"] and not one["spill_bytes"] for one in grouped
+        )

@@ -145,7 +145,7 @@ def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     st.randoms(use_true_random=True),
     st.integers(1, 5),
@@ -160,6 +160,7 @@ def test_no_block_or_request_is_lost(
     policy, random, block_size, blocks, seqs, budget, caching, eviction, swap
 ):
     choices = {"policy": policy, "eviction": eviction, "swap": swap}
+    choices["window"] = random.choice([None, random.randint(2, 9)])
     engine = fake_engine(
         blocks, block_size, seqs, budget, caching, patience=random.choice([0, 1e9]), **choices
     )
@@ -185,7 +186,7 @@ def test_no_block_or_request_is_lost(
         events += scheduler.commit(plan, result, 0)
 
         pool.audit()
-        held = [block for request in scheduler.running.values() for block in request.blocks]
+        held = [block for request in scheduler.running.values() for block in request.held_blocks]
         assert pool.references == {block: held.count(block) for block in held}
     events += drain(engine, most_steps=20_000)
     assert len({pool.allocate() for _ in range(pool.num_free)}) == blocks

@@ -11,7 +11,7 @@ from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.cpu import backend
-from minivllm_kernels.interface import QKV
+from minivllm_kernels.interface import QKV, Router
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads, ceil_div
 from support.hosted import Host
@@ -67,7 +67,7 @@ def test_project(ops, dtype, rows, bias):
     compare(ops, dtype, run)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_project_activate(ops, dtype, activation, gated):
     def run(side):
@@ -92,7 +92,7 @@ def test_embed(ops, dtype):
     def run(side):
         ids = torch.tensor([0, 74, 31, 32, 16, 0], dtype=torch.int32, device=side.ops.device)
         table = side.linear(75, 20, bias=False)
-        return side.ops.embed(ids, table), side.ops.embed(ids, table, add_to=side.x(6, 20))
+        return side.ops.embed(ids, table, scale=4), side.ops.embed(ids, table, add_to=side.x(6, 20))
 
     compare(ops, dtype, run)
 
@@ -104,7 +104,18 @@ def test_take_rows(ops):
         )
 
 
-def attend(side, heads, block_size, steps, cache_dtype, *, style="llama", first_block=0, padding=0):
+def attend(
+    side,
+    heads,
+    block_size,
+    steps,
+    cache_dtype,
+    *,
+    style="llama",
+    first_block=0,
+    padding=0,
+    window=None,
+):
     """Runs steps of {sequence: new tokens} over shuffled blocks of a pool that is full of NaN."""
     ops, width = side.ops, 300
     lengths = {key: sum(step.get(key, 0) for step in steps) for step in steps for key in step}
@@ -129,9 +140,12 @@ def attend(side, heads, block_size, steps, cache_dtype, *, style="llama", first_
     for step in steps:
         spans = [Span(0, done[key], (0,) * count, tables[key]) for key, count in step.items()]
         done |= {key: done[key] + count for key, count in step.items()}
+        for span in spans if window else ():  # As if the blocks behind the window had been reused.
+            gone = span.blocks[: max(0, span.start + 1 - window) // block_size]
+            cache.blocks.view(torch.uint8)[list(gone)] = 255
         batch = inputs.load(spans, padding)
         queries = ops.norm_qkv(side.x(len(batch.positions), width), qkv, cache, batch)
-        results += [queries, ops.attention(queries, cache, batch, heads.size**-0.5)]
+        results += [queries, ops.attention(queries, cache, batch, heads.size**-0.5, window)]
     assert cache.blocks[order].isnan().all(), "a block that no sequence owns was written"
     return results
 
@@ -152,6 +166,50 @@ STEPS = [{"a": 70, "b": 1, "c": 19}, {"a": 1, "b": 1, "c": 9}, {"c": 1, "a": 1}]
 def test_norm_qkv_and_attention(ops, dtype, heads, block_size, style):
     compare(
         ops, dtype, lambda side: attend(side, heads, block_size, STEPS, dtype, style=style), dtype
+    )
+
+
+@pytest.mark.parametrize(("window", "block_size"), [(1, 4), (18, 5), (33, 16)])
+def test_a_window_reads_nothing_behind_it(ops, dtype, window, block_size):
+    steps = [{"a": 50, "b": 1}, {"a": 21, "b": 2}, {"a": 1, "b": 1}]
+    compare(
+        ops,
+        dtype,
+        lambda s: attend(s, Heads(2, 1, 16), block_size, steps, dtype, window=window),
+        dtype,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "held", "normalise"),
+    [(1, range(5), True), (150, range(5), False), (9, range(2, 4), True)],
+)
+def test_experts(ops, dtype, rows, held, normalise):
+    side, count, width, inner = Side(ops, dtype), 5, 24, 20
+    x = side.x(rows, width)
+    x[:, :count] = torch.rand(rows, count).argsort().to(x)  # No ties, in any type.
+    x[:, 1] = 9  # One expert gets every row, and more than one task's worth.
+    gate, up, down = (
+        side.random(count, *shape, scale=0.2).to(side.weights)
+        for shape in ((inner, width), (inner, width), (width, inner))
+    )
+    router = Router(
+        ops.pack_linear(torch.eye(count, width, dtype=dtype) / 4, None), 2, normalise, held[0]
+    )
+    first = ops.pack_linear(torch.cat([gate, up], 1)[held].flatten(0, 1), None, True, len(held))
+    second = ops.pack_linear(down[held].flatten(0, 1), None, False, len(held))
+    actual = ops.experts(x, router, first, second, "silu").float().cpu()
+
+    expected = torch.zeros(rows, width)
+    for row, token in enumerate(x.float().cpu()):
+        weights, experts = (token[:count] / 4).softmax(0).topk(2)
+        for weight, e in zip(
+            weights / (weights.sum() if normalise else 1), experts.tolist(), strict=True
+        ):
+            activated = torch.nn.functional.silu(gate[e].float() @ token) * (up[e].float() @ token)
+            expected[row] += (e in held) * weight * (down[e].float() @ activated)
+    torch.testing.assert_close(
+        actual, expected, atol=ROUNDING[dtype] * expected.abs().max(), rtol=0
     )
 
 

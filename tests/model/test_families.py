@@ -1,6 +1,8 @@
 """Log-probabilities of the whole vocabulary against transformers, through chunks and decoding."""
 
 import json
+import os
+from copy import deepcopy
 
 import pytest
 import torch
@@ -10,11 +12,14 @@ from safetensors.torch import load_file, save_file
 from support.models import (
     EVERYTHING,
     TINY,
+    VOCAB,
+    expected_logprobs,
     assert_logprobs_match,
     edited_copy,
     full_logprobs,
     load,
     random_prompt,
+    save_random,
 )
 
 
@@ -30,7 +35,7 @@ def test_logits_match_transformers(tiny, name, backend):
     check(tiny(name), backend)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "opt", "gemma3", "mixtral"])
 def test_logits_match_through_triton(tiny, name):
     check(tiny(name), "triton", max_num_seqs=4)
 
@@ -84,19 +89,18 @@ def test_a_missing_weight_is_an_error(tiny, tmp_path, missing):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported.*llama, qwen2, qwen3, gpt2"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "RoPE's factor must be"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "relu"}, "activation 'relu'"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"hidden_size": ...}, "hidden_size is missing"),
         ({"num_key_value_heads": 2}, "divide evenly"),
         ({"intermediate_size": 64}, r"has shape \(100, 72\); config.json implies \(64, 72\)"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "does not generate text"),
-        (
-            {"use_sliding_window": True, "max_window_layers": 1, "layer_types": ...},
-            "Sliding-window",
-        ),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
     ],
 )
 def test_what_we_cannot_run_is_refused(tiny, tmp_path, changes, message):
@@ -114,3 +118,55 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path, name):
         llm.generate("text")
     with pytest.raises(ValueError, match="--load-format dummy"):
         load(tmp_path)
+
+
+def test_longrope_takes_its_long_factors_when_the_limit_is_raised(tiny):
+    assert load(tiny("phi3-longrope")).config.max_model_len == 64
+    [output] = load(tiny("phi3-longrope"), max_model_len=200).generate(
+        random_prompt(90), EVERYTHING
+    )
+    expected = expected_logprobs(
+        tiny("phi3-longrope"), output.prompt_token_ids + output.outputs[0].token_ids
+    )
+    torch.testing.assert_close(full_logprobs(output), expected[:-1], atol=1e-4, rtol=0)
+
+
+def test_gemma_3_as_it_was_published(tiny, tmp_path):
+    older = {"rope_theta": 900.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
+    older |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "tie_word_embeddings": ...}
+    check(
+        edited_copy(
+            tiny("gemma3"), tmp_path / "text", rope_parameters=..., layer_types=..., **older
+        )
+    )
+    tower = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    text = deepcopy(TINY["gemma3"][1]) | {"vocab_size": VOCAB}
+    config = transformers.Gemma3Config(text_config=text, vision_config=tower, mm_tokens_per_image=4)
+    save_random(transformers.AutoModelForImageTextToText, config, tmp_path / "with tower")
+    check(tmp_path / "with tower")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_opt_loads_from_pickles_that_run_no_code(tiny, tmp_path, zipped):
+    folder = edited_copy(tiny("opt"), tmp_path)
+    weights = {
+        k.removeprefix("model."): v for k, v in load_file(folder / "model.safetensors").items()
+    }
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_logprobs_match(load(folder), tiny("opt"))
+
+    class Program:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "it ran"),)
+
+    torch.save(weights | {"extra": Program()}, folder / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="would run code"):
+        load(folder)
+    assert not (tmp_path / "it ran").exists()

@@ -184,3 +184,14 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
     assert record_of(*words)["calibration_tokens"] > 0
     assert [path.name for path in out.parent.iterdir()] == ["out"]
     assert "is not an empty folder" in minivllm(*words, status=2).stderr
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+def test_experts_are_quantised_too(tiny, tmp_path, backend):
+    made(tiny("qwen3_moe"), tmp_path / "out")
+    llm = load(tmp_path / "out", backend, kv_cache_dtype="float32", max_num_seqs=4)
+    assert llm._engine.executor.decoder.layers[0].mlp_out.packing.format == "int8"
+    config = EngineConfig.load(llm.config)
+    assert (
+        verify(config, VerifyOptions(max_tokens=12))["kl"] < 1e-6
+    )  # Against the same codes, widened.

@@ -32,7 +32,8 @@ class ChecksumExecutor:
     A wrong hit, a stale block or a write to another request's block fails an assertion.
     """
 
-    def __init__(self, block_size):
+    def __init__(self, block_size, window=None):
+        self.window = window
         self.block_size = block_size
         self.slots = {}
         self.swap = {}
@@ -75,10 +76,10 @@ class ChecksumExecutor:
         return span.blocks[position // self.block_size], position % self.block_size
 
     def _read(self, span):
-        context = ()
-        for position in range(span.start):
+        context, first = (), max(0, span.start - (self.window or span.start + 1) + 1)
+        for position in range(first, span.start):
             stored = self.slots[self._slot(span, position)]
-            assert stored[:-1] == context
+            assert len(stored) == position + 1 and (stored[:-1] == context or position == first)
             context = stored
         return context
 
@@ -89,10 +90,11 @@ def fake_engine(
     kv = KVManager(
         blocks, block_size, caching, EVICTIONS[extra.pop("eviction", "lru")], extra.pop("swap", 0)
     )
+    kv.window, kv.longest_span = extra.pop("window", None), budget
     policy = POLICIES[extra.pop("policy", "fcfs")], extra.pop("patience", 30)
     scheduler = Scheduler(kv, seqs, budget, *policy)
     limits = ModelLimits(VOCAB, max_len, extra.pop("eos", frozenset()))
-    return Engine(scheduler, executor or ChecksumExecutor(block_size), limits, **extra)
+    return Engine(scheduler, executor or ChecksumExecutor(block_size, kv.window), limits, **extra)
 
 
 def submit(engine, prompt, max_tokens=4, **params):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -35,6 +36,16 @@ _EVEN = {
     "intermediate_size": 96,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+}
+_GEMMA = _SHAPE | {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 40,
+    "sliding_window": 13,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+    },
 }
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 TINY = {
@@ -74,6 +85,40 @@ TINY = {
     "qwen2": ("qwen2", _SHAPE),
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 24}),
     "gpt2": ("gpt2", {"n_embd": 48, "n_head": 4, "n_layer": 2, "n_positions": 512}),
+    "mistral": ("mistral", _SHAPE | {"sliding_window": 11}),
+    "opt": (
+        "opt",
+        {
+            "hidden_size": 48,
+            "ffn_dim": 100,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 2,
+            "max_position_embeddings": 512,
+        },
+    ),
+    "phi3": ("phi3", _SHAPE | {"sliding_window": 20, "pad_token_id": 258}),
+    "gemma3": ("gemma3_text", _GEMMA),
+    "mixtral": ("mixtral", _SHAPE | {"num_local_experts": 4, "sliding_window": 30}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _SHAPE | {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    ),
+    "qwen2-window": (
+        "qwen2",
+        _SHAPE | {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 7},
+    ),
+    "phi3-longrope": (
+        "phi3",
+        _SHAPE
+        | {"pad_token_id": 258, "original_max_position_embeddings": 64}
+        | {
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "short_factor": [1.0, 1.5, 2.0, 3.0],
+                "long_factor": [2.0, 5.0, 9.0, 30.0],
+            }
+        },
+    ),
     # Widths that the layouts of quantised checkpoints can hold.
     "llama-64": ("llama", _SHAPE | _EVEN | {"attention_bias": True, "mlp_bias": True}),
     "gpt2-64": ("gpt2", {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512}),
@@ -83,17 +128,21 @@ TINY = {
 def save_tiny(name, folder):
     family, shape = TINY[name]
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=VOCAB, bos_token_id=BOS, eos_token_id=EOS, **shape
+        family, vocab_size=VOCAB, bos_token_id=BOS, eos_token_id=EOS, **deepcopy(shape)
     )
+    save_random(transformers.AutoModelForCausalLM, config, folder)
+    byte_tokenizer().save_pretrained(folder)
+
+
+def save_random(auto_class, config, folder):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class.from_config(config)
     # transformers starts norms at one and biases at zero, which would hide their being ignored.
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             gain = parameter.ndim == 1 and key.endswith("weight")
             parameter.normal_(1 if gain else 0, 0.15)
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
 
 
 def byte_tokenizer():

@@ -56,7 +56,7 @@ class Running:
         data, connection = json.dumps(body).encode(), socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", int(self.url.rpartition(":")[2])))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
         head += f"Content-Length: {length or len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import Any
 
+from minivllm import entry_points
 from minivllm.config import EngineConfig
 from minivllm.logs import configure_logging, explain
 from minivllm_bench.doctor.findings import Finding, from_error, warning
@@ -32,6 +33,9 @@ class EngineChecks(Service):
                 for card in (cards if torch.cuda.is_available() else ())
             ],
         }
+
+    def extensions(self) -> list[dict[str, Any]]:
+        return entry_points.survey()
 
     def backend(self, options: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         from minivllm.runtime.startup import open_backend

@@ -16,7 +16,7 @@ from minivllm_bench.doctor.machine import describe_machine, machine_findings, pa
 def examine(config: EngineConfig, with_model: bool) -> Record:
     machine = describe_machine()
     findings = package_findings() + machine_findings(machine, config)
-    facts: dict[str, Any] = {"backend": None, "kernels": [], "model": None}
+    facts: dict[str, Any] = {"backend": None, "kernels": [], "model": None, "extensions": []}
     with Contender("minivllm", "minivllm_bench.doctor.engine_checks:EngineChecks") as worker:
         try:
             machine |= worker.call("libraries")
@@ -24,6 +24,8 @@ def examine(config: EngineConfig, with_model: bool) -> Record:
             what = f"torch or transformers does not load: {from_error(str(error))['what']}"
             findings.append(problem(what, "Reinstall both in a fresh virtual environment."))
         else:
+            facts["extensions"] = worker.call("extensions")
+            findings += [from_error(one["error"]) for one in facts["extensions"] if one["error"]]
             findings += _gpu_findings(machine)
             findings += _examine_engine(worker, config, with_model, facts)
     return new_record(
@@ -60,7 +62,7 @@ def _examine_engine(
         except ValueError as error:
             findings.append(from_error(str(error)))
 
-    fix = _KERNEL_FIXES[facts["backend"]["name"]]
+    fix = _KERNEL_FIXES.get(facts["backend"]["name"], "Mend the extension, or drop --backend.")
     try:
         with progress("Checking the kernels") as report:
             facts["kernels"] = worker.call("kernels", report)

@@ -12,7 +12,7 @@ from minivllm.core.step import Span
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV, Backend, Draw, Linear, Norm
+from minivllm_kernels.interface import QKV, Backend, Draw, Linear, Norm, Router
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
@@ -87,8 +87,20 @@ class _Side:
         ):
             batch = inputs.load(spans)
             queries = ops.norm_qkv(self._x(len(batch.token_ids)), qkv, cache, batch)
-            results += [queries, ops.attention(queries, cache, batch, 1 / heads.size)]
+            windows = [
+                ops.attention(queries, cache, batch, 1 / heads.size, one) for one in (None, 20)
+            ]
+            results += [queries, torch.cat(windows)]
         return results
+
+    def experts(self) -> list[Tensor]:
+        """Whole logits in the router, so that rounding cannot change who is chosen."""
+        ops, x = self._ops, self._x(19)
+        x[:, :4] = torch.rand(19, 4, generator=self._generator).argsort().to(x)
+        router = Router(ops.pack_linear(torch.eye(4, _WIDTH, dtype=self._stored), None), 2, True)
+        first = ops.pack_linear(self._random(4 * 2 * 40, _WIDTH, scale=0.1), None, True, 4)
+        second = ops.pack_linear(self._random(4 * _WIDTH, 40, scale=0.1), None, False, 4)
+        return [ops.experts(x, router, first, second, "silu")]
 
     def take_rows(self) -> list[Tensor]:
         return [self._ops.take_rows(self._x(5), [0, 3, 4])]
@@ -104,7 +116,7 @@ class _Side:
 
 CHECKS: tuple[Callable[[_Side], list[Tensor]], ...] = (
     *(_Side.embed, _Side.norm_qkv, _Side.attention, _Side.project, _Side.add_norm),
-    *(_Side.project_activate, _Side.take_rows, _Side.log_softmax, _Side.sample),
+    *(_Side.project_activate, _Side.experts, _Side.take_rows, _Side.log_softmax, _Side.sample),
 )
 
 

@@ -21,11 +21,15 @@ from minivllm_bench.subject import Service
 from minivllm_kernels.interface import Linear, Norm
 from minivllm_kernels.reference import ReferenceBackend
 
+FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
+
 
 class Exporter(Service):
     def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         checkpoint, cpu = Checkpoint(folder), torch.device("cpu")
         spec = checkpoint.spec
+        if spec.family not in FAMILIES or spec.windows:
+            raise ValueError(f"Only {', '.join(FAMILIES)}, with no window, are converted for it.")
         weights = DummyWeights(DTYPES[dtype], 0, cpu) if dummy else StoredWeights(checkpoint)
         decoder = Loader(spec, weights, ReferenceBackend(cpu, 1), DTYPES[dtype]).load(2, silent)
         plain = ["float32"] if dtype == "float32" else ["bfloat16", "float16"]

@@ -50,6 +50,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
         Path(options.text or DEFAULT_TEXT),
         min(options.max_tokens, parts.engine.max_len - 1),
     )
+    wanted = min(wanted, (config.num_kv_blocks or 0) * config.tokens_per_block)
     tokens = read_corpus(text, parts.tokenizer, ours.spec.vocab_size, wanted)
     if len(tokens) < 2:
         raise ValueError(f"{text} has fewer than two tokens. Give more text.")
@@ -62,7 +63,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
         on_device(parts.executor.decoder.ops.device),
         progress("Comparing") as report,
     ):
-        reference, passes = run_reference(other or ours, tokens), []
+        reference, passes = run_reference(other or ours, tokens, config.sliding_window), []
         for guided in (False, True):
             report(1 + guided, 4)
             passes.append(_trace(parts, reference, tokens, guided, _RESCALED if rescaled else ()))

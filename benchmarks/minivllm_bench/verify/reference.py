@@ -26,7 +26,8 @@ class Reference:
     logits: Tensor
 
 
-def run_reference(checkpoint: Checkpoint, tokens: list[int]) -> Reference:
+def run_reference(checkpoint: Checkpoint, tokens: list[int], window: int | None) -> Reference:
+    """`window` is one that the user asked for, which transformers knows nothing of."""
     spec, names = checkpoint.spec, checkpoint.spec.names
     values: dict[Point, Tensor] = {}
 
@@ -36,12 +37,23 @@ def run_reference(checkpoint: Checkpoint, tokens: list[int]) -> Reference:
         # Q, K and V may come from three modules.
         values[point] = torch.cat([values[point], rows], 1) if point in values else rows
 
-    def attend(module: Any, queries: Tensor, *rest: Any, **options: Any) -> Any:
-        note((module.layer_idx, "rope"), queries.transpose(1, 2))
-        return sdpa_attention_forward(module, queries, *rest, **options)
+    def attend(
+        module: Any, queries: Tensor, keys: Any, values: Any, mask: Any, **options: Any
+    ) -> Any:
+        gain = (
+            options["scaling"] / spec.attention_scale if spec.family == "opt" else 1
+        )  # It scales first.
+        note((module.layer_idx, "rope"), queries.transpose(1, 2) * gain)
+        if window:
+            mask = (
+                torch.ones(len(tokens), len(tokens), dtype=torch.bool)
+                .tril()
+                .triu(1 - window)[None, None]
+            )
+        return sdpa_attention_forward(module, queries, keys, values, mask, **options)
 
     model = _load(checkpoint, attend)
-    modules = {name.removeprefix(names.root): module for name, module in model.named_modules()}
+    modules = {names.without_root(name): module for name, module in model.named_modules()}
 
     def watch(name: str, layer: int | None, before: str | None, after: str | None) -> None:
         if before:
@@ -56,8 +68,13 @@ def run_reference(checkpoint: Checkpoint, tokens: list[int]) -> Reference:
         for name in names.qkv:
             watch(prefix + name, index, None, "qkv")
         watch(prefix + names.attention_out, index, "attention", "attention_out")
-        watch(prefix + names.mlp_norm, index, "middle", "mlp_norm")
-        watch(prefix + names.mlp_out, index, "mlp_in", "mlp_out")
+        watch(prefix + names.mlp_norm, index, None, "mlp_norm")
+        if spec.experts:
+            watch(prefix + "mlp", index, None, "experts")
+        else:
+            watch(prefix + names.mlp_out, index, "mlp_in", "mlp_out")
+        for place in ("attention_out_norm", "mlp_out_norm") if names.mlp_out_norm else ():
+            watch(prefix + getattr(names, place), index, None, place)
     watch(names.final_norm, None, None, "final_norm")
     logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
     return Reference(
@@ -72,7 +89,12 @@ def _load(checkpoint: Checkpoint, attend: Callable[..., Any]) -> Any:
     checkpoint.weight_files()
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     options = {"config": config, "dtype": torch.float32, "attn_implementation": _ATTENTION}
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    classes = (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if "vision_config" in checkpoint.config
+        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    model_class = classes[type(config)]
     if not checkpoint.stored_scheme:
         return model_class.from_pretrained(checkpoint.folder, **options)
     config.__dict__.pop("quantization_config", None)

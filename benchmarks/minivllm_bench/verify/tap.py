@@ -28,6 +28,7 @@ class Tap:
         self._points[id(decoder.final_norm)] = None, "final_norm"
         for index, layer in enumerate(decoder.layers):
             parts = layer.linears | {"mlp_norm": layer.mlp_norm, "rope": layer.qkv}
+            parts |= {name: getattr(layer, name) for name in ("attention_out_norm", "mlp_out_norm")}
             self._points |= {id(part): (index, name) for name, part in parts.items()}
         self._layer: int | None = None
         self.rows = slice(0)  # The tokens of this step.
@@ -63,6 +64,13 @@ class Tap:
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         return self.check(self._points[id(norm)], self._ops.add_norm(hidden, update, norm))
+
+    def experts(self, *arguments: Any) -> Tensor:
+        return self.check((self._layer, "experts"), self._ops.experts(*arguments))
+
+    def add(self, hidden: Tensor, update: Tensor) -> None:
+        self._ops.add(hidden, update)
+        self.check((self._layer, "output"), hidden)
 
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         result = self._ops.project_activate(x, linear, activation)

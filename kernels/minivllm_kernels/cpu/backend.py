@@ -14,10 +14,20 @@ from minivllm_kernels.cpu import _native, jobs
 from minivllm_kernels.cpu.jobs import floats, ints
 from minivllm_kernels.cpu.packing import Packer
 from minivllm_kernels.cpu.tape import Tape
-from minivllm_kernels.interface import QKV, Activation, Backend, Batch, Draw, KVCache, Linear, Norm
+from minivllm_kernels.interface import (
+    QKV,
+    Activation,
+    Backend,
+    Batch,
+    Draw,
+    KVCache,
+    Linear,
+    Norm,
+    Router,
+)
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised
-from minivllm_kernels.shapes import Heads
+from minivllm_kernels.shapes import NO_WINDOW, Heads
 
 PAIRED_ISA = "avx512_bf16"  # It rounds the inputs of a bfloat16 matrix to bfloat16 too.
 
@@ -114,13 +124,20 @@ class CpuBackend(Backend):
         # Keys and values are made in float32, and float16 keeps three more of their bits.
         return torch.float16 if weights == torch.bfloat16 and self.isa != PAIRED_ISA else weights
 
-    def pack_linear(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Linear:
-        return self._packer.pack(weight, bias, gated)
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
+    ) -> Linear:
+        return self._packer.pack(weight, bias, gated, experts)
 
     def pack_quantised(
-        self, matrix: Quantised, bias: Tensor | None, dtype: torch.dtype, gated: bool = False
+        self,
+        matrix: Quantised,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
     ) -> Linear:
-        return self._packer.pack_quantised(matrix, bias, gated)
+        return self._packer.pack_quantised(matrix, bias, gated, experts)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -131,11 +148,13 @@ class CpuBackend(Backend):
     ) -> list[KVCache]:
         return reserve_cache(self.device, layers, blocks, block_size, heads, dtype)
 
-    def embed(self, ids: Tensor, table: Linear, add_to: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
         rows = ids.shape[0]
         out = self._empty(rows, table.inputs) if add_to is None else add_to
         buffers = ints(ids, rows), floats(out, rows, table.inputs)
-        self._run(jobs.EMBED, *jobs.matrix(table), *buffers, rows, add_to is not None)
+        self._run(jobs.EMBED, *jobs.matrix(table), *buffers, rows, add_to is not None, scale)
         return out
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
@@ -156,7 +175,9 @@ class CpuBackend(Backend):
         )
         return queries
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         sequences = batch.context_lens.shape[0]
         out = self._empty(*queries.shape)
         self._run(
@@ -169,6 +190,7 @@ class CpuBackend(Backend):
             ints(batch.block_ids, batch.block_ids.shape[0]),
             out.data_ptr(),
             sequences,
+            min(window or NO_WINDOW, NO_WINDOW),
             scale,
         )
         return out
@@ -180,15 +202,22 @@ class CpuBackend(Backend):
         return self._matmul(x, linear, activation, None)
 
     def _matmul(
-        self, x: Tensor, linear: Linear, activation: Activation | None, add_to: Tensor | None
+        self,
+        x: Tensor,
+        linear: Linear,
+        activation: Activation | None,
+        add_to: Tensor | None,
+        starts: int = 0,
     ) -> Tensor:
+        if linear.experts > 1 and not starts:
+            raise ValueError("Experts' matrices need a router.")
         rows = x.shape[0]
         out = self._empty(rows, linear.outputs) if add_to is None else add_to
         buffers = floats(x, rows, linear.inputs), floats(out, rows, linear.outputs)
         finish = jobs.ACTIVATIONS[activation], add_to is not None
         integers = self._rounds_inputs and linear.packing and linear.packing.format != "fp8"
         kernel = jobs.INTEGER_MATMUL if integers else jobs.MATMUL
-        self._run(kernel, *jobs.matrix(linear), *buffers, rows, *finish)
+        self._run(kernel, *jobs.matrix(linear), *buffers, starts, rows, *finish)
         return out
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -196,6 +225,28 @@ class CpuBackend(Backend):
         out = self._empty(rows, width)
         buffers = floats(hidden, rows, width), floats(update, rows, width), out.data_ptr()
         self._run(jobs.ADD_NORM, *jobs.norm(norm, width), *buffers, rows, width)
+        return out
+
+    def add(self, hidden: Tensor, update: Tensor) -> None:
+        buffers = floats(hidden, *update.shape), floats(update, *hidden.shape), 0
+        self._run(jobs.ADD_NORM, *jobs.norm(None, 0), *buffers, *hidden.shape)
+
+    def experts(
+        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+    ) -> Tensor:
+        (rows, width), chosen = x.shape, router.chosen
+        logits = self.project(x, router.linear)
+        # All but the first of these hold int32. They are floats here, as a tape lends only those.
+        tables = [*(self._empty(rows, chosen) for _ in range(3)), self._empty(1, first.experts + 1)]
+        weights, places, sources, starts = (table.data_ptr() for table in tables)
+        shape = *logits.shape, chosen, router.normalise, router.first, first.experts
+        self._run(jobs.ROUTE, logits.data_ptr(), weights, places, sources, starts, *shape)
+        by_expert = self._empty(rows * chosen, width)
+        self._run(jobs.GATHER, x.data_ptr(), sources, by_expert.data_ptr(), *by_expert.shape)
+        activated = self._matmul(by_expert, first, activation, None, starts)
+        parts, out = self._matmul(activated, second, None, None, starts), self._empty(rows, width)
+        buffers = floats(parts, rows * chosen, width), weights, places, out.data_ptr()
+        self._run(jobs.COMBINE, *buffers, rows, chosen, width)
         return out
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:

@@ -22,19 +22,21 @@ def _kernel(number: int, fields: str) -> Kernel:
     return Kernel(number, Struct("q" + fields))
 
 
-_MATRIX, _CACHE, _NORM = "2P6qP", "P7q", "2Pd"
-EMBED = _kernel(0, _MATRIX + "2P2q")
-MATMUL = _kernel(1, _MATRIX + "2P3q")
+_MATRIX, _CACHE, _NORM = "2P7qP", "P7q", "2Pd"
+EMBED = _kernel(0, _MATRIX + "2P2qd")
+MATMUL = _kernel(1, _MATRIX + "3P3q")
 ADD_NORM = _kernel(2, _NORM + "3P2q")
 ROPE_CACHE = _kernel(3, _CACHE + 2 * _NORM + "5Pq")
-ATTENTION = _kernel(4, _CACHE + "6Pqd")
+ATTENTION = _kernel(4, _CACHE + "6P2qd")
 LOG_SOFTMAX = _kernel(5, "3P2q")
 SAMPLE = _kernel(6, "3P2q")
 GATHER = _kernel(7, "3P2q")
-INTEGER_MATMUL = _kernel(8, _MATRIX + "2P3q")
-STREAM = _kernel(9, "2P2q")
-MULTIPLY = _kernel(10, "2P2q")
-DOT = _kernel(11, "2P2q")
+INTEGER_MATMUL = _kernel(8, _MATRIX + "3P3q")
+ROUTE = _kernel(9, "5P6q")
+COMBINE = _kernel(10, "4P3q")
+STREAM = _kernel(11, "2P2q")
+MULTIPLY = _kernel(12, "2P2q")
+DOT = _kernel(13, "2P2q")
 NAMES = (
     "embed",
     "matmul",
@@ -45,12 +47,14 @@ NAMES = (
     "sample",
     "gather",
     "integer_matmul",
+    "route",
+    "combine",
 )
 PROBE_CHAINS = 12  # As in csrc/jobs.h.
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, FP8: 4}
 FORMATS = {"int8": 3, "fp8": 4, "int4": 5}
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
 def floats(tensor: Tensor | None, *shape: int) -> int:
@@ -79,9 +83,17 @@ def matrix(linear: Linear) -> tuple[int, ...]:
     bias = 0 if linear.bias is None else linear.bias.data_ptr()
     shape, packing = (linear.weight.data_ptr(), bias, linear.inputs, linear.outputs), linear.packing
     if packing is None:
-        return *shape, DTYPES[linear.weight.dtype], linear.gated, 0, 0, 0
+        return *shape, DTYPES[linear.weight.dtype], linear.gated, linear.experts, 0, 0, 0
     order = 0 if packing.order is None else ints(packing.order, packing.width)
-    return *shape, FORMATS[packing.format], linear.gated, packing.group, packing.width, order
+    return (
+        *shape,
+        FORMATS[packing.format],
+        linear.gated,
+        linear.experts,
+        packing.group,
+        packing.width,
+        order,
+    )
 
 
 def cache(pool: KVCache) -> tuple[int, ...]:

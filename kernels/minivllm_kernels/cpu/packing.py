@@ -25,9 +25,9 @@ class Packer:
         self._lanes, self._in_pairs = lanes, in_pairs
         self._spare = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
+    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool, experts: int) -> Linear:
         rows, inputs = weight.shape
-        halves = self._halves(weight, gated)
+        halves = self._halves(weight, gated, experts)
         if weight.dtype != torch.bfloat16:
             panels = halves.permute(0, 3, 1, 2)
         elif self._in_pairs:
@@ -35,9 +35,12 @@ class Packer:
             panels = even.unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
         else:
             panels = halves.permute(0, 3, 2, 1)
-        return Linear(self._keep(panels), self._bias(bias, gated), inputs, rows >> gated, gated)
+        bias, outputs = self._bias(bias, gated), rows // experts >> gated
+        return Linear(self._keep(panels), bias, inputs, outputs, gated, None, experts)
 
-    def pack_quantised(self, matrix: Quantised, bias: Tensor | None, gated: bool) -> Linear:
+    def pack_quantised(
+        self, matrix: Quantised, bias: Tensor | None, gated: bool, experts: int
+    ) -> Linear:
         (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
         packing = Packing(matrix.format, group, codes.shape[1], order, torch.float32)
         if matrix.format == "int4":
@@ -47,9 +50,9 @@ class Packer:
         # A scale of 16 bits loses nothing to its zero point, and one of 32 keeps 16 digits of 24.
         headers = matrix.scales.view(torch.int32) & ~255 | matrix.zeros
         steps = [step for i, part in enumerate(words) for step in (headers[:, i : i + 1], part)]
-        panels = self._halves(torch.cat(steps, dim=1), gated).permute(0, 3, 1, 2)
-        bias = self._bias(bias, gated)
-        return Linear(self._keep(panels), bias, inputs, rows >> gated, gated, packing)
+        panels = self._halves(torch.cat(steps, dim=1), gated, experts).permute(0, 3, 1, 2)
+        bias, outputs = self._bias(bias, gated), rows // experts >> gated
+        return Linear(self._keep(panels), bias, inputs, outputs, gated, packing, experts)
 
     def _keep(self, panels: Tensor) -> Tensor:
         return self._take(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
@@ -59,12 +62,13 @@ class Packer:
             return None
         return self._halves(bias[:, None].to(torch.float32, copy=True), gated).contiguous()
 
-    def _halves(self, matrix: Tensor, gated: bool) -> Tensor:
-        """[panel, half, lane, input], with zeros past the last output."""
+    def _halves(self, matrix: Tensor, gated: bool, experts: int = 1) -> Tensor:
+        """[panel, half, lane, input], with zeros past each expert's last output."""
         if gated:
-            both = _pad_rows(matrix.unflatten(0, (2, -1)), self._lanes)
-            return both.unflatten(1, (-1, self._lanes)).transpose(0, 1)
-        return _pad_rows(matrix, 2 * self._lanes).unflatten(0, (-1, 2, self._lanes))
+            both = _pad_rows(matrix.unflatten(0, (experts, 2, -1)), self._lanes)
+            return both.unflatten(2, (-1, self._lanes)).transpose(1, 2).flatten(0, 1)
+        padded = _pad_rows(matrix.unflatten(0, (experts, -1)), 2 * self._lanes)
+        return padded.unflatten(1, (-1, 2, self._lanes)).flatten(0, 1)
 
     def _take(self, size: int) -> Tensor:
         if size > len(self._spare):

@@ -10,7 +10,7 @@ FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _find_sequence(query_starts, run, first, past, TOKENS: tl.constexpr):
+def find_sequence(query_starts, run, first, past, TOKENS: tl.constexpr):
     """The sequence, of first to past - 1, that owns this run of tokens, and its first run.
 
     Runs are numbered without a table: each sequence gets enough, and at most one spare.
@@ -27,7 +27,7 @@ def _find_sequence(query_starts, run, first, past, TOKENS: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["first", "past"],
+    do_not_specialize=["first", "past", "window"],
     do_not_specialize_on_alignment=["query_starts", "context_lens", "table_starts", "block_ids"],
 )
 def attention_kernel(
@@ -43,6 +43,7 @@ def attention_kernel(
     first,
     past,
     scale_log2,
+    window,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -66,7 +67,7 @@ def attention_kernel(
     if SINGLE:
         sequence, first_run = first + run, run
     else:
-        sequence, first_run = _find_sequence(query_starts, run, first, past, TOKENS)
+        sequence, first_run = find_sequence(query_starts, run, first, past, TOKENS)
     end = tl.load(query_starts + sequence + 1)
     first_token = tl.load(query_starts + sequence) + (run - first_run) * TOKENS
     if first_token >= end:
@@ -82,8 +83,9 @@ def attention_kernel(
 
     past_tokens = tl.load(context_lens + sequence) - end  # A token's position, less its index.
     visible = past_tokens + tl.minimum(first_token + TOKENS, end)
-    share = tl.cdiv(visible, tl.num_programs(1) * KEYS) * KEYS
-    start = tl.program_id(1) * share
+    unseen = tl.maximum(past_tokens + first_token + 1 - window, 0)
+    share = tl.cdiv(visible - unseen, tl.num_programs(1) * KEYS) * KEYS
+    start = unseen + tl.program_id(1) * share
     stop = tl.minimum(start + share, visible)
     table = block_ids + tl.load(table_starts + sequence)
 
@@ -106,8 +108,9 @@ def attention_kernel(
         keys, values = keys.to(query.dtype), values.to(query.dtype)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale_log2
-        causal = positions[None, :] <= (past_tokens + tokens)[:, None]
-        scores = tl.where(causal, scores, float("-inf"))
+        behind = (past_tokens + tokens)[:, None] - positions[None, :]
+        # As unsigned, a key that lies ahead is past any window.
+        scores = tl.where(behind.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)

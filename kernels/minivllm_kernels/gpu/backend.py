@@ -12,12 +12,12 @@ from triton import next_power_of_2
 
 from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
+from minivllm_kernels.gpu.product import product_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
-from minivllm_kernels.gpu.quantised import product_kernel
 from minivllm_kernels.interface import QKV, Activation, Batch, KVCache, Linear, Norm
 from minivllm_kernels.quantised import FP8, run_of
 from minivllm_kernels.reference import ReferenceBackend, in_columns
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
 MIN_DOT = 16  # The shortest side that tl.dot takes.
 FUSED_QKV_TOKENS = 16  # Past this many, the vendor's matrix product is faster.
@@ -46,26 +46,34 @@ class TritonBackend(ReferenceBackend):
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         if linear.packing:
-            return self._project_quantised(in_columns(x, linear), linear, add_to)
+            return self._product(x, linear, None, add_to)
         if add_to is not None and linear.bias is None:
             return add_to.addmm_(x, linear.weight.T)
         return super().project(x, linear, add_to)
 
-    def _project_quantised(self, x: Tensor, linear: Linear, add_to: Tensor | None) -> Tensor:
-        packing, tokens, outputs = linear.packing, len(x), len(linear.weight)
-        assert packing
+    def project_grouped(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        return self._product(x, linear, starts, None)
+
+    def _product(
+        self, x: Tensor, linear: Linear, starts: Tensor | None, add_to: Tensor | None
+    ) -> Tensor:
+        x, packing = in_columns(x, linear), linear.packing
+        tokens, outputs = len(x), len(linear.weight) // linear.experts
         out = x.new_empty(tokens, outputs) if add_to is None else add_to
         # Few tokens get narrow tiles: more programs keep more loads in flight.
-        rows, columns = (MIN_DOT, 32) if tokens <= MIN_DOT else (64, 64)
+        rows, columns = (MIN_DOT, 32) if tokens <= MIN_DOT * linear.experts else (64, 64)
+        runs = ceil_div(tokens, rows) if starts is None else tokens // rows + linear.experts
+        scaling = (packing.scales, packing.zeros) if packing else (None, None)
         self.launch(
             product_kernel,
-            (ceil_div(tokens, rows), ceil_div(outputs, columns)),
-            *(x, linear.weight, packing.scales, packing.zeros, linear.bias, out, tokens),
-            FORMAT=packing.format,
-            WIDTH=packing.width,
+            (runs, ceil_div(outputs, columns)),
+            *(x, linear.weight, *scaling, linear.bias, starts, out, tokens),
+            FORMAT=packing and packing.format,
+            WIDTH=x.shape[1],
             OUTPUTS=outputs,
-            GROUP=packing.group,
-            RUN=run_of(packing.group),
+            EXPERTS=linear.experts,
+            GROUP=packing and packing.group,
+            RUN=run_of(packing.group) if packing else 128 // x.itemsize,
             ADD=add_to is not None,
             TOKENS=rows,
             OUTPUT_TILE=columns,
@@ -86,16 +94,16 @@ class TritonBackend(ReferenceBackend):
         )
         return out
 
-    def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
-        out = x.new_empty(x.shape[0], linear.outputs)
+    def activate(self, projected: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        out = projected.new_empty(len(projected), linear.outputs)
         block = 1024
         self.launch(
             activate_kernel,
-            (x.shape[0], ceil_div(linear.outputs, block)),
-            *(self.project(x, linear), out),
+            (len(out), ceil_div(linear.outputs, block)),
+            *(projected, out),
             WIDTH=linear.outputs,
             GATED=linear.gated,
-            GELU=activation == "gelu_tanh",
+            ACTIVATION=activation,
             BLOCK=block,
         )
         return out
@@ -131,7 +139,9 @@ class TritonBackend(ReferenceBackend):
         )
         return queries
 
-    def attention(self, queries: Tensor, cache: KVCache, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
         heads, single, sequences = cache.heads, batch.num_single, batch.context_lens.shape[0]
         out = torch.empty_like(queries)
         features = max(MIN_DOT, next_power_of_2(heads.size))
@@ -146,6 +156,7 @@ class TritonBackend(ReferenceBackend):
                 grid,
                 *(queries, *_pool(cache), batch.query_starts, batch.context_lens),
                 *(batch.table_starts, batch.block_ids, *arguments, scale * math.log2(math.e)),
+                min(window or NO_WINDOW, NO_WINDOW),
                 **_cache_layout(cache),
                 GROUP=heads.group,
                 FEATURES=features,

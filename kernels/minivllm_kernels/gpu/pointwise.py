@@ -39,7 +39,7 @@ def activate_kernel(
     out,
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Grid: tokens by runs of BLOCK columns."""
@@ -48,8 +48,10 @@ def activate_kernel(
     inside = columns < WIDTH
     gate = projected + row * (2 * WIDTH if GATED else WIDTH) + columns
     x = tl.load(gate, inside, other=0.0).to(tl.float32)
-    # Both activations are x * sigmoid(z): tanh(u) = 2 sigmoid(2u) - 1.
-    x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x) if GELU else x)
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    else:  # Both of these are x * sigmoid(z): tanh(u) = 2 sigmoid(2u) - 1.
+        x *= tl.sigmoid(x if ACTIVATION == "silu" else 1.59576912 * (x + 0.044715 * x * x * x))
     if GATED:
         x *= tl.load(gate + WIDTH, inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, x, inside)

@@ -1,4 +1,4 @@
-"""Products with quantised weights, which are widened in registers, and 8-bit cache entries."""
+"""Between codes and floats, in registers: for weights, and for 8-bit cache entries."""
 
 import triton
 import triton.language as tl
@@ -57,49 +57,3 @@ def load_weights(
     else:
         wide = small.to(tl.float32) - tl.load(zeros + group, inside, other=0).to(tl.float32)
     return wide * tl.load(scales + group, inside, other=0.0)
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def product_kernel(
-    x,
-    codes,
-    scales,
-    zeros,
-    bias,  # or None
-    out,
-    num_tokens,
-    FORMAT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ADD: tl.constexpr,
-    TOKENS: tl.constexpr,
-    OUTPUT_TILE: tl.constexpr,
-):
-    """Grid: runs of TOKENS tokens, by runs of OUTPUT_TILE outputs."""
-    tokens = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    outputs = (tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)).to(tl.int64)
-    live, inside = tokens < num_tokens, outputs < OUTPUTS
-    total = tl.zeros([TOKENS, OUTPUT_TILE], tl.float32)
-    for start in range(0, WIDTH, RUN):
-        inputs = tl.load(x + tokens * WIDTH + start + tl.arange(0, RUN)[None, :], live, other=0.0)
-        weights = load_weights(
-            codes,
-            scales,
-            zeros,
-            outputs[:, None],
-            inside[:, None],
-            start,
-            FORMAT,
-            WIDTH,
-            GROUP,
-            RUN,
-        )
-        total = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), total, input_precision="ieee")
-    if bias is not None:
-        total += tl.load(bias + outputs, inside, other=0.0).to(tl.float32)[None, :]
-    at, mask = out + tokens * OUTPUTS + outputs[None, :], live & inside[None, :]
-    if ADD:
-        total += tl.load(at, mask, other=0.0).to(tl.float32)
-    tl.store(at, total, mask)

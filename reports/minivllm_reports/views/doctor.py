@@ -22,6 +22,12 @@ def view(record: Record) -> Document:
     }
     tables = [_kernels(record["kernels"])] if record["kernels"] else []
     tables += [_model(record["model"])] if record["model"] else []
+    if extensions := record["extensions"]:
+        listed = [
+            [one["group"], one["name"], one["package"], "BROKEN" if one["error"] else "ok"]
+            for one in extensions
+        ]
+        tables.append(Table("Extensions", ["", "name", "package", "state"], listed))
     if findings:
         rows = [[one["severity"], one["what"], one["fix"]] for one in findings]
         tables.append(Table("Findings", ["", "what", "fix"], rows))

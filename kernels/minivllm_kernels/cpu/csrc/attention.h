@@ -3,7 +3,7 @@
  *
  * A score is summed over features, and an output over positions, both from first to last. The
  * softmax takes whole rows rather than running block by block, so no rounding depends on where
- * blocks or chunks end.
+ * blocks or chunks end. Under a window, a position keeps its lane, and earlier blocks are not read.
  */
 #pragma once
 
@@ -13,7 +13,8 @@
 struct context {
     const struct cache *cache;
     const int32_t *table;
-    int64_t head, length;
+    int64_t head, first, length; /* Positions count from `origin`. Those before `first` are unseen. */
+    int64_t origin;
 };
 
 /* A place in a context, which moves on a vector at a time without crossing a block's end. */
@@ -21,13 +22,18 @@ struct cursor {
     int64_t block, offset;
 };
 
+INLINE struct cursor first_place(const struct context *context) {
+    int64_t position = context->origin + context->first, size = context->cache->block_size;
+    return position ? (struct cursor){position / size, position % size} : (struct cursor){0, 0};
+}
+
 INLINE const char *next_keys(const struct context *context, struct cursor *at, int64_t *position) {
     const struct cache *cache = context->cache;
-    *position = at->block * cache->block_size + at->offset;
+    *position = at->block * cache->block_size + at->offset - context->origin;
     if (*position >= context->length) {
         /* Past the end: score any valid keys, into the slack after the row. */
         *position = context->length;
-        return keys_of(cache, context->table[0], context->head);
+        return keys_of(cache, context->table[first_place(context).block], context->head);
     }
     const char *keys = keys_of(cache, context->table[at->block], context->head);
     keys += at->offset * key_item(cache_type(cache));
@@ -48,7 +54,7 @@ INLINE void score(int rows, int dtype, int cold, const struct context *context,
     const struct cache *cache = context->cache;
     int64_t feature_bytes = cache->block_size * key_item(dtype), to_values = keys_bytes(cache);
     int64_t steps = dtype == BFLOAT16_PAIRS ? cache->head_size / 2 : cache->head_size;
-    struct cursor at = {0, 0};
+    struct cursor at = first_place(context);
     const char *keys[ATTENTION_VECTORS], *following[ATTENTION_VECTORS];
     int64_t positions[ATTENTION_VECTORS], upcoming[ATTENTION_VECTORS];
     UNROLL for (int v = 0; v < ATTENTION_VECTORS; v++) following[v] = next_keys(context, &at, &upcoming[v]);
@@ -105,12 +111,16 @@ INLINE void mix(int rows, int dtype, int vectors, const struct context *context,
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) acc[r][v] = splat(0);
 
-    /* Pairs go by position, so one may span two blocks. An odd last value pairs with zeros. */
+    /* Pairs go by position, so one may span two blocks. A value with no partner pairs with zeros. */
     static const char zeros[ATTENTION_VECTORS * sizeof(hvec)];
     int paired = dtype == BFLOAT16_PAIRS;
-    struct value_cursor at = {context->table, first * item};
-    for (int64_t step = 0, left = context->length; left > 0; step++, left -= 1 + paired) {
-        const char *values = next_values(context, &at);
+    struct cursor start = first_place(context);
+    struct value_cursor at = {context->table + start.block, first * item};
+    next_values(context, &at);
+    at.next += (start.offset - 1) * at.stride, at.left -= start.offset - 1;
+    int64_t step = context->first >> paired, left = context->length - (step << paired);
+    for (int unseen = paired & context->first; left > 0; step++, left -= 1 + paired, unseen = 0) {
+        const char *values = unseen ? zeros : next_values(context, &at);
         const char *partner = paired && left > 1 ? next_values(context, &at) : zeros;
         vec value[ATTENTION_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) {
@@ -132,19 +142,22 @@ INLINE void mix(int rows, int dtype, int vectors, const struct context *context,
 /* An 8-bit key's scale goes on its score, and a value's on its weight. */
 static void apply_scales(const struct context *context, int of_values, float *row) {
     const struct cache *cache = context->cache;
-    for (int64_t block = 0, left = context->length; left > 0; block++, left -= cache->block_size, row += cache->block_size) {
-        const float *scales = scales_of(cache, context->table[block], 2 * context->head + of_values);
-        for (int64_t i = 0, count = least(left, cache->block_size); i < count; i += LANES)
-            store_some(row + i, load_some(row + i, count - i, 0) * load_some(scales + i, count - i, 0), count - i);
+    struct cursor at = first_place(context);
+    for (int64_t done = context->first; done < context->length; at = (struct cursor){at.block + 1, 0}) {
+        const float *scales = scales_of(cache, context->table[at.block], 2 * context->head + of_values) + at.offset;
+        int64_t count = least(context->length - done, cache->block_size - at.offset);
+        for (int64_t i = 0; i < count; i += LANES)
+            store_some(row + done + i, load_some(row + done + i, count - i, 0) * load_some(scales + i, count - i, 0), count - i);
+        done += count;
     }
 }
 
 /* Room for a row of scores, and for a last vector that starts at its end. */
 INLINE int64_t score_stride(int64_t length) { return round_up(length, LANES) + LANES; }
 
-/* `lengths` says how many positions each row may see; the context reaches to the last row's. */
+/* `lengths` says where each row's view ends. The context starts with the first row's, and ends with the last's. */
 static void attend_tile(const struct context *context, int64_t rows, int cold, const float *queries,
-                        const int64_t *lengths, float scale, float *scores, float *const *outs) {
+                        const int64_t *lengths, int64_t window, float scale, float *scores, float *const *outs) {
     int64_t dtype = cache_type(context->cache), size = context->cache->head_size;
     int64_t stride = score_stride(context->length);
     WITH_CACHE_TYPE(dtype,
@@ -155,6 +168,7 @@ static void attend_tile(const struct context *context, int64_t rows, int cold, c
     for (int r = 0; r < rows; r++) {
         float *row = scores + r * stride;
         if (is_scaled(dtype)) apply_scales(context, 0, row);
+        for (int64_t i = 0; i < lengths[r] - window; i++) row[i] = -__builtin_inff();
         totals[r] = exponentiate(row, lengths[r], largest(row, lengths[r]), scale, row);
         for (int64_t i = round_up(lengths[r], LANES); i < context->length; i += LANES) store(row + i, splat(0));
         if (is_scaled(dtype)) apply_scales(context, 1, row);
@@ -188,7 +202,7 @@ static void attention_task(const void *arguments, int64_t task, void *scratch) {
     int64_t first_token = start + (run - first_run(job, sequence)) * ATTENTION_TASK_TOKENS;
     int64_t size = cache->head_size, group = cache->query_heads / cache->kv_heads;
     int64_t count = least(ATTENTION_TASK_TOKENS, end - first_token) * group;
-    struct context context = {cache, job->block_ids + job->table_starts[sequence], task / runs, 0};
+    struct context context = {cache, job->block_ids + job->table_starts[sequence], task / runs};
     float *queries = scratch, *scores = queries + round_up(size * ATTENTION_ROWS, LANES);
     int paired = cache_type(cache) == BFLOAT16_PAIRS;
 
@@ -202,11 +216,13 @@ static void attention_task(const void *arguments, int64_t task, void *scratch) {
             if (paired) round_to_pairs(query, scores, size), query = scores;
             for (int64_t d = 0; d < size >> paired; d++) __builtin_memcpy(queries + d * ATTENTION_ROWS + r, query + d, 4);
             outs[r] = job->out + at;
-            context.length = lengths[r] = job->context_lens[sequence] - (end - 1 - token);
+            int64_t length = job->context_lens[sequence] - (end - 1 - token), unseen = length - least(length, job->window);
+            if (r == 0) context.first = unseen % LANES, context.origin = unseen - context.first;
+            context.length = lengths[r] = length - context.origin;
         }
         int cold = first_token == start && done == 0;
         if (context.length > 0)
-            attend_tile(&context, rows, cold, queries, lengths, (float)job->scale, scores, outs);
+            attend_tile(&context, rows, cold, queries, lengths, job->window, (float)job->scale, scores, outs);
         else
             for (int r = 0; r < rows; r++) __builtin_memset(outs[r], 0, size * 4);
     }
@@ -217,7 +233,7 @@ static int attention(const void *arguments, int threads) {
     int64_t longest = 0;
     for (int64_t i = 0; i < job->sequences; i++)
         if (job->context_lens[i] > longest) longest = job->context_lens[i];
-    size_t scratch = 4 * (ATTENTION_ROWS * (2 * job->cache.head_size + score_stride(longest)) + LANES);
+    size_t scratch = 4 * (ATTENTION_ROWS * (2 * job->cache.head_size + score_stride(least(longest, job->window + ATTENTION_ROWS + LANES))) + LANES);
     int64_t tasks = first_run(job, job->sequences) * job->cache.kv_heads;
     return pool_run(attention_task, job, tasks, scratch, threads);
 }

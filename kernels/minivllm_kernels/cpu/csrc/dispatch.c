@@ -63,6 +63,8 @@ union job {
     struct logits_job logits;
     struct gather_job gather;
     struct probe_job probe;
+    struct route_job route;
+    struct combine_job combine;
 };
 
 static const size_t job_bytes[KERNEL_COUNT] = {
@@ -72,6 +74,7 @@ static const size_t job_bytes[KERNEL_COUNT] = {
     [SAMPLE] = sizeof(struct logits_job),       [STREAM] = sizeof(struct probe_job),
     [MULTIPLY] = sizeof(struct probe_job),      [GATHER] = sizeof(struct gather_job),
     [DOT] = sizeof(struct probe_job),           [INTEGER_MATMUL] = sizeof(struct matmul_job),
+    [ROUTE] = sizeof(struct route_job),         [COMBINE] = sizeof(struct combine_job),
 };
 
 int64_t count_jobs(const char *program, size_t bytes) {

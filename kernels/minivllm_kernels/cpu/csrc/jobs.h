@@ -14,7 +14,7 @@
 #endif
 
 enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS /* A way to read a cache. Python never names it. */ };
-enum activation { IDENTITY, SILU, GELU_TANH };
+enum activation { IDENTITY, SILU, GELU_TANH, RELU };
 
 /* [panel][input][2 * LANES outputs], as packing.py lays it out. Where the instruction set
  * multiplies pairs, bfloat16 is [panel][pair of inputs][2 * LANES outputs][2].
@@ -23,6 +23,7 @@ struct matrix {
     const char *weight;
     const float *bias;
     int64_t inputs, outputs, dtype, gated;
+    int64_t experts; /* This many matrices lie end to end. */
     int64_t group, width; /* Columns that share a scale, and in all. Both are 0 unless it is quantised. */
     const int32_t *order; /* The input that each column takes, or NULL if they are in order. */
 };
@@ -46,12 +47,14 @@ struct embed_job {
     const int32_t *ids;
     float *out;
     int64_t rows, accumulate;
+    double scale;
 };
 
 struct matmul_job {
     struct matrix matrix;
     const float *x;
     float *out;
+    const int32_t *starts; /* Each expert's first row, and the last one's end. NULL for one matrix. */
     int64_t rows, activation, accumulate;
 };
 
@@ -59,7 +62,7 @@ struct norm_job {
     struct norm norm;
     float *hidden;
     const float *update;
-    float *out;
+    float *out; /* NULL if only the sum is wanted. */
     int64_t rows, width;
 };
 
@@ -78,7 +81,7 @@ struct attention_job {
     const float *queries;
     const int32_t *query_starts, *context_lens, *table_starts, *block_ids;
     float *out;
-    int64_t sequences;
+    int64_t sequences, window; /* A token sees itself and window - 1 before it. */
     double scale;
 };
 
@@ -87,6 +90,20 @@ struct gather_job {
     const int32_t *picks;
     float *out;
     int64_t rows, width;
+};
+
+/* A choice is one of a token's `chosen` experts. Sorted by expert, choices are the products' rows. */
+struct route_job {
+    float *logits, *weights;
+    int32_t *places, *sources, *starts; /* Each choice's row, each row's token, and as in matmul_job. */
+    int64_t rows, experts, chosen, normalise, first, held;
+};
+
+struct combine_job {
+    const float *parts, *weights;
+    const int32_t *places;
+    float *out;
+    int64_t rows, chosen, width;
 };
 
 struct draw {
@@ -113,7 +130,7 @@ typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INTEGER_MATMUL,
-    STREAM, MULTIPLY, DOT, KERNEL_COUNT
+    ROUTE, COMBINE, STREAM, MULTIPLY, DOT, KERNEL_COUNT
 };
 
 /* The kernels as compiled for one instruction set. */

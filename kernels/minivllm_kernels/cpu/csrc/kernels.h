@@ -6,6 +6,7 @@
 #include "rowwise.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "probes.h"
 #include "sampling.h"
 
@@ -15,5 +16,5 @@
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                       \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                           \
         [STREAM] = stream, [MULTIPLY] = multiply, [GATHER] = gather,              \
-        INTEGER_KERNELS,                                                          \
+        [ROUTE] = route, [COMBINE] = combine, INTEGER_KERNELS,                    \
     }

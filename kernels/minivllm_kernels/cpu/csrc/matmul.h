@@ -68,7 +68,7 @@ static int matmul(const void *arguments, int threads) {
 static void embed_task(const void *arguments, int64_t row, void *scratch) {
     const struct embed_job *job = arguments;
     const struct matrix *table = &job->table;
-    if (table->group) return widen_row(table, job->ids[row], job->out + row * table->inputs, job->accumulate);
+    if (table->group) return widen_row(table, job->ids[row], job->out + row * table->inputs, job->scale, job->accumulate);
     int64_t id = job->ids[row], dtype = table->dtype, item = size_of(dtype), lane = id % PANEL;
     const char *panel = table->weight + id / PANEL * step_count(table) * step_bytes(dtype);
     if (dtype == BFLOAT16) lane = in_pairs(dtype) ? 2 * lane : lane % LANES * 2 + lane / LANES;
@@ -81,7 +81,7 @@ static void embed_task(const void *arguments, int64_t row, void *scratch) {
             if (item == 2) __builtin_memcpy(gathered + 2 * i, panel + 2 * at, 2);
             else __builtin_memcpy(gathered + 4 * i, panel + 4 * at, 4);
         }
-        vec value = load_as(gathered, dtype);
+        vec value = load_as(gathered, dtype) * (float)job->scale;
         store_some(out + first, job->accumulate ? value + load_some(out + first, count, 0) : value, count);
     }
 }

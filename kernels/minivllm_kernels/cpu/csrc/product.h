@@ -15,6 +15,7 @@ INLINE int64_t panel_count(const struct matrix *matrix) {
 /* Both smooth activations are x * sigmoid(z): tanh(u) = 2 sigmoid(2u) - 1. */
 INLINE vec activate(vec x, int64_t activation) {
     if (activation == IDENTITY) return x;
+    if (activation == RELU) return maximum(splat(0), x);
     vec z = activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
     return x / (1.0f + exponential(-maximum(splat(-88), z)));
 }
@@ -54,6 +55,11 @@ INLINE void fetch_ahead(struct tile *tile, int64_t step_bytes) {
     tile->ahead += tile->ahead_step;
 }
 
+/* Rows of one task, which all take one expert's matrix. */
+struct band {
+    int64_t first, count, expert;
+};
+
 /* One way to multiply. If it has `prepare`, that first rewrites each row in `stride` floats. */
 struct product {
     const struct matmul_job *job;
@@ -62,22 +68,26 @@ struct product {
     void (*prepare)(const struct matrix *matrix, const float *from, float *to);
     int64_t stride;
     float *x;
+    struct band *bands;
+    int64_t rows;
 };
 
 static void prepare_task(const void *arguments, int64_t task, void *scratch) {
     const struct product *product = arguments;
     const struct matmul_job *job = product->job;
-    for (int64_t row = task * ROUND_TASK_ROWS; row < least(job->rows, (task + 1) * ROUND_TASK_ROWS); row++)
+    for (int64_t row = task * ROUND_TASK_ROWS; row < least(product->rows, (task + 1) * ROUND_TASK_ROWS); row++)
         product->prepare(&job->matrix, job->x + row * job->matrix.inputs, product->x + row * product->stride);
 }
 
 static void product_task(const void *arguments, int64_t task, void *scratch) {
     const struct product *product = arguments;
     const struct matmul_job *job = product->job;
-    int64_t panels = panel_count(&job->matrix), panel = task % panels, block = task / panels;
-    int64_t first = block * MATMUL_TASK_ROWS, count = least(MATMUL_TASK_ROWS, job->rows - first);
+    int64_t panels = panel_count(&job->matrix), panel = task % panels;
+    struct band band = product->bands[task / panels];
+    int64_t first = band.first, count = band.count;
     int64_t tiles = ceil_div(count, product->most_rows), panel_bytes = product->steps * product->step_bytes;
-    struct tile tile = {&job->matrix, 0, product->stride, product->steps, job->matrix.weight + panel * panel_bytes};
+    struct tile tile = {&job->matrix, 0, product->stride, product->steps};
+    tile.panel = job->matrix.weight + (band.expert * panels + panel) * panel_bytes;
 
     /* Each tile fetches its part of the next panel, so memory and arithmetic overlap. */
     tile.ahead_step = ceil_div(product->step_bytes, tiles);
@@ -87,6 +97,11 @@ static void product_task(const void *arguments, int64_t task, void *scratch) {
         int64_t row = first + count * done / tiles, rows = first + count * (done + 1) / tiles - row;
         vec sums[MATMUL_ROWS][2];
         tile.x = product->x + row * product->stride;
+        for (int r = 0; r < rows; r++) { /* The outputs are far apart, and would each miss the cache. */
+            const float *out = job->out + (row + r) * job->matrix.outputs + panel * (job->matrix.gated ? LANES : PANEL);
+            __builtin_prefetch(out, 1);
+            if (LANES == 16 && !job->matrix.gated) __builtin_prefetch(out + LANES, 1);
+        }
         product->multiply(rows, tile, sums);
         for (int r = 0; r < rows; r++) finish_row(job, row + r, panel, sums[r][0], sums[r][1]);
     }
@@ -94,13 +109,18 @@ static void product_task(const void *arguments, int64_t task, void *scratch) {
 
 static int run_product(struct product product, int threads) {
     const struct matmul_job *job = product.job;
-    if (product.prepare) {
-        /* An odd number of cache lines, or a tile's rows could all fall in one set of the cache. */
-        product.stride = (ceil_div(product.stride, 16) | 1) * 16;
-        product.x = caller_scratch(4 * job->rows * product.stride);
-        if (!product.x || pool_run(prepare_task, &product, ceil_div(job->rows, ROUND_TASK_ROWS), 0, threads)) return -1;
-    } else {
-        product.x = (float *)job->x, product.stride = job->matrix.inputs;
-    }
-    return pool_run(product_task, &product, panel_count(&job->matrix) * ceil_div(job->rows, MATMUL_TASK_ROWS), 0, threads);
+    int64_t experts = job->matrix.experts, bands = 0;
+    product.rows = job->starts ? job->starts[experts] : job->rows;
+    /* An odd number of cache lines, or a tile's rows could all fall in one set of the cache. */
+    product.stride = product.prepare ? (ceil_div(product.stride, 16) | 1) * 16 : job->matrix.inputs;
+    size_t prepared = product.prepare ? 4 * product.rows * product.stride : 0;
+    char *scratch = caller_scratch(prepared + (product.rows / MATMUL_TASK_ROWS + experts) * sizeof(struct band));
+    if (!scratch) return -1;
+    product.x = product.prepare ? (float *)scratch : (float *)job->x;
+    product.bands = (struct band *)(scratch + prepared);
+    for (int64_t expert = 0, row = 0; expert < experts; expert++)
+        for (int64_t end = job->starts ? job->starts[expert + 1] : job->rows; row < end; row += product.bands[bands++].count)
+            product.bands[bands] = (struct band){row, least(MATMUL_TASK_ROWS, end - row), expert};
+    if (product.prepare && pool_run(prepare_task, &product, ceil_div(product.rows, ROUND_TASK_ROWS), 0, threads)) return -1;
+    return pool_run(product_task, &product, panel_count(&job->matrix) * bands, 0, threads);
 }

@@ -29,7 +29,7 @@ static void add_norm_task(const void *arguments, int64_t task, void *scratch) {
         float *hidden = job->hidden + row * width;
         if (job->update)
             for (int64_t i = 0; i < width; i++) hidden[i] += job->update[row * width + i];
-        normalise(&job->norm, hidden, job->out + row * width, width);
+        if (job->out) normalise(&job->norm, hidden, job->out + row * width, width);
     }
 }
 

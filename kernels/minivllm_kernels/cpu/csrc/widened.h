@@ -46,13 +46,13 @@ static int widened_matmul(const void *arguments, int threads) {
                                         in_place ? 0 : reorder_row, matrix->width}, threads);
 }
 
-static void widen_row(const struct matrix *matrix, int64_t row, float *out, int accumulate) {
+static void widen_row(const struct matrix *matrix, int64_t row, float *out, float scale, int accumulate) {
     const char *step = matrix->weight + row / PANEL * word_steps(matrix) * WORD_STEP + row % PANEL / LANES * sizeof(vec);
     uvec header = {0}, words = {0};
     for (int64_t k = 0, place = 0, left = 0; k < matrix->width; k++, left--) {
         if (left == 0) header = (uvec)load(step), step += WORD_STEP, left = matrix->group;
         if (place == 0) words = (uvec)load(step), step += WORD_STEP;
-        float weight = widen(matrix->dtype, words, place, scale_of(header), zero_of(header))[row % LANES];
+        float weight = widen(matrix->dtype, words, place, scale_of(header), zero_of(header))[row % LANES] * scale;
         int64_t input = matrix->order ? matrix->order[k] : k;
         if (input < matrix->inputs) out[input] = accumulate ? out[input] + weight : weight;
         place = (place + 1) & (codes_in_word(matrix->dtype) - 1);

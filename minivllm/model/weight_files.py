@@ -1,0 +1,79 @@
+"""Tensors by their keys, from a safetensors file or from one that torch.save wrote."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+Entries = dict[str, tuple[torch.dtype | None, int]]  # Each key's type, and its count of numbers.
+
+
+class SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def entries(self) -> Entries:
+        with self._open() as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {
+                key: (_TYPES.get(one.get_dtype()), math.prod(one.get_shape()))
+                for key, one in slices.items()
+            }
+
+    def tensor(self, key: str) -> Tensor:
+        # Opened for each tensor: pages of a file count as resident for as long as it is mapped.
+        with self._open() as file:
+            return file.get_tensor(key)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with safe_open(self.path, framework="pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise _damaged(self.path, error) from error
+
+
+class TorchFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # With weights_only, the file's pickle can build tensors and nothing else.
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            self._tensors = {key: one for key, one in content.items() if isinstance(one, Tensor)}
+        except pickle.UnpicklingError as error:
+            raise ValueError(
+                f"{path} is damaged, or holds more than tensors and would run code. "
+                "Get the model as safetensors."
+            ) from error
+        except (RuntimeError, EOFError, OSError, AttributeError, LookupError) as error:
+            raise _damaged(path, error) from error
+
+    def entries(self) -> Entries:
+        return {key: (tensor.dtype, tensor.numel()) for key, tensor in self._tensors.items()}
+
+    def tensor(self, key: str) -> Tensor:
+        return self._tensors[key].detach()
+
+
+WeightFile = SafetensorsFile | TorchFile
+
+
+def open_weight_file(path: Path) -> WeightFile:
+    return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
+
+
+def _damaged(path: Path, error: Exception) -> ValueError:
+    cause = str(error).partition(". ")[0][:120]
+    return ValueError(f"{path} is truncated or damaged ({cause}). Delete it and fetch it again.")

@@ -1,0 +1,1 @@
+"""Images in prompts: reading them safely, and turning them into embeddings."""

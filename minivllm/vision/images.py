@@ -1,0 +1,103 @@
+"""Opens a prompt's images. A string is only ever a data URL, never a path or a link."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from minivllm.text.tokenizer import IMAGE_PART
+from minivllm.units import format_size
+
+MAX_IMAGES = 8
+MAX_IMAGE_BYTES = 32 << 20
+MAX_PIXELS = 50_000_000
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+def take_images(messages: Any) -> tuple[Any, list[Any]]:
+    """The conversation with IMAGE_PART where each image was, and the images."""
+    images: list[Any] = []
+
+    def part(given: Any) -> Any:
+        match given:
+            case {"type": "image_url", "image_url": {"url": image} | image}:
+                images.append(image)
+            case (
+                {"type": "image", "image": image}
+                | {"type": "image", "url": image}
+                | {"image_pil": image}
+            ):
+                images.append(image)
+            case _:
+                return given
+        return IMAGE_PART
+
+    def message(given: Any) -> Any:
+        if isinstance(given, Mapping) and isinstance(given.get("content"), list):
+            return {**given, "content": list(map(part, given["content"]))}
+        return given
+
+    return list(map(message, messages)) if isinstance(messages, list | tuple) else messages, images
+
+
+def open_images(sources: Sequence[Any]) -> list[Image.Image]:
+    if len(sources) > MAX_IMAGES:
+        raise ValueError(f"The prompt has {len(sources)} images, and the limit is {MAX_IMAGES}.")
+    return [open_image(source, f"Image {number}") for number, source in enumerate(sources, 1)]
+
+
+def open_image(source: Any, name: str) -> Image.Image:
+    """Upright, and in RGB with white behind anything transparent."""
+    name = str(source) if isinstance(source, os.PathLike) else name
+    data = None if isinstance(source, Image.Image) else _bytes_of(source, name)
+    too_large = ValueError(f"{name} has more than {MAX_PIXELS:,} pixels. Make it smaller.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = source if data is None else Image.open(io.BytesIO(data), formats=FORMATS)
+            if image.width * image.height <= MAX_PIXELS:  # Known from the header, before decoding.
+                return _flattened(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise ValueError(f"{name} is not an image in one of: {', '.join(FORMATS)}.") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        raise ValueError(f"{name} is damaged ({error}).") from None
+    raise too_large
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Of 16 bits, which a plain conversion would clip to white.
+        image = image.convert("I").point(lambda value: value / 257)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _bytes_of(source: Any, name: str) -> bytes:
+    if isinstance(source, os.PathLike):
+        try:
+            with Path(source).open("rb") as file:
+                source = file.read(MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise ValueError(f"Cannot read {name}: {error.strerror}.") from error
+    elif isinstance(source, str) and source[:5].lower() == "data:":
+        try:
+            source = base64.b64decode("".join(source.partition(",")[2].split()), validate=True)
+        except ValueError:
+            raise ValueError(f"{name} is a data URL that is not valid base64.") from None
+    if not isinstance(source, bytes):
+        raise ValueError(
+            f"{name} must be a data URL, as in data:image/png;base64,…: no link is fetched and no "
+            "file is read by name. Python may also give a Path, bytes or a PIL image."
+        )
+    if len(source) > MAX_IMAGE_BYTES:
+        raise ValueError(f"{name} is larger than the limit of {format_size(MAX_IMAGE_BYTES)}.")
+    return source

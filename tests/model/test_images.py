@@ -1,0 +1,168 @@
+"""SmolVLM against transformers, and what may be sent as an image."""
+
+import base64
+import io
+import json
+import socket
+
+import openai
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+from minivllm import SamplingParams
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.vision.images import open_image
+from support.commands import record_of
+from support.models import load
+from support.servers import serving
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+
+pytestmark = pytest.mark.xdist_group("images")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The published model, cutting an image into two tiles where it would cut sixteen."""
+    checkpoint, folder = Checkpoint(SMOLVLM), tmp_path_factory.mktemp("smolvlm")
+    for path in checkpoint.weight_files()[0].parent.iterdir():
+        if path.name == "preprocessor_config.json":
+            (folder / path.name).write_text(
+                json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": 1024}})
+            )
+        else:
+            (folder / path.name).symlink_to(path)
+    return folder
+
+
+def picture(colour, shape="ellipse"):
+    image = Image.new("RGB", (300, 140), "white")
+    getattr(ImageDraw.Draw(image), shape)((170, 20, 270, 120), fill=colour)
+    return image
+
+
+def as_bytes(image, format="PNG", **options):
+    image.save(data := io.BytesIO(), format, **options)
+    return data.getvalue()
+
+
+def as_url(image):
+    url = "data:image/png;base64," + base64.b64encode(as_bytes(image)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def question(*images, text="What colour is the shape?"):
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def test_answers_equal_transformers_and_images_share_no_block(folder):
+    red, blue = picture("red"), picture("blue", "rectangle")
+    asked = [
+        question(red),
+        question(blue, red, text="What differs?"),
+        question(text="Name a colour."),
+    ]
+    llm = load(folder, kv_cache_dtype="float32", max_num_batched_tokens=100)
+    outputs = llm.chat(asked, GREEDY)
+
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    for messages, output in zip(asked, outputs, strict=True):
+        inputs = processor.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        expected = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0].tolist()
+        assert output.prompt_token_ids + output.outputs[0].token_ids == expected
+
+    # Their first tiles are equal, and so are all their token ids.
+    again, other = llm.chat([question(red), question(blue)], GREEDY)
+    assert other.prompt_token_ids == again.prompt_token_ids and again.num_cached_tokens > 190
+    assert again.outputs == outputs[0].outputs and "Red" in again.outputs[0].text
+    assert "Blue" in other.outputs[0].text
+    llm.reset_prefix_cache()
+    llm.chat(question(red), GREEDY)
+    assert llm.chat(question(blue), GREEDY)[0].num_cached_tokens == 0
+
+
+def test_the_server_takes_data_urls_and_nothing_else(folder, tmp_path):
+    picture("red").save(path := tmp_path / "red.png")
+    with (
+        serving(folder, {"threads": 2}) as server,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        text = {"type": "text", "text": "What colour is the shape?"}
+        assert "Green" in server.chat([as_url(picture("green")), text]).choices[0].message.content
+        link = f"http://127.0.0.1:{listener.getsockname()[1]}/red.png"
+        for url in (link, str(path), path.as_uri()):
+            for part in (
+                {"type": "image_url", "image_url": {"url": url}},
+                {"type": "image", "image": url},
+            ):
+                with pytest.raises(openai.BadRequestError, match="must be a data URL"):
+                    server.chat([part, text])
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+        for content, message in (
+            ([as_url(picture("red"))] * 9, "the limit is 8"),
+            ([as_url(picture("red")), {"type": "text", "text": "<image>"}], "Each image needs one"),
+            ([{"type": "image"}], "role and text|data URL"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=message):
+                server.chat(content)
+
+
+def test_run_takes_an_image(folder, tmp_path):
+    picture("red").save(tmp_path / "red.jpg")
+    record = record_of(
+        "run",
+        "What colour is the shape?",
+        "--model",
+        folder,
+        "--image",
+        tmp_path / "red.jpg",
+        "--max-tokens",
+        4,
+    )
+    assert "Red" in record["outputs"][0]["text"]
+
+
+def test_a_text_model_refuses_images(tiny):
+    with pytest.raises(ValueError, match="takes no images"):
+        load(tiny()).chat(question(picture("red")))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (lambda: as_bytes(picture("red"))[:200], "damaged"),
+        (lambda: b"%PDF-1.4", "not an image"),
+        (lambda: "data:image/png;base64,@@", "base64"),
+        (lambda: as_bytes(Image.new("1", (8000, 8000))), "pixels"),
+        (lambda: as_bytes(Image.new("1", (20000, 20000))), "pixels"),
+        (lambda: bytes(33 << 20), "larger than"),
+    ],
+)
+def test_a_broken_or_oversized_image_is_refused(source, message):
+    with pytest.raises(ValueError, match=message):
+        open_image(source(), "It")
+
+
+def test_images_read_as_people_see_them():
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    assert open_image(as_bytes(picture("red"), "JPEG", exif=turned), "").size == (140, 300)
+    for image, seen in (
+        (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), (255, 255, 255)),
+        (Image.new("I;16", (2, 2), 128 * 257), (128, 128, 128)),
+        (Image.new("RGB", (2, 2), "red").convert("P"), (255, 0, 0)),
+    ):
+        assert open_image(as_bytes(image), "").getpixel((0, 0)) == seen
