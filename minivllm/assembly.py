@@ -120,7 +120,11 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
     elif config.num_speculative_tokens != EngineConfig.num_speculative_tokens:
         logger.warning("num_speculative_tokens does nothing without speculative_model.")
     return Assembly(
-        config, checkpoint, PromptEncoder(config.model, tokenizer, images), engine, executor
+        config,
+        checkpoint,
+        PromptEncoder(config.model, tokenizer, images, limits.max_len),
+        engine,
+        executor,
     )
 
 

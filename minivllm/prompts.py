@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
 Prompt = str | Mapping[str, Any]
 
+CUT_TOKENS = 64  # More than cutting a word in two can add.
+
 
 class Encoded(NamedTuple):
     text: str | None
@@ -31,6 +33,7 @@ class PromptEncoder:
     model: str
     tokenizer: Tokenizer | None
     images: ImageEncoder | None
+    max_len: int
 
     def needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -67,12 +70,24 @@ class PromptEncoder:
 
     def _text(self, text: str, sources: Any, special: bool) -> Encoded:
         self._check_sight(sources)
+        self._check_length(text)
         tokens = self.needed_tokenizer().encode(text, special)
         if not (sources and self.images):
             return Encoded(text, tokens)
         images = open_images(sources)
         tokens, tiles = self.images.process(text, images, special)
         return Encoded(text, tokens, partial(self.images.embed, tokens, images, tiles))
+
+    def _check_length(self, text: str) -> None:
+        """Tokenising takes hundreds of bytes a character, so ever longer starts are tried."""
+        size = 8 * self.max_len
+        while size < len(text):
+            if len(self.needed_tokenizer().encode(text[:size])) > self.max_len + CUT_TOKENS:
+                raise ValueError(
+                    f"The prompt has more than {self.max_len:,} tokens. Shorten it, or raise a "
+                    "max_model_len that you set."
+                )
+            size *= 2
 
     def _check_sight(self, images: Any) -> None:
         if images and not self.images:

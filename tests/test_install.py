@@ -37,7 +37,11 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
-def test_an_install_runs_both_commands(tiny, source, tmp_path, way):
+def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way):
+    # This is about packaging, and the optimiser would take minutes.
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
     requirement = f"git+file://{source}"
     if way == "wheel":  # Through an sdist, which must carry the C headers.
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)

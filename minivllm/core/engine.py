@@ -65,6 +65,8 @@ class Engine:
         self._check_length(len(tokens))
         self.known_tokens(params.logit_bias or (), "logit_bias")
         stop_ids = frozenset(self.known_tokens(params.stop_token_ids or (), "stop_token_ids"))
+        if params.min_tokens and len(stop_ids | self.limits.eos_ids) >= self.limits.vocab_size:
+            raise ValueError("Every token is a stop token, so min_tokens cannot be met.")
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
             raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed

@@ -31,7 +31,7 @@ class Divergence:
             error, logprobs, due_logprobs = ours - due, ours.log_softmax(1), due.log_softmax(1)
             self.rows += len(targets)
             self.kl += float((due_logprobs - logprobs).mul_(due_logprobs.exp()).sum())
-            self.agreed += int((ours.argmax(1) == due.argmax(1)).sum())
+            self.agreed += int(((ours.argmax(1) == due.argmax(1)) & error.sum(1).isfinite()).sum())
             self.largest_error = max(self.largest_error, float(error.abs_().max()))
             self.squared_error += float(error.square_().mean(1).sum())
             self.surprise -= float(logprobs.gather(1, targets[:, None]).sum())

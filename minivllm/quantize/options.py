@@ -48,7 +48,7 @@ class QuantizeOptions:
             self.bits
             not in {"int8": (None, 8), "awq": (None, 4), "gptq": (None, 4, 8)}[self.method]
         ):
-            raise ValueError("awq has 4 bits, int8 has 8, and gptq has either. Drop --bits.")
+            raise ValueError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
 
     def scheme(self, spec: ModelSpec) -> Scheme:
         if self.method == "int8":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import asdict
 from functools import reduce
@@ -19,7 +20,7 @@ from minivllm.quantize.calibration import read_samples
 from minivllm.quantize.changes import quantise_layers
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.sensitivity import Judge, keep_wide
-from minivllm.quantize.writer import write_checkpoint
+from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records import Record, new_record
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.startup import choose_precision, open_backend
@@ -52,6 +53,10 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         with progress("Measuring each layer's sensitivity") as report:
             judge = Judge(loader, cache_dtype, samples.held_out, changes)
             costs = judge.of_each_layer(report)
+        if not all(map(math.isfinite, costs)):
+            raise ValueError(
+                f"The logits of {source.name} are not finite. Run `minivllm verify` on it."
+            )
         with progress("Choosing the layers to keep wide") as report:
             wide = keep_wide(judge, costs, options.max_kl, report) if options.max_kl else []
         kept = [one for index, one in enumerate(changes) if index not in wide and one.matrices]
@@ -61,7 +66,8 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
                 "use more bits."
             )
         divergence = judge.of_mixture(wide).summary()
-    write_checkpoint(folder, source, reduce(operator.or_, kept), scheme, dtype)
+    final = reduce(operator.or_, kept)
+    write_checkpoint(folder, source, final, scheme, dtype)
 
     def state(index: int) -> str:
         skips = sum(layer == index for layer, _ in skipped)
@@ -80,8 +86,8 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         output_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
         **divergence,
         layers=[
-            {"layer": index, "kl": min(cost, 1e30), "state": state(index)}
-            for index, cost in enumerate(costs)
+            {"layer": index, "kl": cost, "state": state(index)} for index, cost in enumerate(costs)
         ],
+        warnings=portability_warnings(scheme, spec, final),
         versions=versions(),
     )

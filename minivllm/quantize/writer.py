@@ -32,7 +32,7 @@ def write_checkpoint(
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
     types = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
-    settings = _settings(scheme, _wide_modules(source.spec, changes), source.spec.names.head)
+    settings = _settings(scheme, source.spec, changes)
     config = source.config | types | {"quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -95,28 +95,27 @@ def _wide_modules(spec: ModelSpec, changes: Changes) -> list[str]:
     return [spec.names.root + module for module in wide]
 
 
-def _settings(scheme: Scheme, wide: list[str], head: str) -> dict[str, Any]:
-    common = {"quant_method": scheme.method}
-    sizes = {"bits": scheme.bits, "group_size": scheme.group}
+def _settings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> dict[str, Any]:
+    wide = _wide_modules(spec, changes)
+    sizes = {"quant_method": scheme.method, "bits": scheme.bits, "group_size": scheme.group}
     if scheme.method == "awq":
-        return (
-            common
-            | sizes
-            | {"zero_point": True, "version": "gemm", "modules_to_not_convert": wide or None}
-        )
+        return sizes | {
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": wide or None,
+        }
     if scheme.method == "gptq":
-        return (
-            common
-            | sizes
-            | {
-                "checkpoint_format": scheme.layout,
-                "sym": True,
-                "desc_act": False,
-                "static_groups": True,
-                "dynamic": {f"-:^{re.escape(module)}$": {} for module in wide} or None,
-                "meta": {"quantizer": [f"minivllm:{minivllm.__version__}"]},
-            }
-        )
+        in_every_layer = _quantised_throughout(spec, changes) if wide else None
+        return sizes | {
+            "checkpoint_format": scheme.layout,
+            "sym": True,
+            "desc_act": False,
+            "static_groups": True,
+            # vLLM and GPTQModel read the first of these, and transformers the second.
+            "dynamic": {f"-:^{re.escape(module)}$": {} for module in wide} or None,
+            "modules_in_block_to_quantize": [in_every_layer] if in_every_layer else None,
+            "meta": {"quantizer": [f"minivllm:{minivllm.__version__}"]},
+        }
     weights = {
         "type": "int",
         "num_bits": scheme.bits,
@@ -124,9 +123,34 @@ def _settings(scheme: Scheme, wide: list[str], head: str) -> dict[str, Any]:
         "group_size": scheme.group,
     }
     weights["strategy"] = "group" if scheme.group else "channel"
-    return common | {
+    return {
+        "quant_method": scheme.method,
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [head, *wide],
+        "ignore": [spec.names.head, *wide],
     }
+
+
+def _quantised_throughout(spec: ModelSpec, changes: Changes) -> list[str] | None:
+    """The modules that are quantised, if they are the same in every layer."""
+    modules = [module for matrix in spec.matrices.values() for module in matrix.modules]
+    first, *others = (
+        [
+            module
+            for module in modules
+            if spec.names.layer.format(index) + module in changes.matrices
+        ]
+        for index in range(spec.num_layers)
+    )
+    return first if all(other == first for other in others) else None
+
+
+def portability_warnings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> list[str]:
+    if spec.names.transposed:
+        return ["transformers may load random weights from this: the family's are transposed."]
+    if scheme.method == "gptq" and _quantised_throughout(spec, changes) is None:
+        return [
+            "transformers cannot load GPTQ with only some layers wide. It can with --method awq."
+        ]
+    return []

@@ -91,6 +91,12 @@ class Answer(ABC):
         self._sent[choice] += count
         return piece
 
+    def _bytes(self, token: int, text: str) -> bytes:
+        """A token that holds part of a character has no text of its own."""
+        if "\ufffd" in text and (grammars := self._service.grammars):
+            return grammars.vocabulary().decode_bytes([token])
+        return text.encode()
+
     def _usage(self) -> Json:
         outputs, made = self._ticket.outputs, self._sent.total()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
@@ -128,7 +134,8 @@ class Completion(Answer):
         scores: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in entries:
             if entry is None:  # Nothing predicts a prompt's first token.
-                text, own, likeliest = self._decode(piece.output.prompt_token_ids[:1]), None, None
+                token = piece.output.prompt_token_ids[0]
+                text, own, likeliest = self._decode([token]), None, None
             else:
                 token, chosen = next(iter(entry.items()))
                 text, own = _text(token, chosen), _finite(chosen)
@@ -141,7 +148,9 @@ class Completion(Answer):
                 scores.values(), (text, own, likeliest, self._offsets[piece.choice]), strict=True
             ):
                 values.append(value)
-            self._offsets[piece.choice] += len(text)
+            self._offsets[piece.choice] += sum(
+                byte & 0xC0 != 0x80 for byte in self._bytes(token, text)
+            )
         return scores
 
 
@@ -165,14 +174,8 @@ class Chat(Answer):
         return self._token(*next(iter(entry.items()))) | {"top_logprobs": tops}
 
     def _token(self, token: int, score: Logprob) -> Json:
-        text, grammars = _text(token, score), self._service.grammars
-        is_partial = "\ufffd" in text and grammars
-        data = (
-            grammars.vocabulary().decode_bytes([token])
-            if is_partial and grammars
-            else text.encode()
-        )
-        return {"token": text, "logprob": _finite(score), "bytes": list(data)}
+        text = _text(token, score)
+        return {"token": text, "logprob": _finite(score), "bytes": list(self._bytes(token, text))}
 
 
 class Plain(Answer):

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,10 +14,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from minivllm.logs import debugging
-from minivllm.options import SWITCH, Kind, require
+from minivllm.options import SWITCH
 from minivllm.server.answers import Answer, Chat, Completion, Plain
 from minivllm.server.errors import ApiError
+from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.protocol import (
+    LIST,
     Fields,
     Json,
     Order,
@@ -85,18 +88,22 @@ class Routes:
         fields.finish()
         tokens: list[int] = []
         if prompt != {"prompt": ""}:
-            tokens += (await asyncio.to_thread(self._service.encode, prompt, encoding)).tokens
+            encode = partial(self._service.encode, prompt, encoding, MAX_TOKENIZED)
+            tokens += (await self._service.aside(request.state.size, encode)).tokens
         limit = self._service.parts.engine.max_len
         return reply({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     async def detokenize(self, request: Request) -> Response:
         fields, parts = Fields(await self._body(request)), self._service.parts
-        listed = fields.need("tokens", Kind("a list", lambda ids: require(type(ids) is list, ids)))
+        listed = fields.need("tokens", LIST)
         fields.finish()
-        tokens = parts.engine.known_tokens(listed, "tokens")
-        return reply(
-            {"prompt": await asyncio.to_thread(parts.prompts.needed_tokenizer().decode, tokens)}
-        )
+
+        def decode() -> str:
+            return parts.prompts.needed_tokenizer().decode(
+                parts.engine.known_tokens(listed, "tokens")
+            )
+
+        return reply({"prompt": await self._service.aside(request.state.size, decode)})
 
     async def _generate(
         self, request: Request, read: Callable[[Json], Order], shape: type[Answer]
@@ -104,7 +111,9 @@ class Routes:
         service, arrival = self._service, time.perf_counter()
         service.check_room(1)
         order = read(await self._body(request))
-        ticket = await service.admit(order, arrival)
+        ticket = await while_connected(
+            request.receive, service.admit(order, request.state.size, arrival)
+        )
         answer = shape(service, order, ticket)
         if order.stream:
             return EventStream(answer.events(), service.options.client_timeout, ticket.close)

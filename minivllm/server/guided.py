@@ -33,7 +33,7 @@ class SchemaGuide:
     @property
     def error(self) -> str | None:
         """A matcher that runs past its limits allows only the end of the sequence."""
-        return self._matcher.get_error().partition("\n")[0] or None
+        return " ".join(self._matcher.get_error().partition("<state>")[0].split())[:300] or None
 
 
 class Grammars:
@@ -63,4 +63,6 @@ class Grammars:
             guide.allowed()
             if not (problem := guide.error):
                 return guide
-        raise ApiError(400, f"The schema cannot be used: {problem}.", "response_format")
+        raise ApiError(
+            400, f"The schema cannot be used: {str(problem).rstrip('.')}.", "response_format"
+        )

@@ -10,7 +10,10 @@ from minivllm.options import SIZE, SWITCH, integer, number, option, text, valida
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
 
 MAX_DEPTH = 64  # Of JSON lists and objects.
+MAX_CONTAINERS = 200_000  # Parsing more would hold up every other client.
 MAX_SAMPLES = 128
+MAX_LISTED_IDS = 1024  # In logit_bias, and in stop_token_ids.
+MAX_TOKENIZED = 1 << 17  # Tokens for /tokenize, unless the model takes more.
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 256
 MAX_SCHEMA_CHARACTERS = 1 << 16

@@ -8,7 +8,13 @@ from typing import Any
 from minivllm.options import SWITCH, Kind, check, integer, require
 from minivllm.sampling_params import SamplingParams
 from minivllm.server.errors import ApiError
-from minivllm.server.options import MAX_LOGPROBS, MAX_SAMPLES, MAX_STOP_CHARACTERS, MAX_STOPS
+from minivllm.server.options import (
+    MAX_LISTED_IDS,
+    MAX_LOGPROBS,
+    MAX_SAMPLES,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+)
 
 Json = dict[str, Any]
 
@@ -35,8 +41,10 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "echo": (False,),
     "return_token_ids": (False,),
+    "add_special_tokens": (False,),  # In a chat, the template adds them.
 }
 _OBJECT = Kind("a JSON object", lambda value: require(isinstance(value, dict), value))
+LIST = Kind("a list", lambda value: require(isinstance(value, list), value))
 _STRING = Kind("a string", lambda value: require(isinstance(value, str), value))
 _LIKELIEST = integer(0, MAX_LOGPROBS)
 
@@ -105,7 +113,17 @@ def read_chat(body: Json) -> Order:
     if likeliest and not wanted:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
     own = {"logprobs": (likeliest or 0) if wanted else None, "max_tokens": _length(fields, 1, None)}
-    return _order(fields, [{"messages": fields.need("messages")}], template_options(fields), own)
+    return _order(fields, [{"messages": _messages(fields)}], template_options(fields), own)
+
+
+def _messages(fields: Fields) -> list[Any]:
+    """Templates know the developer by its older name."""
+    return [
+        one | {"role": "system"}
+        if isinstance(one, dict) and one.get("role") == "developer"
+        else one
+        for one in fields.need("messages", LIST)
+    ]
 
 
 def template_options(fields: Fields) -> Json:
@@ -143,7 +161,9 @@ def _prompts(prompt: Any) -> list[Json]:
 
 def _order(fields: Fields, prompts: list[Json], encoding: Json, own: Json, **extra: bool) -> Order:
     fields.take("n", integer(1, MAX_SAMPLES))
-    fields.take("logit_bias", _OBJECT)
+    for name, kind in (("logit_bias", _OBJECT), ("stop_token_ids", LIST)):
+        if len(fields.take(name, kind, ())) > MAX_LISTED_IDS:
+            raise ApiError(400, f"{name} takes up to {MAX_LISTED_IDS:,} ids.", name)
     given = {name: value for name in _SAMPLING if (value := fields.take(name)) is not None}
     client = fields.take("user", _STRING) or None
     try:
@@ -151,8 +171,10 @@ def _order(fields: Fields, prompts: list[Json], encoding: Json, own: Json, **ext
     except ValueError as error:
         raise ApiError(400, str(error), str(error).split()[0]) from None
     schema = _schema(fields.take("response_format", _OBJECT, {"type": "text"}))
-    if schema is not None and (params.ignore_eos or params.min_tokens):
-        message = "response_format decides where the output ends. Drop ignore_eos and min_tokens."
+    if schema is not None and (
+        params.ignore_eos or params.min_tokens or params.stop or params.stop_token_ids
+    ):
+        message = "response_format ends the output. Drop stops, ignore_eos and min_tokens."
         raise ApiError(400, message, "response_format")
     stream, options = (
         fields.take("stream", SWITCH, False),

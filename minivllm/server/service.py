@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from minivllm.assembly import Assembly
 from minivllm.files import read_text
@@ -18,7 +23,10 @@ from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import Json, Order
 from minivllm.text.output_builder import output_builders
 
+T = TypeVar("T")
+
 MAX_TEMPLATE_BYTES = 1 << 20
+LARGE_BYTES = 128 << 10
 
 
 def read_template(options: ServerOptions) -> str | None:
@@ -32,6 +40,7 @@ class Service:
         self.registry = Registry(self.model_name)
         self.loop = EngineLoop(parts, Metrics(self.registry, parts, 0))
         self.draining = False
+        self._slow_lane = ThreadPoolExecutor(1, "large-requests")
         self._template, limits = read_template(options), parts.engine.limits
         self.grammars = parts.tokenizer and Grammars(
             parts.tokenizer, limits.vocab_size, limits.eos_ids
@@ -50,18 +59,27 @@ class Service:
         if sequences > self._free_seats:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
-    def encode(self, prompt: Json, encoding: Json) -> Encoded:
+    def encode(self, prompt: Json, encoding: Json, limit: int = 0) -> Encoded:
         template = {"chat_template": self._template} if "messages" in prompt else {}
-        return self.parts.prompts.encode(prompt, encoding | template)
+        prompts = self.parts.prompts
+        return replace(prompts, max_len=max(limit, prompts.max_len)).encode(
+            prompt, encoding | template
+        )
 
-    async def admit(self, order: Order, arrival: float) -> Ticket:
+    async def aside(self, size: int, work: Callable[[], T]) -> T:
+        """Off the event loop. Large requests share one thread, and delay only each other."""
+        lane = self._slow_lane if size > LARGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+    async def admit(self, order: Order, size: int, arrival: float) -> Ticket:
         """The caller must close the ticket."""
-        seats = len(order.prompts) * order.params.n
+        seats, abandoned = len(order.prompts) * order.params.n, threading.Event()
         self.check_room(seats)
         self._free_seats -= seats
         try:
-            job = await asyncio.to_thread(self._prepare, order, arrival)
+            job = await self.aside(size, partial(self._prepare, order, arrival, abandoned))
         except BaseException:
+            abandoned.set()
             self._free_seats += seats
             raise
         self.loop.submit(job)
@@ -71,10 +89,11 @@ class Service:
         self._free_seats += len(job.builders)
         self.loop.cancel(job)
 
-    def _prepare(self, order: Order, arrival: float) -> Job:
-        """Off the event loop: a long text or a large schema takes a while."""
+    def _prepare(self, order: Order, arrival: float, abandoned: threading.Event) -> Job:
         builders = []
         for index, prompt in enumerate(order.prompts):
+            if abandoned.is_set() or self.draining:
+                raise ApiError(503, "The server is shutting down.")
             with blaming(index, len(order.prompts)):
                 encoded = self.encode(prompt, order.encoding)
                 request = self.parts.engine.prepare(encoded.tokens, order.params, encoded.pictures)

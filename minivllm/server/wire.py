@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minivllm.server.errors import ApiError, ClientGone
-from minivllm.server.options import MAX_DEPTH, ServerOptions
+from minivllm.server.options import MAX_CONTAINERS, MAX_DEPTH, ServerOptions
 from minivllm.units import format_size
 
 T = TypeVar("T")
@@ -48,11 +48,14 @@ async def read_object(request: Request, options: ServerOptions) -> Json:
         raise ApiError(408, f"The body took over {options.client_timeout:g} s to come.") from None
     except ClientDisconnect:
         raise ClientGone from None
+    request.state.size = len(data)
     return _parse(data)
 
 
 def _parse(data: bytearray) -> Json:
     too_deep = ApiError(400, f"The JSON is nested more than {MAX_DEPTH} deep.")
+    if (brackets := data.count(b"[") + data.count(b"{")) > MAX_CONTAINERS:
+        raise ApiError(400, f"The JSON has more than {MAX_CONTAINERS:,} opening brackets.")
     try:
         body = json.loads(data)
     except RecursionError:
@@ -61,7 +64,7 @@ def _parse(data: bytearray) -> Json:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body should be a JSON object.")
-    level: list[Any] = [body] if data.count(b"[") + data.count(b"{") > MAX_DEPTH else []
+    level: list[Any] = [body] if brackets > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         members = (one for node in level for one in (node.values() if type(node) is dict else node))
         level = [one for one in members if type(one) in (dict, list)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from minivllm.files import read_text
@@ -9,6 +10,9 @@ from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_pro
 from minivllm.text.tokenizer import Tokenizer
 
 MOST_CHARACTERS_A_TOKEN = 16  # More text than this for each wanted token is not encoded.
+_BLANK_ROW = re.compile(
+    r'^\{[^{}\n]*(?<!\\)"(text|prompt)": *(""|null) *(,[^{}\n]*)?\}$', re.MULTILINE
+)
 
 
 def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted: int) -> list[int]:
@@ -18,11 +22,13 @@ def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted
         raise ValueError(f"{path} is empty. Give it some text.")
     if not is_json_lines(source, str(path)):
         return encode_start(source.strip(), tokenizer, wanted)
+    # Data sets have blank rows, and documents that nothing but an end token would keep apart.
+    source = _BLANK_ROW.sub("", source)
     for entry in parse_prompts(source, str(path)):
         try:
             match entry.prompt:
                 case {"prompt": str(text)}:
-                    tokens += encode_start(text, tokenizer, wanted) if text.strip() else []
+                    tokens += [*encode_start(text, tokenizer, wanted), *_needed(tokenizer).eos_ids]
                 case {"messages": messages}:
                     tokens += _needed(tokenizer).encode_chat(messages)[1]
                 case {"prompt_token_ids": list(ids)} if all(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
@@ -14,7 +15,7 @@ from minivllm.runtime.executor import LocalExecutor
 from minivllm_bench.verify.comparison import verify
 from minivllm_bench.verify.options import VerifyOptions
 from support.commands import minivllm, small
-from support.models import TINY, edited_copy, expected_logprobs
+from support.models import TINY, edited_copy, expected_logprobs, save_random
 
 
 def verified(folder, engine=None, **options):
@@ -121,3 +122,22 @@ def test_the_command_gates_and_plots(tiny, tmp_path):
     assert "mlp_in of layer 1 is not finite" in run.stdout
     minivllm("report", tmp_path / "r.json", "-o", tmp_path / "r.html")
     assert (tmp_path / "r.html").read_text().count("<img") == 2
+
+
+def test_zero_points_that_are_off_by_one_stand_out_among_4_bit_layers(tiny, tmp_path, monkeypatch):
+    config = transformers.AutoConfig.from_pretrained(tiny("llama-64"), num_hidden_layers=8)
+    save_random(transformers.AutoModelForCausalLM, config, edited_copy(tiny("llama-64"), tmp_path))
+    assert verified(tmp_path, {"quantization": "int4"})["first_fault"] is None
+    sound = Loader.layer
+
+    def shifted(self, index, rope):
+        layer = sound(self, index, rope)
+        layer.attention_out.packing.zeros.add_(index == 5)
+        return layer
+
+    monkeypatch.setattr(Loader, "layer", shifted)
+    record = verified(tmp_path, {"quantization": "int4", "backend": "reference"})
+    assert (
+        fault_of(record) == (5, "attention_out", "diverges")
+        and record["first_fault"]["error"] < 0.5
+    )

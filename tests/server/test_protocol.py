@@ -104,6 +104,10 @@ def test_echo_gives_lm_eval_an_entry_for_every_token(server, tiny):
             assert best == pytest.approx(due.max(1).values.tolist(), abs=1e-4)
     [choice] = server.complete("Hi", echo=True, logprobs=0, max_tokens=0).choices
     assert (choice.text, choice.logprobs.tokens) == ("Hi", ["<s>", "H", "i"])
+    [choice] = server.complete(
+        "a😀b", {"add_special_tokens": False}, echo=True, logprobs=0, max_tokens=0
+    ).choices
+    assert choice.logprobs.text_offset[-1] == 2
 
 
 def test_an_impossible_token_is_still_valid_json(server, monkeypatch):
@@ -181,7 +185,12 @@ REFUSED = [
     ),
     (CHAT | {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ({"messages": [{"role": "user"}]}, "role and text"),
-    ({"messages": "Hi"}, "role and text"),
+    ({"messages": "Hi"}, "must be a list"),
+    (CHAT | {"response_format": {"type": "json_object"}, "stop": "}"}, "Drop stops"),
+    ({"prompt": "a1" * 2_000_000}, "more than 512 tokens"),
+    ({"stop_token_ids": [5] * 1025}, "up to 1,024"),
+    ({"stop_token_ids": list(range(259)), "min_tokens": 2}, "Every token"),
+    ({"metadata": [[]] * 200_001}, "brackets"),
     ({"prompt": ""}, "empty"),
     ({"prompt": []}, "empty"),
     ({"prompt": 5}, "prompt is"),

@@ -157,7 +157,16 @@ class _Runner:
         def passes(rate: float) -> bool:
             metrics = self.run(at(rate), f"Trying {rate:.3g} requests a second")["metrics"]
             good = round(metrics["request_goodput"] * metrics["duration"]) / len(workload.requests)
-            shown = {key: metrics[key] for key in ("p90_ttft_ms", "p90_tpot_ms", "p90_e2el_ms")}
+            shown = {
+                key: metrics[key]
+                for key in (
+                    "failed",
+                    "request_throughput",
+                    "p90_ttft_ms",
+                    "p90_tpot_ms",
+                    "p90_e2el_ms",
+                )
+            }
             trials.append(
                 {"request_rate": rate, "attainment": good, "passed": good >= wanted, **shown}
             )

@@ -15,19 +15,20 @@ from minivllm.config import EngineConfig
 from minivllm.core.step import Span
 from minivllm.environment import versions
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.weights import StoredWeights
 from minivllm.progress import progress
 from minivllm.quantize.divergence import Divergence
 from minivllm.records import Record, new_record
 from minivllm.runtime.compiled import uncompiled
 from minivllm.runtime.executor import on_device
 from minivllm.text.corpus import read_corpus
+from minivllm_bench.verify import verdict
 from minivllm_bench.verify.determinism import check_determinism
 from minivllm_bench.verify.options import VerifyOptions
 from minivllm_bench.verify.reference import Point, Reference, run_reference
 from minivllm_bench.verify.tap import Tap
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
-ATTENTION_SLACK = 2  # It reads our own keys and values, and a softmax enlarges their error.
 DECODED_TOKENS = 8  # The last go through one at a time, as outputs do.
 # AWQ and SmoothQuant move scales between these results and the matrices that take them.
 _RESCALED = ("attention_norm", "qkv", "attention", "mlp_norm", "mlp_in")
@@ -46,18 +47,20 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     ours, config = parts.checkpoint, parts.config
     if other and _shape(other) != _shape(ours):
         raise ValueError(f"{other.name} has another shape than {ours.name}. Give its original.")
-    text, wanted = (
+    text, pool = (
         Path(options.text or DEFAULT_TEXT),
-        min(options.max_tokens, parts.engine.max_len - 1),
+        (config.num_kv_blocks or 0) * config.tokens_per_block,
     )
-    wanted = min(wanted, (config.num_kv_blocks or 0) * config.tokens_per_block)
+    wanted = min(options.max_tokens, parts.engine.max_len - 1, pool)
     tokens = read_corpus(text, parts.tokenizer, ours.spec.vocab_size, wanted)
     if len(tokens) < 2:
         raise ValueError(f"{text} has fewer than two tokens. Give more text.")
 
-    same_weights = ours.stored_scheme and not other
-    rescaled = other and ours.stored_scheme and ours.stored_scheme.method not in ("gptq", "fp8")
-    limits = options.limits(config, None if same_weights else ours.scheme(config))
+    # Two checkpoints that were quantised alike are taken for copies of one.
+    same_weights = (other or ours).stored_scheme == ours.stored_scheme is not None
+    rescaled = other and not same_weights and _are_rescaled(ours, other)
+    scheme = ours.scheme(config) or (other or ours).stored_scheme
+    limits = options.limits(config, None if same_weights else scheme)
     with (
         torch.inference_mode(),
         on_device(parts.executor.decoder.ops.device),
@@ -70,13 +73,15 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
         report(3, 4)
         figures = _compare_logits(parts, reference, tokens)
     built_up, own = passes
-    found = _first_fault(built_up, own, reference, limits["max_error"] or 0)
+    found = verdict.first_fault(
+        built_up, own, reference, limits["max_error"] or 0, not options.max_error
+    )
     finite = not (found and found["kind"] != "diverges")
     determinism = (
         check_determinism(parts.engine, tokens) if options.determinism and finite else None
     )
-    failures = _failures(found, figures, limits, determinism or [])
-    notes = [_SAME_WEIGHTS] * bool(same_weights) + [_RESCALING] * bool(rescaled)
+    failures = verdict.failures(found, figures, limits, determinism or [])
+    notes = [_SAME_WEIGHTS] * (same_weights and not other) + [_RESCALING] * bool(rescaled)
     return new_record(
         "verify",
         model_id=config.model,
@@ -110,6 +115,25 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
 def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
     spec = checkpoint.spec
     return spec.family, spec.num_layers, spec.vocab_size, spec.heads, spec.matrices
+
+
+def _are_rescaled(*pair: Checkpoint) -> bool:
+    methods = {one.stored_scheme.method for one in pair if one.stored_scheme}
+    if "compressed-tensors" not in methods or "awq" in methods:
+        return "awq" in methods
+    # Its config does not say. But one norm that differs is damage, and several are a method.
+    spec, (ours, theirs) = pair[0].spec, map(StoredWeights, pair)
+    norms = [
+        spec.names.layer.format(i) + spec.names.attention_norm + ".weight"
+        for i in range(spec.num_layers)
+    ]
+    return (
+        sum(
+            not ours.tensor(name).float().allclose(theirs.tensor(name).float(), rtol=0.01)
+            for name in norms
+        )
+        > 1
+    )
 
 
 def _finite(value: float) -> float | None:
@@ -146,50 +170,3 @@ def _compare_logits(parts: Assembly, reference: Reference, tokens: list[int]) ->
         following = tokens[span.start + 1 : span.end + 1]
         divergence.add(parts.executor.logits_of(span), reference.logits[span.start :], following)
     return divergence.summary()
-
-
-def _first_fault(
-    built_up: dict[Point, float], own: dict[Point, float], reference: Reference, limit: float
-) -> Record | None:
-    for point, error in own.items():
-        if not reference.values[point].isfinite().all():
-            kind = "is not finite in transformers"
-        elif not math.isfinite(error + built_up[point]):
-            kind = "is not finite"
-        elif error > limit * (ATTENTION_SLACK if point[1] == "attention" else 1):
-            kind = "diverges"
-        else:
-            continue
-        return {"layer": point[0], "operation": point[1], "kind": kind, "error": _finite(error)}
-    return None
-
-
-def _failures(
-    fault: Record | None, figures: Record, limits: Record, determinism: list[Record]
-) -> list[str]:
-    failures = []
-    if fault:
-        layer = "" if fault["layer"] is None else f" of layer {fault['layer']}"
-        size = (
-            f": its error is {fault['error']:.3g}, past {limits['max_error']:g}"
-            if fault["kind"] == "diverges"
-            else ""
-        )
-        failures.append(f"{fault['operation']}{layer} {fault['kind']}{size}.")
-    if figures["kl"] is None:
-        return [*failures, "The logits are not finite."]
-    for key, limit, name in (
-        ("kl", "max_kl", "The mean KL"),
-        ("perplexity_change", "max_perplexity_change", "The change in perplexity"),
-        ("top1_agreement", "min_top1", "Top-1 agreement"),
-    ):
-        value, sign = (
-            math.inf if figures[key] is None else figures[key],
-            -1 if limit.startswith("min") else 1,
-        )
-        if limits[limit] is not None and sign * value > sign * limits[limit]:
-            failures.append(f"{name} is {value:.3g}, past {limits[limit]:g}.")
-    failures += [
-        f"A {one['way']} request gives other bits." for one in determinism if not one["identical"]
-    ]
-    return failures

@@ -45,6 +45,7 @@ def quantize_view(record: Record) -> Document:
         facts,
         [Table(title, ["layer", "KL", ""], rows), result],
         [Chart("points", title, "layer", "mean KL", [curve])],
+        warnings=list(record["warnings"]),
         conclusion=f"Wrote {record['output']}: {sizes[0]} of weights, from {sizes[1]}.",
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minivllm.records import Record
-from minivllm_reports.document import Cell, Chart, Document, Series, Table, number, share
+from minivllm_reports.document import Cell, Chart, Document, Series, Table, count, number, share
 from minivllm_reports.views import throughput
 from minivllm_reports.views.common import titled
 
@@ -22,13 +22,17 @@ def _add_search(document: Document, search: Record) -> None:
     rows: list[list[Cell]] = [
         [
             number(trial["request_rate"]),
+            number(trial["request_throughput"]),
+            count(trial["failed"]),
             share(trial["attainment"]),
             *(number(trial[f"p90_{name}_ms"]) for name in ("ttft", "tpot", "e2el")),
         ]
         for trial in trials
     ]
     columns = [
-        "req/s",
+        "offered req/s",
+        "done req/s",
+        "failed",
         "met the objectives",
         "p90 TTFT (ms)",
         "p90 TPOT (ms)",
