@@ -28,7 +28,7 @@ def overhead() -> None:
     """All of a decode step but the model's kernels. The top-p kernel counts against us."""
     llm = LLM(enable_prefix_caching=False)
     params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=256, ignore_eos=True, seed=0)
-    ops = llm._parts.executor.decoder.ops
+    ops = llm._parts.local.decoder.ops
     for batch in (1, 64):
         stream = llm.stream([STORY.format(index) * 7 for index in range(batch)], params)
         next(chunk for chunk in stream if chunk.index == batch - 1)

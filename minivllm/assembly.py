@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from minivllm import entry_points
 from minivllm.config import ITEM_BYTES, EngineConfig
@@ -16,16 +17,20 @@ from minivllm.core.kv_manager import KVManager
 from minivllm.core.policies import POLICIES, Policy
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
+from minivllm.core.shared_tier import SharedTier
 from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
+from minivllm.distributed import kv_store
 from minivllm.length_history import LengthHistory, settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.scheme import AT_LOAD
+from minivllm.model.shard import Layout
 from minivllm.model.spec import ModelSpec
 from minivllm.progress import progress
 from minivllm.prompts import PromptEncoder
 from minivllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from minivllm.distributed.group import WorkerGroup
     from minivllm.runtime.executor import LocalExecutor
     from minivllm.vision.encoder import ImageEncoder
 
@@ -40,7 +45,7 @@ class Assembly:
     checkpoint: Checkpoint
     prompts: PromptEncoder
     engine: Engine
-    executor: LocalExecutor
+    executor: LocalExecutor | WorkerGroup
     history: LengthHistory = field(default_factory=LengthHistory)  # What is not yet saved.
 
     @property
@@ -48,9 +53,18 @@ class Assembly:
         return self.prompts.tokenizer
 
     @property
+    def group(self) -> WorkerGroup | None:
+        return cast("WorkerGroup", self.executor) if self.config.has_workers else None
+
+    @property
+    def local(self) -> LocalExecutor:
+        assert not self.config.has_workers
+        return cast("LocalExecutor", self.executor)
+
+    @property
     def kernels(self) -> str:
         """What runs the back end, such as `avx2, 8 threads`."""
-        return self.executor.decoder.ops.describe()
+        return self.executor.describe()
 
     @property
     def backend(self) -> str:
@@ -64,7 +78,16 @@ class Assembly:
     def close(self) -> None:
         """An open stream may keep the engine alive, so the engine lets go of the model."""
         self.save_history()
+        if self.engine.shared:
+            self.engine.shared.store.close()
+        if self.group:
+            self.group.close()
         self.engine.close()
+
+    def forget_shared(self) -> None:
+        """For a benchmark's repeat, which must not find what an earlier one stored."""
+        if self.engine.shared:
+            self.engine.shared.namespace = secrets.token_bytes(32)
 
     def save_history(self) -> None:
         if self.config.length_history and self.history.lengths:
@@ -74,10 +97,9 @@ class Assembly:
                 logger.warning("The length history was not saved: %s", error)
 
     def memory_stats(self) -> dict[str, int]:
-        spec, config, scheduler = self.checkpoint.spec, self.config, self.engine.scheduler
-        block_bytes = spec.block_bytes(config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype])
+        scheduler, block_bytes = self.engine.scheduler, self.executor.block_bytes
         return {
-            "weight_bytes": self.executor.decoder.weight_bytes,
+            "weight_bytes": self.executor.weight_bytes,
             "kv_cache_bytes": scheduler.kv.pool.num_blocks * block_bytes,
             "block_bytes": block_bytes,
             **scheduler.kv.census([*scheduler.running.values(), *scheduler.parked.values()]),
@@ -86,11 +108,21 @@ class Assembly:
         }
 
 
-def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
+def assemble(
+    config: EngineConfig, with_tokenizer: bool = True, replica: int | None = None
+) -> Assembly:
+    """`replica` is set by a server, the one caller that runs several."""
+    if replica is None and config.data_parallel_size > 1:
+        logger.warning("Only `serve` runs several replicas, so one of them runs here.")
+        config = replace(config, data_parallel_size=1)
     config, checkpoint = settle_block_size(config), Checkpoint.configured(config)
     checkpoint.scheme(config)
+    Layout.of(config).check(checkpoint.spec)
+    if config.kv_store:
+        kv_store.require_client()
     draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
+    from minivllm.distributed.group import WorkerGroup
     from minivllm.runtime.startup import most_rows, start_executor
 
     with progress("Loading the model") as report:
@@ -98,7 +130,14 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
             Tokenizer(checkpoint.folder) if with_tokenizer and checkpoint.has_tokenizer else None
         )
         images = _image_encoder(config, checkpoint, tokenizer)
-        executor, config = start_executor(config, checkpoint, report, draft.spec if draft else None)
+        executor: LocalExecutor | WorkerGroup
+        if config.has_workers:
+            executor = WorkerGroup(config, checkpoint, replica or 0)
+            config = executor.config
+        else:
+            executor, config = start_executor(
+                config, checkpoint, report, draft.spec if draft else None
+            )
     assert config.max_model_len
 
     vocab_size = checkpoint.spec.vocab_size
@@ -110,7 +149,11 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
         config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
     )
     scheduler = new_scheduler(config, checkpoint.spec, config.tokens_per_block, block_bytes)
-    engine = Engine(scheduler, executor, limits, config.seed)
+    engine = Engine(scheduler, executor, limits, config.seed + (replica or 0))
+    if isinstance(executor, WorkerGroup) and executor.depth > 1:
+        engine.pipeline = executor
+    if config.kv_store:
+        engine.shared = _shared_tier(config, checkpoint, scheduler.kv, executor)
     if config.speculative_model:
         drafter = _draft_model(config, draft, checkpoint.spec) if draft else NgramDrafter()
         ridge = CPU_RIDGE if config.device == "cpu" else GPU_RIDGE
@@ -125,6 +168,24 @@ def assemble(config: EngineConfig, with_tokenizer: bool = True) -> Assembly:
         PromptEncoder(config.model, tokenizer, images, limits.max_len),
         engine,
         executor,
+    )
+
+
+def _shared_tier(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    kv: KVManager,
+    executor: LocalExecutor | WorkerGroup,
+) -> SharedTier:
+    if config.load_format == "dummy":
+        weights = f"dummy {config.seed}"
+    elif config.has_workers:  # This machine may not have them.
+        weights = cast("WorkerGroup", executor).ask_first("weights_digest")
+    else:
+        weights = checkpoint.weights_digest()
+    store = kv_store.RedisStore(str(config.kv_store), config.kv_store_timeout, executor.block_bytes)
+    return SharedTier(
+        store, kv, executor, kv_store.namespace(config, checkpoint, weights, executor.block_layout)
     )
 
 

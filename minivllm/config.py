@@ -6,9 +6,10 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import yaml
 
@@ -31,6 +32,7 @@ from minivllm.options import (
 from minivllm.units import parse_size
 
 CONFIG_VERSION = 1
+STORE_PASSWORD_VARIABLE = "MINIVLLM_KV_STORE_PASSWORD"
 MAX_CONFIG_BYTES = 1 << 20
 MAX_THREADS = 256  # Of the C kernels' pool.
 MAX_BLOCK_SIZE = 256
@@ -49,6 +51,16 @@ def _group_size(value: Any) -> int:
 
 
 POLICY = choice_or_extension("policies", *SCHEDULING_POLICIES)
+
+
+def _store_url(value: Any) -> str:
+    parts = urlsplit(value)
+    is_tcp = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+    return str(require(is_tcp and re.fullmatch(r"/?\d*", parts.path) and not parts.query, value))
+
+
+_STORE = Kind("a URL such as redis://127.0.0.1:6379", lambda url: _store_url(str(url)), str, "URL")
+_RANKS = integer(1, 1024)
 GROUP_SIZE = Kind("a multiple of 16", _group_size, int, "N")
 
 
@@ -168,14 +180,57 @@ class EngineConfig:
         None, text("NAME"), "Guess tokens ahead: ngram, or a small model with the same tokenizer."
     )
     num_speculative_tokens: int = option(7, integer(1, 32), "Most guesses in one step.")
+    tensor_parallel_size: int = option(1, _RANKS, "Ranks that share each layer.")
+    pipeline_parallel_size: int = option(1, _RANKS, "Stages that the layers are divided into.")
+    data_parallel_size: int = option(1, _RANKS, "Replicas behind `serve`. Other commands run one.")
+    enable_expert_parallel: bool = option(
+        False, SWITCH, "Give each tensor rank some experts whole, not a slice of all."
+    )
+    distributed_executor_backend: str = option(
+        "mp", choice("mp", "ray"), "What starts the workers: mp on this machine, or ray."
+    )
+    ray_address: str | None = option(
+        None,
+        text("HOST:PORT"),
+        "A Ray cluster to join, or auto; RAY_ADDRESS, or else a local one, if unset.",
+    )
+    worker_timeout: float = option(
+        60.0,
+        number(0, above=True),
+        "Seconds that a step may take before its worker counts as hung.",
+    )
+    kv_store: str | None = option(None, _STORE, "Share prompts' KV through Redis or Valkey.")
+    kv_store_timeout: float = option(
+        0.5, number(0, 60, above=True), "Seconds that a request may wait for that store."
+    )
     seed: int = option(0, integer(), "Seeds dummy weights, and requests with no seed of their own.")
 
     def __post_init__(self) -> None:
         validate(self)
         if self.quantization == "none":  # For a flag to override a file.
             object.__setattr__(self, "quantization", None)
+        if self.kv_store and urlsplit(self.kv_store).password:
+            raise ValueError(
+                f"Records keep kv_store, so put its password in {STORE_PASSWORD_VARIABLE}."
+            )
+        if self.kv_store and not self.enable_prefix_caching:
+            raise ValueError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
+        if self.ray_address and self.distributed_executor_backend != "ray":
+            raise ValueError("ray_address needs --distributed-executor-backend ray.")
+        if self.has_workers and (self.compile or self.speculative_model not in (None, "ngram")):
+            raise ValueError("compile and draft models run only in one process. Drop them.")
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether the model runs in other processes than this."""
+        sizes = self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size
+        return max(sizes) > 1 or self.distributed_executor_backend == "ray"
+
+    def on_one_device(self) -> EngineConfig:
+        """Without the options that spread it."""
+        return replace(self, **{name: getattr(EngineConfig, name) for name in _SPREADING})
 
     @property
     def tokens_per_block(self) -> int:
@@ -226,7 +281,11 @@ _SETTLE_ARITHMETIC = {
     "device",
     "compile",
 }
-_TEXTS = {"model", "speculative_model", "length_history", "swap_dir"}
+_SPREADING = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "kv_store"),
+    *("enable_expert_parallel", "distributed_executor_backend", "ray_address"),
+)
+_TEXTS = {"kv_store", "ray_address", "model", "speculative_model", "length_history", "swap_dir"}
 
 
 def _read_options(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import hashlib
 import io
 import os
 import secrets
@@ -86,6 +87,17 @@ def cache_folder(*parts: str) -> Path:
     folder = root.joinpath("minivllm", *parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def file_digest(path: Path) -> str:
+    """Of its content. A large file is read once for each state that it is seen in."""
+    status = path.stat()
+    state = repr((path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    note = cache_folder("digests") / hashlib.sha256(state.encode()).hexdigest()
+    if not note.is_file():
+        with path.open("rb") as file:
+            write_atomically(note, hashlib.file_digest(file, "sha256").hexdigest())
+    return note.read_text()
 
 
 def check_writable(path: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -173,11 +174,15 @@ class LLM:
             return self._engine.idle
 
     def memory_stats(self) -> dict[str, int]:
-        """Bytes of weights and of the KV pool, its blocks by state, and what the process holds."""
+        """Bytes of weights and of the KV pool, its blocks by state, and what its processes hold."""
         from minivllm.runtime.memory import process_memory  # It needs torch.
 
         with self._lock:
-            return self._parts.memory_stats() | process_memory(self.config.device)
+            group = self._parts.group
+            held = Counter(process_memory("cpu" if group else self.config.device))
+            for rank in group.ask("memory") if group else ():
+                held.update(rank)
+            return self._parts.memory_stats() | dict(held)
 
     def _prepare(
         self,

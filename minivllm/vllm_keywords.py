@@ -11,8 +11,7 @@ from minivllm.options import refuse_unknown
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # No model that we run needs its repository's code.
     "disable_log_stats": (True, False),
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
+    "distributed_executor_backend": (None,),
     "seed": (None,),
 }
 

@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from minivllm.config import EngineConfig
 from minivllm.files import cache_folder
 from minivllm.options import refuse_unknown
 from minivllm.progress import progress
@@ -100,6 +101,10 @@ def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
         raise ValueError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
+    if EngineConfig(**options).has_workers:
+        raise ValueError(
+            f"{baseline.name} is compared only on one device. Drop the parallel options."
+        )
     if options["sliding_window"]:
         raise ValueError(f"{baseline.name} cannot be given --sliding-window. Drop one of them.")
     if ours["prequantised"] and baseline.exporter:

@@ -16,6 +16,7 @@ from minivllm.environment import versions
 from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.loader import Loader
+from minivllm.model.shard import Layout
 from minivllm.model.weights import DTYPES, DummyWeights, dtype_name
 from minivllm.progress import progress, silent
 from minivllm.records import Record, new_record
@@ -44,7 +45,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         )
     from minivllm_kernels.gpu.compiler import Compiler
 
-    spec, size = replace(checkpoint.spec, num_layers=1), config.tokens_per_block
+    (layout := Layout.of(config)).check(checkpoint.spec)
+    shard = layout.shard(checkpoint.spec, 0).spec
+    spec, size = replace(shard, num_layers=1, predicts=True), config.tokens_per_block
     stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
     built: list[Record] = []
     for target in targets or [str(present)]:

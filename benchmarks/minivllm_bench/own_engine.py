@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -89,8 +91,26 @@ class OwnEngine(Subject):
 
     def reset(self) -> None:
         self._engine.reset()
+        self._parts.forget_shared()
+        if self._parts.group:
+            self._parts.group.open_accounts()
         self._engine.scheduler.counters = Counters()
         self._engine.observer = self._meter = KvMeter(self._engine)
+
+    def run(
+        self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
+    ) -> dict[str, Any]:
+        run = super().run(jobs, max_concurrency, give_up_after)
+        if group := self._parts.group:
+            run["ranks"] = group.close_accounts(sum(step[-1] for step in self.steps))
+            for key in ("peak_memory_bytes", "peak_gpu_memory_bytes"):
+                run["counters"][key] = (
+                    sum(one[key] or 0 for one in (run["counters"], *run["ranks"])) or None
+                )
+        return run
+
+    def close(self) -> None:
+        self._parts.close()
 
     def counters(self) -> dict[str, Any]:
         scheduler = self._engine.scheduler

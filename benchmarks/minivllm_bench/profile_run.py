@@ -79,6 +79,7 @@ class _Runner:
         jobs = jobs or self.task.jobs
         total = sum(len(job.prompt) + job.output_len for job in jobs)
         self.parts.engine.scheduler.kv.forget_cached()  # A reset would also hide what has leaked.
+        self.parts.forget_shared()
         with progress(label) as report:
             timings, seconds = drive(
                 _TextTarget(self.parts),
@@ -101,9 +102,11 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) 
     device = "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
     recording = partial(memory_snapshot, device=device, native_frames=False)
     # From before the model loads, so that its weights and its pool have frames too.
-    with recording(extras.snapshot) if extras.snapshot else nullcontext():
+    with recording(extras.snapshot) if extras.snapshot else nullcontext() as recorder:
         runner = _Runner(config, source)
-        if extras.snapshot:
+        if recorder:
+            if runner.parts.group:
+                recorder.take()  # Its workers record from here on.
             runner.run("Recording memory")
         else:
             runner.run("Warming up", runner.task.warmup_jobs)
@@ -132,7 +135,7 @@ def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
 
     device = runner.parts.config.device
     # Or a batch size that is new in a late run would look like a leak.
-    runner.parts.executor.replayer.prepare_all()
+    runner.parts.executor.prepare_replays()
     with tempfile.TemporaryDirectory() as folder:
         # Snapshots wait on disk, since in memory they would be the largest leak.
         files = [Path(folder, f"run {index + 1}") for index in range(rounds)]

@@ -53,7 +53,9 @@ def describe_run(
         **typical(repeats)["metrics"],
         "weight_bytes": engine["weight_bytes"],
         "objectives_ms": dict(task.objectives),
-        "limits": limits and limits | roofline.shares(steps, limits),
+        "ranks": (ranks := typical(repeats).get("ranks", [])),
+        # The probes know one device, so ranks together get no share of a limit.
+        "limits": limits and limits | roofline.shares([] if ranks else steps, limits),
         "warnings": failures(repeats) + noise.warnings_for(repeats),
         "timed": TIMED,
         "token_count_source": "token ids from the engine",

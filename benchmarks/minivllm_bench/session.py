@@ -59,6 +59,8 @@ def start_engine(
         # Only what was chosen: an older build does not know newer options.
         engine.info = engine.call("start", options=config.changes())
         yield engine
+        if config.has_workers:  # Ray's processes would outlast a worker that is only killed.
+            engine.call("close")
 
 
 def sharing_gpu(config: EngineConfig, engines: int) -> EngineConfig:
@@ -107,6 +109,7 @@ def measure(contender: Contender, task: Task, label: str, probe: Contender | Non
         "metrics": summarise(timings, run["duration"], task.objectives) | run["counters"],
         "machine": machine,
         "steps": run["steps"],
+        "ranks": run.get("ranks", []),
         "requests": run["requests"],
     }
 

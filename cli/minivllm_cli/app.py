@@ -29,6 +29,7 @@ from minivllm_cli import (
     run,
     serve,
     tune,
+    tune_parallel,
     verify,
 )
 from minivllm_cli.flags import Command, expand_flags
@@ -82,6 +83,7 @@ tune_app = typer.Typer(help="Choose engine options for a workload.", no_args_is_
 app.add_typer(tune_app, name="tune")
 tune_app.command("block-size")(_command(tune.block_size))
 tune_app.command("scheduler")(_command(tune.scheduler))
+tune_app.command("parallel")(_command(tune_parallel.parallel))
 tune_app.command("cache")(_command(tune.cache))
 
 

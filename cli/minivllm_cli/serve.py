@@ -33,4 +33,4 @@ def serve(
 
     running = Server(engine_config, options)
     running.run_until_stopped()
-    raise typer.Exit(1 if running.service.loop.failure else 0)
+    raise typer.Exit(1 if running.service.failure else 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -95,7 +96,9 @@ def _start(
     origin = open_origin(
         WorkloadOptions(**workload), histogram, options.model, options.seed, default
     )
-    return _Job(options, method, origin, output, write_config)
+    if options != options.on_one_device():
+        logging.getLogger("minivllm").warning("This tunes one device, with no KV store.")
+    return _Job(options.on_one_device(), method, origin, output, write_config)
 
 
 def _values(flag: str, text: str, kind: Kind) -> list[Any]:

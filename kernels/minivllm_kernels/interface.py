@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -193,6 +194,14 @@ class Backend(ABC):
         self, layers: int, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype
     ) -> list[KVCache]:
         """Reserve a pool for each layer. Unwritten slots may hold anything, NaN included."""
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """For `between_kernels` to fill."""
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
+    def between_kernels(self, work: Callable[[], None]) -> None:
+        """Runs Python at this point of a step, also when the step is replayed from a tape."""
+        work()
 
     @abstractmethod
     def embed(

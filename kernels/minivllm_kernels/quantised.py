@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,13 @@ LARGEST = {torch.int8: 127, FP8: 448}
 LEAST_PEAK = 1e-30  # Keeps a scale from being zero.
 SHORTEST_RUN, LONGEST_RUN = 16, 64  # Of columns that a kernel takes at once.
 _ENTRIES_AT_ONCE = 1 << 20
+
+
+class Region(NamedTuple):
+    """A part of a matrix."""
+
+    rows: Sequence[range]
+    columns: range
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,12 @@ class Quantised:
 
     def rows(self, picks: slice | Tensor) -> Quantised:
         codes, scales, zeros = self.codes[picks], self.scales[picks], self.zeros[picks]
+        return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def padded(self, outputs: int) -> Quantised:
+        """With rows of zeros up to that many."""
+        fields = self.codes, self.scales, self.zeros
+        codes, scales, zeros = (F.pad(one, (0, 0, 0, outputs - len(one))) for one in fields)
         return replace(self, codes=codes, scales=scales, zeros=zeros)
 
     def cpu(self) -> Quantised:

@@ -6,14 +6,17 @@ import itertools
 import numbers
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
+from minivllm.core.shared_tier import SharedTier
 from minivllm.core.speculation import Speculation
-from minivllm.core.step import Event, Executor, Picture
+from minivllm.core.step import Event, Executor, Picture, Pipeline, StepPlan, StepResult
 from minivllm.sampling_params import SamplingParams
 
 
@@ -41,6 +44,9 @@ class Engine:
         self.clock = clock
         self.observer = Observer()
         self.speculation: Speculation | None = None
+        self.shared: SharedTier | None = None
+        self.pipeline: Pipeline | None = None  # The executor, if it has several stages.
+        self._flights: deque[tuple[StepPlan, Callable[[], StepResult]]] = deque()
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -51,7 +57,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return not (self._has_work or (self.shared and self.shared.fetching))
 
     def prepare(
         self,
@@ -90,7 +96,9 @@ class Engine:
         return first
 
     def add(self, request: Request) -> None:
-        self.scheduler.add(request, self.clock())
+        request.arrival = self.clock()
+        if not (self.shared and self.shared.hold_back(request)):
+            self.scheduler.add(request, request.arrival)
         for one in (request, *request.forks):
             self.observer.added(one)
 
@@ -101,33 +109,69 @@ class Engine:
         self.observer.added(child)
 
     def abort(self, request: Request) -> None:
+        if self.shared:
+            self.shared.fetching.pop(request.id, None)
         self.scheduler.finish(request, "abort")
         self.observer.aborted(request)
 
     def reset(self) -> None:
         """Drop every request and every cached prefix, whatever state they are in."""
         self.scheduler.reset()
+        self._flights.clear()
+        if self.shared:
+            self.shared.fetching.clear()
 
     def close(self) -> None:
         self.reset()
-        self.speculation = None
+        self.speculation = self.shared = self.pipeline = None
         del self.executor
 
     def step(self) -> list[Event]:
+        """Keeps the executor's stages full, and commits the oldest plan."""
+        if self.shared and self.shared.fetching:
+            for request in self.shared.arrivals(may_wait=not self._has_work):
+                self.scheduler.add(request, request.arrival)
+        while len(self._flights) < self._depth and self._launch():
+            pass
+        if not self._flights:
+            return []
+        plan, outcome = self._flights.popleft()
+        result = outcome()
+        with self.observer.phase("schedule"):
+            if self.speculation:
+                self.speculation.learn(self.scheduler, plan, result)
+            if self.shared:
+                self._share(self.shared, plan, result)
+            events = self.scheduler.commit(plan, result, self.clock())
+        self.observer.stepped(plan, events)
+        return events
+
+    def _launch(self) -> bool:
         if self.speculation:
             with self.observer.phase("draft"):
                 self.speculation.draft(self.scheduler)
         with self.observer.phase("schedule"):
-            plan = self.scheduler.plan(self.clock())
-        if not plan.spans:
-            return []
-        result = self.executor.execute(plan)
-        with self.observer.phase("schedule"):
-            if self.speculation:
-                self.speculation.learn(self.scheduler, plan, result)
-            events = self.scheduler.commit(plan, result, self.clock())
-        self.observer.stepped(plan, events)
-        return events
+            plan = self.scheduler.plan(self.clock(), self._depth)
+        if not (plan.spans or any(plan.transfers)):
+            return False
+        outcome = (
+            self.pipeline.submit(plan) if self.pipeline else partial(self.executor.execute, plan)
+        )
+        self._flights.append((plan, outcome))
+        return True
+
+    def _share(self, shared: SharedTier, plan: StepPlan, result: StepResult) -> None:
+        for span in plan.spans:
+            if span.request_id not in result.errors and (request := self.scheduler.owner(span)):
+                shared.offer(request, span)
+
+    @property
+    def _depth(self) -> int:
+        return self.pipeline.depth if self.pipeline else 1
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._flights)
 
     def known_tokens(self, ids: Iterable[int], where: str) -> list[int]:
         tokens = list(ids)

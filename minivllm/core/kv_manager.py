@@ -138,6 +138,32 @@ class KVManager:
             self.pool.release(block, cost)
         request.blocks, request.prefixes, request.num_computed, request.room = (), [], 0, 0
         request.draft, request.guessing.computed, request.num_freed = (), 0, 0
+        request.in_flight = None  # Stages keep their order, so its blocks can be reused at once.
+
+    def reusable_blocks(self, request: Request) -> int:
+        """Logits are not cached, so a token whose logits are wanted is always recomputed."""
+        reusable = request.num_scored if request.owes_prompt_logprobs else len(request.tokens) - 1
+        return reusable // self.block_size
+
+    def cached_blocks(self, request: Request) -> int:
+        return len(self._find_hits(request))
+
+    def adopt(self, request: Request, first: int, count: int) -> dict[int, int]:
+        """Cached blocks, by their index in the request, for the caller to fill before any step."""
+        pool, hits = self.pool, self._find_hits(request)
+        held = [block for _, block in hits if block is not None]
+        for block in held:  # Or the new blocks could evict those that they follow.
+            pool.hold(block)
+        placed, parent = {}, hits[-1][0] if hits else None
+        unseen = self._unseen((first + count) * self.block_size)
+        for index in range(len(hits), first + count if len(hits) >= first else 0):
+            parent = self._prefix(request, index, parent)
+            if index >= unseen and pool.num_free:
+                placed[index] = pool.allocate()
+                parent = pool.publish(placed[index], parent)
+        for block in reversed([*held, *placed.values()]):
+            pool.release(block)
+        return placed
 
     def take_transfers(self) -> Transfers:
         stores, loads = self.swap.take_moves()
@@ -171,11 +197,9 @@ class KVManager:
 
     def _find_hits(self, request: Request) -> list[tuple[Prefix, int | None]]:
         """Each key with its block, or with None if it is in swap or out of the window."""
-        # Logits are not cached, so a token whose logits are wanted is always recomputed.
-        reusable = request.num_scored if request.owes_prompt_logprobs else len(request.tokens) - 1
         hits: list[tuple[Prefix, int | None]] = []
         usable = after_miss = 0
-        for index in range(reusable // self.block_size):
+        for index in range(self.reusable_blocks(request)):
             prefix = self._prefix(request, index, hits[-1][0] if hits else None)
             block = self.pool.find(prefix)
             key = self.swap.find(prefix) if block is None else self.pool.prefix_of(block)

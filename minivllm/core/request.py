@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.core.prefix import Prefix
-from minivllm.core.step import Picture, Sampling
+from minivllm.core.step import Picture, Sampling, Span
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
 
@@ -66,6 +66,7 @@ class Request:
     draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
     guessing: Guessing = field(default_factory=Guessing)
 
+    in_flight: Span | None = None  # Planned, and not yet committed. It gets no other until then.
     num_computed: int = 0
     num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
     blocks: tuple[int, ...] = ()

@@ -66,23 +66,26 @@ class Scheduler:
         for child in self._take_forks(request):
             self.waiting.add(child)
 
-    def plan(self, now: float) -> StepPlan:
+    def plan(self, now: float, depth: int = 1) -> StepPlan:
+        """With `depth` plans in flight at once, each takes that share of the running requests."""
         for request in [one for one in self.running.values() if len(one.tokens) > one.room]:
-            while request.id in self.running and not self.kv.grow(request):
+            while request.id in self.running and not (request.in_flight or self.kv.grow(request)):
                 self._free_some_blocks()
 
         spans: list[Span] = []
-        budget, seats = self.token_budget, self.max_num_seqs
+        budget, seats, most = self.token_budget, self.max_num_seqs, -(-len(self.running) // depth)
         for request in self.running.values():
             seats -= 1 + len(request.forks)
-            if budget:
-                spans.append(next_span(request, budget))
-                budget -= len(spans[-1].tokens)
+            if budget and not request.in_flight and len(spans) < most:
+                span = request.in_flight = next_span(request, budget)
+                spans.append(span)
+                budget -= len(span.tokens)
             request.draft = ()
         while budget and (admitted := self._admit_one(seats, now)):
             seats -= 1 + len(admitted.forks)
-            spans.append(next_span(admitted, budget))
-            budget -= len(spans[-1].tokens)
+            span = admitted.in_flight = next_span(admitted, budget)
+            spans.append(span)
+            budget -= len(span.tokens)
 
         self.counters.peak_blocks = max(self.counters.peak_blocks, len(self.kv.pool.references))
         return StepPlan(tuple(spans), self.kv.take_transfers())
@@ -114,12 +117,17 @@ class Scheduler:
         if request.scheduled_time is None:
             request.scheduled_time, request.num_cached = now, request.num_computed
 
+    def owner(self, span: Span) -> Request | None:
+        """None if it was aborted or preempted while the step ran."""
+        request = self.running.get(span.request_id)
+        return request if request and request.in_flight is span else None
+
     def commit(self, plan: StepPlan, result: StepResult, now: float) -> list[Event]:
         events = []
         for span in plan.spans:
-            request = self.running.get(span.request_id)
-            if request is None:  # Aborted while the step ran.
+            if not (request := self.owner(span)):
                 continue
+            request.in_flight = None
             if error := result.errors.get(request.id):
                 self.finish(request, "error")
                 events.append(Event(request.id, now, [], [], [], "error", error))

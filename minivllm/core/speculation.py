@@ -77,7 +77,7 @@ class Speculation:
 
     def learn(self, scheduler: Scheduler, plan: StepPlan, result: StepResult) -> None:
         for span in plan.spans:
-            if span.draft and (request := scheduler.running.get(span.request_id)):
+            if span.draft and (request := scheduler.owner(span)):
                 right, guessing = len(result.tokens.get(request.id, [0])) - 1, request.guessing
                 guessing.right = MEMORY * guessing.right + right
                 guessing.tried = MEMORY * guessing.tried + min(right + 1, span.draft)
@@ -89,7 +89,7 @@ class Speculation:
 
 def _may_guess(request: Request) -> bool:
     decoding = request.num_computed == len(request.tokens) - 1
-    plain = not (request.guide or request.pictures)
+    plain = not (request.guide or request.pictures or request.in_flight)
     return decoding and plain and request.num_output >= max(1, request.params.min_tokens)
 
 

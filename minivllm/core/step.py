@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -107,6 +107,15 @@ class StepResult:
 
 class Executor(Protocol):
     def execute(self, plan: StepPlan) -> StepResult: ...
+
+
+class Pipeline(Executor, Protocol):
+    """One that works on several plans at once. Each of its stages takes them in order."""
+
+    depth: int
+
+    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Returns what waits for the result."""
 
 
 @dataclass(slots=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from minivllm.config import EngineConfig
+from minivllm.files import file_digest
 from minivllm.model.families import read_spec
 from minivllm.model.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.records import read_json
@@ -99,6 +101,9 @@ class Checkpoint:
             f"{self.name} has no {missing.name}. Get its weights, "
             "or run on random ones with --load-format dummy."
         )
+
+    def weights_digest(self) -> str:
+        return hashlib.sha256(" ".join(map(file_digest, self.weight_files())).encode()).hexdigest()
 
     def _listed_weights(self, single: str, index: str) -> list[Path]:
         shards = (

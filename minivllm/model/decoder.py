@@ -45,6 +45,11 @@ class Decoder:
         linears = [*tables, *(one for layer in self.layers for one in layer.linears.values())]
         return sum({id(one): one.nbytes for one in linears if one}.values())
 
+    @property
+    def sums_are_partial(self) -> bool:
+        """Whether other ranks hold some of the inputs of what a layer adds to the stream."""
+        return False
+
     def forward(
         self,
         batch: Batch,
@@ -74,19 +79,20 @@ class Decoder:
 
     def after_attention(self, layer: Layer, hidden: Tensor, attended: Tensor) -> None:
         ops, activation = self.ops, self.spec.activation
-        update = self._finish(ops.project(attended, layer.attention_out), layer.attention_out_norm)
+        update = self.finish(ops.project(attended, layer.attention_out), layer.attention_out_norm)
         normed = ops.add_norm(hidden, update, layer.mlp_norm)
         if layer.router:
             update = ops.experts(normed, layer.router, layer.mlp_in, layer.mlp_out, activation)
         else:
             activated = ops.project_activate(normed, layer.mlp_in, activation)
-            if layer.mlp_out_norm is None:  # Then the product can add itself.
+            if not (layer.mlp_out_norm or self.sums_are_partial):  # The product can add itself.
                 ops.project(activated, layer.mlp_out, add_to=hidden)
                 return
             update = ops.project(activated, layer.mlp_out)
-        ops.add(hidden, self._finish(update, layer.mlp_out_norm))
+        ops.add(hidden, self.finish(update, layer.mlp_out_norm))
 
-    def _finish(self, update: Tensor, norm: Norm | None) -> Tensor:
+    def finish(self, update: Tensor, norm: Norm | None) -> Tensor:
+        """What half a layer adds to the residual stream."""
         return self.ops.add_norm(update, None, norm) if norm else update
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minivllm.model.scheme import Scheme
-from minivllm_kernels.quantised import FP8, Quantised, even_groups
+from minivllm_kernels.quantised import FP8, Quantised, Region, even_groups
 from minivllm_kernels.shapes import ceil_div
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     """The codes in each row of int32 words, lowest bits first."""
     codes = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     codes = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1)
-    return codes.view(len(words), -1)
+    return codes.view(len(words), words.shape[1] * 32 // bits)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -40,6 +40,13 @@ def _shuffle(codes: Tensor, order: list[int]) -> Tensor:
     return codes.unflatten(1, (-1, 8))[:, :, order].flatten(1)
 
 
+def _codes_in(words: Tensor, wanted: range, bits: int, order: list[int] | None = None) -> Tensor:
+    """Some of each row's codes, unpacked from only the words that hold them."""
+    first, skipped = divmod(wanted.start, 32 // bits)
+    codes = unpack(words[:, first : ceil_div(wanted.stop, 32 // bits)], bits)
+    return (_shuffle(codes, order) if order else codes)[:, skipped : skipped + len(wanted)]
+
+
 @dataclass(frozen=True)
 class Reader:
     """Of one matrix."""
@@ -49,6 +56,7 @@ class Reader:
     name: str
     outputs: int
     inputs: int
+    region: Region | None = None  # The codes outside it are not touched.
 
     def read(self) -> Quantised | None:
         """None if the checkpoint left this one as it was."""
@@ -62,11 +70,11 @@ class Reader:
         return self._awq() if layout == "awq" else self._gptq()
 
     def _awq(self) -> Quantised:
-        codes, zeros = (
-            _shuffle(unpack(self._words(part, rows, self.outputs), 4), _AWQ_NIBBLES).T
-            for part, rows in (("qweight", self.inputs), ("qzeros", self._groups))
-        )
-        return self._matrix(codes, self._tensor("scales", self._groups, self.outputs).T, zeros)
+        words, columns = self._words("qweight", self.inputs, self.outputs), self._region.columns
+        own = words[columns.start : columns.stop]
+        codes = torch.cat([_codes_in(own, rows, 4, _AWQ_NIBBLES).T for rows in self._region.rows])
+        zeros = _shuffle(unpack(self._words("qzeros", self._groups, self.outputs), 4), _AWQ_NIBBLES)
+        return self._matrix(codes, self._tensor("scales", self._groups, self.outputs).T, zeros.T)
 
     def _gptq(self) -> Quantised:
         bits = self.scheme.bits
@@ -74,7 +82,7 @@ class Reader:
         zeros = self._words("qzeros", self._groups, self.outputs)
         zeros = unpack(zeros if self.scheme.layout == "gptq_v2" else zeros + _ONES[bits], bits)
         scales = self._tensor("scales", self._groups, self.outputs)
-        return self._matrix(unpack(words.T, bits), scales.T, zeros.T, "g_idx")
+        return self._matrix(self._codes(words.T), scales.T, zeros.T, "g_idx")
 
     def _packed(self) -> Quantised:
         bits, scales = self.scheme.bits, self._scales("weight_scale")
@@ -82,15 +90,32 @@ class Reader:
         if self._holds("weight_zero_point"):
             shape = self._in_words(self.outputs), self._groups
             zeros = unpack(self._tensor("weight_zero_point", *shape, of=torch.int32).T, bits).T
-        codes = unpack(self._words("weight_packed", self.outputs, self.inputs), bits)
+        codes = self._codes(self._words("weight_packed", self.outputs, self.inputs))
         return self._matrix(codes, scales, zeros, "weight_g_idx")
+
+    def _codes(self, words: Tensor) -> Tensor:
+        """Of our region, from words that hold an output's inputs."""
+        rows, columns = self._region
+        return torch.cat(
+            [_codes_in(words[run.start : run.stop], columns, self.scheme.bits) for run in rows]
+        )
+
+    def _own_rows(self, tensor: Tensor) -> Tensor:
+        return torch.cat([tensor[run.start : run.stop] for run in self._region.rows])
+
+    @property
+    def _region(self) -> Region:
+        return self.region or Region([range(self.outputs)], range(self.inputs))
 
     def _scaled(self) -> Quantised:
         is_float = self.scheme.format == "fp8"
         values = self._tensor(
             "weight", self.outputs, self.inputs, of=FP8 if is_float else torch.int8
         )
-        codes = values.view(torch.uint8) ^ (0 if is_float else 128)
+        columns = self._region.columns
+        codes = self._own_rows(values.view(torch.uint8)[:, columns.start : columns.stop]) ^ (
+            0 if is_float else 128
+        )
         if is_float and (codes & 127 == 127).any():
             raise ValueError(f"{self.name}.weight holds NaN. Fetch the checkpoint again.")
         scales = self._scales("weight_scale" if self._holds("weight_scale") else "weight_scale_inv")
@@ -116,7 +141,9 @@ class Reader:
             group_of = self._tensor(index, self.inputs).long()
             if not 0 <= group_of.min() <= group_of.max() < self._groups:
                 raise ValueError(f"{self.name}.{index} names a group that has no scale.")
-        codes, zeros = codes[: self.outputs, : self.inputs], zeros[: self.outputs]
+        columns = self._region.columns
+        used, group_of = group_of[columns.start : columns.stop].unique(return_inverse=True)
+        scales, zeros = (self._own_rows(one)[:, used] for one in (scales, zeros))
         return Quantised(self.scheme.format, codes, scales.float(), zeros, group_of)
 
     @property

@@ -17,6 +17,8 @@ from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
 from minivllm_kernels.quantised import Quantised, round_to_nearest, stack
 from minivllm_kernels.shapes import Format
 
+ELSEWHERE = Linear(torch.empty(0), None, 0, 0)  # A table that another stage holds.
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -36,8 +38,11 @@ class Loader:
 
     def without_layers(self) -> Decoder:
         spec, names = self.spec, self.spec.names
-        embedding = self._vocabulary(names.embedding)
-        head = embedding if self._is_tied() else self._vocabulary(names.head)
+        embedding = head = self._vocabulary(names.embedding) if spec.embeds else ELSEWHERE
+        if not spec.predicts:
+            head = ELSEWHERE
+        elif not ((tied := self._is_tied()) and spec.embeds):
+            head = self._vocabulary(names.embedding if tied else names.head)
         final_norm = self._norm(names.final_norm, spec.hidden_size)
         return Decoder(spec, self.ops, embedding, self._positions(), [], final_norm, head)
 
@@ -84,8 +89,13 @@ class Loader:
         """It is never rounded: a small error there picks another expert."""
         if not (experts := self.spec.experts):
             return None
-        weight = self._matrix(module, experts.count, self.spec.hidden_size)
-        return Router(self.ops.pack(weight, None, self.dtype), experts.chosen, experts.normalise)
+        weight = self._matrix(module, experts.among or experts.count, self.spec.hidden_size)
+        return Router(
+            self.ops.pack(weight, None, self.dtype),
+            experts.chosen,
+            experts.normalise,
+            experts.first,
+        )
 
     def _linear(self, prefix: str, matrix: Matrix) -> Linear:
         modules = {prefix + name: rows for name, rows in matrix.modules.items()}
@@ -112,7 +122,7 @@ class Loader:
 
     def _positions(self) -> Linear | None:
         spec, skipped = self.spec, self.spec.position_offset
-        if spec.rope:
+        if spec.rope or not spec.embeds:
             return None
         name = spec.names.position_embedding + ".weight"
         table = self._read(name, skipped + spec.max_positions, spec.hidden_size)

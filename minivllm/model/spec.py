@@ -21,6 +21,8 @@ class ExpertsSpec:
     count: int
     chosen: int  # For each token.
     normalise: bool  # Whether the weights of those chosen are made to sum to one.
+    first: int = 0  # In a shard, `count` are held from this one on,
+    among: int | None = None  # and the router knows this many.
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class ModelSpec:
     position_offset: int = 0  # Rows of the position table that come before position 0.
     default_len: int | None = None  # The limit on a sequence, if it is not `max_positions`.
     image_token: int | None = None
+    embeds: bool = True  # Of a pipeline's stages, only the first does, and only the last predicts.
+    predicts: bool = True
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -129,7 +133,8 @@ class ModelSpec:
     @property
     def parameters(self) -> int:
         """Entries in all matrices. Norms, routers and biases are too small to count."""
-        rows = self.vocab_size * (1 if self.tied else 2) + (0 if self.rope else self.max_positions)
+        tables = max(self.embeds, self.predicts) if self.tied else self.embeds + self.predicts
+        rows = tables * self.vocab_size + (0 if self.rope else self.embeds * self.max_positions)
         return self.layer_parameters + rows * self.hidden_size
 
     @property

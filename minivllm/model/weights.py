@@ -11,7 +11,7 @@ from torch import Tensor
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.layouts import Reader
 from minivllm.model.weight_files import WeightFile, open_weight_file
-from minivllm_kernels.quantised import FP8, Quantised
+from minivllm_kernels.quantised import FP8, Quantised, Region
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CACHE_DTYPES = DTYPES | {"int8": torch.int8, "fp8": FP8}
@@ -24,7 +24,9 @@ class Weights(Protocol):
 
     def read(self, name: str, *shape: int) -> Tensor: ...
 
-    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+    def quantised(
+        self, module: str, outputs: int, inputs: int, region: Region | None = None
+    ) -> Quantised | None:
         """None for a matrix that is stored plain."""
 
 
@@ -59,8 +61,14 @@ class StoredWeights:
             )
         return tensor
 
-    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
-        return Reader(self, self._scheme, module, outputs, inputs).read() if self._scheme else None
+    def quantised(
+        self, module: str, outputs: int, inputs: int, region: Region | None = None
+    ) -> Quantised | None:
+        return (
+            Reader(self, self._scheme, module, outputs, inputs, region).read()
+            if self._scheme
+            else None
+        )
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._places:
@@ -88,7 +96,9 @@ class DummyWeights:
     def holds(self, name: str) -> bool:
         return False
 
-    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+    def quantised(
+        self, module: str, outputs: int, inputs: int, region: Region | None = None
+    ) -> Quantised | None:
         return None
 
     def read(self, name: str, *shape: int) -> Tensor:

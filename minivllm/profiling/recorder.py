@@ -15,11 +15,11 @@ from minivllm.core.observer import Observer, Phase
 from minivllm.core.request import Request
 from minivllm.core.step import Event, StepPlan
 from minivllm.profiling.attribution import Attribution, attribute
-from minivllm.profiling.kernel_times import Kernels, kernel_timer
+from minivllm.profiling.kernel_times import Kernels, KernelTimer, kernel_timer
 from minivllm.profiling.roofline import Load
 from minivllm.profiling.spans import OPERATIONS, PHASES, Intervals, SpanLog
 from minivllm.profiling.timed_ops import TimedOps
-from minivllm.runtime.executor import on_device
+from minivllm.runtime.executor import LocalExecutor, on_device
 
 
 class Step(NamedTuple):
@@ -58,9 +58,16 @@ class Recording:
 
 class Recorder(Observer):
     def __init__(self, parts: Assembly, device_times: bool) -> None:
-        self._engine, self._executor = parts.engine, parts.executor
-        self._decoder = parts.executor.decoder
-        self._timer = kernel_timer(self._decoder.ops, device_times)
+        self._engine, self._executor, self._spec = (
+            parts.engine,
+            parts.executor,
+            parts.checkpoint.spec,
+        )
+        self._group, self._local = parts.group, None if parts.group else parts.local
+        self._timer = (
+            kernel_timer(self._local.decoder.ops, device_times) if self._local else KernelTimer()
+        )
+        self.ranks: list[dict[str, Any]] = []
         self._phases = SpanLog(PHASES, self._timer.annotate)
         self._operations = SpanLog(OPERATIONS, self._timer.annotate)
         self._steps: list[Step] = []
@@ -75,24 +82,36 @@ class Recorder(Observer):
         self._timer.start()
         self._before = self._engine.observer
         self._engine.observer = self._executor.observer = self
-        timed: Any = TimedOps(self._decoder, self._operations)
-        self._executor.decoder = replace(self._decoder, ops=timed)
+        if local := self._local:
+            self._decoder = local.decoder
+            timed: Any = TimedOps(local.decoder, self._operations)
+            local.decoder = replace(local.decoder, ops=timed)
+        if self._group:  # Each rank times its own kernels.
+            self._group.open_accounts(profiling=True)
         self._start = perf_counter()
 
     def stop(self) -> None:
-        self._end, executor = perf_counter(), self._executor
+        self._end = perf_counter()
         try:
-            sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
-            with torch.inference_mode(), on_device(self._decoder.ops.device):
-                for rehearse in executor.replayer.rehearsals(executor.decoder, sizes):
-                    start = perf_counter()
-                    rehearse()
-                    self._timer.wait()
-                    self._rehearsals.append((start, perf_counter()))
+            if self._local:
+                self._rehearse(self._local)
+            if self._group and not self._group.failure:
+                phases = self._phases.intervals()
+                self.ranks = self._group.close_accounts(float((phases.end - phases.start).sum()))
         finally:
             self._engine.observer = self._executor.observer = self._before
-            self._executor.decoder = self._decoder
+            if self._local:
+                self._local.decoder = self._decoder
             self._timer.stop()
+
+    def _rehearse(self, executor: LocalExecutor) -> None:
+        sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
+        with torch.inference_mode(), on_device(executor.decoder.ops.device):
+            for rehearse in executor.replayer.rehearsals(executor.decoder, sizes):
+                start = perf_counter()
+                rehearse()
+                self._timer.wait()
+                self._rehearsals.append((start, perf_counter()))
 
     def recording(self) -> Recording:
         phases, operations = self._phases.intervals(), self._operations.intervals()
@@ -133,7 +152,7 @@ class Recorder(Observer):
         waiting = len(self._engine.scheduler.waiting)
         first, self._step_start = self._step_start or 0, None
         self._steps.append(
-            Step(first, Load.of(plan, self._decoder.spec), len(plan.spans), waiting, self._kv_usage)
+            Step(first, Load.of(plan, self._spec), len(plan.spans), waiting, self._kv_usage)
         )
         for span in plan.spans:
             lane = self._lanes.get(span.request_id)

@@ -67,15 +67,12 @@ class WorkModel:
 
     @classmethod
     def of_engine(cls, parts: Assembly) -> WorkModel:
-        spec, decoder = parts.checkpoint.spec, parts.executor.decoder
-        packed = [one for layer in decoder.layers for one in layer.linears.values()]
-        entry = ITEM_BYTES[parts.config.kv_cache_dtype]
+        spec, entry = parts.checkpoint.spec, ITEM_BYTES[parts.config.kv_cache_dtype]
         return cls(
             spec,
-            sum(one.nbytes for one in packed) / spec.layer_parameters,
-            decoder.head.nbytes / (spec.vocab_size * spec.hidden_size),
+            *parts.executor.entry_bytes(),
             entry + spec.heads.scales_bytes(1, entry) / (2 * spec.heads.kv * spec.heads.size),
-            4 if decoder.ops.name == "cpu" else ITEM_BYTES[parts.config.dtype],
+            4 if parts.config.backend == "cpu" else ITEM_BYTES[parts.config.dtype],
         )
 
     def of(self, plan: StepPlan) -> Work:

@@ -113,15 +113,20 @@ def profile_engine(
     finally:
         with between_steps or nullcontext():
             recorder.stop()
-        if not isinstance(sys.exception(), KeyboardInterrupt):
+        if not (
+            isinstance(sys.exception(), KeyboardInterrupt) or (parts.group and parts.group.failure)
+        ):
             after = limits or measure_limits(parts)
             best = {key: max(value, before[key]) for key, value in after.items()}
             run = recorder.recording()
-            result._result = _record(parts, run, {"method": "the caller"} | best), run
+            record = _record(parts, run, {"method": "the caller"} | best)
+            result._result = record | {"ranks": recorder.ranks}, run
 
 
 def measure_limits(parts: Assembly) -> dict[str, Any]:
-    ops = parts.executor.decoder.ops
+    if parts.group:
+        return parts.group.ask_first("limits")
+    ops = parts.local.decoder.ops
     return Probes(parts.config.device, ops.threads, parts.config.dtype, ops.arithmetic).limits()
 
 
@@ -130,7 +135,7 @@ def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
     warnings = []
     if not run.steps:
         warnings.append("The engine took no step while it was profiled.")
-    elif not len(run.kernels.start):
+    elif not (len(run.kernels.start) or parts.group):
         warnings.append(
             "No kernel was timed. Device times may be off, another profiler may have the GPU's "
             "counters, or torch.profiler may have missed steps that ran on another thread."
@@ -143,7 +148,7 @@ def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
         model_id=config.model,
         backend=config.backend,
         setting=parts.backend,
-        largest_gap=largest_gap(summary),
+        largest_gap=None if parts.group else largest_gap(summary),
         warnings=warnings,
         limits=limits,
         **summary,

@@ -15,7 +15,7 @@ from minivllm.quantize.awq import rescale, round_clipped
 from minivllm.quantize.calibration import listen
 from minivllm.quantize.gptq import gptq
 from minivllm.quantize.options import Place
-from minivllm_kernels.quantised import Quantised, round_to_nearest
+from minivllm_kernels.quantised import Quantised, Region, round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 
 
@@ -39,7 +39,9 @@ class Changed:
         changed = self._changes.tensors.get(name)
         return self._base.read(name, *shape) if changed is None else changed
 
-    def quantised(self, module: str, outputs: int, inputs: int) -> Quantised | None:
+    def quantised(
+        self, module: str, outputs: int, inputs: int, region: Region | None = None
+    ) -> Quantised | None:
         return self._changes.matrices.get(module)
 
 

@@ -57,17 +57,53 @@ class LocalExecutor:
     def record_steps(self, max_seqs: int) -> None:
         self.replayer = Tapes(self.decoder, self.caches, self.inputs, max_seqs)
 
+    def describe(self) -> str:
+        return self.decoder.ops.describe()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.decoder.weight_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(cache.blocks[0].nbytes for cache in self.caches)
+
+    @property
+    def block_layout(self) -> str:
+        """Back ends and instruction sets lay a block out, and round it, in their own ways."""
+        ops = self.decoder.ops
+        return f"{ops.name} {getattr(ops, 'isa', '')} {ops.arithmetic} {self.block_bytes}"
+
+    def entry_bytes(self) -> tuple[float, float]:
+        """Of one weight: in the layers, and in the output head."""
+        decoder, spec = self.decoder, self.decoder.spec
+        packed = sum(one.nbytes for layer in decoder.layers for one in layer.linears.values())
+        return packed / spec.layer_parameters, decoder.head.nbytes / (
+            spec.vocab_size * spec.hidden_size
+        )
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return self._mover.read(blocks)
+
+    def write_blocks(self, blocks: list[int], contents: list[bytes]) -> None:
+        self._mover.write(blocks, contents)
+
+    def prepare_replays(self) -> None:
+        self.replayer.prepare_all()
+
     def execute(self, plan: StepPlan) -> StepResult:
         result, spans, phase = StepResult(), plan.spans, self.observer.phase
         with torch.inference_mode(), on_device(self.decoder.ops.device):
             with phase("prepare"):
                 if any(plan.transfers):
                     self._mover.apply(plan.transfers)
+                if not spans:
+                    return result
                 replay = self._prepare_replay(spans)
                 batch = None if replay else self.inputs.load(spans)
             with phase("forward"):
                 logits = replay() if replay else self._forward(batch, spans, result)
-            if logits is not None:
+            if logits is not None and self.decoder.spec.predicts:
                 with phase("sample"):
                     self._sample(logits, spans, result)
         return result
@@ -103,7 +139,7 @@ class LocalExecutor:
             start, end = end, end + len(span.tokens)
             if span.sampling:
                 rows += range(end - 1 - span.draft, end)
-            if span.scoring:
+            if span.scoring and self.decoder.spec.predicts:
                 scored.append((span, slice(start, end)))
         hidden = self._with_pictures(batch, spans) if any(span.pictures for span in spans) else None
         if not scored:

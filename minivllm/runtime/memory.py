@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from pathlib import Path
 
 import psutil
 import torch
@@ -78,3 +79,13 @@ def count_blocks(
             f"Lower {flag}."
         )
     return min(size // block_bytes, MAX_SLOTS // config.tokens_per_block)
+
+
+def peak_memory(device: str) -> dict[str, int | None]:
+    """Since the process started."""
+    try:  # On Linux, getrusage would count the process that started this one.
+        resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    except (OSError, IndexError):
+        resident = psutil.Process().memory_info().rss
+    gpu = torch.cuda.max_memory_reserved(device) if device.startswith("cuda") else None
+    return {"peak_memory_bytes": resident, "peak_gpu_memory_bytes": gpu}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -24,6 +23,7 @@ from minivllm.model.weights import (
     Weights,
     dtype_name,
 )
+from minivllm.progress import Report
 from minivllm.runtime import memory
 from minivllm.runtime.compiled import compile_decoder
 from minivllm.runtime.executor import LocalExecutor, on_device
@@ -43,62 +43,107 @@ GPU_TOKEN_BUDGET = 8192
 
 
 def start_executor(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    progress: Callable[[int, int], None],
-    draft: ModelSpec | None = None,
+    config: EngineConfig, checkpoint: Checkpoint, progress: Report, draft: ModelSpec | None = None
 ) -> tuple[LocalExecutor, EngineConfig]:
-    """The executor, and the config with nothing left as `auto` or None that has a value.
+    """The executor, and the config with nothing left as `auto` or None that has a value."""
+    startup = Startup(config, checkpoint, checkpoint.spec)
+    decoder = startup.load(progress)
+    blocks = startup.count_blocks(decoder, draft)
+    settled = replace(startup.config, num_kv_blocks=blocks, kv_cache_memory=None)
+    return startup.start(decoder, blocks), settled
 
-    Room is left for a `draft` model, with as many blocks.
-    """
-    spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
-    scheme, ops = checkpoint.scheme(config), open_backend(config)
-    weights = open_weights(config, checkpoint, ops)
-    ops, dtype, cache_dtype = choose_precision(config, ops, weights.dtype, scheme)
-    budget = token_budget(config, ops.device)
-    config = replace(
-        config,
-        backend=ops.name,
-        arithmetic=ops.arithmetic,
-        device=str(ops.device),
-        threads=ops.threads,
-        dtype=str(dtype),
-        quantization=scheme.method if scheme else None,
-        group_size=scheme.group if scheme and not scheme.layout else None,
-        kv_cache_dtype=dtype_name(cache_dtype),
-        max_model_len=max_len,
-        max_num_batched_tokens=budget,
-    )
 
-    memory.check_weights_fit(weight_bytes(spec, dtype.itemsize, scheme), ops.device)
-    block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
-    swap = _open_swap(config, block_bytes)
-    with on_device(ops.device):
-        is_stored = checkpoint.stored_scheme and config.load_format != "dummy"
-        loader = Loader(spec, weights, ops, dtype, None if is_stored else scheme)
-        decoder = loader.load(max_len, progress)
-        if config.compile:
-            decoder = compile_decoder(decoder)
-        builder = _ExecutorBuilder(decoder, config, max_len, budget)
-        step_bytes = builder.measure_step() if ops.device.type == "cuda" else 0
-        if draft:
-            step_bytes += draft.parameters * dtype.itemsize + memory.GRAPH_RESERVE
-            block_bytes += draft.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
-        free = memory.free_memory(ops.device)
-        blocks = memory.count_blocks(
-            config,
-            ops.device,
-            free,
-            block_bytes,
-            memory.default_pool_bytes(config, ops.device, free, decoder.weight_bytes, step_bytes),
+class Startup:
+    """In three steps, since ranks must agree on their blocks between the last two."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        """`spec` is of the part of the model that this process holds."""
+        self.checkpoint, self._spec = checkpoint, spec
+        self._max_len = longest_sequence(config, checkpoint)
+        self._scheme = scheme = checkpoint.scheme(config)
+        ops = open_backend(config)
+        self.weights = open_weights(config, checkpoint, ops)
+        self.ops, self.dtype, self._cache_dtype = choose_precision(
+            config, ops, self.weights.dtype, scheme
         )
-        executor = builder.build(blocks, swap)
-        if ops.capturable and ops.device.type == "cuda" and not config.enforce_eager:
-            executor.capture_graphs(builder.max_seqs, CudaCapture())
-        elif ops.name == "cpu" and not config.enforce_eager:
-            executor.record_steps(builder.max_seqs)
-    return executor, replace(config, num_kv_blocks=blocks, kv_cache_memory=None)
+        self._budget = token_budget(config, ops.device)
+        self._max_seqs = min(most_rows(config), self._budget)
+        self.config = replace(
+            config,
+            backend=ops.name,
+            arithmetic=self.ops.arithmetic,
+            device=str(ops.device),
+            threads=ops.threads,
+            dtype=str(self.dtype),
+            quantization=scheme.method if scheme else None,
+            group_size=scheme.group if scheme and not scheme.layout else None,
+            kv_cache_dtype=dtype_name(self._cache_dtype),
+            max_model_len=self._max_len,
+            max_num_batched_tokens=self._budget,
+        )
+        memory.check_weights_fit(weight_bytes(spec, self.dtype.itemsize, scheme), ops.device)
+        self._swap = self._open_swap()
+
+    def load(self, progress: Report) -> Decoder:
+        is_stored = self.checkpoint.stored_scheme and self.config.load_format != "dummy"
+        loader = Loader(
+            self._spec, self.weights, self.ops, self.dtype, None if is_stored else self._scheme
+        )
+        with on_device(self.ops.device):
+            decoder = loader.load(self._max_len, progress)
+        return compile_decoder(decoder) if self.config.compile else decoder
+
+    def count_blocks(self, decoder: Decoder, draft: ModelSpec | None = None) -> int:
+        """Room is left for a `draft` model, with as many blocks."""
+        config, device, block_bytes = self.config, self.ops.device, self._block_bytes(self._spec)
+        with on_device(device):
+            step_bytes = self._measure_step(decoder) if device.type == "cuda" else 0
+            free = memory.free_memory(device)
+        if draft:
+            step_bytes += draft.parameters * self.dtype.itemsize + memory.GRAPH_RESERVE
+            block_bytes += self._block_bytes(draft)
+        default = memory.default_pool_bytes(config, device, free, decoder.weight_bytes, step_bytes)
+        return memory.count_blocks(config, device, free, block_bytes, default)
+
+    def start(self, decoder: Decoder, blocks: int, graphs: bool = True) -> LocalExecutor:
+        ops, replays = self.ops, not self.config.enforce_eager
+        with on_device(ops.device):
+            executor = self._executor(decoder, blocks, self._swap)
+            if replays and graphs and ops.capturable and ops.device.type == "cuda":
+                executor.capture_graphs(self._max_seqs, CudaCapture())
+            elif replays and ops.name == "cpu":
+                executor.record_steps(self._max_seqs)
+        return executor
+
+    def _block_bytes(self, spec: ModelSpec) -> int:
+        return spec.block_bytes(self.config.tokens_per_block, self._cache_dtype.itemsize)
+
+    def _open_swap(self) -> SwapSpace | None:
+        if not (slots := self.config.swap_blocks(self._block_bytes(self.checkpoint.spec))):
+            return None
+        if self.config.device == "cpu":
+            return FileSwap(slots, self._block_bytes(self._spec), self.config.swap_dir)
+        return HostSwap(slots, self._block_bytes(self._spec))
+
+    def _executor(self, decoder: Decoder, blocks: int, swap: SwapSpace | None) -> LocalExecutor:
+        ops, spec, size = self.ops, self._spec, self.config.tokens_per_block
+        caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, self._cache_dtype)
+        max_table = ceil_div(self._max_len, size)
+        inputs = InputBuffer(ops.device, size, self._budget, self._max_seqs, max_table)
+        return LocalExecutor(decoder, caches, inputs, swap)
+
+    def _measure_step(self, decoder: Decoder) -> int:
+        """GPU memory taken by a full step with the costliest sampling, run on a one-block pool."""
+        seqs = self._max_seqs
+        length = min(ceil_div(self._budget, seqs), self._max_len)
+        lengths = [min(length, (self._budget + i) // seqs) for i in range(seqs)]
+        table = (0,) * ceil_div(length, self.config.tokens_per_block)
+        sampling = Sampling(SamplingParams(top_p=0.9, logprobs=1), 0, frozenset(), (), ())
+        spans = tuple(Span(i, 0, (0,) * count, table, sampling) for i, count in enumerate(lengths))
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        self._executor(decoder, 1, None).execute(StepPlan(spans))
+        return torch.cuda.memory_reserved() - before
 
 
 def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
@@ -128,9 +173,8 @@ def open_backend(config: EngineConfig) -> Backend:
     threads = config.threads or min(host.usable_cores(), MAX_THREADS)
     if config.backend not in BUILT_IN:
         extension = entry_points.load("backends", config.backend, Backend)
-        return type(extension.__name__, (extension,), {"name": config.backend})(
-            select_device(config.device), threads
-        )
+        named = type(extension.__name__, (extension,), {"name": config.backend})
+        return named(select_device(config.device), threads)
     ops = select_backend(config.backend, config.device, threads)
     if not (config.compile and ops.name == "cpu"):
         return ops
@@ -161,42 +205,8 @@ def choose_precision(
     return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 
-def _open_swap(config: EngineConfig, block_bytes: int) -> SwapSpace | None:
-    if not (slots := config.swap_blocks(block_bytes)):
-        return None
-    if config.device == "cpu":
-        return FileSwap(slots, block_bytes, config.swap_dir)
-    return HostSwap(slots, block_bytes)
-
-
 def open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
     if config.load_format == "dummy":
         dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
         return DummyWeights(dtype, config.seed, ops.device)
     return StoredWeights(checkpoint)
-
-
-class _ExecutorBuilder:
-    def __init__(self, decoder: Decoder, config: EngineConfig, max_len: int, budget: int) -> None:
-        self._decoder, self._config, self._max_len, self._budget = decoder, config, max_len, budget
-        self.max_seqs = min(most_rows(config), budget)
-
-    def build(self, blocks: int, swap: SwapSpace | None = None) -> LocalExecutor:
-        ops, spec, size = self._decoder.ops, self._decoder.spec, self._config.tokens_per_block
-        dtype = CACHE_DTYPES[self._config.kv_cache_dtype]
-        caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, dtype)
-        max_table = ceil_div(self._max_len, size)
-        inputs = InputBuffer(ops.device, size, self._budget, self.max_seqs, max_table)
-        return LocalExecutor(self._decoder, caches, inputs, swap)
-
-    def measure_step(self) -> int:
-        """GPU memory taken by a full step with the costliest sampling, run on a one-block pool."""
-        length = min(ceil_div(self._budget, self.max_seqs), self._max_len)
-        lengths = [min(length, (self._budget + i) // self.max_seqs) for i in range(self.max_seqs)]
-        table = (0,) * ceil_div(length, self._config.tokens_per_block)
-        sampling = Sampling(SamplingParams(top_p=0.9, logprobs=1), 0, frozenset(), (), ())
-        spans = tuple(Span(i, 0, (0,) * count, table, sampling) for i, count in enumerate(lengths))
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        self.build(1).execute(StepPlan(spans))
-        return torch.cuda.memory_reserved() - before

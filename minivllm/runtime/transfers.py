@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,6 +105,14 @@ class BlockMover:
             self._swap.read(slot, data)
             shaped = data.view(len(blocks), *self._pool.shape[1:])
             self._pool[blocks] = shaped.numpy() if data.is_cpu else shaped
+
+    def read(self, blocks: list[int]) -> list[bytes]:
+        return [self._gather([block]).cpu().numpy().tobytes() for block in blocks]
+
+    def write(self, blocks: list[int], contents: list[bytes]) -> None:
+        for block, content in zip(blocks, contents, strict=True):
+            data = np.frombuffer(content, np.uint8).reshape(self._pool.shape[1:])
+            self._pool[block] = data if self._device.type == "cpu" else torch.tensor(data)
 
     def _gather(self, blocks: list[int]) -> Tensor:
         return torch.as_tensor(self._pool[blocks].reshape(len(blocks), -1)).contiguous()

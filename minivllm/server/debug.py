@@ -24,7 +24,7 @@ class DebugRoutes:
     """Both run on the engine's thread, between steps: their recorders belong to one thread."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._loop = service, service.loop
+        self._service, self._loop = service, service.loops[0]
         self._limits = measure_limits(service.parts)  # Now, while nothing else runs.
         self._profiling = asyncio.Lock()
         self._recording = ExitStack()

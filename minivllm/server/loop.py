@@ -26,6 +26,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
+SECONDS_BETWEEN_CHECKS = 2  # Of an idle engine's workers.
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Job:
 
     builders: list[OutputBuilder]
     arrival: float
+    replica: int
     results: asyncio.Queue[StreamChunk | ApiError] = field(default_factory=asyncio.Queue)
 
 
@@ -60,6 +62,7 @@ class EngineLoop:
     def stop(self) -> None:
         self._orders.put(None)
         self._thread.join()
+        self.parts.close()
 
     def submit(self, job: Job) -> None:
         self._orders.put(partial(self._add, job))
@@ -99,7 +102,7 @@ class EngineLoop:
             if self._outbox and going:
                 self._events.call_soon_threadsafe(_deliver, self._outbox)
                 self._outbox = []
-            if not going or time.monotonic() > save_due:
+            if time.monotonic() > save_due:
                 self.parts.save_history()
                 save_due = time.monotonic() + SECONDS_BETWEEN_SAVES
 
@@ -110,7 +113,11 @@ class EngineLoop:
     def _take_orders(self) -> bool:
         """Waits for one if there is nothing else to do. False if it is time to stop."""
         for _ in range(max(self._orders.qsize(), not self._busy)):
-            if (order := self._orders.get()) is None:
+            try:
+                order = self._orders.get(timeout=SECONDS_BETWEEN_CHECKS)
+            except queue.Empty:
+                order = self.parts.group.check if self.parts.group and not self.failure else int
+            if order is None:
                 return False
             order()
         return True

@@ -30,7 +30,8 @@ class Server(uvicorn.Server):
 
         read_template(options)
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
-        self.service = Service(assemble(config), options)
+        replicas = [assemble(config, replica=index) for index in range(config.data_parallel_size)]
+        self.service = Service(replicas, options)
         extra = {}
         if options.enable_debug_routes:
             from minivllm.server.debug import DebugRoutes
@@ -62,7 +63,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self.service
-        service.loop.start()
+        for loop in service.loops:
+            loop.start()
         await super().startup(sockets)
         if not (
             service.options.api_key
@@ -78,13 +80,15 @@ class Server(uvicorn.Server):
         service = self.service
         service.draining = True
         logger.info("Finishing the open requests, for up to %d s.", service.options.drain_timeout)
-        cut_off = ApiError(503, "The server shut down before the request was finished.")
-        timer = asyncio.get_running_loop().call_later(
-            service.options.drain_timeout, service.loop.fail_all, cut_off
-        )
+        timer = asyncio.get_running_loop().call_later(service.options.drain_timeout, self._cut_off)
         await super().shutdown(sockets)
         timer.cancel()
-        await asyncio.to_thread(service.loop.stop)
+        for loop in service.loops:
+            await asyncio.to_thread(loop.stop)
+
+    def _cut_off(self) -> None:
+        for loop in self.service.loops:
+            loop.fail_all(ApiError(503, "The server shut down before the request was finished."))
 
 
 def _bind(options: ServerOptions) -> socket.socket:

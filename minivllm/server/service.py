@@ -21,7 +21,8 @@ from minivllm.server.loop import EngineLoop, Job
 from minivllm.server.metrics import Metrics, Registry
 from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import Json, Order
-from minivllm.text.output_builder import output_builders
+from minivllm.server.router import Router
+from minivllm.text.output_builder import OutputBuilder, output_builders
 
 T = TypeVar("T")
 
@@ -34,25 +35,45 @@ def read_template(options: ServerOptions) -> str | None:
 
 
 class Service:
-    def __init__(self, parts: Assembly, options: ServerOptions) -> None:
-        self.parts, self.options = parts, options
+    def __init__(self, replicas: list[Assembly], options: ServerOptions) -> None:
+        self.parts = parts = replicas[0]  # They share all but their engines.
+        self.options = options
         self.model_name = options.served_model_name or parts.config.model
         self.registry = Registry(self.model_name)
-        self.loop = EngineLoop(parts, Metrics(self.registry, parts, 0))
+        self.loops = [
+            EngineLoop(one, Metrics(self.registry, one, index))
+            for index, one in enumerate(replicas)
+        ]
+        self._router = Router(
+            len(replicas), parts.config.tokens_per_block, parts.config.num_kv_blocks or 0
+        )
         self.draining = False
         self._slow_lane = ThreadPoolExecutor(1, "large-requests")
         self._template, limits = read_template(options), parts.engine.limits
         self.grammars = parts.tokenizer and Grammars(
             parts.tokenizer, limits.vocab_size, limits.eos_ids
         )
-        self._seats = self._free_seats = parts.config.max_num_seqs + options.max_queue
+        self._seats = self._free_seats = (
+            len(replicas) * parts.config.max_num_seqs + options.max_queue
+        )
+
+    @property
+    def failure(self) -> str | None:
+        return next((loop.failure for loop in self.loops if loop.failure), None)
 
     def check_health(self) -> None:
-        if self.loop.failure or self.draining:
-            raise ApiError(503, self.loop.failure or "The server is shutting down.")
+        if self.failure or self.draining:
+            raise ApiError(503, self.failure or "The server is shutting down.")
+
+    def _living(self) -> list[int]:
+        """While any replica lives it takes requests, although the server is no longer healthy."""
+        living = [index for index, loop in enumerate(self.loops) if not loop.failure]
+        if self.draining or not living:
+            self.check_health()
+        return living
 
     def check_room(self, sequences: int) -> None:
-        self.check_health()
+        self._living()
         if sequences > self._seats:
             message = f"The prompts and n make {sequences:,} sequences, of at most {self._seats:,}."
             raise ApiError(400, message, "prompt")
@@ -76,35 +97,53 @@ class Service:
         seats, abandoned = len(order.prompts) * order.params.n, threading.Event()
         self.check_room(seats)
         self._free_seats -= seats
+        replica = None
         try:
-            job = await self.aside(size, partial(self._prepare, order, arrival, abandoned))
+            prompts = await self.aside(size, partial(self._encode_all, order, abandoned))
+            replica = self._router.take(prompts[0].tokens, seats, self._living())
+            builders = await self.aside(size, partial(self._prepare, order, prompts, replica))
         except BaseException:
             abandoned.set()
+            if replica is not None:
+                self._router.release(replica, seats)
             self._free_seats += seats
             raise
-        self.loop.submit(job)
+        job = Job(builders, arrival, replica)
+        self.loops[replica].submit(job)
         return Ticket(self, job)
 
     def release(self, job: Job) -> None:
         self._free_seats += len(job.builders)
-        self.loop.cancel(job)
+        self._router.release(job.replica, len(job.builders))
+        self.loops[job.replica].cancel(job)
 
-    def _prepare(self, order: Order, arrival: float, abandoned: threading.Event) -> Job:
-        builders = []
+    def _encode_all(self, order: Order, abandoned: threading.Event) -> list[Encoded]:
+        prompts = []
         for index, prompt in enumerate(order.prompts):
             if abandoned.is_set() or self.draining:
                 raise ApiError(503, "The server is shutting down.")
             with blaming(index, len(order.prompts)):
                 encoded = self.encode(prompt, order.encoding)
-                request = self.parts.engine.prepare(encoded.tokens, order.params, encoded.pictures)
-                builders += output_builders(index, request, encoded.text, self.parts.tokenizer)
+                prompts.append(
+                    encoded._replace(
+                        tokens=self.parts.engine.known_tokens(encoded.tokens, "the prompt")
+                    )
+                )
+        return prompts
+
+    def _prepare(self, order: Order, prompts: list[Encoded], replica: int) -> list[OutputBuilder]:
+        builders, engine = [], self.loops[replica].parts.engine
+        for index, (text, tokens, pictures) in enumerate(prompts):
+            with blaming(index, len(prompts)):
+                request = engine.prepare(tokens, order.params, pictures)
+                builders += output_builders(index, request, text, self.parts.tokenizer)
         if order.schema is not None:
             if not self.grammars:
                 raise ApiError(400, "response_format needs a tokenizer.", "response_format")
             guide = self.grammars.guide(order.schema)
             for builder in builders:
                 builder.request.guide = guide.copy()
-        return Job(builders, arrival)
+        return builders
 
 
 class Ticket:

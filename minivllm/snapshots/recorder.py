@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 import tracemalloc
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -49,9 +50,10 @@ class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
     def __init__(
-        self, device: torch.device, history: CpuHistory | _CudaHistory, python_heap: bool
+        self, device: torch.device, history: CpuHistory | _CudaHistory, options: dict[str, Any]
     ) -> None:
-        self._device, self._python_heap = device.type, python_heap
+        self._device, self._python_heap = device.type, options["python_heap"]
+        self._for_workers, self._groups = options, weakref.WeakSet[Any]()
         self._history = history
         self._open = False
 
@@ -61,9 +63,13 @@ class MemoryRecorder:
             raise ValueError("The recording has ended. Take snapshots inside the `with` block.")
         gc.collect()  # Garbage that waits in a cycle is no leak.
         python = heap.python_segments() if self._python_heap else []
-        engines = [one.memory_stats() for one in gc.get_objects() if type(one) is Assembly]
+        engines = [one.memory_stats() for one in _live_engines()]
         taken = self._history.snapshot()
         taken["segments"] += python
+        self._include_workers()
+        for group in self._groups:
+            for rank in () if group.failure else group.ask("snapshot", patient=True):
+                _add_as_device(taken, rank)
         taken[ACCOUNTS_KEY] = {
             "schema_version": ACCOUNTS_VERSION,
             "device": self._device,
@@ -71,6 +77,18 @@ class MemoryRecorder:
             "engines": engines,
         }
         return taken
+
+    def _include_workers(self) -> None:
+        """Those that start inside the block record from its next snapshot on."""
+        for group in (one.group for one in _live_engines()):
+            if group and not group.failure and group not in self._groups:
+                group.ask("record_memory", self._for_workers)
+                self._groups.add(group)
+
+    def _release_workers(self) -> None:
+        for group in self._groups:
+            if not group.failure:
+                group.ask("record_memory", None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot of this moment, for `minivllm memdiff` or PyTorch's viewer."""
@@ -85,9 +103,22 @@ class MemoryRecorder:
             if self._python_heap and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
                 started.callback(tracemalloc.stop)
+            self._include_workers()
+            started.callback(self._release_workers)
             self._open = True
             started.callback(setattr, self, "_open", False)
             yield
+
+
+def _live_engines() -> list[Assembly]:
+    return [one for one in gc.get_objects() if type(one) is Assembly]
+
+
+def _add_as_device(taken: dict[str, Any], rank: dict[str, Any]) -> None:
+    """Each rank becomes one more device, after those of this process."""
+    number = len(taken["device_traces"])
+    taken["segments"] += [segment | {"device": number} for segment in rank["segments"]]
+    taken["device_traces"].append(max(rank["device_traces"], key=len, default=[]))
 
 
 @contextmanager
@@ -108,7 +139,8 @@ def memory_snapshot(
     chosen = select_device(str(device))
     on_cpu = chosen.type == "cpu"
     history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
-    recorder = MemoryRecorder(chosen, history, python_heap)
+    options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
+    recorder = MemoryRecorder(chosen, history, options)
     if path is not None:
         check_writable(Path(path))
     if not _RECORDING.acquire(blocking=False):

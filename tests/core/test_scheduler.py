@@ -206,3 +206,51 @@ def test_no_block_or_request_is_lost(
             assert [entry[prompt[i + 1]].logprob for i, entry in enumerate(scores)] == list(
                 range(len(prompt) - 1)
             )
+
+
+class Stages:
+    """Runs each plan at once, as the first stage would, and keeps its result for later."""
+
+    def __init__(self, executor, depth):
+        self.execute, self.depth = executor.execute, depth
+
+    def submit(self, plan):
+        result = self.execute(plan)
+        return lambda: result
+
+
+@settings(max_examples=150)
+@given(st.randoms(use_true_random=True), st.integers(2, 4), st.integers(4, 20), st.integers(1, 12))
+def test_several_plans_in_flight_change_no_output(random, depth, blocks, budget):
+    options = {
+        "swap": random.choice([0, 5]),
+        "window": random.choice([None, 5]),
+        "policy": random.choice(list(POLICIES)),
+    }
+    engine = fake_engine(blocks, 3, 6, budget, **options)
+    engine.pipeline, requests = Stages(engine.executor, depth), []
+    for _ in range(60):
+        if random.random() < 0.3:
+            prompt = [int(random.random() < 0.1) for _ in range(random.randint(1, blocks))]
+            request = submit(engine, prompt, random.randint(1, 12), n=random.choice([1, 3]), seed=0)
+            requests += [request, *request.forks]
+        if requests and random.random() < 0.1:
+            engine.abort(random.choice(requests[-4:]))
+        engine.step()
+    drain(engine, most_steps=20_000)
+    for request in requests:
+        expected = solo_output(
+            request.tokens[: request.num_prompt], request.max_len - request.num_prompt, request.seed
+        )
+        assert output(request) == (
+            expected[: request.num_output] if request.finish_reason == "abort" else expected
+        )
+
+
+def test_plans_in_flight_share_the_requests_evenly():
+    engine = fake_engine(budget=100)
+    engine.pipeline = Stages(engine.executor, 2)
+    for token in range(8):
+        submit(engine, [token], 10)
+    drain(engine)
+    assert [len(plan.spans) for plan in engine.executor.plans] == [8] + [4] * 18

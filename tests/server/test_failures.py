@@ -23,7 +23,7 @@ LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
 def test_a_closed_socket_frees_its_blocks_at_the_next_step(server, stream):
     steps, loop, left = (
         threading.Semaphore(3),
-        server.server.service.loop,
+        server.server.service.loops[0],
         server.metric("request_errors_total", status="499"),
     )
     before = server.metric("generation_tokens_total")

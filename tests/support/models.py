@@ -119,6 +119,15 @@ TINY = {
             }
         },
     ),
+    "gemma3-uneven": (
+        "gemma3_text",
+        _GEMMA
+        | {"num_hidden_layers": 3, "layer_types": ["full_attention", *["sliding_attention"] * 2]},
+    ),
+    "moe-one-kv-head": (
+        "mixtral",
+        _SHAPE | _EVEN | {"num_key_value_heads": 1, "num_local_experts": 5},
+    ),
     # Widths that the layouts of quantised checkpoints can hold.
     "llama-64": ("llama", _SHAPE | _EVEN | {"attention_bias": True, "mlp_bias": True}),
     "gpt2-64": ("gpt2", {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512}),

@@ -1,4 +1,7 @@
-"""Whether a model fits, worked out from its config.json by the rules that the engine follows."""
+"""Whether a model fits, worked out from its config.json by the rules that the engine follows.
+
+Of a model that is divided among ranks, it is the largest shard that must fit.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from minivllm.config import EngineConfig
 from minivllm.length_history import settle_block_size
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.scheme import weight_bytes
+from minivllm.model.shard import Layout
 from minivllm.model.spec import ModelSpec
 from minivllm.model.weights import DTYPES, dtype_name
 from minivllm.runtime import memory
@@ -23,7 +27,12 @@ SAMPLING_COPIES = 10  # Of the logits, that a GPU's sort for top-p holds at once
 def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[Finding]]:
     config = settle_block_size(config)
     checkpoint, device = Checkpoint(config.model), ops.device
-    spec, max_len = checkpoint.spec, longest_sequence(config, checkpoint)
+    (layout := Layout.of(config)).check(checkpoint.spec)
+    shards = (layout.shard(checkpoint.spec, rank).spec for rank in range(layout.ranks))
+    spec, max_len = (
+        max(shards, key=lambda one: one.parameters),
+        longest_sequence(config, checkpoint),
+    )
     stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored, checkpoint.scheme(config))
     weights = weight_bytes(spec, dtype.itemsize, scheme := checkpoint.scheme(config))

@@ -68,6 +68,8 @@ def run_serving(
             workload, found = runner.search(workload, client.attainment)
         count = benchmark.repeats
         repeats = [runner.run(workload, f"Run {done + 1} of {count}") for done in range(count)]
+        if own:
+            worker.call("close")
 
     options, middle = workload.options, results.typical(repeats)
     return new_record(

@@ -19,7 +19,8 @@ class OwnServer(Service):
         configure_logging()
         # A benchmark may queue any number, and a refusal would count as a failure.
         server = Server(EngineConfig.load(**options), ServerOptions(port=0, max_queue=10**7))
-        thread = threading.Thread(target=server.run_until_stopped, daemon=True)
+        self._server = server
+        self._thread = thread = threading.Thread(target=server.run_until_stopped, daemon=True)
         thread.start()
         while not server.ready.wait(0.1):
             if not thread.is_alive():
@@ -33,6 +34,10 @@ class OwnServer(Service):
             "options": asdict(parts.config),
             "hardware": hardware(None if parts.config.device == "cpu" else parts.kernels),
         }
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join()
 
     def explain(self, error: Exception) -> str:
         return explain(error)

@@ -49,7 +49,7 @@ class Calibrator(Service):
     def fit(self, options: dict[str, Any], block_sizes: list[int]) -> dict[str, Any]:
         configure_logging()
         self._parts = parts = assemble(EngineConfig.load(**options), with_tokenizer=False)
-        self._ops, config, spec = parts.executor.decoder.ops, parts.config, parts.checkpoint.spec
+        self._ops, config, spec = parts.local.decoder.ops, parts.config, parts.checkpoint.spec
         assert config.max_num_batched_tokens
         rows = min(config.max_num_seqs, config.max_num_batched_tokens)
         with on_device(self._ops.device):
@@ -135,7 +135,7 @@ class Calibrator(Service):
             )
             for i, length in enumerate(lengths)
         )
-        return partial(self._parts.executor.execute, StepPlan(spans))
+        return partial(self._parts.local.execute, StepPlan(spans))
 
     def _decode(self, requests: int) -> Callable[[], object]:
         return self._step(
@@ -147,7 +147,7 @@ class Calibrator(Service):
         return self._step([min(chunk, tokens - done) for done in range(0, tokens, chunk)], None)
 
     def _head(self, rows: int) -> Callable[[], object]:
-        decoder = self._parts.executor.decoder
+        decoder = self._parts.local.decoder
         hidden = self._activations(rows, decoder.spec.hidden_size)
         return lambda: self._ops.sample(decoder.logits(hidden), [Draw()] * rows)
 

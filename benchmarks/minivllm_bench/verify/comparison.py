@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import closing
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
@@ -43,7 +44,11 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     if config.load_format == "dummy":
         raise ValueError("transformers cannot make the same dummy weights. Verify a saved model.")
     other = Checkpoint(options.reference) if options.reference else None
-    parts = assemble(config)
+    with closing(assemble(replace(config, kv_store=None))) as parts:
+        return _compare(parts, other, options)
+
+
+def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) -> Record:
     ours, config = parts.checkpoint, parts.config
     if other and _shape(other) != _shape(ours):
         raise ValueError(f"{other.name} has another shape than {ours.name}. Give its original.")
@@ -63,16 +68,16 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     limits = options.limits(config, None if same_weights else scheme)
     with (
         torch.inference_mode(),
-        on_device(parts.executor.decoder.ops.device),
+        on_device(torch.device("cpu" if parts.group else config.device)),
         progress("Comparing") as report,
     ):
         reference, passes = run_reference(other or ours, tokens, config.sliding_window), []
-        for guided in (False, True):
+        for guided in () if parts.group else (False, True):
             report(1 + guided, 4)
             passes.append(_trace(parts, reference, tokens, guided, _RESCALED if rescaled else ()))
         report(3, 4)
         figures = _compare_logits(parts, reference, tokens)
-    built_up, own = passes
+    built_up, own = passes or ({}, {})
     found = verdict.first_fault(
         built_up, own, reference, limits["max_error"] or 0, not options.max_error
     )
@@ -82,6 +87,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     )
     failures = verdict.failures(found, figures, limits, determinism or [])
     notes = [_SAME_WEIGHTS] * (same_weights and not other) + [_RESCALING] * bool(rescaled)
+    notes += ["Across ranks, only the logits are compared."] * bool(parts.group)
     return new_record(
         "verify",
         model_id=config.model,
@@ -94,7 +100,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
         first_fault=found,
         limits=limits,
         **figures,
-        weight_bytes=parts.executor.decoder.weight_bytes,
+        weight_bytes=parts.executor.weight_bytes,
         layers=[
             {
                 "layer": layer,
@@ -104,6 +110,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
                 },
             }
             for layer in (*range(ours.spec.num_layers), None)
+            if own
         ],
         determinism=determinism,
         notes=notes,
@@ -155,7 +162,7 @@ def _trace(
     guided: bool,
     rescaled: tuple[str, ...],
 ) -> dict[Point, float]:
-    executor = parts.executor
+    executor = parts.local
     tap: Any = Tap(executor.decoder, reference, guided, rescaled)
     decoder = replace(uncompiled(executor.decoder), ops=tap)
     for span in _spans(parts, tokens):

@@ -6,6 +6,8 @@ import os
 from array import array
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,11 +78,20 @@ class CpuBackend(Backend):
             output = run()[:]  # Another tensor, so that the tape's loan ends.
         finally:
             self._tape = None
-        return partial(self._replay, b"".join(tape.jobs), output, tape.kept)
+        programs: list[Callable[[], None]] = []
+        for is_native, run_of_jobs in groupby(tape.jobs, lambda job: isinstance(job, bytes)):
+            listed: list[Any] = list(run_of_jobs)
+            programs += [partial(self._execute, b"".join(listed))] if is_native else listed
+        return partial(_replay, programs, output, tape.kept)
 
-    def _replay(self, program: bytes, output: Tensor, kept: list[object]) -> Tensor:
-        self._execute(program)
-        return output
+    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return self._empty(rows, width)
+
+    def between_kernels(self, work: Callable[[], None]) -> None:
+        if self._tape:
+            self._tape.jobs.append(work)
+        else:
+            work()
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
         if arithmetic == "int8":
@@ -287,3 +298,9 @@ class CpuBackend(Backend):
         self._run(kernel, 0, sums.data_ptr(), len(sums), steps)
         in_a_lane = {"float32": 1, "bfloat16": 2, "int8": 4}[self.arithmetic]
         return 2 * in_a_lane * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS
+
+
+def _replay(programs: list[Callable[[], None]], output: Tensor, kept: list[object]) -> Tensor:
+    for program in programs:
+        program()
+    return output

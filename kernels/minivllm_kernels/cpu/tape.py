@@ -25,7 +25,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self.jobs: list[bytes] = []
+        self.jobs: list[bytes | Callable[[], None]] = []
         self.kept: list[object] = []  # All that the jobs point into, besides their inputs.
         self._loans: dict[tuple[int, int], list[_Loan]] = defaultdict(list)
 

@@ -14,6 +14,7 @@ from minivllm_reports.views import (
     generation,
     kernels,
     memdiff,
+    parallel,
     profile,
     serving,
     sweep,
@@ -41,6 +42,7 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
     "tune.block-size": tune.block_size_view,
     "tune.scheduler": tune.scheduler_view,
     "tune.cache": tune.cache_view,
+    "tune.parallel": parallel.tune_view,
     "cost_model": tune.cost_model_view,
 }
 

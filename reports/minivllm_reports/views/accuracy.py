@@ -51,7 +51,6 @@ def quantize_view(record: Record) -> Document:
 
 
 def verify_view(record: Record) -> Document:
-    *layers, outside = record["layers"]
     limits = record["limits"]
     facts = engine_facts(record) | {
         "Reference": f"{record['reference_id']}, by transformers in float32",
@@ -60,15 +59,22 @@ def verify_view(record: Record) -> Document:
             f"{name} {value:g}" for name, value in limits.items() if value is not None
         ),
     }
+    tables, charts = _by_layer(record["layers"]) if record["layers"] else ([], [])
+    tables.append(_predictions(record, "Predictions"))
+    if record["determinism"]:
+        ways = [[one["way"], _sameness(one)] for one in record["determinism"]]
+        tables.append(Table("Against the same request alone", ["", "log-probabilities"], ways))
+    conclusion = "Failed: " + " ".join(record["failures"]) if record["failures"] else "Passed."
+    return Document("Verify", facts, tables, charts, list(record["notes"]), conclusion=conclusion)
+
+
+def _by_layer(points: list[Record]) -> tuple[list[Table], list[Chart]]:
+    *layers, outside = points
     rows: list[list[Cell]] = [
         [str(one["layer"]), fine(one["error"]), *_worst(one)] for one in layers
     ]
     rows.append(["embedding and head", fine(None), *_worst(outside)])
     columns = ["layer", "built up after it", "worst operation", "its own error"]
-    tables = [Table("Relative error", columns, rows), _predictions(record, "Predictions")]
-    if record["determinism"]:
-        ways = [[one["way"], _sameness(one)] for one in record["determinism"]]
-        tables.append(Table("Against the same request alone", ["", "log-probabilities"], ways))
     names = [name for name in layers[0]["operations"] if name != "output"]
     own = [_curve(name, [one["operations"].get(name) for one in layers]) for name in names]
     charts = [
@@ -87,8 +93,7 @@ def verify_view(record: Record) -> Document:
             own,
         ),
     ]
-    conclusion = "Failed: " + " ".join(record["failures"]) if record["failures"] else "Passed."
-    return Document("Verify", facts, tables, charts, list(record["notes"]), conclusion=conclusion)
+    return [Table("Relative error", columns, rows)], charts
 
 
 def _worst(layer: Record) -> list[Cell]:

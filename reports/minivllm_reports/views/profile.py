@@ -20,6 +20,7 @@ from minivllm_reports.document import (
 )
 from minivllm_reports.views import memdiff, workload
 from minivllm_reports.views.common import engine_facts, limits_fact
+from minivllm_reports.views.parallel import rank_tables
 
 MOST_LANES, MOST_STEP_BOXES = 48, 1500
 _COLOURS = {"queued": "#d5dae2", "prefill": "#f2b45f", "decode": "#7db8f2"}
@@ -44,6 +45,7 @@ def view(record: Record) -> Document:
         notes.append(f"Kernel times are from {record['kernel_source']}.")
     if any((row["share_of_limit"] or 0) > 1 for one in stages.values() for row in one["kernels"]):
         notes.append("Past 100% of the limit, the data was in a cache or the machine sped up.")
+    tables += rank_tables(record.get("ranks", []))
     warnings = list(record["warnings"])
     conclusion = record["largest_gap"]["text"] if record["largest_gap"] else ""
     if leaks := record.get("leak_check"):
@@ -52,7 +54,7 @@ def view(record: Record) -> Document:
         tables += [Table(f"Leak check: {t.title}", t.columns, t.rows) for t in found if t.rows]
         warnings += leaks["warnings"]
         conclusion += f"\nLeak check: {memdiff.conclusion(leaks)}"
-    charts = [_roofline(record), *_counters(record["steps"])]
+    charts = [*([] if record.get("ranks") else [_roofline(record)]), *_counters(record["steps"])]
     return Document(
         "Profile", facts, tables, charts, notes, warnings, conclusion.strip(), [_timeline(record)]
     )

@@ -17,6 +17,7 @@ from minivllm_reports.document import (
 )
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import engine_facts, limits_fact, titled
+from minivllm_reports.views.parallel import rank_tables
 
 LEAST_AGREEMENT = 0.5
 _CURVE_POINTS = 400
@@ -46,9 +47,10 @@ def view(record: Record) -> Document:
         document.facts["Goodput"] = ", ".join(f"{key} ≤ {ms:g} ms" for key, ms in limits.items())
     if repeats > 1:
         document.notes.append(f"Figures are from the run of median duration, of {repeats}.")
-    if record["limits"]:
+    if record["limits"] and not record.get("ranks"):
         document.facts["Limits"] = limits_fact(record["limits"])
         document.tables.append(_shares(record["limits"]))
+    document.tables += rank_tables(record.get("ranks") or [])
     if peers:
         document.tables += [_peers(record, peers), _speedups(peers)]
     for peer in peers:

@@ -1,0 +1,158 @@
+"""What one worker does. The driver calls these methods, on every rank in the same order."""
+
+from __future__ import annotations
+
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from minivllm.config import EngineConfig
+from minivllm.core.step import Span, StepPlan, StepResult
+from minivllm.distributed.decoder import ShardDecoder
+from minivllm.distributed.links import Links, host_store, join_store
+from minivllm.distributed.slices import ShardWeights
+from minivllm.logs import configure_logging
+from minivllm.model.checkpoint import Checkpoint
+from minivllm.model.shard import Layout
+from minivllm.profiling.limits import Probes
+from minivllm.progress import silent
+from minivllm.runtime.executor import on_device
+from minivllm.runtime.memory import peak_memory, process_memory
+from minivllm.runtime.startup import Startup
+from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
+from minivllm_kernels.cpu import jobs
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._links: Links | None = None
+        self._store: Any = None
+        self._recording = ExitStack()
+        self._recorder: MemoryRecorder | None = None
+        self._busy = 0.0
+
+    def is_waiting(self) -> bool:
+        """For another rank. This is the one method that is called while others run."""
+        return bool(self._links and self._links.is_waiting)
+
+    def host_meeting(self, address: str) -> int:
+        self._store, port = host_store(address)
+        return port
+
+    def load(
+        self, config: EngineConfig, rank: int, own_address: str, meeting: tuple[str, int]
+    ) -> tuple[EngineConfig, int]:
+        """Returns the options as they were settled here, and how many blocks fit."""
+        configure_logging()
+        logging.getLogger("minivllm").setLevel(logging.ERROR if rank else logging.WARNING)
+        checkpoint, layout = Checkpoint.configured(config), Layout.of(config)
+        self._shard = shard = layout.shard(checkpoint.spec, rank)
+        self._startup = startup = Startup(config, checkpoint, shard.spec)
+        startup.weights = ShardWeights(startup.weights, shard)
+        store = self._store or join_store(*meeting)
+        self._links = links = Links(layout, rank, startup.ops.device, own_address, store)
+        self._decoder = ShardDecoder.around(startup.load(silent), shard, links, startup.dtype)
+        return startup.config, startup.count_blocks(self._decoder)
+
+    def start(self, blocks: int) -> dict[str, Any]:
+        # Collectives inside a CUDA graph have not been tried, so only a CPU replays its steps.
+        self._executor = executor = self._startup.start(self._decoder, blocks, graphs=False)
+        layers = self._shard.layers
+        return {
+            "stage": self._shard.stage,
+            "layers": [layers[0], layers[-1]],
+            "device": self._startup.config.device,
+            "kernels": executor.describe(),
+            "weight_bytes": executor.weight_bytes,
+            "block_bytes": executor.block_bytes,
+            "entry_bytes": executor.entry_bytes(),
+            "block_layout": executor.block_layout,
+        }
+
+    def execute(self, plan: StepPlan) -> StepResult | None:
+        start = time.perf_counter()
+        if not self._shard.is_first:
+            plan = replace(
+                plan,
+                spans=tuple(
+                    replace(one, pictures=()) if one.pictures else one for one in plan.spans
+                ),
+            )
+        result = self._executor.execute(plan)
+        self._busy += time.perf_counter() - start
+        return result if self._answers else None
+
+    @property
+    def _answers(self) -> bool:
+        return self._shard.is_last and self._shard.part == 0
+
+    def logits_of(self, span: Span) -> Any:
+        with torch.inference_mode(), on_device(self._decoder.ops.device):
+            logits = self._executor.logits_of(span)
+        return logits.cpu().numpy() if self._answers else None
+
+    def read_blocks(self, blocks: list[int]) -> list[bytes]:
+        return self._executor.read_blocks(blocks)
+
+    def write_blocks(self, blocks: list[int], contents: list[bytes]) -> None:
+        self._executor.write_blocks(blocks, contents)
+
+    def prepare_replays(self) -> None:
+        self._executor.prepare_replays()
+
+    def weights_digest(self) -> str:
+        return self._startup.checkpoint.weights_digest()
+
+    def limits(self) -> dict[str, Any]:
+        config = self._startup.config
+        return Probes(
+            config.device, self._decoder.ops.threads, config.dtype, config.arithmetic
+        ).limits()
+
+    def memory(self) -> dict[str, int]:
+        return process_memory(self._startup.config.device)
+
+    def open_accounts(self, profiling: bool) -> None:
+        assert self._links
+        self._busy, self._links.is_exact = 0.0, profiling
+        self._links.seconds = dict.fromkeys(self._links.seconds, 0.0)
+        if (ops := self._native_ops) and profiling:
+            ops.log = bytearray()
+
+    def close_accounts(self) -> dict[str, Any]:
+        assert self._links
+        kernels: dict[str, float] = {}
+        if (ops := self._native_ops) and ops.log is not None:
+            log, ops.log = np.frombuffer(ops.log).reshape(-1, 4), None
+            for number, seconds in enumerate(
+                np.bincount(log[:, 0].astype(int), log[:, 3] - log[:, 2])
+            ):
+                kernels |= {jobs.NAMES[number]: float(seconds)} if seconds else {}
+        self._links.is_exact, waits = False, self._links.seconds
+        return {
+            "compute_seconds": self._busy - sum(waits.values()),
+            "collective_seconds": waits["collective"],
+            "kernel_seconds": kernels,
+            **peak_memory(self._startup.config.device),
+        }
+
+    @property
+    def _native_ops(self) -> Any:
+        return self._decoder.ops if self._decoder.ops.name == "cpu" else None
+
+    def record_memory(self, options: dict[str, Any] | None) -> None:
+        """None stops it."""
+        self._recording.close()
+        self._recorder = None
+        if options is not None:
+            recording = memory_snapshot(device=self._startup.config.device, **options)
+            self._recorder = self._recording.enter_context(recording)
+
+    def snapshot(self) -> dict[str, Any]:
+        assert self._recorder
+        return self._recorder.take()
