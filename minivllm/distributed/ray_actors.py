@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 import time
@@ -23,6 +24,7 @@ from minivllm_kernels.shapes import ceil_div
 
 PLACEMENT_SECONDS = 60
 EXIT_SECONDS = 10
+_SPARE_TOKEN = secrets.token_hex(32)
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 
 
@@ -104,7 +106,7 @@ class Actors:
             elif not ray.is_initialized():
                 try:
                     ray.init(address, logging_level=logging.ERROR)
-                except (ConnectionError, ValueError) as error:
+                except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                     cause = str(error).partition("\n")[0].rstrip(".")
                     raise ValueError(
                         f"Cannot join the Ray cluster at {address} ({cause})."
@@ -199,8 +201,9 @@ def _start_local(cpus: int) -> tempfile.TemporaryDirectory[str]:
 
     home = tempfile.TemporaryDirectory(prefix="minivllm-ray-")
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
-    user_base = {"PYTHONUSERBASE": site.getuserbase()}
-    with _environment({"HOME": home.name, **user_base}):
+    moved = {"HOME": home.name, "PYTHONUSERBASE": site.getuserbase()}
+    # Ray would give its workers the lowest priority, and any other program would starve them.
+    with _environment(moved | _token() | {"RAY_worker_niceness": "0"}):
         ray.init(
             "local",
             num_cpus=cpus,
@@ -209,6 +212,14 @@ def _start_local(cpus: int) -> tempfile.TemporaryDirectory[str]:
             _node_ip_address="127.0.0.1",
         )
     return home
+
+
+def _token() -> dict[str, str]:
+    """Ray keeps the first token that a process loads, so each of its clusters needs the same."""
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        return {}
+    own = Path.home() / ".ray" / "auth_token"
+    return {"RAY_AUTH_TOKEN_PATH": str(own)} if own.is_file() else {"RAY_AUTH_TOKEN": _SPARE_TOKEN}
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._on_hub = _is_hub_name(name)
+        self._on_hub, self._has_fetched = _is_hub_name(name), False
         self.folder = self._cached_folder() if self._on_hub else Path(name).expanduser()
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"{name} has no config.json. Name a model saved by transformers.")
@@ -133,7 +133,9 @@ class Checkpoint:
     def _download(self, files: list[str]) -> Path:
         from huggingface_hub import errors, snapshot_download
 
-        logger.info("Fetching %s from the Hugging Face hub.", self.name)
+        if not self._has_fetched:
+            logger.info("Fetching %s from the Hugging Face hub.", self.name)
+        self._has_fetched = True
         try:
             return Path(snapshot_download(self.name, allow_patterns=files))
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.

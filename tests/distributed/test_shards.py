@@ -12,6 +12,7 @@ from minivllm.model.shard import Layout
 from minivllm.model.weights import StoredWeights
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
+from support.commands import WITH_RAY
 from support.models import SMOL, assert_logprobs_match, edited_copy, load, random_prompt
 
 PROMPTS = ["Why is the sky blue?", "def fibonacci(n):", "The harbour master kept a ledger. " * 9]
@@ -23,7 +24,7 @@ def spread(folder, tensor=1, pipeline=1, **options):
     return load(folder, **{"threads": 1, "max_num_batched_tokens": 32} | sizes | options)
 
 
-@pytest.mark.parametrize("backend", ["mp", "ray"])
+@pytest.mark.parametrize("backend", ["mp", pytest.param("ray", marks=WITH_RAY)])
 def test_the_default_model_gives_the_greedy_tokens_of_one_process(backend):
     options = {"kv_cache_dtype": "float32"}
     with load(SMOL, **options) as alone:

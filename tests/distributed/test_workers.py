@@ -16,7 +16,7 @@ from minivllm_bench.tune.deployment import Deployment
 from minivllm_bench.tune.parallel import tune_parallel
 from minivllm_reports.render import render
 from minivllm_reports.views import view
-from support.commands import COMMAND, eventually, record_of, small
+from support.commands import COMMAND, WITH_RAY, eventually, record_of, small
 from support.commands import minivllm as command
 from support.models import edited_copy, load
 from support.servers import fetch, serving
@@ -34,7 +34,7 @@ def gone(processes):
     [
         ("mp", "tensor_parallel_size", signal.SIGKILL, "ended with signal 9"),
         ("mp", "pipeline_parallel_size", signal.SIGSTOP, "gave no answer for 2 s"),
-        ("ray", "tensor_parallel_size", signal.SIGKILL, "ended"),
+        pytest.param("ray", "tensor_parallel_size", signal.SIGKILL, "ended", marks=WITH_RAY),
     ],
 )
 def test_a_worker_that_dies_or_hangs_is_named_and_none_is_left(tiny, backend, sizes, how, words):

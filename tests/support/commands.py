@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 COMMAND = [sys.executable, "-m", "minivllm_cli"]
+# In one process, so that a local cluster is also started after another has stopped.
+WITH_RAY = pytest.mark.xdist_group("ray")
 
 
 def minivllm(*arguments, stdin="", status=0, **environment):
