@@ -197,6 +197,8 @@ def _image_encoder(
     from minivllm.runtime.startup import open_backend, open_weights
     from minivllm.vision.encoder import ImageEncoder
 
+    if config.distributed_executor_backend == "ray" and config.device != "cpu":
+        config = replace(config, device="auto", backend="auto")  # This node may have no GPU.
     ops = open_backend(config)
     return ImageEncoder(checkpoint, open_weights(config, checkpoint, ops), tokenizer, ops.device)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping
 from importlib import metadata
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from minivllm.options import Kind, choice
 
@@ -47,15 +48,20 @@ def choice_or_extension(group: Group, *built_in: str) -> Kind:
     return Kind(f"{own.wants}, or an installed extension", convert, str, "NAME")
 
 
-def survey() -> list[dict[str, Any]]:
-    """Every extension, each loaded to see that it does."""
+def survey(rules: Mapping[Group, tuple[type | None, Container[str]]]) -> list[dict[str, Any]]:
+    """Every extension, and why it cannot be used. A group's rule is its base and built-in names."""
     rows = []
-    for group in get_args(Group):
-        for name, entry in sorted(_found(group).items()):
+    for group, (base, built_in) in rules.items():
+        entries = metadata.entry_points(group=f"minivllm.{group}")
+        for entry in sorted(entries, key=lambda one: one.name):
+            name, error = entry.name, None
+            if name in built_in or len(entries.select(name=name)) > 1:
+                error = f"The extension {name} has a name that is taken. Rename or uninstall it."
+            else:
+                try:
+                    load(group, name, base)
+                except ValueError as failure:
+                    error = str(failure)
             package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
-            rows.append({"group": group, "name": name, "package": package, "error": None})
-            try:
-                load(group, name)
-            except ValueError as error:
-                rows[-1]["error"] = str(error)
+            rows.append({"group": group, "name": name, "package": package, "error": error})
     return rows

@@ -46,7 +46,7 @@ class PromptEncoder:
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Encoded:
         """`options` are the chat template's for a conversation, and the tokenizer's for text."""
         match prompt:
-            case {"prompt": str(text), "multi_modal_data": {"image": image}}:
+            case {"prompt": str(text), "multi_modal_data": {"image": image, **more}} if not more:
                 listed = image if isinstance(image, list | tuple) else [image]
                 return self._text(text, listed, options.get("add_special_tokens", True))
             case {"multi_modal_data": _}:
@@ -71,6 +71,8 @@ class PromptEncoder:
     def _text(self, text: str, sources: Any, special: bool) -> Encoded:
         self._check_sight(sources)
         self._check_length(text)
+        if self.images:
+            self.images.check_marks(text, len(sources))
         tokens = self.needed_tokenizer().encode(text, special)
         if not (sources and self.images):
             return Encoded(text, tokens)
@@ -84,8 +86,8 @@ class PromptEncoder:
         while size < len(text):
             if len(self.needed_tokenizer().encode(text[:size])) > self.max_len + CUT_TOKENS:
                 raise ValueError(
-                    f"The prompt has more than {self.max_len:,} tokens. Shorten it, or raise a "
-                    "max_model_len that you set."
+                    f"The prompt has more than {self.max_len:,} tokens. Shorten it, or raise "
+                    "max_model_len if the model allows."
                 )
             size *= 2
 

@@ -63,11 +63,15 @@ def test_the_kernel_runs_and_shows_in_the_tools(installed, tiny, monkeypatch):
 def test_doctor_checks_it_and_names_a_broken_one(installed, tmp_path, monkeypatch):
     (info := tmp_path / "broken-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[minivllm.policies]\nbad = absent_module:Policy\n")
+    (info / "entry_points.txt").write_text(
+        "[minivllm.policies]\nbad = absent_module:Policy\nplain = os:getcwd\n"
+        "[minivllm.families]\nllama = os:getcwd\n"
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     record = examine(EngineConfig(backend="tiled", device="cpu"), with_model=False)
     states = {one["name"]: bool(one["error"]) for one in record["extensions"]}
-    assert states == {"tiled": False, "seed_oss": False, "short-prompts": False, "bad": True}
+    sound, broken = ["tiled", "seed_oss", "short-prompts"], ["bad", "plain", "llama"]
+    assert states == dict.fromkeys(sound, False) | dict.fromkeys(broken, True)
     assert all(check["passed"] for check in record["kernels"]) and not record["healthy"]
 
 

@@ -11,10 +11,10 @@ import typer
 from minivllm import EngineConfig
 from minivllm.files import new_folder
 from minivllm.quantize.options import QuantizeOptions
-from minivllm_cli.flags import Flags, ModelName, OutputJson, all_but, with_model
+from minivllm_cli.flags import ConfigFile, Flags, ModelName, OutputJson, all_but, with_model
 from minivllm_cli.output import Output
 
-_UNUSED = all_but(EngineConfig, {"model", "dtype", "device", "threads"})
+_USED = {"model", "dtype", "device", "threads"}
 
 
 def quantize(
@@ -23,16 +23,21 @@ def quantize(
         typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the checkpoint."),
     ],
     settings: Annotated[dict[str, Any], Flags(QuantizeOptions, "Quantisation")],
-    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", _UNUSED)],
+    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", all_but(EngineConfig, _USED))],
     model_name: ModelName = None,
+    config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
     """Write a quantised checkpoint, and measure what each layer's rounding costs."""
-    options, config = QuantizeOptions(**settings), EngineConfig(**with_model(engine, model_name))
-    results = Output(output_json, [Path(options.calibration)] if options.calibration else [])
+    options = QuantizeOptions(**settings)
+    given = EngineConfig.load(config, **with_model(engine, model_name))
+    source = EngineConfig(**{name: getattr(given, name) for name in _USED})
+    results = Output(
+        output_json, [config, Path(options.calibration) if options.calibration else None]
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the draft is removed.
     with new_folder(output) as draft:
         from minivllm.quantize.pipeline import quantize
 
-        record = quantize(config, options, draft)
+        record = quantize(source, options, draft)
     results.deliver(record | {"output": str(output)})

@@ -62,6 +62,12 @@ class Linear:
         extras = (packing.scales, packing.zeros, packing.order) if packing else ()
         return sum(one.nbytes for one in (self.weight, *extras) if one is not None)
 
+    @property
+    def essential_bytes(self) -> int:
+        """Without a plain matrix's padding, which is the back end's cost and not the model's."""
+        entries = self.experts * (1 + self.gated) * self.outputs * self.inputs
+        return self.nbytes if self.packing else entries * self.weight.element_size()
+
 
 @dataclass(frozen=True)
 class QKV:

@@ -194,7 +194,7 @@ class Engine:
         if length >= self.limits.max_len:
             raise ValueError(
                 f"The prompt has {length} tokens, and max_model_len is {self.limits.max_len} for "
-                "prompt and output together. Shorten it, or raise a limit that you set."
+                "prompt and output together. Shorten it, or raise that if the model allows."
             )
         if length > kv.capacity:
             raise ValueError(

@@ -7,6 +7,7 @@ cached blocks, so admission finds them as it would any others.
 from __future__ import annotations
 
 import hashlib
+import math
 import time
 from collections import OrderedDict
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -17,6 +18,7 @@ from minivllm.core.request import Request
 from minivllm.core.step import FREED, Executor, Span, StepPlan
 
 KEYS_REMEMBERED = 100_000
+TRUST_SECONDS = 60  # Then a block in use is sent again: the store may have lost it.
 IDLE_WAIT_SECONDS = 0.01  # Then the loop may take other requests.
 
 
@@ -57,7 +59,7 @@ class SharedTier:
         """`namespace` stands for all but the tokens that a block's bytes depend on."""
         self.store, self._kv, self._executor, self.namespace = store, kv, executor, namespace
         self.fetching: dict[int, _Fetch] = {}
-        self._stored: OrderedDict[bytes, Future[bool] | None] = OrderedDict()  # As far as we know.
+        self._stored: OrderedDict[bytes, tuple[float, Future[bool] | None]] = OrderedDict()
 
     def hold_back(self, request: Request) -> bool:
         """Whether the request now waits for a fetch."""
@@ -82,34 +84,37 @@ class SharedTier:
         return [fetch.request for fetch in over]
 
     def offer(self, request: Request, span: Span) -> None:
-        """Uploads a prompt's blocks once its last span has run."""
-        if span.end != request.num_prompt:
+        """Uploads a prompt's blocks after its last span, or before a window frees them."""
+        is_due = (
+            span.end <= request.num_prompt if self._kv.window else span.end == request.num_prompt
+        )
+        if not is_due:
             return
         keys = self._keys(request, span.end // self._kv.block_size)
         pairs = zip(keys, span.blocks, strict=False)
         new = {key: block for key, block in pairs if block != FREED and not self._is_stored(key)}
         if new and self.store.has_room(len(new)):
-            self._remember(
-                list(new), self.store.put(list(new), self._executor.read_blocks(list(new.values())))
-            )
+            contents = self._executor.read_blocks(list(new.values()))
+            self._remember(list(new), self.store.put(list(new), contents))
 
     def _adopt(self, fetch: _Fetch, values: list[bytes]) -> None:
         for key in fetch.keys[len(values) :]:  # Expired, evicted or damaged.
             self._stored.pop(key, None)
         self._remember(fetch.keys[: len(values)], None)
         if placed := self._kv.adopt(fetch.request, fetch.first, len(values)):
-            # What those blocks held goes to swap first.
-            self._executor.execute(StepPlan((), self._kv.take_transfers()))
+            if any(transfers := self._kv.take_transfers()):  # What they held goes to swap first.
+                self._executor.execute(StepPlan((), transfers))
             self._executor.write_blocks(
                 list(placed.values()), [values[index - fetch.first] for index in placed]
             )
 
     def _is_stored(self, key: bytes) -> bool:
-        upload = self._stored.get(key)
-        return key in self._stored and not (upload and upload.done() and not upload.result())
+        since, upload = self._stored.get(key, (-math.inf, None))
+        failed = upload and upload.done() and not upload.result()
+        return time.monotonic() - since < TRUST_SECONDS and not failed
 
     def _remember(self, keys: list[bytes], upload: Future[bool] | None) -> None:
-        self._stored.update(dict.fromkeys(keys, upload))
+        self._stored.update(dict.fromkeys(keys, (time.monotonic(), upload)))
         while len(self._stored) > KEYS_REMEMBERED:
             self._stored.popitem(last=False)
 

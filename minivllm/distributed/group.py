@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import ceil
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,12 +17,13 @@ from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.distributed.processes import Processes
 from minivllm.distributed.ray_actors import Actors
-from minivllm.distributed.workers import Crew, Worker, WorkerDied
+from minivllm.distributed.workers import Crew, Seat, Worker, WorkerDied
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
 from minivllm.outputs import GenerationError
 
 BLAME_SECONDS = 2.0  # To learn who failed first: a death also breaks the others' collectives.
+SLICE_SECONDS = 0.25
 
 Pending = Future[list[Future[Any]]]
 
@@ -50,12 +52,11 @@ class WorkerGroup:
         [port] = self._results(self._send("host_meeting", [(address,)]), None)
         folder = Path(config.model).expanduser()
         model = str(folder.resolve()) if folder.is_dir() else config.model
+        machines = Counter(one.address for one in self.workers)
         loads = [
             (
                 replace(config, model=model, device=one.device, threads=one.threads),
-                rank,
-                one.address,
-                (address, port),
+                Seat(rank, one.address, machines[one.address], meeting=(address, port)),
             )
             for rank, one in enumerate(self.workers)
         ]
@@ -141,7 +142,8 @@ class WorkerGroup:
         """A bubble is time in which the engine had requests, and the rank nothing to do."""
         rows = []
         for rank, own in zip(self.ranks, self.ask("close_accounts"), strict=True):
-            bubble = max(0.0, busy_seconds - own["compute_seconds"] - own["collective_seconds"])
+            spent = own["compute_seconds"], own["collective_seconds"]
+            bubble = None if None in spent else max(0.0, busy_seconds - sum(spent))
             facts = {
                 key: rank[key]
                 for key in ("rank", "stage", "layers", "address", "device", "weight_bytes")
@@ -159,12 +161,14 @@ class WorkerGroup:
     def _results(self, pending: Pending, patience: float | None) -> list[Any]:
         if self.failure:
             raise GenerationError(self.failure)
-        start, futures = time.monotonic(), []
-        if wait([pending], patience).done:
-            futures = pending.result()
-            left = patience and max(0, start + patience - time.monotonic())
-            done, unfinished = wait(futures, left, FIRST_EXCEPTION)
-            if not unfinished and not any(future.exception() for future in done):
+        futures = pending.result()
+        # Counted in slices, so that time in which the driver itself was suspended is one slice.
+        slices = ceil(patience / SLICE_SECONDS) if patience else 1
+        for _ in range(slices):
+            done, unfinished = wait(futures, patience and patience / slices, FIRST_EXCEPTION)
+            if any(future.exception() for future in done):
+                break
+            if not unfinished:
                 return [future.result() for future in futures]
         self._fail(futures)
 
@@ -180,20 +184,22 @@ class WorkerGroup:
         probes = [worker.call("is_waiting") for worker in self.workers]
         wait(probes, BLAME_SECONDS)
 
-        def failed(rank: int, what: str) -> GenerationError:
-            worker = self.workers[rank]
-            return GenerationError(f"Rank {rank} (process {worker.pid} on {worker.address}) {what}")
+        def failed(ranks: Sequence[int], what: str) -> GenerationError:
+            workers = self.workers
+            names = (f"{at} (process {workers[at].pid} on {workers[at].address})" for at in ranks)
+            return GenerationError(f"Rank {' or '.join(names)} {what}")
 
         for rank, probe in enumerate(probes):
             if probe.done() and isinstance(death := probe.exception(), WorkerDied):
-                return failed(rank, f"{death}.")
+                return failed([rank], f"{death}.")
         for rank, future in enumerate(futures):
             if future.done() and (error := future.exception()):
                 # These are about the user's options, whichever rank found them out.
                 if isinstance(error, ValueError | MemoryError):
                     return error
-                return failed(rank, f"failed: {error}")
+                return failed([rank], f"failed: {error}")
         # Those that wait for another rank are not to blame, nor are those that have finished.
+        # On a GPU a rank cannot tell that it waits, so several may be named.
         silent = [rank for rank, probe in enumerate(probes) if not probe.done()]
         stuck = [
             rank
@@ -201,7 +207,7 @@ class WorkerGroup:
             if rank not in silent and not (future.done() or probes[rank].result())
         ]
         late = f"gave no answer for {self._patience:g} s. If that is usual, raise --worker-timeout."
-        return failed([*silent, *stuck, 0][0], late)
+        return failed(silent or stuck or range(len(futures)), late)
 
 
 def _end(crew: Crew, dispatcher: ThreadPoolExecutor) -> None:

@@ -1,12 +1,9 @@
-"""A rank's ties to the others, through torch.distributed, and the time that it spends on them."""
+"""A rank's ties to the others, through torch.distributed."""
 
 from __future__ import annotations
 
 import os
 import socket
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from minivllm.distributed.clock import RankClock
+from minivllm.distributed.workers import Seat
 from minivllm.model.shard import Layout
 
 # The driver judges who is late. This only has to outlast the slowest rank's loading.
@@ -43,29 +42,25 @@ def _interface_of(address: str) -> str | None:
 
 class Links:
     def __init__(
-        self, layout: Layout, rank: int, device: torch.device, own_address: str, store: Any
+        self, layout: Layout, seat: Seat, device: torch.device, store: Any, clock: RankClock
     ) -> None:
-        if interface := _interface_of(own_address):
+        if interface := _interface_of(seat.address):
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, interface)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         library = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
-            library, store=store, rank=rank, world_size=layout.ranks, timeout=PATIENCE
+            library, store=store, rank=seat.rank, world_size=layout.ranks, timeout=PATIENCE
         )
         stages = [
             list(range(first, first + layout.tensor))
             for first in range(0, layout.ranks, layout.tensor)
         ]
         # Every rank must help to make every group.
-        self._stage = [dist.new_group(ranks, timeout=PATIENCE) for ranks in stages][
-            rank // layout.tensor
-        ]
-        self._rank, self._width, self._device = rank, layout.tensor, device
-        self.seconds = {"collective": 0.0, "handover": 0.0}
-        self.is_waiting = False
-        self.is_exact = False  # A GPU only queues these, unless it is made to wait.
+        groups = [dist.new_group(ranks, timeout=PATIENCE) for ranks in stages]
+        self._stage, self._timed = groups[seat.rank // layout.tensor], clock.timed
+        self._rank, self._width = seat.rank, layout.tensor
 
     def add_up(self, x: Tensor) -> None:
         with self._timed("collective"):
@@ -84,16 +79,3 @@ class Links:
     def receive(self, x: Tensor) -> None:
         with self._timed("handover"):
             dist.recv(x, self._rank - self._width)
-
-    @contextmanager
-    def _timed(self, kind: str) -> Iterator[None]:
-        self._settle()
-        start, self.is_waiting = time.perf_counter(), True
-        yield
-        self._settle()
-        self.is_waiting = False
-        self.seconds[kind] += time.perf_counter() - start
-
-    def _settle(self) -> None:
-        if self.is_exact and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)

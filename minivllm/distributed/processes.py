@@ -40,21 +40,17 @@ class Process:
                 start_new_session=True,
             )
         self.pid, self._connection = self._process.pid, Connection(ours.detach())
-        self._numbers, self._sending = itertools.count(), threading.Lock()
+        self._numbers = itertools.count()
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._open: dict[int, Future[Any]] = {}
         self._death: WorkerDied | None = None
-        threading.Thread(target=self._listen, daemon=True).start()
+        for work in (self._speak, self._listen):
+            threading.Thread(target=work, daemon=True).start()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         number, future = next(self._numbers), Future[Any]()
         self._open[number] = future
-        # A stopped worker can block a send for good, and must not block a later question too.
-        if self._sending.acquire(timeout=1 if method == "is_waiting" else -1):
-            try:
-                with contextlib.suppress(OSError):
-                    self._connection.send((number, method, arguments))
-            finally:
-                self._sending.release()
+        self._outbox.put((number, method, arguments))
         if self._death:
             self._fail_all(self._death)
         return future
@@ -63,12 +59,19 @@ class Process:
         self._process.kill()
         self._process.wait()
 
+    def _speak(self) -> None:
+        """On a thread of its own, since a stopped worker can block a send for good."""
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._connection.send(message)
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 number, succeeded, value = self._connection.recv()
                 future = self._open.pop(number)
                 (future.set_result if succeeded else future.set_exception)(value)
+        self._outbox.put(None)
         status = self._process.wait()
         cause = f"signal {-status}" if status < 0 else f"status {status}"
         self._death = WorkerDied(f"ended with {cause}" + ", perhaps out of memory" * (status == -9))

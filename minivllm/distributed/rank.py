@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -13,16 +12,18 @@ import torch
 
 from minivllm.config import EngineConfig
 from minivllm.core.step import Span, StepPlan, StepResult
+from minivllm.distributed.clock import RankClock
 from minivllm.distributed.decoder import ShardDecoder
 from minivllm.distributed.links import Links, host_store, join_store
 from minivllm.distributed.slices import ShardWeights
+from minivllm.distributed.workers import Seat
 from minivllm.logs import configure_logging
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
 from minivllm.profiling.limits import Probes
 from minivllm.progress import silent
 from minivllm.runtime.executor import on_device
-from minivllm.runtime.memory import peak_memory, process_memory
+from minivllm.runtime.memory import peak_memory, process_memory, reset_peak_memory
 from minivllm.runtime.startup import Startup
 from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
 from minivllm_kernels.cpu import jobs
@@ -30,38 +31,36 @@ from minivllm_kernels.cpu import jobs
 
 class Rank:
     def __init__(self) -> None:
-        self._links: Links | None = None
         self._store: Any = None
         self._recording = ExitStack()
         self._recorder: MemoryRecorder | None = None
-        self._busy = 0.0
+        self._clock = RankClock()
 
     def is_waiting(self) -> bool:
         """For another rank. This is the one method that is called while others run."""
-        return bool(self._links and self._links.is_waiting)
+        return self._clock.is_waiting
 
     def host_meeting(self, address: str) -> int:
         self._store, port = host_store(address)
         return port
 
-    def load(
-        self, config: EngineConfig, rank: int, own_address: str, meeting: tuple[str, int]
-    ) -> tuple[EngineConfig, int]:
+    def load(self, config: EngineConfig, seat: Seat) -> tuple[EngineConfig, int]:
         """Returns the options as they were settled here, and how many blocks fit."""
         configure_logging()
-        logging.getLogger("minivllm").setLevel(logging.ERROR if rank else logging.WARNING)
+        logging.getLogger("minivllm").setLevel(logging.ERROR if seat.rank else logging.WARNING)
         checkpoint, layout = Checkpoint.configured(config), Layout.of(config)
-        self._shard = shard = layout.shard(checkpoint.spec, rank)
-        self._startup = startup = Startup(config, checkpoint, shard.spec)
+        self._shard = shard = layout.shard(checkpoint.spec, seat.rank)
+        self._startup = startup = Startup(config, checkpoint, shard.spec, seat.ranks_on_machine)
         startup.weights = ShardWeights(startup.weights, shard)
-        store = self._store or join_store(*meeting)
-        self._links = links = Links(layout, rank, startup.ops.device, own_address, store)
+        store = self._store or join_store(*seat.meeting)
+        links = Links(layout, seat, startup.ops.device, store, self._clock)
         self._decoder = ShardDecoder.around(startup.load(silent), shard, links, startup.dtype)
         return startup.config, startup.count_blocks(self._decoder)
 
     def start(self, blocks: int) -> dict[str, Any]:
-        # Collectives inside a CUDA graph have not been tried, so only a CPU replays its steps.
-        self._executor = executor = self._startup.start(self._decoder, blocks, graphs=False)
+        # Collectives inside a CUDA graph have not been tried.
+        is_whole = self._shard.layout.ranks == 1
+        self._executor = executor = self._startup.start(self._decoder, blocks, graphs=is_whole)
         layers = self._shard.layers
         return {
             "stage": self._shard.stage,
@@ -75,16 +74,10 @@ class Rank:
         }
 
     def execute(self, plan: StepPlan) -> StepResult | None:
-        start = time.perf_counter()
-        if not self._shard.is_first:
-            plan = replace(
-                plan,
-                spans=tuple(
-                    replace(one, pictures=()) if one.pictures else one for one in plan.spans
-                ),
-            )
-        result = self._executor.execute(plan)
-        self._busy += time.perf_counter() - start
+        if not self._shard.is_first and any(one.pictures for one in plan.spans):
+            plan = replace(plan, spans=tuple(replace(one, pictures=()) for one in plan.spans))
+        with self._clock.timed("step"):
+            result = self._executor.execute(plan)
         return result if self._answers else None
 
     @property
@@ -118,28 +111,21 @@ class Rank:
         return process_memory(self._startup.config.device)
 
     def open_accounts(self, profiling: bool) -> None:
-        assert self._links
-        self._busy, self._links.is_exact = 0.0, profiling
-        self._links.seconds = dict.fromkeys(self._links.seconds, 0.0)
+        reset_peak_memory(self._startup.config.device)
+        self._clock.start(self._decoder.ops.device, profiling)
         if (ops := self._native_ops) and profiling:
             ops.log = bytearray()
 
     def close_accounts(self) -> dict[str, Any]:
-        assert self._links
-        kernels: dict[str, float] = {}
-        if (ops := self._native_ops) and ops.log is not None:
-            log, ops.log = np.frombuffer(ops.log).reshape(-1, 4), None
-            for number, seconds in enumerate(
-                np.bincount(log[:, 0].astype(int), log[:, 3] - log[:, 2])
-            ):
-                kernels |= {jobs.NAMES[number]: float(seconds)} if seconds else {}
-        self._links.is_exact, waits = False, self._links.seconds
-        return {
-            "compute_seconds": self._busy - sum(waits.values()),
-            "collective_seconds": waits["collective"],
-            "kernel_seconds": kernels,
-            **peak_memory(self._startup.config.device),
-        }
+        peaks = peak_memory(self._startup.config.device)
+        return self._clock.stop() | peaks | {"kernel_seconds": self._kernel_seconds()}
+
+    def _kernel_seconds(self) -> dict[str, float]:
+        if not (ops := self._native_ops) or ops.log is None:
+            return {}
+        log, ops.log = np.frombuffer(ops.log).reshape(-1, 4), None
+        totals = np.bincount(log[:, 0].astype(int), log[:, 3] - log[:, 2])
+        return {jobs.NAMES[job]: float(seconds) for job, seconds in enumerate(totals) if seconds}
 
     @property
     def _native_ops(self) -> Any:

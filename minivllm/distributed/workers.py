@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minivllm.logs import explain
 
 
 class WorkerDied(Exception):
     pass
+
+
+class Seat(NamedTuple):
+    rank: int
+    address: str
+    ranks_on_machine: int  # They share its memory.
+    meeting: tuple[str, int]
 
 
 class Worker(Protocol):
@@ -20,7 +27,7 @@ class Worker(Protocol):
     pid: int
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Of its Rank. Calls run in order, but `is_waiting` does not wait its turn."""
+        """Of its Rank, without blocking. Calls run in order, but `is_waiting` skips the queue."""
 
 
 class Crew(Protocol):

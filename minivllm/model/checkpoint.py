@@ -38,7 +38,7 @@ class Checkpoint:
     """Opening one fetches only the small files, so that a model we cannot run costs no download."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._layouts = name, _LAYOUTS
         self._on_hub, self._has_fetched = _is_hub_name(name), False
         self.folder = self._cached_folder() if self._on_hub else Path(name).expanduser()
         if not (self.folder / "config.json").is_file():
@@ -59,9 +59,12 @@ class Checkpoint:
     def configured(cls, config: EngineConfig) -> Checkpoint:
         """With the options that change its spec."""
         checkpoint = cls(config.model)
-        if config.sliding_window:
-            windows = dict.fromkeys(range(checkpoint.spec.num_layers), config.sliding_window)
-            checkpoint.spec = replace(checkpoint.spec, windows=windows)
+        if config.load_format == "safetensors":
+            checkpoint._layouts = _LAYOUTS[:1]
+        if most := config.sliding_window:
+            spec = checkpoint.spec
+            windows = {i: min(most, spec.windows.get(i, most)) for i in range(spec.num_layers)}
+            checkpoint.spec = replace(spec, windows=windows)
         return checkpoint
 
     def scheme(self, config: EngineConfig) -> Scheme | None:
@@ -85,17 +88,19 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Downloaded first if need be."""
-        listings = (self._listed_weights(*layout) for layout in _LAYOUTS)
+        listings = (self._listed_weights(*layout) for layout in self._layouts)
         if files := next((one for one in listings if all(path.is_file() for path in one)), None):
             return files
         if self._on_hub:
             # The hub may have moved on since the cached small files, and its index with it.
             self.folder = self._download(SMALL_FILES)
-            for layout in _LAYOUTS:
+            for layout in self._layouts:
                 self.folder = self._download([path.name for path in self._listed_weights(*layout)])
                 if all(path.is_file() for path in self._listed_weights(*layout)):
                     return self._listed_weights(*layout)
-        layout = next((one for one in _LAYOUTS if (self.folder / one[1]).is_file()), _LAYOUTS[0])
+        layout = next(
+            (one for one in self._layouts if (self.folder / one[1]).is_file()), _LAYOUTS[0]
+        )
         missing = next(path for path in self._listed_weights(*layout) if not path.is_file())
         raise ValueError(
             f"{self.name} has no {missing.name}. Get its weights, "

@@ -16,9 +16,9 @@ from minivllm_kernels.shapes import Heads
 def read_spec(config: Config) -> ModelSpec:
     family = config.get("model_type")
     if not isinstance(family, str) or not (
-        family in _FAMILIES or family in entry_points.names("families")
+        family in FAMILIES or family in entry_points.names("families")
     ):
-        known = [*_FAMILIES, *entry_points.names("families")]
+        known = [*FAMILIES, *entry_points.names("families")]
         raise ValueError(
             f"The architecture {family!r} is not supported. "
             f"Choose a model whose model_type is one of: {', '.join(known)}."
@@ -26,7 +26,7 @@ def read_spec(config: Config) -> ModelSpec:
     for architecture in config.get("architectures") or ():
         if not str(architecture).endswith(("CausalLM", "Model", "ConditionalGeneration")):
             raise ValueError(f"{architecture} does not generate text. Choose a causal model.")
-    read = _FAMILIES.get(family) or entry_points.load("families", family)
+    read = FAMILIES.get(family) or entry_points.load("families", family)
     return replace(read(config), family=family)
 
 
@@ -76,11 +76,16 @@ def _mistral(config: Config) -> ModelSpec:
 
 
 def _phi3(config: Config) -> ModelSpec:
-    return replace(_sliding_llama({"rms_norm_eps": 1e-5, **config}), names=names.PHI3)
+    given = {"rms_norm_eps": 1e-5, **config, "layer_types": None}
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = given.get(key) or {}
+        if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's first names.
+            given[key] = {**rope, "rope_type": "longrope"}
+    return replace(_sliding_llama(given), names=names.PHI3)
 
 
 def _mixtral(config: Config) -> ModelSpec:
-    spec = _sliding_llama({"rms_norm_eps": 1e-5, "rope_theta": 1e6, **config})
+    spec = _sliding_llama({"rms_norm_eps": 1e-5, "rope_theta": 1e6, **config, "layer_types": None})
     return replace(spec, names=names.MIXTRAL, experts=_experts(config, normalise=True))
 
 
@@ -182,6 +187,7 @@ def _gpt2(config: Config) -> ModelSpec:
     return ModelSpec(
         family="gpt2",
         names=names.GPT2,
+        fragile_head=True,
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden,
         mlp_size=count(config, "n_inner", 4 * hidden),
@@ -221,7 +227,7 @@ def _opt(config: Config) -> ModelSpec:
     return replace(spec, names=names.OPT, position_offset=2)
 
 
-_FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": llama,
     "qwen2": _qwen2,
     "qwen3": _qwen3,

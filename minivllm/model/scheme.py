@@ -24,6 +24,7 @@ class Scheme:
     group: int | None = None  # Inputs that share a scale; None for a whole row.
     layout: str | None = None  # Of the checkpoint's tensors; None if we round as we load.
     block_rows: int = 1  # Outputs that share a scale.
+    spares_tables: bool = False
 
     @property
     def bits(self) -> int:
@@ -32,7 +33,9 @@ class Scheme:
     @property
     def table_format(self) -> Format | None:
         """For the embedding and the output head, which 4 bits would harm most."""
-        return None if self.layout else "fp8" if self.format == "fp8" else "int8"
+        if self.layout or self.spares_tables:
+            return None
+        return "fp8" if self.format == "fp8" else "int8"
 
 
 def weight_bytes(spec: ModelSpec, itemsize: int, scheme: Scheme | None) -> int:
@@ -63,9 +66,8 @@ def choose_scheme(
         return stored
     for format in AT_LOAD:
         if asked == format:
-            return Scheme(
-                format, format, group or (default_group(spec) if asked == "int4" else None)
-            )
+            size = group or (default_group(spec) if asked == "int4" else None)
+            return Scheme(format, format, size, spares_tables=spec.fragile_head)
     if asked:
         raise ValueError(
             f"The checkpoint is not quantised with {asked}. Make one with `minivllm quantize`, "

@@ -47,6 +47,8 @@ class Layout:
     def check(self, spec: ModelSpec) -> None:
         if self.spreads_experts and not spec.experts:
             raise ValueError("This model has no experts. Drop --enable-expert-parallel.")
+        if self.spreads_experts and self.tensor == 1:
+            raise ValueError("Experts are spread over tensor ranks. Raise --tensor-parallel-size.")
         if self.tensor not in (sizes := self.tensor_sizes(spec)):
             experts = (
                 f", {spec.experts.count} experts" if spec.experts and self.spreads_experts else ""

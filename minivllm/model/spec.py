@@ -97,6 +97,7 @@ class ModelSpec:
     position_offset: int = 0  # Rows of the position table that come before position 0.
     default_len: int | None = None  # The limit on a sequence, if it is not `max_positions`.
     image_token: int | None = None
+    fragile_head: bool = False  # Its inputs are so large that rounding it ruins the logits.
     embeds: bool = True  # Of a pipeline's stages, only the first does, and only the last predicts.
     predicts: bool = True
 

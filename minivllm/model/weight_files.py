@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_LFS_POINTER = b"version https://git-lfs"
 
 Entries = dict[str, tuple[torch.dtype | None, int]]  # Each key's type, and its count of numbers.
 
@@ -71,6 +72,9 @@ WeightFile = SafetensorsFile | TorchFile
 
 
 def open_weight_file(path: Path) -> WeightFile:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} only points to the weights. Run `git lfs pull` there.")
     return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
 
 

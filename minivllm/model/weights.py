@@ -72,6 +72,11 @@ class StoredWeights:
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._places:
+            if any(key.endswith("experts.gate_up_proj") for key in self._places):
+                raise ValueError(
+                    f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
+                    "Save it again with transformers' default, save_original_format=True."
+                )
             raise ValueError(
                 f"The checkpoint in {self._folder} lacks the weight {name}. "
                 "Check that config.json belongs to it."

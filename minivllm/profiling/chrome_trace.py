@@ -13,7 +13,7 @@ from minivllm.profiling.summary import step_windows
 
 MAX_KERNELS = 300_000  # About 70 MB. Later steps keep their phases, lanes and counters.
 
-_ENGINE, _REQUESTS = 1, 2
+_ENGINE, _REQUESTS, _RANKS = 1, 2, 3
 _STEPS, _KERNELS = 1, 2
 
 Entry = dict[str, Any]
@@ -21,7 +21,7 @@ Entry = dict[str, Any]
 
 def chrome_trace(run: Recording) -> str:
     trace = _Trace(run)
-    entries = [*trace.names(), *trace.steps(), *trace.kernels(), *trace.lanes()]
+    entries = [*trace.names(), *trace.steps(), *trace.kernels(), *trace.lanes(), *trace.ranks()]
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": entries}, separators=(",", ":"))
 
 
@@ -92,6 +92,18 @@ class _Trace:
             ):
                 if stop > start:
                     yield self._slice(name, "request", start, stop, **place)
+
+    def ranks(self) -> Iterator[Entry]:
+        """A gap between steps is a bubble, and so is a hand-over's wait."""
+        run = self._run
+        first = _lane_number(max((lane.id for lane in run.lanes), default=0) + 1)
+        if run.rank_timelines:
+            yield {"ph": "M", "name": "process_name", "pid": _RANKS, "args": {"name": "Ranks"}}
+        for rank, timeline in enumerate(run.rank_timelines):
+            place = {"pid": _RANKS, "tid": first + rank}
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"rank {rank}"}}
+            for name, start, end in timeline:
+                yield self._slice(name, "rank", run.start + start, run.start + end, **place)
 
 
 def _lane_number(request_id: int) -> int:

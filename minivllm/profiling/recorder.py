@@ -54,20 +54,19 @@ class Recording:
     kernels: Kernels
     attribution: Attribution
     kernel_source: str
+    rank_timelines: list[list[tuple[str, float, float]]]  # In seconds from the start.
 
 
 class Recorder(Observer):
     def __init__(self, parts: Assembly, device_times: bool) -> None:
-        self._engine, self._executor, self._spec = (
-            parts.engine,
-            parts.executor,
-            parts.checkpoint.spec,
-        )
+        self._engine, self._executor = parts.engine, parts.executor
+        self._spec = parts.checkpoint.spec
         self._group, self._local = parts.group, None if parts.group else parts.local
         self._timer = (
             kernel_timer(self._local.decoder.ops, device_times) if self._local else KernelTimer()
         )
         self.ranks: list[dict[str, Any]] = []
+        self._timelines: list[list[tuple[str, float, float]]] = []
         self._phases = SpanLog(PHASES, self._timer.annotate)
         self._operations = SpanLog(OPERATIONS, self._timer.annotate)
         self._steps: list[Step] = []
@@ -98,6 +97,7 @@ class Recorder(Observer):
             if self._group and not self._group.failure:
                 phases = self._phases.intervals()
                 self.ranks = self._group.close_accounts(float((phases.end - phases.start).sum()))
+                self._timelines = [rank.pop("timeline", []) for rank in self.ranks]
         finally:
             self._engine.observer = self._executor.observer = self._before
             if self._local:
@@ -126,6 +126,7 @@ class Recorder(Observer):
             kernels=kernels,
             attribution=attribute(kernels, operations, self._rehearsals),
             kernel_source=self._timer.source,
+            rank_timelines=self._timelines,
         )
 
     def phase(self, name: Phase) -> AbstractContextManager[object]:

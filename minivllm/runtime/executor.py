@@ -77,10 +77,9 @@ class LocalExecutor:
     def entry_bytes(self) -> tuple[float, float]:
         """Of one weight: in the layers, and in the output head."""
         decoder, spec = self.decoder, self.decoder.spec
-        packed = sum(one.nbytes for layer in decoder.layers for one in layer.linears.values())
-        return packed / spec.layer_parameters, decoder.head.nbytes / (
-            spec.vocab_size * spec.hidden_size
-        )
+        linears = [one for layer in decoder.layers for one in layer.linears.values()]
+        in_layers = sum(one.essential_bytes for one in linears) / spec.layer_parameters
+        return in_layers, decoder.head.essential_bytes / (spec.vocab_size * spec.hidden_size)
 
     def read_blocks(self, blocks: list[int]) -> list[bytes]:
         return self._mover.read(blocks)

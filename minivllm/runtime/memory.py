@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from pathlib import Path
 
@@ -81,8 +82,14 @@ def count_blocks(
     return min(size // block_bytes, MAX_SLOTS // config.tokens_per_block)
 
 
+def reset_peak_memory(device: str) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    if device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def peak_memory(device: str) -> dict[str, int | None]:
-    """Since the process started."""
     try:  # On Linux, getrusage would count the process that started this one.
         resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
     except (OSError, IndexError):

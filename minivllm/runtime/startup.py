@@ -56,7 +56,9 @@ def start_executor(
 class Startup:
     """In three steps, since ranks must agree on their blocks between the last two."""
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, ranks_here: int = 1
+    ) -> None:
         """`spec` is of the part of the model that this process holds."""
         self.checkpoint, self._spec = checkpoint, spec
         self._max_len = longest_sequence(config, checkpoint)
@@ -81,7 +83,9 @@ class Startup:
             max_model_len=self._max_len,
             max_num_batched_tokens=self._budget,
         )
-        memory.check_weights_fit(weight_bytes(spec, self.dtype.itemsize, scheme), ops.device)
+        self._sharers = ranks_here if ops.device.type == "cpu" else 1  # Of the device's memory.
+        own_bytes = weight_bytes(spec, self.dtype.itemsize, scheme)
+        memory.check_weights_fit(self._sharers * own_bytes, ops.device)
         self._swap = self._open_swap()
 
     def load(self, progress: Report) -> Decoder:
@@ -98,7 +102,7 @@ class Startup:
         config, device, block_bytes = self.config, self.ops.device, self._block_bytes(self._spec)
         with on_device(device):
             step_bytes = self._measure_step(decoder) if device.type == "cuda" else 0
-            free = memory.free_memory(device)
+            free = memory.free_memory(device) // self._sharers
         if draft:
             step_bytes += draft.parameters * self.dtype.itemsize + memory.GRAPH_RESERVE
             block_bytes += self._block_bytes(draft)
@@ -152,6 +156,10 @@ def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
         raise ValueError(
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {positions} "
             "positions. Lower it or leave it unset."
+        )
+    if (short := checkpoint.spec.default_len) and (config.max_model_len or 0) > short:
+        logger.info(
+            "With max_model_len past %d, every request gets LongRoPE's long factors.", short
         )
     return config.max_model_len or checkpoint.spec.default_len or positions
 

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 60
 SECONDS_BETWEEN_CHECKS = 2  # Of an idle engine's workers.
+STALLED_SECONDS = 5
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class EngineLoop:
         self._open: dict[int, _Sequence] = {}
         self._outbox: list[tuple[Job, StreamChunk | ApiError]] = []
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._last_turn = time.monotonic()
 
     def start(self) -> None:
         self._events = asyncio.get_running_loop()
@@ -61,8 +63,15 @@ class EngineLoop:
 
     def stop(self) -> None:
         self._orders.put(None)
+        self._thread.join(SECONDS_BETWEEN_CHECKS)
+        if self.parts.group:  # The thread may be waiting for one that hangs.
+            self.parts.group.close()
         self._thread.join()
         self.parts.close()
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() - self._last_turn > STALLED_SECONDS
 
     def submit(self, job: Job) -> None:
         self._orders.put(partial(self._add, job))
@@ -90,6 +99,7 @@ class EngineLoop:
     def _run(self) -> None:
         going, save_due = True, time.monotonic() + SECONDS_BETWEEN_SAVES
         while going:
+            self._last_turn = time.monotonic()
             try:
                 going = self._take_orders()
                 if self._busy:

@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import Json, Order
 from minivllm.server.router import Router
 from minivllm.text.output_builder import OutputBuilder, output_builders
+from minivllm.vision.images import take_images
 
 T = TypeVar("T")
 
@@ -49,6 +51,7 @@ class Service:
         )
         self.draining = False
         self._slow_lane = ThreadPoolExecutor(1, "large-requests")
+        self._image_lane, self._image_turn = ThreadPoolExecutor(1, "images"), asyncio.Lock()
         self._template, limits = read_template(options), parts.engine.limits
         self.grammars = parts.tokenizer and Grammars(
             parts.tokenizer, limits.vocab_size, limits.eos_ids
@@ -70,7 +73,7 @@ class Service:
         living = [index for index, loop in enumerate(self.loops) if not loop.failure]
         if self.draining or not living:
             self.check_health()
-        return living
+        return [index for index in living if not self.loops[index].is_stalled] or living
 
     def check_room(self, sequences: int) -> None:
         self._living()
@@ -87,9 +90,10 @@ class Service:
             prompt, encoding | template
         )
 
-    async def aside(self, size: int, work: Callable[[], T]) -> T:
-        """Off the event loop. Large requests share one thread, and delay only each other."""
-        lane = self._slow_lane if size > LARGE_BYTES else None
+    async def aside(self, size: int, work: Callable[[], T], images: bool = False) -> T:
+        """Off the event loop. Large requests share one thread, and those with images another, so
+        that they delay only each other."""
+        lane = self._image_lane if images else self._slow_lane if size > LARGE_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
     async def admit(self, order: Order, size: int, arrival: float) -> Ticket:
@@ -97,11 +101,17 @@ class Service:
         seats, abandoned = len(order.prompts) * order.params.n, threading.Event()
         self.check_room(seats)
         self._free_seats -= seats
+        images = any(take_images(prompt.get("messages"))[1] for prompt in order.prompts)
         replica = None
         try:
-            prompts = await self.aside(size, partial(self._encode_all, order, abandoned))
-            replica = self._router.take(prompts[0].tokens, seats, self._living())
-            builders = await self.aside(size, partial(self._prepare, order, prompts, replica))
+            # In turns, since an image's tiles take tens of megabytes until they are embedded.
+            async with self._image_turn if images else nullcontext():
+                prompts = await self.aside(
+                    size, partial(self._encode_all, order, abandoned), images
+                )
+                replica = self._router.take(prompts[0].tokens, seats, self._living())
+                prepare = partial(self._prepare, order, prompts, replica)
+                builders = await self.aside(size, prepare, images)
         except BaseException:
             abandoned.set()
             if replica is not None:

@@ -35,7 +35,7 @@ def refusal(error: ApiError) -> Response:
 
 async def read_object(request: Request, options: ServerOptions) -> Json:
     limit, data = options.max_body_size, bytearray()
-    too_large = ApiError(413, f"The body is larger than the limit of {format_size(limit)}.")
+    too_large = ApiError(413, f"The body is larger than {format_size(limit)}, the --max-body-size.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     try:

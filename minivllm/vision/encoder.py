@@ -39,17 +39,20 @@ class ImageEncoder:
         if device.type != "cpu":  # Once the KV pool has its share, there may be no room.
             self._tower = self._load_tower()
 
+    def check_marks(self, text: str, images: int) -> None:
+        mark = self._tokenizer.inner.convert_ids_to_tokens(self._token)
+        if (marks := text.count(mark)) != images:
+            raise ValueError(
+                f"The prompt has {images} image(s), and {mark} {marks} time(s). Each image needs "
+                "one, which a chat template adds. Other text may not hold it."
+            )
+
     def process(
         self, text: str, images: list[Image.Image], special: bool
     ) -> tuple[list[int], Tensor]:
         """The tokens, with room for each image where the text has its mark, and all the tiles."""
         with self._processing:
             processor = self._processor = self._processor or self._load_processor()
-            if (marks := text.count(processor.image_token)) != len(images):
-                raise ValueError(
-                    f"The prompt has {len(images)} image(s), and {processor.image_token} {marks} "
-                    "time(s). Each image needs one."
-                )
             made = processor(
                 text=text, images=[images], add_special_tokens=special, return_tensors="pt"
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import os
 import warnings
@@ -10,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from minivllm.text.tokenizer import IMAGE_PART
 from minivllm.units import format_size
@@ -19,6 +21,15 @@ MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 32 << 20
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_TURNS = {  # By EXIF's orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def take_images(messages: Any) -> tuple[Any, list[Any]]:
@@ -35,6 +46,11 @@ def take_images(messages: Any) -> tuple[Any, list[Any]]:
                 | {"image_pil": image}
             ):
                 images.append(image)
+            case {"type": "image" | "image_url"}:
+                raise ValueError(
+                    'An image is {"type": "image", "image": …} or '
+                    '{"type": "image_url", "image_url": {"url": …}}.'
+                )
             case _:
                 return given
         return IMAGE_PART
@@ -57,12 +73,14 @@ def open_image(source: Any, name: str) -> Image.Image:
     """Upright, and in RGB with white behind anything transparent."""
     name = str(source) if isinstance(source, os.PathLike) else name
     data = None if isinstance(source, Image.Image) else _bytes_of(source, name)
+    if data is None and (source.mode == "F" or 0 in source.size):
+        raise ValueError(f"{name} is empty, or of floats with no known range. Give 8-bit pixels.")
     too_large = ValueError(f"{name} has more than {MAX_PIXELS:,} pixels. Make it smaller.")
     try:
         with warnings.catch_warnings(action="ignore"):
             image = source if data is None else Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height <= MAX_PIXELS:  # Known from the header, before decoding.
-                return _flattened(ImageOps.exif_transpose(image))
+                return _flattened(_upright(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -72,8 +90,17 @@ def open_image(source: Any, name: str) -> Image.Image:
     raise too_large
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Cameras and editors often write faulty EXIF beside sound pixels."""
+    image.load()
+    with contextlib.suppress(Exception):
+        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    return image
+
+
 def _flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Of 16 bits, which a plain conversion would clip to white.
+    # Of 16 bits, which a plain conversion would clip to white.
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = image.convert("I").point(lambda value: value / 257)
     if not image.has_transparency_data:
         return image.convert("RGB")

@@ -8,6 +8,7 @@ import pytest
 import redis
 
 from minivllm import EngineConfig, SamplingParams
+from minivllm.core import shared_tier
 from support.commands import eventually, free_port, require_programs
 from support.models import edited_copy, load, random_prompt
 
@@ -43,7 +44,11 @@ def answer(folder, store, prompt=PROMPT, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kv_cache_dtype": "int8", "sliding_window": 30}, {"pipeline_parallel_size": 2}],
+    [
+        {},
+        {"kv_cache_dtype": "int8", "sliding_window": 30, "max_num_batched_tokens": 20},
+        {"pipeline_parallel_size": 2},
+    ],
     ids=str,
 )
 def test_a_prefix_that_one_engine_computed_is_a_hit_on_another(tiny, store, options):
@@ -65,6 +70,16 @@ def test_fetched_blocks_join_those_in_a_small_pool_and_in_swap(tiny, store):
             assert [one.outputs for one in outputs] == expected
         assert [one.num_cached_tokens for one in outputs] == [96] * 4
         llm._engine.scheduler.kv.pool.audit()
+
+
+def test_a_store_that_lost_a_hot_prefix_gets_it_again(tiny, store, monkeypatch):
+    with load(tiny(), kv_store=store.url, kv_store_timeout=20) as llm:
+        llm.generate(PROMPT, PARAMS)
+        eventually(lambda: store.dbsize() == 6)
+        store.flushall()
+        monkeypatch.setattr(shared_tier, "TRUST_SECONDS", 0)
+        llm.generate(PROMPT, PARAMS)
+    assert answer(tiny(), store)[0] == 96
 
 
 def test_other_weights_precisions_and_layouts_never_hit(tiny, store, tmp_path):

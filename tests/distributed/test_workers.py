@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -78,6 +79,14 @@ def test_the_drivers_end_leaves_no_worker(tiny, tmp_path, how):
     eventually(lambda: gone(workers))
 
 
+def test_a_full_socket_does_not_outlast_the_timeout(tiny):
+    with load(tiny(), pipeline_parallel_size=2, worker_timeout=1, threads=1) as llm:
+        group = llm._parts.group
+        os.kill(group.ranks[1]["pid"], signal.SIGSTOP)
+        with pytest.raises(GenerationError, match=r"^Rank 1 \([^)]*\) gave no answer"):
+            group.write_blocks([0] * 100, [bytes(group.block_bytes)] * 100)
+
+
 def test_the_router_weighs_cache_against_load():
     router, prompt, both = Router(2, 16, 100), list(range(320)), [0, 1]
     # 320 cached tokens are worth two and a half sequences.
@@ -100,6 +109,9 @@ def test_replicas_share_the_load_and_outlive_one_another(tiny):
                 again.choices == earlier.choices
                 and again.usage.prompt_tokens_details.cached_tokens == 192
             )
+        os.kill(server.parts.group.ranks[0]["pid"], signal.SIGSTOP)
+        eventually(lambda: server.server.service.loops[0].is_stalled)
+        assert server.complete([9], max_tokens=1).usage.completion_tokens == 1
         os.kill(server.parts.group.ranks[0]["pid"], signal.SIGKILL)
         eventually(lambda: fetch(server.url + "/health")[0] == 503)
         assert [server.complete(prompt, max_tokens=100).choices for prompt in prompts] == [
@@ -120,6 +132,11 @@ def test_profiles_and_snapshots_cover_every_rank(tiny, tmp_path):
             rank["collective_seconds"] > 0
             and 0 < rank["kernel_seconds"]["matmul"] < rank["compute_seconds"]
         )
+    result.save_chrome_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = Counter(one["name"] for one in events if one.get("cat") == "rank")
+    # After the embedding, each half of two layers, and the logits.
+    assert slices == {"step": 2 * 30, "collective": 2 * 30 * 6}
     assert "Kernels by rank" in render([view(result.record)], "html")
     assert sum(one["total_size"] for one in segments if one["device"] == 2) > held
 

@@ -33,7 +33,7 @@ def essence(output):
 def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
     monkeypatch.setenv("MINIVLLM_CPU_ISA", isa)
     solo = load(tiny(name), dtype=dtype, threads=1, enable_prefix_caching=False)
-    assert (isa if dtype == "bfloat16" else isa.removesuffix("_bf16")) + "," in solo.backend
+    assert (isa if dtype == "bfloat16" else isa.replace("_bf16", "_vnni")) + "," in solo.backend
     expected = [essence(solo.generate(*request)[0]) for request in REQUESTS]
     prompts, params = zip(*REQUESTS, (random_prompt(9, 3), SamplingParams()), strict=True)
 

@@ -9,6 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from minivllm import EngineConfig
+from minivllm.model.checkpoint import Checkpoint
 from support.models import (
     EVERYTHING,
     TINY,
@@ -170,3 +172,27 @@ def test_opt_loads_from_pickles_that_run_no_code(tiny, tmp_path, zipped):
     with pytest.raises(ValueError, match="would run code"):
         load(folder)
     assert not (tmp_path / "it ran").exists()
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_phi_3s_first_names_for_longrope(tiny, tmp_path, name):
+    folder = tiny("phi3-longrope")
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    edited_copy(folder, tmp_path, rope_parameters=rope | {"rope_type": name, "factor": 8.0})
+    assert Checkpoint(str(tmp_path)).spec.rope.kind == "longrope"
+
+
+def test_the_window_option_never_widens_a_layers_own(tiny):
+    folder = str(tiny("gemma3-uneven"))
+    own = Checkpoint(folder).spec.windows
+    narrowed = Checkpoint.configured(EngineConfig(model=folder, sliding_window=400))
+    assert narrowed.spec.windows == {0: 400, 1: own[1], 2: own[2]}
+
+
+def test_files_that_are_not_the_weights_are_named_for_what_they_are(tiny, tmp_path):
+    (edited_copy(tiny(), tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match=r"has no model\.safetensors"):
+        load(tmp_path, load_format="safetensors")

@@ -4,17 +4,20 @@ import base64
 import io
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 import transformers
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from minivllm import SamplingParams
 from minivllm.model.checkpoint import Checkpoint
+from minivllm.vision.encoder import ImageEncoder
 from minivllm.vision.images import open_image
-from support.commands import record_of
+from support.commands import eventually, record_of
 from support.models import load
 from support.servers import serving
 
@@ -114,7 +117,7 @@ def test_the_server_takes_data_urls_and_nothing_else(folder, tmp_path):
         for content, message in (
             ([as_url(picture("red"))] * 9, "the limit is 8"),
             ([as_url(picture("red")), {"type": "text", "text": "<image>"}], "Each image needs one"),
-            ([{"type": "image"}], "role and text|data URL"),
+            ([{"type": "image"}], "An image is"),
         ):
             with pytest.raises(openai.BadRequestError, match=message):
                 server.chat(content)
@@ -166,3 +169,38 @@ def test_images_read_as_people_see_them():
         (Image.new("RGB", (2, 2), "red").convert("P"), (255, 0, 0)),
     ):
         assert open_image(as_bytes(image), "").getpixel((0, 0)) == seen
+    assert open_image(Image.new("I", (2, 2), 90), "").getpixel((0, 0)) == (90, 90, 90)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_turns_as_in_pillow(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = as_bytes(picture("red"), exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert open_image(data, "").tobytes() == expected.tobytes()
+
+
+def test_faulty_exif_does_not_spoil_sound_pixels():
+    data = as_bytes(picture("red"), exif=b"Exif\0\0not a TIFF header")
+    assert open_image(data, "").tobytes() == picture("red").tobytes()
+
+
+def test_images_that_wait_do_not_hold_up_text(folder, monkeypatch):
+    gate, seen = threading.Event(), []
+
+    def held(*_):
+        seen.append(gate.wait(60))
+        raise ValueError("Let go.")
+
+    monkeypatch.setattr(ImageEncoder, "process", held)
+    body = {"messages": [{"role": "user", "content": [as_url(picture("red"))]}]}
+    with serving(folder) as server, ThreadPoolExecutor(40) as pool:
+        free = server.server.service._free_seats
+        answers = [pool.submit(server.post, "/v1/chat/completions", body) for _ in range(40)]
+        eventually(lambda: server.server.service._free_seats == free - 40)
+        assert server.chat(max_tokens=1).usage.completion_tokens == 1 and not seen
+        gate.set()
+        assert {one.result()[0] for one in answers} == {400}
+        with pytest.raises(openai.BadRequestError, match="0 image"):
+            server.chat("What is <image>?")

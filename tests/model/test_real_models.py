@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 
-from minivllm import SamplingParams
+from minivllm import EngineConfig, SamplingParams
 from minivllm.model.checkpoint import Checkpoint
 from minivllm.text.tokenizer import _TAKEN_AS_DECLARED, Tokenizer
+from minivllm_bench.verify.comparison import verify
+from minivllm_bench.verify.options import VerifyOptions
 from support.models import GPT2, SMOL, load
 
 PROMPTS = [
@@ -78,3 +80,8 @@ def test_the_shortcut_loads_the_tokenizer_that_transformers_would(tmp_path, fami
     ours, theirs = Tokenizer(tmp_path).inner, transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert type(ours) is type(theirs)
     assert ours(PROMPTS).input_ids == theirs(PROMPTS).input_ids
+
+
+def test_gpt_2_survives_8_bits():
+    config = EngineConfig(model="openai-community/gpt2", quantization="fp8", device="cpu")
+    assert verify(config, VerifyOptions(max_tokens=200))["kl"] < 0.02  # 0.8 with its head rounded.

@@ -128,7 +128,7 @@ def test_counts_equal_the_servers_and_no_repeat_is_cached(server, endpoint):
 
 def test_a_slow_client_is_warned_of(server, monkeypatch):
     take = client._Stream.take
-    monkeypatch.setattr(client._Stream, "take", lambda *given: (time.sleep(0.015), take(*given)))
+    monkeypatch.setattr(client._Stream, "take", lambda *given: (time.sleep(0.04), take(*given)))
     assert any("client may be the bottleneck" in line for line in run(server)["warnings"])
 
 

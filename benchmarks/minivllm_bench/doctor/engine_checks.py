@@ -8,7 +8,9 @@ from typing import Any
 
 from minivllm import entry_points
 from minivllm.config import EngineConfig
+from minivllm.core.policies import POLICIES, Policy
 from minivllm.logs import configure_logging, explain
+from minivllm.model.families import FAMILIES
 from minivllm_bench.doctor.findings import Finding, from_error, warning
 from minivllm_bench.subject import Service
 
@@ -35,7 +37,16 @@ class EngineChecks(Service):
         }
 
     def extensions(self) -> list[dict[str, Any]]:
-        return entry_points.survey()
+        from minivllm_kernels.choose import BUILT_IN
+        from minivllm_kernels.interface import Backend
+
+        return entry_points.survey(
+            {
+                "backends": (Backend, {"auto", *BUILT_IN}),
+                "families": (None, FAMILIES),
+                "policies": (Policy, POLICIES),
+            }
+        )
 
     def backend(self, options: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
         from minivllm.runtime.startup import open_backend

@@ -11,8 +11,9 @@ from minivllm_bench.verify.reference import Point, Reference
 
 ATTENTION_SLACK = 2  # It reads our own keys and values, and a softmax enlarges their error.
 NORM_LIMIT = 0.04  # Norms are never quantised.
-# Sound layers of the default model stay within 2.3 times the median, in every format.
-OUTLIER, LEAST_LAYERS, LEAST_SHARE = 3, 8, 0.2
+# Sound layers of SmolLM2 and GPT-2 stay within 2.3 times the median, and a 4-bit zero point that is
+# off by one gives about 3.
+OUTLIER, LEAST_LAYERS, LEAST_SHARE = 2.7, 8, 0.2
 # With activations rescaled, an operation also answers for those that could not be compared.
 _SPANS = {"rope": "attention_norm", "attention_out": "qkv", "mlp_out": "mlp_norm"}
 

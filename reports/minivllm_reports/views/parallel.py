@@ -27,7 +27,7 @@ def rank_tables(ranks: list[Record]) -> list[Table]:
                 place,
                 layers,
                 *memory,
-                *(share(one / (sum(times) or 1)) for one in times),
+                *(share(one and one / sum(times)) for one in times),
             ]
         )
     columns = [

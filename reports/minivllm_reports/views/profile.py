@@ -79,6 +79,7 @@ def _phases(record: Record) -> Table:
     rows = [
         row(name, total, [stage["phases"][name] for stage in stages.values()])
         for name, total in record["phases"].items()
+        if not (record.get("ranks") and name in ("prepare", "sample"))  # They are in "forward".
     ]
     rows.append(row("outside steps", record["other_seconds"]))
     rows.append(row("idle", record["idle_seconds"]))
