@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,14 @@ from minivllm_bench.workload import Source
 REQUESTS, CLIENTS, PROMPTS = 2000, 200, 100
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 MALFORMED = [b'{"prompt": ', b"[" * 5000, b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}']
+GUIDELLM_METRICS = {  # Our name: theirs, the statistic, and the factor to our unit.
+    "median_ttft_ms": ("time_to_first_token_ms", "median", 1),
+    "median_tpot_ms": ("inter_token_latency_ms", "median", 1),
+    "median_e2el_ms": ("request_latency", "median", 1000),
+    "output_throughput": ("output_tokens_per_second", "mean", 1),
+}
+
+Client = Callable[[], dict[str, Any]]
 
 
 @contextmanager
@@ -128,19 +136,26 @@ def through_http(url: str, workload: WorkloadOptions) -> dict[str, Any]:
     )
 
 
+def in_turns(first: Client, second: Client, rounds: int) -> list[list[dict[str, Any]]]:
+    runs: list[list[dict[str, Any]]] = [[], []]
+    for turn in range(rounds):
+        print(f"Round {turn + 1} of {rounds}", flush=True)
+        for side in (0, 1)[:: -1 if turn % 2 else 1]:
+            runs[side].append((first, second)[side]())
+    return runs
+
+
 def overhead() -> None:
     config, workload = EngineConfig(), WorkloadOptions()
     with server() as (url, _), session.start_engine(config) as engine:
         task = session.prepare(Source(workload, config.model, 0), [engine], {})
-        sides = [
+        sides = in_turns(
             lambda: session.measure(engine, task, "offline")["metrics"],
             lambda: through_http(url, workload),
-        ]
-        rates: list[list[float]] = [[], []]
-        for turn in range(7):
-            for side in (0, 1)[:: -1 if turn % 2 else 1]:
-                rates[side].append(sides[side]()["output_throughput"])
-    offline, http = (own[1:] for own in rates)  # The first turn warms up.
+            rounds=11,
+        )
+    # The first round warms up.
+    offline, http = ([run["output_throughput"] for run in side[1:]] for side in sides)
     print(
         f"offline {statistics.median(offline):.0f} tok/s, HTTP {statistics.median(http):.0f}:",
         paired_ratio(offline, http),
@@ -148,7 +163,8 @@ def overhead() -> None:
 
 
 def guidellm(program: str) -> None:
-    folder, count, rate = str(Checkpoint(EngineConfig.model).folder), 60, 1.0
+    """The clients take turns, as the machine drifts. One server thread leaves each a core."""
+    folder, count, rate, rounds = str(Checkpoint(EngineConfig.model).folder), 20, 1.0, 8
     workload = WorkloadOptions(
         input_len=(128, 128),
         output_len=(32, 32),
@@ -156,31 +172,36 @@ def guidellm(program: str) -> None:
         request_rate=rate,
         burstiness=1e6,
     )
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        server("--served-model-name", folder) as (url, _),
-    ):
-        flags = {
+    flags = "--served-model-name", folder, "--threads", "1", "--no-enable-prefix-caching"
+    with tempfile.TemporaryDirectory() as scratch, server(*flags) as (url, _):
+        options = {
             "backend": f"kind=openai_http,target={url},request_format=/v1/completions",
             "profile": f"kind=constant,rate={rate}",
             "constraint": f"kind=max_requests,count={count}",
             "data": "kind=synthetic_text,prompt_tokens=128,output_tokens=32",
             "output": f"kind=json,path={scratch}/report.json",
         }
-        command = [program, "run", *(f"--{name}={value}" for name, value in flags.items())]
-        subprocess.run(
-            command, env=os.environ | OFFLINE, cwd=scratch, check=True, stdout=subprocess.DEVNULL
-        )
-        theirs = json.loads(Path(scratch, "report.json").read_text())["benchmarks"][0]["metrics"]
-        ours = through_http(url, workload)
-    for own, other, unit in (
-        ("median_ttft_ms", "time_to_first_token_ms", 1),
-        ("median_tpot_ms", "inter_token_latency_ms", 1),
-        ("median_e2el_ms", "request_latency", 1000),
-        ("output_throughput", "output_tokens_per_second", 1),
-    ):
-        value = unit * theirs[other]["successful"]["median" if own.startswith("median") else "mean"]
-        print(f"{own}: ours {ours[own]:.2f}, GuideLLM {value:.2f} ({ours[own] / value - 1:+.1%})")
+        command = [program, "run", *(f"--{name}={value}" for name, value in options.items())]
+
+        def through_guidellm() -> dict[str, float]:
+            subprocess.run(
+                command,
+                env=os.environ | OFFLINE,
+                cwd=scratch,
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
+            metrics = json.loads(Path(scratch, "report.json").read_text())["benchmarks"][0]
+            return {
+                own: unit * metrics["metrics"][name]["successful"][statistic]
+                for own, (name, statistic, unit) in GUIDELLM_METRICS.items()
+            }
+
+        theirs, ours = in_turns(through_guidellm, lambda: through_http(url, workload), rounds)
+    for name in GUIDELLM_METRICS:
+        other, own = ([run[name] for run in side] for side in (theirs, ours))
+        medians = f"ours {statistics.median(own):.2f}, GuideLLM {statistics.median(other):.2f}"
+        print(f"{name}: {medians}:", paired_ratio(other, own))
 
 
 def lm_eval(program: str) -> None:
