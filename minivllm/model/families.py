@@ -115,11 +115,11 @@ def _qwen3(config: Config) -> ModelSpec:
 def _qwen3_moe(config: Config) -> ModelSpec:
     refuse_unless(config, "mlp_only_layers", [])
     refuse_unless(config, "decoder_sparse_step", 1)
+    expert_size = count(config, "moe_intermediate_size")
     return replace(
-        _qwen({**config, "max_window_layers": 0}),
+        _qwen({**config, "max_window_layers": 0, "intermediate_size": expert_size}),
         names=names.QWEN3_MOE,
         qk_norm=True,
-        mlp_size=count(config, "moe_intermediate_size"),
         experts=_experts(config, bool(config.get("norm_topk_prob"))),
     )
 

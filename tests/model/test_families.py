@@ -3,6 +3,7 @@
 import json
 import os
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,3 +197,11 @@ def test_files_that_are_not_the_weights_are_named_for_what_they_are(tiny, tmp_pa
         load(tmp_path)
     with pytest.raises(ValueError, match=r"has no model\.safetensors"):
         load(tmp_path, load_format="safetensors")
+
+
+def test_the_benchmarks_shapes_have_their_stated_sizes():
+    shapes = (Path(__file__).parents[2] / "benchmarks" / "shapes").iterdir()
+    billions = {one.name: Checkpoint(str(one)).spec.parameters / 1e9 for one in shapes}
+    # moe-small: 12 layers of 32 x 3 x 512 x 384 and 512 x 1,280, and two tables of 32,000 x 512.
+    expected = {"llama-1b": 1.236, "llama-8b": 8.030, "moe-small": 0.267}
+    assert billions == pytest.approx(expected, abs=0.001)
