@@ -15,9 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +39,11 @@ from minivllm_bench.workload import Source
 REQUESTS, CLIENTS, PROMPTS = 2000, 200, 100
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 MALFORMED = [b'{"prompt": ', b"[" * 5000, b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}']
-GUIDELLM_METRICS = {  # Our name: theirs, the statistic, and the factor to our unit.
-    "median_ttft_ms": ("time_to_first_token_ms", "median", 1),
-    "median_tpot_ms": ("inter_token_latency_ms", "median", 1),
-    "median_e2el_ms": ("request_latency", "median", 1000),
-    "output_throughput": ("output_tokens_per_second", "mean", 1),
+GUIDELLM_METRICS = {  # Our name: theirs, the factor to our unit, and the server's histogram.
+    "mean_ttft_ms": ("time_to_first_token_ms", 1, "time_to_first_token_seconds"),
+    "mean_tpot_ms": ("inter_token_latency_ms", 1, "inter_token_latency_seconds"),
+    "mean_e2el_ms": ("request_latency", 1000, "e2e_request_latency_seconds"),
+    "output_throughput": ("output_tokens_per_second", 1, None),
 }
 
 Client = Callable[[], dict[str, Any]]
@@ -162,9 +164,27 @@ def overhead() -> None:
     )
 
 
+def beside_the_servers_means(url: str, client: Client) -> dict[str, Any]:
+    """A client's figures, and under "server" each histogram's mean over the same requests."""
+
+    def scrape() -> dict[str, float]:
+        with urllib.request.urlopen(f"{url}/metrics") as response:
+            rows = re.findall(
+                r"^minivllm:(\w+_(?:sum|count))\S* (\S+)", response.read().decode(), re.M
+            )
+        return {name: float(value) for name, value in rows}
+
+    before, figures, after = scrape(), client(), scrape()
+    grown = {name: value - before.get(name, 0) for name, value in after.items()}
+    histograms = [name.removesuffix("_sum") for name in grown if name.endswith("_sum")]
+    return figures | {
+        "server": {one: grown[f"{one}_sum"] / grown[f"{one}_count"] for one in histograms}
+    }
+
+
 def guidellm(program: str) -> None:
-    """The clients take turns, as the machine drifts. One server thread leaves each a core."""
-    folder, count, rate, rounds = str(Checkpoint(EngineConfig.model).folder), 20, 1.0, 8
+    """The machine's speed drifts, so each latency is also set against the server's own."""
+    folder, count, rate, rounds = str(Checkpoint(EngineConfig.model).folder), 20, 1.0, 6
     workload = WorkloadOptions(
         input_len=(128, 128),
         output_len=(32, 32),
@@ -172,6 +192,7 @@ def guidellm(program: str) -> None:
         request_rate=rate,
         burstiness=1e6,
     )
+    # One thread leaves the client a core.
     flags = "--served-model-name", folder, "--threads", "1", "--no-enable-prefix-caching"
     with tempfile.TemporaryDirectory() as scratch, server(*flags) as (url, _):
         options = {
@@ -193,15 +214,20 @@ def guidellm(program: str) -> None:
             )
             metrics = json.loads(Path(scratch, "report.json").read_text())["benchmarks"][0]
             return {
-                own: unit * metrics["metrics"][name]["successful"][statistic]
-                for own, (name, statistic, unit) in GUIDELLM_METRICS.items()
+                own: unit * metrics["metrics"][name]["successful"]["mean"]
+                for own, (name, unit, _) in GUIDELLM_METRICS.items()
             }
 
-        theirs, ours = in_turns(through_guidellm, lambda: through_http(url, workload), rounds)
-    for name in GUIDELLM_METRICS:
-        other, own = ([run[name] for run in side] for side in (theirs, ours))
-        medians = f"ours {statistics.median(own):.2f}, GuideLLM {statistics.median(other):.2f}"
-        print(f"{name}: {medians}:", paired_ratio(other, own))
+        clients = through_guidellm, partial(through_http, url, workload)
+        sides = in_turns(
+            *(partial(beside_the_servers_means, url, one) for one in clients), rounds=rounds
+        )
+    for name, (_, _, histogram) in GUIDELLM_METRICS.items():
+        raw = ([run[name] for run in side] for side in sides)
+        print(f"{name}, ours over GuideLLM's:", paired_ratio(*raw))
+        if histogram:
+            relative = ([run[name] / run["server"][histogram] for run in side] for side in sides)
+            print("  each over the server's own mean:", paired_ratio(*relative))
 
 
 def lm_eval(program: str) -> None:
