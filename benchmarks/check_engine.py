@@ -1,10 +1,12 @@
-"""Figures for docs/performance.md. Takes overhead, startup or neighbour."""
+"""Figures for docs/performance.md. Takes overhead, startup, neighbour or window."""
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 
 import numpy as np
 
@@ -86,5 +88,28 @@ def neighbour() -> None:
         print(f"Beside {count}: {slower:.2f} times as long; a fair share would be {fair:.2f}")
 
 
+def window() -> None:
+    """Six engines decode in turns of a few tokens, so that all meet the same noise."""
+    turns, tokens = 25, 4
+    params = SamplingParams(temperature=0, max_tokens=turns * tokens + 2, ignore_eos=True)
+    streams, times = {}, defaultdict(list)
+    for size, length in itertools.product((None, 256), (512, 2048, 8192)):
+        print(f"Reading a prompt for {length} tokens, window {size}", file=sys.stderr)
+        llm = LLM(sliding_window=size, kv_cache_memory=200 << 20)
+        prompt = np.random.default_rng(0).integers(1000, size=length - params.max_tokens).tolist()
+        streams[size, length] = llm, llm.stream([{"prompt_token_ids": prompt}], params)
+        next(streams[size, length][1])
+    for _ in range(turns):
+        for case, (_, stream) in streams.items():
+            for _ in range(tokens):
+                start = time.perf_counter()
+                next(stream)
+                times[case].append(1000 * (time.perf_counter() - start))
+    for (size, length), (llm, _) in streams.items():
+        held = len(llm._engine.scheduler.kv.pool.references)
+        step = statistics.median(times[size, length])
+        print(f"Window {size}, {length} tokens: {step:.1f} ms a token, {held} blocks")
+
+
 if __name__ == "__main__":
-    {"overhead": overhead, "startup": startup, "neighbour": neighbour}[sys.argv[1]]()
+    {check.__name__: check for check in (overhead, startup, neighbour, window)}[sys.argv[1]]()
