@@ -75,7 +75,9 @@ def test_the_python_heap_is_recorded_on_request():
         before = recorder.take()
         kept, kept_at = (np.ones(MIB, np.uint8), bytes(MIB)), line()
         record = diff(before, recorder.take(), own_code=["tests"])
-    assert by_line(record)[kept_at] == pytest.approx(sum(map(len, kept)), abs=1000)
+    # The heap is every thread's, and another file may allocate on a line of the same number.
+    [site] = (one for one in record["sites"] if f"test_recording.py:{kept_at}" in one["site"])
+    assert site["delta_bytes"] == pytest.approx(sum(map(len, kept)), abs=1000)
 
 
 def test_a_snapshot_is_written_when_the_block_fails(tmp_path):
