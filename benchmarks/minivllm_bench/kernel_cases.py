@@ -19,7 +19,6 @@ from minivllm.model.scheme import Scheme
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
-from minivllm_kernels.quantised import round_to_nearest
 from minivllm_kernels.reference import ACTIVATIONS
 from minivllm_kernels.shapes import ceil_div
 
@@ -77,7 +76,7 @@ class Cases:
 
     def _linear(self, shape: tuple[int, int], gated: bool = False) -> Linear:
         weight, scheme = self._random(self.dtype, *shape), self.scheme
-        rounded = round_to_nearest(weight, scheme.format, scheme.group) if scheme else weight
+        rounded = self.ops.quantise(weight, scheme.format, scheme.group) if scheme else weight
         return self.ops.pack(rounded, None, self.dtype, gated)
 
     def _norm(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, float]:

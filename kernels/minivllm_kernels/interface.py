@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from minivllm_kernels.quantised import Quantised
+from minivllm_kernels.quantised import Quantised, round_to_nearest
 from minivllm_kernels.shapes import Activation as Activation
 from minivllm_kernels.shapes import Format, Heads
 
@@ -38,6 +38,7 @@ class Packing:
     dtype: torch.dtype  # That its embeddings come out in.
     scales: Tensor | None = None  # These two are None where they lie among the codes.
     zeros: Tensor | None = None
+    rotated: bool = False
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,10 @@ class Backend(ABC):
         experts: int = 1,
     ) -> Linear:
         """The same for codes, which stay as narrow as they are. The model's type is `dtype`."""
+
+    def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
+        """Rounds a matrix in the way that suits this back end, and for its use alone."""
+        return round_to_nearest(weight, format, group)
 
     def pack(
         self,

@@ -16,6 +16,7 @@ FP8 = torch.float8_e4m3fn
 LARGEST = {torch.int8: 127, FP8: 448}
 LEAST_PEAK = 1e-30  # Keeps a scale from being zero.
 SHORTEST_RUN, LONGEST_RUN = 16, 64  # Of columns that a kernel takes at once.
+ROTATED_BLOCK = 64  # Inputs that `rotate` mixes.
 _ENTRIES_AT_ONCE = 1 << 20
 
 
@@ -35,10 +36,12 @@ class Quantised:
     scales: Tensor  # float32 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
     group_of: Tensor  # int64 [inputs], on the CPU
+    rotated: bool = False  # Then the matrix is `rotate` of those weights.
 
     def expand(self) -> Tensor:
         groups = self.group_of.to(self.codes.device)
-        return widen(self.format, self.codes, self.scales[:, groups], self.zeros[:, groups])
+        weights = widen(self.format, self.codes, self.scales[:, groups], self.zeros[:, groups])
+        return rotate(weights) if self.rotated else weights
 
     def rows(self, picks: slice | Tensor) -> Quantised:
         codes, scales, zeros = self.codes[picks], self.scales[picks], self.zeros[picks]
@@ -83,6 +86,18 @@ def widen(format: Format, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tenso
     return (codes.view(FP8).float() if format == "fp8" else codes.float() - zeros) * scales
 
 
+def rotate(rows: Tensor) -> Tensor:
+    """Each block of a row times a Hadamard matrix, which spreads a large value over the block.
+
+    Twice over, it multiplies by ROTATED_BLOCK. So rotate(w) . rotate(x) is w . x times that.
+    """
+    hadamard = pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=rows.device)
+    while len(hadamard) < ROTATED_BLOCK:
+        hadamard = hadamard.kron(pair)
+    # In float64, so that the order of the sums, which threads may change, does not show.
+    return (rows.double().reshape(-1, ROTATED_BLOCK) @ hadamard).float().view(rows.shape)
+
+
 def scale_down(
     values: Tensor, dtype: torch.dtype, scale_type: torch.dtype = torch.float32
 ) -> tuple[Tensor, Tensor]:
@@ -99,12 +114,14 @@ def round_to_nearest(
     format: Format,
     group: int | None = None,
     scale_type: torch.dtype = torch.float32,
+    rotated: bool = False,
 ) -> Quantised:
     """With no `group`, a row has one scale. int4 spans a group's range; 8 bits are symmetric."""
     inputs, parts = weight.shape[1], []
     group = min(group or inputs, inputs)
     for rows in weight.split(max(1, _ENTRIES_AT_ONCE // inputs)):
-        grouped = F.pad(rows.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+        wide = rotate(rows) / ROTATED_BLOCK if rotated else rows.float()
+        grouped = F.pad(wide, (0, -inputs % group)).unflatten(1, (-1, group))
         if format == "int4":
             low, high = grouped.amin(-1, True).clamp(max=0), grouped.amax(-1, True).clamp(min=0)
             scales = (high - low).clamp(min=LEAST_PEAK) / 15
@@ -116,7 +133,7 @@ def round_to_nearest(
             codes = small.view(torch.uint8) ^ (0 if format == "fp8" else 128)
         parts.append((codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
     codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
-    return Quantised(format, codes, scales, zeros, even_groups(inputs, group))
+    return Quantised(format, codes, scales, zeros, even_groups(inputs, group), rotated)
 
 
 def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:

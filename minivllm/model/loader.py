@@ -14,7 +14,7 @@ from minivllm.model.scheme import Scheme
 from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.model.weights import Weights
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
-from minivllm_kernels.quantised import Quantised, round_to_nearest, stack
+from minivllm_kernels.quantised import Quantised, stack
 from minivllm_kernels.shapes import Format
 
 ELSEWHERE = Linear(torch.empty(0), None, 0, 0)  # A table that another stage holds.
@@ -104,7 +104,7 @@ class Loader:
             for name, rows in modules.items()
         ]
         if rounding := self.rounding:
-            parts = [_rounded(part, rounding.format, rounding.group) for part in parts]
+            parts = [self._rounded(part, rounding.format, rounding.group) for part in parts]
         try:
             weight = stack(parts)
         except ValueError as error:
@@ -117,7 +117,7 @@ class Loader:
     def _vocabulary(self, module: str) -> Linear:
         weight = self._matrix(module, self.spec.vocab_size, self.spec.hidden_size)
         if self.rounding and (format := self.rounding.table_format):
-            weight = _rounded(weight, format, None)
+            weight = self._rounded(weight, format, None)
         return self.ops.pack(weight, None, self.dtype)
 
     def _positions(self) -> Linear | None:
@@ -147,6 +147,5 @@ class Loader:
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.dtype)
 
-
-def _rounded(weight: Tensor | Quantised, format: Format, group: int | None) -> Tensor | Quantised:
-    return round_to_nearest(weight, format, group) if isinstance(weight, Tensor) else weight
+    def _rounded(self, weight: Tensor | Quantised, format: Format, group: int | None) -> Quantised:
+        return self.ops.quantise(weight, format, group) if isinstance(weight, Tensor) else weight

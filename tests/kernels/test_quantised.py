@@ -9,7 +9,7 @@ import torch
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.interface import QKV
-from minivllm_kernels.quantised import FP8, Quantised, even_groups
+from minivllm_kernels.quantised import FP8, Quantised, even_groups, round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
@@ -77,6 +77,50 @@ def test_integer_products_are_exact_on_inputs_that_need_no_rounding(integer_ops,
     assert_near(result, x @ weight.T)
     for rows in range(1, 9):
         assert integer_ops.project(x[-rows:], linear).equal(result[-rows:])
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(64, None), (576, None), (320, 128)])
+def test_rotated_matrices_follow_hadamards_definition(integer_ops, inputs, group):
+    signs = [[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)]
+    hadamard = torch.block_diag(*[torch.tensor(signs)] * (inputs // 64))
+    matrix, stored = random_matrix("int8", 70, even_groups(inputs, group))
+    matrix, weight = replace(matrix, rotated=True), stored @ hadamard
+    assert_near(matrix.expand(), weight)
+
+    whole = torch.randint(-127, 128, (19, inputs)).float()
+    whole[:, ::2], whole[0], whole[1] = 127, 127, -127
+    x = whole @ hadamard  # Rotated, it needs no rounding.
+    linear = integer_ops.pack_quantised(matrix, None, torch.float32)
+    result = integer_ops.project(x, linear)
+    assert_near(result, x @ weight.T)
+    for rows in range(1, 9):
+        assert integer_ops.project(x[-rows:], linear).equal(result[-rows:])
+    x[0, -1], x[1, 0] = math.nan, math.inf
+    assert not integer_ops.project(x[:2], linear).isfinite().any()
+
+    ids = torch.tensor([0, 69, 16, 31, 32], dtype=torch.int32)
+    embedded = integer_ops.embed(ids, linear, integer_ops.embed(ids, linear), scale=2)
+    assert_near(embedded, 3 * weight[ids])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "group", "rotates"),
+    [(256, None, True), (256, 64, True), (256, 32, False), (224, None, False)],
+)
+def test_rotation_halves_the_error_of_outliers_where_blocks_fit(
+    integer_ops, inputs, group, rotates
+):
+    weight, x = torch.randn(64, inputs), torch.randn(32, inputs)
+    weight[:, 3::64] *= 30
+    x[:, 5::64] *= 30
+    ours, plain = (
+        integer_ops.project(x, integer_ops.pack(matrix, None, torch.float32)).dist(x @ weight.T)
+        for matrix in (
+            integer_ops.quantise(weight, "int8", group),
+            round_to_nearest(weight, "int8", group),
+        )
+    )
+    assert ours < plain / 2 if rotates else ours == plain
 
 
 def test_an_outlier_coarsens_only_its_own_run(integer_ops):

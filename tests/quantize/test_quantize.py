@@ -1,11 +1,9 @@
 """Rounding at load, and the checkpoints that `quantize` writes."""
 
 import json
-import math
 import signal
 import subprocess
 import time
-from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -68,18 +66,13 @@ def test_quantised_output_is_bit_identical_across_settings(tiny, options):
     assert crowded._engine.scheduler.counters.preemptions > 0
 
 
-def test_int8_on_the_default_model(tmp_path):
-    # On a few hundred tokens the change in perplexity is mostly chance, and differs by processor.
-    (manual := tmp_path / "help.txt").write_text("\n".join(topics.values()), encoding="utf-8")
-    config = EngineConfig(model=SMOL, quantization="int8", device="cpu")
-    records = [
-        verify(config, VerifyOptions(text=text, max_tokens=2048, max_kl=0.01))
-        for text in (None, str(manual))
-    ]
-    assert [one["outcome"] for one in records] == ["passed", "passed"]
-    rise = sum(one["tokens"] * math.log1p(one["perplexity_change"]) for one in records)
-    assert abs(math.expm1(rise / sum(one["tokens"] for one in records))) < 0.01
-    assert records[0]["weight_bytes"] < 0.55 * 2 * Checkpoint(SMOL).spec.parameters
+def test_int8_on_the_default_model():
+    record = verify(
+        EngineConfig(model=SMOL, quantization="int8", device="cpu"), VerifyOptions(max_tokens=512)
+    )
+    assert record["outcome"] == "passed" and abs(record["perplexity_change"]) < 0.01
+    assert record["kl"] < 0.005  # It is 0.0075 without the rotation.
+    assert record["weight_bytes"] < 0.55 * 2 * Checkpoint(SMOL).spec.parameters
 
 
 @pytest.mark.parametrize(

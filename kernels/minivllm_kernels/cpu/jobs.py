@@ -22,7 +22,7 @@ def _kernel(number: int, fields: str) -> Kernel:
     return Kernel(number, Struct("q" + fields))
 
 
-_MATRIX, _CACHE, _NORM = "2P7qP", "P7q", "2Pd"
+_MATRIX, _CACHE, _NORM = "2P8qP", "P7q", "2Pd"
 EMBED = _kernel(0, _MATRIX + "2P2qd")
 MATMUL = _kernel(1, _MATRIX + "3P3q")
 ADD_NORM = _kernel(2, _NORM + "3P2q")
@@ -83,7 +83,7 @@ def matrix(linear: Linear) -> tuple[int, ...]:
     bias = 0 if linear.bias is None else linear.bias.data_ptr()
     shape, packing = (linear.weight.data_ptr(), bias, linear.inputs, linear.outputs), linear.packing
     if packing is None:
-        return *shape, DTYPES[linear.weight.dtype], linear.gated, linear.experts, 0, 0, 0
+        return *shape, DTYPES[linear.weight.dtype], linear.gated, linear.experts, 0, 0, 0, 0
     order = 0 if packing.order is None else ints(packing.order, packing.width)
     return (
         *shape,
@@ -92,6 +92,7 @@ def matrix(linear: Linear) -> tuple[int, ...]:
         linear.experts,
         packing.group,
         packing.width,
+        packing.rotated,
         order,
     )
 

@@ -42,7 +42,9 @@ class Packer:
         self, matrix: Quantised, bias: Tensor | None, gated: bool, experts: int
     ) -> Linear:
         (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
-        packing = Packing(matrix.format, group, codes.shape[1], order, torch.float32)
+        packing = Packing(
+            matrix.format, group, codes.shape[1], order, torch.float32, rotated=matrix.rotated
+        )
         if matrix.format == "int4":
             low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
             codes, group = (low | high << 4).flatten(1), group // 2

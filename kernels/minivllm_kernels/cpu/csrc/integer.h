@@ -3,31 +3,38 @@
  *   DOT_OFFSET(dtype)                what `dot` takes from each code first;
  *   INTEGER_ROWS                     the rows of a tile.
  *
- * A few inputs are far larger than the rest, so each run of up to 64 has a scale of its own. A
- * rounded row is its bytes, then each run's scale, then each group's sum.
+ * A few inputs are far larger than the rest, so each run of up to 64 has a scale of its own. Those
+ * of a rotated matrix are evened out first, and so bear longer runs, which are faster.
+ * A rounded row is its bytes, then each run's scale, then each group's sum.
  */
 #pragma once
 #include "codes.h"
+#include "rotation.h"
 
-#define LONGEST_RUN 64 /* A group is a multiple of 16, and so of a vector. */
+#define LONGEST_RUN 256
 
-INLINE int64_t run_of(const struct matrix *matrix) { return least(LONGEST_RUN, matrix->group & -matrix->group); }
+/* It divides a group, which is a multiple of 16, and so of a vector. */
+INLINE int64_t shortest_run(const struct matrix *matrix) { return least(64, matrix->group & -matrix->group); }
+
+INLINE int64_t next_run(const struct matrix *matrix, int64_t left_in_group) {
+    return matrix->rotated ? least(LONGEST_RUN, left_in_group) : shortest_run(matrix);
+}
 
 static void round_row(const struct matrix *matrix, const float *from, float *to) {
-    int64_t run = run_of(matrix), width = matrix->width;
-    float *scale = to + width / 4, *sum = scale + width / run;
+    int64_t width = matrix->width;
+    float *scale = to + width / 4, *sum = scale + width / shortest_run(matrix);
     for (int64_t k = 0; k < width; sum++) {
         vec total = splat(0); /* It also carries any NaN into the outputs. */
-        for (int64_t end = least(k + matrix->group, width); k < end; k += run, scale++) {
+        for (int64_t end = least(k + matrix->group, width), run; k < end; k += run, scale++) {
             vec values[LONGEST_RUN / LANES], peak = splat(0);
-            for (int i = 0; i * LANES < run; i++) {
-                values[i] = load_inputs(matrix, from, k + i * LANES, LANES);
-                peak = maximum(magnitude(values[i]), peak);
-            }
+            run = next_run(matrix, end - k);
+            for (int i = 0; i * LANES < run; i++) values[i] = load_inputs(matrix, from, k + i * LANES, LANES);
+            if (matrix->rotated) rotate_blocks(values, run);
+            for (int i = 0; i * LANES < run; i++) peak = maximum(magnitude(values[i]), peak);
             float step = *scale = scale_for(largest_lane(peak), 127), inverse = 1 / step;
             for (int i = 0; i * LANES < run; i++) {
                 vec rounded = values[i] * inverse + TO_INTEGER;
-                bvec bytes = __builtin_convertvector((ivec)rounded, bvec);
+                bvec bytes = low_bytes((uvec)rounded);
                 __builtin_memcpy((char *)to + k + i * LANES, &bytes, LANES);
                 total = multiply_add(rounded - TO_INTEGER, splat(step), total);
             }
@@ -55,15 +62,16 @@ INLINE void dot_run(int rows, int dtype, struct tile *tile, int64_t first, int64
 }
 
 INLINE void integer_tile(int rows, int dtype, struct tile tile, vec sums[][2]) {
-    int64_t width = tile.matrix->width, group = tile.matrix->group, run = run_of(tile.matrix);
-    const float *scale = tile.x + width / 4, *sum = scale + width / run;
+    int64_t width = tile.matrix->width, group = tile.matrix->group;
+    const float *scale = tile.x + width / 4, *sum = scale + width / shortest_run(tile.matrix);
     vec totals[INTEGER_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) totals[r][0] = totals[r][1] = splat(0);
     for (int64_t k = 0; k < width; sum++) {
         const char *headers = tile.panel;
         tile.panel += WORD_STEP, fetch_ahead(&tile, WORD_STEP);
-        for (int64_t end = least(k + group, width); k < end; k += run, scale++) {
+        for (int64_t end = least(k + group, width), run; k < end; k += run, scale++) {
             ivec acc[INTEGER_ROWS][2];
+            run = next_run(tile.matrix, end - k);
             dot_run(rows, dtype, &tile, k, run, acc);
             UNROLL for (int h = 0; h < 2; h++) {
                 vec unit = scale_of((uvec)load(headers + h * sizeof(vec)));
@@ -90,7 +98,7 @@ static void multiply_integers(int64_t rows, struct tile tile, vec sums[][2]) {
 static int integer_matmul(const void *arguments, int threads) {
     const struct matmul_job *job = arguments;
     const struct matrix *matrix = &job->matrix;
-    int64_t floats = matrix->width / 4 + 2 * matrix->width / run_of(matrix);
+    int64_t floats = matrix->width / 4 + 2 * matrix->width / shortest_run(matrix);
     return run_product((struct product){job, multiply_integers, INTEGER_ROWS, word_steps(matrix), WORD_STEP,
                                         round_row, floats}, threads);
 }

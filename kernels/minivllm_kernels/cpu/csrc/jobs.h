@@ -25,6 +25,7 @@ struct matrix {
     int64_t inputs, outputs, dtype, gated;
     int64_t experts; /* This many matrices lie end to end. */
     int64_t group, width; /* Columns that share a scale, and in all. Both are 0 unless it is quantised. */
+    int64_t rotated; /* Its inputs must pass through rotation.h. Only the integer product takes it. */
     const int32_t *order; /* The input that each column takes, or NULL if they are in order. */
 };
 

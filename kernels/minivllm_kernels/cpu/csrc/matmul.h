@@ -64,15 +64,27 @@ static int matmul(const void *arguments, int threads) {
                                         in_pairs(matrix->dtype) ? pair_row : 0, step_count(matrix)}, threads);
 }
 
+INLINE void emit_embedding(const struct embed_job *job, int64_t row, int64_t column, vec value) {
+    float *to = job->out + row * job->table.inputs + column;
+    int64_t left = job->table.inputs - column;
+    value *= (float)job->scale;
+    store_some(to, job->accumulate ? value + load_some(to, left, 0) : value, left);
+}
+
 /* Reads the packed matrix, so a tied embedding and output head are stored once. */
 static void embed_task(const void *arguments, int64_t row, void *scratch) {
     const struct embed_job *job = arguments;
     const struct matrix *table = &job->table;
-    if (table->group) return widen_row(table, job->ids[row], job->out + row * table->inputs, job->scale, job->accumulate);
+    if (table->group) {
+        const float *weights = scratch;
+        widen_row(table, job->ids[row], scratch);
+        for (int64_t first = 0; first < table->inputs; first += LANES)
+            emit_embedding(job, row, first, load_some(weights + first, table->inputs - first, 0));
+        return;
+    }
     int64_t id = job->ids[row], dtype = table->dtype, item = size_of(dtype), lane = id % PANEL;
     const char *panel = table->weight + id / PANEL * step_count(table) * step_bytes(dtype);
     if (dtype == BFLOAT16) lane = in_pairs(dtype) ? 2 * lane : lane % LANES * 2 + lane / LANES;
-    float *out = job->out + row * table->inputs;
     for (int64_t first = 0; first < table->inputs; first += LANES) {
         char gathered[sizeof(vec)] = {0};
         int64_t count = least(LANES, table->inputs - first);
@@ -81,12 +93,11 @@ static void embed_task(const void *arguments, int64_t row, void *scratch) {
             if (item == 2) __builtin_memcpy(gathered + 2 * i, panel + 2 * at, 2);
             else __builtin_memcpy(gathered + 4 * i, panel + 4 * at, 4);
         }
-        vec value = load_as(gathered, dtype) * (float)job->scale;
-        store_some(out + first, job->accumulate ? value + load_some(out + first, count, 0) : value, count);
+        emit_embedding(job, row, first, load_as(gathered, dtype));
     }
 }
 
 static int embed(const void *arguments, int threads) {
     const struct embed_job *job = arguments;
-    return pool_run(embed_task, job, job->rows, 0, threads);
+    return pool_run(embed_task, job, job->rows, job->table.width * sizeof(float), threads);
 }

@@ -75,6 +75,19 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+INLINE vec shuffle(vec value, ivec picks) {
+#ifdef __clang__
+    vec picked;
+    UNROLL for (int i = 0; i < LANES; i++) picked[i] = value[picks[i]];
+    return picked;
+#else
+    return __builtin_shuffle(value, picks);
+#endif
+}
+
+/* Each lane's lowest byte. In one step, gcc would move the lanes one by one. */
+INLINE bvec low_bytes(uvec words) { return __builtin_convertvector(__builtin_convertvector(words, hvec), bvec); }
+
 INLINE hvec to_bfloat16(vec value) {
     uvec bits = (uvec)choose(value == value, value, splat(__builtin_nanf("")));
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, hvec);

@@ -1,6 +1,7 @@
 /* Quantised weights, widened in registers and multiplied in float32. */
 #pragma once
 #include "codes.h"
+#include "rotation.h"
 
 INLINE void widened_tile(int rows, int dtype, struct tile tile, vec sums[][2]) {
     vec acc[MATMUL_ROWS][2];
@@ -46,15 +47,17 @@ static int widened_matmul(const void *arguments, int threads) {
                                         in_place ? 0 : reorder_row, matrix->width}, threads);
 }
 
-static void widen_row(const struct matrix *matrix, int64_t row, float *out, float scale, int accumulate) {
+/* `out` is aligned as a vector. */
+static void widen_row(const struct matrix *matrix, int64_t row, float *out) {
     const char *step = matrix->weight + row / PANEL * word_steps(matrix) * WORD_STEP + row % PANEL / LANES * sizeof(vec);
     uvec header = {0}, words = {0};
     for (int64_t k = 0, place = 0, left = 0; k < matrix->width; k++, left--) {
         if (left == 0) header = (uvec)load(step), step += WORD_STEP, left = matrix->group;
         if (place == 0) words = (uvec)load(step), step += WORD_STEP;
-        float weight = widen(matrix->dtype, words, place, scale_of(header), zero_of(header))[row % LANES] * scale;
+        float weight = widen(matrix->dtype, words, place, scale_of(header), zero_of(header))[row % LANES];
         int64_t input = matrix->order ? matrix->order[k] : k;
-        if (input < matrix->inputs) out[input] = accumulate ? out[input] + weight : weight;
+        if (input < matrix->inputs) out[input] = weight;
         place = (place + 1) & (codes_in_word(matrix->dtype) - 1);
     }
+    if (matrix->rotated) rotate_blocks((vec *)out, matrix->width);
 }
