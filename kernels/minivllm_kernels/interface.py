@@ -38,7 +38,7 @@ class Packing:
     dtype: torch.dtype  # That its embeddings come out in.
     scales: Tensor | None = None  # These two are None where they lie among the codes.
     zeros: Tensor | None = None
-    rotated: bool = False
+    rotated: bool = False  # Inputs must pass through `quantised.rotate`.
 
 
 @dataclass(frozen=True)

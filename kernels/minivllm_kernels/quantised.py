@@ -36,7 +36,7 @@ class Quantised:
     scales: Tensor  # float32 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
     group_of: Tensor  # int64 [inputs], on the CPU
-    rotated: bool = False  # Then the matrix is `rotate` of those weights.
+    rotated: bool = False  # Then the codes stand for rotate(matrix) / ROTATED_BLOCK.
 
     def expand(self) -> Tensor:
         groups = self.group_of.to(self.codes.device)
@@ -52,6 +52,11 @@ class Quantised:
         fields = self.codes, self.scales, self.zeros
         codes, scales, zeros = (F.pad(one, (0, 0, 0, outputs - len(one))) for one in fields)
         return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def refuse_rotated(self) -> None:
+        """For a back end that would multiply the codes by inputs as they come."""
+        if self.rotated:
+            raise ValueError("Only the cpu back end's int8 arithmetic takes a rotated matrix.")
 
     def cpu(self) -> Quantised:
         codes, scales, zeros = self.codes.cpu(), self.scales.cpu(), self.zeros.cpu()
@@ -91,9 +96,10 @@ def rotate(rows: Tensor) -> Tensor:
 
     Twice over, it multiplies by ROTATED_BLOCK. So rotate(w) . rotate(x) is w . x times that.
     """
-    hadamard = pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=rows.device)
-    while len(hadamard) < ROTATED_BLOCK:
-        hadamard = hadamard.kron(pair)
+    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=rows.device)
+    eight = pair.kron(pair).kron(pair)
+    signs = eight.flatten()  # They spread a block's mean, which would else gather in one place.
+    hadamard = signs[:, None] * eight.kron(eight) * signs
     # In float64, so that the order of the sums, which threads may change, does not show.
     return (rows.double().reshape(-1, ROTATED_BLOCK) @ hadamard).float().view(rows.shape)
 
@@ -114,11 +120,12 @@ def round_to_nearest(
     format: Format,
     group: int | None = None,
     scale_type: torch.dtype = torch.float32,
-    rotated: bool = False,
+    may_rotate: bool = False,
 ) -> Quantised:
     """With no `group`, a row has one scale. int4 spans a group's range; 8 bits are symmetric."""
     inputs, parts = weight.shape[1], []
     group = min(group or inputs, inputs)
+    rotated = may_rotate and not (inputs % ROTATED_BLOCK or group % ROTATED_BLOCK)
     for rows in weight.split(max(1, _ENTRIES_AT_ONCE // inputs)):
         wide = rotate(rows) / ROTATED_BLOCK if rotated else rows.float()
         grouped = F.pad(wide, (0, -inputs % group)).unflatten(1, (-1, group))
@@ -144,7 +151,8 @@ def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
         return torch.cat(plain)
     packed = [part for part in parts if isinstance(part, Quantised)]
     first = packed[0]
-    if plain or any(not part.group_of.equal(first.group_of) for part in packed):
+    alike = (one.group_of.equal(first.group_of) and one.rotated == first.rotated for one in packed)
+    if plain or not all(alike):
         raise ValueError("they are multiplied as one matrix, and are not quantised alike")
     fields = ((part.codes, part.scales, part.zeros) for part in packed)
     codes, scales, zeros = map(torch.cat, zip(*fields, strict=True))

@@ -70,6 +70,7 @@ class ReferenceBackend(Backend):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
+        matrix.refuse_rotated()
         codes, group, order = matrix.in_groups()
         scaling = self._copy(matrix.scales), self._copy(matrix.zeros)
         order = None if order is None else self._copy(order)

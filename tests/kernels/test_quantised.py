@@ -9,7 +9,7 @@ import torch
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.interface import QKV
-from minivllm_kernels.quantised import FP8, Quantised, even_groups, round_to_nearest
+from minivllm_kernels.quantised import FP8, Quantised, even_groups, round_to_nearest, stack
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
@@ -81,8 +81,9 @@ def test_integer_products_are_exact_on_inputs_that_need_no_rounding(integer_ops,
 
 @pytest.mark.parametrize(("inputs", "group"), [(64, None), (576, None), (320, 128)])
 def test_rotated_matrices_follow_hadamards_definition(integer_ops, inputs, group):
-    signs = [[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)]
-    hadamard = torch.block_diag(*[torch.tensor(signs)] * (inputs // 64))
+    flips = [(i // 8 & i % 8).bit_count() for i in range(64)]
+    ones = [[(i & j).bit_count() + flips[i] + flips[j] for i in range(64)] for j in range(64)]
+    hadamard = torch.block_diag(*[(-1.0) ** torch.tensor(ones)] * (inputs // 64))
     matrix, stored = random_matrix("int8", 70, even_groups(inputs, group))
     matrix, weight = replace(matrix, rotated=True), stored @ hadamard
     assert_near(matrix.expand(), weight)
@@ -121,6 +122,22 @@ def test_rotation_halves_the_error_of_outliers_where_blocks_fit(
         )
     )
     assert ours < plain / 2 if rotates else ours == plain
+
+
+def test_rotation_does_not_gather_the_mean_of_positive_inputs(integer_ops):
+    weight, x = torch.randn(128, 512), torch.randn(32, 512) + 3
+    linear = integer_ops.pack(integer_ops.quantise(weight, "int8", None), None, torch.float32)
+    exact = x @ weight.T
+    assert integer_ops.project(x, linear).dist(exact) < 0.013 * exact.norm()  # 0.019 if it does.
+
+
+def test_a_rotated_matrix_is_refused_where_inputs_would_stay_as_they_are(ops):
+    weight = torch.randn(32, 64)
+    rotated = round_to_nearest(weight, "int8", may_rotate=True)
+    with pytest.raises(ValueError, match="rotated matrix"):
+        ops.pack(rotated, None, torch.float32)
+    with pytest.raises(ValueError, match="not quantised alike"):
+        stack([rotated, round_to_nearest(weight, "int8")])
 
 
 def test_an_outlier_coarsens_only_its_own_run(integer_ops):

@@ -28,7 +28,7 @@ from minivllm_kernels.interface import (
     Router,
 )
 from minivllm_kernels.memory import reserve_cache
-from minivllm_kernels.quantised import ROTATED_BLOCK, Quantised, round_to_nearest
+from minivllm_kernels.quantised import Quantised, round_to_nearest
 from minivllm_kernels.shapes import NO_WINDOW, Format, Heads
 
 PAIRED_ISA = "avx512_bf16"  # It rounds the inputs of a bfloat16 matrix to bfloat16 too.
@@ -148,13 +148,14 @@ class CpuBackend(Backend):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
+        if not self._rounds_inputs:
+            matrix.refuse_rotated()
         return self._packer.pack_quantised(matrix, bias, gated, experts)
 
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
         """Where inputs are rounded too, a rotation first evens out both them and the weights."""
-        in_blocks = not (weight.shape[1] % ROTATED_BLOCK or (group or 0) % ROTATED_BLOCK)
-        rotated = self._rounds_inputs and format == "int8" and in_blocks
-        return round_to_nearest(weight, format, group, rotated=rotated)
+        may_rotate = self._rounds_inputs and format == "int8"
+        return round_to_nearest(weight, format, group, may_rotate=may_rotate)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         bias = None if bias is None else bias.to(torch.float32, copy=True)

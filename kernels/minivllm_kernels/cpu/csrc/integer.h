@@ -11,13 +11,14 @@
 #include "codes.h"
 #include "rotation.h"
 
-#define LONGEST_RUN 256
+#define PLAIN_RUN 64 /* LONGEST_RUN of quantised.py. */
+#define ROTATED_RUN 256
 
-/* It divides a group, which is a multiple of 16, and so of a vector. */
-INLINE int64_t shortest_run(const struct matrix *matrix) { return least(64, matrix->group & -matrix->group); }
+/* No run is shorter. It divides a group, which is a multiple of 16, and so of a vector. */
+INLINE int64_t shortest_run(const struct matrix *matrix) { return least(PLAIN_RUN, matrix->group & -matrix->group); }
 
 INLINE int64_t next_run(const struct matrix *matrix, int64_t left_in_group) {
-    return matrix->rotated ? least(LONGEST_RUN, left_in_group) : shortest_run(matrix);
+    return matrix->rotated ? least(ROTATED_RUN, left_in_group) : shortest_run(matrix);
 }
 
 static void round_row(const struct matrix *matrix, const float *from, float *to) {
@@ -26,7 +27,7 @@ static void round_row(const struct matrix *matrix, const float *from, float *to)
     for (int64_t k = 0; k < width; sum++) {
         vec total = splat(0); /* It also carries any NaN into the outputs. */
         for (int64_t end = least(k + matrix->group, width), run; k < end; k += run, scale++) {
-            vec values[LONGEST_RUN / LANES], peak = splat(0);
+            vec values[ROTATED_RUN / LANES], peak = splat(0);
             run = next_run(matrix, end - k);
             for (int i = 0; i * LANES < run; i++) values[i] = load_inputs(matrix, from, k + i * LANES, LANES);
             if (matrix->rotated) rotate_blocks(values, run);

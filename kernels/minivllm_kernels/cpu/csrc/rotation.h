@@ -1,20 +1,30 @@
-/* Multiplies by a Hadamard matrix, which spreads one large value over its whole block.
- * It only adds and subtracts, so doing it twice gives each value times ROTATED_BLOCK. */
+/* `rotate` of quantised.py: signs, a Hadamard matrix in butterflies, and the signs again. */
 #pragma once
 #include "vector.h"
 
-#define ROTATED_BLOCK 64 /* As in quantised.py. */
+#define ROTATED_BLOCK 64
+#define BLOCK_VECTORS (ROTATED_BLOCK / LANES)
 
-INLINE void rotate_block(vec block[ROTATED_BLOCK / LANES]) {
-    static const int32_t counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    ivec lane = (ivec)load(counting);
+INLINE ivec lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(numbers);
+}
+
+INLINE void flip_signs(vec block[BLOCK_VECTORS]) {
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+        uvec place = (uvec)(lane_numbers() + v * LANES), shared = place & place >> 3;
+        block[v] = (vec)((uvec)block[v] ^ (shared ^ shared >> 1 ^ shared >> 2) << 31);
+    }
+}
+
+INLINE void hadamard(vec block[BLOCK_VECTORS]) {
     UNROLL for (int apart = 1; apart < LANES; apart *= 2)
-        UNROLL for (int v = 0; v < ROTATED_BLOCK / LANES; v++) {
-            vec signs = choose((lane & apart) != 0, splat(-1), splat(1));
-            block[v] = multiply_add(block[v], signs, shuffle(block[v], lane ^ apart));
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            vec signs = choose((lane_numbers() & apart) != 0, splat(-1), splat(1));
+            block[v] = multiply_add(block[v], signs, shuffle(block[v], lane_numbers() ^ apart));
         }
-    UNROLL for (int apart = 1; apart < ROTATED_BLOCK / LANES; apart *= 2)
-        UNROLL for (int v = 0; v < ROTATED_BLOCK / LANES; v++)
+    UNROLL for (int apart = 1; apart < BLOCK_VECTORS; apart *= 2)
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
             if (!(v & apart)) {
                 vec first = block[v], second = block[v + apart];
                 block[v] = first + second, block[v + apart] = first - second;
@@ -22,5 +32,6 @@ INLINE void rotate_block(vec block[ROTATED_BLOCK / LANES]) {
 }
 
 INLINE void rotate_blocks(vec *values, int64_t count) {
-    for (int64_t k = 0; k < count; k += ROTATED_BLOCK) rotate_block(values + k / LANES);
+    for (vec *block = values; block < values + count / LANES; block += BLOCK_VECTORS)
+        flip_signs(block), hadamard(block), flip_signs(block);
 }

@@ -47,7 +47,7 @@ static int widened_matmul(const void *arguments, int threads) {
                                         in_place ? 0 : reorder_row, matrix->width}, threads);
 }
 
-/* `out` is aligned as a vector. */
+/* `out` has room for `width` floats, and is aligned as a vector. */
 static void widen_row(const struct matrix *matrix, int64_t row, float *out) {
     const char *step = matrix->weight + row / PANEL * word_steps(matrix) * WORD_STEP + row % PANEL / LANES * sizeof(vec);
     uvec header = {0}, words = {0};
