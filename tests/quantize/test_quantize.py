@@ -75,6 +75,11 @@ def test_int8_on_the_default_model():
     assert record["weight_bytes"] < 0.55 * 2 * Checkpoint(SMOL).spec.parameters
 
 
+def test_sharp_attention_on_a_short_text_is_no_fault():
+    config = EngineConfig(model=SMOL, quantization="int8", device="cpu")
+    assert verify(config, VerifyOptions(max_tokens=32))["failures"] == []
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -11,8 +11,8 @@ from minivllm_bench.verify.reference import Point, Reference
 
 ATTENTION_SLACK = 2  # It reads our own keys and values, and a softmax enlarges their error.
 NORM_LIMIT = 0.04  # Norms are never quantised.
-# Sound layers of SmolLM2 and GPT-2 stay within 2.3 times the median, and a 4-bit zero point that is
-# off by one gives about 3.
+# Attention apart, sound layers of SmolLM2 and GPT-2 stay within 2.3 times the median, and a 4-bit
+# zero point that is off by one gives about 3.
 OUTLIER, LEAST_LAYERS, LEAST_SHARE = 2.7, 8, 0.2
 # With activations rescaled, an operation also answers for those that could not be compared.
 _SPANS = {"rope": "attention_norm", "attention_out": "qkv", "mlp_out": "mlp_norm"}
@@ -30,11 +30,13 @@ def first_fault(
     for (_, operation), error in own.items():
         alike[operation] += [error] if math.isfinite(error) else []
     for (layer, operation), error in own.items():
-        allowed = limit * (ATTENTION_SLACK if operation == "attention" else 1)
+        allowed = limit
         if strict and len(alike[operation]) >= LEAST_LAYERS:
             allowed = min(
                 allowed, max(LEAST_SHARE * allowed, OUTLIER * statistics.median(alike[operation]))
             )
+        if operation == "attention":
+            allowed *= ATTENTION_SLACK
         if strict and operation.endswith("norm"):
             allowed = min(allowed, NORM_LIMIT)
         if not reference.values[layer, operation].isfinite().all():
