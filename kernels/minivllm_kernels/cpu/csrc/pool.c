@@ -98,7 +98,9 @@ static void *worker(void *argument) {
 /* A forked child has none of the workers, and may have inherited a held lock. */
 static void forget_workers(void) {
     started = 1;
-    epoch = inside = sleepers = 0;
+    epoch = 0;
+    inside = 0;
+    sleepers = 0;
     pthread_mutex_init(&caller_lock, NULL);
     pthread_mutex_init(&sleep_lock, NULL);
     pthread_cond_init(&wake, NULL);
