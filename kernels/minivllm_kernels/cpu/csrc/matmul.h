@@ -65,10 +65,8 @@ static int matmul(const void *arguments, int threads) {
 }
 
 INLINE void emit_embedding(const struct embed_job *job, int64_t row, int64_t column, vec value) {
-    float *to = job->out + row * job->table.inputs + column;
-    int64_t left = job->table.inputs - column;
-    value *= (float)job->scale;
-    store_some(to, job->accumulate ? value + load_some(to, left, 0) : value, left);
+    int64_t width = job->table.inputs;
+    store_or_add(job->out + row * width + column, value * (float)job->scale, width - column, job->accumulate);
 }
 
 /* Reads the packed matrix, so a tied embedding and output head are stored once. */

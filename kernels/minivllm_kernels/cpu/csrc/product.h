@@ -21,9 +21,8 @@ INLINE vec activate(vec x, int64_t activation) {
 }
 
 INLINE void emit(const struct matmul_job *job, int64_t row, int64_t column, vec value) {
-    float *to = job->out + row * job->matrix.outputs + column;
-    int64_t left = job->matrix.outputs - column;
-    store_some(to, job->accumulate ? value + load_some(to, left, 0) : value, left);
+    int64_t width = job->matrix.outputs;
+    store_or_add(job->out + row * width + column, value, width - column, job->accumulate);
 }
 
 INLINE void finish_row(const struct matmul_job *job, int64_t row, int64_t panel, vec low, vec high) {

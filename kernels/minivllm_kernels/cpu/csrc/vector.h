@@ -61,6 +61,10 @@ INLINE void store_some(float *to, vec value, int64_t count) {
     else for (int i = 0; i < count; i++) to[i] = value[i];
 }
 
+INLINE void store_or_add(float *to, vec value, int64_t count, int64_t add) {
+    store_some(to, add ? value + load_some(to, count, 0) : value, count);
+}
+
 /* e4m3, from sign-extended bytes. Its exponent's bias is 120 less than that of float32. */
 INLINE vec from_float8(ivec bytes) { return (vec)((uvec)bytes << 20 & 0x87f00000u) * 0x1p120f; }
 
