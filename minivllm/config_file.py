@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from minivllm.config import CONFIG_VERSION, MAX_CONFIG_BYTES, option_name
+from minivllm.config_reader import CONFIG_VERSION, MAX_CONFIG_BYTES, option_name
 from minivllm.files import check_writable, read_text, write_atomically
 
 

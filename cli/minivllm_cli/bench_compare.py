@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config import read_assignments
+from minivllm.config_reader import read_assignments
 from minivllm.records import Record
 from minivllm_bench.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
@@ -90,7 +90,7 @@ def _side(name: str, texts: list[str], shared: EngineConfig) -> Side:
                 if Path(text).is_file()
                 else shlex.split(re.sub(r",(?=\s*[\w-]+=)", " ", text))
             )
-            options |= read_assignments(words)
+            options |= read_assignments(words, EngineConfig.load)
         python = options.pop("python", None)
         return Side(
             name, " ".join(texts) or "defaults", EngineConfig.load(shared, **options), python
