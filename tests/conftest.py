@@ -1,8 +1,13 @@
 import os
+import subprocess
+from contextlib import suppress
 
 import pytest
+import redis
 import torch
 from hypothesis import settings
+
+from support.commands import eventually, free_port, require_programs
 
 # Triton reads this when a kernel is defined, so it is set before any is imported.
 if not torch.cuda.is_available():
@@ -25,3 +30,24 @@ def tiny(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    """A client of a Redis server of its own, with its `url` and `process`."""
+    require_programs("redis-server")
+    port = free_port()
+    flags = ["--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", tmp_path]
+    with subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL) as process:
+        client = redis.Redis("127.0.0.1", port)
+
+        def answers():
+            with suppress(redis.ConnectionError):
+                return client.ping()
+
+        try:
+            eventually(answers)
+            client.url, client.process = f"redis://127.0.0.1:{port}", process
+            yield client
+        finally:
+            process.kill()

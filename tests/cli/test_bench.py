@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from minivllm_bench.baselines import BASELINES
-from support.commands import COMMAND, minivllm, record_of, small
+from support.commands import COMMAND, minivllm, record_of, small, spawn
 from support.models import edited_copy
 
 BRIEF = ["--input-len", "40", "--output-len", "6", "--num-prompts", "5"]
@@ -75,7 +75,7 @@ def test_compare_exits_by_its_outcome_and_loads_no_torch(result, tmp_path):
     minivllm("bench", "compare", base, tmp_path / "c", "--max-regression", "30%")
     unlike = minivllm("bench", "compare", base, variant("d", 0.8, requests=9), status=2)
     assert "requests 5 → 9" in unlike.stdout
-    run = minivllm("bench", "compare", path, path, PYTHONPROFILEIMPORTTIME="1")
+    run = spawn("bench", "compare", path, path, PYTHONPROFILEIMPORTTIME="1")
     assert "scipy" in run.stderr and " torch\n" not in run.stderr
 
 

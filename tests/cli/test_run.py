@@ -73,8 +73,9 @@ def test_a_model_cannot_send_the_terminal_an_escape(tiny):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_mistake_gets_a_line_or_two(tiny, arguments, message):
-    run = minivllm("run", *small(tiny()), *arguments, status=2, HF_HUB_OFFLINE="1")
+def test_a_mistake_gets_a_line_or_two(tiny, arguments, message, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    run = minivllm("run", *small(tiny()), *arguments, status=2)
     errors = [line for line in run.stderr.splitlines() if not line.startswith("Fetching")]
     assert run.stdout == "" and message in errors[0] and len(errors) <= 2
 

@@ -1,39 +1,16 @@
 """KV shared through a real Redis."""
 
 import signal
-import subprocess
-from contextlib import suppress
 
 import pytest
-import redis
 
 from minivllm import EngineConfig, SamplingParams
 from minivllm.core import shared_tier
-from support.commands import eventually, free_port, require_programs
+from support.commands import eventually
 from support.models import edited_copy, load, random_prompt
 
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=2)
 PROMPT = random_prompt(100)
-
-
-@pytest.fixture
-def store(tmp_path):
-    require_programs("redis-server")
-    port = free_port()
-    flags = ["--port", str(port), "--bind", "127.0.0.1", "--save", "", "--dir", tmp_path]
-    with subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL) as process:
-        client = redis.Redis("127.0.0.1", port)
-
-        def answers():
-            with suppress(redis.ConnectionError):
-                return client.ping()
-
-        try:
-            eventually(answers)
-            client.url, client.process = f"redis://127.0.0.1:{port}", process
-            yield client
-        finally:
-            process.kill()
 
 
 def answer(folder, store, prompt=PROMPT, **options):

@@ -11,7 +11,7 @@ from minivllm.runtime import sampler
 from minivllm_bench.memdiff.gates import Gate
 from minivllm_bench.options import WorkloadOptions
 from minivllm_bench.profile_run import Extras, run_profile
-from support.commands import minivllm, record_of, small
+from support.commands import minivllm, record_of, small, spawn
 from support.models import load, random_prompt
 from support.snapshots import block, changes, diff, saved, snapshot
 
@@ -185,7 +185,7 @@ def test_a_peak_with_no_trace_is_never_a_pass(tmp_path):
 def test_memdiff_loads_no_torch_and_its_reports_keep_text_as_text(tmp_path):
     files = saved(tmp_path, snapshot(), snapshot(block(8, 'm.py:1:<b x="\x1b[2J">|')))
     record, page = tmp_path / "diff.json", tmp_path / "diff.html"
-    run = minivllm("memdiff", *files, "--output-json", record, PYTHONPROFILEIMPORTTIME="1")
+    run = spawn("memdiff", *files, "--output-json", record, PYTHONPROFILEIMPORTTIME="1")
     assert "| torch" not in run.stderr and "| numpy" not in run.stderr and "\x1b" not in run.stdout
     minivllm("report", record, "-o", page)
     assert "&lt;b x=&#34;\\x1b[2J" in page.read_text() and "<b " not in page.read_text()

@@ -1,15 +1,24 @@
-"""The real command, in a process of its own."""
+"""Runs the real commands, and finds what they need."""
 
+import io
 import json
+import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+from minivllm_cli.app import run_command
 
 COMMAND = [sys.executable, "-m", "minivllm_cli"]
 # In one process, so that a local cluster is also started after another has stopped.
@@ -17,6 +26,25 @@ WITH_RAY = pytest.mark.xdist_group("ray")
 
 
 def minivllm(*arguments, stdin="", status=0, **environment):
+    """Runs a command in this process. `status=None` accepts any exit status."""
+    words = list(map(str, arguments))
+    logger = logging.getLogger("minivllm")
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as undo:
+        undo.enter_context(mock.patch.dict(os.environ, environment))
+        for name in ("handlers", "propagate"):
+            patch.setattr(logger, name, getattr(logger, name))
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with _captured("stdout", 1) as stdout, _captured("stderr", 2) as stderr:
+            returncode = run_command(words)
+    run = subprocess.CompletedProcess(words, returncode, stdout.getvalue(), stderr.getvalue())
+    return _checked(run, status, environment)
+
+
+def spawn(*arguments, stdin="", status=0, **environment):
+    """Runs a command in a new process, for what is settled when Python starts or imports."""
     run = subprocess.run(
         [*COMMAND, *map(str, arguments)],
         input=stdin,
@@ -25,9 +53,28 @@ def minivllm(*arguments, stdin="", status=0, **environment):
         text=True,
         timeout=600,
     )
-    assert run.returncode == status, run.stderr
+    return _checked(run, status, environment)
+
+
+def _checked(run, status, environment):
+    assert status in (None, run.returncode), run.stderr
     assert "Traceback" not in run.stderr or environment.get("MINIVLLM_LOG_LEVEL")
     return run
+
+
+@contextmanager
+def _captured(name, descriptor):
+    """Takes the descriptor too, since a command's workers inherit it."""
+    text, original = io.StringIO(), os.dup(descriptor)
+    with tempfile.TemporaryFile("a+", buffering=1) as file, mock.patch.object(sys, name, file):
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield text
+        finally:
+            os.dup2(original, descriptor)
+            os.close(original)
+        file.seek(0)
+        text.write(file.read())
 
 
 def record_of(*arguments, **options):

@@ -18,7 +18,7 @@ from minivllm_bench.tune.scheduler import tune_scheduler
 from minivllm_bench.tune.study import Study
 from minivllm_reports.render import render
 from minivllm_reports.views import view
-from support.commands import minivllm, real_data, record_of, small
+from support.commands import minivllm, real_data, record_of, small, spawn
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +150,7 @@ def test_mooncake_reaches_its_ceiling(tiny):
 def test_azure_waste_without_torch(tiny):
     trace = real_data("traces/AzureLLMInferenceTrace_conv.csv")
     arguments = ["--trace", trace, "--no-measure", "--sample", 20, "--output-json", "-"]
-    run = minivllm("tune", "block-size", *small(tiny()), *arguments, PYTHONPROFILEIMPORTTIME="1")
+    run = spawn("tune", "block-size", *small(tiny()), *arguments, PYTHONPROFILEIMPORTTIME="1")
     assert "| torch" not in run.stderr and "past the model's limit" in run.stderr
     record = json.loads(run.stdout)
     totals = [record["workload"][key] for key in ("requests", "input_tokens", "output_tokens")]
