@@ -10,7 +10,7 @@ import timeit
 
 from minivllm import LLM, SamplingParams, profile
 from minivllm.core.observer import Observer
-from minivllm_bench.intervals import paired_ratio
+from minivllm_bench.stats.intervals import paired_ratio
 
 PAIRS, STEPS = 100, 8
 HOOKS_PER_STEP = 6

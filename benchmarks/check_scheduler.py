@@ -8,10 +8,10 @@ import time
 import numpy as np
 
 from minivllm import LLM, BeamSearchParams, SamplingParams
-from minivllm.config import SCHEDULING_POLICIES
+from minivllm.config.engine_config import SCHEDULING_POLICIES
 from minivllm.core.engine import Engine, ModelLimits
-from minivllm.core.eviction import Hybrid
-from minivllm.core.kv_manager import KVManager
+from minivllm.core.kv.eviction import Hybrid
+from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult

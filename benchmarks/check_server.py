@@ -27,14 +27,14 @@ import aiohttp
 import psutil
 
 from minivllm import EngineConfig
-from minivllm.model.checkpoint import Checkpoint
-from minivllm_bench import session
-from minivllm_bench.intervals import paired_ratio
-from minivllm_bench.options import WorkloadOptions
-from minivllm_bench.serving.benchmark import run_serving
-from minivllm_bench.serving.options import ClientOptions
-from minivllm_bench.throughput import Benchmark
-from minivllm_bench.workload import Source
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm_bench.harness import session
+from minivllm_bench.stats.intervals import paired_ratio
+from minivllm_bench.suites.serving.benchmark import run_serving
+from minivllm_bench.suites.serving.options import ClientOptions
+from minivllm_bench.suites.throughput import Benchmark
+from minivllm_bench.workloads.options import WorkloadOptions
+from minivllm_bench.workloads.workload import Source
 
 REQUESTS, CLIENTS, PROMPTS = 2000, 200, 100
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minivllm.config import EngineConfig
+from minivllm._version import __version__ as __version__
+from minivllm.config.engine_config import EngineConfig
 from minivllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from minivllm.profiling.session import Profile, profile
     from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "BeamSearchOutput",

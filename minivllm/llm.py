@@ -10,20 +10,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from minivllm.assembly import Assembly, assemble
-from minivllm.calls import Call, SharedEngine
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
+from minivllm.config.vllm_keywords import as_engine_options
 from minivllm.core.beam_search import BeamSearch, Hypothesis
 from minivllm.core.engine import Engine
 from minivllm.core.request import Request
 from minivllm.core.step import Event
+from minivllm.engine.assembly import Assembly, assemble
+from minivllm.engine.calls import Call, SharedEngine
+from minivllm.engine.prompts import Prompt, blaming
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
-from minivllm.progress import progress
-from minivllm.prompts import Prompt, blaming
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.text.tokenizer import Message
-from minivllm.vllm_keywords import as_engine_options
+from minivllm.utils.progress import progress
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Stream = Generator[StreamChunk, None, None]

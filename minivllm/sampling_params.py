@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm.options import (
+from minivllm.utils.options import (
     SWITCH,
     Kind,
     integer,

@@ -9,11 +9,11 @@ import pytest
 import transformers
 
 from minivllm import LLM, EngineConfig, SamplingParams
-from minivllm_bench import kernel_cases
-from minivllm_bench.doctor.examination import examine
-from minivllm_bench.kernels import run_kernels
-from minivllm_bench.verify.comparison import verify
-from minivllm_bench.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.doctor.examination import examine
+from minivllm_bench.diagnostics.verify.comparison import verify
+from minivllm_bench.diagnostics.verify.options import VerifyOptions
+from minivllm_bench.suites import kernel_cases
+from minivllm_bench.suites.kernels import run_kernels
 from support.models import TINY, VOCAB, assert_logprobs_match, load, random_prompt, save_random
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "tiled_attention"
@@ -53,7 +53,7 @@ def test_the_kernel_runs_and_shows_in_the_tools(installed, tiny, monkeypatch):
         "tiled back end (tiles of"
     )
     monkeypatch.setattr(kernel_cases, "CONTEXTS", [200])
-    monkeypatch.setattr("minivllm_bench.kernels.MOST_COPIES", 1)
+    monkeypatch.setattr("minivllm_bench.suites.kernels.MOST_COPIES", 1)
     timed = run_kernels(config, [1], 1)
     assert timed["backend"] == "tiled" and "decode attention" in [
         one["operation"] for one in timed["kernels"]

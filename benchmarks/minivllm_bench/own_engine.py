@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from minivllm.assembly import assemble
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.core.engine import Engine
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
 from minivllm.core.step import Event
-from minivllm.environment import versions
-from minivllm.logs import configure_logging, explain
+from minivllm.engine.assembly import assemble
 from minivllm.profiling.roofline import WorkModel
+from minivllm.records.environment import versions
 from minivllm.sampling_params import SamplingParams
-from minivllm_bench.driver import Job, Update
-from minivllm_bench.kv_meter import KvMeter
-from minivllm_bench.subject import Subject
+from minivllm.utils.logs import configure_logging, explain
+from minivllm_bench.driver.adapter import Subject
+from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.harness.kv_meter import KvMeter
 
 
 class EngineTarget:

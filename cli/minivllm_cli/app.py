@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import minivllm
-from minivllm.logs import configure_logging, debugging, explain
+from minivllm.utils.logs import configure_logging, debugging, explain
 from minivllm_cli import (
     bench,
     bench_compare,

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.records import Record
-from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm.records.record import Record
+from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
 
@@ -68,8 +68,8 @@ def throughput(
         if workload or engine or any(extras):
             raise ValueError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
         return
-    from minivllm_bench.baselines import choose_baselines
-    from minivllm_bench.throughput import Benchmark, describe_workload, run_throughput
+    from minivllm_bench.peers.baselines import choose_baselines
+    from minivllm_bench.suites.throughput import Benchmark, describe_workload, run_throughput
 
     output = Output(output_json, input_files(workload, config))
     benchmark = Benchmark(
@@ -98,8 +98,8 @@ def latency(
     output_json: OutputJson = None,
 ) -> None:
     """Time one batch from start to end, again and again."""
-    from minivllm_bench.baselines import choose_baselines
-    from minivllm_bench.throughput import Benchmark, run_latency
+    from minivllm_bench.peers.baselines import choose_baselines
+    from minivllm_bench.suites.throughput import Benchmark, run_latency
 
     output = Output(output_json, input_files(workload, config))
     benchmark = Benchmark(

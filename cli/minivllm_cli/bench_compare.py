@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config_reader import read_assignments
-from minivllm.records import Record
-from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm.config.config_reader import read_assignments
+from minivllm.records.record import Record
+from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
 
 if TYPE_CHECKING:
-    from minivllm_bench.ab import Side
-    from minivllm_bench.compare import Gate
+    from minivllm_bench.stats.compare import Gate
+    from minivllm_bench.suites.ab import Side
 
 MaxRegression = Annotated[
     str, typer.Option(metavar="X%", help="Fail if the samples show a regression larger than this.")
@@ -43,7 +43,7 @@ def compare(
     output_json: OutputJson = None,
 ) -> None:
     """Say what changed between two results, and whether it is more than noise."""
-    from minivllm_bench import compare, samples
+    from minivllm_bench.stats import compare, samples
 
     output, gate = Output(output_json, inputs=[a, b]), _gate(max_regression, metric)
     _finish(compare.compare(samples.read_samples(a), samples.read_samples(b), gate), output)
@@ -68,7 +68,7 @@ def ab(
     output_json: OutputJson = None,
 ) -> None:
     """Run two configurations or builds in turns, and compare them pair by pair."""
-    from minivllm_bench.ab import run_ab
+    from minivllm_bench.suites.ab import run_ab
 
     output, gate = Output(output_json, input_files(workload, config)), _gate(max_regression, metric)
     shared = EngineConfig.load(config, **engine)
@@ -80,7 +80,7 @@ def ab(
 
 
 def _side(name: str, texts: list[str], shared: EngineConfig) -> Side:
-    from minivllm_bench.ab import Side
+    from minivllm_bench.suites.ab import Side
 
     options: dict[str, Any] = {}
     try:
@@ -100,7 +100,7 @@ def _side(name: str, texts: list[str], shared: EngineConfig) -> Side:
 
 
 def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
-    from minivllm_bench.compare import Gate
+    from minivllm_bench.stats.compare import Gate
 
     # A bare 0.5 could be a half or half a per cent.
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", max_regression.strip())

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.options import check, integer
+from minivllm.utils.options import check, integer
 from minivllm_cli.bench import Repeats
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
 from minivllm_cli.output import Output
@@ -43,6 +43,6 @@ def kernels(
         for word in words
     ]
 
-    from minivllm_bench.kernels import run_kernels
+    from minivllm_bench.suites.kernels import run_kernels
 
     output.deliver(run_kernels(options, counts, repeats))

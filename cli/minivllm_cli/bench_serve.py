@@ -9,8 +9,8 @@ import typer
 
 from minivllm import EngineConfig
 from minivllm.server.options import API_KEY_VARIABLE, require_extra
-from minivllm_bench.options import WorkloadOptions, parse_objectives
-from minivllm_bench.serving.options import ClientOptions
+from minivllm_bench.suites.serving.options import ClientOptions
+from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
@@ -35,8 +35,8 @@ def serve(
             "Drop it, or drop --base-url."
         )
     require_extra("aiohttp")
-    from minivllm_bench.serving.benchmark import run_serving
-    from minivllm_bench.throughput import Benchmark
+    from minivllm_bench.suites.serving.benchmark import run_serving
+    from minivllm_bench.suites.throughput import Benchmark
 
     output, settings = (
         Output(output_json, input_files(workload, config)),

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.files import cache_folder, check_writable, write_atomically
-from minivllm.records import dump_record, read_json
-from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm.records.record import dump_record, read_json
+from minivllm.utils.files import cache_folder, check_writable, write_atomically
+from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson
 from minivllm_cli.output import Output
@@ -32,7 +32,7 @@ def sweep(
     output_json: OutputJson = None,
 ) -> None:
     """Measure every combination of comma-separated values. Run it again to resume."""
-    from minivllm_bench.sweep import Sweep
+    from minivllm_bench.suites.sweep import Sweep
 
     output = Output(output_json)
     if plot:

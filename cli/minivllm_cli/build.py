@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.options import check, choice
+from minivllm.utils.options import check, choice
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
 from minivllm_cli.output import Output
 from minivllm_kernels.gpu.targets import TARGETS
@@ -37,7 +37,7 @@ def build(
     targets = [check("--target", name, choice(*TARGETS)) for name in names]
     output, options = Output(output_json, [config]), EngineConfig.load(config, **engine)
 
-    from minivllm_bench.build import build
+    from minivllm_bench.diagnostics.build import build
 
     record = build(options, targets)
     output.deliver(record)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 
 Command = Callable[..., None]
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from minivllm.options import check, choice
-from minivllm.progress import progress
+from minivllm.utils.options import check, choice
+from minivllm.utils.progress import progress
 from minivllm_cli.flags import HtmlFile, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from minivllm.files import check_writable, write_atomically
-from minivllm.records import Record, dump_record
+from minivllm.records.record import Record, dump_record
+from minivllm.utils.files import check_writable, write_atomically
 
 STANDARD_STREAM = Path("-")
 GATE_STATUS = {"failed": 1, "refused": 2}  # Exit status by a record's outcome.

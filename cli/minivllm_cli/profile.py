@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from minivllm import EngineConfig
-from minivllm_bench.options import WorkloadOptions
+from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_cli.bench import WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, HtmlFile, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
@@ -42,8 +42,8 @@ def profile(
     output_json: OutputJson = None,
 ) -> None:
     """Show where a workload's time and memory go, by phase and by kernel."""
+    from minivllm_bench.diagnostics.profile_run import Extras, run_profile
     from minivllm_bench.memdiff.gates import Gate
-    from minivllm_bench.profile_run import Extras, run_profile
 
     if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_LEAK_LIMIT):
         raise ValueError("--leak-rounds and --max-growth need --leak-check.")

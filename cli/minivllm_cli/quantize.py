@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.files import new_folder
 from minivllm.quantize.options import QuantizeOptions
+from minivllm.utils.files import new_folder
 from minivllm_cli.flags import ConfigFile, Flags, ModelName, OutputJson, all_but, with_model
 from minivllm_cli.output import Output
 

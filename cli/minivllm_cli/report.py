@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from minivllm.files import write_atomically
-from minivllm.options import check, choice
-from minivllm.records import Record, new_record, read_json
+from minivllm.records.record import Record, new_record, read_json
+from minivllm.utils.files import write_atomically
+from minivllm.utils.options import check, choice
 from minivllm_cli.flags import OutputJson
 from minivllm_cli.output import STANDARD_STREAM, Output, check_output
 

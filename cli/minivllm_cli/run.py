@@ -21,9 +21,9 @@ from minivllm import (
     SamplingParams,
     StreamChunk,
 )
-from minivllm.files import read_stream, read_text
-from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
-from minivllm.records import new_record
+from minivllm.records.record import new_record
+from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
+from minivllm.utils.files import read_stream, read_text
 from minivllm_cli import run_output
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import STANDARD_STREAM, Output

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from minivllm import RequestOutput, StreamChunk
-from minivllm.progress import progress
+from minivllm.utils.progress import progress
 from minivllm_reports.document import visible
 
 LEAST_LOGPROB = -9999.0  # JSON has no minus infinity.

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config import MAX_BLOCK_SIZE, POLICY
-from minivllm.config_file import check_updatable, update_config
-from minivllm.options import SIZE, Kind, check, integer, number, number_or_word
-from minivllm.records import Record
-from minivllm_bench.options import WorkloadOptions, parse_objectives
+from minivllm.config.config_file import check_updatable, update_config
+from minivllm.config.engine_config import MAX_BLOCK_SIZE, POLICY
+from minivllm.records.record import Record
+from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word
 from minivllm_bench.tune.method import Method
+from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson, all_but
 from minivllm_cli.output import Output

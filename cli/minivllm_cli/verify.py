@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm_bench.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from minivllm_cli.flags import (
     ConfigFile,
     EngineFlags,
@@ -34,7 +34,7 @@ def verify(
     engine_config = EngineConfig.load(config, **with_model(engine, model_name))
     output = Output(output_json, [config, Path(options.text) if options.text else None], html)
 
-    from minivllm_bench.verify.comparison import verify
+    from minivllm_bench.diagnostics.verify.comparison import verify
 
     record = verify(engine_config, options)
     output.deliver(record)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from minivllm.core.kv.shared_tier import SharedTier
 from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
-from minivllm.core.shared_tier import SharedTier
 from minivllm.core.speculation import Speculation
 from minivllm.core.step import Event, Executor, Picture, Pipeline, StepPlan, StepResult
 from minivllm.sampling_params import SamplingParams

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from minivllm.core.prefix import Prefix
+from minivllm.core.kv.prefix import Prefix
 from minivllm.core.step import Picture, Sampling, Span
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams

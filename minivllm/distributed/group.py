@@ -12,13 +12,13 @@ from math import ceil
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.distributed.processes import Processes
 from minivllm.distributed.ray_actors import Actors
 from minivllm.distributed.workers import Crew, Seat, Worker, WorkerDied
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
 from minivllm.outputs import GenerationError
 

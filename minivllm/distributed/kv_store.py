@@ -10,9 +10,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 
-import minivllm
-from minivllm.config import STORE_PASSWORD_VARIABLE, EngineConfig
-from minivllm.model.checkpoint import Checkpoint
+from minivllm._version import __version__
+from minivllm.config.engine_config import STORE_PASSWORD_VARIABLE, EngineConfig
+from minivllm.loader.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def namespace(config: EngineConfig, checkpoint: Checkpoint, weights: str, layout
     reach = (
         config.max_model_len if spec.default_len else None
     )  # It chooses that kind of RoPE's factors.
-    parts = [minivllm.__version__, checkpoint.config, weights, layout, options, reach]
+    parts = [__version__, checkpoint.config, weights, layout, options, reach]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
 

@@ -15,10 +15,10 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from minivllm import host
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.distributed.workers import Host, WorkerDied
-from minivllm.logs import debugging
+from minivllm.utils import host
+from minivllm.utils.logs import debugging
 
 
 class Process:

@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
-from minivllm import host
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.distributed.workers import Host, WorkerDied
+from minivllm.utils import host
 from minivllm_kernels.shapes import ceil_div
 
 PLACEMENT_SECONDS = 60

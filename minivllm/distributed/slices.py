@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm.loader.weights import Weights
 from minivllm.model.shard import Shard
-from minivllm.model.weights import Weights
 from minivllm_kernels.quantised import Quantised, Region
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
-from minivllm.logs import explain
+from minivllm.utils.logs import explain
 
 
 class WorkerDied(Exception):
@@ -42,7 +42,7 @@ class Host:
     """The worker's end: a Rank, whose errors any driver can unpickle."""
 
     def __init__(self) -> None:
-        self._rank = import_module("minivllm.distributed.rank").Rank()  # The driver never loads it.
+        self._rank = import_module("minivllm.worker.rank").Rank()  # The driver never loads it.
 
     def run(self, method: str, *arguments: Any) -> Any:
         try:

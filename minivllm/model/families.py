@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from minivllm import entry_points
 from minivllm.model import names, settings
 from minivllm.model.settings import POSITIVE, Config, count, refuse_unless
 from minivllm.model.spec import ExpertsSpec, ModelSpec
-from minivllm.options import check
+from minivllm.utils import entry_points
+from minivllm.utils.options import check
 from minivllm_kernels.shapes import Heads
 
 

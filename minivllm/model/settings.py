@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from minivllm.model.spec import RopeSpec
-from minivllm.options import Kind, check, integer, number
+from minivllm.utils.options import Kind, check, integer, number
 from minivllm_kernels.shapes import Activation
 
 Config = Mapping[str, Any]

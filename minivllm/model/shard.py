@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import Heads, ceil_div
 

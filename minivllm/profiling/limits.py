@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from minivllm.model.weights import DTYPES
+from minivllm.loader.weights import DTYPES
 from minivllm.runtime.memory import free_memory
 from minivllm_kernels.choose import fastest_backend
 from minivllm_kernels.interface import Backend

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from minivllm.assembly import Assembly
 from minivllm.core.observer import Observer, Phase
 from minivllm.core.request import Request
 from minivllm.core.step import Event, StepPlan
+from minivllm.engine.assembly import Assembly
 from minivllm.profiling.attribution import Attribution, attribute
 from minivllm.profiling.kernel_times import Kernels, KernelTimer, kernel_timer
 from minivllm.profiling.roofline import Load

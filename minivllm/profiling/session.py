@@ -10,18 +10,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from minivllm.assembly import Assembly
-from minivllm.environment import hardware, versions
-from minivllm.files import check_writable, write_atomically
+from minivllm.engine.assembly import Assembly
 from minivllm.llm import LLM
-from minivllm.options import check, number
 from minivllm.profiling import chrome_trace as chrome
 from minivllm.profiling.limits import Probes
 from minivllm.profiling.recorder import Recorder, Recording
 from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.summary import summarise
 from minivllm.profiling.verdict import largest_gap
-from minivllm.records import Record, dump_record, new_record
+from minivllm.records.environment import hardware, versions
+from minivllm.records.record import Record, dump_record, new_record
+from minivllm.utils.files import check_writable, write_atomically
+from minivllm.utils.options import check, number
 
 PathName = str | os.PathLike[str]
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from minivllm.core.step import Span
+from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Decoder, Layer
-from minivllm.model.loader import Loader
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.runtime.inputs import InputBuffer

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from minivllm.loader.loader import Loader
+from minivllm.loader.scheme import Scheme
+from minivllm.loader.weights import Weights
 from minivllm.model.decoder import Layer
-from minivllm.model.loader import Loader
-from minivllm.model.scheme import Scheme
-from minivllm.model.weights import Weights
 from minivllm.quantize.awq import rescale, round_clipped
 from minivllm.quantize.calibration import listen
 from minivllm.quantize.gptq import gptq

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from minivllm.model.scheme import Scheme
+from minivllm.loader.scheme import Scheme
 from minivllm_kernels.quantised import Quantised, even_groups
 
 DAMPING = 0.05  # Of the Hessian's mean diagonal. It keeps a small calibration set from overfitting.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from minivllm.config import GROUP_SIZE
-from minivllm.model.scheme import Scheme, default_group
+from minivllm.config.engine_config import GROUP_SIZE
+from minivllm.loader.scheme import Scheme, default_group
 from minivllm.model.spec import ModelSpec
-from minivllm.options import choice, integer, number, option, text, validate
+from minivllm.utils.options import choice, integer, number, option, text, validate
 from minivllm_kernels.shapes import Format
 
 Place = tuple[int, str]  # A layer, and one of its `ModelSpec.matrices`.

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import torch
 
-from minivllm.config import EngineConfig
-from minivllm.environment import versions
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.loader import Loader
-from minivllm.model.weights import StoredWeights
-from minivllm.progress import progress
+from minivllm.config.engine_config import EngineConfig
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.loader import Loader
+from minivllm.loader.weights import StoredWeights
 from minivllm.quantize.calibration import read_samples
 from minivllm.quantize.changes import quantise_layers
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.sensitivity import Judge, keep_wide
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
-from minivllm.records import Record, new_record
+from minivllm.records.environment import versions
+from minivllm.records.record import Record, new_record
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.startup import choose_precision, open_backend
 from minivllm.text.tokenizer import Tokenizer
+from minivllm.utils.progress import progress
 
 
 @torch.inference_mode()

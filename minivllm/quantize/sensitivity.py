@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
+from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Layer
-from minivllm.model.loader import Loader
-from minivllm.progress import Report, silent
 from minivllm.quantize.calibration import WINDOW, Stream, shared_cache
 from minivllm.quantize.changes import Changed, Changes
 from minivllm.quantize.divergence import Divergence
+from minivllm.utils.progress import Report, silent
 
 
 class Judge:

@@ -13,12 +13,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-import minivllm
-from minivllm.model import layouts
-from minivllm.model.checkpoint import INDEX, SINGLE, TOKENIZER_FILES, Checkpoint
-from minivllm.model.scheme import Scheme
+from minivllm._version import __version__
+from minivllm.loader import layouts
+from minivllm.loader.checkpoint import INDEX, SINGLE, TOKENIZER_FILES, Checkpoint
+from minivllm.loader.scheme import Scheme
+from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
-from minivllm.model.weights import StoredWeights, dtype_name
 from minivllm.quantize.changes import Changes
 
 SHARD_BYTES = 4 << 30
@@ -114,7 +114,7 @@ def _settings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> dict[str, An
             # vLLM and GPTQModel read the first of these, and transformers the second.
             "dynamic": {f"-:^{re.escape(module)}$": {} for module in wide} or None,
             "modules_in_block_to_quantize": [in_every_layer] if in_every_layer else None,
-            "meta": {"quantizer": [f"minivllm:{minivllm.__version__}"]},
+            "meta": {"quantizer": [f"minivllm:{__version__}"]},
         }
     weights = {
         "type": "int",

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from minivllm import host
-from minivllm.config import EngineConfig
-from minivllm.units import format_size
+from minivllm.config.engine_config import EngineConfig
+from minivllm.utils import host
+from minivllm.utils.units import format_size
 
 DEFAULT_CPU_POOL = 2 << 30
 GRAPH_RESERVE = 512 << 20  # Captured graphs and their activations come after the pool.

@@ -7,15 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from minivllm import entry_points, host
-from minivllm.config import MAX_THREADS, EngineConfig
+from minivllm.config.engine_config import MAX_THREADS, EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.decoder import Decoder
-from minivllm.model.loader import Loader
-from minivllm.model.scheme import Scheme, weight_bytes
-from minivllm.model.spec import ModelSpec
-from minivllm.model.weights import (
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.loader import Loader
+from minivllm.loader.scheme import Scheme, weight_bytes
+from minivllm.loader.weights import (
     CACHE_DTYPES,
     DTYPES,
     DummyWeights,
@@ -23,7 +20,8 @@ from minivllm.model.weights import (
     Weights,
     dtype_name,
 )
-from minivllm.progress import Report
+from minivllm.model.decoder import Decoder
+from minivllm.model.spec import ModelSpec
 from minivllm.runtime import memory
 from minivllm.runtime.compiled import compile_decoder
 from minivllm.runtime.executor import LocalExecutor, on_device
@@ -31,6 +29,8 @@ from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.transfers import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
+from minivllm.utils import entry_points, host
+from minivllm.utils.progress import Report
 from minivllm_kernels.choose import BUILT_IN, select_backend, select_device
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div

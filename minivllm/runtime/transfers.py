@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minivllm import host
 from minivllm.core.step import Moves, Transfers
-from minivllm.files import cache_folder
-from minivllm.units import format_size
+from minivllm.utils import host
+from minivllm.utils.files import cache_folder
+from minivllm.utils.units import format_size
 from minivllm_kernels.interface import KVCache
 from minivllm_kernels.memory import whole_pool
 

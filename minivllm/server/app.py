@@ -13,8 +13,6 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
-from minivllm.logs import debugging
-from minivllm.options import SWITCH
 from minivllm.server.answers import Answer, Chat, Completion, Plain
 from minivllm.server.errors import ApiError
 from minivllm.server.options import MAX_TOKENIZED
@@ -37,6 +35,8 @@ from minivllm.server.wire import (
     reply,
     while_connected,
 )
+from minivllm.utils.logs import debugging
+from minivllm.utils.options import SWITCH
 
 Route = Callable[[Request], Awaitable[Response]]
 

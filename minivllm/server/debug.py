@@ -8,14 +8,14 @@ from contextlib import ExitStack
 
 from fastapi import Request, Response
 
-from minivllm.options import check, number
 from minivllm.profiling.session import Profile, measure_limits, profile_engine
-from minivllm.records import dump_record
+from minivllm.records.record import dump_record
 from minivllm.server.app import Route
 from minivllm.server.errors import ApiError
 from minivllm.server.options import MAX_PROFILE_SECONDS
 from minivllm.server.service import Service
 from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
+from minivllm.utils.options import check, number
 
 MAX_EVENTS = 100_000
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from minivllm.assembly import Assembly
 from minivllm.core.step import Event
-from minivllm.logs import debugging, explain
+from minivllm.engine.assembly import Assembly
 from minivllm.outputs import StreamChunk
 from minivllm.server.errors import ApiError
 from minivllm.server.metrics import Metrics
 from minivllm.text.output_builder import OutputBuilder
+from minivllm.utils.logs import debugging, explain
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ import threading
 
 import uvicorn
 
-from minivllm.assembly import assemble
-from minivllm.config import EngineConfig
-from minivllm.logs import debugging
+from minivllm.config.engine_config import EngineConfig
+from minivllm.engine.assembly import assemble
 from minivllm.server.errors import ApiError
 from minivllm.server.options import ServerOptions
 from minivllm.server.service import Service, read_template
+from minivllm.utils.logs import debugging
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from minivllm.assembly import Assembly
 from minivllm.core.request import Request
+from minivllm.engine.assembly import Assembly
 from minivllm.outputs import StreamChunk
 from minivllm.runtime.memory import process_memory
 from minivllm.server.errors import ApiError

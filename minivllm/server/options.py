@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from minivllm.options import SIZE, SWITCH, integer, number, option, text, validate
+from minivllm.utils.options import SIZE, SWITCH, integer, number, option, text, validate
 
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from minivllm.options import SWITCH, Kind, check, integer, require
 from minivllm.sampling_params import SamplingParams
 from minivllm.server.errors import ApiError
 from minivllm.server.options import (
@@ -15,6 +14,7 @@ from minivllm.server.options import (
     MAX_STOP_CHARACTERS,
     MAX_STOPS,
 )
+from minivllm.utils.options import SWITCH, Kind, check, integer, require
 
 Json = dict[str, Any]
 

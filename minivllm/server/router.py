@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate
 
-from minivllm.core.prefix import chain_hash
+from minivllm.core.kv.prefix import chain_hash
 
 TOKENS_A_SEQUENCE = 128  # A replica may be one sequence busier for each this many it has cached.
 

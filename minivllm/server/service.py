@@ -12,10 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from minivllm.assembly import Assembly
-from minivllm.files import read_text
+from minivllm.engine.assembly import Assembly
+from minivllm.engine.prompts import Encoded, blaming
 from minivllm.outputs import RequestOutput, StreamChunk
-from minivllm.prompts import Encoded, blaming
 from minivllm.server.errors import ApiError
 from minivllm.server.guided import Grammars
 from minivllm.server.loop import EngineLoop, Job
@@ -24,6 +23,7 @@ from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import Json, Order
 from minivllm.server.router import Router
 from minivllm.text.output_builder import OutputBuilder, output_builders
+from minivllm.utils.files import read_text
 from minivllm.vision.images import take_images
 
 T = TypeVar("T")

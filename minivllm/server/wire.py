@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from minivllm.server.errors import ApiError, ClientGone
 from minivllm.server.options import MAX_CONTAINERS, MAX_DEPTH, ServerOptions
-from minivllm.units import format_size
+from minivllm.utils.units import format_size
 
 T = TypeVar("T")
 Json = dict[str, Any]

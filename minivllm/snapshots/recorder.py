@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from minivllm.assembly import Assembly
-from minivllm.files import check_writable, write_atomically
-from minivllm.options import check, integer
+from minivllm.engine.assembly import Assembly
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory
 from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION
+from minivllm.utils.files import check_writable, write_atomically
+from minivllm.utils.options import check, integer
 from minivllm_kernels.choose import select_device
 
 DEFAULT_MAX_EVENTS = 1_000_000

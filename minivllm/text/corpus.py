@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from minivllm.files import read_text
-from minivllm.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_prompts
+from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_prompts
 from minivllm.text.tokenizer import Tokenizer
+from minivllm.utils.files import read_text
 
 MOST_CHARACTERS_A_TOKEN = 16  # More text than this for each wanted token is not encoded.
 _BLANK_ROW = re.compile(

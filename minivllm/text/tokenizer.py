@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from minivllm.records import read_json
+from minivllm.records.record import read_json
 
 Message = Mapping[str, Any]
 

@@ -14,10 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from minivllm.core.step import Picture
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.weights import Weights
-from minivllm.progress import progress
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.weights import Weights
 from minivllm.text.tokenizer import Tokenizer
+from minivllm.utils.progress import progress
 
 KEPT_TILES = 256  # A conversation sends its images again with each turn.
 _PARTS = ("vision_model", "connector")

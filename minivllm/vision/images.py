@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from minivllm.text.tokenizer import IMAGE_PART
-from minivllm.units import format_size
+from minivllm.utils.units import format_size
 
 MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 32 << 20

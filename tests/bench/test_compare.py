@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from minivllm_bench.compare import Gate, compare
-from minivllm_bench.intervals import paired_ratio, unpaired_ratio
-from minivllm_bench.samples import Samples, read_samples
+from minivllm_bench.stats.compare import Gate, compare
+from minivllm_bench.stats.intervals import paired_ratio, unpaired_ratio
+from minivllm_bench.stats.samples import Samples, read_samples
 from minivllm_reports.terminal import plain_text
 from minivllm_reports.views import view
 

@@ -5,11 +5,11 @@ import pytest
 from minivllm.core.step import Sampling, Span, StepPlan
 from minivllm.model.families import read_spec
 from minivllm.profiling import roofline
-from minivllm_bench import noise
-from minivllm_bench.driver import Clock, Job, Update, drive
-from minivllm_bench.metrics import summarise
+from minivllm_bench.driver.loop import Clock, Job, Update, drive
+from minivllm_bench.harness.results import typical
 from minivllm_bench.own_engine import EngineTarget
-from minivllm_bench.results import typical
+from minivllm_bench.stats import noise
+from minivllm_bench.stats.metrics import summarise
 from support.fakes import ChecksumExecutor, fake_engine
 
 

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from minivllm_bench import traces
-from minivllm_bench.traces import read_trace
+from minivllm_bench.workloads import traces
+from minivllm_bench.workloads.traces import read_trace
 from support.commands import real_data
 
 ROWS = [

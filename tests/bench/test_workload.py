@@ -4,8 +4,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from minivllm_bench.options import WorkloadOptions
-from minivllm_bench.workload import Source
+from minivllm_bench.workloads.options import WorkloadOptions
+from minivllm_bench.workloads.workload import Source
 from support.models import BOS
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from minivllm_bench.baselines import BASELINES
+from minivllm_bench.peers.baselines import BASELINES
 from support.commands import COMMAND, minivllm, record_of, small, spawn
 from support.models import edited_copy
 

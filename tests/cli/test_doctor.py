@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from minivllm import host
+from minivllm.utils import host
 from support.commands import minivllm, record_of, small
 from support.models import edited_copy, load
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from minivllm import SamplingParams
-from minivllm.prompt_file import parse_prompts
+from minivllm.text.prompt_file import parse_prompts
 from minivllm_reports.document import visible
 from support.commands import COMMAND, minivllm, record_of, small
 from support.models import BOS, byte_tokenizer, edited_copy, load

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from minivllm.config import EVICTION_POLICIES, SCHEDULING_POLICIES
-from minivllm.core.eviction import EVICTIONS
+from minivllm.config.engine_config import EVICTION_POLICIES, SCHEDULING_POLICIES
+from minivllm.core.kv.eviction import EVICTIONS
 from minivllm.core.policies import POLICIES
 from support.fakes import drain, fake_engine, output, solo_output, submit
 

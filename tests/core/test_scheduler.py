@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minivllm.core import prefix
-from minivllm.core.eviction import EVICTIONS
+from minivllm.core.kv import prefix
+from minivllm.core.kv.eviction import EVICTIONS
 from minivllm.core.policies import POLICIES
 from minivllm.core.step import StepResult
 from support.fakes import VOCAB, drain, fake_engine, output, solo_output, submit

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from minivllm import LLM, BeamSearchParams, EngineConfig, SamplingParams
 from minivllm.distributed.group import WorkerGroup
 from minivllm.distributed.slices import ShardWeights
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.weights import StoredWeights
 from minivllm.model.shard import Layout
-from minivllm.model.weights import StoredWeights
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
 from support.commands import WITH_RAY

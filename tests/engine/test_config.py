@@ -3,8 +3,9 @@ import os
 import pytest
 import torch
 
-from minivllm import EngineConfig, files, host
-from minivllm.units import parse_size
+from minivllm import EngineConfig
+from minivllm.utils import files, host
+from minivllm.utils.units import parse_size
 
 CLEAN = "block_size: 24\nkv_cache_memory: 1GiB\nenable_prefix_caching: false\n"
 EXPECTED = EngineConfig(block_size=24, kv_cache_memory=2**30, enable_prefix_caching=False)

@@ -6,7 +6,7 @@ import transformers
 
 from minivllm import BeamSearchParams, SamplingParams
 from minivllm.core.step import Transfers
-from minivllm.length_history import LengthHistory
+from minivllm.engine.length_history import LengthHistory
 from minivllm.runtime.transfers import BlockMover, HostSwap
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.shapes import Heads

@@ -6,7 +6,7 @@ from itertools import cycle
 import pytest
 
 from minivllm import SamplingParams
-from minivllm.config import EVICTION_POLICIES, SCHEDULING_POLICIES
+from minivllm.config.engine_config import EVICTION_POLICIES, SCHEDULING_POLICIES
 from minivllm_kernels.cpu import _native
 from support.models import VOCAB, load, random_prompt
 

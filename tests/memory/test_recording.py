@@ -8,9 +8,9 @@ from torch.cuda import _memory_viz
 
 from minivllm import EngineConfig, SamplingParams, memory_snapshot
 from minivllm.runtime import sampler
+from minivllm_bench.diagnostics.profile_run import Extras, run_profile
 from minivllm_bench.memdiff.gates import Gate
-from minivllm_bench.options import WorkloadOptions
-from minivllm_bench.profile_run import Extras, run_profile
+from minivllm_bench.workloads.options import WorkloadOptions
 from support.commands import minivllm, record_of, small, spawn
 from support.models import load, random_prompt
 from support.snapshots import block, changes, diff, saved, snapshot

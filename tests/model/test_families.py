@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
 from support.models import (
     EVERYTHING,
     TINY,

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image, ImageDraw, ImageOps
 
 from minivllm import SamplingParams
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.vision.encoder import ImageEncoder
 from minivllm.vision.images import open_image
 from support.commands import eventually, record_of
@@ -148,7 +148,7 @@ def test_a_text_model_refuses_images(tiny):
     [
         (lambda: as_bytes(picture("red"))[:200], "damaged"),
         (lambda: b"%PDF-1.4", "not an image"),
-        (lambda: "data:image/png;base64,@@", "base64"),
+        (lambda: "data:image/png;base64,", "base64"),
         (lambda: as_bytes(Image.new("1", (8000, 8000))), "pixels"),
         (lambda: as_bytes(Image.new("1", (20000, 20000))), "pixels"),
         (lambda: bytes(33 << 20), "larger than"),

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from minivllm import EngineConfig, SamplingParams
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.text.tokenizer import _TAKEN_AS_DECLARED, Tokenizer
-from minivllm_bench.verify.comparison import verify
-from minivllm_bench.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.verify.comparison import verify
+from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from support.models import GPT2, SMOL, load
 
 PROMPTS = [

@@ -10,10 +10,10 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
-from minivllm.model import layouts
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.scheme import Scheme
-from minivllm.model.weights import StoredWeights
+from minivllm.loader import layouts
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.scheme import Scheme
+from minivllm.loader.weights import StoredWeights
 from minivllm_kernels.quantised import FP8, Quantised, even_groups
 from support.models import assert_logprobs_match, edited_copy, load
 

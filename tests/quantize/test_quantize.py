@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig, SamplingParams
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.loader import Loader
-from minivllm.model.scheme import Scheme
-from minivllm.model.weights import StoredWeights
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.loader import Loader
+from minivllm.loader.scheme import Scheme
+from minivllm.loader.weights import StoredWeights
 from minivllm.quantize import awq, writer
 from minivllm.quantize.calibration import listen
 from minivllm.quantize.gptq import gptq
@@ -21,8 +21,8 @@ from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
 from minivllm.text.corpus import read_corpus
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_bench.verify.comparison import verify
-from minivllm_bench.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.verify.comparison import verify
+from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from minivllm_kernels.quantised import round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 from support.commands import COMMAND, minivllm, record_of

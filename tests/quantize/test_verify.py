@@ -10,10 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
-from minivllm.model.loader import Loader
+from minivllm.loader.loader import Loader
 from minivllm.runtime.executor import LocalExecutor
-from minivllm_bench.verify.comparison import verify
-from minivllm_bench.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.verify.comparison import verify
+from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from support.commands import minivllm, small
 from support.models import TINY, edited_copy, expected_logprobs, save_random
 

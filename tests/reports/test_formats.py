@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from minivllm.records import read_json
+from minivllm.records.record import read_json
 from minivllm_reports.document import Chart, Document, Series, Table, change, number
 from minivllm_reports.render import render
 from minivllm_reports.views import view

@@ -12,14 +12,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from minivllm import EngineConfig
-from minivllm.progress import silent
-from minivllm_bench.driver import Job
-from minivllm_bench.options import WorkloadOptions
-from minivllm_bench.serving import client
-from minivllm_bench.serving.benchmark import run_serving
-from minivllm_bench.serving.options import ClientOptions
-from minivllm_bench.serving.rate_search import highest_rate
-from minivllm_bench.throughput import Benchmark
+from minivllm.utils.progress import silent
+from minivllm_bench.driver.loop import Job
+from minivllm_bench.suites.serving import client
+from minivllm_bench.suites.serving.benchmark import run_serving
+from minivllm_bench.suites.serving.options import ClientOptions
+from minivllm_bench.suites.serving.rate_search import highest_rate
+from minivllm_bench.suites.throughput import Benchmark
+from minivllm_bench.workloads.options import WorkloadOptions
 from support.commands import free_port, minivllm, record_of, small
 
 SHORT = ["--input-len", 40, "--output-len", 4, "--num-prompts", 6, "--repeats", 2]

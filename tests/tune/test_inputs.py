@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from minivllm import EngineConfig
-from minivllm.config_file import update_config
-from minivllm.length_history import LengthHistory, waste_at_finish
+from minivllm.config.config_file import update_config
+from minivllm.engine.length_history import LengthHistory, waste_at_finish
 from minivllm_bench.tune.cost_model import CostModel, interpolate
 from minivllm_bench.tune.histogram import read_histogram
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 
 from minivllm import EngineConfig
-from minivllm.model.checkpoint import Checkpoint
-from minivllm_bench.driver import Job
-from minivllm_bench.options import WorkloadOptions
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm_bench.driver.loop import Job
 from minivllm_bench.own_engine import OwnEngine
 from minivllm_bench.tune import built_in, cost_model
 from minivllm_bench.tune.block_size import _by_measurement, tune_block_size
@@ -16,6 +15,7 @@ from minivllm_bench.tune.method import Method
 from minivllm_bench.tune.population import open_origin
 from minivllm_bench.tune.scheduler import tune_scheduler
 from minivllm_bench.tune.study import Study
+from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_reports.render import render
 from minivllm_reports.views import view
 from support.commands import minivllm, real_data, record_of, small, spawn

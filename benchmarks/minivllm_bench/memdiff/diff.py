@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from minivllm.records import Record, new_record
+from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import Gate
 from minivllm_bench.memdiff.sites import Named, Place, name_stacks
 from minivllm_bench.memdiff.snapshot import Device, Snapshot

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from minivllm.units import format_size, parse_size
+from minivllm.utils.units import format_size, parse_size
 
 Side = dict[str, Any]  # The totals of a snapshot, or of one of its devices.
 

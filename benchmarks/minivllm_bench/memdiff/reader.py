@@ -22,8 +22,8 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import psutil
 
-from minivllm.progress import Report, silent
-from minivllm.units import format_size
+from minivllm.utils.progress import Report, silent
+from minivllm.utils.units import format_size
 from minivllm_bench.memdiff.parse import parse
 from minivllm_bench.memdiff.snapshot import Snapshot
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm_bench.subject import Subject
+from minivllm_bench.driver.adapter import Subject
 
 Setting = dict[str, Any]
 

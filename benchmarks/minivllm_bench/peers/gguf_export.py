@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.model.checkpoint import Checkpoint
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.loader import Loader
+from minivllm.loader.weights import DTYPES, DummyWeights, StoredWeights
 from minivllm.model.decoder import Decoder
-from minivllm.model.loader import Loader
 from minivllm.model.rope import frequencies
 from minivllm.model.spec import ModelSpec
-from minivllm.model.weights import DTYPES, DummyWeights, StoredWeights
-from minivllm.progress import silent
-from minivllm_bench.subject import Service
+from minivllm.utils.progress import silent
+from minivllm_bench.driver.adapter import Service
 from minivllm_kernels.interface import Linear, Norm
 from minivllm_kernels.reference import ReferenceBackend
 

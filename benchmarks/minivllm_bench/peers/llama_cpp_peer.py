@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver import Job, Update
+from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Setting
 
 _STEP_TOKENS = 2048  # Its default. It computes them 512 at a time.

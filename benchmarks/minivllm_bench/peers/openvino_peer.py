@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver import Job, Update
+from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Setting
-from minivllm_bench.subject import Service
 
 # OpenVINO reports its use on import, unless this module cannot be found.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

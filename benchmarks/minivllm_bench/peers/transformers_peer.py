@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from minivllm_bench.driver import Job, Update
+from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Setting
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from minivllm_bench.driver import Job, Update
+from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Setting
 
 

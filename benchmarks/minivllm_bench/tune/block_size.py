@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minivllm.config import MAX_BLOCK_SIZE
-from minivllm.length_history import waste_at_finish
-from minivllm.progress import progress
-from minivllm.records import Record, new_record
+from minivllm.config.engine_config import MAX_BLOCK_SIZE
+from minivllm.engine.length_history import waste_at_finish
+from minivllm.records.record import Record, new_record
+from minivllm.utils.progress import progress
 from minivllm_bench.tune.confirm import confirm
 from minivllm_bench.tune.study import Study
 

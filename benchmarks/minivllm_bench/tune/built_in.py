@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from minivllm_bench.traces import Trace
+from minivllm_bench.workloads.traces import Trace
 
 REQUESTS, CONVERSATIONS = 1000, 1000
 SYSTEM_PROMPTS, PREFIX_BLOCK = 20, 64

@@ -7,21 +7,21 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from minivllm.config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
-from minivllm.core.eviction import EVICTIONS
-from minivllm.core.kv_manager import KVManager
+from minivllm.config.engine_config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
+from minivllm.core.kv.eviction import EVICTIONS
+from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
-from minivllm.length_history import settle_block_size
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.progress import progress
-from minivllm.records import Record, new_record
+from minivllm.engine.length_history import settle_block_size
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.records.record import Record, new_record
 from minivllm.sampling_params import SamplingParams
-from minivllm_bench.options import MAX_LENGTH
-from minivllm_bench.traces import Trace
+from minivllm.utils.progress import progress
 from minivllm_bench.tune.cost_model import assumed
 from minivllm_bench.tune.population import Origin
+from minivllm_bench.workloads.options import MAX_LENGTH
+from minivllm_bench.workloads.traces import Trace
 
 MOST_BLOCKS = 400_000  # Replayed for each point, unless --sample asks for more.
 DEFAULT_SIZES = 5

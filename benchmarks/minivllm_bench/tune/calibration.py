@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from minivllm.assembly import assemble
-from minivllm.config import EngineConfig
+from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
-from minivllm.environment import hardware
-from minivllm.logs import configure_logging, explain
-from minivllm.model.weights import CACHE_DTYPES, DTYPES
+from minivllm.engine.assembly import assemble
+from minivllm.loader.weights import CACHE_DTYPES, DTYPES
+from minivllm.records.environment import hardware
 from minivllm.runtime.executor import on_device
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.sampling_params import SamplingParams
-from minivllm_bench.kernel_cases import fill_cache
-from minivllm_bench.kernels import COLD_BYTES, call_timer, wait_for
-from minivllm_bench.subject import Service
+from minivllm.utils.logs import configure_logging, explain
+from minivllm_bench.driver.adapter import Service
+from minivllm_bench.suites.kernel_cases import fill_cache
+from minivllm_bench.suites.kernels import COLD_BYTES, call_timer, wait_for
 from minivllm_bench.tune.cost_model import (
     FILE_COPY_RATE,
     HOST_COPY_RATE,

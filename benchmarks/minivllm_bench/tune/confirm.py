@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from minivllm.config import EngineConfig
-from minivllm_bench import noise, results, session
-from minivllm_bench.driver import Job
-from minivllm_bench.intervals import paired_ratio
-from minivllm_bench.options import MAX_LENGTH
+from minivllm.config.engine_config import EngineConfig
+from minivllm_bench.driver.loop import Job
+from minivllm_bench.harness import results, session
+from minivllm_bench.stats import noise
+from minivllm_bench.stats.intervals import paired_ratio
 from minivllm_bench.tune.study import Options, Study
-from minivllm_bench.workload import Workload
+from minivllm_bench.workloads.options import MAX_LENGTH
+from minivllm_bench.workloads.workload import Workload
 from minivllm_kernels.shapes import ceil_div
 
 logger = logging.getLogger("minivllm.tune")

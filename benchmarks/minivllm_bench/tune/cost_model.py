@@ -11,14 +11,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minivllm.config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
+from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
 from minivllm.core.step import StepPlan
-from minivllm.environment import hardware, versions
-from minivllm.files import cache_folder, write_atomically
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.scheme import weight_bytes
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
-from minivllm.records import dump_record, new_record, read_json
+from minivllm.records.environment import hardware, versions
+from minivllm.records.record import dump_record, new_record, read_json
+from minivllm.utils.files import cache_folder, write_atomically
 from minivllm_kernels.shapes import round_up
 
 KIND = "cost_model"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minivllm.options import SIZE, integer, number, option, validate
+from minivllm.utils.options import SIZE, integer, number, option, validate
 
 _RATE = number(0, above=True)
 

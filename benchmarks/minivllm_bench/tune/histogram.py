@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from minivllm.files import read_text
-from minivllm.length_history import LengthHistory
-from minivllm.records import is_record
-from minivllm_bench.traces.columns import plain_name
-from minivllm_bench.traces.lengths import parse_lengths, readings
-from minivllm_bench.traces.table import is_remark
+from minivllm.engine.length_history import LengthHistory
+from minivllm.records.record import is_record
+from minivllm.utils.files import read_text
+from minivllm_bench.workloads.traces.columns import plain_name
+from minivllm_bench.workloads.traces.lengths import parse_lengths, readings
+from minivllm_bench.workloads.traces.table import is_remark
 
 MAX_HISTOGRAM_BYTES = 16 << 20
 MAX_DISTINCT = 2_000_000  # Lengths, once ranges are spread out.

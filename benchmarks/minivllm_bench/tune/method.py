@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minivllm.options import SWITCH, number, option, text, validate
-from minivllm_bench.options import COUNT, MAX_PROMPTS
+from minivllm.utils.options import SWITCH, number, option, text, validate
+from minivllm_bench.workloads.options import COUNT, MAX_PROMPTS
 
 
 @dataclass(frozen=True, kw_only=True)

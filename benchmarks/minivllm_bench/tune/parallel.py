@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from minivllm.config import ITEM_BYTES, EngineConfig
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.model.scheme import Scheme, weight_bytes
+from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.scheme import Scheme, weight_bytes
 from minivllm.model.shard import Layout, Shard
 from minivllm.model.spec import ModelSpec
 from minivllm.profiling.roofline import Load, WorkModel
-from minivllm.records import Record, new_record
+from minivllm.records.record import Record, new_record
 from minivllm_bench.tune.deployment import Deployment
 
 

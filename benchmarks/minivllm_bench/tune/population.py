@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minivllm_bench.options import MAX_LENGTH, WorkloadOptions
-from minivllm_bench.traces import Trace
 from minivllm_bench.tune.histogram import Histogram, read_histogram
-from minivllm_bench.workload import Source, Workload, random_arrivals
+from minivllm_bench.workloads.options import MAX_LENGTH, WorkloadOptions
+from minivllm_bench.workloads.traces import Trace
+from minivllm_bench.workloads.workload import Source, Workload, random_arrivals
 
 SYNTHETIC_REQUESTS = 512
 MOST_DRAWN = 1_000_000  # From a histogram, whose counts may be far larger.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minivllm.progress import Report, progress
-from minivllm.records import Record, new_record
-from minivllm_bench.driver import Job
+from minivllm.records.record import Record, new_record
+from minivllm.utils.progress import Report, progress
+from minivllm_bench.driver.loop import Job
 from minivllm_bench.tune.confirm import confirm
 from minivllm_bench.tune.population import at_rate
 from minivllm_bench.tune.study import Options, Study

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minivllm.core.engine import Engine, ModelLimits
-from minivllm.core.kv_manager import KVManager
+from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepPlan, StepResult
-from minivllm_bench.driver import Clock, Job, drive
-from minivllm_bench.kv_meter import KvMeter
-from minivllm_bench.metrics import summarise
-from minivllm_bench.options import MAX_LENGTH
+from minivllm_bench.driver.loop import Clock, Job, drive
+from minivllm_bench.harness.kv_meter import KvMeter
 from minivllm_bench.own_engine import EngineTarget
+from minivllm_bench.stats.metrics import summarise
+from minivllm_bench.workloads.options import MAX_LENGTH
 
 _ANY_TOKEN = [0]
 

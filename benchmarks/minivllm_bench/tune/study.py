@@ -9,22 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minivllm.assembly import new_scheduler
-from minivllm.config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
-from minivllm.environment import hardware
-from minivllm.length_history import settle_block_size
-from minivllm.model.checkpoint import Checkpoint
-from minivllm.progress import progress
-from minivllm.records import Record
-from minivllm.units import format_size
-from minivllm_bench.contender import Contender
-from minivllm_bench.driver import Job
+from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
+from minivllm.engine.assembly import new_scheduler
+from minivllm.engine.length_history import settle_block_size
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.records.environment import hardware
+from minivllm.records.record import Record
+from minivllm.utils.progress import progress
+from minivllm.utils.units import format_size
+from minivllm_bench.driver.loop import Job
+from minivllm_bench.harness.worker_process import Contender
 from minivllm_bench.tune import cost_model
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_bench.tune.method import Method
 from minivllm_bench.tune.population import Origin
 from minivllm_bench.tune.simulator import simulate
-from minivllm_bench.workload import Workload
+from minivllm_bench.workloads.workload import Workload
 
 logger = logging.getLogger("minivllm.tune")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from minivllm.records import Record, is_record
+from minivllm.records.record import Record, is_record
 from minivllm_reports.document import Document
 from minivllm_reports.views import (
     accuracy,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from minivllm.records import Record
-from minivllm.units import format_size
+from minivllm.records.record import Record
+from minivllm.utils.units import format_size
 from minivllm_reports.document import number
 
 _SHOWN_OPTIONS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from minivllm.units import format_size
+from minivllm.utils.units import format_size
 from minivllm_reports.document import Box, Diagram, growth
 
 NARROWEST, NARROWEST_LABELLED = 0.001, 0.03

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minivllm.records import Record
+from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Document, Table, count
 from minivllm_reports.views.common import engine_facts
 

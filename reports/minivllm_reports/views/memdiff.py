@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minivllm.records import Record
-from minivllm.units import format_size
+from minivllm.records.record import Record
+from minivllm.utils.units import format_size
 from minivllm_reports.document import (
     Cell,
     Chart,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from itertools import pairwise
 
-from minivllm.records import Record
+from minivllm.records.record import Record
 from minivllm_reports.document import (
     Box,
     Cell,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minivllm.records import Record
+from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Chart, Document, Series, Table, count, number, share
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import engine_facts, titled

@@ -1,0 +1,1 @@
+"""The work behind `doctor`, `verify`, `build` and `profile`."""

@@ -1,0 +1,158 @@
+"""A workload under the profiler, and under the memory recorder."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from minivllm.config.engine_config import EngineConfig
+from minivllm.core.request import Request
+from minivllm.core.step import Event
+from minivllm.engine.assembly import Assembly, assemble
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.outputs import GenerationError
+from minivllm.records.record import Record
+from minivllm.snapshots.schema import OBJECTS
+from minivllm.text.output_builder import OutputBuilder, output_builders
+from minivllm.utils.progress import progress
+from minivllm_bench.driver.loop import Job, drive
+from minivllm_bench.harness.session import Task
+from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
+from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.memdiff.parse import parse
+from minivllm_bench.own_engine import EngineTarget
+from minivllm_bench.workloads.options import DEFAULT_PROMPTS, WorkloadOptions
+from minivllm_bench.workloads.workload import Source
+
+logger = logging.getLogger("minivllm.bench")
+
+TABLE_CHURN = 2048  # Bytes a run by which Python's dicts and lists drift as they resize.
+
+
+@dataclass(frozen=True)
+class Extras:
+    chrome_trace: Path | None = None
+    snapshot: Path | None = None
+    leak_gate: Gate | None = None
+    leak_rounds: int = 3
+    device_times: bool = True
+
+
+class _TextTarget(EngineTarget):
+    """Also makes each request's text, as `LLM` does."""
+
+    def __init__(self, parts: Assembly) -> None:
+        super().__init__(parts.engine)
+        self._tokenizer = parts.tokenizer
+        self._builders: dict[int, OutputBuilder] = {}
+
+    def _add(self, request: Request) -> None:
+        [self._builders[request.id]] = output_builders(0, request, None, self._tokenizer)
+        super()._add(request)
+
+    def _events(self) -> list[Event]:
+        events = super()._events()
+        with self._engine.observer.phase("detokenise"):
+            for event in events:
+                if self._builders[event.request_id].add(event).finish_reason:
+                    del self._builders[event.request_id]
+        return events
+
+
+class _Runner:
+    def __init__(self, config: EngineConfig, source: Source) -> None:
+        self.parts = assemble(config)
+        max_len, on_cpu = self.parts.engine.max_len, self.parts.config.device == "cpu"
+        workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
+        workload.check_fits(max_len)
+        self.task = Task(workload, workload.jobs(self.parts.checkpoint.spec.vocab_size))
+        logger.info("Running %s on the %s.", self.task.describe(), self.parts.backend)
+
+    def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
+        """Returns the seconds that it took. Like a benchmark's, each run starts with no cache."""
+        jobs = jobs or self.task.jobs
+        total = sum(len(job.prompt) + job.output_len for job in jobs)
+        self.parts.engine.scheduler.kv.forget_cached()  # A reset would also hide what has leaked.
+        self.parts.forget_shared()
+        with progress(label) as report:
+            timings, seconds = drive(
+                _TextTarget(self.parts),
+                jobs,
+                self.task.workload.options.max_concurrency,
+                lambda done: report(done, total),
+            )
+        if errors := [timing.error for timing in timings if timing.error]:
+            raise GenerationError(f"{len(errors):,} request(s) failed. The first: {errors[0]}")
+        return seconds
+
+
+def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) -> Record:
+    """Recording memory slows a run, so time and memory each get runs of their own."""
+    source = Source(options, config.model, config.seed)
+    Checkpoint(config.model)  # A wrong name is reported without the wait for torch.
+    from minivllm.profiling.session import Profile, profile_engine
+    from minivllm.snapshots.recorder import memory_snapshot
+
+    device = "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
+    recording = partial(memory_snapshot, device=device, native_frames=False)
+    # From before the model loads, so that its weights and its pool have frames too.
+    with recording(extras.snapshot) if extras.snapshot else nullcontext() as recorder:
+        runner = _Runner(config, source)
+        if recorder:
+            if runner.parts.group:
+                recorder.take()  # Its workers record from here on.
+            runner.run("Recording memory")
+        else:
+            runner.run("Warming up", runner.task.warmup_jobs)
+
+    # torch.profiler's cost cannot be counted, but a GPU is steady enough to measure it.
+    plain = None if runner.parts.config.device == "cpu" else runner.run("Running unprofiled")
+    result = Profile()
+    with profile_engine(runner.parts, result, device_times=extras.device_times):
+        seconds = runner.run("Profiling")
+    record = result.record
+    record |= {"workload": runner.task.workload.describe(), "leak_check": None}
+    if plain is not None:
+        extra = max(seconds - plain, record["overhead"]["seconds"])
+        record["overhead"] = {"seconds": extra, "share": extra / seconds, "method": "plain run"}
+    if extras.chrome_trace:
+        result.save_chrome_trace(extras.chrome_trace)
+        if not record["trace_has_all_kernels"]:
+            record["warnings"].append("The Chrome trace has kernels only for its first steps.")
+    if extras.leak_gate:
+        record["leak_check"] = _check_leaks(runner, extras.leak_gate, extras.leak_rounds)
+    return record
+
+
+def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
+    from minivllm.snapshots.recorder import memory_snapshot
+
+    device = runner.parts.config.device
+    # Or a batch size that is new in a late run would look like a leak.
+    runner.parts.executor.prepare_replays()
+    with tempfile.TemporaryDirectory() as folder:
+        # Snapshots wait on disk, since in memory they would be the largest leak.
+        files = [Path(folder, f"run {index + 1}") for index in range(rounds)]
+        with memory_snapshot(
+            device=device, native_frames=False, python_heap=True, max_events=10_000
+        ) as recorder:
+            runner.run("Leak check: warming up", runner.task.warmup_jobs)
+            for file in files:
+                runner.run(f"Leak check: {file.name} of {rounds}")
+                recorder.save(file)
+        taken = [pickle.loads(file.read_bytes()) | {"device_traces": []} for file in files]
+    snapshots = [parse(one, file.name) for one, file in zip(taken, files, strict=True)]
+    record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
+    record["warnings"] = [line for line in record["warnings"] if "KV block" in line]
+    for site in record["sites"]:
+        if site["function"] == OBJECTS and site["delta_bytes"] < TABLE_CHURN * (rounds - 1):
+            site["steady"] = False
+    if any(engine["orphaned_blocks"] for engine in record["after"]["engines"]):
+        record["outcome"] = "failed"
+    return record

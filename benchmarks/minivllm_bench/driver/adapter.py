@@ -1,0 +1,96 @@
+"""What every engine under test does inside its worker. Standard library only."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import resource
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from minivllm_bench.driver.loop import Job, Update, drive
+
+SECONDS_BETWEEN_REPORTS = 0.25
+
+
+class Service:
+    """What a worker builds and calls."""
+
+    def __init__(self, report: Callable[[int, int], None]) -> None:
+        self._report = report
+
+    def explain(self, error: Exception) -> str:
+        return f"{type(error).__name__}: " + " ".join(str(error).split())[:300]
+
+
+class Subject(Service, ABC):
+    steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, if it knows them.
+    tokens_done = 0
+    _report_due = 0.0
+
+    @abstractmethod
+    def submit(self, index: int, job: Job) -> None: ...
+
+    @abstractmethod
+    def step(self) -> list[Update]: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget the last run, so that the next gets no cache hits from it."""
+
+    def counters(self) -> dict[str, Any]:
+        """What the engine knows of the last run, beyond its timings."""
+        return {}
+
+    def report_tokens(self, done: int) -> None:
+        self.tokens_done = done
+        if time.monotonic() >= self._report_due:
+            self._report(done, self._total)
+            self._report_due = time.monotonic() + SECONDS_BETWEEN_REPORTS
+
+    def run(
+        self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
+    ) -> dict[str, Any]:
+        jobs = [Job(*job) for job in jobs]
+        self._total = sum(len(job.prompt) + job.output_len for job in jobs)
+        self.reset()
+        _reset_peak_memory()
+        self.steps, self.tokens_done = [], 0
+        timings, duration = drive(
+            self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
+        )
+        return {
+            "duration": duration,
+            "requests": [asdict(timing) for timing in timings],
+            "steps": self.steps,
+            "counters": _peak_memory() | self.counters(),
+        }
+
+
+def _reset_peak_memory() -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    if torch := _torch_on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _torch_on_gpu() -> Any:
+    torch: Any = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def _peak_memory() -> dict[str, int | None]:
+    try:  # On Linux, getrusage would count the process that started this one.
+        resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    except (OSError, IndexError):
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        resident <<= 0 if sys.platform == "darwin" else 10
+    gpu = None
+    if torch := _torch_on_gpu():
+        gpu = max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
+    return {"peak_memory_bytes": resident, "peak_gpu_memory_bytes": gpu}

@@ -1,0 +1,1 @@
+"""Starts engines in worker processes, and times their runs."""

@@ -1,0 +1,1 @@
+"""One module for each mode of `minivllm bench`."""

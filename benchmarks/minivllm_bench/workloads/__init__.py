@@ -1,0 +1,1 @@
+"""The requests of a benchmark: synthetic, from prompts, or from a trace."""

@@ -1,0 +1,95 @@
+"""What a benchmark runs, and how often. Each field is a flag."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minivllm.utils.options import SWITCH, Kind, integer, number, option, require, text, validate
+
+DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = (512, 512), (128, 128)
+DEFAULT_PROMPTS = {"cpu": 16, "gpu": 256}
+MAX_PROMPTS = 10**7
+MAX_LENGTH = 10**9
+
+
+def _length_range(value: Any) -> tuple[int, int]:
+    ends = [
+        int(end) for end in (value if isinstance(value, list | tuple) else str(value).split(":"))
+    ]
+    return require(len(ends) <= 2 and 1 <= ends[0] <= ends[-1] <= MAX_LENGTH, (ends[0], ends[-1]))
+
+
+def _count(value: Any) -> int | str:
+    return "all" if value == "all" else int(integer(1, MAX_PROMPTS).convert(int(value)))
+
+
+def _rate(value: Any) -> float | None:
+    return None if value == math.inf else float(number(0, above=True).convert(value))
+
+
+_LENGTHS = Kind("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
+COUNT = Kind(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
+_RATE = Kind("a number above 0, or inf", _rate, float, "X")
+_POSITIVE = number(0, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadOptions:
+    input_len: tuple[int, int] | None = option(None, _LENGTHS, "Prompt tokens; 512 if unset.")
+    output_len: tuple[int, int] | None = option(None, _LENGTHS, "Output tokens; 128 if unset.")
+    num_prompts: int | str | None = option(
+        None, COUNT, "Requests to run; 16 on a CPU and 256 on a GPU if unset."
+    )
+    prefix_len: int = option(0, integer(0), "Leading prompt tokens that requests share.")
+    num_prefixes: int = option(1, integer(1), "Different shared prefixes, used in turn.")
+    prompts: str | None = option(None, text("FILE"), "Real prompts: text lines or JSON Lines.")
+    trace: str | None = option(
+        None, text("FILE"), "Lengths from an Azure, BurstGPT, Mooncake, ShareGPT, CSV or JSON file."
+    )
+    scale_lengths: float = option(
+        1.0, number(0, 1000, above=True), "Multiply every length by this."
+    )
+    clip_lengths: bool = option(False, SWITCH, "Shorten requests that are past the model's limit.")
+    request_rate: float | None = option(
+        None, _RATE, "Mean arrivals a second; all at once if unset."
+    )
+    burstiness: float = option(1.0, _POSITIVE, "1 is Poisson; less is burstier, more is steadier.")
+    trace_times: bool = option(False, SWITCH, "Requests arrive at the trace's own times.")
+    trace_speed: float = option(1.0, _POSITIVE, "Replay those times this many times faster.")
+    max_concurrency: int | None = option(None, integer(1), "Most requests in the engine at once.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        file = "--trace" if self.trace else self.prompts and "--prompts"
+        conflicts = {
+            "Give one of --trace and --prompts.": self.trace and self.prompts,
+            f"{file} sets the prompts. Drop --input-len and --prefix-len.": file
+            and (self.input_len or self.prefix_len),
+            "--trace sets the lengths. Use --scale-lengths, not --output-len.": self.trace
+            and self.output_len,
+            "--num-prompts all needs --trace or --prompts.": self.num_prompts == "all" and not file,
+            "--trace-times needs --trace.": self.trace_times and not self.trace,
+            "Give one of --trace-times and --request-rate.": self.trace_times and self.request_rate,
+            "--trace-speed needs --trace-times.": self.trace_speed != 1 and not self.trace_times,
+            "--num-prefixes needs --prefix-len.": self.num_prefixes != 1 and not self.prefix_len,
+            "--prefix-len is a part of --input-len, and cannot be longer.": self.prefix_len
+            > (self.input_len or DEFAULT_INPUT_LEN)[0],
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise ValueError(message)
+
+
+def parse_objectives(words: Sequence[str]) -> dict[str, float]:
+    """Limits in milliseconds, from words such as `ttft:500`."""
+    objectives = {}
+    for word in " ".join(words).replace(",", " ").split():
+        match = re.fullmatch(r"(ttft|tpot|e2el):(\d+\.?\d*|\.\d+)(ms)?", word.lower())
+        if not match:
+            raise ValueError(f"--goodput takes ttft:MS, tpot:MS and e2el:MS, not {word!r}.")
+        objectives[match[1]] = float(match[2])
+    return objectives

@@ -1,0 +1,35 @@
+"""One reader for every file of request lengths."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from minivllm.utils.files import read_text
+from minivllm_bench.workloads.traces.json_traces import read_json_trace
+from minivllm_bench.workloads.traces.table import read_table
+from minivllm_bench.workloads.traces.trace import Trace
+
+__all__ = ["MAX_TRACE_BYTES", "Trace", "read_trace"]
+
+MAX_TRACE_BYTES = 1 << 30  # Unzipped. About 25 million rows of CSV, or 4 million of Mooncake's.
+_JSON_START = re.compile(r"""(?P<title>([^\n{\["]*\n){0,50}?)\s*+(\[\s*+)*+(\{\s*["}']|\]\s*$)""")
+
+
+def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
+    """The format is told from the content. `encode` is called only for a file of text."""
+    # Only numbers are taken from a table, so a legacy encoding cannot be misread.
+    text = read_text(path, MAX_TRACE_BYTES, fallback="cp1252")
+    collecting = gc.isenabled()
+    gc.disable()  # It would walk millions of new rows again and again, and find nothing.
+    try:
+        if start := _JSON_START.match(text):
+            # A title gives way to empty lines, so that line numbers stay true.
+            body = "\n" * start["title"].count("\n") + text[start.end("title") :]
+            return read_json_trace(body, str(path), encode)
+        return read_table(text, str(path))
+    finally:
+        if collecting:
+            gc.enable()

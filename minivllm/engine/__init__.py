@@ -1,0 +1,1 @@
+"""`LLMEngine`: starts a model, and carries each request from its prompt to its output."""

@@ -1,0 +1,94 @@
+"""The lengths that an engine has served, kept in a file, and the block size that suits them."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from minivllm.config.engine_config import EngineConfig
+from minivllm.records.record import dump_record, new_record, read_json
+from minivllm.utils.files import check_writable, write_atomically
+from minivllm_kernels.shapes import round_up
+
+logger = logging.getLogger(__name__)
+
+KIND = "length_history"
+USUAL_BLOCK_SIZE = 16
+# The most waste at which each size is chosen. Blocks of 8 leave half of a CPU's vector idle, and
+# blocks past 64 are no faster and make prefix hits coarse.
+_MOST_WASTE = {64: 0.02, 32: 0.02, 16: 0.15, 8: 1.0}
+
+
+@dataclass
+class LengthHistory:
+    lengths: Counter[int] = field(default_factory=Counter)  # Of prompt and output together.
+    output_tokens: int = 0
+
+    def add(self, prompt: int, output: int) -> None:
+        self.lengths[prompt + output] += 1
+        self.output_tokens += output
+
+    @classmethod
+    def read(cls, path: Path) -> LengthHistory:
+        """A file that is not there yet, or is empty, is an empty history."""
+        if not path.exists() or path.stat().st_size == 0:
+            return cls()
+        record = read_json(path)
+        if record.get("kind") != KIND:
+            raise ValueError(f"{path} is not a length history. Name another file.")
+        try:
+            lengths = Counter({int(length): count for length, count in record["lengths"].items()})
+            numbers = [*lengths, *lengths.values(), record["output_tokens"] + 1]
+            if all(type(number) is int and number > 0 for number in numbers):
+                return cls(lengths, record["output_tokens"])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            pass
+        raise ValueError(f"{path} is a damaged length history. Remove it to start again.")
+
+    def move_to(self, path: Path) -> None:
+        """Add these counts to the file's, and start from none. Engines may share a file."""
+        # The file itself is replaced, so it is its folder that is locked.
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            stored = self.read(path)
+            lengths = dict(sorted((stored.lengths + self.lengths).items()))
+            outputs = stored.output_tokens + self.output_tokens
+            record = new_record(KIND, output_tokens=outputs, lengths=lengths)
+            write_atomically(path, dump_record(record))
+        finally:
+            os.close(folder)
+        self.lengths, self.output_tokens = Counter(), 0
+
+
+def waste_at_finish(lengths: Mapping[int, int], block_size: int) -> float:
+    """The share of their blocks' slots that requests leave empty, by the count of each length."""
+    slots = sum(round_up(length, block_size) * count for length, count in lengths.items())
+    return 1 - sum(length * count for length, count in lengths.items()) / slots
+
+
+def settle_block_size(config: EngineConfig) -> EngineConfig:
+    """Also checks the history's file, so that a mistake in it is found before a model loads."""
+    lengths: Counter[int] = Counter()
+    if config.length_history:
+        check_writable(Path(config.length_history))
+        lengths = LengthHistory.read(Path(config.length_history)).lengths
+    if config.block_size != "auto":
+        return config
+    if config.num_kv_blocks:
+        logger.warning("The pool's bytes follow the block size. --kv-cache-memory would fix them.")
+    if not lengths:
+        why = "is empty so far" if config.length_history else "is not set"
+        logger.info("Block size %d, because --length-history %s.", USUAL_BLOCK_SIZE, why)
+        return replace(config, block_size=USUAL_BLOCK_SIZE)
+    size = next(one for one, most in _MOST_WASTE.items() if waste_at_finish(lengths, one) <= most)
+    waste = f"{waste_at_finish(lengths, size):.1%}"
+    logger.info(
+        "Block size %d, which wastes %s on %d past request(s).", size, waste, lengths.total()
+    )
+    return replace(config, block_size=size)

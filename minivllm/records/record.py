@@ -1,0 +1,61 @@
+"""The JSON records that commands write. docs/records.md gives their fields."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from minivllm._version import __version__
+from minivllm.utils.files import read_text
+
+Record = dict[str, Any]
+
+SCHEMA_VERSION = 1
+MAX_RECORD_BYTES = 1 << 30
+
+
+def new_record(kind: str, **content: Any) -> Record:
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "kind": kind,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "minivllm_version": __version__,
+        **content,
+    }
+
+
+def dump_record(record: Record) -> str:
+    """A line for each top-level key: readable, without a line for each raw sample."""
+    lines = (
+        f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
+        for key, value in record.items()
+    )
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def read_json(path: Path) -> Record:
+    """A JSON object from anyone. If it is one of our records, we can read its version."""
+    try:
+        content = json.loads(read_text(path, MAX_RECORD_BYTES))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise ValueError(f"{path}: the JSON is nested too deeply.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} should hold a JSON object.")
+    check_version(content, str(path))
+    return content
+
+
+def is_record(content: Record) -> bool:
+    return "schema_version" in content and isinstance(content.get("kind"), str)
+
+
+def check_version(content: Record, name: str) -> None:
+    if is_record(content) and content["schema_version"] != SCHEMA_VERSION:
+        raise ValueError(
+            f"{name} has schema_version {content['schema_version']!r}, and this minivllm reads "
+            f"{SCHEMA_VERSION}. Upgrade minivllm."
+        )

@@ -1,0 +1,45 @@
+"""Logging for our own processes. As a library, minivllm configures none."""
+
+import logging
+import os
+import sys
+
+from minivllm.outputs import GenerationError
+from minivllm.utils.options import check, choice
+
+_LEVELS = choice("debug", "info", "warning", "error")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        return prefix + super().format(record)
+
+
+def configure_logging() -> None:
+    level = check("MINIVLLM_LOG_LEVEL", os.environ.get("MINIVLLM_LOG_LEVEL") or "info", _LEVELS)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("minivllm")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level.upper())
+    if level != "debug":
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def debugging() -> bool:
+    return logging.getLogger("minivllm").isEnabledFor(logging.DEBUG)
+
+
+def explain(error: BaseException) -> str:
+    """An error in a line. Ours already name their cause; for others, say how to learn more."""
+    line = str(error).strip().partition("\n")[0]
+    if type(error) in (ValueError, MemoryError, GenerationError) and line:
+        return line
+    if isinstance(error, MemoryError) or "out of memory" in line or "allocate memory" in line:
+        return (
+            "Out of memory. Lower --max-num-batched-tokens, or the size of the KV pool "
+            "(--kv-cache-memory, --gpu-memory-utilization)."
+        )
+    return f"{type(error).__name__}: {line.rstrip('.')}. Set MINIVLLM_LOG_LEVEL=DEBUG to see where."
