@@ -3,8 +3,6 @@
 python benchmarks/check_server.py load | overhead | guidellm PROGRAM | lm-eval PROGRAM
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os

@@ -3,8 +3,6 @@
 python benchmarks/check_store.py [PROMPT TOKENS]
 """
 
-from __future__ import annotations
-
 import random
 import socket
 import statistics

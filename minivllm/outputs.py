@@ -1,7 +1,5 @@
 """What requests give back. Names and shapes are vLLM's, where it has them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """minivllm as the subject of a benchmark."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

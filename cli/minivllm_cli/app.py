@@ -1,7 +1,5 @@
 """The command tree, and the one place where errors become messages and exit statuses."""
 
-from __future__ import annotations
-
 import functools
 import io
 import os

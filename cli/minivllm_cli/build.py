@@ -1,7 +1,5 @@
 """minivllm build"""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

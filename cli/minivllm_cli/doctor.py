@@ -1,7 +1,5 @@
 """minivllm doctor"""
 
-from __future__ import annotations
-
 import typer
 
 from minivllm import EngineConfig

@@ -1,7 +1,5 @@
 """Makes flags from options that are declared as dataclass fields."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

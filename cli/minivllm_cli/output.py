@@ -1,7 +1,5 @@
 """Where a command's results go."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What `minivllm run` prints as it goes, and what it records."""
 
-from __future__ import annotations
-
 import os
 import stat
 import sys

@@ -1,7 +1,5 @@
 """minivllm serve"""
 
-from __future__ import annotations
-
 import os
 from typing import Annotated, Any
 

@@ -1,7 +1,5 @@
 """minivllm tune parallel"""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

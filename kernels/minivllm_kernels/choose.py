@@ -1,7 +1,5 @@
 """Chooses the device and the back end."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil

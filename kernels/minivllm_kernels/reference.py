@@ -1,7 +1,5 @@
 """Every operation in plain torch: the definition that the other back ends are tested against."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Changes some options of a YAML file, and keeps the rest of it as its owner wrote it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads engine options from a YAML file, or from `name=value` words."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Keywords of vLLM scripts that are not engine options of ours."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

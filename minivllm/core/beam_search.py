@@ -4,8 +4,6 @@ A beam is a request for one token and its likeliest rivals. It parks when it end
 that continue it share its blocks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 

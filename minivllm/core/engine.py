@@ -1,7 +1,5 @@
 """The step loop, and the checks that a request passes before it joins."""
 
-from __future__ import annotations
-
 import itertools
 import numbers
 import random

@@ -1,7 +1,5 @@
 """Where a profiler listens to the step loop."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 

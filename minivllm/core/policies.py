@@ -1,7 +1,5 @@
 """Who is admitted next, and who makes way when blocks run out."""
 
-from __future__ import annotations
-
 from collections.abc import Reversible
 
 from minivllm.core.request import Request

@@ -1,7 +1,5 @@
 """A priority queue whose members can leave from any place."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Iterator

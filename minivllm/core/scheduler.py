@@ -1,7 +1,5 @@
 """Continuous batching: each step lets requests catch up with their tokens, under one budget."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from minivllm.core.kv.kv_manager import KVManager

@@ -1,7 +1,5 @@
 """What an executor is told of one request in one step."""
 
-from __future__ import annotations
-
 from minivllm.core.request import Request
 from minivllm.core.step import Sampling, Scoring, Span
 

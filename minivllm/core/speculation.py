@@ -3,8 +3,6 @@
 A guess stands only if it is the token that would have been sampled, so no output changes.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The requests that wait, in their policy's order, with ageing so that none starves."""
 
-from __future__ import annotations
-
 import math
 
 from minivllm.core.policies import Policy

@@ -1,7 +1,5 @@
 """Where one rank's time goes: on steps, and within them on waiting for other ranks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager

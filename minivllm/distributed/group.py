@@ -1,7 +1,5 @@
 """An executor that runs each plan on a group of workers, and ends them all if one fails."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """KV blocks in Redis or Valkey. Whatever goes wrong there, the engine only computes more."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging

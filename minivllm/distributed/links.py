@@ -1,7 +1,5 @@
 """A rank's ties to the others, through torch.distributed."""
 
-from __future__ import annotations
-
 import os
 import socket
 from datetime import timedelta

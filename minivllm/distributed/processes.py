@@ -1,7 +1,5 @@
 """The `mp` back end: workers are processes of this machine. As a program, this is one of them."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

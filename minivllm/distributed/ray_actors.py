@@ -1,7 +1,5 @@
 """The `ray` back end: workers are actors, on an existing cluster or on a local one of our own."""
 
-from __future__ import annotations
-
 import logging
 import os
 import secrets

@@ -1,7 +1,5 @@
 """Serves a shard's weights under the names and shapes of its own spec."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What the driver asks of a way to start workers."""
 
-from __future__ import annotations
-
 from concurrent.futures import Future
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol

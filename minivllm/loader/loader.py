@@ -1,7 +1,5 @@
 """Builds a decoder: read, stack, quantise and pack, one matrix at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """How a model's weights are quantised: by its checkpoint, or as it loads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Tensors by their keys, from a safetensors file or from one that torch.save wrote."""
 
-from __future__ import annotations
-
 import math
 import pickle
 import zipfile

@@ -1,7 +1,5 @@
 """Where tensors come from: a checkpoint's files, or a random generator."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Protocol
 

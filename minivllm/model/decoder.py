@@ -1,7 +1,5 @@
 """The one decoder. Families differ in their spec and weights, never in this code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

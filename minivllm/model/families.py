@@ -1,7 +1,5 @@
 """Reads config.json into a ModelSpec. A family is one function, and one table in names.py."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The table of rotations. Every kind of scaling slows some frequencies down by a factor."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

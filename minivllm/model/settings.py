@@ -1,7 +1,5 @@
 """Reads the settings of config.json that several families have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """All that the decoder needs to know about a model, and where a checkpoint keeps its weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Says which operation each kernel belongs to."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

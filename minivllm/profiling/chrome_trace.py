@@ -1,7 +1,5 @@
 """A recording in the Trace Event format, which Perfetto and chrome://tracing open."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Measures this machine's memory bandwidth and arithmetic rate."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from statistics import harmonic_mean

@@ -1,7 +1,5 @@
 """Listens to an engine, and keeps what happened when."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """`profile`: from a running engine to a record and a trace."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Stretches of host time, kept compactly: a run makes hundreds for each step."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

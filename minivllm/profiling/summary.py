@@ -1,7 +1,5 @@
 """Adds a recording up: by phase, by operation, and against the machine's limits."""
 
-from __future__ import annotations
-
 import timeit
 from collections.abc import Mapping
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """A back end whose operations are timed, each under the name of its place in the model."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The largest gap between a profile and the machine's limit, in plain words."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

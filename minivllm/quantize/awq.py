@@ -3,8 +3,6 @@
 Whatever makes those inputs is shrunk to match, so the layer's function does not change.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import torch

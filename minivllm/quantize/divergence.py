@@ -1,7 +1,5 @@
 """How far one model's predictions are from another's."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """GPTQ (Frantar et al., 2022): round one input at a time, and let the others make up for it."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

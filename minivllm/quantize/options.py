@@ -1,7 +1,5 @@
 """What `quantize` is asked for. Each field is a flag."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """From a checkpoint to a quantised one, and a record of what it cost."""
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """What quantising each layer costs, measured with the kernels that will run it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 

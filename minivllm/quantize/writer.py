@@ -1,7 +1,5 @@
 """Writes a checkpoint in the layout that transformers and vLLM read."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

@@ -1,7 +1,5 @@
 """The hardware and software that a result came from."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import platform

@@ -1,7 +1,5 @@
 """The JSON records that commands write. docs/records.md gives their fields."""
 
-from __future__ import annotations
-
 import json
 from datetime import UTC, datetime
 from pathlib import Path

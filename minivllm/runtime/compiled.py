@@ -4,8 +4,6 @@ Attention reads a ragged batch and stays with the back end. Weights are argument
 pieces, so every layer shares them, and the token count turns dynamic once it has varied.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any

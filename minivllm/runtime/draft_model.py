@@ -1,7 +1,5 @@
 """A small model that guesses for a large one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

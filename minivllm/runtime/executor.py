@@ -1,7 +1,5 @@
 """Runs a plan on a model in this process."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

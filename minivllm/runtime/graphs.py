@@ -3,8 +3,6 @@
 Only `CudaCapture` needs a GPU; buckets and padding are tested on a CPU.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Turns spans into a Batch, through one buffer that every step reuses."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Whether the weights fit, and how many KV blocks fit beside them."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from pathlib import Path

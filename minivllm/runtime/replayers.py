@@ -1,7 +1,5 @@
 """Three ways to launch a step's kernels: through Python, from a CUDA graph, or from a tape."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """From logits to tokens and log-probabilities. No row's result depends on another row."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Settles every option that was left to us, loads the model, and sizes its KV pool."""
 
-from __future__ import annotations
-
 import logging
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Copies whole blocks: inside the pool for forks, and to and from swap."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

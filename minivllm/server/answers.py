@@ -1,7 +1,5 @@
 """Shapes outputs as each route's replies, whole or in chunks."""
 
-from __future__ import annotations
-
 import math
 import secrets
 import time

@@ -1,7 +1,5 @@
 """Routes that profile the live engine, and take snapshots of its memory."""
 
-from __future__ import annotations
-
 import asyncio
 import pickle
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Errors in OpenAI's shape."""
 
-from __future__ import annotations
-
 from typing import Any
 
 RETRY_SECONDS = 1

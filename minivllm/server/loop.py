@@ -1,7 +1,5 @@
 """One engine on a thread of its own. Only that thread touches it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import queue

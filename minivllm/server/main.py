@@ -1,7 +1,5 @@
 """Starts the server, and stops it without dropping a request."""
 
-from __future__ import annotations
-
 import asyncio
 import ipaddress
 import logging

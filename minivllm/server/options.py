@@ -1,7 +1,5 @@
 """The server's options and limits. Each field is a flag."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from importlib.util import find_spec
 

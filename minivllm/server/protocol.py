@@ -1,7 +1,5 @@
 """Reads the body of a request for text. No field that would change the result is passed over."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Chooses a replica for each request, by its load and by what it has cached."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """HTTP as the routes need it: bounded bodies, event streams, closed sockets, and the API key."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 import json

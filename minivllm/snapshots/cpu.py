@@ -1,7 +1,5 @@
 """Follows CPU tensors as PyTorch's CUDA allocator follows its blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys

@@ -1,7 +1,5 @@
 """Python's own objects and NumPy's arrays, as segments: one for each stack that holds any."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tracemalloc

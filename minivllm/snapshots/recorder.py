@@ -1,7 +1,5 @@
 """Records allocations with their stacks, and saves snapshots of them."""
 
-from __future__ import annotations
-
 import gc
 import os
 import pickle

@@ -1,7 +1,5 @@
 """A user's text, as the tokens to calibrate or to judge a model on."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Decodes a token at a time, so that the pieces join to the full decode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"

@@ -1,7 +1,5 @@
 """Prompts from a file: one to a line, as plain text or as JSON Lines."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import re

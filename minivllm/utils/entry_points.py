@@ -1,7 +1,5 @@
 """What installed packages add: back ends, model families and scheduling policies."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Mapping
 from importlib import metadata
 from typing import Any, Literal

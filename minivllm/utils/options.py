@@ -1,7 +1,5 @@
 """Options that are declared once, as dataclass fields, and serve as keywords, flags and keys."""
 
-from __future__ import annotations
-
 import dataclasses
 import difflib
 import math

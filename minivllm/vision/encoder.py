@@ -1,7 +1,5 @@
 """SmolVLM's processor and vision tower, from transformers. The decoder sees only embeddings."""
 
-from __future__ import annotations
-
 import hashlib
 import threading
 from collections import OrderedDict

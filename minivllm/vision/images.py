@@ -1,7 +1,5 @@
 """Opens a prompt's images. A string is only ever a data URL, never a path or a link."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """What one worker does. The driver calls these methods, on every rank in the same order."""
 
-from __future__ import annotations
-
 import logging
 from contextlib import ExitStack
 from dataclasses import replace

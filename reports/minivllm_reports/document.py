@@ -1,7 +1,5 @@
 """What a report says, apart from how it is shown. Every string in it is plain text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Documents as one HTML page that needs no other file, no script and no network."""
 
-from __future__ import annotations
-
 import base64
 from collections.abc import Sequence
 from importlib.resources import files

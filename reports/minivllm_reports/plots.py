@@ -1,7 +1,5 @@
 """Charts as pictures, through matplotlib."""
 
-from __future__ import annotations
-
 import io
 import textwrap
 import warnings

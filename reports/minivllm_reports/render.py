@@ -1,7 +1,5 @@
 """Documents as the text of a file, in any of our formats."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from minivllm_reports import terminal, text_formats

@@ -1,7 +1,5 @@
 """A document on a terminal."""
 
-from __future__ import annotations
-
 import io
 import string
 

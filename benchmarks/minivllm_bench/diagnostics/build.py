@@ -1,7 +1,5 @@
 """Compiles every Triton variant that a model needs, by running one layer of it on no memory."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A workload under the profiler, and under the memory recorder."""
 
-from __future__ import annotations
-
 import logging
 import pickle
 import tempfile

@@ -1,7 +1,5 @@
 """How well requests fill the KV blocks that they hold."""
 
-from __future__ import annotations
-
 from minivllm.core.engine import Engine
 from minivllm.core.observer import Observer
 from minivllm.core.step import FREED, Event, StepPlan

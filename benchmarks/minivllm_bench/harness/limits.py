@@ -1,7 +1,5 @@
 """The probes of the machine's limits, as a worker."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minivllm.profiling.limits import Probes

@@ -1,7 +1,5 @@
 """Turns the repeats of a run into the content of a record."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One engine, started in its worker, and the runs that it makes of a workload."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The record of a comparison: totals, sites, stacks and gates."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Typed reads from unpickled data, any part of which may be of any shape."""
 
-from __future__ import annotations
-
 from typing import Any
 
 Entry = dict[str, Any]

@@ -4,8 +4,6 @@ The source is not at hand. But edits keep lines in order, and a line that only m
 for the same sizes through the same calls.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 MOST_CLUES = 32

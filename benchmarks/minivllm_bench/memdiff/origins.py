@@ -1,7 +1,5 @@
 """Whose code a file is, and a name for it that does not depend on the machine."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Sequence

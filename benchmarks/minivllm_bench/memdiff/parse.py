@@ -1,7 +1,5 @@
 """From the plain data of a PyTorch snapshot, old or new, to a Snapshot."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from typing import Any
 

@@ -5,8 +5,6 @@ ask for gigabytes, and nested tuples can take years to hash or overflow the C st
 is read in a child process, whose memory and time are limited in proportion to the file's size.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import gzip

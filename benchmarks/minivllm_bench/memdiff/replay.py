@@ -1,7 +1,5 @@
 """Replays a device's trace to find its peak, and who held the memory then."""
 
-from __future__ import annotations
-
 from itertools import accumulate
 
 from minivllm_bench.memdiff.fields import Entry, text, whole

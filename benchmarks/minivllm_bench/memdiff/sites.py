@@ -1,7 +1,5 @@
 """Names the stacks of several snapshots in the terms of the last one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache

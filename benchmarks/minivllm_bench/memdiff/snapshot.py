@@ -1,7 +1,5 @@
 """What is kept of a snapshot: its totals, and its bytes by call stack."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Gives each distinct call stack a number, and drops the native frames that say nothing."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the peers, converts the model for them, and starts them on our terms."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

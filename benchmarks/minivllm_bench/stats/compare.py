@@ -1,7 +1,5 @@
 """Tells a change from noise, and decides whether it fails the gate."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

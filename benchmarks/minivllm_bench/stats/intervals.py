@@ -3,8 +3,6 @@
 Noise in timing is multiplicative, so all work on logarithms, and a ratio is of geometric means.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

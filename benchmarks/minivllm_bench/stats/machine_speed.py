@@ -5,8 +5,6 @@ bandwidth and arithmetic rate that the machine gave around it, and a phase's tim
 follow the one that binds it.
 """
 
-from __future__ import annotations
-
 import math
 from statistics import mean
 from typing import Any

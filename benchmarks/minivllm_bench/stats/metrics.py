@@ -1,7 +1,5 @@
 """From raw timings to metrics, under vLLM's names and with its meanings."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """Evidence that something other than the engine shaped a result."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import statistics

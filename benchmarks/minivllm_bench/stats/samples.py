@@ -1,7 +1,5 @@
 """One side of a comparison: our records and vLLM's result files, read into one form."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

@@ -1,7 +1,5 @@
 """Two configurations, or two builds, measured in turns."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Each fused operation of a model's layer, and the plain torch that it replaces."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import random

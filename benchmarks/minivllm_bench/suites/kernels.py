@@ -1,7 +1,5 @@
 """Times each fused operation against its unfused form."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable

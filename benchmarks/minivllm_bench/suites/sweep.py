@@ -1,7 +1,5 @@
 """Every combination of some options' values, measured in rounds and saved after each run."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """The throughput and latency benchmarks: a workload, repeated, beside any peers."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

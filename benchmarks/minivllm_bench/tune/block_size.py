@@ -1,7 +1,5 @@
 """tune block-size"""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Made-up chat traffic, for a first look with no trace at hand."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

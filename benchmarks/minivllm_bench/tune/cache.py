@@ -1,7 +1,5 @@
 """tune cache: a workload's prompts, one at a time, through the real scheduler and block pool."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Fits a cost model by timing the real engine's steps and kernels. It runs in a worker."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Runs the finalists on the real engine, in turns, beside what was predicted for them."""
 
-from __future__ import annotations
-
 import logging
 from bisect import bisect_right
 from collections.abc import Callable, Sequence

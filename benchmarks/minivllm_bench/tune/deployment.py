@@ -1,7 +1,5 @@
 """The devices and the load that `tune parallel` plans for. Each field is a flag."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from minivllm.utils.options import SIZE, integer, number, option, validate

@@ -1,7 +1,5 @@
 """Histograms of lengths: lines of `length, count`, a JSON object of them, or a length history."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math

@@ -1,7 +1,5 @@
 """How a tuner goes about its work. Each field is a flag."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from minivllm.utils.options import SWITCH, number, option, text, validate

@@ -1,7 +1,5 @@
 """Ranks the ways to spread a model over some devices. It is arithmetic, and measures nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 

@@ -1,7 +1,5 @@
 """All the requests that a tuner is asked about, and samples of them that are quick to run."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace

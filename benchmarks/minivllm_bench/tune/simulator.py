@@ -1,7 +1,5 @@
 """The real engine, with a cost model for its executor and a clock that only the model moves."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the tuners share: a model, its costs, a population, and the means to try options on them."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace

@@ -1,7 +1,5 @@
 """What a benchmark runs, and how often. Each field is a flag."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

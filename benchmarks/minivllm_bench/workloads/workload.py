@@ -1,7 +1,5 @@
 """From options to requests: their lengths, their tokens and when they arrive."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace

@@ -1,7 +1,5 @@
 """The operations on the C kernels. Weights keep their width; activations and sums are float32."""
 
-from __future__ import annotations
-
 import os
 from array import array
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The structs of csrc/jobs.h, and the checks that stand between a tensor and a raw pointer."""
 
-from __future__ import annotations
-
 from array import array
 from struct import Struct
 from typing import Any, NamedTuple
@@ -66,7 +64,7 @@ def ints(tensor: Tensor, length: int) -> int:
     return _address(tensor, torch.int32, (length,))
 
 
-def address_of(values: array[Any]) -> int:
+def address_of(values: "array[Any]") -> int:
     return values.buffer_info()[0]
 
 

@@ -4,8 +4,6 @@ A panel is two halves of `lanes` outputs each, stored input by input, so that a 
 memory straight through. In a gated matrix the halves are matching outputs of gate and up.
 """
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

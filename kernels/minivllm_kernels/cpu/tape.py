@@ -1,7 +1,5 @@
 """A step's kernel calls, recorded so that one call to C runs them all."""
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which KV blocks are in use, and which free ones still hold a prefix worth finding."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from minivllm.core.kv.eviction import Eviction

@@ -4,8 +4,6 @@ A block is of use only while all those before it are cached. A request frees its
 to first, so a policy that keeps that order among equals evicts a tail before its head.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict

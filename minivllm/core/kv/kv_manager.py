@@ -1,7 +1,5 @@
 """Gives each request the blocks for its tokens: new, cached, swapped, or shared with its parent."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

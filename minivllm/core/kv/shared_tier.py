@@ -4,8 +4,6 @@ A new request waits outside the scheduler while its blocks are fetched. They ent
 cached blocks, so admission finds them as it would any others.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 import time

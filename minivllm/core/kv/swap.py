@@ -1,7 +1,5 @@
 """The second tier: blocks that the pool evicted, still findable by their prefix."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 
 from minivllm.core.kv.prefix import Prefix

@@ -1,7 +1,5 @@
 """What a report says about each kind of record."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from minivllm.records.record import Record, is_record

@@ -1,7 +1,5 @@
 """build."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Document, Table, count, size
 

@@ -1,7 +1,5 @@
 """bench compare and bench ab."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Chart, Document, Series, Table, change, number, size
 from minivllm_reports.views import workload

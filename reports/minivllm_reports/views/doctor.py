@@ -1,7 +1,5 @@
 """doctor."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Cell, Document, Figure, Table, count, size

@@ -1,7 +1,5 @@
 """run."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Document, Table, count
 from minivllm_reports.views.common import engine_facts

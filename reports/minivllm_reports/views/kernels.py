@@ -1,7 +1,5 @@
 """bench kernels."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Chart, Document, Series, Table, number, share, times
 from minivllm_reports.views.common import engine_facts, limits_fact

@@ -1,7 +1,5 @@
 """memdiff."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from minivllm.records.record import Record

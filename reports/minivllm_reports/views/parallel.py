@@ -1,7 +1,5 @@
 """tune parallel, and the table of ranks that bench and profile show."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Document, Table, count, number, share, size
 

@@ -1,7 +1,5 @@
 """bench serve."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Chart, Document, Series, Table, count, number, share
 from minivllm_reports.views import throughput

@@ -1,7 +1,5 @@
 """tune block-size, tune scheduler and tune cache, and the files that they read."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm.utils.units import format_size
 from minivllm_reports.document import (

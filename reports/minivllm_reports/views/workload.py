@@ -1,7 +1,5 @@
 """A workload: alone after --dry-run, or as part of a run."""
 
-from __future__ import annotations
-
 from minivllm.records.record import Record
 from minivllm_reports.document import Cell, Document, Table, count, number
 

@@ -1,7 +1,5 @@
 """The checks that load torch and run kernels. They run in a worker, which may crash."""
 
-from __future__ import annotations
-
 import logging
 import os
 from typing import Any

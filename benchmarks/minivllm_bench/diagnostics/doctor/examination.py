@@ -1,7 +1,5 @@
 """Runs every check that still makes sense, and gathers the findings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig

@@ -1,7 +1,5 @@
 """Something that a user should know, and what to do about it."""
 
-from __future__ import annotations
-
 Finding = dict[str, str]
 
 

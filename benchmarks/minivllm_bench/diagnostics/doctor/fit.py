@@ -3,8 +3,6 @@
 Of a model that is divided among ranks, it is the largest shard that must fit.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Every operation of a back end against the reference, on the same values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

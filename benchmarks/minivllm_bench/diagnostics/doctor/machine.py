@@ -1,7 +1,5 @@
 """What can be learnt of the machine and the install without loading torch."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Runs both sides on one text, and judges the difference."""
 
-from __future__ import annotations
-
 import math
 from contextlib import closing
 from dataclasses import asdict, replace

@@ -1,7 +1,5 @@
 """Whether a request's bits depend on what the engine does around it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minivllm.core.engine import Engine

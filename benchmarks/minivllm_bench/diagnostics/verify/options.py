@@ -1,7 +1,5 @@
 """What `verify` checks, and the limits that suit each precision. Each field is a flag."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from minivllm.config.engine_config import EngineConfig

@@ -1,7 +1,5 @@
 """What transformers computes in float32, at each point that the engine can be compared at."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

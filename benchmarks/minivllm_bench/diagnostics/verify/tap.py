@@ -1,7 +1,5 @@
 """A back end that compares each operation's result with transformers'."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """Which operation is at fault, and which limits were passed."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict

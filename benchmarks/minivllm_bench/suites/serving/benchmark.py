@@ -1,7 +1,5 @@
 """`bench serve`: a workload, repeated against a server."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import secrets

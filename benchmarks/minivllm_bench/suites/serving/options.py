@@ -1,7 +1,5 @@
 """How `bench serve` speaks to a server. Each field is a flag."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass

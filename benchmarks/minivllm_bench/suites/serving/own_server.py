@@ -1,7 +1,5 @@
 """Our own server, as a worker: it ends when the benchmark does, however that ends."""
 
-from __future__ import annotations
-
 import threading
 from dataclasses import asdict
 from typing import Any

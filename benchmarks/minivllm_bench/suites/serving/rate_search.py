@@ -1,7 +1,5 @@
 """Finds the highest request rate at which enough requests meet the objectives."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Finds out what a server serves, and words requests for it."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable

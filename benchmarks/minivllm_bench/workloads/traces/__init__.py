@@ -1,7 +1,5 @@
 """One reader for every file of request lengths."""
 
-from __future__ import annotations
-
 import gc
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Finds the columns by name, and makes a Trace of them. Tables and JSON both end up here."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Traces in JSON: objects with lengths, ShareGPT conversations, and records."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, pairwise

@@ -1,7 +1,5 @@
 """Token counts, as programs and spreadsheets write them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """CSV and its relatives."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """Arrival times, as numbers or as dates in their usual spellings. Only differences matter."""
 
-from __future__ import annotations
-
 import re
 from datetime import UTC, date, datetime
 from typing import Any
