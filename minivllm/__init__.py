@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from minivllm._version import __version__ as __version__
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import GenerationError, InputError
 from minivllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
-    GenerationError,
     Logprob,
     RequestOutput,
     StreamChunk,
@@ -29,6 +29,7 @@ __all__ = [
     "CompletionOutput",
     "EngineConfig",
     "GenerationError",
+    "InputError",
     "Logprob",
     "MemoryRecorder",
     "Profile",

@@ -19,6 +19,7 @@ from minivllm.core.step import Event
 from minivllm.engine.assembly import Assembly, assemble
 from minivllm.engine.calls import Call, SharedEngine
 from minivllm.engine.prompts import Prompt, blaming
+from minivllm.errors import InputError
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.output_builder import OutputBuilder, output_builders
@@ -80,7 +81,7 @@ class LLM:
     @property
     def _parts(self) -> Assembly:
         if self._open is None:
-            raise ValueError(CLOSED)
+            raise InputError(CLOSED)
         return self._open
 
     @property
@@ -147,7 +148,7 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations of each prompt, as transformers finds them."""
         if not isinstance(params, BeamSearchParams):
-            raise ValueError("Beam search takes one BeamSearchParams.")
+            raise InputError("Beam search takes one BeamSearchParams.")
         listed, searches = _as_list(prompts), []
         for index, prompt in enumerate(listed):
             with blaming(index, len(listed)):
@@ -196,13 +197,13 @@ class LLM:
             params if isinstance(params, Sequence) else [params or SamplingParams()] * len(listed)
         )
         if len(each) != len(listed) or not all(isinstance(one, SamplingParams) for one in each):
-            raise ValueError(
+            raise InputError(
                 f"Give one SamplingParams, or one for each of the {len(listed)} prompts."
             )
         if priority is not None and not (
             isinstance(priority, Sequence) and len(priority) == len(listed)
         ):
-            raise ValueError(f"Give a list with a priority for each of the {len(listed)} prompts.")
+            raise InputError(f"Give a list with a priority for each of the {len(listed)} prompts.")
         builders = []
         for index, (prompt, one) in enumerate(zip(listed, each, strict=True)):
             with blaming(index, len(listed)):

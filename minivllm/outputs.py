@@ -6,10 +6,6 @@ from typing import Literal
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-class GenerationError(RuntimeError):
-    """A request was valid, but the model could not answer it."""
-
-
 @dataclass
 class Logprob:
     logprob: float

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.utils.options import (
     SWITCH,
     Kind,
@@ -90,7 +91,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         validate(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
+            raise InputError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
                 "Raise max_tokens."
             )

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
+from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
@@ -64,7 +65,7 @@ def throughput(
             repeats != DEFAULT_REPEATS,
         ]
         if workload or engine or any(extras):
-            raise ValueError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
+            raise InputError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
         return
     from minivllm_bench.peers.baselines import choose_baselines
     from minivllm_bench.suites.throughput import Benchmark, describe_workload, run_throughput

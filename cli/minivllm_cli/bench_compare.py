@@ -11,6 +11,7 @@ import typer
 
 from minivllm import EngineConfig
 from minivllm.config.config_reader import read_assignments
+from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
@@ -96,7 +97,7 @@ def _side(name: str, texts: list[str], shared: EngineConfig) -> Side:
             name, " ".join(texts) or "defaults", EngineConfig.load(shared, **options), python
         )
     except ValueError as error:
-        raise ValueError(f"--{name.lower()}: {error}") from None
+        raise InputError(f"--{name.lower()}: {error}") from None
 
 
 def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
@@ -105,7 +106,7 @@ def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
     # A bare 0.5 could be a half or half a per cent.
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", max_regression.strip())
     if not match:
-        raise ValueError(
+        raise InputError(
             f"--max-regression must be a percentage such as 5%, not {max_regression!r}."
         )
     return Gate(float(match[1] or 0) / 100, ",".join(metrics or []).replace(",", " ").split())

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
+from minivllm.errors import InputError
 from minivllm.server.options import API_KEY_VARIABLE, require_extra
 from minivllm_bench.suites.serving.options import ClientOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
@@ -28,7 +29,7 @@ def serve(
     client.setdefault("api_key", os.environ.get(API_KEY_VARIABLE) or None)
     options = ClientOptions(**client)
     if options.base_url and (unused := sorted(engine.keys() - {"model", "seed"})):
-        raise ValueError(
+        raise InputError(
             f"--{unused[0].replace('_', '-')} cannot change a server that is running. "
             "Drop it, or drop --base-url."
         )

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
+from minivllm.errors import InputError
 from minivllm.records.record import dump_record, read_json
 from minivllm.utils.files import cache_folder, check_writable, write_atomically
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
@@ -36,7 +37,7 @@ def sweep(
     if plot:
         check_writable(plot)
         if plot.suffix.lower() not in _PICTURES:
-            raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}.")
+            raise InputError(f"--plot must end in one of {', '.join(_PICTURES)}.")
     plan = Sweep(config, engine, workload, repeats, parse_objectives(goodput or []), label)
     keeps = output.file is not None and (output.file.is_file() or not output.file.exists())
     state = output.file if output.file and keeps else cache_folder("sweeps") / f"{plan.key}.json"

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 
 Command = Callable[..., None]
 
@@ -114,7 +115,7 @@ def expand_flags(command: Command) -> Command:
 def with_model(engine: dict[str, Any], model: str | None) -> dict[str, Any]:
     """For commands that also take the model as their argument."""
     if model is not None and engine.get("model", model) != model:
-        raise ValueError(f"Two models are named: {model} and {engine['model']}. Give one.")
+        raise InputError(f"Two models are named: {model} and {engine['model']}. Give one.")
     return engine if model is None else engine | {"model": model}
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from minivllm.errors import InputError
 from minivllm.utils.options import check, choice
 from minivllm.utils.progress import progress
 from minivllm_cli.flags import HtmlFile, OutputJson
@@ -44,7 +45,7 @@ def memdiff(
     from minivllm_bench.memdiff.sites import GROUPINGS
 
     if len(snapshots) < 2:
-        raise ValueError("Give two or more snapshots, as in: minivllm memdiff a.pkl b.pkl")
+        raise InputError("Give two or more snapshots, as in: minivllm memdiff a.pkl b.pkl")
     limits = [
         ("--max-growth", "allocated_bytes", max_growth),
         ("--max-peak-growth", "peak_bytes", max_peak_growth),

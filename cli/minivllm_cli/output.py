@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from minivllm.errors import InputError
 from minivllm.records.record import Record, dump_record
 from minivllm.utils.files import check_writable, write_atomically
 
@@ -14,7 +15,7 @@ GATE_STATUS = {"failed": 1, "refused": 2}  # Exit status by a record's outcome.
 def check_output(path: Path, inputs: Sequence[Path | None]) -> None:
     check_writable(path)
     if any(one and one.resolve() == path.resolve() for one in inputs):
-        raise ValueError(f"{path} is also an input. Write to another file.")
+        raise InputError(f"{path} is also an input. Write to another file.")
 
 
 class Output:
@@ -34,10 +35,10 @@ class Output:
         files = [path for path in (self.file, html, *others) if path]
         for index, path in enumerate(files):
             if path == STANDARD_STREAM:
-                raise ValueError("Only --output-json can go to standard output. Name a file.")
+                raise InputError("Only --output-json can go to standard output. Name a file.")
             check_output(path, inputs)
             if path.resolve() in (earlier.resolve() for earlier in files[:index]):
-                raise ValueError(f"Two outputs would be written to {path}. Name a file for each.")
+                raise InputError(f"Two outputs would be written to {path}. Name a file for each.")
 
     def save(self, record: Record) -> None:
         if self.to_stdout:

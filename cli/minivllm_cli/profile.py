@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from minivllm import EngineConfig
+from minivllm.errors import InputError
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_cli.bench import WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, HtmlFile, OutputJson
@@ -44,7 +45,7 @@ def profile(
     from minivllm_bench.memdiff.gates import Gate
 
     if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_LEAK_LIMIT):
-        raise ValueError("--leak-rounds and --max-growth need --leak-check.")
+        raise InputError("--leak-rounds and --max-growth need --leak-check.")
     output = Output(output_json, input_files(workload, config), html, [chrome_trace, snapshot])
     gate = Gate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
     record = run_profile(

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record, read_json
 from minivllm.utils.files import write_atomically
 from minivllm.utils.options import check, choice
@@ -38,7 +39,7 @@ def report(
     if file:
         check_output(file, records)
     if format is None and file and file.suffix.lower() not in _BY_SUFFIX:
-        raise ValueError(
+        raise InputError(
             f"The name {file} gives no format. Add --format, or end it in .md or .html."
         )
     format = check(

@@ -21,6 +21,7 @@ from minivllm import (
     SamplingParams,
     StreamChunk,
 )
+from minivllm.errors import InputError
 from minivllm.records.record import new_record
 from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
 from minivllm.utils.files import read_stream, read_text
@@ -97,7 +98,7 @@ def run(
     if not output_json and any(
         (one.logprobs, one.prompt_logprobs) != (None, None) for one in params
     ):
-        raise ValueError("Log-probabilities are written to the record. Add --output-json FILE.")
+        raise InputError("Log-probabilities are written to the record. Add --output-json FILE.")
     search = None if beam_width is None else _search_params(beam_width, sampling, entries)
     images = _open_images(image or [])
 
@@ -139,11 +140,11 @@ def _read_prompts(arguments: list[str], file: Path | None) -> list[PromptEntry]:
 
     if not arguments and not file:
         if sys.stdin is None or sys.stdin.isatty():
-            raise ValueError('Give a prompt, as in: minivllm run "Why is the sky blue?"')
+            raise InputError('Give a prompt, as in: minivllm run "Why is the sky blue?"')
         arguments = ["-"]
     texts = [standard_input().removesuffix("\n") if text == "-" else text for text in arguments]
     if not all(texts):
-        raise ValueError(
+        raise InputError(
             "The prompt is empty. Give some text, as an argument or on standard input."
         )
     entries = [PromptEntry("", {"prompt": text}) for text in texts]
@@ -169,7 +170,7 @@ def _uses_template(llm: LLM, raw: bool, system: str | None) -> bool:
     chat = not raw and bool(getattr(llm.get_tokenizer(), "chat_template", None))
     if system is not None and not chat:
         cause = "--raw turns it off" if raw else "this model has none"
-        raise ValueError(
+        raise InputError(
             f"--system needs a chat template, and {cause}. Put the text in the prompt."
         )
     return chat
@@ -222,7 +223,7 @@ def _search_params(
 ) -> BeamSearchParams:
     others = flags.keys() - {"max_tokens", "ignore_eos"}
     if others := others.union(*(entry.sampling for entry in entries)):
-        raise ValueError(
+        raise InputError(
             f"Beam search does not take {min(others)}. Give only --max-tokens and --ignore-eos."
         )
     return BeamSearchParams(
@@ -253,4 +254,4 @@ def _blaming(entry: PromptEntry) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{entry.where}: {error}" if entry.where else error) from None
+        raise InputError(f"{entry.where}: {error}" if entry.where else error) from None

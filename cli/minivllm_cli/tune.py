@@ -13,6 +13,7 @@ import typer
 from minivllm import EngineConfig
 from minivllm.config.config_file import check_updatable, update_config
 from minivllm.config.engine_config import MAX_BLOCK_SIZE, POLICY
+from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word
 from minivllm_bench.tune.method import Method
@@ -104,7 +105,7 @@ def _start(
 def _values(flag: str, text: str, kind: Kind) -> list[Any]:
     words = text.replace(",", " ").split() if kind is not SIZE else text.split(",")
     if not 0 < len(words) <= MOST_VALUES:
-        raise ValueError(f"{flag} takes from 1 to {MOST_VALUES} values, with commas between them.")
+        raise InputError(f"{flag} takes from 1 to {MOST_VALUES} values, with commas between them.")
     return list(dict.fromkeys(check(flag, number_or_word(word), kind) for word in words))
 
 
@@ -137,7 +138,7 @@ def block_size(
         write_config=write_config,
     )
     if sizes[0] > MAX_BLOCK_SIZE and (write_config or job.method.measure):
-        raise ValueError(
+        raise InputError(
             f"The engine's blocks hold at most {MAX_BLOCK_SIZE} tokens. "
             "Larger ones can only be simulated, with --no-measure and no --write-config."
         )
@@ -228,7 +229,7 @@ def cache(
     from minivllm_bench.tune.cache import tune_cache
 
     if method.get("measure"):
-        raise ValueError("tune cache only simulates: a hit rate does not depend on the machine.")
+        raise InputError("tune cache only simulates: a hit rate does not depend on the machine.")
     pools = _values("--sizes", sizes, SIZE) if sizes else []
     job = _start(
         workload,

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
+from minivllm_kernels.errors import InputError
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.reference import ReferenceBackend
 
@@ -21,7 +22,7 @@ def select_backend(name: str, device_name: str, threads: int) -> Backend:
     obstacle = obstacle_to(tuned_for(device) if name == "auto" else name, device)
     if name != "auto":
         if obstacle:
-            raise ValueError(obstacle)
+            raise InputError(obstacle)
         return _create(name, device, threads)
     if obstacle:
         logger.warning("Running on the slow reference back end. %s", obstacle)
@@ -55,13 +56,13 @@ def select_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from None
+        raise InputError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from None
     if device.type == "cpu":
         return torch.device("cpu")
     module = getattr(torch, device.type, None)
     count = module.device_count() if module and hasattr(module, "device_count") else 0
     if (device.index or 0) >= count:
-        raise ValueError(
+        raise InputError(
             f"There is no device {name!r}: torch {torch.__version__} sees {count} of that kind. "
             "Use --device cpu, or check the driver and the build of torch."
         )

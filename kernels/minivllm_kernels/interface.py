@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from minivllm_kernels.errors import InputError
 from minivllm_kernels.quantised import Quantised, round_to_nearest
 from minivllm_kernels.shapes import Activation as Activation
 from minivllm_kernels.shapes import Format, Heads
@@ -149,7 +150,7 @@ class Backend(ABC):
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
         """A back end that multiplies such weights in this type, or for `auto` in its fastest."""
         if arithmetic not in ("auto", str(weights).removeprefix("torch.")):
-            raise ValueError(f"The {self.name} back end multiplies in --dtype. Drop --arithmetic.")
+            raise InputError(f"The {self.name} back end multiplies in --dtype. Drop --arithmetic.")
         return self
 
     @property

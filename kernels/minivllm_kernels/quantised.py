@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm_kernels.errors import InputError
 from minivllm_kernels.shapes import Format, round_up
 
 FP8 = torch.float8_e4m3fn
@@ -153,7 +154,7 @@ def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
     first = packed[0]
     alike = (one.group_of.equal(first.group_of) and one.rotated == first.rotated for one in packed)
     if plain or not all(alike):
-        raise ValueError("they are multiplied as one matrix, and are not quantised alike")
+        raise InputError("they are multiplied as one matrix, and are not quantised alike")
     fields = ((part.codes, part.scales, part.zeros) for part in packed)
     codes, scales, zeros = map(torch.cat, zip(*fields, strict=True))
     return replace(first, codes=codes, scales=scales, zeros=zeros)

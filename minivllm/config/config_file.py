@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from minivllm.config.config_reader import CONFIG_VERSION, MAX_CONFIG_BYTES, option_name
+from minivllm.errors import InputError
 from minivllm.utils.files import check_writable, read_text, write_atomically
 
 
@@ -49,5 +50,5 @@ def _read(path: Path) -> tuple[str, dict[Any, Any]]:
     except (yaml.YAMLError, RecursionError):
         stored = False
     if not isinstance(stored, dict | None):
-        raise ValueError(f"{path} is not a YAML file of options, so it is left as it is.")
+        raise InputError(f"{path} is not a YAML file of options, so it is left as it is.")
     return source, stored or {}

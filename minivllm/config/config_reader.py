@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from minivllm.errors import InputError
 from minivllm.utils.files import read_text
 
 Check = Callable[..., object]  # Takes a file's options, so that its error can name the file.
@@ -23,13 +24,13 @@ def read_options(path: Path, check: Check) -> dict[str, Any]:
         options = _parse_options(source)
         version = options.pop("schema_version", CONFIG_VERSION)
         if version != CONFIG_VERSION:
-            raise ValueError(f"schema_version {version!r} is not known. Upgrade minivllm.")
+            raise InputError(f"schema_version {version!r} is not known. Upgrade minivllm.")
         check(**options)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: not valid YAML ({error.problem}).") from None
+        raise InputError(f"{path}{line}: not valid YAML ({error.problem}).") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
     return options
 
 
@@ -40,12 +41,12 @@ def _parse_options(source: str) -> dict[str, Any]:
     if root is None or root.value == "":
         return {}
     if not isinstance(root, yaml.MappingNode):
-        raise ValueError("expected lines of `option: value`, such as `block_size: 32`.")
+        raise InputError("expected lines of `option: value`, such as `block_size: 32`.")
     options: dict[str, Any] = {}
     for key, value in root.value:
         name = option_name(str(key.value))
         if name in options:
-            raise ValueError(f"{name} is set again on line {key.start_mark.line + 1}. Keep one.")
+            raise InputError(f"{name} is set again on line {key.start_mark.line + 1}. Keep one.")
         options[name] = loader.construct_object(value, deep=True)
     # A key with no value leaves its default.
     return {name: _unquote(name, value) for name, value in options.items() if value is not None}
@@ -61,7 +62,7 @@ def read_assignments(words: Sequence[str], check: Check) -> dict[str, Any]:
         elif equals:
             options[option_name(name)] = _unquote(option_name(name), value)
         else:
-            raise ValueError(f"Expected a YAML file or pairs such as block_size=32, not {word!r}.")
+            raise InputError(f"Expected a YAML file or pairs such as block_size=32, not {word!r}.")
     return options
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from minivllm.config.config_reader import read_options
+from minivllm.errors import InputError
 from minivllm.utils.entry_points import choice_or_extension
 from minivllm.utils.options import (
     SIZE,
@@ -204,17 +205,17 @@ class EngineConfig:
         if self.quantization == "none":  # For a flag to override a file.
             object.__setattr__(self, "quantization", None)
         if self.kv_store and urlsplit(self.kv_store).password:
-            raise ValueError(
+            raise InputError(
                 f"Records keep kv_store, so put its password in {STORE_PASSWORD_VARIABLE}."
             )
         if self.kv_store and not self.enable_prefix_caching:
-            raise ValueError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
+            raise InputError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
         if self.ray_address and self.distributed_executor_backend != "ray":
-            raise ValueError("ray_address needs --distributed-executor-backend ray.")
+            raise InputError("ray_address needs --distributed-executor-backend ray.")
         if self.has_workers and (self.compile or self.speculative_model not in (None, "ngram")):
-            raise ValueError("compile and draft models run only in one process. Drop them.")
+            raise InputError("compile and draft models run only in one process. Drop them.")
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
-            raise ValueError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+            raise InputError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
 
     @property
     def has_workers(self) -> bool:
@@ -234,7 +235,7 @@ class EngineConfig:
     def swap_blocks(self, block_bytes: int) -> int:
         size = round(self.swap_space * 2**30)
         if 0 < size < block_bytes:
-            raise ValueError(
+            raise InputError(
                 f"swap_space is less than one block of {block_bytes:,} bytes. Raise it."
             )
         return size // block_bytes

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.utils.options import refuse_unknown
 
 # With the values that ask for nothing that we lack.
@@ -25,13 +26,13 @@ def as_engine_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def _speculative_options(config: Mapping[str, Any] | None) -> dict[str, Any]:
     """From vLLM's `speculative_config`. How long a match must be is ours to choose."""
     if not isinstance(config, Mapping | None):
-        raise ValueError('speculative_config is a dict, such as {"method": "ngram"}.')
+        raise InputError('speculative_config is a dict, such as {"method": "ngram"}.')
     given = dict(config or {})
     known = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
     refuse_unknown(given, known, "key of speculative_config")
     method = given.get("method", "draft_model")
     if given and not (method == "ngram" or (method == "draft_model" and given.get("model"))):
-        raise ValueError('speculative_config needs {"method": "ngram"}, or a draft "model".')
+        raise InputError('speculative_config needs {"method": "ngram"}, or a draft "model".')
     options = {
         "speculative_model": "ngram" if method == "ngram" else given.get("model"),
         "num_speculative_tokens": given.get("num_speculative_tokens"),

@@ -15,6 +15,7 @@ from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Speculation
 from minivllm.core.step import Event, Executor, Picture, Pipeline, StepPlan, StepResult
+from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
 
@@ -63,16 +64,16 @@ class Engine:
         params: SamplingParams,
         pictures: Callable[[], tuple[Picture, ...]] = tuple,
     ) -> Request:
-        """A checked request, not yet queued. Raises ValueError for one that could not run."""
+        """A checked request, not yet queued. Raises InputError for one that could not run."""
         params = replace(params)  # Checks again, and shields us from the caller's later edits.
         tokens = self.known_tokens(prompt, "the prompt")
         self._check_length(len(tokens))
         self.known_tokens(params.logit_bias or (), "logit_bias")
         stop_ids = frozenset(self.known_tokens(params.stop_token_ids or (), "stop_token_ids"))
         if params.min_tokens and len(stop_ids | self.limits.eos_ids) >= self.limits.vocab_size:
-            raise ValueError("Every token is a stop token, so min_tokens cannot be met.")
+            raise InputError("Every token is a stop token, so min_tokens cannot be met.")
         if max(params.logprobs or 0, params.prompt_logprobs or 0) > self.limits.vocab_size:
-            raise ValueError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
+            raise InputError(f"Ask for at most {self.limits.vocab_size} log-probabilities a token.")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         embedded = pictures()
         ids = [next(self._ids) for _ in range(params.n)]
@@ -175,11 +176,11 @@ class Engine:
         tokens = list(ids)
         for kind in set(map(type, tokens)) - {int}:
             if kind is bool or not issubclass(kind, numbers.Integral):
-                raise ValueError(f"Token ids are whole numbers, but {where} has a {kind.__name__}.")
+                raise InputError(f"Token ids are whole numbers, but {where} has a {kind.__name__}.")
             tokens = list(map(int, tokens))
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.limits.vocab_size:
-                raise ValueError(
+                raise InputError(
                     f"Token id {token} in {where} is outside the vocabulary. "
                     f"Use ids from 0 to {self.limits.vocab_size - 1}."
                 )
@@ -188,14 +189,14 @@ class Engine:
     def _check_length(self, length: int) -> None:
         kv = self.scheduler.kv
         if length == 0:
-            raise ValueError("The prompt is empty. Give it at least one token.")
+            raise InputError("The prompt is empty. Give it at least one token.")
         if length >= self.limits.max_len:
-            raise ValueError(
+            raise InputError(
                 f"The prompt has {length} tokens, and max_model_len is {self.limits.max_len} for "
                 "prompt and output together. Shorten it, or raise that if the model allows."
             )
         if length > kv.capacity:
-            raise ValueError(
+            raise InputError(
                 f"The prompt needs {kv.blocks_for(length)} KV blocks and the pool has "
                 f"{kv.pool.num_blocks}. Raise --kv-cache-memory or shorten the prompt."
             )

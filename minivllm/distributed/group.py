@@ -16,9 +16,9 @@ from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.distributed.processes import Processes
 from minivllm.distributed.ray_actors import Actors
 from minivllm.distributed.workers import Crew, Seat, Worker, WorkerDied
+from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
-from minivllm.outputs import GenerationError
 
 BLAME_SECONDS = 2.0  # To learn who failed first: a death also breaks the others' collectives.
 SLICE_SECONDS = 0.25
@@ -193,7 +193,7 @@ class WorkerGroup:
         for rank, future in enumerate(futures):
             if future.done() and (error := future.exception()):
                 # These are about the user's options, whichever rank found them out.
-                if isinstance(error, ValueError | MemoryError):
+                if isinstance(error, InputError | MemoryError):
                     return error
                 return failed([rank], f"failed: {error}")
         # Those that wait for another rank are not to blame, nor are those that have finished.

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 from minivllm._version import __version__
 from minivllm.config.engine_config import STORE_PASSWORD_VARIABLE, EngineConfig
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def namespace(config: EngineConfig, checkpoint: Checkpoint, weights: str, layout
 
 def require_client() -> None:
     if not find_spec("redis"):
-        raise ValueError(
+        raise InputError(
             "--kv-store needs a client. Run `pip install '.[redis]'` in minivllm's folder."
         )
 

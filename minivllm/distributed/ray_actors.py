@@ -17,6 +17,7 @@ import psutil
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.distributed.workers import Host, WorkerDied
+from minivllm.errors import InputError
 from minivllm.utils import host
 from minivllm_kernels.shapes import ceil_div
 
@@ -73,7 +74,7 @@ class Actors:
 
     def __init__(self, config: EngineConfig, ranks: int, replica: int) -> None:
         if not find_spec("ray"):
-            raise ValueError(
+            raise InputError(
                 "Ray is not installed. Run `pip install '.[ray]'` in minivllm's folder."
             )
         self.workers: list[Actor] = []
@@ -106,7 +107,7 @@ class Actors:
                     ray.init(address, logging_level=logging.ERROR)
                 except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
                     cause = str(error).partition("\n")[0].rstrip(".")
-                    raise ValueError(
+                    raise InputError(
                         f"Cannot join the Ray cluster at {address} ({cause})."
                     ) from error
         Actors._users += 1
@@ -133,7 +134,7 @@ class Actors:
             self._group = ray.util.placement_group([bundle] * ranks, "PACK")
         if not (self._group and self._group.wait(PLACEMENT_SECONDS)):
             each = "a GPU" if on_gpu else f"{threads} CPU(s)"
-            raise ValueError(
+            raise InputError(
                 f"The Ray cluster has no room for {ranks} rank(s) of {each} each. "
                 "Add nodes or free some, or lower the parallel sizes or --threads."
             )
@@ -151,7 +152,7 @@ class Actors:
             places = ray.get([handle.place.remote() for handle in handles])
         except ray.exceptions.RayError as error:
             cause = str(error).strip().rpartition("\n")[2]
-            raise ValueError(
+            raise InputError(
                 f"A worker did not start ({cause}). Install minivllm on every node."
             ) from error
         workers = (

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
+from minivllm.errors import InputError
 from minivllm.utils.logs import explain
 
 
@@ -46,5 +47,5 @@ class Host:
         try:
             return getattr(self._rank, method)(*arguments)
         except Exception as error:
-            kind = type(error) if type(error) in (ValueError, MemoryError) else RuntimeError
+            kind = type(error) if type(error) in (InputError, MemoryError) else RuntimeError
             raise kind(explain(error)) from error

@@ -21,6 +21,7 @@ from minivllm.core.speculation import Drafter, NgramDrafter, Speculation
 from minivllm.distributed import kv_store
 from minivllm.engine.length_history import LengthHistory, settle_block_size
 from minivllm.engine.prompts import PromptEncoder
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import AT_LOAD
 from minivllm.model.shard import Layout
@@ -209,7 +210,7 @@ def _draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | 
     draft = Checkpoint(str(config.speculative_model))
     # Models of one family may pad the same vocabulary differently.
     if not math.isclose(draft.spec.vocab_size, target.spec.vocab_size, rel_tol=0.01):
-        raise ValueError(
+        raise InputError(
             f"{draft.name} has {draft.spec.vocab_size:,} tokens and {target.name} has "
             f"{target.spec.vocab_size:,}. A draft model needs the same tokenizer."
         )

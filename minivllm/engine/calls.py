@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from minivllm.core.engine import Engine
 from minivllm.core.request import Request
 from minivllm.core.step import Event
-from minivllm.outputs import GenerationError
+from minivllm.errors import GenerationError
 
 Item = TypeVar("Item")
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.records.record import dump_record, new_record, read_json
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm_kernels.shapes import round_up
@@ -40,7 +41,7 @@ class LengthHistory:
             return cls()
         record = read_json(path)
         if record.get("kind") != KIND:
-            raise ValueError(f"{path} is not a length history. Name another file.")
+            raise InputError(f"{path} is not a length history. Name another file.")
         try:
             lengths = Counter({int(length): count for length, count in record["lengths"].items()})
             numbers = [*lengths, *lengths.values(), record["output_tokens"] + 1]
@@ -48,7 +49,7 @@ class LengthHistory:
                 return cls(lengths, record["output_tokens"])
         except (AttributeError, KeyError, TypeError, ValueError):
             pass
-        raise ValueError(f"{path} is a damaged length history. Remove it to start again.")
+        raise InputError(f"{path} is a damaged length history. Remove it to start again.")
 
     def move_to(self, path: Path) -> None:
         """Add these counts to the file's, and start from none. Engines may share a file."""

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minivllm.core.step import Picture
+from minivllm.errors import InputError
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.vision.images import open_images, take_images
 
@@ -37,7 +38,7 @@ class PromptEncoder:
 
     def needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(
+            raise InputError(
                 f"{self.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
                 '{"prompt_token_ids": [1, 2, 3]}, in Python or in a --file of JSON Lines.'
             )
@@ -50,7 +51,7 @@ class PromptEncoder:
                 listed = image if isinstance(image, list | tuple) else [image]
                 return self._text(text, listed, options.get("add_special_tokens", True))
             case {"multi_modal_data": _}:
-                raise ValueError('multi_modal_data is {"image": images}, and goes with "prompt".')
+                raise InputError('multi_modal_data is {"image": images}, and goes with "prompt".')
             case {"prompt_token_ids": Iterable() as ids}:
                 return Encoded(
                     prompt.get("prompt"), ids.tolist() if hasattr(ids, "tolist") else ids
@@ -64,7 +65,7 @@ class PromptEncoder:
                 text = self.needed_tokenizer().render_chat(messages, bool(self.images), **template)
                 # The template writes BOS itself if the model wants one.
                 return self._text(text, images, False)
-        raise ValueError(
+        raise InputError(
             'A prompt is text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": list}.'
         )
 
@@ -85,7 +86,7 @@ class PromptEncoder:
         size = 8 * self.max_len
         while size < len(text):
             if len(self.needed_tokenizer().encode(text[:size])) > self.max_len + CUT_TOKENS:
-                raise ValueError(
+                raise InputError(
                     f"The prompt has more than {self.max_len:,} tokens. Shorten it, or raise "
                     "max_model_len if the model allows."
                 )
@@ -93,7 +94,7 @@ class PromptEncoder:
 
     def _check_sight(self, images: Any) -> None:
         if images and not self.images:
-            raise ValueError(
+            raise InputError(
                 f"{self.model} takes no images. Try HuggingFaceTB/SmolVLM-256M-Instruct."
             )
 
@@ -105,4 +106,4 @@ def blaming(index: int, count: int) -> Iterator[None]:
     except ValueError as error:
         if count == 1:
             raise
-        raise ValueError(f"Prompt {index + 1} of {count}: {error}") from None
+        raise InputError(f"Prompt {index + 1} of {count}: {error}") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.model.families import read_spec
 from minivllm.records.record import read_json
@@ -42,7 +43,7 @@ class Checkpoint:
         self._on_hub, self._has_fetched = _is_hub_name(name), False
         self.folder = self._cached_folder() if self._on_hub else Path(name).expanduser()
         if not (self.folder / "config.json").is_file():
-            raise ValueError(f"{name} has no config.json. Name a model saved by transformers.")
+            raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
         self.config = self._read_json("config.json")
         try:
             self.spec = read_spec(self.config)
@@ -53,7 +54,7 @@ class Checkpoint:
             )
             self.stored_scheme = read_scheme(settings)
         except (AttributeError, TypeError, ValueError) as error:
-            raise ValueError(f"{name}/config.json: {error}") from error
+            raise InputError(f"{name}/config.json: {error}") from error
 
     @classmethod
     def configured(cls, config: EngineConfig) -> Checkpoint:
@@ -102,7 +103,7 @@ class Checkpoint:
             (one for one in self._layouts if (self.folder / one[1]).is_file()), _LAYOUTS[0]
         )
         missing = next(path for path in self._listed_weights(*layout) if not path.is_file())
-        raise ValueError(
+        raise InputError(
             f"{self.name} has no {missing.name}. Get its weights, "
             "or run on random ones with --load-format dummy."
         )
@@ -147,12 +148,12 @@ class Checkpoint:
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status in (401, 403, 404):
-                raise ValueError(
+                raise InputError(
                     f"{self.name} is neither a folder nor a hub model open to you (HTTP {status}). "
                     "Check the name; for a gated model, run `hf auth login`."
                 ) from error
             reason = str(cause or "").partition("\n")[0].partition(". ")[0] or "offline"
-            raise ValueError(
+            raise InputError(
                 f"{self.name} is not on disk and could not be downloaded ({reason}). "
                 "Check the network, or give --model a folder."
             ) from error
@@ -163,12 +164,12 @@ def _is_hub_name(name: str) -> bool:
     if path.is_dir():
         return False
     if path.exists():
-        raise ValueError(f"{name} is a file. Name the folder that holds config.json.")
+        raise InputError(f"{name} is a file. Name the folder that holds config.json.")
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     try:
         validate_repo_id(name)
     except HFValidationError:
-        raise ValueError(f"{name} is not a folder, nor a hub name such as owner/model.") from None
+        raise InputError(f"{name} is not a folder, nor a hub name such as owner/model.") from None
     return True

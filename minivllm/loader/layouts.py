@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm.errors import InputError
 from minivllm.loader.scheme import Scheme
 from minivllm_kernels.quantised import FP8, Quantised, Region, even_groups
 from minivllm_kernels.shapes import ceil_div
@@ -117,7 +118,7 @@ class Reader:
             0 if is_float else 128
         )
         if is_float and (codes & 127 == 127).any():
-            raise ValueError(f"{self.name}.weight holds NaN. Fetch the checkpoint again.")
+            raise InputError(f"{self.name}.weight holds NaN. Fetch the checkpoint again.")
         scales = self._scales("weight_scale" if self._holds("weight_scale") else "weight_scale_inv")
         zeros = torch.zeros(scales.shape)
         if not is_float:
@@ -140,7 +141,7 @@ class Reader:
         if self._holds(index):  # Activation order: any input may belong to any group.
             group_of = self._tensor(index, self.inputs).long()
             if not 0 <= group_of.min() <= group_of.max() < self._groups:
-                raise ValueError(f"{self.name}.{index} names a group that has no scale.")
+                raise InputError(f"{self.name}.{index} names a group that has no scale.")
         columns = self._region.columns
         used, group_of = group_of[columns.start : columns.stop].unique(return_inverse=True)
         scales, zeros = (self._own_rows(one)[:, used] for one in (scales, zeros))
@@ -162,7 +163,7 @@ class Reader:
     def _tensor(self, part: str, *shape: int, of: torch.dtype | None = None) -> Tensor:
         tensor = self.files.tensor(f"{self.name}.{part}", shape)
         if of and tensor.dtype != of:
-            raise ValueError(
+            raise InputError(
                 f"{self.name}.{part} is {tensor.dtype}, and quantization_config implies {of}. "
                 "Check that config.json belongs to the checkpoint."
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from minivllm.errors import InputError
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import Weights
 from minivllm.model.decoder import Decoder, Layer
@@ -106,7 +107,7 @@ class Loader:
         try:
             weight = stack(parts)
         except ValueError as error:
-            raise ValueError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
+            raise InputError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
         bias = None
         if matrix.has_bias:
             bias = torch.cat([self._read(name + ".bias", rows) for name, rows in modules.items()])

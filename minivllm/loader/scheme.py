@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import check, integer
 from minivllm_kernels.shapes import Format
@@ -57,7 +58,7 @@ def choose_scheme(
 ) -> Scheme | None:
     if stored:
         if asked not in (None, stored.method) or group not in (None, stored.group):
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint is already quantised with {stored.method}. "
                 "Drop --quantization and --group-size, or use the 16-bit original."
             )
@@ -67,12 +68,12 @@ def choose_scheme(
             size = group or (default_group(spec) if asked == "int4" else None)
             return Scheme(format, format, size, spares_tables=spec.fragile_head)
     if asked:
-        raise ValueError(
+        raise InputError(
             f"The checkpoint is not quantised with {asked}. Make one with `minivllm quantize`, "
             f"or round as it loads with --quantization {', '.join(AT_LOAD)}."
         )
     if group:
-        raise ValueError("--group-size needs --quantization.")
+        raise InputError("--group-size needs --quantization.")
     return None
 
 
@@ -81,7 +82,7 @@ def read_scheme(settings: Any) -> Scheme | None:
     if not settings:
         return None
     if not isinstance(settings, Mapping):
-        raise ValueError("quantization_config should be a JSON object.")
+        raise InputError("quantization_config should be a JSON object.")
     return _METHODS[_expect(settings, "quant_method", None, *_METHODS)](settings)
 
 
@@ -91,7 +92,7 @@ def _expect(settings: Settings, keys: str, default: Any, *known: Any) -> Any:
     value = default if settings.get(key) is None else settings[key]
     value = value.lower() if isinstance(value, str) else value
     if value not in known:
-        raise ValueError(
+        raise InputError(
             f"Quantisation with {key} {value!r} is not supported: only "
             f"{', '.join(map(str, known))}. Use the 16-bit original."
         )
@@ -106,7 +107,7 @@ def _blocks(shape: Any) -> tuple[int, int | None]:
     if not shape:
         return 1, None
     if not isinstance(shape, list) or len(shape) != 2:
-        raise ValueError(f"A block of scales has two sides, not {shape!r}.")
+        raise InputError(f"A block of scales has two sides, not {shape!r}.")
     return _group(shape[0]) or 1, _group(shape[1])
 
 
@@ -115,7 +116,7 @@ def _awq(settings: Settings) -> Scheme:
     _expect(settings, "version format", "gemm", "gemm")
     _expect(settings, "zero_point", True, True)
     if settings.get("backend") == "llm-awq":
-        raise ValueError("AWQ with backend 'llm-awq' is not supported: only AutoAWQ's layout.")
+        raise InputError("AWQ with backend 'llm-awq' is not supported: only AutoAWQ's layout.")
     group = _group(settings.get("group_size", settings.get("q_group_size", 128)))
     return Scheme("awq", "int4", group, "awq")
 
@@ -127,7 +128,7 @@ def _gptq(settings: Settings) -> Scheme:
     _expect(settings, "pack_dtype", "int32", "int32")
     _expect(settings, "rotation", None, None)
     if any(not rule.startswith("-:") for rule in settings.get("dynamic") or ()):
-        raise ValueError("GPTQ with `dynamic` settings for some layers is not supported.")
+        raise InputError("GPTQ with `dynamic` settings for some layers is not supported.")
     return Scheme(
         "gptq", "int4" if bits == 4 else "int8", _group(settings.get("group_size")), layout
     )
@@ -144,10 +145,10 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     packed = _expect(settings, "format", None, *layouts) == layouts[0]
     _expect(settings.get("sparsity_config") or {}, "format", "dense", "dense")
     if settings.get("transform_config"):
-        raise ValueError("compressed-tensors with a transform_config is not supported.")
+        raise InputError("compressed-tensors with a transform_config is not supported.")
     groups = [one.get("weights") or {} for one in (settings.get("config_groups") or {}).values()]
     if not groups or any(one != groups[0] for one in groups):
-        raise ValueError("compressed-tensors is supported only with one scheme for all weights.")
+        raise InputError("compressed-tensors is supported only with one scheme for all weights.")
     weights = groups[0]
     is_float = _expect(weights, "type", "int", "int", "float") == "float"
     bits = _expect(weights, "num_bits", 8, *([4, 8] if packed else [8]))

@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from minivllm.errors import InputError
+
 _TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -52,7 +54,7 @@ class TorchFile:
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             self._tensors = {key: one for key, one in content.items() if isinstance(one, Tensor)}
         except pickle.UnpicklingError as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is damaged, or holds more than tensors and would run code. "
                 "Get the model as safetensors."
             ) from error
@@ -72,10 +74,10 @@ WeightFile = SafetensorsFile | TorchFile
 def open_weight_file(path: Path) -> WeightFile:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} only points to the weights. Run `git lfs pull` there.")
+            raise InputError(f"{path} only points to the weights. Run `git lfs pull` there.")
     return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
 
 
-def _damaged(path: Path, error: Exception) -> ValueError:
+def _damaged(path: Path, error: Exception) -> InputError:
     cause = str(error).partition(". ")[0][:120]
-    return ValueError(f"{path} is truncated or damaged ({cause}). Delete it and fetch it again.")
+    return InputError(f"{path} is truncated or damaged ({cause}). Delete it and fetch it again.")

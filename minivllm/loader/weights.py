@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.layouts import Reader
 from minivllm.loader.weight_files import WeightFile, open_weight_file
@@ -53,7 +54,7 @@ class StoredWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensor(name, shape)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise ValueError(
+            raise InputError(
                 f"{name} in {self._folder} is {tensor.dtype}, with no scales that config.json's "
                 "quantization_config accounts for. Use the original."
             )
@@ -71,18 +72,18 @@ class StoredWeights:
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._places:
             if any(key.endswith("experts.gate_up_proj") for key in self._places):
-                raise ValueError(
+                raise InputError(
                     f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
                     "Save it again with transformers' default, save_original_format=True."
                 )
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint in {self._folder} lacks the weight {name}. "
                 "Check that config.json belongs to it."
             )
         file, key = self._places[name]
         tensor = file.tensor(key)
         if shape is not None and tensor.shape != shape:
-            raise ValueError(
+            raise InputError(
                 f"{key} in {file.path} has shape {tuple(tensor.shape)}; "
                 f"config.json implies {shape}. Check that the two belong together."
             )

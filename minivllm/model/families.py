@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from minivllm.errors import InputError
 from minivllm.model import names, settings
 from minivllm.model.settings import POSITIVE, Config, count, refuse_unless
 from minivllm.model.spec import ExpertsSpec, ModelSpec
@@ -17,13 +18,13 @@ def read_spec(config: Config) -> ModelSpec:
         family in FAMILIES or family in entry_points.names("families")
     ):
         known = [*FAMILIES, *entry_points.names("families")]
-        raise ValueError(
+        raise InputError(
             f"The architecture {family!r} is not supported. "
             f"Choose a model whose model_type is one of: {', '.join(known)}."
         )
     for architecture in config.get("architectures") or ():
         if not str(architecture).endswith(("CausalLM", "Model", "ConditionalGeneration")):
-            raise ValueError(f"{architecture} does not generate text. Choose a causal model.")
+            raise InputError(f"{architecture} does not generate text. Choose a causal model.")
     read = FAMILIES.get(family) or entry_points.load("families", family)
     return replace(read(config), family=family)
 
@@ -36,7 +37,7 @@ def llama(config: Config) -> ModelSpec:
         count(config, "head_dim", hidden // query),
     )
     if heads.query % heads.kv or heads.size % 2:
-        raise ValueError("Heads must have an even size, and divide evenly among the KV heads.")
+        raise InputError("Heads must have an even size, and divide evenly among the KV heads.")
     positions = count(config, "max_position_embeddings", 2048)
     rope = settings.rope(config, positions, heads.size)
     trained = rope.scaling["original_max_position_embeddings"]
@@ -90,7 +91,7 @@ def _mixtral(config: Config) -> ModelSpec:
 def _experts(config: Config, normalise: bool) -> ExpertsSpec:
     total = count(config, "num_experts" if "num_experts" in config else "num_local_experts")
     if (chosen := count(config, "num_experts_per_tok")) > total:
-        raise ValueError(f"num_experts_per_tok is {chosen}, and there are {total} experts.")
+        raise InputError(f"num_experts_per_tok is {chosen}, and there are {total} experts.")
     return ExpertsSpec(total, chosen, normalise)
 
 
@@ -181,7 +182,7 @@ def _gpt2(config: Config) -> ModelSpec:
     refuse_unless(config, "scale_attn_by_inverse_layer_idx", False)
     hidden, query = count(config, "n_embd"), count(config, "n_head")
     if hidden % (2 * query):
-        raise ValueError("The hidden size must divide into heads of an even size.")
+        raise InputError("The hidden size must divide into heads of an even size.")
     return ModelSpec(
         family="gpt2",
         names=names.GPT2,

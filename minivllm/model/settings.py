@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.model.spec import RopeSpec
 from minivllm.utils.options import Kind, check, integer, number
 from minivllm_kernels.shapes import Activation
@@ -32,18 +33,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 def count(config: Config, key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]
     if value is None:
-        raise ValueError(f"{key} is missing.")
+        raise InputError(f"{key} is missing.")
     return int(check(key, value, integer(1)))
 
 
 def refuse_unless(config: Config, key: str, *allowed: Any) -> None:
     if config.get(key) is not None and config[key] not in allowed:
-        raise ValueError(f"{key} {config[key]!r} is not supported. Choose another model.")
+        raise InputError(f"{key} {config[key]!r} is not supported. Choose another model.")
 
 
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise ValueError(
+        raise InputError(
             f"The activation {name!r} is not supported: only {', '.join(_ACTIVATIONS)}."
         )
     return _ACTIVATIONS[name]
@@ -72,15 +73,15 @@ def rope(config: Config, positions: int, head_size: int) -> RopeSpec:
     } | dict(given)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind not in _ROPE_KINDS:
-        raise ValueError(f"RoPE type {kind!r} is not supported: only {', '.join(_ROPE_KINDS)}.")
+        raise InputError(f"RoPE type {kind!r} is not supported: only {', '.join(_ROPE_KINDS)}.")
     if settings["partial_rotary_factor"] not in (None, 1):
-        raise ValueError("RoPE over part of a head (partial_rotary_factor) is not supported.")
+        raise InputError("RoPE over part of a head (partial_rotary_factor) is not supported.")
     if kind == "longrope":
         settings[_TRAINED] = count(config, _TRAINED, settings[_TRAINED])
         settings["factor"] = settings.get("factor") or positions / settings[_TRAINED]
         for key in ("short_factor", "long_factor"):
             if len(check(f"RoPE's {key}", settings.get(key), _FACTORS)) != head_size // 2:
-                raise ValueError(f"RoPE's {key} must have {head_size // 2} numbers.")
+                raise InputError(f"RoPE's {key} must have {head_size // 2} numbers.")
     for key in ("rope_theta", *_ROPE_KINDS[kind]):
         check(f"RoPE's {key}", settings.get(key), POSITIVE)
     return RopeSpec(kind, settings["rope_theta"], settings)

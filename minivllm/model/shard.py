@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import Heads, ceil_div
 
@@ -46,20 +47,20 @@ class Layout:
 
     def check(self, spec: ModelSpec) -> None:
         if self.spreads_experts and not spec.experts:
-            raise ValueError("This model has no experts. Drop --enable-expert-parallel.")
+            raise InputError("This model has no experts. Drop --enable-expert-parallel.")
         if self.spreads_experts and self.tensor == 1:
-            raise ValueError("Experts are spread over tensor ranks. Raise --tensor-parallel-size.")
+            raise InputError("Experts are spread over tensor ranks. Raise --tensor-parallel-size.")
         if self.tensor not in (sizes := self.tensor_sizes(spec)):
             experts = (
                 f", {spec.experts.count} experts" if spec.experts and self.spreads_experts else ""
             )
-            raise ValueError(
+            raise InputError(
                 f"{spec.heads.query} heads and {spec.heads.kv} KV heads{experts} do not divide "
                 f"among {self.tensor} ranks. Set --tensor-parallel-size to one of: "
                 f"{', '.join(map(str, sizes))}."
             )
         if self.pipeline > spec.num_layers:
-            raise ValueError(
+            raise InputError(
                 f"The model has {spec.num_layers} layers, too few for {self.pipeline} stages. "
                 f"Set --pipeline-parallel-size from 1 to {spec.num_layers}."
             )

@@ -12,6 +12,7 @@ from minivllm.core.observer import Observer, Phase
 from minivllm.core.request import Request
 from minivllm.core.step import Event, StepPlan
 from minivllm.engine.assembly import Assembly
+from minivllm.errors import InputError
 from minivllm.profiling.attribution import Attribution, attribute
 from minivllm.profiling.kernel_times import Kernels, KernelTimer, kernel_timer
 from minivllm.profiling.roofline import Load
@@ -75,7 +76,7 @@ class Recorder(Observer):
 
     def start(self) -> None:
         if isinstance(self._engine.observer, Recorder):
-            raise ValueError("This engine is being profiled already.")
+            raise InputError("This engine is being profiled already.")
         self._timer.start()
         self._before = self._engine.observer
         self._engine.observer = self._executor.observer = self

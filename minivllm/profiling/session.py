@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.engine.assembly import Assembly
+from minivllm.errors import InputError
 from minivllm.llm import LLM
 from minivllm.profiling import chrome_trace as chrome
 from minivllm.profiling.limits import Probes
@@ -56,7 +57,7 @@ class Profile:
 
     def _finished(self) -> tuple[Record, Recording]:
         if self._result is None:
-            raise ValueError("The profile has not ended. Read it after its `with` block.")
+            raise InputError("The profile has not ended. Read it after its `with` block.")
         return self._result
 
 
@@ -75,10 +76,10 @@ def profile(
     record. `device_times=False` leaves a GPU's counters to another profiler, such as Nsight.
     """
     if not isinstance(llm, LLM):
-        raise ValueError("profile() takes the LLM to watch, as in `with profile(llm) as result:`.")
+        raise InputError("profile() takes the LLM to watch, as in `with profile(llm) as result:`.")
     paths = [Path(path).resolve() for path in (output_json, chrome_trace) if path]
     if len(set(paths)) < len(paths):
-        raise ValueError("output_json and chrome_trace name one file. Name a file for each.")
+        raise InputError("output_json and chrome_trace name one file. Name a file for each.")
     for path in paths:
         check_writable(path)
     result = Profile()

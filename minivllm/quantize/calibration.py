@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from minivllm.core.step import Span
+from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.spec import ModelSpec
@@ -42,7 +43,7 @@ def read_samples(options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer
         starts = (topic[: 8 * wanted // len(topics)] for topic in topics.values())
         tokens = encode_start("\n".join(starts), tokenizer, wanted)
     if len(tokens) < LEAST_TOKENS:
-        raise ValueError(
+        raise InputError(
             f"{options.calibration} has {len(tokens)} tokens. Give at least {LEAST_TOKENS}; "
             f"{QuantizeOptions.calibration_tokens:,} are better."
         )
@@ -104,7 +105,7 @@ def listen(loader: Loader, windows: list[list[int]]) -> Iterator[tuple[Layer, di
         ops.hessians = {id(linear): hessians[place] for place, linear in layer.linears.items()}
         streams = [stream.after(layer) for stream in streams]
         if not all(hessian.isfinite().all() for hessian in hessians.values()):
-            raise ValueError(
+            raise InputError(
                 f"Layer {index} gets values that are not finite. Run `minivllm verify`."
             )
         yield layer, hessians

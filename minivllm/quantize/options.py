@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from minivllm.config.engine_config import GROUP_SIZE
+from minivllm.errors import InputError
 from minivllm.loader.scheme import Scheme, default_group
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import choice, integer, number, option, text, validate
@@ -46,7 +47,7 @@ class QuantizeOptions:
             self.bits
             not in {"int8": (None, 8), "awq": (None, 4), "gptq": (None, 4, 8)}[self.method]
         ):
-            raise ValueError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
+            raise InputError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
 
     def scheme(self, spec: ModelSpec) -> Scheme:
         if self.method == "int8":
@@ -57,19 +58,19 @@ class QuantizeOptions:
                 self.method, format, self.group_size or default_group(spec), self.method
             )
         if spec.experts and self.method != "int8":
-            raise ValueError(
+            raise InputError(
                 f"{self.method} does not calibrate experts. Use --method int8, or run the original "
                 "with --quantization int4."
             )
         for matrix in spec.matrices.values():
             for name, outputs in matrix.modules.items():
                 if scheme.group and matrix.inputs % scheme.group:
-                    raise ValueError(
+                    raise InputError(
                         f"{name} has {matrix.inputs} inputs, which do not divide into groups of "
                         f"{scheme.group}. Choose another --group-size, or --method int8 with none."
                     )
                 if outputs % 8 and self.method != "int8":
-                    raise ValueError(
+                    raise InputError(
                         f"{name} has {outputs} outputs, and {self.method} packs them in eights. "
                         "Use --method int8."
                     )
@@ -93,11 +94,11 @@ class QuantizeOptions:
             else:
                 found = {one for one in names if any(f".{word}." in name for name in names[one])}
             if not found and word not in (spec.names.head, spec.names.embedding):
-                raise ValueError(
+                raise InputError(
                     f"--skip-layers {word} matches nothing. Give layers from 0 to "
                     f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
                 )
             skipped |= found
         if len(skipped) == len(names):
-            raise ValueError("--skip-layers leaves nothing to quantise.")
+            raise InputError("--skip-layers leaves nothing to quantise.")
         return skipped

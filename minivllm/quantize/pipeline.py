@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import StoredWeights
@@ -30,9 +31,9 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     """`folder` exists, and is empty."""
     source = Checkpoint(config.model)
     if source.stored_scheme:
-        raise ValueError(f"{source.name} is already quantised. Start from its 16-bit original.")
+        raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
     if "vision_config" in source.config:
-        raise ValueError(f"{source.name} has a vision tower. Run it with --quantization instead.")
+        raise InputError(f"{source.name} has a vision tower. Run it with --quantization instead.")
     spec, scheme, skipped = source.spec, options.scheme(source.spec), options.skipped(source.spec)
     samples = read_samples(
         options, spec, Tokenizer(source.folder) if source.has_tokenizer else None
@@ -52,14 +53,14 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
             judge = Judge(loader, cache_dtype, samples.held_out, changes)
             costs = judge.of_each_layer(report)
         if not all(map(math.isfinite, costs)):
-            raise ValueError(
+            raise InputError(
                 f"The logits of {source.name} are not finite. Run `minivllm verify` on it."
             )
         with progress("Choosing the layers to keep wide") as report:
             wide = keep_wide(judge, costs, options.max_kl, report) if options.max_kl else []
         kept = [one for index, one in enumerate(changes) if index not in wide and one.matrices]
         if not kept:
-            raise ValueError(
+            raise InputError(
                 f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
                 "use more bits."
             )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm._version import __version__
+from minivllm.errors import InputError
 from minivllm.utils.files import read_text
 
 Record = dict[str, Any]
@@ -38,11 +39,11 @@ def read_json(path: Path) -> Record:
     try:
         content = json.loads(read_text(path, MAX_RECORD_BYTES))
     except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except RecursionError:
-        raise ValueError(f"{path}: the JSON is nested too deeply.") from None
+        raise InputError(f"{path}: the JSON is nested too deeply.") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} should hold a JSON object.")
+        raise InputError(f"{path} should hold a JSON object.")
     check_version(content, str(path))
     return content
 
@@ -53,7 +54,7 @@ def is_record(content: Record) -> bool:
 
 def check_version(content: Record, name: str) -> None:
     if is_record(content) and content["schema_version"] != SCHEMA_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{name} has schema_version {content['schema_version']!r}, and this minivllm reads "
             f"{SCHEMA_VERSION}. Upgrade minivllm."
         )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minivllm.errors import InputError
 from minivllm.model.decoder import Decoder, Layer
 from minivllm_kernels.reference import ReferenceBackend
 
@@ -33,7 +34,7 @@ def compile_decoder(decoder: Decoder) -> Decoder:
     """For a back end whose weights are plain matrices."""
     ops: Any = decoder.ops
     if decoder.spec.experts:
-        raise ValueError("torch.compile cannot follow a mixture's routing. Drop --compile.")
+        raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
     if ops.name == "reference":  # Triton has a kernel of its own for this piece.
         ops.rotated_qkv = _compile(ops.rotated_qkv)
     return CompiledDecoder(**_parts(decoder))

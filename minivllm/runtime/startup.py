@@ -7,6 +7,7 @@ import torch
 
 from minivllm.config.engine_config import MAX_THREADS, EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import Scheme, weight_bytes
@@ -151,7 +152,7 @@ class Startup:
 def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
     positions = checkpoint.spec.max_positions
     if (config.max_model_len or 0) > positions:
-        raise ValueError(
+        raise InputError(
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {positions} "
             "positions. Lower it or leave it unset."
         )
@@ -185,7 +186,7 @@ def open_backend(config: EngineConfig) -> Backend:
     if not (config.compile and ops.name == "cpu"):
         return ops
     if config.backend == "cpu":
-        raise ValueError(
+        raise InputError(
             "torch.compile cannot see into the C kernels. Drop --backend or --compile."
         )
     logger.warning(
@@ -206,7 +207,7 @@ def choose_precision(
     if arithmetic == "auto" and has_integers and ops.name == "cpu":
         arithmetic = "int8"
     elif arithmetic == "int8" and not has_integers:
-        raise ValueError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
+        raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
     ops = ops.with_arithmetic(arithmetic, dtype)
     return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from minivllm.core.step import Moves, Transfers
+from minivllm.errors import InputError
 from minivllm.utils import host
 from minivllm.utils.files import cache_folder
 from minivllm.utils.units import format_size
@@ -65,7 +66,7 @@ class FileSwap:
             if hasattr(os, "posix_fallocate"):  # So that a full disk cannot fail a step.
                 os.posix_fallocate(self._file.fileno(), 0, size)
         except OSError as error:
-            raise ValueError(
+            raise InputError(
                 f"Cannot make a swap file in {folder or 'the cache folder'}: {error.strerror}. "
                 "Choose another --swap-dir."
             ) from error

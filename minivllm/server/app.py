@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
+from minivllm.errors import InputError
 from minivllm.server.answers import Answer, Chat, Completion, Plain
 from minivllm.server.errors import ApiError
 from minivllm.server.options import MAX_TOKENIZED
@@ -177,7 +178,7 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         return ApiError(
             error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}."
         )
-    if type(error) is ValueError:  # The engine's refusals, which name their cause.
+    if isinstance(error, InputError):  # The engine's refusals, which name their cause.
         return ApiError(400, str(error))
     # Its message might quote a prompt.
     logger.error("%s failed with %s.", request.url.path, type(error).__name__, exc_info=debugging())

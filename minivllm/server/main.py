@@ -11,6 +11,7 @@ import uvicorn
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.engine.assembly import assemble
+from minivllm.errors import InputError
 from minivllm.server.errors import ApiError
 from minivllm.server.options import ServerOptions
 from minivllm.server.service import Service, read_template
@@ -98,7 +99,7 @@ def _bind(options: ServerOptions) -> socket.socket:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except OSError as error:
-        raise ValueError(
+        raise InputError(
             f"Cannot listen on {options.host}:{options.port}: {error.strerror}. "
             "Choose another --host or --port."
         ) from error

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from minivllm.errors import InputError
 from minivllm.utils.options import SIZE, SWITCH, integer, number, option, text, validate
 
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
@@ -42,7 +43,7 @@ class ServerOptions:
 
 def require_extra(*modules: str) -> None:
     if missing := [name for name in modules if not find_spec(name)]:
-        raise ValueError(
+        raise InputError(
             f"{', '.join(missing)} must be installed. "
             "Run `pip install '.[serve]'` in minivllm's folder."
         )

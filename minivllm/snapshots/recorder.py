@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from minivllm.engine.assembly import Assembly
+from minivllm.errors import InputError
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory
 from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION
@@ -58,7 +59,7 @@ class MemoryRecorder:
     def take(self) -> dict[str, Any]:
         """The snapshot as plain data: PyTorch's keys, and the accounts of every live engine."""
         if not self._open:
-            raise ValueError("The recording has ended. Take snapshots inside the `with` block.")
+            raise InputError("The recording has ended. Take snapshots inside the `with` block.")
         gc.collect()  # Garbage that waits in a cycle is no leak.
         python = heap.python_segments() if self._python_heap else []
         engines = [one.memory_stats() for one in _live_engines()]
@@ -142,7 +143,7 @@ def memory_snapshot(
     if path is not None:
         check_writable(Path(path))
     if not _RECORDING.acquire(blocking=False):
-        raise ValueError("Memory is being recorded already. Call that recorder's save().")
+        raise InputError("Memory is being recorded already. Call that recorder's save().")
     try:
         with recorder._recording():
             try:

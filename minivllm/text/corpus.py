@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from minivllm.errors import InputError
 from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_prompts
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.files import read_text
@@ -17,7 +18,7 @@ def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted
     """Plain text is one document. JSON Lines are documents end to end."""
     source, tokens = read_text(path, MAX_PROMPT_FILE_BYTES), list[int]()
     if not source.strip():
-        raise ValueError(f"{path} is empty. Give it some text.")
+        raise InputError(f"{path} is empty. Give it some text.")
     if not is_json_lines(source, str(path)):
         return encode_start(source.strip(), tokenizer, wanted)
     # Data sets have blank rows, and documents that nothing but an end token would keep apart.
@@ -34,9 +35,9 @@ def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted
                 ):
                     tokens += ids
                 case _:
-                    raise ValueError("Give text, messages, or token ids within the vocabulary.")
+                    raise InputError("Give text, messages, or token ids within the vocabulary.")
         except ValueError as error:
-            raise ValueError(f"{entry.where}: {error}") from None
+            raise InputError(f"{entry.where}: {error}") from None
         if len(tokens) >= wanted:
             break
     return tokens[:wanted]
@@ -48,7 +49,7 @@ def encode_start(text: str, tokenizer: Tokenizer | None, wanted: int) -> list[in
 
 def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
     if tokenizer is None:
-        raise ValueError(
+        raise InputError(
             'The model has no tokenizer. Give JSON Lines such as {"prompt_token_ids": [1, 2, 3]}.'
         )
     return tokenizer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from minivllm.core.request import Request
 from minivllm.core.step import Event
+from minivllm.errors import InputError
 from minivllm.outputs import CompletionOutput, Logprobs, RequestOutput, StreamChunk
 from minivllm.text.detokenizer import Detokenizer
 from minivllm.text.stop_strings import StopStrings
@@ -29,7 +30,7 @@ class OutputBuilder:
         self._index = index
         self._tokenizer = tokenizer if params.detokenize else None
         if params.stop and not self._tokenizer:
-            raise ValueError(
+            raise InputError(
                 "Stop strings need a tokenizer and detokenize=True. Use stop_token_ids."
             )
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
@@ -26,7 +27,7 @@ def parse_prompts(text: str, name: str) -> list[PromptEntry]:
     # Not splitlines(), which also cuts at characters that a prompt may hold.
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
-        raise ValueError(f"{name} holds no prompts. Put one on each line.")
+        raise InputError(f"{name} holds no prompts. Put one on each line.")
     if is_json_lines(text, name):
         return [_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
     return [PromptEntry(f"{name}, line {n}", {"prompt": line.rstrip()}) for n, line in lines]
@@ -48,9 +49,9 @@ def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             # An unfinished line is only found out on the next one.
             at = line if text[start] == "{" and error.colno == 1 else error.lineno
-            raise ValueError(f"{name}, line {at}: not valid JSON ({error.msg}).") from None
+            raise InputError(f"{name}, line {at}: not valid JSON ({error.msg}).") from None
         except RecursionError:
-            raise ValueError(f"{name}, line {line}: the JSON is nested too deeply.") from None
+            raise InputError(f"{name}, line {line}: the JSON is nested too deeply.") from None
         if isinstance(value, list):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
         else:
@@ -68,16 +69,16 @@ def _entry(value: Any, where: str) -> PromptEntry:
     )
     kind = next((key for key in _PROMPT_KEYS if keys.get(key) is not None), None)
     if kind is None:
-        raise ValueError(
+        raise InputError(
             f'{where}: expected an object with "prompt", "messages" or "prompt_token_ids".'
         )
     if not isinstance(keys[kind], str if kind in ("prompt", "text") else list) or not keys[kind]:
-        raise ValueError(f'{where}: "{kind}" is empty or of the wrong type.')
+        raise InputError(f'{where}: "{kind}" is empty or of the wrong type.')
     keys = {"max_tokens" if key in _LENGTH_ALIASES else key: item for key, item in keys.items()}
     # Data sets carry ids and labels, which we pass over; a near miss is more likely a slip.
     for key in keys.keys() - {*_SAMPLING_KEYS, *_PROMPT_KEYS}:
         if close := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
-            raise ValueError(f"{where}: unknown key {key!r}. Did you mean {close[0]!r}?")
+            raise InputError(f"{where}: unknown key {key!r}. Did you mean {close[0]!r}?")
     sampling = {
         key: _as_number(key, keys[key]) for key in _SAMPLING_KEYS if keys.get(key) is not None
     }

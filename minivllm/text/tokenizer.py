@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.records.record import read_json
 
 Message = Mapping[str, Any]
@@ -41,7 +42,7 @@ class Tokenizer:
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"The tokenizer in {folder} does not load ({cause}).") from error
+            raise InputError(f"The tokenizer in {folder} does not load ({cause}).") from error
         if not self.inner.chat_template and (folder / "chat_template.json").is_file():
             self.inner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
         # Straight to the library: transformers' clean-up of spaces would rewrite streamed text.
@@ -58,11 +59,11 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not text:
-            raise ValueError("The prompt is empty. Give it some text.")
+            raise InputError("The prompt is empty. Give it some text.")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise ValueError("The prompt is not valid Unicode. Convert it to UTF-8.") from None
+            raise InputError("The prompt is not valid Unicode. Convert it to UTF-8.") from None
         return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -91,16 +92,16 @@ class Tokenizer:
         from jinja2 import TemplateError
 
         if not (self.has_chat_template or options.get("chat_template")):
-            raise ValueError("This model has no chat template. Pass one, or use a plain prompt.")
+            raise InputError("This model has no chat template. Pass one, or use a plain prompt.")
         if not isinstance(messages, Sequence) or not messages:
-            raise ValueError("A conversation is a list of at least one message.")
+            raise InputError("A conversation is a list of at least one message.")
         plain = [
             (_with_parts if in_parts else _with_plain_content)(message) for message in messages
         ]
         try:
             return self.inner.apply_chat_template(plain, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template refused the conversation: {error}") from error
+            raise InputError(f"The chat template refused the conversation: {error}") from error
 
 
 def _with_parts(message: Message) -> Message:
@@ -125,4 +126,4 @@ def _with_plain_content(message: Message) -> Message:
                 isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
             ):
                 return {**message, "content": "\n".join(part["text"] for part in parts)}
-    raise ValueError('A message needs a role and text, as in {"role": "user", "content": "Hi"}.')
+    raise InputError('A message needs a role and text, as in {"role": "user", "content": "Hi"}.')

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 from importlib import metadata
 from typing import Any, Literal
 
+from minivllm.errors import InputError
 from minivllm.utils.options import Kind, choice
 
 Group = Literal["backends", "families", "policies"]
@@ -23,12 +24,12 @@ def load(group: Group, name: str, base: type | None = None) -> Any:
     try:
         loaded = entry.load()
     except Exception as error:  # Importing a package can raise anything.
-        raise ValueError(
+        raise InputError(
             f"The extension {name} ({entry.value}) does not load: {type(error).__name__}: {error}. "
             "Mend or uninstall its package."
         ) from error
     if base and not (isinstance(loaded, type) and issubclass(loaded, base)):
-        raise ValueError(f"The extension {name} is no {base.__name__}. Mend or uninstall it.")
+        raise InputError(f"The extension {name} is no {base.__name__}. Mend or uninstall it.")
     return loaded
 
 

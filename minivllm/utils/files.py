@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from minivllm.errors import InputError
 from minivllm.utils.units import format_size
 
 _GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
@@ -35,7 +36,7 @@ def read_text(path: Path, limit: int, fallback: str | None = None) -> str:
                 raise _too_large(str(path), limit)
             return read_stream(file, str(path), limit, fallback)
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int, fallback: str | None = None) -> str:
@@ -44,9 +45,9 @@ def read_stream(stream: BinaryIO, name: str, limit: int, fallback: str | None = 
         try:
             data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name, limit)
         except (OSError, EOFError, zlib.error):
-            raise ValueError(f"{name} is a truncated or damaged gzip file.") from None
+            raise InputError(f"{name} is a truncated or damaged gzip file.") from None
     if data.startswith(_ZIP):
-        raise ValueError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
+        raise InputError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
     return _decode(data, name, fallback).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -59,8 +60,8 @@ def _read_bounded(stream: BinaryIO | gzip.GzipFile, name: str, limit: int) -> by
     return data
 
 
-def _too_large(name: str, limit: int) -> ValueError:
-    return ValueError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
+def _too_large(name: str, limit: int) -> InputError:
+    return InputError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
 
 
 def _decode(data: bytearray, name: str, fallback: str | None) -> str:
@@ -73,9 +74,9 @@ def _decode(data: bytearray, name: str, fallback: str | None) -> str:
         text = data.decode(fallback or "latin-1", errors="replace")
         if fallback is None and "\0" not in text:
             line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+            raise InputError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise ValueError(f"{name} is not a text file.")
+        raise InputError(f"{name} is not a text file.")
     return text
 
 
@@ -102,13 +103,13 @@ def check_writable(path: Path) -> None:
     """Fail now, rather than after the work whose result was to go there."""
     target = path.resolve()
     if target.is_dir():
-        raise ValueError(f"Cannot write {path}: it is a folder. Name a file.")
+        raise InputError(f"Cannot write {path}: it is a folder. Name a file.")
     if _is_stream(path):
         return
     if not target.parent.is_dir():
-        raise ValueError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
+        raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
     if not os.access(target.parent, os.W_OK):
-        raise ValueError(f"Cannot write {path}: its folder is read-only. Choose another.")
+        raise InputError(f"Cannot write {path}: its folder is read-only. Choose another.")
 
 
 def _is_stream(path: Path) -> bool:
@@ -134,7 +135,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 @contextmanager
@@ -142,13 +143,13 @@ def new_folder(path: Path) -> Iterator[Path]:
     """A draft, which becomes `path` only if the block ends well."""
     target = path.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{path} exists and is not an empty folder. Name a new one.")
+        raise InputError(f"{path} exists and is not an empty folder. Name a new one.")
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         draft.mkdir(parents=True)
         yield draft
         draft.replace(target)
     except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)

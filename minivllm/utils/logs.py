@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from minivllm.outputs import GenerationError
+from minivllm.errors import GenerationError, InputError
 from minivllm.utils.options import check, choice
 
 _LEVELS = choice("debug", "info", "warning", "error")
@@ -35,7 +35,7 @@ def debugging() -> bool:
 def explain(error: BaseException) -> str:
     """An error in a line. Ours already name their cause; for others, say how to learn more."""
     line = str(error).strip().partition("\n")[0]
-    if type(error) in (ValueError, MemoryError, GenerationError) and line:
+    if type(error) in (InputError, MemoryError, GenerationError) and line:
         return line
     if isinstance(error, MemoryError) or "out of memory" in line or "allocate memory" in line:
         return (

@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from minivllm.errors import InputError
 from minivllm.utils.units import parse_size
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def check(name: str, value: Any, kind: Kind) -> Any:
     try:
         return kind.convert(value)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{name} must be {kind.wants}, not {reprlib.repr(value)}.") from None
+        raise InputError(f"{name} must be {kind.wants}, not {reprlib.repr(value)}.") from None
 
 
 def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:
@@ -50,7 +51,7 @@ def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> 
         if name not in known:
             close = difflib.get_close_matches(str(name).lower(), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
-            raise ValueError(f"Unknown {what} {name!r}. {hint}")
+            raise InputError(f"Unknown {what} {name!r}. {hint}")
 
 
 def require(condition: object, value: T) -> T:

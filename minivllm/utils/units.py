@@ -2,6 +2,8 @@
 
 import re
 
+from minivllm.errors import InputError
+
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b?)", re.IGNORECASE)
 
 
@@ -9,7 +11,7 @@ def parse_size(size: object) -> int:
     """Bytes from `1024`, `512MiB` or `1.5 GB`. GB and G are powers of 1000, GiB and Gi of 1024."""
     match = _SIZE.fullmatch(str(size).strip())
     if not match:
-        raise ValueError(f"{size!r} is not a size. Write it like 512MiB or 2GiB.")
+        raise InputError(f"{size!r} is not a size. Write it like 512MiB or 2GiB.")
     amount, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(amount) * (1024 if binary else 1000) ** power)

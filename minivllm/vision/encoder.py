@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from minivllm.core.step import Picture
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import Weights
 from minivllm.text.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ class ImageEncoder:
     def check_marks(self, text: str, images: int) -> None:
         mark = self._tokenizer.inner.convert_ids_to_tokens(self._token)
         if (marks := text.count(mark)) != images:
-            raise ValueError(
+            raise InputError(
                 f"The prompt has {images} image(s), and {mark} {marks} time(s). Each image needs "
                 "one, which a chat template adds. Other text may not hold it."
             )
@@ -96,7 +97,7 @@ class ImageEncoder:
         try:
             images = Idefics3ImageProcessorPil.from_pretrained(folder, local_files_only=True)
         except OSError as error:
-            raise ValueError(
+            raise InputError(
                 f"{folder} has no preprocessor_config.json, which images need."
             ) from error
         vision = config["vision_config"]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from minivllm.errors import InputError
 from minivllm.text.tokenizer import IMAGE_PART
 from minivllm.utils.units import format_size
 
@@ -45,7 +46,7 @@ def take_images(messages: Any) -> tuple[Any, list[Any]]:
             ):
                 images.append(image)
             case {"type": "image" | "image_url"}:
-                raise ValueError(
+                raise InputError(
                     'An image is {"type": "image", "image": …} or '
                     '{"type": "image_url", "image_url": {"url": …}}.'
                 )
@@ -63,7 +64,7 @@ def take_images(messages: Any) -> tuple[Any, list[Any]]:
 
 def open_images(sources: Sequence[Any]) -> list[Image.Image]:
     if len(sources) > MAX_IMAGES:
-        raise ValueError(f"The prompt has {len(sources)} images, and the limit is {MAX_IMAGES}.")
+        raise InputError(f"The prompt has {len(sources)} images, and the limit is {MAX_IMAGES}.")
     return [open_image(source, f"Image {number}") for number, source in enumerate(sources, 1)]
 
 
@@ -72,8 +73,8 @@ def open_image(source: Any, name: str) -> Image.Image:
     name = str(source) if isinstance(source, os.PathLike) else name
     data = None if isinstance(source, Image.Image) else _bytes_of(source, name)
     if data is None and (source.mode == "F" or 0 in source.size):
-        raise ValueError(f"{name} is empty, or of floats with no known range. Give 8-bit pixels.")
-    too_large = ValueError(f"{name} has more than {MAX_PIXELS:,} pixels. Make it smaller.")
+        raise InputError(f"{name} is empty, or of floats with no known range. Give 8-bit pixels.")
+    too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Make it smaller.")
     try:
         with warnings.catch_warnings(action="ignore"):
             image = source if data is None else Image.open(io.BytesIO(data), formats=FORMATS)
@@ -82,9 +83,9 @@ def open_image(source: Any, name: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        raise ValueError(f"{name} is not an image in one of: {', '.join(FORMATS)}.") from None
+        raise InputError(f"{name} is not an image in one of: {', '.join(FORMATS)}.") from None
     except Exception as error:  # Each decoder has errors of its own.
-        raise ValueError(f"{name} is damaged ({error}).") from None
+        raise InputError(f"{name} is damaged ({error}).") from None
     raise too_large
 
 
@@ -112,17 +113,17 @@ def _bytes_of(source: Any, name: str) -> bytes:
             with Path(source).open("rb") as file:
                 source = file.read(MAX_IMAGE_BYTES + 1)
         except OSError as error:
-            raise ValueError(f"Cannot read {name}: {error.strerror}.") from error
+            raise InputError(f"Cannot read {name}: {error.strerror}.") from error
     elif isinstance(source, str) and source[:5].lower() == "data:":
         try:
             source = base64.b64decode("".join(source.partition(",")[2].split()), validate=True)
         except ValueError:
-            raise ValueError(f"{name} is a data URL that is not valid base64.") from None
+            raise InputError(f"{name} is a data URL that is not valid base64.") from None
     if not isinstance(source, bytes):
-        raise ValueError(
+        raise InputError(
             f"{name} must be a data URL, as in data:image/png;base64,…: no link is fetched and no "
             "file is read by name. Python may also give a Path, bytes or a PIL image."
         )
     if len(source) > MAX_IMAGE_BYTES:
-        raise ValueError(f"{name} is larger than the limit of {format_size(MAX_IMAGE_BYTES)}.")
+        raise InputError(f"{name} is larger than the limit of {format_size(MAX_IMAGE_BYTES)}.")
     return source

@@ -11,6 +11,7 @@ from torch import Tensor
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
 from minivllm.engine.length_history import settle_block_size
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import DTYPES, DummyWeights, dtype_name
@@ -34,11 +35,11 @@ class _Shapes(DummyWeights):
 def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     """With no targets, builds for this machine's GPU."""
     if not find_spec("triton"):
-        raise ValueError("Triton is not installed. Run `pip install triton`.")
+        raise InputError("Triton is not installed. Run `pip install triton`.")
     os.environ.pop("TRITON_INTERPRET", None)  # An interpreted kernel cannot be compiled.
     config, checkpoint, present = settle_block_size(config), Checkpoint(config.model), _present()
     if not targets and present not in TARGETS:
-        raise ValueError(
+        raise InputError(
             f"No GPU here is one that we build for. Give --target: {', '.join(TARGETS)}."
         )
     from minivllm_kernels.gpu.compiler import Compiler

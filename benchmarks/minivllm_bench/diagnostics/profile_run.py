@@ -13,8 +13,8 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.core.request import Request
 from minivllm.core.step import Event
 from minivllm.engine.assembly import Assembly, assemble
+from minivllm.errors import GenerationError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.outputs import GenerationError
 from minivllm.records.record import Record
 from minivllm.snapshots.schema import OBJECTS
 from minivllm.text.output_builder import OutputBuilder, output_builders

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.utils.logs import debugging
 from minivllm.utils.progress import Report, silent
 
@@ -48,7 +49,7 @@ class Contender:
                 start_new_session=True,
             )
         except OSError as error:
-            raise ValueError(f"{name}: {python} does not run: {error.strerror}.") from error
+            raise InputError(f"{name}: {python} does not run: {error.strerror}.") from error
 
     @property
     def pid(self) -> int:
@@ -65,14 +66,14 @@ class Contender:
             if kind == "result":
                 return content
             if kind == "error":
-                raise ValueError(content if self.name == "minivllm" else f"{self.name}: {content}")
+                raise InputError(content if self.name == "minivllm" else f"{self.name}: {content}")
             report(*content)
         raise self._died()
 
-    def _died(self) -> ValueError:
+    def _died(self) -> InputError:
         status = self._process.wait()
         advice = "It may have run out of memory." if status == -9 else self._last_words()
-        return ValueError(f"{self.name} stopped with status {status}. {advice}")
+        return InputError(f"{self.name} stopped with status {status}. {advice}")
 
     def _last_words(self) -> str:
         if self._log:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import Gate
 from minivllm_bench.memdiff.sites import Named, Place, name_stacks
@@ -67,7 +68,7 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: Comparison) -> Rec
 def _one_device(snapshot: Snapshot, index: int) -> Snapshot:
     if index not in snapshot.devices:
         known = ", ".join(map(str, snapshot.devices)) or "none"
-        raise ValueError(f"{snapshot.name} has nothing on device {index}. Its devices: {known}.")
+        raise InputError(f"{snapshot.name} has nothing on device {index}. Its devices: {known}.")
     return replace(snapshot, devices={index: snapshot.devices[index]})
 
 

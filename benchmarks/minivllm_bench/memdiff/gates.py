@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.utils.units import format_size, parse_size
 
 Side = dict[str, Any]  # The totals of a snapshot, or of one of its devices.
@@ -31,7 +32,7 @@ class Gate:
                 raise ValueError
             return cls(metric, limit, parse_size(limit), None)
         except (ValueError, OverflowError):
-            raise ValueError(
+            raise InputError(
                 f"{flag} must be a size such as 10MiB or a percentage such as 5%, not {limit!r}."
             ) from None
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION, ENGINE_COUNTS
 from minivllm_bench.memdiff.fields import Entry, Malformed, entries, text, whole
 from minivllm_bench.memdiff.replay import LiveBlocks, replay
@@ -17,7 +18,7 @@ def parse(root: Any, name: str) -> Snapshot:
     try:
         return _Parser(name).parse(root)
     except Malformed as error:
-        raise ValueError(f"{name} is not a usable memory snapshot: {error}.") from None
+        raise InputError(f"{name} is not a usable memory snapshot: {error}.") from None
 
 
 class _Parser:

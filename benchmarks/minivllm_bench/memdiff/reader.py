@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import psutil
 
+from minivllm.errors import InputError
 from minivllm.utils.progress import Report, silent
 from minivllm.utils.units import format_size
 from minivllm_bench.memdiff.parse import parse
@@ -49,11 +50,11 @@ def read_snapshot(path: Path, report: Report = silent) -> Snapshot:
     """`report` gets the bytes read so far, and the size of the file."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
-            raise ValueError(f"{path} is not a plain file. Name a snapshot on disk.")
+            raise InputError(f"{path} is not a plain file. Name a snapshot on disk.")
         with path.open("rb") as file:
             return _read_in_child(file, path, report)
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _read_in_child(file: Any, path: Path, report: Report) -> Snapshot:
@@ -93,19 +94,19 @@ def _read_in_child(file: Any, path: Path, report: Report) -> Snapshot:
 
 def _check_format(path: Path, size: int, start: bytes) -> None:
     if size == 0:
-        raise ValueError(f"{path} is empty. The run that was to write it may have failed.")
+        raise InputError(f"{path} is empty. The run that was to write it may have failed.")
     if size > MAX_SNAPSHOT_BYTES:
-        raise ValueError(
+        raise InputError(
             f"{path} is larger than the limit of {format_size(MAX_SNAPSHOT_BYTES)}. "
             "Record fewer events."
         )
     for mark, what in _OTHER_FORMATS.items():
         if start.startswith(mark):
-            raise ValueError(f"{path} is not a memory snapshot. It looks like {what}.")
+            raise InputError(f"{path} is not a memory snapshot. It looks like {what}.")
 
 
-def _too_costly(name: str) -> ValueError:
-    return ValueError(
+def _too_costly(name: str) -> InputError:
+    return InputError(
         f"{name} is damaged: it takes more memory or time than any snapshot of its size."
     )
 
@@ -120,7 +121,7 @@ def _serve(file: BinaryIO, name: str, allowance: _Allowance, sender: Connection)
         root = _unpickle(file, name)
         sender.send(parse(root, name))
     except ValueError as error:
-        sender.send(ValueError(str(error)))
+        sender.send(InputError(str(error)))
     except MemoryError:
         sender.send(_too_costly(name))
 
@@ -146,7 +147,7 @@ def _unpickle(file: BinaryIO, name: str) -> Any:
             pass  # Its checksum is at its end.
         return root
     except _RefusedClass as error:
-        raise ValueError(
+        raise InputError(
             f"{name} is not a memory snapshot: it names {str(error)!r}, and a snapshot holds only "
             "plain data. Nothing in it was run."
         ) from None
@@ -155,7 +156,7 @@ def _unpickle(file: BinaryIO, name: str) -> Any:
     except Exception as error:  # A damaged pickle can raise nearly any class.
         cut = isinstance(error, EOFError) or "truncated" in str(error)
         if cut or isinstance(error, zlib.error | gzip.BadGzipFile):
-            raise ValueError(f"{name} is cut short or damaged. Write or copy it again.") from None
-        raise ValueError(
+            raise InputError(f"{name} is cut short or damaged. Write or copy it again.") from None
+        raise InputError(
             f"{name} is not a memory snapshot: it is not a pickle, or is a damaged one."
         ) from None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.utils.files import cache_folder
 from minivllm.utils.options import refuse_unknown
 from minivllm.utils.progress import progress
@@ -98,15 +99,15 @@ def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator
     """`ours` is what our engine said when it started."""
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
-        raise ValueError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
+        raise InputError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
     if EngineConfig(**options).has_workers:
-        raise ValueError(
+        raise InputError(
             f"{baseline.name} is compared only on one device. Drop the parallel options."
         )
     if options["sliding_window"]:
-        raise ValueError(f"{baseline.name} cannot be given --sliding-window. Drop one of them.")
+        raise InputError(f"{baseline.name} cannot be given --sliding-window. Drop one of them.")
     if ours["prequantised"] and baseline.exporter:
-        raise ValueError(
+        raise InputError(
             f"{baseline.name} converts a 16-bit checkpoint. Give the original, with --quantization."
         )
     totals = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)

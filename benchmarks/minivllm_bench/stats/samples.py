@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.records.record import MAX_RECORD_BYTES, Record, check_version, is_record
 from minivllm.text.prompt_file import json_values
 from minivllm.utils.files import read_text
@@ -67,14 +68,14 @@ def read_samples(path: Path) -> Samples:
         for _, content in json_values(read_text(file, MAX_RECORD_BYTES), str(file))
     ]
     if not sides:
-        raise ValueError(f"{path} holds no results.")
+        raise InputError(f"{path} holds no results.")
     if len(sides) == 1:
         return sides[0]
     for side, what in itertools.product(
         sides, ("workload", "model", "hardware", "options", "versions", "objectives")
     ):
         if getattr(side, what) != getattr(sides[0], what):
-            raise ValueError(f"{side.name} and {sides[0].name} differ in {what}. Keep them apart.")
+            raise InputError(f"{side.name} and {sides[0].name} differ in {what}. Keep them apart.")
     # Repeats in one process share its luck, so each result is one sample.
     runs = [
         {name: statistics.mean(values) for name, values in side.metrics.items()}
@@ -87,7 +88,7 @@ def read_samples(path: Path) -> Samples:
 
 def samples_of(content: Any, name: str) -> Samples:
     if not isinstance(content, dict):
-        raise ValueError(f"{name} should hold a JSON object.")
+        raise InputError(f"{name} should hold a JSON object.")
     check_version(content, name)
     try:
         samples = _ours(content, name) if is_record(content) else _vllms(content, name)
@@ -95,12 +96,12 @@ def samples_of(content: Any, name: str) -> Samples:
             return samples
     except (AttributeError, IndexError, KeyError, TypeError):
         pass
-    raise ValueError(f"{name} is damaged: it lacks figures that such a result has.")
+    raise InputError(f"{name} is damaged: it lacks figures that such a result has.")
 
 
 def _ours(record: Record, name: str) -> Samples:
     if record["kind"] not in ("bench.throughput", "bench.latency", "bench.serve"):
-        raise ValueError(
+        raise InputError(
             f"{name} is a {record['kind']} record. "
             "Compare those of bench, bench latency or bench serve."
         )
@@ -153,7 +154,7 @@ def _vllms(content: Record, name: str) -> Samples:
             }
             shape["total_tokens"] = shape["input_tokens"] + shape["output_tokens"]
         return Samples(name, [content | {"failed": asked - content["completed"]}], shape, model)
-    raise ValueError(f"{name} is not a result of minivllm bench or vllm bench.")
+    raise InputError(f"{name} is not a result of minivllm bench or vllm bench.")
 
 
 def _traffic(content: Record) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
@@ -52,7 +53,7 @@ class Sweep:
             name: list(dict.fromkeys(values)) for name, values in {**engine, **workload}.items()
         }
         if (count := math.prod(map(len, lists.values()))) > MAX_POINTS:
-            raise ValueError(f"That is {count:,} combinations, and the limit is {MAX_POINTS:,}.")
+            raise InputError(f"That is {count:,} combinations, and the limit is {MAX_POINTS:,}.")
         self._varied = [name for name, values in lists.items() if len(values) > 1]
         self._sources: dict[tuple[Any, ...], Source] = {}
         self.points = []
@@ -74,12 +75,12 @@ class Sweep:
     def resume(self, saved: Record, name: str) -> None:
         """Take over the runs of an earlier sweep, none of which may be lost."""
         if saved.get("kind") != "bench.sweep":
-            raise ValueError(
+            raise InputError(
                 f"{name} is not a sweep. Choose another file, or replace it with --restart."
             )
         runs = {point["key"]: point["run"] for point in saved["points"] if point["run"]["repeats"]}
         if runs.keys() - {point.key for point in self.points}:
-            raise ValueError(
+            raise InputError(
                 f"{name} holds runs with other options, code or hardware. "
                 "Choose another file, or replace it with --restart."
             )

@@ -12,6 +12,7 @@ from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
 from minivllm.engine.length_history import settle_block_size
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record, new_record
 from minivllm.sampling_params import SamplingParams
@@ -65,7 +66,7 @@ def tune_cache(
     population = origin.population(config.max_model_len or spec.max_positions)
     whole = population.workload.requests
     if not (whole.prefix_ids or whole.prompts):
-        raise ValueError(
+        raise InputError(
             "These requests share no prefix, so no cache would hit. "
             "Give a Mooncake or ShareGPT --trace, --prompts, or --prefix-len."
         )
@@ -77,7 +78,7 @@ def tune_cache(
     size = block_size or settle_block_size(config).tokens_per_block
     block_bytes = spec.block_bytes(size, ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype])
     if sizes and min(sizes) < block_bytes:
-        raise ValueError(
+        raise InputError(
             f"A cache of {min(sizes):,} bytes is less than one block. Add a unit: 4GiB."
         )
     trace = population.sample(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm_bench.driver.loop import Job
 from minivllm_bench.harness import results, session
 from minivllm_bench.stats import noise
@@ -44,7 +45,7 @@ def confirm(study: Study, sample: Workload, finalists: Sequence[Options]) -> dic
         measured = session.take_turns(engines, task, REPEATS)
 
     if failed := [line for repeats in measured for line in results.failures(repeats)]:
-        raise ValueError(failed[0])
+        raise InputError(failed[0])
     found = next(filter(None, map(noise.warnings_for, measured)), [])
     study.warnings += [line.replace("Add repeats", "Raise --measure-seconds") for line in found]
     merits = [[study.merit(repeat["metrics"]) for repeat in repeats] for repeats in measured]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
 from minivllm.core.step import StepPlan
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
@@ -82,11 +83,11 @@ class CostModel:
     def load(cls, path: Path) -> CostModel:
         record = read_json(path)
         if record.get("kind") != KIND:
-            raise ValueError(f"{path} is not a cost model. Make one with --save-cost-model.")
+            raise InputError(f"{path} is not a cost model. Make one with --save-cost-model.")
         try:
             return cls.from_fields(record)
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise ValueError(f"{path} is a damaged cost model. Make it again.") from None
+            raise InputError(f"{path} is a damaged cost model. Make it again.") from None
 
     @classmethod
     def from_fields(cls, stored: dict[str, Any]) -> CostModel:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minivllm.engine.length_history import LengthHistory
+from minivllm.errors import InputError
 from minivllm.records.record import is_record
 from minivllm.utils.files import read_text
 from minivllm_bench.workloads.traces.columns import plain_name
@@ -57,7 +58,7 @@ def read_histogram(path: Path, needs_header: bool = False) -> Histogram:
             return Histogram(counts, history.output_tokens / tokens)
         pairs = json.loads(text, object_pairs_hook=list)
     except (json.JSONDecodeError, RecursionError):
-        raise ValueError(f'{path} should be one JSON object, such as {{"1-64": 10}}.') from None
+        raise InputError(f'{path} should be one JSON object, such as {{"1-64": 10}}.') from None
     rows = [_Row(f"key {key!r:.40}", key, str(count)) for key, count in pairs]
     return Histogram(_spread(rows, False, str(path)), None)
 
@@ -78,7 +79,7 @@ def _table_rows(text: str, name: str, needs_header: bool) -> tuple[list[_Row], b
         elif (len(header) > 1 or not needs_header) and (picked := _pick(cells, header)):
             rows.append(_Row(where, *picked))
         else:
-            raise ValueError(
+            raise InputError(
                 f"{name}, {where}: expected a length or a range, and a count, as in `65-128,40`. "
                 "A header must name one `count`, which is not cumulative. "
                 "For a file of requests, use --trace."
@@ -137,18 +138,18 @@ def _spread(rows: list[_Row], european: bool, name: str) -> Counter[int]:
         match = None if readings(row.lengths) else _RANGE.fullmatch(row.lengths)
         values += [*(match.groups() if match else [row.lengths] * 2), row.requests]
 
-    def blame(index: int, fault: str) -> ValueError:
+    def blame(index: int, fault: str) -> InputError:
         fault = fault.replace(" of tokens", "")
-        return ValueError(f"{name}, {rows[index // 3].where}: {values[index]!r:.40} {fault}.")
+        return InputError(f"{name}, {rows[index // 3].where}: {values[index]!r:.40} {fault}.")
 
     numbers = parse_lengths(values, blame, european, MAX_COUNT).reshape(-1, 3).tolist()
     counts: Counter[int] = Counter()
     if sum(min(count, max(0, high - low + 1)) for low, high, count in numbers) > MAX_DISTINCT:
-        raise ValueError(f"{name} spans more than {MAX_DISTINCT:,} lengths. Narrow its ranges.")
+        raise InputError(f"{name} spans more than {MAX_DISTINCT:,} lengths. Narrow its ranges.")
     for row, (low, high, count) in zip(rows, numbers, strict=True):
         width = high - max(low, 1) + 1
         if count and (width < 1 or high > 10**9):
-            raise ValueError(f"{name}, {row.where}: {row.lengths!r} holds no length from 1 to 10⁹.")
+            raise InputError(f"{name}, {row.where}: {row.lengths!r} holds no length from 1 to 10⁹.")
         places = min(count, width)
         for place in range(places):
             share = (place + 1) * count // places - place * count // places
@@ -158,5 +159,5 @@ def _spread(rows: list[_Row], european: bool, name: str) -> Counter[int]:
 
 def _not_empty(counts: Counter[int], name: str) -> Counter[int]:
     if not counts:
-        raise ValueError(f"{name} counts no requests. Give lines of a length and a count.")
+        raise InputError(f"{name} counts no requests. Give lines of a length and a count.")
     return counts

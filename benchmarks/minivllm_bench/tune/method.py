@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from minivllm.errors import InputError
 from minivllm.utils.options import SWITCH, number, option, text, validate
 from minivllm_bench.workloads.options import COUNT, MAX_PROMPTS
 
@@ -24,7 +25,7 @@ class Method:
     def __post_init__(self) -> None:
         validate(self)
         if self.refit and (self.cost_model or not self.measure):
-            raise ValueError("--refit measures a cost model. Drop --cost-model and --no-measure.")
+            raise InputError("--refit measures a cost model. Drop --cost-model and --no-measure.")
 
     @property
     def sample_size(self) -> int | None:

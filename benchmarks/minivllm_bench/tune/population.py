@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.errors import InputError
 from minivllm_bench.tune.histogram import Histogram, read_histogram
 from minivllm_bench.workloads.options import MAX_LENGTH, WorkloadOptions
 from minivllm_bench.workloads.traces import Trace
@@ -56,7 +57,7 @@ class Population:
         totals = requests.input_lens + requests.output_lens
         counts = np.where(totals <= longest, self.counts, 0)
         if not counts.any():
-            raise ValueError(f"No request fits the KV pool of {longest:,} tokens. Raise its size.")
+            raise InputError(f"No request fits the KV pool of {longest:,} tokens. Raise its size.")
         random = np.random.default_rng(self.workload.seed % 2**64)
         if counts.sum() > max(MOST_DRAWN, len(counts)):
             rows = random.choice(len(counts), MOST_DRAWN, p=counts / counts.sum())
@@ -151,7 +152,7 @@ def open_origin(
     lengths = options.input_len or options.output_len or options.prefix_len
     if histogram:
         if lengths or options.trace or options.prompts or options.num_prompts:
-            raise ValueError("--histogram gives the lengths and their counts. Drop other sources.")
+            raise InputError("--histogram gives the lengths and their counts. Drop other sources.")
         return _from_histogram(read_histogram(histogram), str(histogram), options, model, seed)
     if options.trace or options.prompts:
         try:

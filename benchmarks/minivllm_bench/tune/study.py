@@ -10,6 +10,7 @@ from typing import Any
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
 from minivllm.engine.assembly import new_scheduler
 from minivllm.engine.length_history import settle_block_size
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record
@@ -74,7 +75,7 @@ class Study:
         longest = min(self.kv_bytes // self.block_bytes(size) * size for size in self._block_sizes)
         smallest, largest = self._block_sizes[0], self._block_sizes[-1]
         if not longest:
-            raise ValueError(
+            raise InputError(
                 f"The KV pool is smaller than one block of {largest} tokens. "
                 "Raise its size, or drop that block size."
             )
@@ -150,7 +151,7 @@ class Study:
             f"of {self.max_len:,} tokens"
         )
         if self.method.measure:
-            raise ValueError(f"{found}. Add --clip-lengths, --scale-lengths or --no-measure.")
+            raise InputError(f"{found}. Add --clip-lengths, --scale-lengths or --no-measure.")
         self.notes.append(f"{found}, and are simulated at their full length.")
 
     def _pool_bytes(self) -> int:
@@ -181,7 +182,7 @@ class Study:
             return self._checked(cached, wanted), "cached"
         if not method.measure:
             if method.save_cost_model:
-                raise ValueError("There is no measured cost model to save. Drop --no-measure.")
+                raise InputError("There is no measured cost model to save. Drop --no-measure.")
             return cost_model.assumed(self.config, self.checkpoint), "assumed"
         options = {name: getattr(self.config, name) for name in _MEASURED_WITH}
         sizes = sorted(wanted.union(cached.attention if cached else ()))
@@ -198,7 +199,7 @@ class Study:
 
     def _checked(self, costs: CostModel, wanted: set[int]) -> CostModel:
         if costs.shape != cost_model.shape_of(self.checkpoint.spec):
-            raise ValueError(f"The cost model is of {costs.model_id}. Give that as --model.")
+            raise InputError(f"The cost model is of {costs.model_id}. Give that as --model.")
         if missing := sorted(wanted - costs.attention.keys()):
             sizes = ", ".join(map(str, missing))
             self.warnings.append(

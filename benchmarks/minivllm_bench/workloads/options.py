@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm.utils.options import SWITCH, Kind, integer, number, option, require, text, validate
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = (512, 512), (128, 128)
@@ -79,7 +80,7 @@ class WorkloadOptions:
         }
         for message, found in conflicts.items():
             if found:
-                raise ValueError(message)
+                raise InputError(message)
 
 
 def parse_objectives(words: Sequence[str]) -> dict[str, float]:
@@ -88,6 +89,6 @@ def parse_objectives(words: Sequence[str]) -> dict[str, float]:
     for word in " ".join(words).replace(",", " ").split():
         match = re.fullmatch(r"(ttft|tpot|e2el):(\d+\.?\d*|\.\d+)(ms)?", word.lower())
         if not match:
-            raise ValueError(f"--goodput takes ttft:MS, tpot:MS and e2el:MS, not {word!r}.")
+            raise InputError(f"--goodput takes ttft:MS, tpot:MS and e2el:MS, not {word!r}.")
         objectives[match[1]] = float(match[2])
     return objectives

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.sampling_params import SamplingParams
 from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
@@ -44,7 +45,7 @@ class Workload:
     def check_fits(self, max_len: int) -> None:
         totals = self.requests.input_lens + self.requests.output_lens
         if over := int((totals > max_len).sum()):
-            raise ValueError(
+            raise InputError(
                 f"{over:,} of {len(totals):,} requests are past the limit of {max_len:,} tokens "
                 f"(max_model_len, or the KV pool); the longest has {self.longest:,}. "
                 "Shorten them, or add --clip-lengths or --scale-lengths."
@@ -53,7 +54,7 @@ class Workload:
     def jobs(self, vocab_size: int) -> list[Job]:
         requests = self.requests
         if (total := int(requests.input_lens.sum())) > MAX_RUN_TOKENS:
-            raise ValueError(
+            raise InputError(
                 f"The prompts hold {total:,} tokens and one run takes {MAX_RUN_TOKENS:,}. "
                 "Lower --num-prompts."
             )
@@ -65,7 +66,7 @@ class Workload:
         for row, length in enumerate(requests.input_lens.tolist()):
             known = requests.prompts[row] if requests.prompts else self._prefix(row, vocab_size)
             if known and max(known) >= vocab_size:
-                raise ValueError(
+                raise InputError(
                     f"{requests.name}: token id {max(known)} is outside the vocabulary."
                 )
             rest = random.integers(vocab_size, size=max(0, length - len(known))).tolist()
@@ -124,7 +125,7 @@ class Source:
                 Path(options.trace), lambda text: self._tokenizer.encode(text, False)
             )
             if options.trace_times and self._file.arrivals is None:
-                raise ValueError(f"--trace-times has nothing to replay. {self._file.no_arrivals}")
+                raise InputError(f"--trace-times has nothing to replay. {self._file.no_arrivals}")
         elif options.prompts:
             self._file = self._read_prompts(options.prompts)
 
@@ -198,7 +199,7 @@ class Source:
                         max_tokens=entry.sampling["max_tokens"]
                     ).max_tokens
             except ValueError as error:
-                raise ValueError(f"{entry.where}: {error}") from None
+                raise InputError(f"{entry.where}: {error}") from None
         return Trace(name, "prompts", np.array(list(map(len, prompts))), outputs, prompts=prompts)
 
     def _encode(self, entry: PromptEntry) -> list[int]:
@@ -211,13 +212,13 @@ class Source:
                 type(i) is int and i >= 0 for i in ids
             ):
                 return list(ids)
-        raise ValueError("The prompt must be text, messages, or a list of token ids.")
+        raise InputError("The prompt must be text, messages, or a list of token ids.")
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         checkpoint = Checkpoint(self._model)
         if not checkpoint.has_tokenizer:
-            raise ValueError(
+            raise InputError(
                 f"{self._model} has no tokenizer for this text. Give lengths or token ids."
             )
         return Tokenizer(checkpoint.folder)

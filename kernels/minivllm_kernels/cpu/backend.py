@@ -14,6 +14,7 @@ from minivllm_kernels.cpu import _native, jobs
 from minivllm_kernels.cpu.jobs import floats, ints
 from minivllm_kernels.cpu.packing import Packer
 from minivllm_kernels.cpu.tape import Tape
+from minivllm_kernels.errors import InputError
 from minivllm_kernels.interface import (
     QKV,
     Activation,
@@ -42,7 +43,7 @@ class CpuBackend(Backend):
         lanes = dict(_native.instruction_sets())
         self.isa = isa or os.environ.get("MINIVLLM_CPU_ISA") or next(iter(lanes))
         if self.isa not in lanes:
-            raise ValueError(
+            raise InputError(
                 f"This processor cannot run the {self.isa!r} kernels. "
                 f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes)}."
             )
@@ -101,11 +102,11 @@ class CpuBackend(Backend):
         fits = weights == torch.bfloat16 and PAIRED_ISA in dict(_native.instruction_sets())
         if arithmetic == "bfloat16":
             if (forced := os.environ.get("MINIVLLM_CPU_ISA") or PAIRED_ISA) != PAIRED_ISA:
-                raise ValueError(
+                raise InputError(
                     f"The {forced} kernels have no bfloat16 arithmetic. Unset MINIVLLM_CPU_ISA."
                 )
             if not fits:
-                raise ValueError(
+                raise InputError(
                     "bfloat16 arithmetic needs bfloat16 weights and a processor with AVX-512 BF16. "
                     "Leave --arithmetic unset."
                 )

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from minivllm_kernels.errors import InputError
 from minivllm_kernels.gpu.backend import TritonBackend
 from minivllm_kernels.gpu.targets import TARGETS, Target
 
@@ -113,5 +114,5 @@ def _inspect(variant: Variant, compiled: Any, target: Target) -> Variant:
 
 def _number(pattern: str, text: str) -> int:
     if not (match := re.search(pattern, text)):
-        raise ValueError(f"The compiler's output has no {pattern}")
+        raise InputError(f"The compiler's output has no {pattern}")
     return int(match[1])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from minivllm.errors import InputError
 from minivllm.records.record import Record, is_record
 from minivllm_reports.document import Document
 from minivllm_reports.views import (
@@ -48,9 +49,9 @@ _VIEWS: dict[str, Callable[[Record], Document]] = {
 def view(record: Record, name: str | None = None) -> Document:
     """`name` is the file that the record was read from, if it was."""
     if not is_record(record):
-        raise ValueError(f"{name} is not a minivllm record. Make one with --output-json.")
+        raise InputError(f"{name} is not a minivllm record. Make one with --output-json.")
     if record["kind"] not in _VIEWS:
-        raise ValueError(f"{name} is of the unknown kind {record['kind']!r}. Upgrade minivllm.")
+        raise InputError(f"{name} is of the unknown kind {record['kind']!r}. Upgrade minivllm.")
     try:
         document = _VIEWS[record["kind"]](record)
         if name is not None:
@@ -60,4 +61,4 @@ def view(record: Record, name: str | None = None) -> Document:
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         if name is None:
             raise
-        raise ValueError(f"{name} is damaged ({type(error).__name__}: {error}).") from error
+        raise InputError(f"{name} is damaged ({type(error).__name__}: {error}).") from error

@@ -12,6 +12,7 @@ import torch
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
 from minivllm.engine.assembly import Assembly, assemble
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
 from minivllm.quantize.divergence import Divergence
@@ -40,7 +41,7 @@ _SAME_WEIGHTS = (
 
 def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     if config.load_format == "dummy":
-        raise ValueError("transformers cannot make the same dummy weights. Verify a saved model.")
+        raise InputError("transformers cannot make the same dummy weights. Verify a saved model.")
     other = Checkpoint(options.reference) if options.reference else None
     with closing(assemble(replace(config, kv_store=None))) as parts:
         return _compare(parts, other, options)
@@ -49,7 +50,7 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
 def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) -> Record:
     ours, config = parts.checkpoint, parts.config
     if other and _shape(other) != _shape(ours):
-        raise ValueError(f"{other.name} has another shape than {ours.name}. Give its original.")
+        raise InputError(f"{other.name} has another shape than {ours.name}. Give its original.")
     text, pool = (
         Path(options.text or DEFAULT_TEXT),
         (config.num_kv_blocks or 0) * config.tokens_per_block,
@@ -57,7 +58,7 @@ def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) 
     wanted = min(options.max_tokens, parts.engine.max_len - 1, pool)
     tokens = read_corpus(text, parts.tokenizer, ours.spec.vocab_size, wanted)
     if len(tokens) < 2:
-        raise ValueError(f"{text} has fewer than two tokens. Give more text.")
+        raise InputError(f"{text} has fewer than two tokens. Give more text.")
 
     # Two checkpoints that were quantised alike are taken for copies of one.
     same_weights = (other or ours).stored_scheme == ours.stored_scheme is not None

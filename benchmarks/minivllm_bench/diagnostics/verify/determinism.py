@@ -3,6 +3,7 @@
 from typing import Any
 
 from minivllm.core.engine import Engine
+from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
 PROMPT_TOKENS, OUTPUT_TOKENS, CHUNK = 300, 16, 7
@@ -56,7 +57,7 @@ def _answer(engine: Engine, prompt: list[int], others: list[list[int]]) -> tuple
     while not engine.idle:
         for event in engine.step():
             if event.error:
-                raise ValueError(event.error)
+                raise InputError(event.error)
             if event.request_id == ours.id:
                 answer += [
                     [(token, one.logprob) for token, one in entry.items()]

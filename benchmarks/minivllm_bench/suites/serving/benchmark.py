@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from minivllm.errors import InputError
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.server.options import require_server
@@ -115,7 +116,7 @@ class _Runner:
     def warm_up(self, workload: Workload) -> None:
         repeat = self.run(workload, "Warm-up", warming=True)
         if not repeat["metrics"]["completed"]:
-            raise ValueError(f"Every request failed. The first: {repeat['requests'][0]['error']}")
+            raise InputError(f"Every request failed. The first: {repeat['requests'][0]['error']}")
 
     def run(self, workload: Workload, label: str, warming: bool = False) -> Repeat:
         # We cannot empty a server's cache, so no run's random tokens may be any earlier run's.

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 
+from minivllm.errors import InputError
 from minivllm.utils.progress import Report
 from minivllm_bench.driver.loop import Job, Timing
 
@@ -74,7 +75,7 @@ async def load(
             AttributeError,
         ) as error:
             timing.error = (
-                str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+                str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
             )
         places.put_nowait(now())
         run.duration, done = now(), done + 1
@@ -106,7 +107,7 @@ async def _exchange(
 ) -> None:
     async with session.post(endpoint.url, data=body, allow_redirects=False) as response:
         if response.status != 200:
-            raise ValueError(f"HTTP {response.status}: {message_of(await response.read())}")
+            raise InputError(f"HTTP {response.status}: {message_of(await response.read())}")
         async for line in response.content:
             if line.startswith((b"data:", b"error:")):
                 stream.take(line.partition(b":")[2].strip())
@@ -137,7 +138,7 @@ class _Stream:
             return
         event = json.loads(payload)
         if event.get("error") or not ("choices" in event or "usage" in event):
-            raise ValueError(f"An error in the stream: {message_of(payload)}")
+            raise InputError(f"An error in the stream: {message_of(payload)}")
         before, usage = self.usage.get("completion_tokens") or 0, event.get("usage") or {}
         self.usage = usage or self.usage
         for choice in event.get("choices") or ():
@@ -155,7 +156,7 @@ class _Stream:
         """Gives each token a time. Returns where their count came from."""
         timing, chunks = self.timing, self.chunks or [(self.now(), None)]
         if not self.ended:
-            raise ValueError("The stream ended with no finish_reason.")
+            raise InputError("The stream ended with no finish_reason.")
         count, counts = self.usage.get("completion_tokens"), [total for _, total in chunks]
         if count is None:
             count, source = len(self.chunks), "chunks, as the server gave no usage"
@@ -172,7 +173,7 @@ class _Stream:
         read = self.usage.get("prompt_tokens", timing.input_len)
         # A server may add a BOS to ids.
         if endpoint.sends_ids and read - timing.input_len not in (0, 1):
-            raise ValueError(
+            raise InputError(
                 f"Sent {timing.input_len} prompt tokens and the server counted {read}."
             )
         timing.input_len = timing.input_len if endpoint.sends_ids else read
@@ -180,7 +181,7 @@ class _Stream:
             "cached_tokens"
         ) or 0
         if count == 0 or (endpoint.exact and count != timing.asked_len):
-            raise ValueError(
+            raise InputError(
                 f"Asked for {timing.asked_len} tokens and got {count}, by {source}. "
                 "If the server has no ignore_eos, add --no-ignore-eos."
             )

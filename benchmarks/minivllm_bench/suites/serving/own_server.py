@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.records.environment import hardware
 from minivllm.server.main import Server
 from minivllm.server.options import ServerOptions
@@ -22,7 +23,7 @@ class OwnServer(Service):
         thread.start()
         while not server.ready.wait(0.1):
             if not thread.is_alive():
-                raise ValueError(
+                raise InputError(
                     "The server did not start. Set MINIVLLM_LOG_LEVEL=DEBUG to see why."
                 )
         parts = server.service.parts

@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.driver.loop import Job
 from minivllm_bench.suites.serving.client import Endpoint, Json, message_of, open_session
@@ -41,7 +42,7 @@ def discover(url: str, options: ClientOptions, model: str | None) -> Served:
     listed = asyncio.run(_list_models(url, options))
     name = options.served_model_name or (listed[0].get("id") if listed else model)
     if not name:
-        raise ValueError(f"{url} lists no model. Give --served-model-name.")
+        raise InputError(f"{url} lists no model. Give --served-model-name.")
     entry = next((one for one in listed if one.get("id") == name), {})
     meta = entry.get("meta") or {}  # llama.cpp's.
     vocab_size = options.vocab_size or entry.get("vocab_size") or meta.get("n_vocab")
@@ -60,9 +61,9 @@ async def _list_models(url: str, options: ClientOptions) -> list[Json]:
             body = await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = getattr(error, "strerror", None) or str(error) or "no answer"
-        raise ValueError(f"Cannot reach {url} ({cause}). Check --base-url.") from error
+        raise InputError(f"Cannot reach {url} ({cause}). Check --base-url.") from error
     if response.status in (401, 403):
-        raise ValueError(f"{url} refused us: {message_of(body)} Give --api-key.")
+        raise InputError(f"{url} refused us: {message_of(body)} Give --api-key.")
     try:
         return [one for one in json.loads(body)["data"] if isinstance(one, dict)]
     except (ValueError, LookupError, TypeError):

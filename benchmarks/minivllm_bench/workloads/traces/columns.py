@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm_bench.workloads.traces.lengths import parse_lengths
 from minivllm_bench.workloads.traces.times import UNITS, parse_times
 from minivllm_bench.workloads.traces.trace import Trace, without_failures
@@ -48,12 +49,12 @@ def choose_roles(names: Sequence[str], where: str) -> dict[str, str]:
     for role in ("input", "output"):
         if role not in roles:
             shown = ", ".join(name[:30] for name in names[:8])
-            raise ValueError(
+            raise InputError(
                 f"{where}: no {role} length among the names ({shown}). Name one {role}_len."
             )
         if len(roles[role]) > 1:
             both = " and ".join(map(repr, roles[role][:2]))
-            raise ValueError(f"{where}: both {both} could be the {role} length. Rename one.")
+            raise InputError(f"{where}: both {both} could be the {role} length. Rename one.")
     # A bare "time" is as likely a duration, so any other name for the arrival goes first.
     roles.get("time", []).sort(
         key=lambda name: plain_name(name).startswith("time") and "stamp" not in name.lower()
@@ -76,7 +77,7 @@ class Columns:
     def to_trace(self) -> Trace:
         rows = len(self.values["input"])
 
-        def blame(index: int, fault: str) -> ValueError:
+        def blame(index: int, fault: str) -> InputError:
             return self._blame("input" if index < rows else "output")(index % rows, fault)
 
         # Together, since either column may show which mark is the decimal one.
@@ -97,15 +98,15 @@ class Columns:
                 trace = replace(trace, no_arrivals=str(error))
         return without_failures(trace, self.place)
 
-    def _blame(self, role: str) -> Callable[[int, str], ValueError]:
-        def blame(row: int, fault: str) -> ValueError:
+    def _blame(self, role: str) -> Callable[[int, str], InputError]:
+        def blame(row: int, fault: str) -> InputError:
             value = self.values[role][row]
             what = (
                 "is missing"
                 if value is None or not str(value).strip()
                 else f"{value!r:.40} {fault}"
             )
-            return ValueError(f"{self.file}, {self.place(row)}: {self.names[role]} {what}.")
+            return InputError(f"{self.file}, {self.place(row)}: {self.names[role]} {what}.")
 
         return blame
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minivllm.errors import InputError
 from minivllm.records.record import check_version, is_record
 from minivllm.text.prompt_file import json_values
 from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
@@ -21,10 +22,10 @@ def read_json_trace(text: str, name: str, encode: Callable[[str], list[int]]) ->
     items = json_values(text, name)
     place, first = next(items, ("", None))
     if not isinstance(first, dict):
-        raise ValueError(f"{name} holds no requests: expected JSON objects.")
+        raise InputError(f"{name} holds no requests: expected JSON objects.")
     if is_record(first) or "input_lens" in first:
         if next(items, None):
-            raise ValueError(f"{name} holds several results. Give a file with one.")
+            raise InputError(f"{name} holds several results. Give a file with one.")
         return _from_record(first, name)
     everything = chain([(place, first)], items)
     if "conversations" in _lower_keys(first):
@@ -44,7 +45,7 @@ def _from_objects(items: Items, name: str) -> Trace:
     places: list[str] = []
     for place, item in items:
         if not isinstance(item, dict):
-            raise ValueError(f"{name}, {place}: expected a JSON object.")
+            raise InputError(f"{name}, {place}: expected a JSON object.")
         if (keys := tuple(item)) not in roles_of:
             found = find_roles(keys)
             absent = [key for role, key in names.items() if role not in found]
@@ -71,7 +72,7 @@ def _from_conversations(items: Items, name: str, encode: Callable[[str], list[in
                 for turn in map(_lower_keys, _lower_keys(item)["conversations"])
             ]
         except (AttributeError, KeyError, TypeError):
-            raise ValueError(
+            raise InputError(
                 f'{name}, {place}: expected "conversations" with "from" and "value" in each turn.'
             ) from None
         for (asker, question), (answerer, answer) in pairwise(turns):
@@ -83,7 +84,7 @@ def _from_conversations(items: Items, name: str, encode: Callable[[str], list[in
         else:
             unanswered.append(place)
     if not prompts:
-        raise ValueError(f"{name} holds no conversation with a question and its answer.")
+        raise InputError(f"{name} holds no conversation with a question and its answer.")
     what = "conversation(s) with no answered question"
     notes = [left_out(len(unanswered), what, unanswered[0])] if unanswered else []
     input_lens = np.array([len(prompt) for prompt in prompts])
@@ -109,7 +110,7 @@ def _from_record(record: dict[str, Any], name: str) -> Trace:
     names = {role: key for role, key in lists.items() if isinstance(shape.get(key), list)}
     values = {role: shape[key] for role, key in names.items()}
     if not {"input", "output"} <= names.keys() or len(set(map(len, values.values()))) != 1:
-        raise ValueError(
+        raise InputError(
             f"{name} is not the record of one workload. Use one from `run` or `bench`."
         )
     trace = Columns(

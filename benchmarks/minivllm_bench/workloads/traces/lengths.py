@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.errors import InputError
 from minivllm_bench.workloads.options import MAX_LENGTH
 
-Blame = Callable[[int, str], ValueError]  # From a row and its fault.
+Blame = Callable[[int, str], InputError]  # From a row and its fault.
 
 _SPACED = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}\b)")
 _NUMBER = (

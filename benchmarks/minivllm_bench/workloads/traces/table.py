@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
+from minivllm.errors import InputError
 from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
 from minivllm_bench.workloads.traces.lengths import readings
 from minivllm_bench.workloads.traces.trace import Trace, left_out
@@ -49,7 +50,7 @@ def read_table(text: str, name: str) -> Trace:
         elif any(cell.strip() for cell in row):
             others.append(line)
     if not lines:
-        raise ValueError(f"{name} has a header and no requests.")
+        raise InputError(f"{name} has a header and no requests.")
 
     what = "line(s) with a comment, a total or the header again"
     notes = [left_out(len(others), what, f"line {others[0]}")] if others else []
@@ -59,7 +60,7 @@ def read_table(text: str, name: str) -> Trace:
     ).to_trace()
     sums = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
     if sums and len(trace) > 2 and (len(trace) > 3 or not readings(last[0])):
-        raise ValueError(f"{name}, line {lines[-1]}: this is the sum of the rows above. Remove it.")
+        raise InputError(f"{name}, line {lines[-1]}: this is the sum of the rows above. Remove it.")
     return trace
 
 
@@ -76,7 +77,7 @@ def _find_header(text: str, name: str) -> _Header:
         if len(cells) > 1
     ]
     if not tries:
-        raise ValueError(f"{name} is empty, or has no header in its first {HEADER_WITHIN} lines.")
+        raise InputError(f"{name} is empty, or has no header in its first {HEADER_WITHIN} lines.")
     return max(tries, key=lambda header: header.lengths_named)
 
 
@@ -90,7 +91,7 @@ def _rows(text: str, header: _Header, name: str) -> Iterator[tuple[int, list[str
         if following - line > 1:
             inside = [part for cell in row for part in cell.split("\n")[1:]]
             if any(_looks_like_a_row(part, header) for part in inside):
-                raise ValueError(
+                raise InputError(
                     f"{name}, line {line}: a quote is opened and not closed on its row."
                 )
         yield line, row
@@ -119,7 +120,7 @@ def _is_request(row: list[str], header: list[str], inputs: int, where: str) -> b
         for left, right in pairwise(cells)
     )
     if any(cells[len(header) :]) or split_number:
-        raise ValueError(
+        raise InputError(
             f"{where}: {len(cells)} fields under a header of {len(header)}. "
             "Put quotes around a value that holds the separator."
         )

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minivllm.errors import InputError
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -57,9 +59,9 @@ def without_failures(trace: Trace, place: Callable[[int], str]) -> Trace:
     """Logs keep failed requests, as rows with no output. `place` names a row for a message."""
     failed = np.flatnonzero(trace.output_lens == 0)
     if len(failed) == len(trace):
-        raise ValueError(f"{trace.name} holds no request with any output.")
+        raise InputError(f"{trace.name} holds no request with any output.")
     for row in np.flatnonzero((trace.input_lens == 0) & (trace.output_lens > 0))[:1]:
-        raise ValueError(
+        raise InputError(
             f"{trace.name}, {place(row)}: the input length is 0. A prompt needs a token."
         )
     if not len(failed):

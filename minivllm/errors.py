@@ -1,0 +1,9 @@
+"""The errors whose messages are meant for users. Any other exception is a bug of ours."""
+
+from minivllm_kernels.errors import InputError
+
+__all__ = ["GenerationError", "InputError"]
+
+
+class GenerationError(RuntimeError):
+    """A request was valid, but the model could not answer it."""
