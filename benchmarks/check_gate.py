@@ -18,9 +18,9 @@ from pathlib import Path
 BUILDS = ["same", "same", "slow"] * 10
 SLOWDOWN = """
 import time
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 
-step = Engine.step
+step = EngineCore.step
 
 def slow_step(self):
     start = time.perf_counter()
@@ -39,7 +39,7 @@ def slow_step(self):
     finally:
         del self.executor.execute
 
-Engine.step = slow_step
+EngineCore.step = slow_step
 """
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from minivllm import LLM, BeamSearchParams, SamplingParams
 from minivllm.config.engine_config import SCHEDULING_POLICIES
-from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.eviction import Hybrid
 from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.policies import POLICIES
@@ -28,7 +28,7 @@ def cost() -> None:
         for waiting in (100, 10_000):
             draw = random.Random(0)
             scheduler = Scheduler(KVManager(10_000, 16, True, Hybrid), 256, 2048, policy)
-            engine, seconds = Engine(scheduler, None, ModelLimits(1000, 4096)), []
+            engine, seconds = EngineCore(scheduler, None, ModelLimits(1000, 4096)), []
             for _ in range(700):
                 while len(scheduler.waiting) < waiting:
                     labels = {"priority": draw.randrange(4), "client": str(draw.randrange(20))}

@@ -13,7 +13,7 @@ from typing import Any
 from minivllm.config.engine_config import EngineConfig
 from minivllm.config.vllm_keywords import as_engine_options
 from minivllm.core.beam_search import BeamSearch, Hypothesis
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
 from minivllm.core.step import Event
 from minivllm.engine.assembly import Assembly, assemble
@@ -85,7 +85,7 @@ class LLM:
         return self._open
 
     @property
-    def _engine(self) -> Engine:
+    def _engine(self) -> EngineCore:
         return self._parts.engine
 
     @property
@@ -222,14 +222,14 @@ class LLM:
             for chunk in chunks:
                 done += chunk.finish_reason is not None
                 report(done, len(builders))
-        return [one.output for one in builders if one.request.id == one.request.family]
+        return [one.output for one in builders if one.request.id == one.request.root_id]
 
     def _run(self, builders: list[OutputBuilder]) -> Stream:
         with self._call() as call:
             with self._shared.changing():
                 for builder in builders:
                     call.watch(builder.request, partial(self._add_event, builder))
-                    if builder.request.id == builder.request.family:
+                    if builder.request.id == builder.request.root_id:
                         self._engine.add(builder.request)
             remaining = len(builders)
             while remaining:

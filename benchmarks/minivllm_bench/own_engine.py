@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
 from minivllm.core.step import Event
@@ -16,15 +16,15 @@ from minivllm.profiling.roofline import WorkModel
 from minivllm.records.environment import versions
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils.logs import configure_logging, explain
-from minivllm_bench.driver.adapter import Subject
+from minivllm_bench.driver.adapter import EngineAdapter
 from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.harness.kv_meter import KvMeter
 
 
 class EngineTarget:
-    """Drives an Engine, real or scripted."""
+    """Drives an EngineCore, real or scripted."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine = engine
         self._open: dict[int, tuple[int, Request]] = {}
 
@@ -52,7 +52,7 @@ class EngineTarget:
         return self._engine.step()
 
 
-class OwnEngine(Subject):
+class OwnEngine(EngineAdapter):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
         configure_logging()
         parts = assemble(EngineConfig.load(**options), with_tokenizer=False)

@@ -1,4 +1,4 @@
-"""The far end of a Contender: `python worker.py MODULE:CLASS`.
+"""The far end of a WorkerProcess: `python worker.py MODULE:CLASS`.
 
 Run by its path and on the standard library alone, so that any Python environment will do.
 """

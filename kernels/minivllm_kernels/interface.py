@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,14 +30,14 @@ class Norm:
 
 @dataclass(frozen=True)
 class Packing:
-    """How a matrix's codes lie, after `Quantised.in_groups`."""
+    """How a matrix's qweight lie, after `Quantised.in_groups`."""
 
     format: Format
     group: int
     width: int
     order: Tensor | None
     dtype: torch.dtype  # That its embeddings come out in.
-    scales: Tensor | None = None  # These two are None where they lie among the codes.
+    scales: Tensor | None = None  # These two are None where they lie among the qweight.
     zeros: Tensor | None = None
     rotated: bool = False  # Inputs must pass through `quantised.rotate`.
 
@@ -128,12 +128,26 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # In [0, 1): a point on the cumulative distribution, in token order.
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a back end offers beyond the operations. The defaults suit one in plain torch."""
+
+    # The kind of graph that a step can be captured in and replayed from. A CUDA graph needs
+    # operations that only queue device work, and never read a tensor on the host.
+    graphs: Literal["cuda", "cpu"] | None = None
+    # The types that --arithmetic chooses among. With none, it multiplies in the weights' type.
+    arithmetic: tuple[str, ...] = ()
+    # Whether its kernels time themselves, and can measure the machine's peak rates.
+    native_timers: bool = False
+    # Whether its weights are plain matrices, which torch.compile can work on.
+    torch_compile: bool = True
+
+
 class Backend(ABC):
     """The operations. Activations are contiguous [tokens, features] tensors."""
 
     name: ClassVar[str]
-    # Whether a step only queues device work, without reading a tensor on the host.
-    capturable: ClassVar[bool] = False
+    capabilities: Capabilities = Capabilities()
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
@@ -179,7 +193,7 @@ class Backend(ABC):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
-        """The same for codes, which stay as narrow as they are. The model's type is `dtype`."""
+        """The same for qweight, which stay as narrow as they are. The model's type is `dtype`."""
 
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
         """Rounds a matrix in the way that suits this back end, and for its use alone."""

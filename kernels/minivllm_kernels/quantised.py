@@ -1,4 +1,4 @@
-"""Matrices of 8-bit and 4-bit codes, as they pass from a file or a quantiser to a back end."""
+"""Matrices of 8-bit and 4-bit qweight, as they pass from a file or a quantiser to a back end."""
 
 from __future__ import annotations
 
@@ -33,38 +33,38 @@ class Quantised:
     """A weight is (code - zero) * scale, with those of its input's group."""
 
     format: Format
-    codes: Tensor  # uint8 [outputs, inputs]. For fp8 they are its bits, and the zeros are 0.
+    qweight: Tensor  # uint8 [outputs, inputs]. For fp8 they are its bits, and the zeros are 0.
     scales: Tensor  # float32 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
     group_of: Tensor  # int64 [inputs], on the CPU
-    rotated: bool = False  # Then the codes stand for rotate(matrix) / ROTATED_BLOCK.
+    rotated: bool = False  # Then the qweight stand for rotate(matrix) / ROTATED_BLOCK.
 
     def expand(self) -> Tensor:
-        groups = self.group_of.to(self.codes.device)
-        weights = widen(self.format, self.codes, self.scales[:, groups], self.zeros[:, groups])
+        groups = self.group_of.to(self.qweight.device)
+        weights = widen(self.format, self.qweight, self.scales[:, groups], self.zeros[:, groups])
         return rotate(weights) if self.rotated else weights
 
     def rows(self, picks: slice | Tensor) -> Quantised:
-        codes, scales, zeros = self.codes[picks], self.scales[picks], self.zeros[picks]
-        return replace(self, codes=codes, scales=scales, zeros=zeros)
+        qweight, scales, zeros = self.qweight[picks], self.scales[picks], self.zeros[picks]
+        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
 
     def padded(self, outputs: int) -> Quantised:
         """With rows of zeros up to that many."""
-        fields = self.codes, self.scales, self.zeros
-        codes, scales, zeros = (F.pad(one, (0, 0, 0, outputs - len(one))) for one in fields)
-        return replace(self, codes=codes, scales=scales, zeros=zeros)
+        fields = self.qweight, self.scales, self.zeros
+        qweight, scales, zeros = (F.pad(one, (0, 0, 0, outputs - len(one))) for one in fields)
+        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
 
     def refuse_rotated(self) -> None:
-        """For a back end that would multiply the codes by inputs as they come."""
+        """For a back end that would multiply the qweight by inputs as they come."""
         if self.rotated:
             raise ValueError("Only the cpu back end's int8 arithmetic takes a rotated matrix.")
 
     def cpu(self) -> Quantised:
-        codes, scales, zeros = self.codes.cpu(), self.scales.cpu(), self.zeros.cpu()
-        return replace(self, codes=codes, scales=scales, zeros=zeros)
+        qweight, scales, zeros = self.qweight.cpu(), self.scales.cpu(), self.zeros.cpu()
+        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
 
     def in_groups(self) -> tuple[Tensor, int, Tensor | None]:
-        """The codes with each group's side by side, a group's size, and each column's input.
+        """The qweight with each group's side by side, a group's size, and each column's input.
 
         The last is None if no column has moved. Padding takes an input past the last, which is 0.
         """
@@ -72,12 +72,12 @@ class Quantised:
         counts = self.group_of.bincount(minlength=groups)
         size = round_up(int(counts.max()), SHORTEST_RUN)
         if self.group_of.equal(even_groups(inputs, size)):
-            return F.pad(self.codes, (0, -inputs % run_of(size))), size, None
+            return F.pad(self.qweight, (0, -inputs % run_of(size))), size, None
         groups_in_order, order = self.group_of.sort(stable=True)
         place = torch.arange(inputs) - (counts.cumsum(0) - counts)[groups_in_order]
         padded = torch.full((groups * size,), inputs)
         padded[groups_in_order * size + place] = order
-        return F.pad(self.codes, (0, 1))[:, padded], size, padded.int()
+        return F.pad(self.qweight, (0, 1))[:, padded], size, padded.int()
 
 
 def run_of(group: int) -> int:
@@ -88,8 +88,8 @@ def even_groups(inputs: int, size: int | None) -> Tensor:
     return torch.arange(inputs) // (size or inputs)
 
 
-def widen(format: Format, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    return (codes.view(FP8).float() if format == "fp8" else codes.float() - zeros) * scales
+def widen(format: Format, qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return (qweight.view(FP8).float() if format == "fp8" else qweight.float() - zeros) * scales
 
 
 def rotate(rows: Tensor) -> Tensor:
@@ -134,14 +134,14 @@ def round_to_nearest(
             low, high = grouped.amin(-1, True).clamp(max=0), grouped.amax(-1, True).clamp(min=0)
             scales = (high - low).clamp(min=LEAST_PEAK) / 15
             zeros = (-low / scales).round()
-            codes = ((grouped / scales).round() + zeros).clamp(0, 15).byte()
+            qweight = ((grouped / scales).round() + zeros).clamp(0, 15).byte()
         else:
             small, scales = scale_down(grouped, FP8 if format == "fp8" else torch.int8, scale_type)
             zeros = torch.full_like(scales, 0 if format == "fp8" else 128)
-            codes = small.view(torch.uint8) ^ (0 if format == "fp8" else 128)
-        parts.append((codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
-    codes, scales, zeros = map(torch.cat, zip(*parts, strict=True))
-    return Quantised(format, codes, scales, zeros, even_groups(inputs, group), rotated)
+            qweight = small.view(torch.uint8) ^ (0 if format == "fp8" else 128)
+        parts.append((qweight.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
+    qweight, scales, zeros = map(torch.cat, zip(*parts, strict=True))
+    return Quantised(format, qweight, scales, zeros, even_groups(inputs, group), rotated)
 
 
 def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
@@ -155,6 +155,6 @@ def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
     alike = (one.group_of.equal(first.group_of) and one.rotated == first.rotated for one in packed)
     if plain or not all(alike):
         raise InputError("they are multiplied as one matrix, and are not quantised alike")
-    fields = ((part.codes, part.scales, part.zeros) for part in packed)
-    codes, scales, zeros = map(torch.cat, zip(*fields, strict=True))
-    return replace(first, codes=codes, scales=scales, zeros=zeros)
+    fields = ((part.qweight, part.scales, part.zeros) for part in packed)
+    qweight, scales, zeros = map(torch.cat, zip(*fields, strict=True))
+    return replace(first, qweight=qweight, scales=scales, zeros=zeros)

@@ -69,13 +69,13 @@ class ReferenceBackend(Backend):
         experts: int = 1,
     ) -> Linear:
         matrix.refuse_rotated()
-        codes, group, order = matrix.in_groups()
+        qweight, group, order = matrix.in_groups()
         scaling = self._copy(matrix.scales), self._copy(matrix.zeros)
         order = None if order is None else self._copy(order)
-        packing = Packing(matrix.format, group, codes.shape[1], order, dtype, *scaling)
+        packing = Packing(matrix.format, group, qweight.shape[1], order, dtype, *scaling)
         if matrix.format == "int4":
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
-        linear = self.pack_linear(codes, bias, gated, experts)
+            qweight = qweight[:, ::2] | qweight[:, 1::2] << 4
+        linear = self.pack_linear(qweight, bias, gated, experts)
         return replace(linear, inputs=len(matrix.group_of), packing=packing)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
@@ -257,13 +257,13 @@ def in_columns(x: Tensor, linear: Linear) -> Tensor:
 
 def _widened(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
     """Codes are widened for one use, and the wide copy is not kept."""
-    codes, packing = linear.weight[rows], linear.packing
+    qweight, packing = linear.weight[rows], linear.packing
     if packing is None:
-        return codes
+        return qweight
     assert packing.scales is not None and packing.zeros is not None
     if packing.format == "int4":
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-    grouped = F.pad(codes, (0, -packing.width % packing.group)).unflatten(1, (-1, packing.group))
+        qweight = torch.stack([qweight & 15, qweight >> 4], -1).flatten(1)
+    grouped = F.pad(qweight, (0, -packing.width % packing.group)).unflatten(1, (-1, packing.group))
     scaling = packing.scales[rows][..., None], packing.zeros[rows][..., None]
     return widen(packing.format, grouped, *scaling).flatten(1)[:, : packing.width].to(packing.dtype)
 

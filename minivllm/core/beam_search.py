@@ -7,9 +7,9 @@ that continue it share its blocks.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
-from minivllm.core.step import Event, Picture
+from minivllm.core.step import Event, ImageFeature
 from minivllm.outputs import FinishReason, Logprobs
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 
@@ -30,10 +30,10 @@ class _Candidate(NamedTuple):
 class BeamSearch:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineCore,
         prompt: Iterable[int],
         params: BeamSearchParams,
-        pictures: Callable[[], tuple[Picture, ...]] = tuple,
+        pictures: Callable[[], tuple[ImageFeature, ...]] = tuple,
     ) -> None:
         self._engine, self._params, self._width = engine, params, params.beam_width
         self._eos_ids = frozenset() if params.ignore_eos else engine.limits.eos_ids
@@ -74,7 +74,9 @@ class BeamSearch:
             drop(parent)
         return not survivors
 
-    def _beam(self, tokens: Iterable[int], pictures: Callable[[], tuple[Picture, ...]]) -> Request:
+    def _beam(
+        self, tokens: Iterable[int], pictures: Callable[[], tuple[ImageFeature, ...]]
+    ) -> Request:
         request = self._engine.prepare(tokens, self._sampling, pictures)
         request.parks = True
         return request

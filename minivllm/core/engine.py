@@ -14,7 +14,7 @@ from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.speculation import Speculation
-from minivllm.core.step import Event, Executor, Picture, Pipeline, StepPlan, StepResult
+from minivllm.core.step import Event, Executor, ImageFeature, Pipeline, StepPlan, StepResult
 from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
@@ -26,7 +26,7 @@ class ModelLimits:
     eos_ids: frozenset[int] = frozenset()
 
 
-class Engine:
+class EngineCore:
     """Works on token ids. The executor and the clock are given, so both can be simulated."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Engine:
         self,
         prompt: Iterable[int],
         params: SamplingParams,
-        pictures: Callable[[], tuple[Picture, ...]] = tuple,
+        pictures: Callable[[], tuple[ImageFeature, ...]] = tuple,
     ) -> Request:
         """A checked request, not yet queued. Raises InputError for one that could not run."""
         params = replace(params)  # Checks again, and shields us from the caller's later edits.
@@ -86,7 +86,7 @@ class Engine:
                 params=replace(params, prompt_logprobs=None) if index else params,
                 seed=seed + index,
                 stop_ids=stop_ids if params.ignore_eos else stop_ids | self.limits.eos_ids,
-                family=ids[0],
+                root_id=ids[0],
                 pictures=embedded,
             )
             for index, own_id in enumerate(ids)

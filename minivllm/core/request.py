@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.core.kv.prefix import Prefix
-from minivllm.core.step import Picture, Sampling, Span
+from minivllm.core.step import ImageFeature, Sampling, Span
 from minivllm.outputs import FinishReason
 from minivllm.sampling_params import SamplingParams
 
 
-class Guide(Protocol):
+class Grammar(Protocol):
     """Keeps an output within a grammar."""
 
     @property
@@ -52,7 +52,7 @@ class Request:
     params: SamplingParams
     seed: int
     stop_ids: frozenset[int]
-    family: int  # The id of the request that it was forked from, or its own.
+    root_id: int  # The id of the request that it was forked from, or its own.
 
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
     parks: bool = False  # When it ends it keeps its blocks, for forks, until it is aborted.
@@ -60,8 +60,8 @@ class Request:
     arrival: float = 0.0
     rank: float = 0.0  # Its place by the scheduling policy.
     sampling: Sampling | None = None  # Kept when it is the same for every token.
-    guide: Guide | None = None
-    pictures: tuple[Picture, ...] = ()
+    guide: Grammar | None = None
+    pictures: tuple[ImageFeature, ...] = ()
 
     draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
     guessing: Guessing = field(default_factory=Guessing)
@@ -90,7 +90,7 @@ class Request:
     def held_blocks(self) -> tuple[int, ...]:
         return self.blocks[self.num_freed :]
 
-    def pictures_in(self, start: int, end: int) -> tuple[Picture, ...]:
+    def pictures_in(self, start: int, end: int) -> tuple[ImageFeature, ...]:
         return tuple(one for one in self.pictures if one.overlaps(start, end))
 
     def block_content(self, index: int, size: int) -> tuple[int | bytes, ...]:

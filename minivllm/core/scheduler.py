@@ -47,7 +47,7 @@ class Scheduler:
 
     def fork(self, parent: Request, child: Request, now: float) -> None:
         """Start the child on the parent's blocks. If it cannot, it waits like any request."""
-        child.family = parent.family
+        child.root_id = parent.root_id
         if parent.blocks and len(self.running) < self.max_num_seqs:
             self.kv.fork(parent, child)
             self._start(child, now)

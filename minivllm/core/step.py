@@ -12,7 +12,7 @@ from minivllm.sampling_params import SamplingParams
 FREED = -1  # In a block table: that block had left the window, and was given up.
 
 
-class Picture(NamedTuple):
+class ImageFeature(NamedTuple):
     """Embeddings that stand in for a run of a prompt's tokens."""
 
     start: int
@@ -53,7 +53,7 @@ class Span:
     sampling: Sampling | None = None  # Set when the span reaches the request's last token.
     scoring: Scoring | None = None
     draft: int = 0  # This many of its last tokens are guesses, to be checked.
-    pictures: tuple[Picture, ...] = ()  # Those that it overlaps.
+    pictures: tuple[ImageFeature, ...] = ()  # Those that it overlaps.
 
     @property
     def end(self) -> int:

@@ -15,7 +15,7 @@ from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.distributed.processes import Processes
 from minivllm.distributed.ray_actors import Actors
-from minivllm.distributed.workers import Crew, Seat, Worker, WorkerDied
+from minivllm.distributed.workers import RankInfo, Worker, WorkerDied, WorkerPool
 from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
@@ -34,7 +34,7 @@ class WorkerGroup:
         on_ray = config.distributed_executor_backend == "ray"
         if config.load_format != "dummy" and not config.ray_address:
             checkpoint.weight_files()  # Downloaded once, and not by every rank.
-        crew: Crew = (Actors if on_ray else Processes)(config, self.layout.ranks, replica)
+        crew: WorkerPool = (Actors if on_ray else Processes)(config, self.layout.ranks, replica)
         self.workers: list[Worker] = crew.workers
         # Ctrl-C strikes only the main thread, so from another a call reaches every rank or none.
         self._dispatcher = ThreadPoolExecutor(1, "dispatcher")
@@ -54,7 +54,7 @@ class WorkerGroup:
         loads = [
             (
                 replace(config, model=model, device=one.device, threads=one.threads),
-                Seat(rank, one.address, machines[one.address], meeting=(address, port)),
+                RankInfo(rank, one.address, machines[one.address], meeting=(address, port)),
             )
             for rank, one in enumerate(self.workers)
         ]
@@ -208,6 +208,6 @@ class WorkerGroup:
         return failed(silent or stuck or range(len(futures)), late)
 
 
-def _end(crew: Crew, dispatcher: ThreadPoolExecutor) -> None:
+def _end(crew: WorkerPool, dispatcher: ThreadPoolExecutor) -> None:
     crew.kill()
     dispatcher.shutdown(wait=False, cancel_futures=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from minivllm.distributed.clock import RankClock
-from minivllm.distributed.workers import Seat
+from minivllm.distributed.workers import RankInfo
 from minivllm.model.shard import Layout
 
 # The driver judges who is late. This only has to outlast the slowest rank's loading.
@@ -40,7 +40,7 @@ def _interface_of(address: str) -> str | None:
 
 class Links:
     def __init__(
-        self, layout: Layout, seat: Seat, device: torch.device, store: Any, clock: RankClock
+        self, layout: Layout, seat: RankInfo, device: torch.device, store: Any, clock: RankClock
     ) -> None:
         if interface := _interface_of(seat.address):
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

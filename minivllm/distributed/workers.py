@@ -12,7 +12,7 @@ class WorkerDied(Exception):
     pass
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     address: str
     ranks_on_machine: int  # They share its memory.
@@ -29,7 +29,7 @@ class Worker(Protocol):
         """Of its Rank, without blocking. Calls run in order, but `is_waiting` skips the queue."""
 
 
-class Crew(Protocol):
+class WorkerPool(Protocol):
     @property
     def workers(self) -> list[Any]: ...
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
-from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.eviction import EVICTIONS
 from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.kv.shared_tier import SharedTier
@@ -45,7 +45,7 @@ class Assembly:
     config: EngineConfig  # As it was settled: no `auto` is left for the device, kernels or types.
     checkpoint: Checkpoint
     prompts: PromptEncoder
-    engine: Engine
+    engine: EngineCore
     executor: LocalExecutor | WorkerGroup
     history: LengthHistory = field(default_factory=LengthHistory)  # What is not yet saved.
 
@@ -150,7 +150,7 @@ def assemble(
         config.tokens_per_block, ITEM_BYTES[config.kv_cache_dtype]
     )
     scheduler = new_scheduler(config, checkpoint.spec, config.tokens_per_block, block_bytes)
-    engine = Engine(scheduler, executor, limits, config.seed + (replica or 0))
+    engine = EngineCore(scheduler, executor, limits, config.seed + (replica or 0))
     if isinstance(executor, WorkerGroup) and executor.depth > 1:
         engine.pipeline = executor
     if config.kv_store:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
 from minivllm.core.step import Event
 from minivllm.errors import GenerationError
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 class SharedEngine:
     """Whoever is waiting takes the next step, and delivers its events to all."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self.engine = engine
         self.lock = threading.RLock()
         self.listeners: dict[int, Call[Any]] = {}  # By request id.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minivllm.core.step import Picture
+from minivllm.core.step import ImageFeature
 from minivllm.errors import InputError
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.vision.images import open_images, take_images
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
     text: str | None
     tokens: Iterable[int]
     # The vision tower is slow, so it runs only once the request is known to fit.
-    pictures: Callable[[], tuple[Picture, ...]] = tuple
+    pictures: Callable[[], tuple[ImageFeature, ...]] = tuple
 
 
 @dataclass(frozen=True)

@@ -25,27 +25,27 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """The codes in each row of int32 words, lowest bits first."""
-    codes = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-    codes = codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1)
-    return codes.view(len(words), words.shape[1] * 32 // bits)
+    """The qweight in each row of int32 words, lowest bits first."""
+    qweight = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+    qweight = qweight if bits == 8 else torch.stack([qweight & 15, qweight >> 4], -1)
+    return qweight.view(len(words), words.shape[1] * 32 // bits)
 
 
-def pack(codes: Tensor, bits: int) -> Tensor:
-    codes = F.pad(codes, (0, -codes.shape[1] % (32 // bits)))
-    joined = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    return joined.flatten().view(torch.int32).view(len(codes), -1)
+def pack(qweight: Tensor, bits: int) -> Tensor:
+    qweight = F.pad(qweight, (0, -qweight.shape[1] % (32 // bits)))
+    joined = qweight if bits == 8 else qweight[:, ::2] | qweight[:, 1::2] << 4
+    return joined.flatten().view(torch.int32).view(len(qweight), -1)
 
 
-def _shuffle(codes: Tensor, order: list[int]) -> Tensor:
-    return codes.unflatten(1, (-1, 8))[:, :, order].flatten(1)
+def _shuffle(qweight: Tensor, order: list[int]) -> Tensor:
+    return qweight.unflatten(1, (-1, 8))[:, :, order].flatten(1)
 
 
 def _codes_in(words: Tensor, wanted: range, bits: int, order: list[int] | None = None) -> Tensor:
-    """Some of each row's codes, unpacked from only the words that hold them."""
+    """Some of each row's qweight, unpacked from only the words that hold them."""
     first, skipped = divmod(wanted.start, 32 // bits)
-    codes = unpack(words[:, first : ceil_div(wanted.stop, 32 // bits)], bits)
-    return (_shuffle(codes, order) if order else codes)[:, skipped : skipped + len(wanted)]
+    qweight = unpack(words[:, first : ceil_div(wanted.stop, 32 // bits)], bits)
+    return (_shuffle(qweight, order) if order else qweight)[:, skipped : skipped + len(wanted)]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Reader:
     name: str
     outputs: int
     inputs: int
-    region: Region | None = None  # The codes outside it are not touched.
+    region: Region | None = None  # The qweight outside it are not touched.
 
     def read(self) -> Quantised | None:
         """None if the checkpoint left this one as it was."""
@@ -73,9 +73,9 @@ class Reader:
     def _awq(self) -> Quantised:
         words, columns = self._words("qweight", self.inputs, self.outputs), self._region.columns
         own = words[columns.start : columns.stop]
-        codes = torch.cat([_codes_in(own, rows, 4, _AWQ_NIBBLES).T for rows in self._region.rows])
+        qweight = torch.cat([_codes_in(own, rows, 4, _AWQ_NIBBLES).T for rows in self._region.rows])
         zeros = _shuffle(unpack(self._words("qzeros", self._groups, self.outputs), 4), _AWQ_NIBBLES)
-        return self._matrix(codes, self._tensor("scales", self._groups, self.outputs).T, zeros.T)
+        return self._matrix(qweight, self._tensor("scales", self._groups, self.outputs).T, zeros.T)
 
     def _gptq(self) -> Quantised:
         bits = self.scheme.bits
@@ -91,8 +91,8 @@ class Reader:
         if self._holds("weight_zero_point"):
             shape = self._in_words(self.outputs), self._groups
             zeros = unpack(self._tensor("weight_zero_point", *shape, of=torch.int32).T, bits).T
-        codes = self._codes(self._words("weight_packed", self.outputs, self.inputs))
-        return self._matrix(codes, scales, zeros, "weight_g_idx")
+        qweight = self._codes(self._words("weight_packed", self.outputs, self.inputs))
+        return self._matrix(qweight, scales, zeros, "weight_g_idx")
 
     def _codes(self, words: Tensor) -> Tensor:
         """Of our region, from words that hold an output's inputs."""
@@ -114,10 +114,10 @@ class Reader:
             "weight", self.outputs, self.inputs, of=FP8 if is_float else torch.int8
         )
         columns = self._region.columns
-        codes = self._own_rows(values.view(torch.uint8)[:, columns.start : columns.stop]) ^ (
+        qweight = self._own_rows(values.view(torch.uint8)[:, columns.start : columns.stop]) ^ (
             0 if is_float else 128
         )
-        if is_float and (codes & 127 == 127).any():
+        if is_float and (qweight & 127 == 127).any():
             raise InputError(f"{self.name}.weight holds NaN. Fetch the checkpoint again.")
         scales = self._scales("weight_scale" if self._holds("weight_scale") else "weight_scale_inv")
         zeros = torch.zeros(scales.shape)
@@ -125,7 +125,7 @@ class Reader:
             zeros = (
                 self._scales("weight_zero_point") if self._holds("weight_zero_point") else zeros
             ) + 128
-        return self._matrix(codes, scales, zeros.byte(), "weight_g_idx")
+        return self._matrix(qweight, scales, zeros.byte(), "weight_g_idx")
 
     def _scales(self, part: str) -> Tensor:
         """For each output and group, from one for the whole matrix, each row or each block."""
@@ -136,7 +136,7 @@ class Reader:
             stored = self._tensor(part, ceil_div(self.outputs, rows), self._groups).float()
         return stored.view(len(stored), -1).repeat_interleave(rows, 0)[: self.outputs]
 
-    def _matrix(self, codes: Tensor, scales: Tensor, zeros: Tensor, index: str = "") -> Quantised:
+    def _matrix(self, qweight: Tensor, scales: Tensor, zeros: Tensor, index: str = "") -> Quantised:
         group_of = even_groups(self.inputs, self.scheme.group)
         if self._holds(index):  # Activation order: any input may belong to any group.
             group_of = self._tensor(index, self.inputs).long()
@@ -145,20 +145,20 @@ class Reader:
         columns = self._region.columns
         used, group_of = group_of[columns.start : columns.stop].unique(return_inverse=True)
         scales, zeros = (self._own_rows(one)[:, used] for one in (scales, zeros))
-        return Quantised(self.scheme.format, codes, scales.float(), zeros, group_of)
+        return Quantised(self.scheme.format, qweight, scales.float(), zeros, group_of)
 
     @property
     def _groups(self) -> int:
         return ceil_div(self.inputs, self.scheme.group or self.inputs)
 
-    def _in_words(self, codes: int) -> int:
-        return ceil_div(codes * self.scheme.bits, 32)
+    def _in_words(self, qweight: int) -> int:
+        return ceil_div(qweight * self.scheme.bits, 32)
 
     def _holds(self, *parts: str) -> bool:
         return any(self.files.holds(f"{self.name}.{part}") for part in parts)
 
-    def _words(self, part: str, rows: int, codes: int) -> Tensor:
-        return self._tensor(part, rows, self._in_words(codes), of=torch.int32)
+    def _words(self, part: str, rows: int, qweight: int) -> Tensor:
+        return self._tensor(part, rows, self._in_words(qweight), of=torch.int32)
 
     def _tensor(self, part: str, *shape: int, of: torch.dtype | None = None) -> Tensor:
         tensor = self.files.tensor(f"{self.name}.{part}", shape)
@@ -171,21 +171,21 @@ class Reader:
 
 
 def write(matrix: Quantised, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
-    """A module's tensors. The `packed` layout is written only for symmetric codes."""
+    """A module's tensors. The `packed` layout is written only for symmetric qweight."""
     bits = scheme.bits
     if scheme.layout == "packed":
         return {
-            "weight_packed": pack(matrix.codes, bits),
+            "weight_packed": pack(matrix.qweight, bits),
             "weight_scale": matrix.scales.to(dtype),
-            "weight_shape": torch.tensor(matrix.codes.shape),
+            "weight_shape": torch.tensor(matrix.qweight.shape),
         }
     if scheme.layout == "awq":
-        codes, zeros = (
-            pack(_shuffle(one.T, _AWQ_COLUMNS), 4) for one in (matrix.codes, matrix.zeros)
+        qweight, zeros = (
+            pack(_shuffle(one.T, _AWQ_COLUMNS), 4) for one in (matrix.qweight, matrix.zeros)
         )
-        return {"qweight": codes, "qzeros": zeros, "scales": matrix.scales.T.half()}
+        return {"qweight": qweight, "qzeros": zeros, "scales": matrix.scales.T.half()}
     return {
-        "qweight": pack(matrix.codes, bits).T,
+        "qweight": pack(matrix.qweight, bits).T,
         "qzeros": pack(matrix.zeros.T, bits) - (0 if scheme.layout == "gptq_v2" else _ONES[bits]),
         "scales": matrix.scales.T.half(),
         "g_idx": matrix.group_of.int(),

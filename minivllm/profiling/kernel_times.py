@@ -144,4 +144,4 @@ def read_device_trace(events: list[dict[str, Any]], span_starts: Sequence[float]
 def kernel_timer(ops: Backend, device_times: bool) -> KernelTimer:
     if ops.device.type == "cuda":
         return CudaTimer(ops.device, device_times)
-    return NativeTimer(ops) if ops.name == "cpu" else KernelTimer()
+    return NativeTimer(ops) if ops.capabilities.native_timers else KernelTimer()

@@ -22,7 +22,7 @@ class Probes:
 
     def __init__(self, device: str, threads: int, dtype: str, arithmetic: str) -> None:
         ops = fastest_backend(torch.device(device), threads)
-        if ops.name == "cpu":
+        if ops.capabilities.arithmetic:
             ops = ops.with_arithmetic(arithmetic, DTYPES[dtype])
         size = min(STREAM_BYTES * (1 if device == "cpu" else 8), free_memory(ops.device) // 4)
         data = reserve(size >> 20 << 20, ops.device).view(torch.float32).fill_(1)
@@ -44,7 +44,7 @@ def _probes(
     ops: Backend, data: torch.Tensor, dtype: torch.dtype
 ) -> tuple[Callable[[], int], Callable[[], int], str]:
     """Functions that do some work, wait for it, and return how much it was."""
-    if ops.name == "cpu":
+    if ops.capabilities.native_timers:
         native: Any = ops
         method = f"streaming reads and {ops.arithmetic} multiply-adds ({ops.describe()})"
         return lambda: native.stream(data), native.multiply, method

@@ -73,8 +73,8 @@ def round_clipped(weight: Tensor, hessian: Tensor, group: int) -> Quantised:
         errors.append((change @ blocks).mul_(change).sum(2).T)
     shrinks = weight.new_tensor(_SHRINKS)[torch.stack(errors).argmin(0)]
     levels, scales, zeros = _levels(grouped, shrinks[..., None])
-    codes, group_of = (levels + zeros).flatten(1).byte(), even_groups(weight.shape[1], group)
-    return Quantised("int4", codes, scales[..., 0], zeros[..., 0].byte(), group_of)
+    qweight, group_of = (levels + zeros).flatten(1).byte(), even_groups(weight.shape[1], group)
+    return Quantised("int4", qweight, scales[..., 0], zeros[..., 0].byte(), group_of)
 
 
 def _levels(grouped: Tensor, shrink: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -30,12 +30,14 @@ LEAST_TOKENS = 64
 _BLOCK = 16
 
 
-class Samples(NamedTuple):
+class CalibrationSet(NamedTuple):
     fitted: list[list[int]]
     held_out: list[list[int]]  # For measuring, which the fitted ones would flatter.
 
 
-def read_samples(options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer | None) -> Samples:
+def read_samples(
+    options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer | None
+) -> CalibrationSet:
     wanted = options.calibration_tokens + HELD_OUT_WINDOWS * WINDOW
     if options.calibration:
         tokens = read_corpus(Path(options.calibration), tokenizer, spec.vocab_size, wanted)
@@ -50,7 +52,7 @@ def read_samples(options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer
     size = min(WINDOW, spec.max_positions, len(tokens) // (2 * HELD_OUT_WINDOWS))
     windows = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
     held_out = [windows.pop(len(windows) // 2), windows.pop()]
-    return Samples(windows, held_out)
+    return CalibrationSet(windows, held_out)
 
 
 @dataclass

@@ -27,8 +27,8 @@ def gptq(weight: Tensor, hessian: Tensor, scheme: Scheme) -> Quantised:
             columns[i].addcmul_(levels[i], steps[i], value=-1)  # From here on, its error.
             columns[i + 1 : end].addr_(spread[i, i + 1 : end], columns[i], alpha=-1)
         columns[end:].addmm_(spread[start:end, end:].T, columns[start:end], alpha=-1)
-    codes = (levels[order.argsort()].T + half).byte()
-    return Quantised(scheme.format, codes, scales, torch.full_like(scales, half).byte(), group_of)
+    qweight = (levels[order.argsort()].T + half).byte()
+    return Quantised(scheme.format, qweight, scales, torch.full_like(scales, half).byte(), group_of)
 
 
 def _spread(hessian: Tensor) -> Tensor:

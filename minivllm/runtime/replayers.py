@@ -10,7 +10,7 @@ from minivllm.core.step import Span
 from minivllm.model.decoder import Decoder
 from minivllm.runtime.graphs import Capture, DecodeGraphs, Replay, bucket_sizes
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.cpu.tape import Tape
+from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.interface import Batch, KVCache
 
 MOST_TAPED = 256
@@ -84,7 +84,7 @@ class Tapes(Eager):
     ) -> None:
         ops: Any = decoder.ops
         self._caches, self._inputs = caches, inputs
-        self._record: Capture = partial(ops.record, Tape())
+        self._record: Capture = partial(ops.capture, CpuGraph())
         sizes = range(1, min(max_seqs, MOST_TAPED) + 1)
         self._tapes = DecodeGraphs(partial(run_model, decoder, caches), inputs, sizes, self._record)
 

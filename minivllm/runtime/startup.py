@@ -112,9 +112,9 @@ class Startup:
         ops, replays = self.ops, not self.config.enforce_eager
         with on_device(ops.device):
             executor = self._executor(decoder, blocks, self._swap)
-            if replays and graphs and ops.capturable and ops.device.type == "cuda":
+            if replays and graphs and ops.capabilities.graphs == "cuda":
                 executor.capture_graphs(self._max_seqs, CudaCapture())
-            elif replays and ops.name == "cpu":
+            elif replays and ops.capabilities.graphs == "cpu":
                 executor.record_steps(self._max_seqs)
         return executor
 
@@ -183,7 +183,7 @@ def open_backend(config: EngineConfig) -> Backend:
         named = type(extension.__name__, (extension,), {"name": config.backend})
         return named(select_device(config.device), threads)
     ops = select_backend(config.backend, config.device, threads)
-    if not (config.compile and ops.name == "cpu"):
+    if ops.capabilities.torch_compile or not config.compile:
         return ops
     if config.backend == "cpu":
         raise InputError(
@@ -201,10 +201,14 @@ def choose_precision(
     """The back end with its arithmetic settled, and the types of weights and of the KV cache."""
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored)
     arithmetic = config.arithmetic
-    if (arithmetic, config.kv_cache_dtype, ops.name) == ("auto", "float32", "cpu"):
+    if (
+        arithmetic == "auto"
+        and config.kv_cache_dtype == "float32"
+        and "float32" in ops.capabilities.arithmetic
+    ):
         arithmetic = "float32"  # Nobody pays for exact keys to have them made from rounded inputs.
     has_integers = scheme is not None and scheme.format != "fp8"
-    if arithmetic == "auto" and has_integers and ops.name == "cpu":
+    if arithmetic == "auto" and has_integers and "int8" in ops.capabilities.arithmetic:
         arithmetic = "int8"
     elif arithmetic == "int8" and not has_integers:
         raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")

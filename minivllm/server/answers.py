@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import ClassVar, NamedTuple
 
 from minivllm.outputs import FinishReason, Logprob, Logprobs, RequestOutput
-from minivllm.server.protocol import Json, Order
-from minivllm.server.service import Service, Ticket
+from minivllm.server.protocol import GenerationRequest, Json
+from minivllm.server.service import RequestHandle, Service
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity. This is what OpenAI sends.
 
@@ -41,7 +41,7 @@ class Answer(ABC):
     id_prefix: ClassVar[str] = "cmpl"
     objects: ClassVar[tuple[str, str]] = "text_completion", "text_completion"  # Whole, and a chunk.
 
-    def __init__(self, service: Service, order: Order, ticket: Ticket) -> None:
+    def __init__(self, service: Service, order: GenerationRequest, ticket: RequestHandle) -> None:
         self._service, self._order, self._ticket = service, order, ticket
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
@@ -109,7 +109,7 @@ class Answer(ABC):
 
 
 class Completion(Answer):
-    def __init__(self, service: Service, order: Order, ticket: Ticket) -> None:
+    def __init__(self, service: Service, order: GenerationRequest, ticket: RequestHandle) -> None:
         super().__init__(service, order, ticket)
         self._offsets: Counter[int] = Counter()  # Characters, by choice.
 

@@ -18,8 +18,8 @@ from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.protocol import (
     LIST,
     Fields,
+    GenerationRequest,
     Json,
-    Order,
     read_chat,
     read_completion,
     read_generate,
@@ -105,7 +105,7 @@ class Routes:
         return reply({"prompt": await self._service.aside(request.state.size, decode)})
 
     async def _generate(
-        self, request: Request, read: Callable[[Json], Order], shape: type[Answer]
+        self, request: Request, read: Callable[[Json], GenerationRequest], shape: type[Answer]
     ) -> Response:
         service, arrival = self._service, time.perf_counter()
         service.check_room(1)

@@ -17,12 +17,12 @@ from minivllm.text.tokenizer import Tokenizer
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class SchemaGuide:
+class SchemaGrammar:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def copy(self) -> SchemaGuide:
-        return SchemaGuide(self._matcher.deep_copy())
+    def copy(self) -> SchemaGrammar:
+        return SchemaGrammar(self._matcher.deep_copy())
 
     def allowed(self) -> bytes:
         return self._matcher.compute_bitmask()
@@ -51,7 +51,7 @@ class Grammars:
                 self._indexed = LLTokenizer(source, self._vocab_size, self._eos_ids or None)
             return self._indexed
 
-    def guide(self, schema: Any) -> SchemaGuide:
+    def guide(self, schema: Any) -> SchemaGrammar:
         source = json.dumps(schema)
         if len(source) > MAX_SCHEMA_CHARACTERS:
             problem: str | None = f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters"
@@ -59,7 +59,7 @@ class Grammars:
             problem = "the model has no end-of-sequence token"
         else:
             grammar = LLMatcher.grammar_from_json_schema(source, overrides=_LAYOUT)
-            guide = SchemaGuide(LLMatcher(self.vocabulary(), grammar, log_level=0))
+            guide = SchemaGrammar(LLMatcher(self.vocabulary(), grammar, log_level=0))
             guide.allowed()
             if not (problem := guide.error):
                 return guide

@@ -136,7 +136,7 @@ class EngineLoop:
             return
         self._open |= {builder.request.id: _Sequence(job, builder) for builder in job.builders}
         for builder in job.builders:
-            if builder.request.id == builder.request.family:
+            if builder.request.id == builder.request.root_id:
                 self._engine.add(builder.request)
 
     def _drop(self, job: Job) -> None:

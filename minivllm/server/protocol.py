@@ -48,7 +48,7 @@ _LIKELIEST = integer(0, MAX_LOGPROBS)
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     """What a client asked for."""
 
     prompts: list[Json]  # In the forms that `LLM` takes.
@@ -89,7 +89,7 @@ class Fields:
                 raise ApiError(400, f"{name[:80]} is not supported. Leave it out.", name[:80])
 
 
-def read_completion(body: Json) -> Order:
+def read_completion(body: Json) -> GenerationRequest:
     fields = Fields(body)
     prompts, echo = _prompts(fields.need("prompt")), fields.take("echo", SWITCH, False)
     likeliest, length = fields.take("logprobs", _LIKELIEST), _length(fields, int(not echo), 16)
@@ -105,7 +105,7 @@ def read_completion(body: Json) -> Order:
     )
 
 
-def read_chat(body: Json) -> Order:
+def read_chat(body: Json) -> GenerationRequest:
     fields = Fields(body)
     wanted, likeliest = fields.take("logprobs", SWITCH), fields.take("top_logprobs", _LIKELIEST)
     if likeliest and not wanted:
@@ -157,7 +157,9 @@ def _prompts(prompt: Any) -> list[Json]:
     return [{"prompt" if isinstance(one, str) else "prompt_token_ids": one} for one in listed]
 
 
-def _order(fields: Fields, prompts: list[Json], encoding: Json, own: Json, **extra: bool) -> Order:
+def _order(
+    fields: Fields, prompts: list[Json], encoding: Json, own: Json, **extra: bool
+) -> GenerationRequest:
     fields.take("n", integer(1, MAX_SAMPLES))
     for name, kind in (("logit_bias", _OBJECT), ("stop_token_ids", LIST)):
         if len(fields.take(name, kind, ())) > MAX_LISTED_IDS:
@@ -182,7 +184,7 @@ def _order(fields: Fields, prompts: list[Json], encoding: Json, own: Json, **ext
     if fields.body.get("best_of") == params.n:
         fields.take("best_of")
     fields.finish()
-    return Order(
+    return GenerationRequest(
         prompts,
         params,
         encoding,
@@ -214,7 +216,7 @@ def _schema(format: Json) -> Any:
     raise ApiError(400, message, "response_format")
 
 
-def read_generate(body: Json) -> Order:
+def read_generate(body: Json) -> GenerationRequest:
     fields = Fields(body)
     return _order(
         fields, _prompts(fields.need("prompt")), {}, {"max_tokens": _length(fields, 1, 16)}

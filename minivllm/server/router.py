@@ -9,7 +9,7 @@ from minivllm.core.kv.prefix import chain_hash
 TOKENS_A_SEQUENCE = 128  # A replica may be one sequence busier for each this many it has cached.
 
 
-class Router:
+class ReplicaRouter:
     """It guesses at each cache from the prompts that it sent there, and never asks an engine."""
 
     def __init__(self, replicas: int, block_size: int, capacity: int) -> None:

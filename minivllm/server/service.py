@@ -20,8 +20,8 @@ from minivllm.server.guided import Grammars
 from minivllm.server.loop import EngineLoop, Job
 from minivllm.server.metrics import Metrics, Registry
 from minivllm.server.options import ServerOptions
-from minivllm.server.protocol import Json, Order
-from minivllm.server.router import Router
+from minivllm.server.protocol import GenerationRequest, Json
+from minivllm.server.router import ReplicaRouter
 from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.utils.files import read_text
 from minivllm.vision.images import take_images
@@ -46,7 +46,7 @@ class Service:
             EngineLoop(one, Metrics(self.registry, one, index))
             for index, one in enumerate(replicas)
         ]
-        self._router = Router(
+        self._router = ReplicaRouter(
             len(replicas), parts.config.tokens_per_block, parts.config.num_kv_blocks or 0
         )
         self.draining = False
@@ -96,7 +96,7 @@ class Service:
         lane = self._image_lane if images else self._slow_lane if size > LARGE_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
-    async def admit(self, order: Order, size: int, arrival: float) -> Ticket:
+    async def admit(self, order: GenerationRequest, size: int, arrival: float) -> RequestHandle:
         """The caller must close the ticket."""
         seats, abandoned = len(order.prompts) * order.params.n, threading.Event()
         self.check_room(seats)
@@ -120,14 +120,14 @@ class Service:
             raise
         job = Job(builders, arrival, replica)
         self.loops[replica].submit(job)
-        return Ticket(self, job)
+        return RequestHandle(self, job)
 
     def release(self, job: Job) -> None:
         self._free_seats += len(job.builders)
         self._router.release(job.replica, len(job.builders))
         self.loops[job.replica].cancel(job)
 
-    def _encode_all(self, order: Order, abandoned: threading.Event) -> list[Encoded]:
+    def _encode_all(self, order: GenerationRequest, abandoned: threading.Event) -> list[Encoded]:
         prompts = []
         for index, prompt in enumerate(order.prompts):
             if abandoned.is_set() or self.draining:
@@ -141,7 +141,9 @@ class Service:
                 )
         return prompts
 
-    def _prepare(self, order: Order, prompts: list[Encoded], replica: int) -> list[OutputBuilder]:
+    def _prepare(
+        self, order: GenerationRequest, prompts: list[Encoded], replica: int
+    ) -> list[OutputBuilder]:
         builders, engine = [], self.loops[replica].parts.engine
         for index, (text, tokens, pictures) in enumerate(prompts):
             with blaming(index, len(prompts)):
@@ -156,10 +158,10 @@ class Service:
         return builders
 
 
-class Ticket:
+class RequestHandle:
     def __init__(self, service: Service, job: Job) -> None:
         self._service, self._job = service, job
-        firsts = (one for one in job.builders if one.request.id == one.request.family)
+        firsts = (one for one in job.builders if one.request.id == one.request.root_id)
         self.outputs: list[RequestOutput] = [builder.output for builder in firsts]
 
     async def chunks(self) -> AsyncGenerator[list[StreamChunk], None]:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from minivllm.core.step import Picture
+from minivllm.core.step import ImageFeature
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import Weights
@@ -59,7 +59,7 @@ class ImageEncoder:
 
     def embed(
         self, tokens: Sequence[int], images: list[Image.Image], tiles: Tensor
-    ) -> tuple[Picture, ...]:
+    ) -> tuple[ImageFeature, ...]:
         digests = (
             hashlib.sha256(repr(one.size).encode() + one.tobytes()).digest() for one in images
         )
@@ -69,7 +69,9 @@ class ImageEncoder:
         pictures, digest, index = [], next(digests), 0
         with self._embedding, progress("Reading images", _in_foreground()) as report:
             for start, tile in zip(starts, tiles, strict=True):
-                pictures.append(Picture(start, digest, self._embed_tile((digest, index), tile)))
+                pictures.append(
+                    ImageFeature(start, digest, self._embed_tile((digest, index), tile))
+                )
                 digest, index = (
                     (next(digests, b""), 0) if tokens[start - 1] == whole else (digest, index + 1)
                 )

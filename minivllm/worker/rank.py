@@ -14,7 +14,7 @@ from minivllm.distributed.clock import RankClock
 from minivllm.distributed.decoder import ShardDecoder
 from minivllm.distributed.links import Links, host_store, join_store
 from minivllm.distributed.slices import ShardWeights
-from minivllm.distributed.workers import Seat
+from minivllm.distributed.workers import RankInfo
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
 from minivllm.profiling.limits import Probes
@@ -42,7 +42,7 @@ class Rank:
         self._store, port = host_store(address)
         return port
 
-    def load(self, config: EngineConfig, seat: Seat) -> tuple[EngineConfig, int]:
+    def load(self, config: EngineConfig, seat: RankInfo) -> tuple[EngineConfig, int]:
         """Returns the options as they were settled here, and how many blocks fit."""
         configure_logging()
         logging.getLogger("minivllm").setLevel(logging.ERROR if seat.rank else logging.WARNING)
@@ -127,7 +127,7 @@ class Rank:
 
     @property
     def _native_ops(self) -> Any:
-        return self._decoder.ops if self._decoder.ops.name == "cpu" else None
+        return self._decoder.ops if self._decoder.ops.capabilities.native_timers else None
 
     def record_memory(self, options: dict[str, Any] | None) -> None:
         """None stops it."""

@@ -12,7 +12,7 @@ import pytest
 
 import minivllm
 from minivllm import EngineConfig, GenerationError, SamplingParams
-from minivllm.server.router import Router
+from minivllm.server.router import ReplicaRouter
 from minivllm_bench.tune.deployment import Deployment
 from minivllm_bench.tune.parallel import tune_parallel
 from minivllm_reports.render import render
@@ -88,7 +88,7 @@ def test_a_full_socket_does_not_outlast_the_timeout(tiny):
 
 
 def test_the_router_weighs_cache_against_load():
-    router, prompt, both = Router(2, 16, 100), list(range(320)), [0, 1]
+    router, prompt, both = ReplicaRouter(2, 16, 100), list(range(320)), [0, 1]
     # 320 cached tokens are worth two and a half sequences.
     assert [router.take(prompt, 1, both) for _ in range(4)] == [0, 0, 0, 1]
     router.release(0, 3)

@@ -26,13 +26,13 @@ def random_matrix(format, outputs, group_of):
     """Codes over their whole range, and the weights that they stand for."""
     shape, groups = (outputs, len(group_of)), (outputs, int(group_of.max()) + 1)
     top = 16 if format == "int4" else 256
-    codes, zeros = (torch.randint(top, size, dtype=torch.uint8) for size in (shape, groups))
+    qweight, zeros = (torch.randint(top, size, dtype=torch.uint8) for size in (shape, groups))
     scales = (torch.randn(groups) / top).half().float()
-    values = codes.float() - zeros[:, group_of]
+    values = qweight.float() - zeros[:, group_of]
     if format == "fp8":
-        codes[codes % 128 == 127] = 1  # Those two are NaN.
-        values, zeros = codes.view(FP8).float(), zeros * 0
-    return Quantised(format, codes, scales, zeros, group_of), values * scales[:, group_of]
+        qweight[qweight % 128 == 127] = 1  # Those two are NaN.
+        values, zeros = qweight.view(FP8).float(), zeros * 0
+    return Quantised(format, qweight, scales, zeros, group_of), values * scales[:, group_of]
 
 
 def assert_near(actual, expected, tolerance=2e-5):
@@ -142,7 +142,7 @@ def test_a_rotated_matrix_is_refused_where_inputs_would_stay_as_they_are(ops):
 
 def test_an_outlier_coarsens_only_its_own_run(integer_ops):
     matrix, weight = random_matrix("int8", 32, even_groups(256, None))
-    matrix.codes[:, :64], weight[:, :64] = matrix.zeros, 0
+    matrix.qweight[:, :64], weight[:, :64] = matrix.zeros, 0
     x, linear = torch.randn(3, 256), integer_ops.pack_quantised(matrix, None, torch.float32)
     x[:, 5] = 1000
     assert_near(integer_ops.project(x, linear), x @ weight.T, 0.02)

@@ -28,17 +28,17 @@ def outside_layer(layout, bits, outputs, inputs):
 
 
 def random_codes(bits, outputs, inputs):
-    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    qweight = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     zeros = torch.randint(1, 2**bits, (outputs, inputs // GROUP), dtype=torch.uint8)
     scales = 2.0 ** torch.randint(-3 - bits, -bits, zeros.shape)  # Exact in every type.
-    weight = (codes.float() - zeros.repeat_interleave(GROUP, 1)) * scales.repeat_interleave(
+    weight = (qweight.float() - zeros.repeat_interleave(GROUP, 1)) * scales.repeat_interleave(
         GROUP, 1
     )
-    return Quantised(f"int{bits}", codes, scales, zeros, even_groups(inputs, GROUP)), weight
+    return Quantised(f"int{bits}", qweight, scales, zeros, even_groups(inputs, GROUP)), weight
 
 
 def repacked(source, folder, settings, pack):
-    """A quantised copy of a model, and a plain one with the weights that its codes stand for."""
+    """A quantised copy of a model, and a plain one with the weights that its qweight stand for."""
     plain, packed = load_file(source / "model.safetensors"), {}
     for key, tensor in plain.items():
         if key.endswith("proj.weight") and "layers.1.mlp" not in key:  # That one stays wide.
@@ -81,7 +81,7 @@ def test_we_read_what_auto_round_packs(tiny, tmp_path, layout, bits, ordered):
                 torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
             ]
             parts["g_idx"] = groups.int()
-            weight = (matrix.codes.float() - matrix.zeros[:, groups]) * matrix.scales[:, groups]
+            weight = (matrix.qweight.float() - matrix.zeros[:, groups]) * matrix.scales[:, groups]
         return parts, weight
 
     settings = {"quant_method": layout.removesuffix("_v2"), "bits": bits, "group_size": GROUP}
@@ -121,7 +121,7 @@ def test_awq_words_by_hand(tiny, tmp_path):
     tensors = {"m.qweight": torch.cat([word, 0 * word]), "m.qzeros": word, "m.scales": scales}
     save_file(tensors, folder / "model.safetensors")
     matrix = StoredWeights(Checkpoint(str(folder))).quantised("m", 8, 2)
-    assert matrix.codes[:, 0].tolist() == matrix.zeros[:, 0].tolist() == list(range(8))
+    assert matrix.qweight[:, 0].tolist() == matrix.zeros[:, 0].tolist() == list(range(8))
     assert matrix.expand().T.tolist() == [[0] * 8, [-column for column in range(8)]]
 
 

@@ -1,7 +1,7 @@
 """Executors with no model, behind the real scheduler."""
 
 from minivllm import SamplingParams
-from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.eviction import EVICTIONS
 from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.policies import POLICIES
@@ -94,7 +94,9 @@ def fake_engine(
     policy = POLICIES[extra.pop("policy", "fcfs")], extra.pop("patience", 30)
     scheduler = Scheduler(kv, seqs, budget, *policy)
     limits = ModelLimits(VOCAB, max_len, extra.pop("eos", frozenset()))
-    return Engine(scheduler, executor or ChecksumExecutor(block_size, kv.window), limits, **extra)
+    return EngineCore(
+        scheduler, executor or ChecksumExecutor(block_size, kv.window), limits, **extra
+    )
 
 
 def submit(engine, prompt, max_tokens=4, **params):

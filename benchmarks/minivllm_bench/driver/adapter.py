@@ -18,7 +18,7 @@ from minivllm_bench.driver.loop import Job, Update, drive
 SECONDS_BETWEEN_REPORTS = 0.25
 
 
-class Service:
+class RpcHandler:
     """What a worker builds and calls."""
 
     def __init__(self, report: Callable[[int, int], None]) -> None:
@@ -28,7 +28,7 @@ class Service:
         return f"{type(error).__name__}: " + " ".join(str(error).split())[:300]
 
 
-class Subject(Service, ABC):
+class EngineAdapter(RpcHandler, ABC):
     steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, if it knows them.
     tokens_done = 0
     _report_due = 0.0

@@ -1,6 +1,6 @@
 """How well requests fill the KV blocks that they hold."""
 
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.core.observer import Observer
 from minivllm.core.step import FREED, Event, StepPlan
 
@@ -10,7 +10,7 @@ TIMELINE_POINTS = 200
 class KvMeter(Observer):
     """Averages are over time. A token counts once its KV is computed."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine = engine
         self._start = self._last = engine.clock()
         self._tokens = self._slots = self._requests = 0.0

@@ -3,10 +3,10 @@
 from typing import Any
 
 from minivllm.profiling.limits import Probes
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 
 
-class LimitProbe(Service):
+class LimitProbe(RpcHandler):
     """Runs in a worker of its own, so that its buffer is in no engine's peak memory."""
 
     def start(self, **terms: Any) -> None:

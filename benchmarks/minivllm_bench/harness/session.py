@@ -8,7 +8,7 @@ from typing import Any
 from minivllm.config.engine_config import EngineConfig
 from minivllm.utils.progress import progress
 from minivllm_bench.driver.loop import Job, Timing
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
@@ -52,8 +52,8 @@ class Task:
 @contextmanager
 def start_engine(
     config: EngineConfig, name: str = "minivllm", python: str | None = None
-) -> Iterator[Contender]:
-    with Contender(name, "minivllm_bench.own_engine:OwnEngine", python) as engine:
+) -> Iterator[WorkerProcess]:
+    with WorkerProcess(name, "minivllm_bench.own_engine:OwnEngine", python) as engine:
         # Only what was chosen: an older build does not know newer options.
         engine.info = engine.call("start", options=config.changes())
         yield engine
@@ -68,7 +68,9 @@ def sharing_gpu(config: EngineConfig, engines: int) -> EngineConfig:
     return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / engines)
 
 
-def prepare(source: Source, engines: Sequence[Contender], objectives: Mapping[str, float]) -> Task:
+def prepare(
+    source: Source, engines: Sequence[WorkerProcess], objectives: Mapping[str, float]
+) -> Task:
     """A task that every one of our engines can run."""
     on_cpu = any(engine.info["options"]["device"] == "cpu" for engine in engines)
     max_len = min(engine.info["max_len"] for engine in engines)
@@ -77,15 +79,15 @@ def prepare(source: Source, engines: Sequence[Contender], objectives: Mapping[st
     return Task(workload, workload.jobs(min(one.info["vocab_size"] for one in engines)), objectives)
 
 
-def warm_up(contender: Contender, task: Task, count: int = 1) -> None:
+def warm_up(worker: WorkerProcess, task: Task, count: int = 1) -> None:
     for _ in range(count):
-        measure(contender, replace(task, jobs=task.warmup_jobs), "warm-up")
+        measure(worker, replace(task, jobs=task.warmup_jobs), "warm-up")
 
 
 @contextmanager
-def start_probe(options: dict[str, Any]) -> Iterator[Contender]:
+def start_probe(options: dict[str, Any]) -> Iterator[WorkerProcess]:
     """Once the block ends, its `info` has the machine's limits: the better of before and after."""
-    with Contender("Measuring the limits", "minivllm_bench.harness.limits:LimitProbe") as probe:
+    with WorkerProcess("Measuring the limits", "minivllm_bench.harness.limits:LimitProbe") as probe:
         probe.call(
             "start",
             **{name: options[name] for name in ("device", "threads", "dtype", "arithmetic")},
@@ -95,11 +97,13 @@ def start_probe(options: dict[str, Any]) -> Iterator[Contender]:
         probe.info = {key: max(value, before[key]) for key, value in probe.call("limits").items()}
 
 
-def measure(contender: Contender, task: Task, label: str, probe: Contender | None = None) -> Repeat:
+def measure(
+    worker: WorkerProcess, task: Task, label: str, probe: WorkerProcess | None = None
+) -> Repeat:
     before = probe.call("pace") if probe else {}
-    with progress(f"{contender.name}: {label}") as report, noise.watch(contender.pid) as machine:
+    with progress(f"{worker.name}: {label}") as report, noise.watch(worker.pid) as machine:
         concurrency = task.workload.options.max_concurrency
-        run = contender.call("run", report, jobs=task.jobs, max_concurrency=concurrency)
+        run = worker.call("run", report, jobs=task.jobs, max_concurrency=concurrency)
     after = probe.call("pace") if probe else {}
     machine |= {name: (rate + after[name]) / 2 for name, rate in before.items()}
     timings = [Timing(**request) for request in run["requests"]]
@@ -113,26 +117,26 @@ def measure(contender: Contender, task: Task, label: str, probe: Contender | Non
 
 
 def take_turns(
-    contenders: Sequence[Contender],
+    workers: Sequence[WorkerProcess],
     task: Task,
     repeats: int,
-    probe: Contender | None = None,
+    probe: WorkerProcess | None = None,
     dropped: dict[str, str] | None = None,
 ) -> list[list[Repeat]]:
-    """Each contender's repeats. The order reverses each round, so a steady drift favours none.
+    """Each worker's repeats. The order reverses each round, so a steady drift favours none.
 
     Given `dropped`, any but the first that breaks is named there, and the others go on.
     """
-    results: list[list[Repeat]] = [[] for _ in contenders]
+    results: list[list[Repeat]] = [[] for _ in workers]
     for round in range(repeats):
-        for index, contender in list(enumerate(contenders))[:: -1 if round % 2 else 1]:
+        for index, worker in list(enumerate(workers))[:: -1 if round % 2 else 1]:
             try:
-                if contender.name not in (dropped or ()):
+                if worker.name not in (dropped or ()):
                     results[index].append(
-                        measure(contender, task, f"run {round + 1} of {repeats}", probe)
+                        measure(worker, task, f"run {round + 1} of {repeats}", probe)
                     )
             except ValueError as error:
                 if dropped is None or index == 0:
                     raise
-                dropped[contender.name] = str(error)
+                dropped[worker.name] = str(error)
     return results

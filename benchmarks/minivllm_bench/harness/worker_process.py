@@ -20,7 +20,7 @@ from minivllm.utils.progress import Report, silent
 _WORKER = Path(__file__).parents[1] / "worker.py"
 
 
-class Contender:
+class WorkerProcess:
     """Calls methods of a class that worker.py has built, as lines of JSON."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Contender:
                 return lines[-1]
         return "Set MINIVLLM_LOG_LEVEL=DEBUG to see more."
 
-    def __enter__(self) -> Contender:
+    def __enter__(self) -> WorkerProcess:
         return self
 
     def __exit__(

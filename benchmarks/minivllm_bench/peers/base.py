@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minivllm_bench.driver.adapter import Subject
+from minivllm_bench.driver.adapter import EngineAdapter
 
 Setting = dict[str, Any]
 
@@ -34,7 +34,7 @@ class Terms:
     gpu_memory_utilization: float
 
 
-class Peer(Subject):
+class Peer(EngineAdapter):
     terms: Terms
     has_prefix_cache = False
 

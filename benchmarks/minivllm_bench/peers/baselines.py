@@ -19,7 +19,7 @@ from minivllm.utils.files import cache_folder
 from minivllm.utils.options import refuse_unknown
 from minivllm.utils.progress import progress
 from minivllm_bench.harness.session import Task
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.peers.base import Terms
 
 logger = logging.getLogger("minivllm.bench")
@@ -95,7 +95,7 @@ def choose_baselines(words: Sequence[str]) -> list[Baseline]:
 
 
 @contextmanager
-def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator[Contender]:
+def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator[WorkerProcess]:
     """`ours` is what our engine said when it started."""
     options, concurrency = ours["options"], task.workload.options.max_concurrency
     if baseline.cpu_only and options["device"] != "cpu":
@@ -141,7 +141,7 @@ def _bits(options: dict[str, Any]) -> int | None:
     return {"int8": 8, "fp8": 8, "int4": 4}.get(options["quantization"])
 
 
-def _worker(baseline: Baseline, target: str, threads: int) -> Contender:
+def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
     environment = {
         "OMP_NUM_THREADS": str(threads),
         # The model is on disk, and no peer may report its use or look for a network.
@@ -152,7 +152,7 @@ def _worker(baseline: Baseline, target: str, threads: int) -> Contender:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
     }
-    return Contender(
+    return WorkerProcess(
         baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, foreign=True
     )
 

@@ -17,14 +17,14 @@ from minivllm.model.decoder import Decoder
 from minivllm.model.rope import frequencies
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.progress import silent
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 from minivllm_kernels.interface import Linear, Norm
 from minivllm_kernels.reference import ReferenceBackend
 
 FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")
 
 
-class Exporter(Service):
+class Exporter(RpcHandler):
     def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         checkpoint, cpu = Checkpoint(folder), torch.device("cpu")
         spec = checkpoint.spec

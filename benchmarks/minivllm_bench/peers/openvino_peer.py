@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Setting
 
@@ -18,7 +18,7 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 _BLOCK = 32  # Tokens in one of its KV blocks on a CPU.
 
 
-class Exporter(Service):
+class Exporter(RpcHandler):
     def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         from optimum.exporters.openvino import main_export
         from optimum.intel import OVConfig

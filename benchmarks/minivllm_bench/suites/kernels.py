@@ -73,7 +73,7 @@ def _time_case(
     copies = min(ceil_div(COLD_BYTES, case.bytes), MOST_COPIES)
     if ops.device.type == "cpu":
         copies = min(copies, ceil_div(CPU_FLOPS_PER_PASS, case.flops))
-    graphs = ops.device.type == "cuda" and ops.capturable
+    graphs = ops.capabilities.graphs == "cuda"
     builders: list[Callable[[], Call]] = [
         case.ours,
         *(partial(case.unfused, dtype) for dtype in dtypes),

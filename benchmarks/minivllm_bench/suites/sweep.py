@@ -15,7 +15,7 @@ from minivllm.errors import InputError
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_bench.workloads.workload import Source
 
@@ -105,7 +105,7 @@ class Sweep:
                 save(self.record())
         return self.record()
 
-    def _measure(self, point: Point, engine: Contender, round: int) -> None:
+    def _measure(self, point: Point, engine: WorkerProcess, round: int) -> None:
         task = session.prepare(self._source(point), [engine], self._objectives)
         session.warm_up(engine, task)
         repeats = [*point.run["repeats"], session.measure(engine, task, point.name)]

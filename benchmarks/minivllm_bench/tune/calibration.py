@@ -18,7 +18,7 @@ from minivllm.runtime.executor import on_device
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils.logs import configure_logging, explain
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 from minivllm_bench.suites.kernel_cases import fill_cache
 from minivllm_bench.suites.kernels import COLD_BYTES, call_timer, wait_for
 from minivllm_bench.tune.cost_model import (
@@ -42,7 +42,7 @@ MOST_CALLS = 64
 Timer = Callable[[], float]
 
 
-class Calibrator(Service):
+class Calibrator(RpcHandler):
     @torch.inference_mode()
     def fit(self, options: dict[str, Any], block_sizes: list[int]) -> dict[str, Any]:
         configure_logging()
@@ -183,6 +183,6 @@ class Calibrator(Service):
             ]
             inputs = InputBuffer(ops.device, cache.block_size, len(rows), sequences, table)
             calls.append(partial(ops.attention, rows, cache, inputs.load(spans), 1.0))
-        timer = call_timer(calls, ops.device, ops.capturable and ops.device.type == "cuda")
+        timer = call_timer(calls, ops.device, ops.capabilities.graphs == "cuda")
         pairs = sequences * (CONTEXT if queries == 1 else CONTEXT * (CONTEXT + 1) // 2)
         return lambda: timer() * spec.num_layers / pairs

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minivllm.core.engine import Engine, ModelLimits
+from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.kv_manager import KVManager
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepPlan, StepResult
@@ -44,7 +44,9 @@ def simulate(
 ) -> dict[str, Any]:
     """The metrics that `bench` would report, by the loop and the arithmetic that it uses."""
     executor = VirtualExecutor(cost)
-    engine = Engine(scheduler, executor, ModelLimits(1 << 62, 2 * MAX_LENGTH), clock=executor.now)
+    engine = EngineCore(
+        scheduler, executor, ModelLimits(1 << 62, 2 * MAX_LENGTH), clock=executor.now
+    )
     engine.observer = meter = KvMeter(engine)
     clock = Clock(executor.now, executor.sleep)
     timings, duration = drive(EngineTarget(engine), jobs, max_concurrency, clock=clock)

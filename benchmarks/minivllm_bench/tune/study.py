@@ -17,7 +17,7 @@ from minivllm.records.record import Record
 from minivllm.utils.progress import progress
 from minivllm.utils.units import format_size
 from minivllm_bench.driver.loop import Job
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.tune import cost_model
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_bench.tune.method import Method
@@ -188,7 +188,7 @@ class Study:
         sizes = sorted(wanted.union(cached.attention if cached else ()))
         logger.info("Measuring this machine's kernels, for a cost model that is then cached.")
         with (
-            Contender("minivllm", "minivllm_bench.tune.calibration:Calibrator") as worker,
+            WorkerProcess("minivllm", "minivllm_bench.tune.calibration:Calibrator") as worker,
             progress("Fitting the cost model") as report,
         ):
             costs = CostModel.from_fields(

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from minivllm_kernels.cpu import _native, jobs
+from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.cpu.jobs import floats, ints
 from minivllm_kernels.cpu.packing import Packer
-from minivllm_kernels.cpu.tape import Tape
 from minivllm_kernels.errors import InputError
 from minivllm_kernels.interface import (
     QKV,
     Activation,
     Backend,
     Batch,
+    Capabilities,
     Draw,
     KVCache,
     Linear,
@@ -37,6 +38,12 @@ class CpuBackend(Backend):
     """No step calls a threaded torch operation: its pool and ours would fight for the cores."""
 
     name = "cpu"
+    capabilities = Capabilities(
+        graphs="cpu",
+        arithmetic=("float32", "bfloat16", "int8"),
+        native_timers=True,
+        torch_compile=False,
+    )
 
     def __init__(self, device: torch.device, threads: int, isa: str | None = None) -> None:
         super().__init__(device, threads)
@@ -50,7 +57,7 @@ class CpuBackend(Backend):
         self._isa_number = list(lanes).index(self.isa)
         self._lanes = lanes[self.isa]
         self._packer = Packer(self._lanes, self.isa == PAIRED_ISA)
-        self._tape: Tape | None = None
+        self._tape: CpuGraph | None = None
         self._rounds_inputs = False  # Of a matrix of integers, to int8.
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
@@ -69,7 +76,7 @@ class CpuBackend(Backend):
             return self._tape.empty(rows, width)
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
 
-    def record(self, tape: Tape, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, tape: CpuGraph, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Runs nothing now. The result runs the same kernels on whatever their inputs then hold."""
         tape.rewind()
         try:

@@ -1,4 +1,4 @@
-"""Lays matrices out for csrc/matmul.h and csrc/codes.h, once, at load.
+"""Lays matrices out for csrc/matmul.h and csrc/qweight.h, once, at load.
 
 A panel is two halves of `lanes` outputs each, stored input by input, so that a product reads
 memory straight through. In a gated matrix the halves are matching outputs of gate and up.
@@ -39,14 +39,14 @@ class Packer:
     def pack_quantised(
         self, matrix: Quantised, bias: Tensor | None, gated: bool, experts: int
     ) -> Linear:
-        (rows, inputs), (codes, group, order) = matrix.codes.shape, matrix.in_groups()
+        (rows, inputs), (qweight, group, order) = matrix.qweight.shape, matrix.in_groups()
         packing = Packing(
-            matrix.format, group, codes.shape[1], order, torch.float32, rotated=matrix.rotated
+            matrix.format, group, qweight.shape[1], order, torch.float32, rotated=matrix.rotated
         )
         if matrix.format == "int4":
-            low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
-            codes, group = (low | high << 4).flatten(1), group // 2
-        words = codes.contiguous().view(torch.int32).split(group // 4, dim=1)
+            low, high = qweight.unflatten(1, (-1, 2, 4)).unbind(2)
+            qweight, group = (low | high << 4).flatten(1), group // 2
+        words = qweight.contiguous().view(torch.int32).split(group // 4, dim=1)
         # A scale of 16 bits loses nothing to its zero point, and one of 32 keeps 16 digits of 24.
         headers = matrix.scales.view(torch.int32) & ~255 | matrix.zeros
         steps = [step for i, part in enumerate(words) for step in (headers[:, i : i + 1], part)]

@@ -14,7 +14,7 @@ from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
 from minivllm_kernels.gpu.product import product_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
-from minivllm_kernels.interface import QKV, Activation, Batch, KVCache, Linear, Norm
+from minivllm_kernels.interface import QKV, Activation, Batch, Capabilities, KVCache, Linear, Norm
 from minivllm_kernels.quantised import FP8, run_of
 from minivllm_kernels.reference import ReferenceBackend, in_columns
 from minivllm_kernels.shapes import NO_WINDOW, ceil_div
@@ -27,7 +27,10 @@ BUSY_PROGRAMS = 512  # Enough to fill a large card; fewer, and contexts are spli
 
 class TritonBackend(ReferenceBackend):
     name = "triton"
-    capturable = True
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        super().__init__(device, threads)
+        self.capabilities = Capabilities(graphs="cuda" if device.type == "cuda" else None)
 
     @cached_property
     def arch(self) -> int | str | None:

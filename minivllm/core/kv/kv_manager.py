@@ -211,5 +211,5 @@ class KVManager:
 
     def _prefix(self, request: Request, index: int, parent: Prefix | None) -> Prefix:
         if parent is None and not self.prefix_caching:
-            parent = Prefix(None, (-1, request.family))  # A start that no other prompt has.
+            parent = Prefix(None, (-1, request.root_id))  # A start that no other prompt has.
         return Prefix(parent, request.block_content(index, self.block_size))

@@ -10,10 +10,10 @@ from minivllm.model.families import FAMILIES
 from minivllm.utils import entry_points
 from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warning
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 
 
-class EngineChecks(Service):
+class EngineChecks(RpcHandler):
     def libraries(self) -> dict[str, Any]:
         configure_logging()
         logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # It becomes a finding.
@@ -64,7 +64,7 @@ class EngineChecks(Service):
         else:
             why = f"torch sees {'no' if ops.device.type == 'cpu' else 'a'} GPU, and it is the "
             why += f"fastest on a {'CPU' if ops.device.type == 'cpu' else 'GPU'}"
-        if ops.name == "cpu" and (forced := os.environ.get("MINIVLLM_CPU_ISA")):
+        if hasattr(ops, "isa") and (forced := os.environ.get("MINIVLLM_CPU_ISA")):
             found.append(
                 warning(
                     f"MINIVLLM_CPU_ISA forces the {forced} kernels.", "Unset it for the fastest."

@@ -12,14 +12,14 @@ from minivllm_bench.diagnostics.doctor.machine import (
     machine_findings,
     package_findings,
 )
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 
 
 def examine(config: EngineConfig, with_model: bool) -> Record:
     machine = describe_machine()
     findings = package_findings() + machine_findings(machine, config)
     facts: dict[str, Any] = {"backend": None, "kernels": [], "model": None, "extensions": []}
-    with Contender(
+    with WorkerProcess(
         "minivllm", "minivllm_bench.diagnostics.doctor.engine_checks:EngineChecks"
     ) as worker:
         try:
@@ -53,7 +53,7 @@ def _gpu_findings(machine: dict[str, Any]) -> list[Finding]:
 
 
 def _examine_engine(
-    worker: Contender, config: EngineConfig, with_model: bool, facts: dict[str, Any]
+    worker: WorkerProcess, config: EngineConfig, with_model: bool, facts: dict[str, Any]
 ) -> list[Finding]:
     try:
         facts["backend"], findings = worker.call("backend", options=config.changes())

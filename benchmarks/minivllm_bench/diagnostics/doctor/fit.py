@@ -71,5 +71,5 @@ def _step_bytes(spec: ModelSpec, config: EngineConfig, ops: Backend, dtype: torc
     budget = token_budget(config, ops.device)
     width = 4 * spec.hidden_size + (2 + spec.gated) * spec.mlp_size
     logits = 4 * min(config.max_num_seqs, budget) * spec.vocab_size
-    copies = 2 if ops.name == "cpu" else SAMPLING_COPIES
+    copies = 2 if ops.capabilities.graphs == "cpu" else SAMPLING_COPIES
     return budget * width * ops.activation_dtype(dtype).itemsize + copies * logits

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minivllm.core.engine import Engine
+from minivllm.core.engine import EngineCore
 from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
@@ -11,7 +11,7 @@ PROMPT_TOKENS, OUTPUT_TOKENS, CHUNK = 300, 16, 7
 Answer = list[list[tuple[int, float]]]  # For each token, itself and its likeliest rivals.
 
 
-def check_determinism(engine: Engine, tokens: list[int]) -> list[dict[str, Any]]:
+def check_determinism(engine: EngineCore, tokens: list[int]) -> list[dict[str, Any]]:
     """Changes the engine's settings, so it comes last."""
     scheduler = engine.scheduler
     prompt = tokens[: max(1, min(PROMPT_TOKENS, engine.max_len - OUTPUT_TOKENS))]
@@ -46,7 +46,7 @@ def check_determinism(engine: Engine, tokens: list[int]) -> list[dict[str, Any]]
     return results
 
 
-def _answer(engine: Engine, prompt: list[int], others: list[list[int]]) -> tuple[Answer, int]:
+def _answer(engine: EngineCore, prompt: list[int], others: list[list[int]]) -> tuple[Answer, int]:
     """Also returns how many of the prompt's tokens were cached."""
     rivals = min(20, engine.limits.vocab_size)
     params = SamplingParams(seed=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, logprobs=rivals)

@@ -16,7 +16,7 @@ from minivllm.server.options import require_server
 from minivllm.utils.progress import progress
 from minivllm_bench.harness import results
 from minivllm_bench.harness.session import Repeat, Task
-from minivllm_bench.harness.worker_process import Contender
+from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.suites.serving.client import Endpoint, load
@@ -49,7 +49,7 @@ def run_serving(
         if not client.base_url:
             require_server()
             worker = running.enter_context(
-                Contender("minivllm", "minivllm_bench.suites.serving.own_server:OwnServer")
+                WorkerProcess("minivllm", "minivllm_bench.suites.serving.own_server:OwnServer")
             )
             own = worker.call("start", options=config.changes()) | {"pid": worker.pid}
         url = client.base_url or own["url"]

@@ -10,10 +10,10 @@ from minivllm.records.environment import hardware
 from minivllm.server.main import Server
 from minivllm.server.options import ServerOptions
 from minivllm.utils.logs import configure_logging, explain
-from minivllm_bench.driver.adapter import Service
+from minivllm_bench.driver.adapter import RpcHandler
 
 
-class OwnServer(Service):
+class OwnServer(RpcHandler):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
         configure_logging()
         # A benchmark may queue any number, and a refusal would count as a failure.

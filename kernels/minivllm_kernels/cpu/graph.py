@@ -15,7 +15,7 @@ class _Loan:
     borrower: Callable[[], Tensor | None] = lambda: None
 
 
-class Tape:
+class CpuGraph:
     """Recorded jobs hold raw addresses, so activations come from buffers that are never freed.
 
     A buffer is lent again once its last tensor has gone, in this recording or a later one. So an
