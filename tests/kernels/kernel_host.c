@@ -22,7 +22,7 @@ static int64_t number(void) {
 
 int main(void) {
     const struct isa *usable[MAX_ISAS];
-    int count = find_usable(usable);
+    int count = detect_isas(usable);
     for (int i = 0; i < count; i++) printf("%s:%d%c", usable[i]->name, usable[i]->lanes, i + 1 < count ? ' ' : '\n');
     for (;; ) {
         fflush(stdout);

@@ -3,14 +3,14 @@
 #define MATMUL_ROWS 6
 #define ATTENTION_ROWS 6
 #define ATTENTION_VECTORS 2
-#define PLAIN_LOAD_PART
+#define SCALAR_LOAD_PARTIAL
 #include "vector.h"
 
 INLINE vec splat(float value) { return _mm256_set1_ps(value); }
-INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vec maximum(vec next, vec best) { return _mm256_max_ps(next, best); }
+INLINE vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec value, vec best) { return _mm256_max_ps(value, best); }
 INLINE int any_lane(ivec mask) { return _mm256_movemask_ps((vec)mask) != 0; }
-INLINE uvec load_halves(const void *from) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE uvec load_u16(const void *from) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE hvec to_float16(vec value) { return (hvec)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT); }
-INLINE ivec load_bytes(const void *from) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
+INLINE ivec load_i8(const void *from) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }

@@ -9,22 +9,24 @@
 #include <sys/auxv.h>
 #endif
 
-static const struct isa *extend(struct isa *made, const struct isa *base, const struct isa *dot) {
-    *made = *dot;
-    for (int i = 0; i < KERNEL_COUNT; i++)
-        if (!made->kernels[i]) made->kernels[i] = base->kernels[i];
-    return made;
+/* Combines the int8 kernels of a dot-product extension with the other kernels of its base set. */
+static const struct isa *extend(struct isa *extended, const struct isa *base, const struct isa *dot) {
+    *extended = *dot;
+    for (int i = 0; i < NUM_KERNELS; i++)
+        if (!extended->kernels[i]) extended->kernels[i] = base->kernels[i];
+    return extended;
 }
 
-int find_usable(const struct isa *usable[MAX_ISAS]) {
-    static struct isa made[MAX_ISAS];
+int detect_isas(const struct isa *usable[MAX_ISAS]) {
+    static struct isa extended[MAX_ISAS];
     int count = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        if (__builtin_cpu_supports("avx512vnni")) usable[count++] = extend(&made[0], &isa_avx512, &dot_avx512);
+        if (__builtin_cpu_supports("avx512vnni"))
+            usable[count++] = extend(&extended[0], &isa_avx512, &dot_avx512);
 #ifdef HAS_AVX512_BF16
-        /* It doubles AMD's rate. Intel has half as many units for it as for float32. */
+        /* BF16 doubles AMD's rate, so it goes first there. Intel has half as many units for it as for float32. */
         if (count && __builtin_cpu_supports("avx512bf16")) {
             usable[count++] = usable[0];
             usable[__builtin_cpu_is("amd") ? 0 : 1] = &isa_avx512_bf16;
@@ -32,21 +34,21 @@ int find_usable(const struct isa *usable[MAX_ISAS]) {
 #endif
         usable[count++] = &isa_avx512;
     }
-    /* Every processor with these two has F16C, which not every compiler can ask about. */
+    /* Every processor with AVX2 and FMA has F16C too, which not every compiler can test for. */
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef HAS_AVX_VNNI
-        unsigned features, other;
-        if (__get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4)
-            usable[count++] = extend(&made[1], &isa_avx2, &dot_avx2);
+        unsigned eax, unused;
+        if (__get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && (eax & (1 << 4))) /* AVX-VNNI */
+            usable[count++] = extend(&extended[1], &isa_avx2, &dot_avx2);
 #endif
         usable[count++] = &isa_avx2;
     }
 #endif
 #ifdef __aarch64__
 #if defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = extend(&made[0], &isa_neon, &dot_neon);
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = extend(&extended[0], &isa_neon, &dot_neon);
 #elif defined(__APPLE__)
-    usable[count++] = extend(&made[0], &isa_neon, &dot_neon);
+    usable[count++] = extend(&extended[0], &isa_neon, &dot_neon);
 #endif
     usable[count++] = &isa_neon;
 #endif
@@ -67,26 +69,33 @@ union job {
     struct combine_job combine;
 };
 
-static const size_t job_bytes[KERNEL_COUNT] = {
-    [EMBED] = sizeof(struct embed_job),         [MATMUL] = sizeof(struct matmul_job),
-    [ADD_NORM] = sizeof(struct norm_job),       [ROPE_CACHE] = sizeof(struct rope_job),
-    [ATTENTION] = sizeof(struct attention_job), [LOG_SOFTMAX] = sizeof(struct logits_job),
-    [SAMPLE] = sizeof(struct logits_job),       [STREAM] = sizeof(struct probe_job),
-    [MULTIPLY] = sizeof(struct probe_job),      [GATHER] = sizeof(struct gather_job),
-    [DOT] = sizeof(struct probe_job),           [INTEGER_MATMUL] = sizeof(struct matmul_job),
-    [ROUTE] = sizeof(struct route_job),         [COMBINE] = sizeof(struct combine_job),
+static const size_t job_bytes[NUM_KERNELS] = {
+    [EMBED] = sizeof(struct embed_job),
+    [MATMUL] = sizeof(struct matmul_job),
+    [ADD_NORM] = sizeof(struct norm_job),
+    [ROPE_CACHE] = sizeof(struct rope_job),
+    [ATTENTION] = sizeof(struct attention_job),
+    [LOG_SOFTMAX] = sizeof(struct logits_job),
+    [SAMPLE] = sizeof(struct logits_job),
+    [GATHER] = sizeof(struct gather_job),
+    [INT8_MATMUL] = sizeof(struct matmul_job),
+    [ROUTE] = sizeof(struct route_job),
+    [COMBINE] = sizeof(struct combine_job),
+    [PROBE_BANDWIDTH] = sizeof(struct probe_job),
+    [PROBE_FLOPS] = sizeof(struct probe_job),
+    [PROBE_INT8_OPS] = sizeof(struct probe_job),
 };
 
 int64_t count_jobs(const char *program, size_t bytes) {
-    int64_t jobs = 0, kernel;
-    for (size_t at = 0; at < bytes; jobs++) {
-        if (bytes - at < sizeof kernel) return -1;
-        memcpy(&kernel, program + at, sizeof kernel);
-        if (kernel < 0 || kernel >= KERNEL_COUNT) return -1;
-        at += sizeof kernel + job_bytes[kernel];
-        if (at > bytes) return -1;
+    int64_t num_jobs = 0, kernel;
+    for (size_t offset = 0; offset < bytes; num_jobs++) {
+        if (bytes - offset < sizeof kernel) return -1;
+        memcpy(&kernel, program + offset, sizeof kernel);
+        if (kernel < 0 || kernel >= NUM_KERNELS) return -1;
+        offset += sizeof kernel + job_bytes[kernel];
+        if (offset > bytes) return -1;
     }
-    return jobs;
+    return num_jobs;
 }
 
 static double now(void) {
@@ -99,9 +108,9 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-int run_program(const struct isa *isa, int threads, const char *program, int64_t jobs, struct timing *timings) {
+int run_program(const struct isa *isa, int threads, const char *program, int64_t num_jobs, struct timing *timings) {
     double launched = timings ? now() : 0;
-    for (int64_t i = 0, kernel; i < jobs; i++) {
+    for (int64_t i = 0, kernel; i < num_jobs; i++) {
         union job job;
         memcpy(&kernel, program, sizeof kernel);
         memcpy(&job, program + sizeof kernel, job_bytes[kernel]);

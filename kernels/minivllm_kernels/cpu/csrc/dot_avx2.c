@@ -1,4 +1,4 @@
-/* The integer products again, for AVX2 with AVX-VNNI. */
+/* The int8 kernels for AVX2 with AVX-VNNI. */
 #include "jobs.h"
 #ifdef HAS_AVX_VNNI
 #include <immintrin.h>
@@ -11,14 +11,14 @@
 
 #include "avx2.h"
 
-#define INTEGER_ROWS 6
+#define INT8_ROWS 6
 #define DOT_OFFSET(dtype) 0
-INLINE ivec dot(int dtype, ivec sums, uvec codes, ivec inputs) {
-    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
+INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
+    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)acc, (__m256i)qweight, (__m256i)inputs);
 }
 
-#include "integer.h"
-const struct isa dot_avx2 = {"avx2_vnni", LANES, {INTEGER_KERNELS}};
+#include "matmul_int8.h"
+const struct isa dot_avx2 = {"avx2_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__
 #pragma clang attribute pop

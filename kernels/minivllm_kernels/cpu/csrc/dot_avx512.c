@@ -1,4 +1,4 @@
-/* The integer products again, for AVX-512 with VNNI. */
+/* The int8 kernels for AVX-512 with VNNI. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -8,10 +8,10 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
 #endif
 
-#define MULTIPLIES_BYTES
+#define HAS_VNNI
 #include "avx512.h"
-#include "integer.h"
-const struct isa dot_avx512 = {"avx512_vnni", LANES, {INTEGER_KERNELS}};
+#include "matmul_int8.h"
+const struct isa dot_avx512 = {"avx512_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__
 #pragma clang attribute pop

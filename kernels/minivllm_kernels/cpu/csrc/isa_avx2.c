@@ -1,3 +1,4 @@
+/* All kernels for AVX2. */
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -9,14 +10,15 @@
 
 #include "avx2.h"
 
-#define INTEGER_ROWS 4
+#define INT8_ROWS 4
 #define DOT_OFFSET(dtype) (dtype == INT8 ? 128 : 0)
-/* Two products must fit in 16 bits. Those of 8-bit codes do once the code's sign is moved to the input. */
-INLINE ivec dot(int dtype, ivec sums, uvec codes, ivec inputs) {
-    __m256i centred = (__m256i)(codes ^ 0x80808080u);
-    __m256i pairs = dtype == INT4 ? _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs)
-                                  : _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)inputs, centred));
-    return (ivec)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+/* maddubs saturates at 16 bits. 8-bit weights stay below that once their sign is moved to the input. */
+INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
+    __m256i centred = (__m256i)(qweight ^ 0x80808080u);
+    __m256i pairs = dtype == INT4
+        ? _mm256_maddubs_epi16((__m256i)qweight, (__m256i)inputs)
+        : _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8((__m256i)inputs, centred));
+    return (ivec)_mm256_add_epi32((__m256i)acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 #include "kernels.h"

@@ -1,3 +1,4 @@
+/* All kernels for AVX-512. */
 #ifdef __x86_64__
 #include <immintrin.h>
 

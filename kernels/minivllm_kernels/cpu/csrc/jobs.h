@@ -1,11 +1,12 @@
-/* The arguments of each kernel. Python has checked every shape, type and pointer.
+/* The arguments of each kernel. jobs.py packs them, and has checked every shape, type and pointer.
  *
- * The rule of all kernels: the order in which one output is summed depends only on its own
- * position. Batch, chunk, block size and thread count decide who computes it, never how.
+ * All kernels are batch invariant: the order in which an output is summed depends only on its own
+ * position. Batch, chunk, block size and thread count decide which thread computes it, never how.
  */
 #pragma once
 #include <stdint.h>
 
+/* Whether the compiler knows these instructions. */
 #if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 14)
 #define HAS_AVX512_BF16
 #endif
@@ -13,134 +14,135 @@
 #define HAS_AVX_VNNI
 #endif
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS /* A way to read a cache. Python never names it. */ };
+/* BFLOAT16_PAIRS is a bfloat16 KV cache that is read two values at a time. Only C uses it. */
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS };
 enum activation { IDENTITY, SILU, GELU_TANH, RELU };
 
-/* [panel][input][2 * LANES outputs], as packing.py lays it out. Where the instruction set
- * multiplies pairs, bfloat16 is [panel][pair of inputs][2 * LANES outputs][2].
- * codes.h has the layout of quantised weights. */
+/* A weight matrix as repack.py lays it out. matmul.h describes the layout. */
 struct matrix {
     const char *weight;
     const float *bias;
     int64_t inputs, outputs, dtype, gated;
-    int64_t experts; /* This many matrices lie end to end. */
-    int64_t group, width; /* Columns that share a scale, and in all. Both are 0 unless it is quantised. */
-    int64_t rotated; /* Its inputs must pass through rotation.h. Only the integer product takes it. */
-    const int32_t *order; /* The input that each column takes, or NULL if they are in order. */
+    int64_t num_experts; /* This many matrices lie end to end. */
+    int64_t group_size;  /* Columns that share a scale. 0 unless the matrix is quantised. */
+    int64_t width;       /* Quantised columns, padding included. */
+    int64_t rotated;     /* Inputs must go through hadamard.h first. Only for int8_matmul. */
+    const int32_t *perm; /* [width] the input that each column takes, or NULL if they are in order. */
 };
 
-/* A block holds, for each head, keys as [size][block_size], then values as [block_size][size].
- * Keys are transposed so that a vector holds one feature of neighbouring tokens. Where pairs are
- * multiplied, it holds two: keys are [size / 2][block_size][2]. A block of 8-bit entries starts
- * with their scales, as [head][key or value][block_size]. */
-struct cache {
+/* One layer's pool of blocks. kv_cache.h describes the layout of a block. */
+struct kv_cache {
     char *blocks;
     int64_t block_bytes, scales_bytes, block_size, query_heads, kv_heads, head_size, dtype;
 };
 
 struct norm {
-    const float *weight, *bias;
+    const float *weight, *bias; /* RMSNorm has no bias. */
     double eps;
 };
 
 struct embed_job {
     struct matrix table;
-    const int32_t *ids;
-    float *out;
+    const int32_t *ids; /* [rows] */
+    float *out;         /* [rows][inputs] */
     int64_t rows, accumulate;
     double scale;
 };
 
 struct matmul_job {
     struct matrix matrix;
-    const float *x;
-    float *out;
-    const int32_t *starts; /* Each expert's first row, and the last one's end. NULL for one matrix. */
+    const float *x;               /* [rows][inputs] */
+    float *out;                   /* [rows][outputs] */
+    const int32_t *expert_starts; /* [num_experts + 1] offsets into the rows, or NULL for one matrix. */
     int64_t rows, activation, accumulate;
 };
 
 struct norm_job {
     struct norm norm;
-    float *hidden;
-    const float *update;
-    float *out; /* NULL if only the sum is wanted. */
+    float *hidden;       /* [rows][width] */
+    const float *update; /* Added to `hidden` first, unless NULL. */
+    float *out;          /* NULL if only the sum is wanted. */
     int64_t rows, width;
 };
 
 struct rope_job {
-    struct cache cache;
+    struct kv_cache cache;
     struct norm query_norm, key_norm;
-    float *qkv;
-    const float *rope;
+    float *qkv;        /* [rows][query_heads + 2 * kv_heads][head_size] */
+    const float *rope; /* [position][head_size]: the cosines, then the sines. May be NULL. */
     const int32_t *positions, *slots;
-    float *queries;
+    float *queries;    /* [rows][query_heads][head_size] */
     int64_t rows;
 };
 
 struct attention_job {
-    struct cache cache;
-    const float *queries;
-    const int32_t *query_starts, *context_lens, *table_starts, *block_ids;
+    struct kv_cache cache;
+    const float *queries; /* [tokens][query_heads][head_size], as is `out`. */
+    const int32_t *query_starts, *context_lens, *table_starts, *block_ids; /* See Batch in interface.py. */
     float *out;
-    int64_t sequences, window; /* A token sees itself and window - 1 before it. */
+    int64_t num_seqs, window; /* A token sees itself and window - 1 tokens before it. */
     double scale;
 };
 
 struct gather_job {
     const float *x;
-    const int32_t *picks;
+    const int32_t *indices; /* [rows] the row of `x` that each row of `out` copies. */
     float *out;
     int64_t rows, width;
 };
 
-/* A choice is one of a token's `chosen` experts. Sorted by expert, choices are the products' rows. */
+/* Each token chooses top_k experts. Sorted by expert, the choices are the rows of a grouped matmul. */
 struct route_job {
-    float *logits, *weights;
-    int32_t *places, *sources, *starts; /* Each choice's row, each row's token, and as in matmul_job. */
-    int64_t rows, experts, chosen, normalise, first, held;
+    float *logits;          /* [rows][num_experts] */
+    float *weights;         /* [rows][top_k] */
+    int32_t *sorted_rows;   /* [rows][top_k] each choice's row, or -1 if its expert is not local. */
+    int32_t *sorted_tokens; /* [rows * top_k] each sorted row's token. */
+    int32_t *expert_starts; /* [num_local + 1] */
+    int64_t rows, num_experts, top_k, renormalise, first_local, num_local;
 };
 
 struct combine_job {
-    const float *parts, *weights;
-    const int32_t *places;
+    const float *expert_out; /* [rows * top_k][width] */
+    const float *weights;    /* `weights` and `sorted_rows` come from route_job. */
+    const int32_t *sorted_rows;
     float *out;
-    int64_t rows, chosen, width;
+    int64_t rows, top_k, width;
 };
 
-struct draw {
+struct sampling {
     float temperature, top_k, top_p, min_p, uniform;
 };
 
 struct logits_job {
-    const float *logits;
-    const struct draw *draws; /* Only for sample. */
-    void *out;
-    int64_t rows, vocabulary;
+    const float *logits;             /* [rows][vocab_size] */
+    const struct sampling *sampling; /* [rows], for sample only. */
+    void *out;                       /* Log-probabilities, or an int32 token for each row. */
+    int64_t rows, vocab_size;
 };
 
-#define PROBE_CHAINS 12 /* Independent sums: enough to fill the pipelines, and fit the registers. */
+#define PROBE_ACCUMULATORS 12 /* Enough to fill the pipelines, and few enough to stay in registers. */
 
 struct probe_job {
-    const float *data; /* Only for stream. */
-    float *sums;       /* One for each task, so that its work cannot be optimised away. */
+    const float *data; /* For probe_bandwidth only. */
+    float *sums;       /* [tasks] Storing a result keeps the compiler from removing the work. */
     int64_t tasks, steps;
 };
 
-/* Returns 0, or -1 when scratch memory could not be had. */
+/* Returns 0, or -1 if threads or scratch memory could not be allocated. */
 typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
-    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INTEGER_MATMUL,
-    ROUTE, COMBINE, STREAM, MULTIPLY, DOT, KERNEL_COUNT
+    EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
+    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */
 struct isa {
     const char *name;
     int lanes;
-    kernel_fn *kernels[KERNEL_COUNT];
+    kernel_fn *kernels[NUM_KERNELS];
 };
 
 extern const struct isa isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;
-/* These have only the integer kernels, and take the others from the set that they extend. */
+/* A dot-product extension has only the int8 kernels, and takes the others from its base set. */
 extern const struct isa dot_neon, dot_avx2, dot_avx512;

@@ -1,18 +1,18 @@
-/* The Python face of the kernels: which instruction sets this processor has, and one call. */
+/* The Python module `_native`: it lists the usable instruction sets, and runs programs of jobs. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 #include <string.h>
 
 #include "dispatch.h"
-#include "pool.h"
+#include "thread_pool.h"
 
 static const struct isa *usable[MAX_ISAS];
-static int usable_count;
+static int num_usable;
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
-    PyObject *list = PyList_New(usable_count);
-    for (int i = 0; list && i < usable_count; i++) {
+    PyObject *list = PyList_New(num_usable);
+    for (int i = 0; list && i < num_usable; i++) {
         PyObject *entry = Py_BuildValue("(si)", usable[i]->name, usable[i]->lanes);
         if (!entry || PyList_SetItem(list, i, entry)) Py_CLEAR(list);
     }
@@ -32,18 +32,18 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     Py_ssize_t size;
     PyObject *log;
     if (!PyArg_ParseTuple(arguments, "iiy#O", &isa, &threads, &program, &size, &log)) return NULL;
-    int64_t jobs = count_jobs(program, size);
-    if (isa < 0 || isa >= usable_count || threads < 1 || threads > MAX_THREADS || jobs < 0) {
+    int64_t num_jobs = count_jobs(program, size);
+    if (isa < 0 || isa >= num_usable || threads < 1 || threads > MAX_THREADS || num_jobs < 0) {
         PyErr_SetString(PyExc_ValueError, "The call does not fit the compiled kernels. Reinstall minivllm.");
         return NULL;
     }
     struct timing *timings = NULL;
-    if (PyByteArray_Check(log) && !(timings = PyMem_Malloc(jobs * sizeof *timings))) return PyErr_NoMemory();
+    if (PyByteArray_Check(log) && !(timings = PyMem_Malloc(num_jobs * sizeof *timings))) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
-    status = run_program(usable[isa], threads, program, jobs, timings);
+    status = run_program(usable[isa], threads, program, num_jobs, timings);
     Py_END_ALLOW_THREADS
     if (status) PyErr_SetString(PyExc_MemoryError, "The kernels could not get their threads or scratch memory.");
-    else if (timings) status = append(log, timings, jobs * sizeof *timings);
+    else if (timings) status = append(log, timings, num_jobs * sizeof *timings);
     PyMem_Free(timings);
     return status ? NULL : Py_NewRef(Py_None);
 }
@@ -57,6 +57,6 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    usable_count = find_usable(usable);
+    num_usable = detect_isas(usable);
     return PyModule_Create(&definition);
 }

@@ -1,25 +1,28 @@
 /* The primitives of NEON, which every 64-bit Arm has: 32 registers of 4 floats. */
 #define LANES 4
 #define MATMUL_ROWS 8
-#define INTEGER_ROWS 8
+#define INT8_ROWS 8
 #define ATTENTION_ROWS 6
 #define ATTENTION_VECTORS 4
-#define PLAIN_LOAD_PART
+#define SCALAR_LOAD_PARTIAL
 #define DOT_OFFSET(dtype) (dtype == INT8 ? 128 : 0)
 #include "vector.h"
 
 INLINE vec splat(float value) { return (vec)vdupq_n_f32(value); }
-INLINE vec multiply_add(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE vec maximum(vec next, vec best) { return choose(next > best, next, best); }
+INLINE vec fmadd(vec a, vec b, vec c) { return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE vec vec_max(vec value, vec best) { return blend(value > best, value, best); }
 INLINE int any_lane(ivec mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
-INLINE uvec load_halves(const void *from) { return (uvec)vmovl_u16(vld1_u16(from)); }
+INLINE uvec load_u16(const void *from) { return (uvec)vmovl_u16(vld1_u16(from)); }
 INLINE vec load_float16(const void *from) { return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE hvec to_float16(vec value) { return (hvec)vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)value)); }
 
-INLINE ivec load_bytes(const void *from) {
-    uint32_t four;
-    __builtin_memcpy(&four, from, 4);
-    return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
+INLINE ivec load_i8(const void *from) {
+    uint32_t word;
+    __builtin_memcpy(&word, from, 4);
+    return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
 }
 
-INLINE int8x16_t signed_codes(int dtype, uvec codes) { return (int8x16_t)(dtype == INT8 ? codes ^ 0x80808080u : codes); }
+/* Arm multiplies signed bytes, so 8-bit weights lose DOT_OFFSET. */
+INLINE int8x16_t to_signed(int dtype, uvec qweight) {
+    return (int8x16_t)(dtype == INT8 ? qweight ^ 0x80808080u : qweight);
+}

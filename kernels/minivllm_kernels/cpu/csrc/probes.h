@@ -1,38 +1,39 @@
-/* Loops that find the machine's limits: one only reads memory, and one only multiplies. */
+/* Loops that measure the machine's roofline: one only reads memory, and one only multiplies. */
 #pragma once
 
-#define PROBE_STREAMS 4 /* Places read at once, which keeps more loads in flight. */
+#define PROBE_STREAMS 4 /* Reading several streams at once keeps more loads in flight. */
 
-INLINE float total_of(const vec *chains) {
-    vec total = splat(0);
-    UNROLL for (int c = 0; c < PROBE_CHAINS; c++) total += chains[c];
-    return sum_lanes(total);
+INLINE float sum_accumulators(const vec *acc) {
+    vec sum = splat(0);
+    UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) sum += acc[a];
+    return reduce_sum(sum);
 }
 
-static void stream_task(const void *arguments, int64_t task, void *scratch) {
+static void bandwidth_task(const void *arguments, int64_t task, void *scratch) {
     const struct probe_job *job = arguments;
-    const int64_t run = PROBE_CHAINS / PROBE_STREAMS, apart = job->steps * run * LANES;
-    const float *data = job->data + task * PROBE_STREAMS * apart;
-    vec chains[PROBE_CHAINS] = {0};
-    for (int64_t step = 0; step < job->steps; step++, data += run * LANES)
-        UNROLL for (int c = 0; c < PROBE_CHAINS; c++)
-            chains[c] += load(data + c / run * apart + c % run * LANES);
-    job->sums[task] = total_of(chains);
+    const int64_t per_stream = PROBE_ACCUMULATORS / PROBE_STREAMS; /* Vectors in each step. */
+    const int64_t stream_len = job->steps * per_stream * LANES;
+    const float *data = job->data + task * PROBE_STREAMS * stream_len;
+    vec acc[PROBE_ACCUMULATORS] = {0};
+    for (int64_t step = 0; step < job->steps; step++, data += per_stream * LANES)
+        UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++)
+            acc[a] += load(data + a / per_stream * stream_len + a % per_stream * LANES);
+    job->sums[task] = sum_accumulators(acc);
 }
 
-static void multiply_task(const void *arguments, int64_t task, void *scratch) {
+static void flops_task(const void *arguments, int64_t task, void *scratch) {
     const struct probe_job *job = arguments;
-    vec chains[PROBE_CHAINS], factor = splat(1.0f / 3 / job->steps);
-    UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = splat(c + task);
-    for (int64_t done = 0; done < job->steps; done++)
-        UNROLL for (int c = 0; c < PROBE_CHAINS; c++) chains[c] = add_step(BFLOAT16, factor, factor, chains[c]);
-    job->sums[task] = total_of(chains);
+    vec acc[PROBE_ACCUMULATORS], factor = splat(1.0f / 3 / job->steps);
+    UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = splat(a + task);
+    for (int64_t step = 0; step < job->steps; step++)
+        UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = matmul_fma(BFLOAT16, factor, factor, acc[a]);
+    job->sums[task] = sum_accumulators(acc);
 }
 
-static int stream(const void *job, int threads) {
-    return pool_run(stream_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
+static int probe_bandwidth(const void *job, int threads) {
+    return pool_run(bandwidth_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
 }
 
-static int multiply(const void *job, int threads) {
-    return pool_run(multiply_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
+static int probe_flops(const void *job, int threads) {
+    return pool_run(flops_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
 }
