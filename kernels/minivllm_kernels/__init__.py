@@ -1,1 +1,1 @@
-"""The fused operations of a decoder, three times: in torch, in C and in Triton."""
+"""The fused operations of a decoder, implemented three times: in torch, in C and in Triton."""

@@ -17,21 +17,20 @@ logger = logging.getLogger("minivllm.kernels")
 
 
 def select_backend(name: str, device_name: str, threads: int) -> Backend:
-    """The back end called `name`; for `auto` the fastest, with a warning if that is missing."""
-    device = select_device("cpu" if (name, device_name) == ("cpu", "auto") else device_name)
-    obstacle = obstacle_to(tuned_for(device) if name == "auto" else name, device)
-    if name != "auto":
-        if obstacle:
-            raise InputError(obstacle)
-        return _create(name, device, threads)
-    if obstacle:
-        logger.warning("Running on the slow reference back end. %s", obstacle)
-    return fastest_backend(device, threads)
+    """The back end called `name`. `auto` warns if it has to fall back on the reference."""
+    device = select_device("cpu" if name == "cpu" and device_name == "auto" else device_name)
+    if name == "auto":
+        if reason := obstacle_to(tuned_for(device), device):
+            logger.warning("Running on the slow reference back end. %s", reason)
+        return fastest_backend(device, threads)
+    if reason := obstacle_to(name, device):
+        raise InputError(reason)
+    return _create(name, device, threads)
 
 
 def fastest_backend(device: torch.device, threads: int) -> Backend:
-    tuned = tuned_for(device)
-    return _create("reference" if obstacle_to(tuned, device) else tuned, device, threads)
+    name = tuned_for(device)
+    return _create("reference" if obstacle_to(name, device) else name, device, threads)
 
 
 def tuned_for(device: torch.device) -> str:
@@ -70,7 +69,7 @@ def select_device(name: str) -> torch.device:
 
 
 def obstacle_to(name: str, device: torch.device) -> str | None:
-    """Why a back end cannot run here, and the way out."""
+    """Why a back end cannot run here and the way out, or None if it can."""
     if name == "cpu" and device.type != "cpu":
         return f"The cpu back end cannot run on {device}. Use --device cpu."
     if name == "cpu" and not find_spec("minivllm_kernels.cpu._native"):

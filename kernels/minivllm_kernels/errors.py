@@ -1,4 +1,4 @@
-"""It is defined in the lowest package, so that every other one can raise it."""
+"""InputError lives in the lowest package, so that every other package can raise it."""
 
 
 class InputError(ValueError):

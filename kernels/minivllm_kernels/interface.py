@@ -29,17 +29,17 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How a matrix's qweight lie, after `Quantised.in_groups`."""
+class QuantState:
+    """What a kernel needs to dequantise a packed matrix. See `Quantised.sort_by_group`."""
 
     format: Format
-    group: int
-    width: int
-    order: Tensor | None
-    dtype: torch.dtype  # That its embeddings come out in.
-    scales: Tensor | None = None  # These two are None where they lie among the qweight.
-    zeros: Tensor | None = None
-    rotated: bool = False  # Inputs must pass through `quantised.rotate`.
+    group_size: int
+    width: int  # The number of columns, padding included.
+    perm: Tensor | None  # int32 [width]: the input that each column takes. None if in order.
+    dtype: torch.dtype  # The type to dequantise to.
+    scales: Tensor | None = None  # None if the back end packs them into the weight.
+    zeros: Tensor | None = None  # Likewise.
+    rotated: bool = False  # If so, inputs must go through `hadamard_rotate` first.
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,19 @@ class Linear:
     inputs: int
     outputs: int
     gated: bool = False
-    packing: Packing | None = None
+    packing: QuantState | None = None  # None unless it is quantised.
     experts: int = 1
 
     @property
     def nbytes(self) -> int:
-        packing = self.packing
-        extras = (packing.scales, packing.zeros, packing.order) if packing else ()
-        return sum(one.nbytes for one in (self.weight, *extras) if one is not None)
+        quant = self.packing
+        tensors = (self.weight, quant.scales, quant.zeros, quant.perm) if quant else (self.weight,)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     @property
     def essential_bytes(self) -> int:
-        """Without a plain matrix's padding, which is the back end's cost and not the model's."""
-        entries = self.experts * (1 + self.gated) * self.outputs * self.inputs
+        """`nbytes`, less any padding that the back end added to an unquantised matrix."""
+        entries = self.experts * (2 if self.gated else 1) * self.outputs * self.inputs
         return self.nbytes if self.packing else entries * self.weight.element_size()
 
 
@@ -84,12 +84,12 @@ class QKV:
 
 @dataclass(frozen=True)
 class Router:
-    """Gives each token to its likeliest experts, weighted by their softmax."""
+    """Sends each token to its top-k experts, weighted by their softmax."""
 
     linear: Linear
-    chosen: int
-    normalise: bool
-    first: int = 0  # The first expert that this device holds. Choices of others add nothing here.
+    chosen: int  # The k of top-k.
+    normalise: bool  # Whether the k weights are rescaled to sum to one.
+    first: int = 0  # The first expert on this rank. Experts on other ranks add nothing here.
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,10 @@ class KVCache:
     blocks: Tensor
     block_size: int
     heads: Heads
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.blocks.itemsize == 1
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,7 @@ class Batch:
 
 
 class Draw(NamedTuple):
-    """How to pick a token from one row of logits. The filters apply in this order."""
+    """The sampling parameters of one row of logits. The filters apply in this order."""
 
     temperature: float = 0.0  # 0 takes the first largest logit.
     top_k: int = 0  # 0 keeps all.
@@ -193,10 +197,10 @@ class Backend(ABC):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
-        """The same for qweight, which stay as narrow as they are. The model's type is `dtype`."""
+        """Copy a quantised matrix to the device, still quantised. The model's type is `dtype`."""
 
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
-        """Rounds a matrix in the way that suits this back end, and for its use alone."""
+        """Quantise a matrix as it loads. Only this back end may be able to pack the result."""
         return round_to_nearest(weight, format, group)
 
     def pack(
@@ -222,11 +226,11 @@ class Backend(ABC):
         """Reserve a pool for each layer. Unwritten slots may hold anything, NaN included."""
 
     def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """For `between_kernels` to fill."""
+        """An activation buffer for a `between_kernels` callback to fill."""
         return torch.empty(rows, width, dtype=dtype, device=self.device)
 
     def between_kernels(self, work: Callable[[], None]) -> None:
-        """Runs Python at this point of a step, also when the step is replayed from a tape."""
+        """Run Python at this point of a step, also when the step is replayed from a CPU graph."""
         work()
 
     @abstractmethod
@@ -237,7 +241,7 @@ class Backend(ABC):
 
     @abstractmethod
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        """Normalise, project and rotate; write keys and values to the cache; return queries."""
+        """Norm, QKV projection and RoPE. Caches the keys and values, and returns the queries."""
 
     @abstractmethod
     def attention(
@@ -246,12 +250,12 @@ class Backend(ABC):
         """Causal attention of each sequence over its blocks. Padding rows come out as zero.
 
         With a window, a token sees itself and `window` - 1 before it. Blocks that no token of the
-        step sees may have been given away, and are not read.
+        step sees may have been freed, and are not read.
         """
 
     @abstractmethod
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        """The affine map, added in place to `add_to` if it is given."""
+        """x W^T + bias, added in place to `add_to` if it is given."""
 
     @abstractmethod
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -265,15 +269,15 @@ class Backend(ABC):
     def experts(
         self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
     ) -> Tensor:
-        """For each token, the weighted sum of its experts' MLPs."""
+        """For each token, the weighted sum of its experts' MLPs: `first`, then `second`."""
 
     @abstractmethod
     def add(self, hidden: Tensor, update: Tensor) -> None:
-        """In place."""
+        """Add `update` to `hidden` in place."""
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
-        """The given rows, which are in order. They may share memory with `x`."""
+        """x[rows], for ascending `rows`. The result may share memory with `x`."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:

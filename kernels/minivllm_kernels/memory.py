@@ -1,4 +1,4 @@
-"""Aligned memory for pools and packed weights."""
+"""Aligned memory for KV pools and packed weights."""
 
 import contextlib
 import mmap
@@ -40,5 +40,5 @@ def reserve_cache(
 
 def whole_pool(caches: list[KVCache]) -> Tensor:
     """The layers of `reserve_cache` as one tensor of bytes: [layer, block, byte]."""
-    first = caches[0].blocks.view(torch.uint8)
-    return first.as_strided((len(caches), *first.shape), (first.numel(), *first.stride()))
+    layer = caches[0].blocks.view(torch.uint8)
+    return layer.as_strided((len(caches), *layer.shape), (layer.numel(), *layer.stride()))

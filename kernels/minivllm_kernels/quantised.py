@@ -1,8 +1,8 @@
-"""Matrices of 8-bit and 4-bit qweight, as they pass from a file or a quantiser to a back end."""
+"""Quantised matrices, as they pass from a checkpoint or a quantiser to a back end."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,15 +14,16 @@ from minivllm_kernels.errors import InputError
 from minivllm_kernels.shapes import Format, round_up
 
 FP8 = torch.float8_e4m3fn
-LARGEST = {torch.int8: 127, FP8: 448}
-LEAST_PEAK = 1e-30  # Keeps a scale from being zero.
-SHORTEST_RUN, LONGEST_RUN = 16, 64  # Of columns that a kernel takes at once.
-ROTATED_BLOCK = 64  # Inputs that `rotate` mixes.
-_ENTRIES_AT_ONCE = 1 << 20
+QMAX = {torch.int8: 127, FP8: 448}
+MIN_AMAX = 1e-30  # Keeps a scale from being zero.
+MIN_BLOCK_K = 16  # A kernel takes a group's columns in blocks of this many,
+MAX_BLOCK_K = 64  # or of a larger power of two up to this.
+HADAMARD_SIZE = 64
+_CHUNK_ENTRIES = 1 << 20  # Bounds the float temporaries of a large matrix.
 
 
 class Region(NamedTuple):
-    """A part of a matrix."""
+    """Some rows and columns of a matrix, such as one rank's shard."""
 
     rows: Sequence[range]
     columns: range
@@ -30,131 +31,146 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantised:
-    """A weight is (code - zero) * scale, with those of its input's group."""
+    """weight[o, i] = (qweight[o, i] - zeros[o, g]) * scales[o, g], where g = g_idx[i]."""
 
     format: Format
-    qweight: Tensor  # uint8 [outputs, inputs]. For fp8 they are its bits, and the zeros are 0.
+    qweight: Tensor  # uint8 [outputs, inputs], unpacked. For fp8 it holds the bits.
     scales: Tensor  # float32 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]
-    group_of: Tensor  # int64 [inputs], on the CPU
-    rotated: bool = False  # Then the qweight stand for rotate(matrix) / ROTATED_BLOCK.
+    g_idx: Tensor  # int64 [inputs], on the CPU
+    rotated: bool = False  # If so, it stores hadamard_rotate(weight) / HADAMARD_SIZE.
 
     def expand(self) -> Tensor:
-        groups = self.group_of.to(self.qweight.device)
-        weights = widen(self.format, self.qweight, self.scales[:, groups], self.zeros[:, groups])
-        return rotate(weights) if self.rotated else weights
+        """Dequantises to float32 [outputs, inputs]."""
+        g_idx = self.g_idx.to(self.qweight.device)
+        weight = dequantize(self.format, self.qweight, self.scales[:, g_idx], self.zeros[:, g_idx])
+        return hadamard_rotate(weight) if self.rotated else weight
 
-    def rows(self, picks: slice | Tensor) -> Quantised:
-        qweight, scales, zeros = self.qweight[picks], self.scales[picks], self.zeros[picks]
-        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> Quantised:
+        """Applies `change` to each tensor that has a row for every output."""
+        return replace(
+            self, qweight=change(self.qweight), scales=change(self.scales), zeros=change(self.zeros)
+        )
 
     def padded(self, outputs: int) -> Quantised:
-        """With rows of zeros up to that many."""
-        fields = self.qweight, self.scales, self.zeros
-        qweight, scales, zeros = (F.pad(one, (0, 0, 0, outputs - len(one))) for one in fields)
-        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
+        """Appends rows of zeros, up to `outputs` rows."""
+        return self.map_rows(lambda rows: F.pad(rows, (0, 0, 0, outputs - len(rows))))
 
     def refuse_rotated(self) -> None:
-        """For a back end that would multiply the qweight by inputs as they come."""
+        """Called by a back end that does not rotate its inputs."""
         if self.rotated:
             raise ValueError("Only the cpu back end's int8 arithmetic takes a rotated matrix.")
 
-    def cpu(self) -> Quantised:
-        qweight, scales, zeros = self.qweight.cpu(), self.scales.cpu(), self.zeros.cpu()
-        return replace(self, qweight=qweight, scales=scales, zeros=zeros)
+    def sort_by_group(self) -> tuple[Tensor, int, Tensor | None]:
+        """Makes each group's columns contiguous, and pads them to whole blocks.
 
-    def in_groups(self) -> tuple[Tensor, int, Tensor | None]:
-        """The qweight with each group's side by side, a group's size, and each column's input.
-
-        The last is None if no column has moved. Padding takes an input past the last, which is 0.
+        Returns the new qweight, the group size, and `perm`: the input that each column takes, or
+        None if no column moved. A padding column takes the index past the last input.
         """
-        inputs, groups = len(self.group_of), self.scales.shape[1]
-        counts = self.group_of.bincount(minlength=groups)
-        size = round_up(int(counts.max()), SHORTEST_RUN)
-        if self.group_of.equal(even_groups(inputs, size)):
-            return F.pad(self.qweight, (0, -inputs % run_of(size))), size, None
-        groups_in_order, order = self.group_of.sort(stable=True)
-        place = torch.arange(inputs) - (counts.cumsum(0) - counts)[groups_in_order]
-        padded = torch.full((groups * size,), inputs)
-        padded[groups_in_order * size + place] = order
-        return F.pad(self.qweight, (0, 1))[:, padded], size, padded.int()
+        inputs = len(self.g_idx)
+        num_groups = self.scales.shape[1]
+        counts = self.g_idx.bincount(minlength=num_groups)
+        group_size = round_up(int(counts.max()), MIN_BLOCK_K)
+        if self.g_idx.equal(sequential_groups(inputs, group_size)):
+            return F.pad(self.qweight, (0, -inputs % block_k(group_size))), group_size, None
+        sorted_groups, sorted_inputs = self.g_idx.sort(stable=True)
+        group_starts = counts.cumsum(0) - counts
+        offsets = torch.arange(inputs) - group_starts[sorted_groups]
+        perm = torch.full((num_groups * group_size,), inputs)
+        perm[sorted_groups * group_size + offsets] = sorted_inputs
+        return F.pad(self.qweight, (0, 1))[:, perm], group_size, perm.int()
 
 
-def run_of(group: int) -> int:
-    return min(LONGEST_RUN, group & -group)
+def block_k(group_size: int) -> int:
+    """The columns that a kernel takes at once: a power of two that divides the group."""
+    return min(MAX_BLOCK_K, group_size & -group_size)
 
 
-def even_groups(inputs: int, size: int | None) -> Tensor:
-    return torch.arange(inputs) // (size or inputs)
+def sequential_groups(inputs: int, group_size: int | None) -> Tensor:
+    """The g_idx of a matrix without activation order."""
+    return torch.arange(inputs) // (group_size or inputs)
 
 
-def widen(format: Format, qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+def dequantize(format: Format, qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return (qweight.view(FP8).float() if format == "fp8" else qweight.float() - zeros) * scales
 
 
-def rotate(rows: Tensor) -> Tensor:
-    """Each block of a row times a Hadamard matrix, which spreads a large value over the block.
+def pack_nibbles(qweight: Tensor) -> Tensor:
+    """Two 4-bit columns to a byte, the even one in the low nibble."""
+    return qweight[:, ::2] | (qweight[:, 1::2] << 4)
 
-    Twice over, it multiplies by ROTATED_BLOCK. So rotate(w) . rotate(x) is w . x times that.
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+
+
+def hadamard_rotate(rows: Tensor) -> Tensor:
+    """Multiplies each block of a row by a Hadamard matrix, which spreads outliers over the block.
+
+    Rotating twice multiplies by HADAMARD_SIZE, and so does rotating both sides of a dot product.
     """
-    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=rows.device)
-    eight = pair.kron(pair).kron(pair)
-    signs = eight.flatten()  # They spread a block's mean, which would else gather in one place.
-    hadamard = signs[:, None] * eight.kron(eight) * signs
-    # In float64, so that the order of the sums, which threads may change, does not show.
-    return (rows.double().reshape(-1, ROTATED_BLOCK) @ hadamard).float().view(rows.shape)
+    h2 = torch.tensor([[1, 1], [1, -1]], dtype=torch.float64, device=rows.device)
+    h8 = h2.kron(h2).kron(h2)
+    signs = h8.flatten()  # Without these, a block's mean would gather in its first entry.
+    h64 = signs[:, None] * h8.kron(h8) * signs
+    # float64 hides the order of the sums, which depends on the number of threads.
+    return (rows.double().reshape(-1, HADAMARD_SIZE) @ h64).float().view(rows.shape)
 
 
-def scale_down(
-    values: Tensor, dtype: torch.dtype, scale_type: torch.dtype = torch.float32
+def quantise_absmax(
+    values: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype = torch.float32
 ) -> tuple[Tensor, Tensor]:
-    """int8 or fp8 values, and the scale that takes each row's largest to the type's."""
-    wide = values.float()
-    scales = wide.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / LARGEST[dtype]
-    scales = scales.to(scale_type).clamp(min=torch.finfo(scale_type).tiny / 1024).float()
-    small = (wide / scales).clamp_(-LARGEST[dtype], LARGEST[dtype])
-    return (small.round_() if dtype == torch.int8 else small).to(dtype), scales
+    """Returns int8 or fp8 values, and float32 scales [..., 1] that are exact in `scale_dtype`."""
+    values = values.float()
+    scales = values.abs().amax(-1, keepdim=True).clamp(min=MIN_AMAX) / QMAX[dtype]
+    scales = scales.to(scale_dtype).clamp(min=torch.finfo(scale_dtype).tiny / 1024).float()
+    scaled = (values / scales).clamp_(-QMAX[dtype], QMAX[dtype])
+    return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scales
 
 
 def round_to_nearest(
     weight: Tensor,
     format: Format,
-    group: int | None = None,
-    scale_type: torch.dtype = torch.float32,
+    group_size: int | None = None,
+    scale_dtype: torch.dtype = torch.float32,
     may_rotate: bool = False,
 ) -> Quantised:
-    """With no `group`, a row has one scale. int4 spans a group's range; 8 bits are symmetric."""
-    inputs, parts = weight.shape[1], []
-    group = min(group or inputs, inputs)
-    rotated = may_rotate and not (inputs % ROTATED_BLOCK or group % ROTATED_BLOCK)
-    for rows in weight.split(max(1, _ENTRIES_AT_ONCE // inputs)):
-        wide = rotate(rows) / ROTATED_BLOCK if rotated else rows.float()
-        grouped = F.pad(wide, (0, -inputs % group)).unflatten(1, (-1, group))
+    """int4 is asymmetric, and 8 bits are symmetric. With no `group_size`, a row has one scale."""
+    inputs = weight.shape[1]
+    group_size = min(group_size or inputs, inputs)
+    rotated = may_rotate and inputs % HADAMARD_SIZE == 0 and group_size % HADAMARD_SIZE == 0
+    chunks = []
+    for rows in weight.split(max(1, _CHUNK_ENTRIES // inputs)):
+        rows = hadamard_rotate(rows) / HADAMARD_SIZE if rotated else rows.float()
+        grouped = F.pad(rows, (0, -inputs % group_size)).unflatten(1, (-1, group_size))
         if format == "int4":
-            low, high = grouped.amin(-1, True).clamp(max=0), grouped.amax(-1, True).clamp(min=0)
-            scales = (high - low).clamp(min=LEAST_PEAK) / 15
+            low = grouped.amin(-1, keepdim=True).clamp(max=0)
+            high = grouped.amax(-1, keepdim=True).clamp(min=0)
+            scales = (high - low).clamp(min=MIN_AMAX) / 15
             zeros = (-low / scales).round()
             qweight = ((grouped / scales).round() + zeros).clamp(0, 15).byte()
         else:
-            small, scales = scale_down(grouped, FP8 if format == "fp8" else torch.int8, scale_type)
-            zeros = torch.full_like(scales, 0 if format == "fp8" else 128)
-            qweight = small.view(torch.uint8) ^ (0 if format == "fp8" else 128)
-        parts.append((qweight.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
-    qweight, scales, zeros = map(torch.cat, zip(*parts, strict=True))
-    return Quantised(format, qweight, scales, zeros, even_groups(inputs, group), rotated)
+            dtype, zero = (FP8, 0) if format == "fp8" else (torch.int8, 128)
+            signed, scales = quantise_absmax(grouped, dtype, scale_dtype)
+            zeros = torch.full_like(scales, zero)
+            qweight = signed.view(torch.uint8) ^ zero  # Flipping an int8's sign bit adds 128.
+        chunks.append((qweight.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
+    qweight, scales, zeros = map(torch.cat, zip(*chunks, strict=True))
+    return Quantised(format, qweight, scales, zeros, sequential_groups(inputs, group_size), rotated)
 
 
-def stack(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
-    """One matrix with the rows of all."""
-    if len(parts) == 1:
-        return parts[0]
-    if len(plain := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+def concat_rows(matrices: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
+    """Fuses matrices that share their input, such as Q, K and V."""
+    if len(matrices) == 1:
+        return matrices[0]
+    plain = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+    quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+    if not quantised:
         return torch.cat(plain)
-    packed = [part for part in parts if isinstance(part, Quantised)]
-    first = packed[0]
-    alike = (one.group_of.equal(first.group_of) and one.rotated == first.rotated for one in packed)
-    if plain or not all(alike):
-        raise InputError("they are multiplied as one matrix, and are not quantised alike")
-    fields = ((part.qweight, part.scales, part.zeros) for part in packed)
+    first = quantised[0]
+    alike = all(m.g_idx.equal(first.g_idx) and m.rotated == first.rotated for m in quantised)
+    if plain or not alike:
+        raise InputError("they are fused into one matrix, and are not quantised alike")
+    fields = ((matrix.qweight, matrix.scales, matrix.zeros) for matrix in quantised)
     qweight, scales, zeros = map(torch.cat, zip(*fields, strict=True))
     return replace(first, qweight=qweight, scales=scales, zeros=zeros)

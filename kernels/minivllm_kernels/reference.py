@@ -20,12 +20,18 @@ from minivllm_kernels.interface import (
     KVCache,
     Linear,
     Norm,
-    Packing,
+    QuantState,
     Router,
 )
 from minivllm_kernels.memory import reserve_cache
-from minivllm_kernels.quantised import Quantised, scale_down, widen
-from minivllm_kernels.shapes import NO_WINDOW, Heads
+from minivllm_kernels.quantised import (
+    Quantised,
+    dequantize,
+    pack_nibbles,
+    quantise_absmax,
+    unpack_nibbles,
+)
+from minivllm_kernels.shapes import NO_WINDOW, Heads, num_outputs
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -35,7 +41,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend(Backend):
-    """Activations have the weights' type; norms, rotations and softmax work in float32."""
+    """Activations have the weights' type; norms, RoPE and softmax work in float32."""
 
     name = "reference"
 
@@ -56,9 +62,8 @@ class ReferenceBackend(Backend):
     ) -> Linear:
         rows, inputs = weight.shape
         bias = None if bias is None else self._copy(bias)
-        return Linear(
-            self._copy(weight), bias, inputs, rows // experts >> gated, gated, None, experts
-        )
+        outputs = num_outputs(rows, gated, experts)
+        return Linear(self._copy(weight), bias, inputs, outputs, gated, experts=experts)
 
     def pack_quantised(
         self,
@@ -69,14 +74,14 @@ class ReferenceBackend(Backend):
         experts: int = 1,
     ) -> Linear:
         matrix.refuse_rotated()
-        qweight, group, order = matrix.in_groups()
-        scaling = self._copy(matrix.scales), self._copy(matrix.zeros)
-        order = None if order is None else self._copy(order)
-        packing = Packing(matrix.format, group, qweight.shape[1], order, dtype, *scaling)
+        qweight, group_size, perm = matrix.sort_by_group()
+        perm = None if perm is None else self._copy(perm)
+        scales, zeros = self._copy(matrix.scales), self._copy(matrix.zeros)
+        quant = QuantState(matrix.format, group_size, qweight.shape[1], perm, dtype, scales, zeros)
         if matrix.format == "int4":
-            qweight = qweight[:, ::2] | qweight[:, 1::2] << 4
+            qweight = pack_nibbles(qweight)
         linear = self.pack_linear(qweight, bias, gated, experts)
-        return replace(linear, inputs=len(matrix.group_of), packing=packing)
+        return replace(linear, inputs=len(matrix.g_idx), packing=quant)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         return Norm(self._copy(weight), None if bias is None else self._copy(bias), eps)
@@ -92,32 +97,34 @@ class ReferenceBackend(Backend):
     def embed(
         self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        rows = _widened(table, ids)[:, : table.inputs].contiguous()
+        rows = _dense_weight(table, ids)[:, : table.inputs].contiguous()
         rows = rows if scale == 1 else rows * scale
         return rows if add_to is None else add_to.add_(rows)
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        queries, entries = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
-        live = batch.slots != NO_SLOT
-        slots, kept = batch.slots[live].long(), entries[live]
-        places = slots // cache.block_size, slots % cache.block_size
-        if cache.blocks.itemsize == 1:
-            kept, _scales_by_slot(cache)[places] = scale_down(kept, cache.blocks.dtype)
-        _by_slot(cache)[places] = kept.to(cache.blocks.dtype)
+        queries, kv = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
+        has_slot = batch.slots != NO_SLOT
+        kv = kv[has_slot]
+        slots = batch.slots[has_slot].long()
+        blocks, offsets = slots // cache.block_size, slots % cache.block_size
+        if cache.is_quantised:
+            kv, scales = quantise_absmax(kv, cache.blocks.dtype)
+            _scales_view(cache)[blocks, offsets] = scales
+        _kv_view(cache)[blocks, offsets] = kv.to(cache.blocks.dtype)
         return queries
 
     def rotated_qkv(
         self, hidden: Tensor, qkv: QKV, heads: Heads, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The queries, and each token's keys and values as [head, key or value, size]."""
+        """Queries [tokens, heads * size], and keys and values [tokens, KV heads, 2, size]."""
         projected = self.project(_normalise(hidden, qkv.norm), qkv.linear)
-        by_head = projected.unflatten(1, (-1, heads.size))
+        by_head = projected.unflatten(1, (-1, heads.size))  # [tokens, heads + 2 * KV heads, size]
         queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], dim=1)
         if qkv.query_norm is not None and qkv.key_norm is not None:
             queries, keys = _normalise(queries, qkv.query_norm), _normalise(keys, qkv.key_norm)
         if qkv.rope is not None:
-            angles = qkv.rope[positions]
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+            cos_sin = qkv.rope[positions]
+            queries, keys = _apply_rope(queries, cos_sin), _apply_rope(keys, cos_sin)
         return queries.flatten(1).contiguous(), torch.stack([keys, values], dim=2)
 
     def attention(
@@ -125,7 +132,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         out = torch.zeros_like(queries)
         for rows, keys, values, visible in contexts(cache, batch, window):
-            attended = F.scaled_dot_product_attention(
+            attended = F.scaled_dot_product_attention(  # [1, heads, queries, size]
                 _heads_first(queries[rows].unflatten(1, (-1, cache.heads.size))),
                 _heads_first(keys),
                 _heads_first(values),
@@ -137,7 +144,7 @@ class ReferenceBackend(Backend):
         return out
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        out = F.linear(in_columns(x, linear), _widened(linear), linear.bias)
+        out = F.linear(permute_inputs(x, linear), _dense_weight(linear), linear.bias)
         return out if add_to is None else add_to.add_(out)
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -156,30 +163,36 @@ class ReferenceBackend(Backend):
     def experts(
         self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
     ) -> Tensor:
-        """Each choice of an expert becomes a row, and the rows are sorted by expert."""
-        weights, choices = self.project(x, router.linear).float().softmax(-1).topk(router.chosen)
+        """Each token's choice of an expert becomes a row, and the rows are sorted by expert."""
+        probs = self.project(x, router.linear).float().softmax(-1)  # [tokens, all experts]
+        weights, expert_ids = probs.topk(router.chosen)  # [tokens, top-k]
         if router.normalise:
             weights = weights / weights.sum(-1, keepdim=True)
-        choices = choices.flatten() - router.first
-        held = (choices >= 0) & (choices < first.experts)
-        experts, order = choices.where(held, first.experts).sort()
-        numbers = torch.arange(first.experts + 1, device=x.device)
-        starts = torch.searchsorted(experts, numbers, out_int32=True)
-        inner = self.project_grouped(x[order // router.chosen], first, starts)
-        parts = self.project_grouped(self.activate(inner, first, activation), second, starts)
-        by_token = parts[order.argsort()].where(held[:, None], 0).unflatten(0, weights.shape)
-        return (by_token * weights[..., None]).sum(1).to(x.dtype)
+        expert_ids = expert_ids.flatten() - router.first
+        is_local = (expert_ids >= 0) & (expert_ids < first.experts)
+        sorted_ids, order = expert_ids.where(is_local, first.experts).sort()  # The others go last.
+        boundaries = torch.arange(first.experts + 1, device=x.device)
+        starts = torch.searchsorted(sorted_ids, boundaries, out_int32=True)
 
-    def project_grouped(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
-        """Rows starts[e] to starts[e + 1] go through expert e. Later rows come out as junk."""
-        counts, outputs = starts.diff(), len(linear.weight) // linear.experts
-        [busy] = counts.nonzero(as_tuple=True)
-        places = torch.arange(int(counts.max()), device=x.device)
-        rows, real = starts[busy, None] + places, places < counts[busy, None]
-        own = busy[:, None] * outputs + torch.arange(outputs, device=x.device)
-        weights = _widened(linear, own.flatten()).unflatten(0, own.shape)
+        inner = self.grouped_matmul(x[order // router.chosen], first, starts)
+        out = self.grouped_matmul(self.activate(inner, first, activation), second, starts)
+        out = out[order.argsort()].where(is_local[:, None], 0)  # [tokens * top-k, hidden]
+        return (out.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+    def grouped_matmul(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        """Rows starts[e] to starts[e + 1] go through expert e. Later rows are undefined."""
+        counts = starts.diff()
+        outputs = len(linear.weight) // linear.experts
+        [active] = counts.nonzero(as_tuple=True)
+        # One batched matmul serves all active experts, each padded to the busiest one's rows.
+        offsets = torch.arange(int(counts.max()), device=x.device)
+        rows = starts[active, None] + offsets  # [active experts, rows]
+        is_real = offsets < counts[active, None]
+        inputs = permute_inputs(x, linear)[rows.clamp(max=len(x) - 1)]
+        weight_rows = active[:, None] * outputs + torch.arange(outputs, device=x.device)
+        weights = _dense_weight(linear, weight_rows.flatten()).unflatten(0, weight_rows.shape)
         out = x.new_zeros(len(x), outputs)
-        out[rows[real]] = (in_columns(x, linear)[rows.clamp(max=len(x) - 1)] @ weights.mT)[real]
+        out[rows[is_real]] = (inputs @ weights.mT)[is_real]
         return out
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
@@ -188,7 +201,7 @@ class ReferenceBackend(Backend):
         return x[self._upload(rows, torch.int64)]
 
     def _upload(self, values: list[Any], dtype: torch.dtype) -> Tensor:
-        """A plain copy to a GPU would wait for all that is queued on it."""
+        """Goes through pinned memory: a plain copy would wait for all the GPU's queued work."""
         host = torch.tensor(values, dtype=dtype)
         on_gpu = self.device.type == "cuda"
         return (host.pin_memory() if on_gpu else host).to(self.device, non_blocking=on_gpu)
@@ -197,123 +210,122 @@ class ReferenceBackend(Backend):
         return logits.log_softmax(-1)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        largest, tokens = logits.max(-1)
+        max_logits, tokens = logits.max(-1)
         if any(draw.temperature for draw in draws):
-            settings = self._upload(draws, torch.float32)
-            temperature, top_k, top_p, min_p, uniform = settings.T.unsqueeze(-1)
-            weights = ((logits - largest[:, None]) / temperature).exp()
+            params = self._upload(draws, torch.float32)
+            temperature, top_k, top_p, min_p, uniform = params.T.unsqueeze(-1)  # Each is [rows, 1].
+            weights = ((logits - max_logits[:, None]) / temperature).exp()  # The largest is 1.
             if any(draw.top_k or draw.top_p < 1 for draw in draws):
-                weights = weights * (weights >= _least_kept(weights, top_k, top_p))
+                weights = weights * (weights >= _top_k_top_p_threshold(weights, top_k, top_p))
             weights = weights * (weights >= min_p)
-            cumulative = weights.cumsum(-1)
-            # A parallel sum is not quite flat across zeros, so they are ruled out by name.
-            reached = (cumulative >= uniform * cumulative[:, -1:]) & (weights > 0)
-            tokens = torch.where((temperature[:, 0] > 0) & reached.any(-1), _first(reached), tokens)
-        return torch.where(largest.isfinite(), tokens, NO_TOKEN).tolist()
+            cdf = weights.cumsum(-1)
+            # A parallel cumsum is not quite flat across zeros, so they are excluded explicitly.
+            reached = (cdf >= uniform * cdf[:, -1:]) & (weights > 0)
+            is_random = (temperature[:, 0] > 0) & reached.any(-1)
+            tokens = torch.where(is_random, _first_true(reached), tokens)
+        return torch.where(max_logits.isfinite(), tokens, NO_TOKEN).tolist()
 
 
 class Context(NamedTuple):
     """What one sequence of a step attends to."""
 
-    rows: slice  # Of the step's queries.
-    keys: Tensor  # These two are float32 [position, KV head, size].
-    values: Tensor
-    visible: Tensor  # [query, position]
+    rows: slice  # The sequence's rows of the step's queries.
+    keys: Tensor  # float32 [positions, KV heads, size]
+    values: Tensor  # float32 [positions, KV heads, size]
+    visible: Tensor  # bool [queries, positions]
 
 
 def contexts(cache: KVCache, batch: Batch, window: int | None) -> Iterator[Context]:
-    """Gathers each sequence's blocks. Padding has none, and is left out."""
-    starts, tables, window = (
-        batch.query_starts.tolist(),
-        batch.table_starts.tolist(),
-        window or NO_WINDOW,
-    )
-    for sequence, length in enumerate(batch.context_lens.tolist()):
+    """Gathers each sequence's keys and values from its blocks. Padding sequences are left out."""
+    query_starts = batch.query_starts.tolist()
+    table_starts = batch.table_starts.tolist()
+    window = window or NO_WINDOW
+    for seq, length in enumerate(batch.context_lens.tolist()):
         if length == 0:
             continue
-        rows = slice(starts[sequence], starts[sequence + 1])
-        first = max(0, length - (rows.stop - rows.start) + 1 - window)
-        seen = torch.arange(first, length, device=cache.blocks.device)
-        places = (
-            batch.block_ids[tables[sequence] + seen // cache.block_size].long(),
-            seen % cache.block_size,
-        )
-        entries = _by_slot(cache)[places].float()
-        if cache.blocks.itemsize == 1:
-            entries *= _scales_by_slot(cache)[places]
-        behind = batch.positions[rows, None] - seen
-        yield Context(rows, entries[:, :, 0], entries[:, :, 1], (behind >= 0) & (behind < window))
+        rows = slice(query_starts[seq], query_starts[seq + 1])
+        first_query = length - (rows.stop - rows.start)
+        first_key = max(0, first_query + 1 - window)
+        positions = torch.arange(first_key, length, device=cache.blocks.device)
+        blocks = batch.block_ids[table_starts[seq] + positions // cache.block_size].long()
+        offsets = positions % cache.block_size
+        kv = _kv_view(cache)[blocks, offsets].float()  # [positions, KV heads, 2, size]
+        if cache.is_quantised:
+            kv *= _scales_view(cache)[blocks, offsets]
+        distance = batch.positions[rows, None] - positions
+        yield Context(rows, kv[:, :, 0], kv[:, :, 1], (distance >= 0) & (distance < window))
 
 
-def in_columns(x: Tensor, linear: Linear) -> Tensor:
-    """The inputs, moved and padded as a quantised matrix's columns were."""
-    packing = linear.packing
-    if packing and packing.order is not None:
-        return F.pad(x, (0, 1)).index_select(1, packing.order)
-    if packing and packing.width > linear.inputs:
-        return F.pad(x, (0, packing.width - linear.inputs))
+def permute_inputs(x: Tensor, linear: Linear) -> Tensor:
+    """Reorders and pads the inputs to match a quantised matrix's columns."""
+    quant = linear.packing
+    if quant and quant.perm is not None:
+        return F.pad(x, (0, 1)).index_select(1, quant.perm)
+    if quant and quant.width > linear.inputs:
+        return F.pad(x, (0, quant.width - linear.inputs))
     return x
 
 
-def _widened(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
-    """Codes are widened for one use, and the wide copy is not kept."""
-    qweight, packing = linear.weight[rows], linear.packing
-    if packing is None:
-        return qweight
-    assert packing.scales is not None and packing.zeros is not None
-    if packing.format == "int4":
-        qweight = torch.stack([qweight & 15, qweight >> 4], -1).flatten(1)
-    grouped = F.pad(qweight, (0, -packing.width % packing.group)).unflatten(1, (-1, packing.group))
-    scaling = packing.scales[rows][..., None], packing.zeros[rows][..., None]
-    return widen(packing.format, grouped, *scaling).flatten(1)[:, : packing.width].to(packing.dtype)
+def _dense_weight(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
+    """Some rows of the matrix as floats. Quantised weights are dequantised anew for each use."""
+    weight = linear.weight[rows]
+    quant = linear.packing
+    if quant is None:
+        return weight
+    assert quant.scales is not None and quant.zeros is not None
+    qweight = unpack_nibbles(weight) if quant.format == "int4" else weight
+    qweight = F.pad(qweight, (0, -quant.width % quant.group_size))
+    grouped = qweight.unflatten(1, (-1, quant.group_size))  # [rows, groups, group size]
+    scales, zeros = quant.scales[rows][..., None], quant.zeros[rows][..., None]
+    weight = dequantize(quant.format, grouped, scales, zeros)
+    return weight.flatten(1)[:, : quant.width].to(quant.dtype)
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
-    wide = x.float()
+    y = x.float()
     if norm.bias is not None:
-        wide = wide - wide.mean(-1, keepdim=True)
-    wide = wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
-    return (wide if norm.bias is None else wide + norm.bias).to(x.dtype)
+        y = y - y.mean(-1, keepdim=True)
+    y = y * (y.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
+    return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    low, high = x.float().chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)  # [tokens, 1, size / 2]
+    x1, x2 = x.float().chunk(2, dim=-1)  # [tokens, heads, size / 2]
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(x.dtype)
 
 
-def _by_slot(cache: KVCache) -> Tensor:
-    """The pool as [block, offset, head, key or value, size].
-
-    In memory a block is [head, key or value, offset, size], which the Triton kernels share.
-    """
-    skipped = cache.heads.scales_bytes(cache.block_size, cache.blocks.itemsize)
-    return _planes(cache.blocks[:, skipped:], cache, cache.heads.size)
+def _kv_view(cache: KVCache) -> Tensor:
+    """The pool as [block, offset, KV head, key or value, size]."""
+    scales_bytes = cache.heads.scales_bytes(cache.block_size, cache.blocks.itemsize)
+    return _by_offset(cache.blocks[:, scales_bytes:], cache, cache.heads.size)
 
 
-def _scales_by_slot(cache: KVCache) -> Tensor:
-    return _planes(cache.blocks.view(torch.float32), cache, 1)
+def _scales_view(cache: KVCache) -> Tensor:
+    """An 8-bit pool's scales as [block, offset, KV head, key or value, 1]."""
+    return _by_offset(cache.blocks.view(torch.float32), cache, 1)
 
 
-def _planes(blocks: Tensor, cache: KVCache, size: int) -> Tensor:
+def _by_offset(blocks: Tensor, cache: KVCache, size: int) -> Tensor:
+    """In memory a block is [KV head, key or value, offset, size], here and in Triton."""
     used = blocks[:, : 2 * cache.heads.kv * cache.block_size * size]
     return used.unflatten(1, (cache.heads.kv, 2, cache.block_size, size)).permute(0, 3, 1, 2, 4)
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 1)[None].float()
+    return x.transpose(0, 1)[None].float()  # [tokens, heads, size] -> [1, heads, tokens, size]
 
 
-def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The smallest weight in each row that survives top-k and then top-p."""
+def _top_k_top_p_threshold(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The smallest weight in each row that survives top-k and then top-p: [rows, 1]."""
     ranked = weights.sort(-1, descending=True).values
-    vocabulary = weights.shape[1]
-    kept = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary).long()
-    kth = ranked.gather(1, kept - 1)
+    vocab_size = weights.shape[1]
+    k = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long()
+    kth = ranked.gather(1, k - 1)
     mass = (ranked * (ranked >= kth)).cumsum(-1)
-    nucleus_end = ranked.gather(1, _first(mass >= top_p * mass[:, -1:])[:, None])
+    nucleus_end = ranked.gather(1, _first_true(mass >= top_p * mass[:, -1:])[:, None])
     return torch.where(top_p < 1, nucleus_end, kth)
 
 
-def _first(flags: Tensor) -> Tensor:
-    return flags.max(-1).indices
+def _first_true(mask: Tensor) -> Tensor:
+    return mask.max(-1).indices

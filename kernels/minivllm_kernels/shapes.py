@@ -1,4 +1,4 @@
-"""Sizes and formats. No torch here, so that memory can be planned without it."""
+"""Sizes and formats. This module imports no torch, so that memory can be planned without it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 Activation = Literal["silu", "gelu_tanh", "relu"]
 Format = Literal["int8", "int4", "fp8"]
 
-NO_WINDOW = 1 << 30  # For kernels that take a window as a number.
+NO_WINDOW = 1 << 30  # A sliding window that is longer than any context.
 BLOCK_ALIGNMENT = 128  # Bytes: a GPU cache line, and two of a CPU's.
 
 
@@ -18,8 +18,15 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def num_outputs(rows: int, gated: bool, experts: int) -> int:
+    """The outputs of one expert, given the rows of all. Each gated output takes two rows."""
+    return rows // experts // (2 if gated else 1)
+
+
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query heads and of KV heads, and the size of each head."""
+
     query: int
     kv: int
     size: int

@@ -17,54 +17,55 @@ from minivllm.utils.files import file_digest
 
 logger = logging.getLogger(__name__)
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-# One file, or an index of several; in order of preference.
-_LAYOUTS = [(SINGLE, INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")]
+SAFETENSORS = "model.safetensors"
+WEIGHT_FILES = [SAFETENSORS, "pytorch_model.bin"]  # In order of preference.
+INDEX_SUFFIX = ".index.json"  # A sharded checkpoint has an index in place of the one file.
+VOCAB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    *("chat_template.json", "preprocessor_config.json", "processor_config.json"),
+    *VOCAB_FILES,
+    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
 ]
 SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    *(index for _, index in _LAYOUTS),
+    *("config.json", "generation_config.json", "quantize_config.json"),
+    *(name + INDEX_SUFFIX for name in WEIGHT_FILES),
     *TOKENIZER_FILES,
 ]
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Checkpoint:
-    """Opening one fetches only the small files, so that a model we cannot run costs no download."""
+    """Opening a checkpoint fetches only its small files, so an unsupported model fails quickly."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._layouts = name, _LAYOUTS
-        self._on_hub, self._has_fetched = _is_hub_name(name), False
-        self.folder = self._cached_folder() if self._on_hub else Path(name).expanduser()
+        self.name = name
+        self._weight_names = WEIGHT_FILES
+        self._on_hub = _is_hub_name(name)
+        self._logged_download = False
+        self.folder = self._hub_folder() if self._on_hub else Path(name).expanduser()
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
         self.config = self._read_json("config.json")
         try:
             self.spec = read_spec(self.config)
-            # Early GPTQ checkpoints keep their settings in a file apart.
-            apart = self._read_json("quantize_config.json")
-            settings = self.config.get("quantization_config") or (
-                apart and {"quant_method": "gptq"} | apart
-            )
-            self.stored_scheme = read_scheme(settings)
+            quant_config = self.config.get("quantization_config")
+            legacy_gptq = self._read_json("quantize_config.json")  # Early GPTQ checkpoints have it.
+            if legacy_gptq and not quant_config:
+                quant_config = {"quant_method": "gptq"} | legacy_gptq
+            self.stored_scheme = read_scheme(quant_config)
+        # A malformed config can raise any of these, and an extension's family raises ValueError.
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{name}/config.json: {error}") from error
 
     @classmethod
     def configured(cls, config: EngineConfig) -> Checkpoint:
-        """With the options that change its spec."""
+        """Opens the config's model, and applies --load-format and --sliding-window."""
         checkpoint = cls(config.model)
         if config.load_format == "safetensors":
-            checkpoint._layouts = _LAYOUTS[:1]
-        if most := config.sliding_window:
+            checkpoint._weight_names = [SAFETENSORS]
+        if limit := config.sliding_window:
             spec = checkpoint.spec
-            windows = {i: min(most, spec.windows.get(i, most)) for i in range(spec.num_layers)}
+            windows = {i: min(limit, spec.windows.get(i, limit)) for i in range(spec.num_layers)}
             checkpoint.spec = replace(spec, windows=windows)
         return checkpoint
 
@@ -73,14 +74,14 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return any((self.folder / name).is_file() for name in VOCAB_FILES)
 
     @property
     def declared_dtype(self) -> str:
         return str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
 
     def eos_ids(self) -> set[int]:
-        """From config.json and generation_config.json, either of which may hold a list."""
+        """Reads config.json and generation_config.json, either of which may hold a list."""
         ids: list[Any] = []
         for source in (self.config, self._read_json("generation_config.json")):
             value = source.get("eos_token_id")
@@ -88,21 +89,20 @@ class Checkpoint:
         return {token for token in ids if isinstance(token, int)}
 
     def weight_files(self) -> list[Path]:
-        """Downloaded first if need be."""
-        listings = (self._listed_weights(*layout) for layout in self._layouts)
-        if files := next((one for one in listings if all(path.is_file() for path in one)), None):
-            return files
+        """The files that hold the weights, downloaded first if need be."""
+        for name in self._weight_names:
+            if all(map(Path.is_file, self._shards(name))):
+                return self._shards(name)
         if self._on_hub:
-            # The hub may have moved on since the cached small files, and its index with it.
+            # The hub may have a newer revision than the cached small files, with another index.
             self.folder = self._download(SMALL_FILES)
-            for layout in self._layouts:
-                self.folder = self._download([path.name for path in self._listed_weights(*layout)])
-                if all(path.is_file() for path in self._listed_weights(*layout)):
-                    return self._listed_weights(*layout)
-        layout = next(
-            (one for one in self._layouts if (self.folder / one[1]).is_file()), _LAYOUTS[0]
-        )
-        missing = next(path for path in self._listed_weights(*layout) if not path.is_file())
+            for name in self._weight_names:
+                self.folder = self._download([path.name for path in self._shards(name)])
+                if all(map(Path.is_file, self._shards(name))):
+                    return self._shards(name)
+        indexed = (n for n in self._weight_names if (self.folder / (n + INDEX_SUFFIX)).is_file())
+        expected = self._shards(next(indexed, SAFETENSORS))
+        missing = next(path for path in expected if not path.is_file())
         raise InputError(
             f"{self.name} has no {missing.name}. Get its weights, "
             "or run on random ones with --load-format dummy."
@@ -111,37 +111,39 @@ class Checkpoint:
     def weights_digest(self) -> str:
         return hashlib.sha256(" ".join(map(file_digest, self.weight_files())).encode()).hexdigest()
 
-    def _listed_weights(self, single: str, index: str) -> list[Path]:
-        shards = (
-            None if (self.folder / single).is_file() else self._read_json(index).get("weight_map")
-        )
-        return [self.folder / name for name in sorted(set(shards.values()) if shards else [single])]
+    def _shards(self, name: str) -> list[Path]:
+        """The file called `name`, or in its absence the files that its index lists."""
+        if not (self.folder / name).is_file():
+            weight_map = self._read_json(name + INDEX_SUFFIX).get("weight_map")
+            if weight_map:
+                return [self.folder / shard for shard in sorted(set(weight_map.values()))]
+        return [self.folder / name]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         return read_json(path) if path.exists() else {}
 
-    def _cached_folder(self) -> Path:
+    def _hub_folder(self) -> Path:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(self.name, "config.json")
-        if not isinstance(config, str):
+        cached_config = try_to_load_from_cache(self.name, "config.json")
+        if not isinstance(cached_config, str):
             return self._download(SMALL_FILES)
-        self.folder = Path(config).parent
+        self.folder = Path(cached_config).parent
         if self.has_tokenizer and (self.folder / "tokenizer_config.json").is_file():
             return self.folder
-        try:  # Another tool may have fetched a part of it.
+        try:  # Another tool may have cached only some of the small files.
             return self._download(SMALL_FILES)
-        except ValueError as error:
+        except InputError as error:
             logger.debug("Using the cached files as they are: %s", error)
             return self.folder
 
     def _download(self, files: list[str]) -> Path:
         from huggingface_hub import errors, snapshot_download
 
-        if not self._has_fetched:
+        if not self._logged_download:
             logger.info("Fetching %s from the Hugging Face hub.", self.name)
-        self._has_fetched = True
+            self._logged_download = True
         try:
             return Path(snapshot_download(self.name, allow_patterns=files))
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.

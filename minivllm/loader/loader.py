@@ -1,4 +1,4 @@
-"""Builds a decoder: read, stack, quantise and pack, one matrix at a time."""
+"""Builds a decoder: reads, quantises, fuses and packs one matrix at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import Matrix, ModelSpec
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
-from minivllm_kernels.quantised import Quantised, stack
-from minivllm_kernels.shapes import Format
+from minivllm_kernels.quantised import Quantised, concat_rows
 
-ELSEWHERE = Linear(torch.empty(0), None, 0, 0)  # A table that another stage holds.
+# Stands for an embedding or output head that another pipeline stage holds.
+_ON_OTHER_STAGE = Linear(torch.empty(0), bias=None, inputs=0, outputs=0)
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Loader:
     weights: Weights
     ops: Backend
     dtype: torch.dtype
-    rounding: Scheme | None = None  # For weights that come plain.
+    rounding: Scheme | None = None  # How to quantise, as they load, weights that are not yet.
 
     def load(self, max_len: int, progress: Callable[[int, int], None]) -> Decoder:
-        # The largest go first, while there is least in memory beside their passing copies.
+        # The embedding and head go first: their temporary copies are the largest.
         decoder = self.without_layers()
         for layer in self.layers(range(self.spec.num_layers), max_len):
             decoder.layers.append(layer)
@@ -37,16 +37,19 @@ class Loader:
 
     def without_layers(self) -> Decoder:
         spec, names = self.spec, self.spec.names
-        embedding = head = self._vocabulary(names.embedding) if spec.embeds else ELSEWHERE
+        embedding = self._embedding(names.embedding) if spec.embeds else _ON_OTHER_STAGE
         if not spec.predicts:
-            head = ELSEWHERE
-        elif not ((tied := self._is_tied()) and spec.embeds):
-            head = self._vocabulary(names.embedding if tied else names.head)
+            head = _ON_OTHER_STAGE
+        elif self._is_tied():
+            head = embedding if spec.embeds else self._embedding(names.embedding)
+        else:
+            head = self._embedding(names.head)
         final_norm = self._norm(names.final_norm, spec.hidden_size)
-        return Decoder(spec, self.ops, embedding, self._positions(), [], final_norm, head)
+        return Decoder(spec, self.ops, embedding, self._position_embedding(), [], final_norm, head)
 
     def layers(self, indices: Iterable[int], max_len: int) -> Iterator[Layer]:
-        spec, tables = self.spec, dict[int, Tensor]()
+        spec = self.spec
+        tables: dict[int, Tensor] = {}  # Layers with the same RoPE share its table.
         for index in indices:
             rope = spec.own_ropes.get(index, spec.rope)
             if rope and id(rope) not in tables:
@@ -54,18 +57,17 @@ class Loader:
             yield self.layer(index, tables.get(id(rope)))
 
     def layer(self, index: int, rope: Tensor | None) -> Layer:
-        spec, names, prefix = self.spec, self.spec.names, self.spec.names.layer.format(index)
+        spec, names = self.spec, self.spec.names
+        prefix = names.layer.format(index)
 
         def norm(name: str, width: int = spec.hidden_size) -> Norm:
             return self._norm(prefix + name, width)
 
-        linears = {place: self._linear(prefix, matrix) for place, matrix in spec.matrices.items()}
-        head_norms = [
-            norm(one, spec.heads.size) if spec.qk_norm else None
-            for one in (names.query_norm, names.key_norm)
-        ]
+        linears = {name: self._linear(prefix, matrix) for name, matrix in spec.matrices.items()}
+        query_norm = norm(names.query_norm, spec.heads.size) if spec.qk_norm else None
+        key_norm = norm(names.key_norm, spec.heads.size) if spec.qk_norm else None
         return Layer(
-            qkv=QKV(norm(names.attention_norm), linears["qkv"], head_norms[0], head_norms[1], rope),
+            qkv=QKV(norm(names.attention_norm), linears["qkv"], query_norm, key_norm, rope),
             window=spec.windows.get(index),
             attention_out=linears["attention_out"],
             attention_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
@@ -77,55 +79,54 @@ class Loader:
         )
 
     def _is_tied(self) -> bool:
-        """Like transformers, trusts a stored head that differs over a config that says tied."""
-        head, embedding = self.spec.names.head + ".weight", self.spec.names.embedding + ".weight"
+        """As in transformers, a stored head that differs overrides a config that says tied."""
+        head = self.spec.names.head + ".weight"
         if not (self.spec.tied and self.weights.holds(head)):
             return self.spec.tied
-        shape = self.spec.vocab_size, self.spec.hidden_size
+        embedding = self.spec.names.embedding + ".weight"
+        shape = (self.spec.vocab_size, self.spec.hidden_size)
         return self._read(head, *shape).equal(self._read(embedding, *shape))
 
     def _router(self, module: str) -> Router | None:
-        """It is never rounded: a small error there picks another expert."""
-        if not (experts := self.spec.experts):
+        """A router is never quantised at load: a small error there picks another expert."""
+        experts = self.spec.experts
+        if not experts:
             return None
         weight = self._matrix(module, experts.among or experts.count, self.spec.hidden_size)
-        return Router(
-            self.ops.pack(weight, None, self.dtype),
-            experts.chosen,
-            experts.normalise,
-            experts.first,
-        )
+        linear = self.ops.pack(weight, None, self.dtype)
+        return Router(linear, experts.chosen, experts.normalise, experts.first)
 
     def _linear(self, prefix: str, matrix: Matrix) -> Linear:
         modules = {prefix + name: rows for name, rows in matrix.modules.items()}
-        parts = [
-            self._matrix(name, rows, matrix.inputs, self.spec.names.transposed)
-            for name, rows in modules.items()
-        ]
-        if rounding := self.rounding:
-            parts = [self._rounded(part, rounding.format, rounding.group) for part in parts]
+        weights = []
+        for module, rows in modules.items():
+            weight = self._matrix(module, rows, matrix.inputs, self.spec.names.transposed)
+            if self.rounding and isinstance(weight, Tensor):
+                weight = self.ops.quantise(weight, self.rounding.format, self.rounding.group)
+            weights.append(weight)
         try:
-            weight = stack(parts)
-        except ValueError as error:
+            fused = concat_rows(weights)
+        except InputError as error:
             raise InputError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
         bias = None
         if matrix.has_bias:
             bias = torch.cat([self._read(name + ".bias", rows) for name, rows in modules.items()])
-        return self.ops.pack(weight, bias, self.dtype, matrix.gated, matrix.experts)
+        return self.ops.pack(fused, bias, self.dtype, matrix.gated, matrix.experts)
 
-    def _vocabulary(self, module: str) -> Linear:
+    def _embedding(self, module: str) -> Linear:
+        """Loads the token embedding, or the output head, which has the same shape."""
         weight = self._matrix(module, self.spec.vocab_size, self.spec.hidden_size)
-        if self.rounding and (format := self.rounding.table_format):
-            weight = self._rounded(weight, format, None)
+        if self.rounding and self.rounding.embedding_format and isinstance(weight, Tensor):
+            weight = self.ops.quantise(weight, self.rounding.embedding_format, None)
         return self.ops.pack(weight, None, self.dtype)
 
-    def _positions(self) -> Linear | None:
-        spec, skipped = self.spec, self.spec.position_offset
+    def _position_embedding(self) -> Linear | None:
+        spec = self.spec
         if spec.rope or not spec.embeds:
             return None
         name = spec.names.position_embedding + ".weight"
-        table = self._read(name, skipped + spec.max_positions, spec.hidden_size)
-        return self.ops.pack_linear(table[skipped:], None)
+        table = self._read(name, spec.position_offset + spec.max_positions, spec.hidden_size)
+        return self.ops.pack_linear(table[spec.position_offset :], None)
 
     def _matrix(
         self, module: str, outputs: int, inputs: int, transposed: bool = False
@@ -145,6 +146,3 @@ class Loader:
 
     def _read(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(name, *shape).to(self.dtype)
-
-    def _rounded(self, weight: Tensor | Quantised, format: Format, group: int | None) -> Quantised:
-        return self.ops.quantise(weight, format, group) if isinstance(weight, Tensor) else weight

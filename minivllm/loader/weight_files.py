@@ -1,4 +1,4 @@
-"""Tensors by their keys, from a safetensors file or from one that torch.save wrote."""
+"""Reads tensors by key, from a safetensors file or from one that torch.save wrote."""
 
 import math
 import pickle
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from minivllm.errors import InputError
 
-_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _LFS_POINTER = b"version https://git-lfs"
 
-Entries = dict[str, tuple[torch.dtype | None, int]]  # Each key's type, and its count of numbers.
+Entries = dict[str, tuple[torch.dtype | None, int]]  # Each tensor's dtype and number of elements.
 
 
 class SafetensorsFile:
@@ -26,14 +26,14 @@ class SafetensorsFile:
 
     def entries(self) -> Entries:
         with self._open() as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return {
-                key: (_TYPES.get(one.get_dtype()), math.prod(one.get_shape()))
-                for key, one in slices.items()
+                key: (_SAFETENSORS_DTYPES.get(header.get_dtype()), math.prod(header.get_shape()))
+                for key, header in headers.items()
             }
 
     def tensor(self, key: str) -> Tensor:
-        # Opened for each tensor: pages of a file count as resident for as long as it is mapped.
+        # The file is opened for each tensor, since its pages count as resident while it is mapped.
         with self._open() as file:
             return file.get_tensor(key)
 
@@ -52,7 +52,7 @@ class TorchFile:
         try:
             # With weights_only, the file's pickle can build tensors and nothing else.
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            self._tensors = {key: one for key, one in content.items() if isinstance(one, Tensor)}
+            self._tensors = {k: value for k, value in content.items() if isinstance(value, Tensor)}
         except pickle.UnpicklingError as error:
             raise InputError(
                 f"{path} is damaged, or holds more than tensors and would run code. "
@@ -74,7 +74,7 @@ WeightFile = SafetensorsFile | TorchFile
 def open_weight_file(path: Path) -> WeightFile:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InputError(f"{path} only points to the weights. Run `git lfs pull` there.")
+            raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
     return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
 
 

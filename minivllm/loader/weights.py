@@ -8,7 +8,7 @@ from torch import Tensor
 
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.loader.layouts import Reader
+from minivllm.loader.layouts import MatrixReader
 from minivllm.loader.weight_files import WeightFile, open_weight_file
 from minivllm_kernels.quantised import FP8, Quantised, Region
 
@@ -26,30 +26,33 @@ class Weights(Protocol):
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
     ) -> Quantised | None:
-        """None for a matrix that is stored plain."""
+        """Returns None for a matrix that is not stored quantised."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return next(name for name, one in CACHE_DTYPES.items() if one == dtype)
+    return next(name for name in CACHE_DTYPES if CACHE_DTYPES[name] == dtype)
 
 
 class StoredWeights:
+    """A checkpoint's tensors. A tensor's name is its key in the files, less the model's root."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._places: dict[str, tuple[WeightFile, str]] = {}
-        parameters: Counter[torch.dtype | None] = Counter()
+        self._locations: dict[str, tuple[WeightFile, str]] = {}
+        num_params: Counter[torch.dtype | None] = Counter()
         for file in map(open_weight_file, checkpoint.weight_files()):
             for key, (dtype, count) in file.entries().items():
-                self._places[checkpoint.spec.names.without_root(key)] = file, key
-                parameters[dtype] += count
-        self.dtype = max(DTYPES.values(), key=parameters.__getitem__)
-        self._folder, self._scheme = checkpoint.folder, checkpoint.stored_scheme
+                self._locations[checkpoint.spec.names.without_root(key)] = file, key
+                num_params[dtype] += count
+        self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
+        self._folder = checkpoint.folder
+        self._scheme = checkpoint.stored_scheme
 
     def holds(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def keys(self) -> dict[str, str]:
-        """Each name, and the key that it has in the files."""
-        return {name: key for name, (_, key) in self._places.items()}
+        """Maps each name to its key."""
+        return {name: key for name, (_, key) in self._locations.items()}
 
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensor(name, shape)
@@ -63,15 +66,14 @@ class StoredWeights:
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
     ) -> Quantised | None:
-        return (
-            Reader(self, self._scheme, module, outputs, inputs, region).read()
-            if self._scheme
-            else None
-        )
+        if not self._scheme:
+            return None
+        region = region or Region([range(outputs)], range(inputs))
+        return MatrixReader(self, self._scheme, module, outputs, inputs, region).read()
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self._places:
-            if any(key.endswith("experts.gate_up_proj") for key in self._places):
+        if name not in self._locations:
+            if any(key.endswith("experts.gate_up_proj") for key in self._locations):
                 raise InputError(
                     f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
                     "Save it again with transformers' default, save_original_format=True."
@@ -80,7 +82,7 @@ class StoredWeights:
                 f"The checkpoint in {self._folder} lacks the weight {name}. "
                 "Check that config.json belongs to it."
             )
-        file, key = self._places[name]
+        file, key = self._locations[name]
         tensor = file.tensor(key)
         if shape is not None and tensor.shape != shape:
             raise InputError(
@@ -91,7 +93,7 @@ class StoredWeights:
 
 
 class DummyWeights:
-    """Random, and scaled so that activations stay finite: zeros would run unrealistically fast."""
+    """Small random weights, which keep activations finite. Zeros would run unrealistically fast."""
 
     def __init__(self, dtype: torch.dtype, seed: int, device: torch.device) -> None:
         self.dtype = dtype
@@ -108,5 +110,5 @@ class DummyWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
         if len(shape) == 1 and name.endswith(".weight"):
-            return tensor.fill_(1)
+            return tensor.fill_(1)  # A norm's weight.
         return tensor.uniform_(-0.03, 0.03, generator=self._generator)

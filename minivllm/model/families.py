@@ -2,13 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.model import names, settings
-from minivllm.model.settings import POSITIVE, Config, count, refuse_unless
+from minivllm.model import names
+from minivllm.model.settings import (
+    ORIGINAL_LEN,
+    Config,
+    read_activation,
+    read_float,
+    read_int,
+    read_rope,
+    read_windows,
+    refuse_unless,
+)
 from minivllm.model.spec import ExpertsSpec, ModelSpec
 from minivllm.utils import entry_points
-from minivllm.utils.options import check
 from minivllm_kernels.shapes import Heads
 
 
@@ -30,34 +39,32 @@ def read_spec(config: Config) -> ModelSpec:
 
 
 def llama(config: Config) -> ModelSpec:
-    hidden, query = count(config, "hidden_size"), count(config, "num_attention_heads")
-    heads = Heads(
-        query,
-        count(config, "num_key_value_heads", query),
-        count(config, "head_dim", hidden // query),
-    )
+    hidden = read_int(config, "hidden_size")
+    num_heads = read_int(config, "num_attention_heads")
+    num_kv_heads = read_int(config, "num_key_value_heads", num_heads)
+    heads = Heads(num_heads, num_kv_heads, read_int(config, "head_dim", hidden // num_heads))
     if heads.query % heads.kv or heads.size % 2:
         raise InputError("Heads must have an even size, and divide evenly among the KV heads.")
-    positions = count(config, "max_position_embeddings", 2048)
-    rope = settings.rope(config, positions, heads.size)
-    trained = rope.scaling["original_max_position_embeddings"]
-    if rope.kind in ("yarn", "linear"):  # Configs add these without raising the limit beside them.
-        positions = max(positions, int(rope.scaling["factor"] * trained))
+    positions = read_int(config, "max_position_embeddings", 2048)
+    rope = read_rope(config, positions, heads.size)
+    original_len = rope.scaling[ORIGINAL_LEN]
+    if rope.kind in ("yarn", "linear"):  # Configs often add these and leave the old limit.
+        positions = max(positions, int(rope.scaling["factor"] * original_len))
     return ModelSpec(
         family="llama",
         names=names.LLAMA,
-        vocab_size=count(config, "vocab_size"),
+        vocab_size=read_int(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=count(config, "intermediate_size"),
-        num_layers=count(config, "num_hidden_layers"),
+        mlp_size=read_int(config, "intermediate_size"),
+        num_layers=read_int(config, "num_hidden_layers"),
         heads=heads,
         max_positions=positions,
-        default_len=min(trained, positions) if rope.kind == "longrope" else None,
+        default_len=min(original_len, positions) if rope.kind == "longrope" else None,
         rope=rope,
         attention_scale=heads.size**-0.5,
-        activation=settings.activation(config.get("hidden_act", "silu")),
+        activation=read_activation(config.get("hidden_act", "silu")),
         gated=True,
-        norm_eps=check("rms_norm_eps", config.get("rms_norm_eps", 1e-6), POSITIVE),
+        norm_eps=read_float(config, "rms_norm_eps", 1e-6),
         qkv_bias=bool(config.get("attention_bias")),
         out_bias=bool(config.get("attention_bias")),
         mlp_bias=bool(config.get("mlp_bias")),
@@ -67,7 +74,7 @@ def llama(config: Config) -> ModelSpec:
 
 def _sliding_llama(config: Config) -> ModelSpec:
     spec = replace(llama(config), qkv_bias=False, out_bias=False, mlp_bias=False)
-    return replace(spec, windows=settings.windows(config, range(spec.num_layers)))
+    return replace(spec, windows=read_windows(config, range(spec.num_layers)))
 
 
 def _mistral(config: Config) -> ModelSpec:
@@ -75,12 +82,12 @@ def _mistral(config: Config) -> ModelSpec:
 
 
 def _phi3(config: Config) -> ModelSpec:
-    given = {"rms_norm_eps": 1e-5, **config, "layer_types": None}
+    config = {"rms_norm_eps": 1e-5, **config, "layer_types": None}
     for key in ("rope_scaling", "rope_parameters"):
-        rope = given.get(key) or {}
-        if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's first names.
-            given[key] = {**rope, "rope_type": "longrope"}
-    return replace(_sliding_llama(given), names=names.PHI3)
+        rope = config.get(key) or {}
+        if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # LongRoPE's early names.
+            config[key] = {**rope, "rope_type": "longrope"}
+    return replace(_sliding_llama(config), names=names.PHI3)
 
 
 def _mixtral(config: Config) -> ModelSpec:
@@ -89,18 +96,19 @@ def _mixtral(config: Config) -> ModelSpec:
 
 
 def _experts(config: Config, normalise: bool) -> ExpertsSpec:
-    total = count(config, "num_experts" if "num_experts" in config else "num_local_experts")
-    if (chosen := count(config, "num_experts_per_tok")) > total:
-        raise InputError(f"num_experts_per_tok is {chosen}, and there are {total} experts.")
-    return ExpertsSpec(total, chosen, normalise)
+    count = read_int(config, "num_experts" if "num_experts" in config else "num_local_experts")
+    top_k = read_int(config, "num_experts_per_tok")
+    if top_k > count:
+        raise InputError(f"num_experts_per_tok is {top_k}, but there are only {count} experts.")
+    return ExpertsSpec(count, top_k, normalise)
 
 
 def _qwen(config: Config) -> ModelSpec:
     spec = replace(llama({"max_position_embeddings": 32768, **config}), mlp_bias=False)
     if not config.get("use_sliding_window"):
         return spec
-    later = range(config.get("max_window_layers", 28), spec.num_layers)
-    return replace(spec, windows=settings.windows({"sliding_window": 4096, **config}, later))
+    sliding = range(config.get("max_window_layers", 28), spec.num_layers)
+    return replace(spec, windows=read_windows({"sliding_window": 4096, **config}, sliding))
 
 
 def _qwen2(config: Config) -> ModelSpec:
@@ -114,52 +122,52 @@ def _qwen3(config: Config) -> ModelSpec:
 def _qwen3_moe(config: Config) -> ModelSpec:
     refuse_unless(config, "mlp_only_layers", [])
     refuse_unless(config, "decoder_sparse_step", 1)
-    expert_size = count(config, "moe_intermediate_size")
+    expert_size = read_int(config, "moe_intermediate_size")
     return replace(
         _qwen({**config, "max_window_layers": 0, "intermediate_size": expert_size}),
         names=names.QWEN3_MOE,
         qk_norm=True,
-        experts=_experts(config, bool(config.get("norm_topk_prob"))),
+        experts=_experts(config, normalise=bool(config.get("norm_topk_prob"))),
     )
 
 
 # The published checkpoints leave out whatever has these values.
-_GEMMA3_DEFAULTS = {
+_GEMMA3_DEFAULTS: dict[str, Any] = {
     "vocab_size": 262208,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
     "max_position_embeddings": 131072,
-    "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
     "tie_word_embeddings": True,
     "hidden_activation": "gelu_pytorch_tanh",
 }
 
 
-def _gemma3_text(given: Config) -> ModelSpec:
-    config = _GEMMA3_DEFAULTS | dict(given)
+def _gemma3_text(config: Config) -> ModelSpec:
+    """Local layers have a sliding window, and other RoPE settings than the global ones."""
+    config = _GEMMA3_DEFAULTS | dict(config)
     for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
         refuse_unless(config, key, False)
-    by_type = given.get("rope_parameters") or {}
-    far = {
-        "rope_theta": given.get("rope_theta", 1e6),
+    by_type = config.get("rope_parameters") or {}
+    global_rope = {
+        "rope_theta": config.get("rope_theta", 1e6),
         "rope_parameters": by_type.get("full_attention"),
     }
-    near = {
-        "rope_theta": given.get("rope_local_base_freq", 1e4),
+    local_rope = {
+        "rope_theta": config.get("rope_local_base_freq", 1e4),
         "rope_parameters": by_type.get("sliding_attention"),
     }
-    spec = llama(config | far | {"hidden_act": config["hidden_activation"]})
-    period = count(config, "sliding_window_pattern", 6)
-    windows = settings.windows(config, (i for i in range(spec.num_layers) if (i + 1) % period))
+    spec = llama(config | global_rope | {"hidden_act": config["hidden_activation"]})
+    period = read_int(config, "sliding_window_pattern", 6)
+    windows = read_windows(config, (i for i in range(spec.num_layers) if (i + 1) % period))
+    rope = read_rope(local_rope, spec.max_positions, spec.heads.size)
     return replace(
         spec,
         names=names.GEMMA3,
         windows=windows,
-        own_ropes=dict.fromkeys(windows, settings.rope(near, spec.max_positions, spec.heads.size)),
-        attention_scale=check("query_pre_attn_scalar", config["query_pre_attn_scalar"], POSITIVE)
-        ** -0.5,
+        own_ropes=dict.fromkeys(windows, rope),
+        attention_scale=read_float(config, "query_pre_attn_scalar", 256) ** -0.5,
         qk_norm=True,
         norm_offset=1,
         embedding_scale=spec.hidden_size**0.5,
@@ -174,30 +182,33 @@ def _gemma3(config: Config) -> ModelSpec:
 def _idefics3(config: Config) -> ModelSpec:
     text = config.get("text_config") or {}
     refuse_unless(text, "model_type", "llama")
-    tied, image_token = bool(config.get("tie_word_embeddings")), count(config, "image_token_id")
+    tied = bool(config.get("tie_word_embeddings"))
+    image_token = read_int(config, "image_token_id")
     return replace(llama(text), names=names.IDEFICS3, tied=tied, image_token=image_token)
 
 
 def _gpt2(config: Config) -> ModelSpec:
     refuse_unless(config, "scale_attn_by_inverse_layer_idx", False)
-    hidden, query = count(config, "n_embd"), count(config, "n_head")
-    if hidden % (2 * query):
+    hidden = read_int(config, "n_embd")
+    num_heads = read_int(config, "n_head")
+    head_size = hidden // num_heads
+    if hidden % (2 * num_heads):
         raise InputError("The hidden size must divide into heads of an even size.")
     return ModelSpec(
         family="gpt2",
         names=names.GPT2,
         fragile_head=True,
-        vocab_size=count(config, "vocab_size"),
+        vocab_size=read_int(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=count(config, "n_inner", 4 * hidden),
-        num_layers=count(config, "n_layer"),
-        heads=Heads(query, query, hidden // query),
-        max_positions=count(config, "n_positions", 1024),
+        mlp_size=read_int(config, "n_inner", 4 * hidden),
+        num_layers=read_int(config, "n_layer"),
+        heads=Heads(num_heads, num_heads, head_size),
+        max_positions=read_int(config, "n_positions", 1024),
         rope=None,
-        attention_scale=(hidden // query) ** -0.5 if config.get("scale_attn_weights", True) else 1,
-        activation=settings.activation(config.get("activation_function", "gelu_new")),
+        attention_scale=head_size**-0.5 if config.get("scale_attn_weights", True) else 1,
+        activation=read_activation(config.get("activation_function", "gelu_new")),
         gated=False,
-        norm_eps=check("layer_norm_epsilon", config.get("layer_norm_epsilon", 1e-5), POSITIVE),
+        norm_eps=read_float(config, "layer_norm_epsilon", 1e-5),
         layer_norm=True,
         qkv_bias=True,
         out_bias=True,
@@ -206,7 +217,7 @@ def _gpt2(config: Config) -> ModelSpec:
     )
 
 
-_OPT_KEYS = {
+_GPT2_TO_OPT_KEYS = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",
     "n_inner": "ffn_dim",
@@ -216,12 +227,12 @@ _OPT_KEYS = {
 
 
 def _opt(config: Config) -> ModelSpec:
-    """Of the published sizes, only 350M has what is refused here."""
+    """GPT-2 under other names. Of the published sizes, only 350M has a setting refused here."""
     refuse_unless(config, "word_embed_proj_dim", config.get("hidden_size"))
     refuse_unless(config, "_remove_final_layer_norm", False)
     for key in ("do_layer_norm_before", "layer_norm_elementwise_affine", "enable_bias"):
         refuse_unless(config, key, True)
-    sizes = {theirs: count(config, own) for theirs, own in _OPT_KEYS.items()}
+    sizes = {key: read_int(config, opt_key) for key, opt_key in _GPT2_TO_OPT_KEYS.items()}
     spec = _gpt2({"activation_function": "relu", **config, **sizes})
     return replace(spec, names=names.OPT, position_offset=2)
 

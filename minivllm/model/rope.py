@@ -1,4 +1,4 @@
-"""The table of rotations. Every kind of scaling slows some frequencies down by a factor."""
+"""RoPE's table of cosines and sines. Every kind of scaling divides some frequencies by a factor."""
 
 import math
 
@@ -6,70 +6,70 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minivllm.model.settings import ORIGINAL_LEN
 from minivllm.model.spec import RopeSpec
 
-_ROWS_AT_ONCE = 4096  # Bounds the float64 temporaries of a long context.
+_CHUNK_ROWS = 4096  # Bounds the float64 temporaries of a long context.
 
 
 def frequencies(rope: RopeSpec, head_size: int, positions: int = 0) -> Tensor:
-    """Radians a position, for each pair of features. In float32, as models were trained."""
-    plain = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    """inv_freq: radians per position for each pair of features, in float32 as in training."""
+    inv_freq = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if rope.kind == "default":
-        return plain
-    if rope.kind == "longrope":  # Cached keys rule out a change part-way, so the limit decides.
-        is_long = positions > rope.scaling["original_max_position_embeddings"]
-        return plain / torch.tensor(rope.scaling["long_factor" if is_long else "short_factor"])
-    slowed = _share_slowed(rope, plain)
-    return plain / rope.scaling["factor"] * slowed + plain * (1 - slowed)
+        return inv_freq
+    if rope.kind == "longrope":
+        # Cached keys rule out changing factors part-way, so the longest allowed sequence decides.
+        is_long = positions > rope.scaling[ORIGINAL_LEN]
+        return inv_freq / torch.tensor(rope.scaling["long_factor" if is_long else "short_factor"])
+    ramp = _interpolation_ramp(rope, inv_freq)
+    return inv_freq / rope.scaling["factor"] * ramp + inv_freq * (1 - ramp)
 
 
 def rope_table(rope: RopeSpec, head_size: int, positions: int) -> Tensor:
     """float32 [positions, head_size]: the cosines, then the sines."""
-    speeds = frequencies(rope, head_size, positions).numpy()
-    gain = _gain(rope) if rope.kind in ("yarn", "longrope") else 1.0
+    inv_freq = frequencies(rope, head_size, positions).numpy()
+    factor = _attention_factor(rope) if rope.kind in ("yarn", "longrope") else 1.0
 
-    # NumPy has one thread, so the table cannot depend on how the work was divided.
+    # NumPy uses one thread, so the table's bits cannot depend on how the work was divided.
     table = np.empty((positions, head_size), np.float32)
-    for start in range(0, positions, _ROWS_AT_ONCE):
-        rows = np.arange(start, min(start + _ROWS_AT_ONCE, positions))
-        angles = np.outer(rows.astype(np.float32), speeds).astype(np.float64)
-        table[rows] = gain * np.hstack([np.cos(angles), np.sin(angles)])
+    for start in range(0, positions, _CHUNK_ROWS):
+        rows = np.arange(start, min(start + _CHUNK_ROWS, positions))
+        angles = np.outer(rows.astype(np.float32), inv_freq).astype(np.float64)
+        table[rows] = factor * np.hstack([np.cos(angles), np.sin(angles)])
     return torch.from_numpy(table)
 
 
-def _share_slowed(rope: RopeSpec, plain: Tensor) -> Tensor:
-    """0 for a frequency that is kept, 1 for one that is fully slowed, and a ramp between."""
+def _interpolation_ramp(rope: RopeSpec, inv_freq: Tensor) -> Tensor:
+    """0 for a frequency that is kept, 1 for one that is fully scaled, and a ramp between."""
     if rope.kind == "linear":
-        return torch.ones_like(plain)
-    settings, pairs = rope.scaling, len(plain)
-    trained = settings["original_max_position_embeddings"]
-    if rope.kind == "llama3":  # The ramp runs over turns within the trained context.
-        turns = plain * trained / (2 * math.pi)
-        few, many = settings["low_freq_factor"], settings["high_freq_factor"]
-        return ((many - turns) / float(many - few or 1e-9)).clamp(0, 1)
+        return torch.ones_like(inv_freq)
+    params = rope.scaling
+    if rope.kind == "llama3":  # The ramp runs over the rotations within the original context.
+        rotations = inv_freq * params[ORIGINAL_LEN] / (2 * math.pi)
+        low, high = params["low_freq_factor"], params["high_freq_factor"]
+        return ((high - rotations) / float(high - low or 1e-9)).clamp(0, 1)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained / (2 * math.pi * times), rope.theta)
+    pairs = len(inv_freq)  # YaRN's ramp runs over the pairs of features.
 
-    first = pair_that_turns(settings.get("beta_fast") or 32)
-    last = pair_that_turns(settings.get("beta_slow") or 1)
-    if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return ((torch.arange(pairs, dtype=torch.float32) - first) / (last - first or 1e-3)).clamp(0, 1)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(params[ORIGINAL_LEN] / (2 * math.pi * rotations), rope.theta)
+
+    low = correction_dim(params.get("beta_fast") or 32)
+    high = correction_dim(params.get("beta_slow") or 1)
+    if params.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    return ((torch.arange(pairs, dtype=torch.float32) - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
-def _gain(rope: RopeSpec) -> float:
-    """Two kinds sharpen attention as the context stretches, by scaling queries and keys."""
-    settings = rope.scaling
-    if settings.get("attention_factor") is not None:
-        return float(settings["attention_factor"])
+def _attention_factor(rope: RopeSpec) -> float:
+    """YaRN and LongRoPE sharpen attention in a longer context, by scaling queries and keys."""
+    params = rope.scaling
+    if params.get("attention_factor") is not None:
+        return float(params["attention_factor"])
     if rope.kind == "longrope":
-        trained = settings["original_max_position_embeddings"]
-        return math.sqrt(1 + math.log(max(settings["factor"], 1), trained))
-    stretch = 0.1 * math.log(max(settings["factor"], 1))
-    if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return float(
-            (1 + stretch * settings["mscale"]) / (1 + stretch * settings["mscale_all_dim"])
-        )
-    return 1 + stretch
+        return math.sqrt(1 + math.log(max(params["factor"], 1), params[ORIGINAL_LEN]))
+    slope = 0.1 * math.log(max(params["factor"], 1))
+    if params.get("mscale") and params.get("mscale_all_dim"):
+        return float((1 + slope * params["mscale"]) / (1 + slope * params["mscale_all_dim"]))
+    return 1 + slope

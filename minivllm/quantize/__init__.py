@@ -1,1 +1,1 @@
-"""Makes quantised checkpoints: calibration, the methods, and what each layer costs."""
+"""Makes quantised checkpoints: calibration, the methods, and each layer's sensitivity."""

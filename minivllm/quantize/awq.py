@@ -1,6 +1,7 @@
-"""AWQ (Lin et al., 2023): enlarge the weights of active inputs, so that rounding harms them less.
+"""AWQ (Lin et al., 2023): scale up the weights of salient inputs, so that rounding harms them less.
 
-Whatever makes those inputs is shrunk to match, so the layer's function does not change.
+The norm or matrix that produces those inputs is scaled down to match, which keeps the layer's
+function unchanged.
 """
 
 from collections.abc import Collection
@@ -10,77 +11,89 @@ from torch import Tensor
 
 from minivllm.model.decoder import Layer
 from minivllm.model.spec import ModelSpec
-from minivllm.quantize.gptq import LEAST_SCALE
+from minivllm.quantize.gptq import MIN_SCALE
 from minivllm_kernels.interface import Linear, Norm
-from minivllm_kernels.quantised import Quantised, even_groups
+from minivllm_kernels.quantised import Quantised, sequential_groups
 
-_POWERS = [step / 10 for step in range(10)]
-_SHRINKS = [1 - step / 20 for step in range(10)]
-_ROWS_JUDGED = 1024
+_ALPHAS = [step / 10 for step in range(10)]  # A channel's scale is its inputs' RMS to this power.
+_CLIP_RATIOS = [1 - step / 20 for step in range(10)]
+_MAX_SEARCH_ROWS = 1024
 
 
-def rescale(
-    spec: ModelSpec, layer: Layer, hessians: dict[str, Tensor], places: Collection[str], group: int
+def apply_channel_scales(
+    spec: ModelSpec,
+    layer: Layer,
+    hessians: dict[str, Tensor],
+    names: Collection[str],
+    group_size: int,
 ) -> None:
-    """Edits the layer and its Hessians. Later matrices go first, as they change earlier ones."""
-    heads, kv = spec.heads, spec.heads.kv * spec.heads.size
-    sources: dict[str, tuple[Linear | Norm, slice]] = {
-        "mlp_out": (layer.mlp_in, slice(spec.mlp_size, None)),
-        "attention_out": (layer.qkv.linear, slice(-kv, None)),
+    """Scales the matrices called `names`, and their Hessians, in place."""
+    heads = spec.heads
+    by_head = (heads.kv, heads.group, heads.size)
+    # What produces each matrix's inputs. Later matrices go first, since they change earlier ones.
+    producers: dict[str, tuple[Linear | Norm, slice]] = {
+        "mlp_out": (layer.mlp_in, slice(spec.mlp_size, None)),  # The rows of up_proj.
+        "attention_out": (layer.qkv.linear, slice(-heads.kv * heads.size, None)),  # Of v_proj.
         "mlp_in": (layer.mlp_norm, slice(None)),
         "qkv": (layer.qkv.norm, slice(None)),
     }
-    for place, (source, rows) in sources.items():
-        if place not in places or (place == "mlp_out" and not spec.gated):
-            continue  # With no gate, the activation stands between the two matrices.
-        weight, hessian = layer.linears[place].weight, hessians[place]
-        activity = hessian.diag()
-        if place == "attention_out":  # The query heads of a group share their values.
-            by_head = activity.view(heads.kv, heads.group, heads.size)
-            activity = by_head.mean(1, keepdim=True).expand_as(by_head).flatten()
-        gains = _best_gains(weight, hessian, activity, group)
-        weight *= gains
-        hessian /= gains * gains[:, None]
-        if place == "attention_out":
-            gains = gains.view(heads.kv, heads.group, heads.size)[:, 0].flatten()
-        source.weight[rows] /= gains[:, None] if isinstance(source, Linear) else gains
-        if source.bias is not None:
-            source.bias[rows] /= gains
+    if not spec.gated:
+        del producers["mlp_out"]  # A scale cannot pass through the activation function.
+    for name, (producer, rows) in producers.items():
+        if name not in names:
+            continue
+        weight, hessian = layer.linears[name].weight, hessians[name]
+        salience = hessian.diag()
+        if name == "attention_out":  # A group's query heads share their values, and so a scale.
+            salience = salience.view(by_head).mean(1, keepdim=True).expand(by_head).flatten()
+        scales = search_channel_scales(weight, hessian, salience, group_size)
+        weight *= scales
+        hessian /= scales * scales[:, None]
+        if name == "attention_out":
+            scales = scales.view(by_head)[:, 0].flatten()
+        producer.weight[rows] /= scales[:, None] if isinstance(producer, Linear) else scales
+        if producer.bias is not None:
+            producer.bias[rows] /= scales
 
 
-def _best_gains(weight: Tensor, hessian: Tensor, activity: Tensor, group: int) -> Tensor:
-    size = activity.sqrt().clamp(min=1e-3 * float(activity.mean().sqrt()) + 1e-12)
-    size = size / size.log().mean().exp()
-    weight = weight[:: len(weight) // _ROWS_JUDGED + 1]
+def search_channel_scales(
+    weight: Tensor, hessian: Tensor, salience: Tensor, group_size: int
+) -> Tensor:
+    """A grid search over alpha. `salience` is each input's sum of squares."""
+    rms = salience.sqrt().clamp(min=1e-3 * float(salience.mean().sqrt()) + 1e-12)
+    rms = rms / rms.log().mean().exp()  # The scales have a geometric mean of 1.
+    weight = weight[:: len(weight) // _MAX_SEARCH_ROWS + 1]
 
-    def cost(gains: Tensor) -> float:
-        levels, scales, _ = _levels((weight * gains).unflatten(1, (-1, group)), 1)
-        change = levels.mul_(scales).flatten(1).div_(gains).sub_(weight)
-        return float((change @ hessian).mul_(change).sum())
+    def output_error(channel_scales: Tensor) -> float:
+        grouped = (weight * channel_scales).unflatten(1, (-1, group_size))
+        levels, scales, _ = _round_int4(grouped, clip_ratio=1)
+        delta = levels.mul_(scales).flatten(1).div_(channel_scales).sub_(weight)
+        return float((delta @ hessian).mul_(delta).sum())
 
-    return min((size**power for power in _POWERS), key=cost)
+    return min((rms**alpha for alpha in _ALPHAS), key=output_error)
 
 
-def round_clipped(weight: Tensor, hessian: Tensor, group: int) -> Quantised:
-    """Each group gives up as much of its range as lowers the error of its share of the output."""
-    grouped = weight.unflatten(1, (-1, group))
-    count = grouped.shape[1]
-    blocks = hessian.view(count, group, count, group).diagonal(0, 0, 2).permute(2, 0, 1)
+def clip_and_round(weight: Tensor, hessian: Tensor, group_size: int) -> Quantised:
+    """Clips each group's range by the ratio that least harms its share of the output."""
+    grouped = weight.unflatten(1, (-1, group_size))  # [outputs, groups, group size]
+    blocks = hessian.view(grouped.shape[1], group_size, -1, group_size)
+    group_hessians = blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1)  # [groups, size, size]
     errors = []
-    for shrink in _SHRINKS:
-        levels, scales, _ = _levels(grouped, shrink)
-        change = levels.mul_(scales).sub_(grouped).transpose(0, 1)
-        errors.append((change @ blocks).mul_(change).sum(2).T)
-    shrinks = weight.new_tensor(_SHRINKS)[torch.stack(errors).argmin(0)]
-    levels, scales, zeros = _levels(grouped, shrinks[..., None])
-    qweight, group_of = (levels + zeros).flatten(1).byte(), even_groups(weight.shape[1], group)
-    return Quantised("int4", qweight, scales[..., 0], zeros[..., 0].byte(), group_of)
+    for ratio in _CLIP_RATIOS:
+        levels, scales, _ = _round_int4(grouped, ratio)
+        delta = levels.mul_(scales).sub_(grouped).transpose(0, 1)
+        errors.append((delta @ group_hessians).mul_(delta).sum(2).T)
+    best_ratios = weight.new_tensor(_CLIP_RATIOS)[torch.stack(errors).argmin(0)]
+    levels, scales, zeros = _round_int4(grouped, best_ratios[..., None])
+    qweight = (levels + zeros).flatten(1).byte()
+    g_idx = sequential_groups(weight.shape[1], group_size)
+    return Quantised("int4", qweight, scales[..., 0], zeros[..., 0].byte(), g_idx)
 
 
-def _levels(grouped: Tensor, shrink: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes less their zero point, scales, and zero points."""
-    low = grouped.amin(2, keepdim=True).clamp(max=0) * shrink
-    high = grouped.amax(2, keepdim=True).clamp(min=0) * shrink
-    scales = ((high - low) / 15).clamp(min=LEAST_SCALE).half().float()
+def _round_int4(grouped: Tensor, clip_ratio: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns qweight - zeros, the scales and the zero points, all as floats."""
+    low = grouped.amin(2, keepdim=True).clamp(max=0) * clip_ratio
+    high = grouped.amax(2, keepdim=True).clamp(min=0) * clip_ratio
+    scales = ((high - low) / 15).clamp(min=MIN_SCALE).half().float()
     zeros = (-low / scales).round().clamp(0, 15)
     return (grouped / scales).round_().clamp_(-zeros, 15 - zeros), scales, zeros

@@ -1,4 +1,4 @@
-"""The text to calibrate on, and what each matrix sees of it."""
+"""The calibration text, and the Hessian of each matrix's inputs on that text."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.spec import ModelSpec
-from minivllm.quantize.options import QuantizeOptions
+from minivllm.quantize.options import MIN_CALIBRATION_TOKENS, QuantizeOptions
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.text.corpus import encode_start, read_corpus
 from minivllm.text.tokenizer import Tokenizer
@@ -24,90 +24,91 @@ from minivllm_kernels.interface import Backend, Batch, KVCache, Linear
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import ceil_div
 
-WINDOW = 512  # Tokens in one sequence.
-HELD_OUT_WINDOWS = 2
-LEAST_TOKENS = 64
-_BLOCK = 16
+SEQ_LEN = 512
+NUM_HELD_OUT = 2
+_BLOCK_SIZE = 16
 
 
 class CalibrationSet(NamedTuple):
-    fitted: list[list[int]]
-    held_out: list[list[int]]  # For measuring, which the fitted ones would flatter.
+    train: list[list[int]]
+    held_out: list[list[int]]  # The KL is measured on these, since `train` would flatter it.
 
 
-def read_samples(
+def read_calibration_set(
     options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer | None
 ) -> CalibrationSet:
-    wanted = options.calibration_tokens + HELD_OUT_WINDOWS * WINDOW
+    max_tokens = options.calibration_tokens + NUM_HELD_OUT * SEQ_LEN
     if options.calibration:
-        tokens = read_corpus(Path(options.calibration), tokenizer, spec.vocab_size, wanted)
-    else:  # The start of each topic, for more variety than a few whole ones have.
-        starts = (topic[: 8 * wanted // len(topics)] for topic in topics.values())
-        tokens = encode_start("\n".join(starts), tokenizer, wanted)
-    if len(tokens) < LEAST_TOKENS:
+        tokens = read_corpus(Path(options.calibration), tokenizer, spec.vocab_size, max_tokens)
+    else:  # The start of each topic of Python's manual has more variety than a few whole topics.
+        starts = (topic[: 8 * max_tokens // len(topics)] for topic in topics.values())
+        tokens = encode_start("\n".join(starts), tokenizer, max_tokens)
+    if len(tokens) < MIN_CALIBRATION_TOKENS:
         raise InputError(
-            f"{options.calibration} has {len(tokens)} tokens. Give at least {LEAST_TOKENS}; "
-            f"{QuantizeOptions.calibration_tokens:,} are better."
+            f"{options.calibration} has {len(tokens)} tokens. Give at least "
+            f"{MIN_CALIBRATION_TOKENS}; {QuantizeOptions.calibration_tokens:,} are better."
         )
-    size = min(WINDOW, spec.max_positions, len(tokens) // (2 * HELD_OUT_WINDOWS))
-    windows = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
-    held_out = [windows.pop(len(windows) // 2), windows.pop()]
-    return CalibrationSet(windows, held_out)
+    size = min(SEQ_LEN, spec.max_positions, len(tokens) // (2 * NUM_HELD_OUT))
+    sequences = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
+    held_out = [sequences.pop(len(sequences) // 2), sequences.pop()]
+    return CalibrationSet(sequences, held_out)
 
 
 @dataclass
-class Stream:
-    """One sequence's residual stream, taken through layers one at a time."""
+class Activations:
+    """One sequence's hidden states between two layers."""
 
-    decoder: Decoder  # Its own layers are not used.
+    decoder: Decoder  # Its layers are not used.
     batch: Batch
     cache: KVCache
     hidden: Tensor
 
     @classmethod
-    def start(cls, decoder: Decoder, tokens: list[int], cache: KVCache) -> Stream:
-        blocks = tuple(range(ceil_div(len(tokens), _BLOCK)))
-        inputs = InputBuffer(decoder.ops.device, _BLOCK, len(tokens), 1, len(blocks))
+    def embed(cls, decoder: Decoder, tokens: list[int], cache: KVCache) -> Activations:
+        blocks = tuple(range(ceil_div(len(tokens), _BLOCK_SIZE)))
+        inputs = InputBuffer(decoder.ops.device, _BLOCK_SIZE, len(tokens), 1, len(blocks))
         batch = inputs.load([Span(0, 0, tuple(tokens), blocks)])
         return cls(decoder, batch, cache, decoder.embed(batch))
 
-    def after(self, *layers: Layer) -> Stream:
-        decoder, caches = replace(self.decoder, layers=list(layers)), [self.cache] * len(layers)
-        return replace(self, hidden=decoder.forward(self.batch, caches, None, self.hidden.clone()))
+    def after(self, *layers: Layer) -> Activations:
+        decoder = replace(self.decoder, layers=list(layers))
+        hidden = decoder.forward(self.batch, [self.cache] * len(layers), hidden=self.hidden.clone())
+        return replace(self, hidden=hidden)
 
 
 def shared_cache(ops: Backend, spec: ModelSpec, dtype: torch.dtype) -> KVCache:
-    """A layer writes all of a sequence's KV before it reads any, so all can use one pool."""
-    return ops.allocate_cache(1, WINDOW // _BLOCK, _BLOCK, spec.heads, dtype)[0]
+    """A layer writes all of a sequence's KV before it reads any, so all layers can use one pool."""
+    return ops.allocate_cache(1, SEQ_LEN // _BLOCK_SIZE, _BLOCK_SIZE, spec.heads, dtype)[0]
 
 
-class _Listener(ReferenceBackend):
-    hessians: dict[int, Tensor]
+class _HessianBackend(ReferenceBackend):
+    hessians: dict[int, Tensor]  # By the id of the Linear.
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         self.hessians[id(linear)].addmm_(x.T, x)
         return super().project(x, linear, add_to)
 
 
-def listen(loader: Loader, windows: list[list[int]]) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
-    """Each layer in float32, and for each of its matrices the sum of its inputs' outer products.
+def collect_hessians(
+    loader: Loader, sequences: list[list[int]]
+) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
+    """Yields each layer in float32, and H = XᵀX for the inputs X of each of its matrices.
 
-    With that Hessian H, a change D to a matrix costs the squared error trace(D H Dᵀ). Every layer
-    gets the unquantised model's inputs, so any can later be kept wide without harming the others.
+    A change D to a matrix costs the squared error trace(D H Dᵀ). Every layer gets the unquantised
+    model's inputs, so any layer can later be left unquantised without harming the others.
     """
-    ops = _Listener(loader.ops.device, loader.ops.threads)
+    ops = _HessianBackend(loader.ops.device, loader.ops.threads)
     loader = replace(loader, ops=ops, dtype=torch.float32)
-    decoder, cache = loader.without_layers(), shared_cache(ops, loader.spec, torch.float32)
-    streams = [Stream.start(decoder, tokens, cache) for tokens in windows]
-    for index, layer in enumerate(loader.layers(range(loader.spec.num_layers), WINDOW)):
+    decoder = loader.without_layers()
+    cache = shared_cache(ops, loader.spec, torch.float32)
+    states = [Activations.embed(decoder, tokens, cache) for tokens in sequences]
+    for index, layer in enumerate(loader.layers(range(loader.spec.num_layers), SEQ_LEN)):
         hessians = {
-            place: torch.zeros(linear.inputs, linear.inputs, device=ops.device)
-            for place, linear in layer.linears.items()
+            name: torch.zeros(linear.inputs, linear.inputs, device=ops.device)
+            for name, linear in layer.linears.items()
         }
-        ops.hessians = {id(linear): hessians[place] for place, linear in layer.linears.items()}
-        streams = [stream.after(layer) for stream in streams]
+        ops.hessians = {id(linear): hessians[name] for name, linear in layer.linears.items()}
+        states = [state.after(layer) for state in states]
         if not all(hessian.isfinite().all() for hessian in hessians.values()):
-            raise InputError(
-                f"Layer {index} gets values that are not finite. Run `minivllm verify`."
-            )
+            raise InputError(f"Layer {index}'s inputs are not finite. Run `minivllm verify`.")
         yield layer, hessians

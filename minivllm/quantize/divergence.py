@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's."""
+"""How far one model's predictions are from a reference's: KL, top-1 agreement and perplexity."""
 
 import math
 from dataclasses import dataclass
@@ -7,49 +7,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ROWS_AT_ONCE = 16  # Their temporaries stay in the processor's cache.
+_CHUNK_ROWS = 16  # The temporaries of this many rows stay in the processor's cache.
 
 
 @dataclass
 class Divergence:
-    rows: int = 0
-    kl: float = 0.0
-    agreed: int = 0
-    squared_error: float = 0.0
-    largest_error: float = 0.0
-    surprise: float = 0.0
-    reference_surprise: float = 0.0
+    """Running totals over the tokens added so far."""
 
-    def add(self, logits: Tensor, reference: Tensor, following: list[int]) -> None:
-        """Rows of logits, and the token that follows each in the text."""
-        for start in range(0, len(following), _ROWS_AT_ONCE):
-            targets = torch.tensor(following[start : start + _ROWS_AT_ONCE], device=logits.device)
+    num_tokens: int = 0
+    num_top1_agreed: int = 0
+    kl: float = 0.0
+    squared_error: float = 0.0
+    max_error: float = 0.0
+    nll: float = 0.0
+    reference_nll: float = 0.0
+
+    def add(self, logits: Tensor, reference: Tensor, next_tokens: list[int]) -> None:
+        """Row i of both sets of logits predicts next_tokens[i]. Further rows are ignored."""
+        for start in range(0, len(next_tokens), _CHUNK_ROWS):
+            targets = torch.tensor(next_tokens[start : start + _CHUNK_ROWS], device=logits.device)
             rows = slice(start, start + len(targets))
-            ours, due = logits[rows], reference[rows].to(logits.device)
-            error, logprobs, due_logprobs = ours - due, ours.log_softmax(1), due.log_softmax(1)
-            self.rows += len(targets)
-            self.kl += float((due_logprobs - logprobs).mul_(due_logprobs.exp()).sum())
-            self.agreed += int(((ours.argmax(1) == due.argmax(1)) & error.sum(1).isfinite()).sum())
-            self.largest_error = max(self.largest_error, float(error.abs_().max()))
+            actual, expected = logits[rows], reference[rows].to(logits.device)
+            logprobs, expected_logprobs = actual.log_softmax(1), expected.log_softmax(1)
+            error = actual - expected
+            agreed = (actual.argmax(1) == expected.argmax(1)) & error.sum(1).isfinite()
+            self.num_tokens += len(targets)
+            self.num_top1_agreed += int(agreed.sum())
+            self.kl += float((expected_logprobs - logprobs).mul_(expected_logprobs.exp()).sum())
+            self.max_error = max(self.max_error, float(error.abs_().max()))
             self.squared_error += float(error.square_().mean(1).sum())
-            self.surprise -= float(logprobs.gather(1, targets[:, None]).sum())
-            self.reference_surprise -= float(due_logprobs.gather(1, targets[:, None]).sum())
+            self.nll -= float(logprobs.gather(1, targets[:, None]).sum())
+            self.reference_nll -= float(expected_logprobs.gather(1, targets[:, None]).sum())
 
     @property
     def mean_kl(self) -> float:
-        return math.inf if math.isnan(self.kl) else max(0.0, self.kl / self.rows)
+        return math.inf if math.isnan(self.kl) else max(0.0, self.kl / self.num_tokens)
 
     def summary(self) -> dict[str, Any]:
-        """A figure that is not finite is None."""
-        perplexity, reference = (
-            float(torch.tensor(total / self.rows, dtype=torch.float64).exp())
-            for total in (self.surprise, self.reference_surprise)
+        """The figures of a record. JSON has no NaN, so a figure that is not finite is None."""
+        perplexity, reference = (  # torch overflows to inf, where math.exp would raise.
+            float(torch.tensor(nll / self.num_tokens, dtype=torch.float64).exp())
+            for nll in (self.nll, self.reference_nll)
         )
         figures = {
             "kl": self.mean_kl,
-            "top1_agreement": self.agreed / self.rows,
-            "rms_logit_error": math.sqrt(self.squared_error / self.rows),
-            "max_logit_error": self.largest_error + 0 * self.squared_error,
+            "top1_agreement": self.num_top1_agreed / self.num_tokens,
+            "rms_logit_error": math.sqrt(self.squared_error / self.num_tokens),
+            "max_logit_error": self.max_error if math.isfinite(self.squared_error) else math.nan,
             "perplexity": perplexity,
             "reference_perplexity": reference,
             "perplexity_change": perplexity / reference - 1,

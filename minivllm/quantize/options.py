@@ -1,67 +1,68 @@
-"""What `quantize` is asked for. Each field is a flag."""
+"""The options of `minivllm quantize`. Each field is a flag."""
 
 import re
 from dataclasses import dataclass
 
 from minivllm.config.engine_config import GROUP_SIZE
 from minivllm.errors import InputError
-from minivllm.loader.scheme import Scheme, default_group
+from minivllm.loader.scheme import Scheme, default_group_size
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import choice, integer, number, option, text, validate
 from minivllm_kernels.shapes import Format
 
-Place = tuple[int, str]  # A layer, and one of its `ModelSpec.matrices`.
+MatrixId = tuple[int, str]  # A layer's index, and a key of `ModelSpec.matrices`.
 
+MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 1 << 20
+_BITS_BY_METHOD = {"int8": [8], "awq": [4], "gptq": [4, 8]}
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions:
-    method: str = option("int8", choice("int8", "awq", "gptq"), "int8, awq or gptq.")
-    bits: int | None = option(None, integer(4, 8), "4, or 8 for gptq.")
+    method: str = option("int8", choice(*_BITS_BY_METHOD), "int8 (round to nearest), awq or gptq.")
+    bits: int | None = option(None, integer(4, 8), "Bits per weight. gptq takes 4 (default) or 8.")
     group_size: int | None = option(
         None,
         GROUP_SIZE,
-        "Inputs that share a scale; the largest of 128, 64 and 32 that fits if unset.",
+        "Weights that share a scale. If unset: a whole row for int8, or else the largest of 128, "
+        "64 and 32 that fits.",
     )
     calibration: str | None = option(
         None, text("FILE"), "Text, or JSON Lines of prompts or messages; Python's manual if unset."
     )
     calibration_tokens: int = option(
-        16384, integer(64, MAX_CALIBRATION_TOKENS), "Most tokens to calibrate on."
+        16384,
+        integer(MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS),
+        "Calibrate on up to this many tokens.",
     )
     max_kl: float | None = option(
         None,
         number(0, above=True),
-        "Keep the most sensitive layers wide, until the KL is under this.",
+        "Leave the most sensitive layers unquantised, until the KL divergence is under this.",
     )
     skip_layers: str | None = option(
         None,
         text("LAYER,.."),
-        "Keep these wide: numbers, ranges such as 0-2, or names such as down_proj.",
+        "Leave these unquantised: layer numbers, ranges such as 0-2, or modules such as down_proj.",
     )
 
     def __post_init__(self) -> None:
         validate(self)
-        if (
-            self.bits
-            not in {"int8": (None, 8), "awq": (None, 4), "gptq": (None, 4, 8)}[self.method]
-        ):
+        if self.bits is not None and self.bits not in _BITS_BY_METHOD[self.method]:
             raise InputError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
 
     def scheme(self, spec: ModelSpec) -> Scheme:
         if self.method == "int8":
-            scheme = Scheme("compressed-tensors", "int8", self.group_size, "packed")
-        else:
-            format: Format = "int8" if self.bits == 8 else "int4"
-            scheme = Scheme(
-                self.method, format, self.group_size or default_group(spec), self.method
-            )
-        if spec.experts and self.method != "int8":
+            scheme = Scheme("compressed-tensors", "int8", self.group_size, layout="packed")
+        elif spec.experts:
             raise InputError(
                 f"{self.method} does not calibrate experts. Use --method int8, or run the original "
                 "with --quantization int4."
             )
+        else:
+            format: Format = "int8" if self.bits == 8 else "int4"
+            group_size = self.group_size or default_group_size(spec)
+            scheme = Scheme(self.method, format, group_size, layout=self.method)
         for matrix in spec.matrices.values():
             for name, outputs in matrix.modules.items():
                 if scheme.group and matrix.inputs % scheme.group:
@@ -71,34 +72,37 @@ class QuantizeOptions:
                     )
                 if outputs % 8 and self.method != "int8":
                     raise InputError(
-                        f"{name} has {outputs} outputs, and {self.method} packs them in eights. "
+                        f"{name} has {outputs} outputs, and {self.method} needs a multiple of 8. "
                         "Use --method int8."
                     )
         return scheme
 
-    def skipped(self, spec: ModelSpec) -> set[Place]:
-        """Modules that are multiplied as one, such as those of Q, K and V, are skipped as one."""
-        names = {
-            (index, place): [
-                f".{spec.names.root}{spec.names.layer.format(index)}{one}."
-                for one in matrix.modules
-            ]
-            for index in range(spec.num_layers)
-            for place, matrix in spec.matrices.items()
-        }
+    def skipped(self, spec: ModelSpec) -> set[MatrixId]:
+        """The matrices that --skip-layers names. Fused modules, such as QKV, go together."""
         skipped = set()
         for word in (self.skip_layers or "").replace(",", " ").split():
-            if span := re.fullmatch(r"(\d+)(?:-(\d+))?", word):
-                first, last = int(span[1]), int(span[2] or span[1])
-                found = {one for one in names if first <= one[0] <= last < spec.num_layers}
-            else:
-                found = {one for one in names if any(f".{word}." in name for name in names[one])}
-            if not found and word not in (spec.names.head, spec.names.embedding):
+            matches = _match_matrices(word, spec)
+            if not matches and word not in (spec.names.head, spec.names.embedding):
                 raise InputError(
                     f"--skip-layers {word} matches nothing. Give layers from 0 to "
                     f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
                 )
-            skipped |= found
-        if len(skipped) == len(names):
+            skipped |= matches
+        if len(skipped) == spec.num_layers * len(spec.matrices):
             raise InputError("--skip-layers leaves nothing to quantise.")
         return skipped
+
+
+def _match_matrices(word: str, spec: ModelSpec) -> set[MatrixId]:
+    """`word` is a layer, a range of layers, or whole components of a module's dotted name."""
+    if numbers := re.fullmatch(r"(\d+)(?:-(\d+))?", word):
+        first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+        layers = range(first, last + 1) if last < spec.num_layers else ()
+        return {(index, name) for index in layers for name in spec.matrices}
+    return {
+        (index, name)
+        for index in range(spec.num_layers)
+        for name, matrix in spec.matrices.items()
+        for module in matrix.modules
+        if f".{word}." in f".{spec.names.root}{spec.names.layer.format(index)}{module}."
+    }

@@ -1,9 +1,7 @@
-"""From a checkpoint to a quantised one, and a record of what it cost."""
+"""From a checkpoint to a quantised one, and a record of the accuracy that it lost."""
 
 import math
-import operator
 from dataclasses import asdict
-from functools import reduce
 from pathlib import Path
 
 import torch
@@ -13,10 +11,10 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import StoredWeights
-from minivllm.quantize.calibration import read_samples
-from minivllm.quantize.changes import quantise_layers
+from minivllm.quantize.calibration import read_calibration_set
 from minivllm.quantize.options import QuantizeOptions
-from minivllm.quantize.sensitivity import Judge, keep_wide
+from minivllm.quantize.patches import Patch, quantise_layers
+from minivllm.quantize.sensitivity import Evaluator
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
@@ -28,65 +26,69 @@ from minivllm.utils.progress import progress
 
 @torch.inference_mode()
 def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Record:
-    """`folder` exists, and is empty."""
+    """Writes the quantised checkpoint into `folder`, which exists and is empty."""
     source = Checkpoint(config.model)
     if source.stored_scheme:
         raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
     if "vision_config" in source.config:
         raise InputError(f"{source.name} has a vision tower. Run it with --quantization instead.")
-    spec, scheme, skipped = source.spec, options.scheme(source.spec), options.skipped(source.spec)
-    samples = read_samples(
-        options, spec, Tokenizer(source.folder) if source.has_tokenizer else None
-    )
+    spec = source.spec
+    scheme = options.scheme(spec)
+    skipped = options.skipped(spec)
+    tokenizer = Tokenizer(source.folder) if source.has_tokenizer else None
+    text = read_calibration_set(options, spec, tokenizer)
     weights = StoredWeights(source)
     ops, dtype, cache_dtype = choose_precision(config, open_backend(config), weights.dtype, scheme)
     if config.dtype == "auto":
         dtype = weights.dtype
-    loader, changes = Loader(spec, weights, ops, dtype), []
+    loader = Loader(spec, weights, ops, dtype)
 
+    patches = []
     with on_device(ops.device):
         with progress(f"Quantising layers with {options.method}") as report:
-            for layer in quantise_layers(loader, scheme, samples.fitted, skipped):
-                changes.append(layer)
-                report(len(changes), spec.num_layers)
+            for patch in quantise_layers(loader, scheme, text.train, skipped):
+                patches.append(patch)
+                report(len(patches), spec.num_layers)
         with progress("Measuring each layer's sensitivity") as report:
-            judge = Judge(loader, cache_dtype, samples.held_out, changes)
-            costs = judge.of_each_layer(report)
-        if not all(map(math.isfinite, costs)):
-            raise InputError(
-                f"The logits of {source.name} are not finite. Run `minivllm verify` on it."
-            )
-        with progress("Choosing the layers to keep wide") as report:
-            wide = keep_wide(judge, costs, options.max_kl, report) if options.max_kl else []
-        kept = [one for index, one in enumerate(changes) if index not in wide and one.matrices]
-        if not kept:
-            raise InputError(
-                f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
-                "use more bits."
-            )
-        divergence = judge.of_mixture(wide).summary()
-    final = reduce(operator.or_, kept)
-    write_checkpoint(folder, source, final, scheme, dtype)
+            evaluator = Evaluator(loader, cache_dtype, text.held_out, patches)
+            kls = evaluator.sensitivities(report)
+        if not all(map(math.isfinite, kls)):
+            raise InputError(f"{source.name}'s logits are not finite. Run `minivllm verify` on it.")
+        with progress("Choosing the layers to leave unquantised") as report:
+            unquantised = evaluator.choose_unquantised(kls, options.max_kl, report)
+        divergence = evaluator.divergence(unquantised)
+        del evaluator  # Frees two copies of the model, before the writer makes another.
+
+    merged = Patch()
+    for index, patch in enumerate(patches):
+        if index not in unquantised:
+            merged.matrices |= patch.matrices
+            merged.tensors |= patch.tensors
+    if not merged.matrices:
+        raise InputError(
+            f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
+            "use more bits."
+        )
+    write_checkpoint(folder, source, merged, scheme, dtype)
 
     def state(index: int) -> str:
-        skips = sum(layer == index for layer, _ in skipped)
-        if skips == len(spec.matrices):
+        if not patches[index].matrices:
             return "skipped"
-        return "kept wide" if index in wide else "partly skipped" if skips else "quantised"
+        if index in unquantised:
+            return "kept wide"
+        return "partly skipped" if any(layer == index for layer, _ in skipped) else "quantised"
 
     return new_record(
         "quantize",
         model_id=config.model,
         options=asdict(options) | {"bits": scheme.bits, "group_size": scheme.group},
         setting=f"{ops.name} back end ({ops.describe()})",
-        calibration_tokens=0 if options.method == "int8" else sum(map(len, samples.fitted)),
-        held_out_tokens=sum(map(len, samples.held_out)),
+        calibration_tokens=0 if options.method == "int8" else sum(map(len, text.train)),
+        held_out_tokens=sum(map(len, text.held_out)),
         source_bytes=sum(path.stat().st_size for path in source.weight_files()),
         output_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
-        **divergence,
-        layers=[
-            {"layer": index, "kl": cost, "state": state(index)} for index, cost in enumerate(costs)
-        ],
-        warnings=portability_warnings(scheme, spec, final),
+        **divergence.summary(),
+        layers=[{"layer": index, "kl": kl, "state": state(index)} for index, kl in enumerate(kls)],
+        warnings=portability_warnings(scheme, spec, merged),
         versions=versions(),
     )

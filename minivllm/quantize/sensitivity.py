@@ -7,61 +7,70 @@ import torch
 
 from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Layer
-from minivllm.quantize.calibration import WINDOW, Stream, shared_cache
-from minivllm.quantize.changes import Changed, Changes
+from minivllm.quantize.calibration import SEQ_LEN, Activations, shared_cache
 from minivllm.quantize.divergence import Divergence
+from minivllm.quantize.patches import Patch, PatchedWeights
 from minivllm.utils.progress import Report, silent
 
 
-class Judge:
-    """Holds each layer both ways, and compares any mixture with the original."""
+class Evaluator:
+    """Holds each layer both original and quantised, and compares any mix with the original."""
 
     def __init__(
         self,
         loader: Loader,
         cache_dtype: torch.dtype,
-        windows: list[list[int]],
-        changes: list[Changes],
+        sequences: list[list[int]],
+        patches: list[Patch],
     ) -> None:
-        self._decoder, self._windows = loader.load(WINDOW, silent), windows
-        self._narrow = [
-            replace(loader, weights=Changed(loader.weights, one)).layer(index, layer.qkv.rope)
-            for index, (one, layer) in enumerate(zip(changes, self._decoder.layers, strict=True))
-        ]
+        self._sequences = sequences
+        self._decoder = loader.load(SEQ_LEN, silent)
+        self._original = self._decoder.layers
+        self._quantised = []
+        for index, patch in enumerate(patches):
+            patched = replace(loader, weights=PatchedWeights(loader.weights, patch))
+            self._quantised.append(patched.layer(index, self._original[index].qkv.rope))
         cache = shared_cache(loader.ops, loader.spec, cache_dtype)
-        self._starts = [Stream.start(self._decoder, tokens, cache) for tokens in windows]
-        ends = (stream.after(*self._decoder.layers) for stream in self._starts)
-        self._logits = [self._decoder.logits(end.hidden) for end in ends]
+        self._embedded = [Activations.embed(self._decoder, tokens, cache) for tokens in sequences]
+        outputs = (state.after(*self._original) for state in self._embedded)
+        self._reference_logits = [self._decoder.logits(output.hidden) for output in outputs]
 
-    def of_mixture(self, wide: Collection[int]) -> Divergence:
-        pairs = enumerate(zip(self._decoder.layers, self._narrow, strict=True))
-        return self._finish(self._starts, [both[index not in wide] for index, both in pairs])
+    def divergence(self, unquantised: Collection[int]) -> Divergence:
+        layers = list(self._quantised)
+        for index in unquantised:
+            layers[index] = self._original[index]
+        return self._compare(self._embedded, layers)
 
-    def of_each_layer(self, report: Report) -> list[float]:
-        """The KL with only that layer quantised."""
-        wide, streams, costs = self._decoder.layers, self._starts[:1], []
-        for index, narrow in enumerate(self._narrow):
-            costs.append(self._finish(streams, [narrow, *wide[index + 1 :]]).mean_kl)
-            streams = [stream.after(wide[index]) for stream in streams]
-            report(index + 1, len(wide))
-        return costs
+    def sensitivities(self, report: Report) -> list[float]:
+        """For each layer, the KL on the first sequence with only that layer quantised."""
+        state = self._embedded[0]
+        kls = []
+        for index, quantised in enumerate(self._quantised):
+            kls.append(self._compare([state], [quantised, *self._original[index + 1 :]]).mean_kl)
+            state = state.after(self._original[index])
+            report(index + 1, len(self._original))
+        return kls
 
-    def _finish(self, streams: list[Stream], layers: list[Layer]) -> Divergence:
+    def _compare(self, states: list[Activations], remaining_layers: list[Layer]) -> Divergence:
         divergence = Divergence()
-        for stream, due, tokens in zip(streams, self._logits, self._windows, strict=False):
-            divergence.add(self._decoder.logits(stream.after(*layers).hidden), due, tokens[1:])
+        for index, state in enumerate(states):
+            logits = self._decoder.logits(state.after(*remaining_layers).hidden)
+            divergence.add(logits, self._reference_logits[index], self._sequences[index][1:])
         return divergence
 
-
-def keep_wide(judge: Judge, costs: list[float], max_kl: float, report: Report) -> list[int]:
-    """The fewest of the most sensitive layers that bring the measured KL within the limit."""
-    worst_first = sorted(range(len(costs)), key=lambda index: -costs[index])
-    failing, passing = -1, len(costs)
-    while passing - failing > 1:
-        report(len(costs) - (passing - failing - 1), len(costs))
-        count = 0 if failing < 0 else (failing + passing) // 2
-        if judge.of_mixture(worst_first[:count]).mean_kl <= max_kl:
-            passing = count
-        else:
-            failing = count
-    return sorted(worst_first[:passing])
+    def choose_unquantised(
+        self, kls: list[float], max_kl: float | None, report: Report
+    ) -> list[int]:
+        """Bisects for the fewest of the most sensitive layers that bring the KL within `max_kl`."""
+        if max_kl is None:
+            return []
+        worst_first = sorted(range(len(kls)), key=lambda index: -kls[index])
+        too_few, enough = -1, len(kls)
+        while enough - too_few > 1:
+            report(len(kls) - (enough - too_few - 1), len(kls))
+            count = 0 if too_few < 0 else (too_few + enough) // 2  # Often none are needed.
+            if self.divergence(worst_first[:count]).mean_kl <= max_kl:
+                enough = count
+            else:
+                too_few = count
+        return sorted(worst_first[:enough])

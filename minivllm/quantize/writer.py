@@ -1,4 +1,4 @@
-"""Writes a checkpoint in the layout that transformers and vLLM read."""
+"""Writes a quantised checkpoint in the layout that transformers and vLLM read."""
 
 import json
 import re
@@ -8,109 +8,71 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
 from minivllm._version import __version__
 from minivllm.loader import layouts
-from minivllm.loader.checkpoint import INDEX, SINGLE, TOKENIZER_FILES, Checkpoint
+from minivllm.loader.checkpoint import TOKENIZER_FILES, Checkpoint
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
-from minivllm.quantize.changes import Changes
+from minivllm.quantize.patches import Patch
 
-SHARD_BYTES = 4 << 30
+MAX_SHARD_BYTES = 4 << 30
 
 
 def write_checkpoint(
-    folder: Path, source: Checkpoint, changes: Changes, scheme: Scheme, dtype: torch.dtype
+    folder: Path, source: Checkpoint, patch: Patch, scheme: Scheme, dtype: torch.dtype
 ) -> None:
-    _write_shards(folder, _tensors(source, changes, scheme, dtype))
+    # Each tensor is copied, because of several that share memory only one would be saved.
+    state_dict = {
+        key: tensor.clone(memory_format=torch.contiguous_format)
+        for key, tensor in _tensors(source, patch, scheme, dtype)
+    }
+    save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
+    for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read its files.
+        path.chmod(folder.stat().st_mode & 0o666)
     for name in ("generation_config.json", *TOKENIZER_FILES):
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
-    types = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
-    settings = _settings(scheme, source.spec, changes)
-    config = source.config | types | {"quantization_config": settings}
+    dtypes = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
+    config = source.config | dtypes
+    config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _tensors(
-    source: Checkpoint, changes: Changes, scheme: Scheme, dtype: torch.dtype
-) -> Iterator[dict[str, Tensor]]:
+    source: Checkpoint, patch: Patch, scheme: Scheme, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
     weights = StoredWeights(source)
     for name, key in weights.keys().items():
-        if matrix := changes.matrices.get(name.removesuffix(".weight")):
-            parts = layouts.write(matrix, scheme, dtype)
-            yield {key.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+        if matrix := patch.matrices.get(name.removesuffix(".weight")):
+            for suffix, tensor in layouts.to_tensors(matrix, scheme, dtype).items():
+                yield key.removesuffix("weight") + suffix, tensor
         else:
-            tensor = changes.tensors[name] if name in changes.tensors else weights.tensor(name)
-            yield {key: tensor.to(dtype) if tensor.is_floating_point() else tensor}
+            tensor = patch.tensors[name] if name in patch.tensors else weights.tensor(name)
+            yield key, tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _write_shards(folder: Path, modules: Iterator[dict[str, Tensor]]) -> None:
-    shard: dict[str, Tensor] = {}
-    keys: list[list[str]] = []
-
-    def flush() -> None:
-        save_file(shard, folder / str(len(keys)), metadata={"format": "pt"})
-        keys.append(list(shard))
-        shard.clear()
-
-    total = 0
-    for tensors in modules:
-        if total >= SHARD_BYTES * (len(keys) + 1):
-            flush()
-        shard |= {
-            key: one.clone(memory_format=torch.contiguous_format) for key, one in tensors.items()
-        }
-        total += sum(tensor.nbytes for tensor in tensors.values())
-    flush()
-
-    places: dict[str, str] = {}
-    for index, own in enumerate(keys):
-        name = f"model-{index + 1:05}-of-{len(keys):05}.safetensors" if len(keys) > 1 else SINGLE
-        # safetensors makes a file that only its owner can read.
-        (folder / str(index)).rename(folder / name).chmod(folder.stat().st_mode & 0o666)
-        places |= dict.fromkeys(own, name)
-    if len(keys) > 1:
-        content = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _wide_modules(spec: ModelSpec, changes: Changes) -> list[str]:
-    modules = (
-        spec.names.layer.format(index) + module
-        for index in range(spec.num_layers)
-        for matrix in spec.matrices.values()
-        for module in matrix.modules
-    )
-    wide = [module for module in modules if module not in changes.matrices]
-    if spec.experts:
-        wide += [
-            spec.names.layer.format(index) + spec.names.router for index in range(spec.num_layers)
-        ]
-    return [spec.names.root + module for module in wide]
-
-
-def _settings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> dict[str, Any]:
-    wide = _wide_modules(spec, changes)
-    sizes = {"quant_method": scheme.method, "bits": scheme.bits, "group_size": scheme.group}
+def _quantization_config(scheme: Scheme, spec: ModelSpec, patch: Patch) -> dict[str, Any]:
+    unquantised = _unquantised_modules(spec, patch)
+    common = {"quant_method": scheme.method, "bits": scheme.bits, "group_size": scheme.group}
     if scheme.method == "awq":
-        return sizes | {
+        return common | {
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": wide or None,
+            "modules_to_not_convert": unquantised or None,
         }
     if scheme.method == "gptq":
-        in_every_layer = _quantised_throughout(spec, changes) if wide else None
-        return sizes | {
+        in_every_layer = _quantised_in_every_layer(spec, patch) if unquantised else None
+        return common | {
             "checkpoint_format": scheme.layout,
             "sym": True,
             "desc_act": False,
             "static_groups": True,
             # vLLM and GPTQModel read the first of these, and transformers the second.
-            "dynamic": {f"-:^{re.escape(module)}$": {} for module in wide} or None,
+            "dynamic": {f"-:^{re.escape(module)}$": {} for module in unquantised} or None,
             "modules_in_block_to_quantize": [in_every_layer] if in_every_layer else None,
             "meta": {"quantizer": [f"minivllm:{__version__}"]},
         }
@@ -119,36 +81,45 @@ def _settings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> dict[str, An
         "num_bits": scheme.bits,
         "symmetric": True,
         "group_size": scheme.group,
+        "strategy": "group" if scheme.group else "channel",
     }
-    weights["strategy"] = "group" if scheme.group else "channel"
     return {
         "quant_method": scheme.method,
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [spec.names.head, *wide],
+        "ignore": [spec.names.head, *unquantised],
     }
 
 
-def _quantised_throughout(spec: ModelSpec, changes: Changes) -> list[str] | None:
-    """The modules that are quantised, if they are the same in every layer."""
-    modules = [module for matrix in spec.matrices.values() for module in matrix.modules]
-    first, *others = (
-        [
-            module
-            for module in modules
-            if spec.names.layer.format(index) + module in changes.matrices
-        ]
-        for index in range(spec.num_layers)
-    )
-    return first if all(other == first for other in others) else None
+def _layer_prefixes_and_modules(spec: ModelSpec) -> tuple[list[str], list[str]]:
+    prefixes = [spec.names.layer.format(index) for index in range(spec.num_layers)]
+    return prefixes, [module for matrix in spec.matrices.values() for module in matrix.modules]
 
 
-def portability_warnings(scheme: Scheme, spec: ModelSpec, changes: Changes) -> list[str]:
+def _unquantised_modules(spec: ModelSpec, patch: Patch) -> list[str]:
+    prefixes, modules = _layer_prefixes_and_modules(spec)
+    names = [prefix + module for prefix in prefixes for module in modules]
+    if spec.experts:
+        names += [prefix + spec.names.router for prefix in prefixes]
+    return [spec.names.root + name for name in names if name not in patch.matrices]
+
+
+def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None:
+    """A layer's quantised modules, or None if they differ between layers."""
+    prefixes, modules = _layer_prefixes_and_modules(spec)
+    by_layer = [[m for m in modules if prefix + m in patch.matrices] for prefix in prefixes]
+    return by_layer[0] if all(layer == by_layer[0] for layer in by_layer) else None
+
+
+def portability_warnings(scheme: Scheme, spec: ModelSpec, patch: Patch) -> list[str]:
     if spec.names.transposed:
-        return ["transformers may load random weights from this: the family's are transposed."]
-    if scheme.method == "gptq" and _quantised_throughout(spec, changes) is None:
         return [
-            "transformers cannot load GPTQ with only some layers wide. It can with --method awq."
+            "transformers cannot load this checkpoint, and may use random weights in its place: "
+            "it does not quantise this family's transposed matrices."
+        ]
+    if scheme.method == "gptq" and _quantised_in_every_layer(spec, patch) is None:
+        return [
+            "transformers cannot load GPTQ with some layers unquantised. It can with --method awq."
         ]
     return []

@@ -20,7 +20,8 @@ MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 32 << 20
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_TURNS = {  # By EXIF's orientation.
+# ImageOps.exif_transpose also rewrites the EXIF, and fails if any other tag is faulty.
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -32,11 +33,11 @@ _TURNS = {  # By EXIF's orientation.
 
 
 def take_images(messages: Any) -> tuple[Any, list[Any]]:
-    """The conversation with IMAGE_PART where each image was, and the images."""
+    """Returns the conversation with each image replaced by IMAGE_PART, and the images."""
     images: list[Any] = []
 
-    def part(given: Any) -> Any:
-        match given:
+    def replace_image(part: Any) -> Any:
+        match part:
             case {"type": "image_url", "image_url": {"url": image} | image}:
                 images.append(image)
             case (
@@ -51,15 +52,17 @@ def take_images(messages: Any) -> tuple[Any, list[Any]]:
                     '{"type": "image_url", "image_url": {"url": …}}.'
                 )
             case _:
-                return given
+                return part
         return IMAGE_PART
 
-    def message(given: Any) -> Any:
-        if isinstance(given, Mapping) and isinstance(given.get("content"), list):
-            return {**given, "content": list(map(part, given["content"]))}
-        return given
-
-    return list(map(message, messages)) if isinstance(messages, list | tuple) else messages, images
+    if not isinstance(messages, list | tuple):
+        return messages, []  # The chat template's checks will refuse it.
+    stripped = []
+    for message in messages:
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list):
+            message = {**message, "content": list(map(replace_image, message["content"]))}
+        stripped.append(message)
+    return stripped, images
 
 
 def open_images(sources: Sequence[Any]) -> list[Image.Image]:
@@ -69,9 +72,9 @@ def open_images(sources: Sequence[Any]) -> list[Image.Image]:
 
 
 def open_image(source: Any, name: str) -> Image.Image:
-    """Upright, and in RGB with white behind anything transparent."""
+    """Returns the image upright and in RGB, with white behind anything transparent."""
     name = str(source) if isinstance(source, os.PathLike) else name
-    data = None if isinstance(source, Image.Image) else _bytes_of(source, name)
+    data = None if isinstance(source, Image.Image) else _read_bytes(source, name)
     if data is None and (source.mode == "F" or 0 in source.size):
         raise InputError(f"{name} is empty, or of floats with no known range. Give 8-bit pixels.")
     too_large = InputError(f"{name} has more than {MAX_PIXELS:,} pixels. Make it smaller.")
@@ -79,7 +82,7 @@ def open_image(source: Any, name: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"):
             image = source if data is None else Image.open(io.BytesIO(data), formats=FORMATS)
             if image.width * image.height <= MAX_PIXELS:  # Known from the header, before decoding.
-                return _flattened(_upright(image))
+                return _to_rgb(_upright(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -90,15 +93,16 @@ def open_image(source: Any, name: str) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Cameras and editors often write faulty EXIF beside sound pixels."""
+    """Applies the EXIF orientation, if any. Cameras often write faulty EXIF beside sound pixels."""
     image.load()
     with contextlib.suppress(Exception):
-        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        orientation = image.getexif()[ExifTags.Base.Orientation]
+        return image.transpose(_TRANSPOSE_BY_ORIENTATION[orientation])
     return image
 
 
-def _flattened(image: Image.Image) -> Image.Image:
-    # Of 16 bits, which a plain conversion would clip to white.
+def _to_rgb(image: Image.Image) -> Image.Image:
+    # A plain conversion would clip a 16-bit image to white.
     if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = image.convert("I").point(lambda value: value / 257)
     if not image.has_transparency_data:
@@ -107,7 +111,7 @@ def _flattened(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
-def _bytes_of(source: Any, name: str) -> bytes:
+def _read_bytes(source: Any, name: str) -> bytes:
     if isinstance(source, os.PathLike):
         try:
             with Path(source).open("rb") as file:

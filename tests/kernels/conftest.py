@@ -25,7 +25,10 @@ def host_command(tmp_path_factory):
 
 def hosted_params(names):
     """One worker takes each group, so that each host is built once."""
-    return [pytest.param(one, marks=pytest.mark.xdist_group(one.split()[1])) for one in names]
+    return [
+        pytest.param(name, marks=[pytest.mark.native, pytest.mark.xdist_group(name.split()[1])])
+        for name in names
+    ]
 
 
 @pytest.fixture(params=[*NATIVE, "triton", *hosted_params(HOSTED)])
@@ -35,7 +38,7 @@ def ops(request, monkeypatch, host_command):
 
 @pytest.fixture(params=[*NATIVE, *DOTS, *hosted_params([*HOSTED, "neon_dot emulated"])])
 def integer_ops(request, monkeypatch, host_command):
-    """These sets differ from those that they extend only in their integer products."""
+    """These sets differ from those that they extend only in their int8 matmul."""
     ops = open_backend(request, monkeypatch, host_command)
     return ops.with_arithmetic("int8", torch.bfloat16)
 
@@ -59,5 +62,5 @@ def open_backend(request, monkeypatch, host_command):
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
 def dtype(request, ops):
     if request.param == torch.bfloat16 and ops.describe() == "interpreted":
-        pytest.skip("Triton's interpreter has no bfloat16 product")
+        pytest.skip("Triton's interpreter has no bfloat16 matmul")
     return request.param

@@ -3,10 +3,13 @@
 import subprocess
 import sysconfig
 
+import pytest
+
 from support.commands import require_programs
 from support.hosted import SOURCES
 
 
+@pytest.mark.native
 def test_clang_accepts_the_kernels():
     require_programs("clang")
     flags = ["-fsyntax-only", "-std=gnu11", f"-I{sysconfig.get_path('include')}"]

@@ -89,19 +89,24 @@ def test_add_norm(ops, dtype, layer_norm, width):
 
 
 def test_embed(ops, dtype):
-    def run(side):
-        ids = torch.tensor([0, 74, 31, 32, 16, 0], dtype=torch.int32, device=side.ops.device)
-        table = side.linear(75, 20, bias=False)
-        return side.ops.embed(ids, table, scale=4), side.ops.embed(ids, table, add_to=side.x(6, 20))
+    """Against plain indexing, since Triton inherits `embed` and `take_rows` from the reference."""
+    side = Side(ops, dtype)
+    ids = torch.tensor([0, 74, 31, 32, 16, 0], dtype=torch.int32, device=ops.device)
+    weight = side.random(75, 20)
+    table = ops.pack_linear(weight, None)
+    rows = weight.to(ops.device, side.activations)[ids]
+    assert ops.embed(ids, table, scale=4).equal(4 * rows)
 
-    compare(ops, dtype, run)
+    residual = side.x(6, 20)
+    expected = residual + rows
+    assert ops.embed(ids, table, add_to=residual).equal(expected)
+    assert residual.equal(expected)
 
 
-def test_take_rows(ops):
-    for rows in ([2], [1, 2, 3], [0, 3, 4]):
-        compare(
-            ops, torch.float32, lambda side, rows=rows: [side.ops.take_rows(side.x(5, 7), rows)]
-        )
+@pytest.mark.parametrize("rows", [[2], [1, 2, 3], [0, 3, 4]], ids=str)
+def test_take_rows(ops, rows):
+    x = torch.randn(5, 7, device=ops.device)
+    assert ops.take_rows(x, rows).equal(x[rows])
 
 
 def attend(
@@ -219,10 +224,10 @@ def test_a_cache_of_another_type_than_the_weights(ops, dtype):
     compare(ops, dtype, lambda side: attend(side, Heads(2, 1, 16), 8, STEPS, cache_dtype), rounding)
 
 
-@pytest.mark.parametrize("busy_programs", [1, 4])
-def test_a_long_context_split_or_not(ops, monkeypatch, busy_programs):
+@pytest.mark.parametrize("target_programs", [1, 4])
+def test_a_long_context_split_or_not(ops, monkeypatch, target_programs):
     if ops.name == "triton":
-        monkeypatch.setattr("minivllm_kernels.gpu.backend.BUSY_PROGRAMS", busy_programs)
+        monkeypatch.setattr("minivllm_kernels.gpu.backend.TARGET_PROGRAMS", target_programs)
     steps = [{"a": 300}, {"a": 1}]
     compare(ops, torch.float32, lambda s: attend(s, Heads(2, 1, 16), 16, steps, torch.float32))
 

@@ -1,4 +1,4 @@
-"""Quantised products and 8-bit caches on each back end, against arithmetic done here."""
+"""Quantised matmuls and 8-bit caches on each back end, against arithmetic done here."""
 
 import math
 from dataclasses import replace
@@ -9,30 +9,38 @@ import torch
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.interface import QKV
-from minivllm_kernels.quantised import FP8, Quantised, even_groups, round_to_nearest, stack
+from minivllm_kernels.quantised import (
+    FP8,
+    Quantised,
+    concat_rows,
+    round_to_nearest,
+    sequential_groups,
+)
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
 # Inputs, and the group of each: one group, whole groups, a short last one, and activation order.
 GROUPINGS = {
-    "rows": even_groups(100, None),
-    "32": even_groups(96, 32),
-    "128 and a rest": even_groups(192, 128),
-    "shuffled": even_groups(72, 24)[torch.randperm(72, generator=torch.Generator().manual_seed(0))],
+    "rows": sequential_groups(100, None),
+    "32": sequential_groups(96, 32),
+    "128 and a rest": sequential_groups(192, 128),
+    "shuffled": sequential_groups(72, 24)[
+        torch.randperm(72, generator=torch.Generator().manual_seed(0))
+    ],
 }
 
 
-def random_matrix(format, outputs, group_of):
-    """Codes over their whole range, and the weights that they stand for."""
-    shape, groups = (outputs, len(group_of)), (outputs, int(group_of.max()) + 1)
+def random_matrix(format, outputs, g_idx):
+    """Quantised weights over their whole range, and the floats that they stand for."""
+    shape, groups = (outputs, len(g_idx)), (outputs, int(g_idx.max()) + 1)
     top = 16 if format == "int4" else 256
     qweight, zeros = (torch.randint(top, size, dtype=torch.uint8) for size in (shape, groups))
     scales = (torch.randn(groups) / top).half().float()
-    values = qweight.float() - zeros[:, group_of]
+    values = qweight.float() - zeros[:, g_idx]
     if format == "fp8":
         qweight[qweight % 128 == 127] = 1  # Those two are NaN.
         values, zeros = qweight.view(FP8).float(), zeros * 0
-    return Quantised(format, qweight, scales, zeros, group_of), values * scales[:, group_of]
+    return Quantised(format, qweight, scales, zeros, g_idx), values * scales[:, g_idx]
 
 
 def assert_near(actual, expected, tolerance=2e-5):
@@ -42,22 +50,24 @@ def assert_near(actual, expected, tolerance=2e-5):
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
-def test_products_widen_the_codes_exactly(ops, format, grouping):
+def test_matmuls_dequantise_exactly(ops, format, grouping):
     matrix, weight = random_matrix(format, 70, GROUPINGS[grouping])
     bias, x, residual = torch.randn(70), torch.randn(19, weight.shape[1]), torch.randn(19, 70)
     expected, device = x @ weight.T + bias, ops.device
-    for one in (ops, ReferenceBackend(device, 1)):
-        linear, gated = (one.pack_quantised(matrix, bias, torch.float32, g) for g in (False, True))
-        assert_near(one.project(x[:1].to(device), linear), expected[:1])
-        added = one.project(x.to(device), linear, residual.to(device, copy=True))
+    for backend in (ops, ReferenceBackend(device, 1)):
+        linear, gated = (
+            backend.pack_quantised(matrix, bias, torch.float32, g) for g in (False, True)
+        )
+        assert_near(backend.project(x[:1].to(device), linear), expected[:1])
+        added = backend.project(x.to(device), linear, residual.to(device, copy=True))
         assert_near(added, expected + residual)
         activated = torch.nn.functional.silu(expected[:, :35]) * expected[:, 35:]
-        assert_near(one.project_activate(x.to(device), gated, "silu"), activated)
+        assert_near(backend.project_activate(x.to(device), gated, "silu"), activated)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
-def test_embeddings_come_from_the_codes(ops, format):
-    matrix, weight = random_matrix(format, 70, even_groups(100, 32))
+def test_a_quantised_embedding(ops, format):
+    matrix, weight = random_matrix(format, 70, sequential_groups(100, 32))
     ids = torch.tensor([0, 69, 16, 31, 32], dtype=torch.int32, device=ops.device)
     table = ops.pack_quantised(matrix, None, torch.float32)
     assert_near(ops.embed(ids, table, ops.embed(ids, table)), 2 * weight[ids.cpu()])
@@ -66,9 +76,9 @@ def test_embeddings_come_from_the_codes(ops, format):
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
 @pytest.mark.parametrize("format", ["int8", "int4"])
-def test_integer_products_are_exact_on_inputs_that_need_no_rounding(integer_ops, format, grouping):
+def test_int8_matmuls_are_exact_on_inputs_that_need_no_rounding(integer_ops, format, grouping):
     matrix, weight = random_matrix(format, 70, GROUPINGS[grouping])
-    # Whichever inputs share a run, its largest is 127 steps. So is the worst case for overflow.
+    # Whichever inputs share a block, its largest is 127 steps. So is the worst case for overflow.
     x = torch.randint(-127, 128, (19, weight.shape[1])).float()
     x[:, ::2], x[0], x[1] = 127, 127, -127
     x *= torch.rand(19, 1)
@@ -84,7 +94,7 @@ def test_rotated_matrices_follow_hadamards_definition(integer_ops, inputs, group
     flips = [(i // 8 & i % 8).bit_count() for i in range(64)]
     ones = [[(i & j).bit_count() + flips[i] + flips[j] for i in range(64)] for j in range(64)]
     hadamard = torch.block_diag(*[(-1.0) ** torch.tensor(ones)] * (inputs // 64))
-    matrix, stored = random_matrix("int8", 70, even_groups(inputs, group))
+    matrix, stored = random_matrix("int8", 70, sequential_groups(inputs, group))
     matrix, weight = replace(matrix, rotated=True), stored @ hadamard
     assert_near(matrix.expand(), weight)
 
@@ -114,14 +124,14 @@ def test_rotation_halves_the_error_of_outliers_where_blocks_fit(
     weight, x = torch.randn(64, inputs), torch.randn(32, inputs)
     weight[:, 3::64] *= 30
     x[:, 5::64] *= 30
-    ours, plain = (
+    rotated, plain = (
         integer_ops.project(x, integer_ops.pack(matrix, None, torch.float32)).dist(x @ weight.T)
         for matrix in (
             integer_ops.quantise(weight, "int8", group),
             round_to_nearest(weight, "int8", group),
         )
     )
-    assert ours < plain / 2 if rotates else ours == plain
+    assert rotated < plain / 2 if rotates else rotated == plain
 
 
 def test_rotation_does_not_gather_the_mean_of_positive_inputs(integer_ops):
@@ -137,11 +147,11 @@ def test_a_rotated_matrix_is_refused_where_inputs_would_stay_as_they_are(ops):
     with pytest.raises(ValueError, match="rotated matrix"):
         ops.pack(rotated, None, torch.float32)
     with pytest.raises(ValueError, match="not quantised alike"):
-        stack([rotated, round_to_nearest(weight, "int8")])
+        concat_rows([rotated, round_to_nearest(weight, "int8")])
 
 
-def test_an_outlier_coarsens_only_its_own_run(integer_ops):
-    matrix, weight = random_matrix("int8", 32, even_groups(256, None))
+def test_an_outlier_coarsens_only_its_own_block(integer_ops):
+    matrix, weight = random_matrix("int8", 32, sequential_groups(256, None))
     matrix.qweight[:, :64], weight[:, :64] = matrix.zeros, 0
     x, linear = torch.randn(3, 256), integer_ops.pack_quantised(matrix, None, torch.float32)
     x[:, 5] = 1000
@@ -165,16 +175,16 @@ def test_an_8_bit_cache_scales_keys_above_448(ops, dtype, top, heads, block_size
     qkv = QKV(
         ops.pack_norm(torch.ones(32), None, 1e-20), ops.pack_linear(weight, None), None, None, None
     )
-    for one in (ops, ReferenceBackend(device, 1)):
-        if one is not ops:
-            qkv = replace(qkv, linear=one.pack_linear(weight, None))
-        [cache] = one.allocate_cache(1, 9, block_size, heads, dtype)
+    for backend in (ops, ReferenceBackend(device, 1)):
+        if backend is not ops:
+            qkv = replace(qkv, linear=backend.pack_linear(weight, None))
+        [cache] = backend.allocate_cache(1, 9, block_size, heads, dtype)
         cache.blocks.view(torch.uint8).fill_(255)  # NaN, as a scale.
         inputs, attended = InputBuffer(device, block_size, 64, 1, 9), []
         for start, end in ((0, 36), (36, 37)):
             batch = inputs.load([Span(0, start, (0,) * (end - start), (7, 2, 5, 0, 8, 1, 3, 6))])
-            queries = one.norm_qkv(signs[start:end].to(device), qkv, cache, batch)
-            attended.append(one.attention(queries, cache, batch, 1e-4))
+            queries = backend.norm_qkv(signs[start:end].to(device), qkv, cache, batch)
+            attended.append(backend.attention(queries, cache, batch, 1e-4))
 
         by_head = (signs @ weight.T).view(tokens, -1, heads.size).transpose(0, 1)
         queries, entries = by_head[: heads.query], by_head[heads.query :]

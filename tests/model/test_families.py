@@ -185,9 +185,9 @@ def test_phi_3s_first_names_for_longrope(tiny, tmp_path, name):
 
 def test_the_window_option_never_widens_a_layers_own(tiny):
     folder = str(tiny("gemma3-uneven"))
-    own = Checkpoint(folder).spec.windows
+    windows = Checkpoint(folder).spec.windows
     narrowed = Checkpoint.configured(EngineConfig(model=folder, sliding_window=400))
-    assert narrowed.spec.windows == {0: 400, 1: own[1], 2: own[2]}
+    assert narrowed.spec.windows == {0: 400, 1: windows[1], 2: windows[2]}
 
 
 def test_files_that_are_not_the_weights_are_named_for_what_they_are(tiny, tmp_path):
@@ -201,7 +201,7 @@ def test_files_that_are_not_the_weights_are_named_for_what_they_are(tiny, tmp_pa
 
 def test_the_benchmarks_shapes_have_their_stated_sizes():
     shapes = (Path(__file__).parents[2] / "benchmarks" / "shapes").iterdir()
-    billions = {one.name: Checkpoint(str(one)).spec.parameters / 1e9 for one in shapes}
+    billions = {path.name: Checkpoint(str(path)).spec.parameters / 1e9 for path in shapes}
     # moe-small: 12 layers of 32 x 3 x 512 x 384 and 512 x 1,280, and two tables of 32,000 x 512.
     expected = {"llama-1b": 1.236, "llama-8b": 8.030, "moe-small": 0.267}
     assert billions == pytest.approx(expected, abs=0.001)

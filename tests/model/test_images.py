@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def picture(colour, shape="ellipse"):
+def drawing(colour, shape="ellipse"):
     image = Image.new("RGB", (300, 140), "white")
     getattr(ImageDraw.Draw(image), shape)((170, 20, 270, 120), fill=colour)
     return image
@@ -62,8 +62,9 @@ def question(*images, text="What colour is the shape?"):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
+@pytest.mark.network
 def test_answers_equal_transformers_and_images_share_no_block(folder):
-    red, blue = picture("red"), picture("blue", "rectangle")
+    red, blue = drawing("red"), drawing("blue", "rectangle")
     asked = [
         question(red),
         question(blue, red, text="What differs?"),
@@ -95,14 +96,15 @@ def test_answers_equal_transformers_and_images_share_no_block(folder):
     assert llm.chat(question(blue), GREEDY)[0].num_cached_tokens == 0
 
 
+@pytest.mark.network
 def test_the_server_takes_data_urls_and_nothing_else(folder, tmp_path):
-    picture("red").save(path := tmp_path / "red.png")
+    drawing("red").save(path := tmp_path / "red.png")
     with (
         serving(folder, {"threads": 2}) as server,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         text = {"type": "text", "text": "What colour is the shape?"}
-        assert "Green" in server.chat([as_url(picture("green")), text]).choices[0].message.content
+        assert "Green" in server.chat([as_url(drawing("green")), text]).choices[0].message.content
         link = f"http://127.0.0.1:{listener.getsockname()[1]}/red.png"
         for url in (link, str(path), path.as_uri()):
             for part in (
@@ -115,16 +117,17 @@ def test_the_server_takes_data_urls_and_nothing_else(folder, tmp_path):
         with pytest.raises(BlockingIOError):
             listener.accept()
         for content, message in (
-            ([as_url(picture("red"))] * 9, "the limit is 8"),
-            ([as_url(picture("red")), {"type": "text", "text": "<image>"}], "Each image needs one"),
+            ([as_url(drawing("red"))] * 9, "the limit is 8"),
+            ([as_url(drawing("red")), {"type": "text", "text": "<image>"}], "Each image needs one"),
             ([{"type": "image"}], "An image is"),
         ):
             with pytest.raises(openai.BadRequestError, match=message):
                 server.chat(content)
 
 
+@pytest.mark.network
 def test_run_takes_an_image(folder, tmp_path):
-    picture("red").save(tmp_path / "red.jpg")
+    drawing("red").save(tmp_path / "red.jpg")
     record = record_of(
         "run",
         "What colour is the shape?",
@@ -140,13 +143,13 @@ def test_run_takes_an_image(folder, tmp_path):
 
 def test_a_text_model_refuses_images(tiny):
     with pytest.raises(ValueError, match="takes no images"):
-        load(tiny()).chat(question(picture("red")))
+        load(tiny()).chat(question(drawing("red")))
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (lambda: as_bytes(picture("red"))[:200], "damaged"),
+        (lambda: as_bytes(drawing("red"))[:200], "damaged"),
         (lambda: b"%PDF-1.4", "not an image"),
         (lambda: "data:image/png;base64,", "base64"),
         (lambda: as_bytes(Image.new("1", (8000, 8000))), "pixels"),
@@ -162,7 +165,7 @@ def test_a_broken_or_oversized_image_is_refused(source, message):
 def test_images_read_as_people_see_them():
     turned = Image.Exif()
     turned[0x0112] = 6
-    assert open_image(as_bytes(picture("red"), "JPEG", exif=turned), "").size == (140, 300)
+    assert open_image(as_bytes(drawing("red"), "JPEG", exif=turned), "").size == (140, 300)
     for image, seen in (
         (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), (255, 255, 255)),
         (Image.new("I;16", (2, 2), 128 * 257), (128, 128, 128)),
@@ -176,16 +179,17 @@ def test_images_read_as_people_see_them():
 def test_each_orientation_turns_as_in_pillow(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    data = as_bytes(picture("red"), exif=exif)
+    data = as_bytes(drawing("red"), exif=exif)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     assert open_image(data, "").tobytes() == expected.tobytes()
 
 
 def test_faulty_exif_does_not_spoil_sound_pixels():
-    data = as_bytes(picture("red"), exif=b"Exif\0\0not a TIFF header")
-    assert open_image(data, "").tobytes() == picture("red").tobytes()
+    data = as_bytes(drawing("red"), exif=b"Exif\0\0not a TIFF header")
+    assert open_image(data, "").tobytes() == drawing("red").tobytes()
 
 
+@pytest.mark.network
 def test_images_that_wait_do_not_hold_up_text(folder, monkeypatch):
     gate, seen = threading.Event(), []
 
@@ -194,13 +198,13 @@ def test_images_that_wait_do_not_hold_up_text(folder, monkeypatch):
         raise ValueError("Let go.")
 
     monkeypatch.setattr(ImageEncoder, "process", held)
-    body = {"messages": [{"role": "user", "content": [as_url(picture("red"))]}]}
+    body = {"messages": [{"role": "user", "content": [as_url(drawing("red"))]}]}
     with serving(folder) as server, ThreadPoolExecutor(40) as pool:
         free = server.server.service._free_seats
         answers = [pool.submit(server.post, "/v1/chat/completions", body) for _ in range(40)]
         eventually(lambda: server.server.service._free_seats == free - 40)
         assert server.chat(max_tokens=1).usage.completion_tokens == 1 and not seen
         gate.set()
-        assert {one.result()[0] for one in answers} == {400}
+        assert {answer.result()[0] for answer in answers} == {400}
         with pytest.raises(openai.BadRequestError, match="0 image"):
             server.chat("What is <image>?")

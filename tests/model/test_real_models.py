@@ -11,6 +11,8 @@ from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from support.models import GPT2, SMOL, load
 
+pytestmark = pytest.mark.network
+
 PROMPTS = [
     "Why is the sky blue?",
     'def fibonacci(n):\n    """Return the n-th Fibonacci number."""\n',
@@ -48,7 +50,9 @@ def test_the_default_precision_is_closer_to_float32_than_transformers_in_bfloat1
         " ".join(PROMPTS), SamplingParams(prompt_logprobs=0, max_tokens=1)
     )
     ids = torch.tensor([output.prompt_token_ids])
-    ours = torch.tensor([next(iter(one.values())).logprob for one in output.prompt_logprobs[1:]])
+    ours = torch.tensor(
+        [next(iter(entry.values())).logprob for entry in output.prompt_logprobs[1:]]
+    )
     with torch.no_grad():
         exact, rounded = (
             transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)(ids)
@@ -58,7 +62,7 @@ def test_the_default_precision_is_closer_to_float32_than_transformers_in_bfloat1
             .gather(1, ids[0, 1:, None])[:, 0]
             for dtype in (torch.float32, torch.bfloat16)
         )
-    errors = [float((one - exact).abs().mean()) for one in (ours, rounded)]
+    errors = [float((logprobs - exact).abs().mean()) for logprobs in (ours, rounded)]
     print(f"Mean error of a log-probability: ours {errors[0]:.4f}, transformers' {errors[1]:.4f}")
     assert errors[0] < errors[1]
 
@@ -77,9 +81,10 @@ def test_the_shortcut_loads_the_tokenizer_that_transformers_would(tmp_path, fami
         text = (Checkpoint(SMOL).folder / name).read_text()
         (tmp_path / name).write_text(text.replace('"GPT2Tokenizer"', f'"{declared}"'))
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    ours, theirs = Tokenizer(tmp_path).inner, transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert type(ours) is type(theirs)
-    assert ours(PROMPTS).input_ids == theirs(PROMPTS).input_ids
+    actual = Tokenizer(tmp_path).inner
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert type(actual) is type(expected)
+    assert actual(PROMPTS).input_ids == expected(PROMPTS).input_ids
 
 
 def test_gpt_2_survives_8_bits():

@@ -14,7 +14,7 @@ from minivllm.loader import layouts
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import StoredWeights
-from minivllm_kernels.quantised import FP8, Quantised, even_groups
+from minivllm_kernels.quantised import FP8, Quantised, sequential_groups
 from support.models import assert_logprobs_match, edited_copy, load
 
 GROUP = 32
@@ -27,21 +27,21 @@ def outside_layer(layout, bits, outputs, inputs):
     return module.QuantLinear(bits, GROUP, inputs, outputs, False)
 
 
-def random_codes(bits, outputs, inputs):
+def random_matrix(bits, outputs, inputs):
     qweight = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     zeros = torch.randint(1, 2**bits, (outputs, inputs // GROUP), dtype=torch.uint8)
     scales = 2.0 ** torch.randint(-3 - bits, -bits, zeros.shape)  # Exact in every type.
     weight = (qweight.float() - zeros.repeat_interleave(GROUP, 1)) * scales.repeat_interleave(
         GROUP, 1
     )
-    return Quantised(f"int{bits}", qweight, scales, zeros, even_groups(inputs, GROUP)), weight
+    return Quantised(f"int{bits}", qweight, scales, zeros, sequential_groups(inputs, GROUP)), weight
 
 
 def repacked(source, folder, settings, pack):
-    """A quantised copy of a model, and a plain one with the weights that its qweight stand for."""
+    """A quantised copy of a model, and a plain copy with the same weights dequantised."""
     plain, packed = load_file(source / "model.safetensors"), {}
     for key, tensor in plain.items():
-        if key.endswith("proj.weight") and "layers.1.mlp" not in key:  # That one stays wide.
+        if key.endswith("proj.weight") and "layers.1.mlp" not in key:  # That MLP stays unquantised.
             parts, plain[key] = pack(*tensor.shape)
             packed |= {key.removesuffix("weight") + k: v.contiguous() for k, v in parts.items()}
         else:
@@ -60,11 +60,11 @@ LAYOUTS = [("awq", 4), ("gptq", 4), ("gptq", 8), ("gptq_v2", 4), ("gptq_v2", 8)]
 
 @pytest.mark.parametrize(
     ("layout", "bits", "ordered"),
-    [*((*one, False) for one in LAYOUTS), ("gptq", 4, True), ("gptq_v2", 8, True)],
+    [*((*case, False) for case in LAYOUTS), ("gptq", 4, True), ("gptq_v2", 8, True)],
 )
 def test_we_read_what_auto_round_packs(tiny, tmp_path, layout, bits, ordered):
     def pack(outputs, inputs):
-        matrix, weight = random_codes(bits, outputs, inputs)
+        matrix, weight = random_matrix(bits, outputs, inputs)
         linear = torch.nn.Linear(inputs, outputs, bias=False)
         linear.weight.data = weight.clone()
         if layout == "awq":
@@ -77,7 +77,7 @@ def test_we_read_what_auto_round_packs(tiny, tmp_path, layout, bits, ordered):
             layer.pack(linear, matrix.scales, matrix.zeros.float())
         parts = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
         if ordered:  # By definition, input i takes the scale and zero point of group g_idx[i].
-            groups = matrix.group_of[
+            groups = matrix.g_idx[
                 torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
             ]
             parts["g_idx"] = groups.int()
@@ -102,9 +102,9 @@ def test_we_read_what_auto_round_packs(tiny, tmp_path, layout, bits, ordered):
 
 @pytest.mark.parametrize(("layout", "bits"), LAYOUTS)
 def test_auto_round_reads_what_we_pack(layout, bits):
-    matrix, weight = random_codes(bits, 96, 64)
+    matrix, weight = random_matrix(bits, 96, 64)
     layer = outside_layer(layout, bits, 96, 64)
-    for name, tensor in layouts.write(
+    for name, tensor in layouts.to_tensors(
         matrix, Scheme("", matrix.format, GROUP, layout), torch.half
     ).items():
         if name != "g_idx":
@@ -197,7 +197,7 @@ def test_an_unknown_variant_is_refused_by_name(tiny, tmp_path, settings, message
         load(edited_copy(tiny(), tmp_path, quantization_config=settings))
 
 
-def test_codes_with_no_settings_are_refused(tiny, tmp_path):
+def test_quantised_weights_with_no_settings_are_refused(tiny, tmp_path):
     def pack(outputs, inputs):
         return {"weight": torch.ones(outputs, inputs).to(FP8)}, torch.ones(outputs, inputs)
 

@@ -15,7 +15,7 @@ from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import StoredWeights
 from minivllm.quantize import awq, writer
-from minivllm.quantize.calibration import listen
+from minivllm.quantize.calibration import collect_hessians
 from minivllm.quantize.gptq import gptq
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
@@ -29,13 +29,13 @@ from support.commands import COMMAND, minivllm, record_of
 from support.models import SMOL, assert_logprobs_match, edited_copy, load, random_prompt
 
 
-def made(source, folder, **options):
+def quantize_to(source, folder, **options):
     folder.mkdir()
     config = EngineConfig(model=str(source), device="cpu", threads=1)
     return quantize(config, QuantizeOptions(calibration_tokens=1024, **options), folder)
 
 
-def against(source, folder, **options):
+def verify_against(source, folder, **options):
     config = EngineConfig(model=str(folder), device="cpu", threads=1, **options)
     return verify(config, VerifyOptions(reference=str(source), max_tokens=200))
 
@@ -66,6 +66,7 @@ def test_quantised_output_is_bit_identical_across_settings(tiny, options):
     assert crowded._engine.scheduler.counters.preemptions > 0
 
 
+@pytest.mark.network
 def test_int8_on_the_default_model():
     record = verify(
         EngineConfig(model=SMOL, quantization="int8", device="cpu"), VerifyOptions(max_tokens=512)
@@ -75,6 +76,7 @@ def test_int8_on_the_default_model():
     assert record["weight_bytes"] < 0.55 * 2 * Checkpoint(SMOL).spec.parameters
 
 
+@pytest.mark.network
 def test_sharp_attention_on_a_short_text_is_no_fault():
     config = EngineConfig(model=SMOL, quantization="int8", device="cpu")
     assert verify(config, VerifyOptions(max_tokens=32))["failures"] == []
@@ -104,13 +106,14 @@ def test_both_methods_beat_rounding_on_inputs_of_uneven_size():
         torch.randn(48, 64),
     )
     hessian = fitted.T @ fitted
-    gains = awq._best_gains(weight, hessian, hessian.diag(), 32)
+    scales = awq.search_channel_scales(weight, hessian, hessian.diag(), 32)
     rounded = [
         round_to_nearest(weight, "int4", 32).expand(),
         gptq(weight, hessian, Scheme("gptq", "int4", 32)).expand(),
-        awq.round_clipped(weight * gains, hessian / gains / gains[:, None], 32).expand() / gains,
+        awq.clip_and_round(weight * scales, hessian / scales / scales[:, None], 32).expand()
+        / scales,
     ]
-    nearest, *others = ((fresh @ (one - weight).T).square().mean() for one in rounded)
+    nearest, *others = ((fresh @ (matrix - weight).T).square().mean() for matrix in rounded)
     assert all(error < 0.6 * nearest for error in others)
 
 
@@ -118,12 +121,12 @@ def test_both_methods_beat_rounding_on_inputs_of_uneven_size():
 def test_awq_rescaling_leaves_a_layers_function_alone(tiny, name):
     checkpoint, ops = Checkpoint(str(tiny(name))), ReferenceBackend(torch.device("cpu"), 1)
     loader = Loader(checkpoint.spec, StoredWeights(checkpoint), ops, torch.float32)
-    llm, windows = load(tiny(name), "reference"), [random_prompt(60)["prompt_token_ids"]]
+    llm, sequences = load(tiny(name), "reference"), [random_prompt(60)["prompt_token_ids"]]
     layers = llm._engine.executor.decoder.layers
-    for index, (layer, hessians) in enumerate(listen(loader, windows)):
+    for index, (layer, hessians) in enumerate(collect_hessians(loader, sequences)):
         for hessian in hessians.values():  # As if a few inputs were far more active.
             hessian.diagonal()[::5] *= 1000
-        awq.rescale(checkpoint.spec, layer, hessians, hessians, 32)
+        awq.apply_channel_scales(checkpoint.spec, layer, hessians, hessians, 32)
         assert not layer.attention_out.weight.allclose(layers[index].attention_out.weight, rtol=0.1)
         layers[index] = layer
     assert_logprobs_match(llm, tiny(name))
@@ -132,13 +135,18 @@ def test_awq_rescaling_leaves_a_layers_function_alone(tiny, name):
 @pytest.mark.parametrize("name", ["llama-64", "gpt2-64"])
 @pytest.mark.parametrize("method", ["int8", "awq", "gptq"])
 def test_what_is_written_is_what_was_measured(tiny, tmp_path, monkeypatch, name, method):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(writer, "MAX_SHARD_BYTES", 60_000)
     skipped = "layers.0.self_attn.k_proj" if name == "llama-64" else "h.0.attn.c_attn"
-    record = made(tiny(name), tmp_path / "out", method=method, skip_layers=skipped)
+    record = quantize_to(tiny(name), tmp_path / "out", method=method, skip_layers=skipped)
     assert [layer["state"] for layer in record["layers"]] == ["partly skipped", "quantised"]
     assert bool(record["warnings"]) == (name == "gpt2-64" or method == "gptq")
     assert record["output_bytes"] < 0.65 * record["source_bytes"]
-    checked = against(tiny(name), tmp_path / "out")
+    shards = list((tmp_path / "out").glob("*.safetensors"))
+    assert len(shards) > 1
+    assert {path.stat().st_mode for path in shards} == {
+        (tmp_path / "out/config.json").stat().st_mode
+    }
+    checked = verify_against(tiny(name), tmp_path / "out")
     assert checked["outcome"] == "passed"
     assert record["kl"] / 2 < checked["kl"] < 2 * record["kl"]
     assert load(tmp_path / "out").chat([{"role": "user", "content": "Hi"}])[0].outputs[0].token_ids
@@ -150,17 +158,17 @@ def test_what_is_written_is_what_was_measured(tiny, tmp_path, monkeypatch, name,
         )
 
 
-def test_the_worst_layer_is_kept_wide_to_meet_a_limit(tiny, tmp_path):
-    free = made(tiny("llama-64"), tmp_path / "free", method="gptq")
+def test_the_worst_layer_is_left_unquantised_to_meet_a_limit(tiny, tmp_path):
+    free = quantize_to(tiny("llama-64"), tmp_path / "free", method="gptq")
     costs = [layer["kl"] for layer in free["layers"]]
     worst, limit = costs.index(max(costs)), (min(costs) + free["kl"]) / 2
-    bounded = made(tiny("llama-64"), tmp_path / "bounded", method="gptq", max_kl=limit)
+    bounded = quantize_to(tiny("llama-64"), tmp_path / "bounded", method="gptq", max_kl=limit)
     assert bounded["kl"] <= limit and bounded["layers"][worst]["state"] == "kept wide"
     keys = load_file(tmp_path / "bounded" / "model.safetensors")
     assert f"model.layers.{worst}.mlp.up_proj.weight" in keys
     assert f"model.layers.{1 - worst}.mlp.up_proj.qweight" in keys
     with pytest.raises(ValueError, match="Raise --max-kl"):
-        made(tiny("llama-64"), tmp_path / "none", method="gptq", max_kl=1e-9)
+        quantize_to(tiny("llama-64"), tmp_path / "none", method="gptq", max_kl=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +184,7 @@ def test_the_worst_layer_is_kept_wide_to_meet_a_limit(tiny, tmp_path):
 )
 def test_bad_requests_are_refused(tiny, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
-        made(tiny("llama-64"), tmp_path / "out", **options)
+        quantize_to(tiny("llama-64"), tmp_path / "out", **options)
 
 
 def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
@@ -197,13 +205,24 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 def test_experts_are_quantised_too(tiny, tmp_path, backend):
-    made(tiny("mixtral"), tmp_path / "out")
+    quantize_to(tiny("mixtral"), tmp_path / "out")
     llm = load(tmp_path / "out", backend, kv_cache_dtype="float32", max_num_seqs=4)
     assert llm._engine.executor.decoder.layers[0].mlp_out.packing.format == "int8"
     config = EngineConfig.load(llm.config)
-    assert (
-        verify(config, VerifyOptions(max_tokens=2 if backend == "triton" else 50))["kl"] < 1e-6
-    )  # Against the same codes, widened.
+    record = verify(config, VerifyOptions(max_tokens=2 if backend == "triton" else 50))
+    assert record["kl"] < 1e-6  # The reference is the same weights, dequantised.
+
+
+def test_tensors_that_share_memory_are_all_written(tiny, tmp_path):
+    source = edited_copy(tiny("llama-64"), tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    (source / "model.safetensors").unlink()
+    torch.save(weights, source / "pytorch_model.bin")
+    quantize_to(source, tmp_path / "out")
+    written = load_file(tmp_path / "out" / "model.safetensors")
+    for key in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert written[key].equal(weights[key])
 
 
 def test_a_model_that_gives_nan_is_refused(tiny, tmp_path):
@@ -211,19 +230,19 @@ def test_a_model_that_gives_nan_is_refused(tiny, tmp_path):
     weights["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
     save_file(weights, edited_copy(tiny(), tmp_path / "nan") / "model.safetensors")
     with pytest.raises(ValueError, match="not finite"):
-        made(tmp_path / "nan", tmp_path / "out")
+        quantize_to(tmp_path / "nan", tmp_path / "out")
 
 
 def test_a_damaged_copy_is_judged_as_strictly_as_a_plain_model(tiny, tmp_path):
-    made(tiny("llama-64"), tmp_path / "sound", method="awq")
+    quantize_to(tiny("llama-64"), tmp_path / "sound", method="awq")
     weights = load_file(tmp_path / "sound" / "model.safetensors")
     weights["model.layers.1.post_attention_layernorm.weight"][3] *= 1.3
     save_file(weights, edited_copy(tmp_path / "sound", tmp_path / "damaged") / "model.safetensors")
-    fault = against(tmp_path / "sound", tmp_path / "damaged", kv_cache_dtype="float32")[
+    fault = verify_against(tmp_path / "sound", tmp_path / "damaged", kv_cache_dtype="float32")[
         "first_fault"
     ]
     assert (fault["layer"], fault["operation"]) == (1, "mlp_norm")
-    assert against(tmp_path / "sound", tiny("llama-64"))["failures"] == []
+    assert verify_against(tmp_path / "sound", tiny("llama-64"))["failures"] == []
 
 
 def test_blank_rows_are_passed_over(tiny, tmp_path):

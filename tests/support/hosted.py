@@ -1,4 +1,4 @@
-"""The cpu back end with its C code in another process: built for Arm, or with sanitizers."""
+"""The cpu back end with its C kind in another process: built for Arm, or with sanitizers."""
 
 import ctypes
 import os
@@ -52,27 +52,27 @@ class Host:
         names = (word.split(":") for word in self.process.stdout.readline().decode().split())
         self._sets = [(name, int(lanes)) for name, lanes in names]
         self._sizes = {}  # Of each buffer whose address was taken.
-        data_ptr, address_of = torch.Tensor.data_ptr, jobs.address_of
+        data_ptr, array_ptr = torch.Tensor.data_ptr, jobs.array_ptr
 
         def note(address, size):
             self._sizes[address] = size
             return address
 
         monkeypatch.setattr(torch.Tensor, "data_ptr", lambda t: note(data_ptr(t), t.nbytes))
-        monkeypatch.setattr(jobs, "address_of", lambda a: note(address_of(a), len(a) * a.itemsize))
+        monkeypatch.setattr(jobs, "array_ptr", lambda a: note(array_ptr(a), len(a) * a.itemsize))
         monkeypatch.setattr(backend, "_native", self)
 
     def instruction_sets(self):
         return self._sets
 
     def run(self, isa, threads, program, log):
-        kernels = (one for one in vars(jobs).values() if isinstance(one, jobs.Kernel))
-        kernel = next(one for one in kernels if one.number == program[0])
-        codes = "".join(
-            code * int(n or 1) for n, code in re.findall(r"(\d*)(\D)", kernel.job.format)
+        kernels = (value for value in vars(jobs).values() if isinstance(value, jobs.Kernel))
+        kernel = next(kernel for kernel in kernels if kernel.number == program[0])
+        field_types = "".join(
+            kind * int(n or 1) for n, kind in re.findall(r"(\d*)(\D)", kernel.job.format)
         )
-        fields = enumerate(zip(codes, kernel.job.unpack(program), strict=True))
-        buffers = [[8 * i, at, self._sizes[at]] for i, (code, at) in fields if code == "P" and at]
+        fields = enumerate(zip(field_types, kernel.job.unpack(program), strict=True))
+        buffers = [[8 * i, at, self._sizes[at]] for i, (kind, at) in fields if kind == "P" and at]
         if kernel in (jobs.ROPE_CACHE, jobs.ATTENTION):
             buffers[0][2] += BLOCK_ALIGNMENT  # The slack that a pool is given.
         request = [struct.pack("4q", isa, threads, len(program), len(buffers)), program]

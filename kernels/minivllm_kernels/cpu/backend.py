@@ -1,4 +1,4 @@
-"""The operations on the C kernels. Weights keep their width; activations and sums are float32."""
+"""The operations on the C kernels. Weights keep their type; activations and sums are float32."""
 
 import os
 from array import array
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from minivllm_kernels.cpu import _native, jobs
 from minivllm_kernels.cpu.graph import CpuGraph
-from minivllm_kernels.cpu.jobs import floats, ints
-from minivllm_kernels.cpu.packing import Packer
+from minivllm_kernels.cpu.jobs import NULL, float_ptr, int_ptr
+from minivllm_kernels.cpu.repack import Repacker
 from minivllm_kernels.errors import InputError
 from minivllm_kernels.interface import (
     QKV,
@@ -31,11 +31,11 @@ from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, round_to_nearest
 from minivllm_kernels.shapes import NO_WINDOW, Format, Heads
 
-PAIRED_ISA = "avx512_bf16"  # It rounds the inputs of a bfloat16 matrix to bfloat16 too.
+BF16_ISA = "avx512_bf16"  # Its kernels round the inputs of a bfloat16 matrix to bfloat16 too.
 
 
 class CpuBackend(Backend):
-    """No step calls a threaded torch operation: its pool and ours would fight for the cores."""
+    """No step may call a threaded torch operation: its pool and ours would fight for the cores."""
 
     name = "cpu"
     capabilities = Capabilities(
@@ -45,91 +45,93 @@ class CpuBackend(Backend):
         torch_compile=False,
     )
 
-    def __init__(self, device: torch.device, threads: int, isa: str | None = None) -> None:
+    def __init__(
+        self, device: torch.device, threads: int, isa: str | None = None, int8_inputs: bool = False
+    ) -> None:
+        """With `int8_inputs`, the inputs of int8 and int4 matrices are quantised to int8."""
         super().__init__(device, threads)
-        lanes = dict(_native.instruction_sets())
-        self.isa = isa or os.environ.get("MINIVLLM_CPU_ISA") or next(iter(lanes))
-        if self.isa not in lanes:
+        lanes_by_isa = dict(_native.instruction_sets())  # The fastest comes first.
+        self.isa = isa or os.environ.get("MINIVLLM_CPU_ISA") or next(iter(lanes_by_isa))
+        if self.isa not in lanes_by_isa:
             raise InputError(
                 f"This processor cannot run the {self.isa!r} kernels. "
-                f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes)}."
+                f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes_by_isa)}."
             )
-        self._isa_number = list(lanes).index(self.isa)
-        self._lanes = lanes[self.isa]
-        self._packer = Packer(self._lanes, self.isa == PAIRED_ISA)
-        self._tape: CpuGraph | None = None
-        self._rounds_inputs = False  # Of a matrix of integers, to int8.
+        self._isa_index = list(lanes_by_isa).index(self.isa)
+        self._lanes = lanes_by_isa[self.isa]
+        self._int8_inputs = int8_inputs
+        self._repacker = Repacker(self._lanes, has_bf16_dot=self.isa == BF16_ISA)
+        self._graph: CpuGraph | None = None  # Set only during a capture.
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
-    def _run(self, kernel: jobs.Kernel, *fields: float) -> None:
+    def _launch(self, kernel: jobs.Kernel, *fields: float) -> None:
+        """`fields` are those of the kernel's struct in csrc/jobs.h, in order."""
         job = kernel.job.pack(kernel.number, *fields)
-        if self._tape:
-            self._tape.jobs.append(job)
+        if self._graph:
+            self._graph.nodes.append(job)
         else:
             self._execute(job)
 
     def _execute(self, program: bytes) -> None:
-        _native.run(self._isa_number, self.threads, program, self.log)
+        _native.run(self._isa_index, self.threads, program, self.log)
 
-    def _empty(self, rows: int, width: int) -> Tensor:
-        if self._tape:
-            return self._tape.empty(rows, width)
+    def capture(self, graph: CpuGraph, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Runs no kernel. The result replays those of `run`, on whatever their inputs then hold."""
+        graph.begin_capture()
+        try:
+            self._graph = graph
+            output = run()[:]  # A view, so that the pool sees the output's buffer as free again.
+        finally:
+            self._graph = None
+        calls: list[Callable[[], None]] = []
+        for is_job, neighbours in groupby(graph.nodes, lambda node: isinstance(node, bytes)):
+            nodes: list[Any] = list(neighbours)
+            calls += [partial(self._execute, b"".join(nodes))] if is_job else nodes
+        return partial(_replay, calls, output, graph.keep_alive)
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._graph:
+            return self._graph.empty(rows, width)
         return torch.empty(rows, width, dtype=torch.float32, device=self.device)
 
-    def capture(self, tape: CpuGraph, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Runs nothing now. The result runs the same kernels on whatever their inputs then hold."""
-        tape.rewind()
-        try:
-            self._tape = tape
-            output = run()[:]  # Another tensor, so that the tape's loan ends.
-        finally:
-            self._tape = None
-        programs: list[Callable[[], None]] = []
-        for is_native, run_of_jobs in groupby(tape.jobs, lambda job: isinstance(job, bytes)):
-            listed: list[Any] = list(run_of_jobs)
-            programs += [partial(self._execute, b"".join(listed))] if is_native else listed
-        return partial(_replay, programs, output, tape.kept)
-
-    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        return self._empty(rows, width)
-
     def between_kernels(self, work: Callable[[], None]) -> None:
-        if self._tape:
-            self._tape.jobs.append(work)
+        if self._graph:
+            self._graph.nodes.append(work)
         else:
             work()
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
-        if arithmetic == "int8":
-            rest = self.with_arithmetic("auto", weights)
-            assert isinstance(rest, CpuBackend)
-            rounding = CpuBackend(self.device, self.threads, rest.isa)
-            rounding._rounds_inputs = True
-            return rounding
-        fits = weights == torch.bfloat16 and PAIRED_ISA in dict(_native.instruction_sets())
+        isa = self._isa_for(arithmetic, weights)
+        if isa == self.isa and arithmetic != "int8":
+            return self
+        return CpuBackend(self.device, self.threads, isa, int8_inputs=arithmetic == "int8")
+
+    def _isa_for(self, arithmetic: str, weights: torch.dtype) -> str:
+        bf16_works = weights == torch.bfloat16 and BF16_ISA in dict(_native.instruction_sets())
         if arithmetic == "bfloat16":
-            if (forced := os.environ.get("MINIVLLM_CPU_ISA") or PAIRED_ISA) != PAIRED_ISA:
+            forced = os.environ.get("MINIVLLM_CPU_ISA")
+            if forced and forced != BF16_ISA:
                 raise InputError(
                     f"The {forced} kernels have no bfloat16 arithmetic. Unset MINIVLLM_CPU_ISA."
                 )
-            if not fits:
+            if not bf16_works:
                 raise InputError(
                     "bfloat16 arithmetic needs bfloat16 weights and a processor with AVX-512 BF16. "
                     "Leave --arithmetic unset."
                 )
-            return CpuBackend(self.device, self.threads, PAIRED_ISA)
-        if self.isa == PAIRED_ISA and not (fits and arithmetic == "auto"):
-            return CpuBackend(self.device, self.threads, "avx512_vnni")
-        return self
+            return BF16_ISA
+        if self.isa == BF16_ISA and not (bf16_works and arithmetic in ("auto", "int8")):
+            return "avx512_vnni"  # The same kernels, without the rounding to bfloat16.
+        return self.isa
 
     @property
     def arithmetic(self) -> str:
-        if self._rounds_inputs:
+        if self._int8_inputs:
             return "int8"
-        return "bfloat16" if self.isa == PAIRED_ISA else "float32"
+        return "bfloat16" if self.isa == BF16_ISA else "float32"
 
     def describe(self) -> str:
-        return f"{self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.isa}, {self.threads} {'threads' if self.threads > 1 else 'thread'}"
 
     def default_dtype(self, checkpoint: torch.dtype) -> torch.dtype:
         return checkpoint
@@ -138,13 +140,13 @@ class CpuBackend(Backend):
         return torch.float32
 
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
-        # Keys and values are made in float32, and float16 keeps three more of their bits.
-        return torch.float16 if weights == torch.bfloat16 and self.isa != PAIRED_ISA else weights
+        # Keys and values are computed in float32, and float16 keeps three more of their bits.
+        return torch.float16 if weights == torch.bfloat16 and self.isa != BF16_ISA else weights
 
     def pack_linear(
         self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
     ) -> Linear:
-        return self._packer.pack(weight, bias, gated, experts)
+        return self._repacker.pack(weight, bias, gated, experts)
 
     def pack_quantised(
         self,
@@ -154,13 +156,13 @@ class CpuBackend(Backend):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
-        if not self._rounds_inputs:
+        if not self._int8_inputs:
             matrix.refuse_rotated()
-        return self._packer.pack_quantised(matrix, bias, gated, experts)
+        return self._repacker.pack_quantised(matrix, bias, gated, experts)
 
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
-        """Where inputs are rounded too, a rotation first evens out both them and the weights."""
-        may_rotate = self._rounds_inputs and format == "int8"
+        """For W8A8, a Hadamard rotation first evens out both the weights and the inputs."""
+        may_rotate = self._int8_inputs and format == "int8"
         return round_to_nearest(weight, format, group, may_rotate=may_rotate)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
@@ -176,24 +178,26 @@ class CpuBackend(Backend):
         self, ids: Tensor, table: Linear, add_to: Tensor | None = None, scale: float = 1
     ) -> Tensor:
         rows = ids.shape[0]
-        out = self._empty(rows, table.inputs) if add_to is None else add_to
-        buffers = ints(ids, rows), floats(out, rows, table.inputs)
-        self._run(jobs.EMBED, *jobs.matrix(table), *buffers, rows, add_to is not None, scale)
+        accumulate = add_to is not None
+        out = self.empty(rows, table.inputs) if add_to is None else add_to
+        ids_ptr, out_ptr = int_ptr(ids, rows), float_ptr(out, rows, table.inputs)
+        self._launch(jobs.EMBED, *jobs.matrix(table), ids_ptr, out_ptr, rows, accumulate, scale)
         return out
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        rows, heads = hidden.shape[0], cache.heads
+        rows = hidden.shape[0]
+        heads = cache.heads
         projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
-        queries = self._empty(rows, heads.query * heads.size)
-        self._run(
+        queries = self.empty(rows, heads.query * heads.size)
+        self._launch(
             jobs.ROPE_CACHE,
-            *jobs.cache(cache),
+            *jobs.kv_cache(cache),
             *jobs.norm(qkv.query_norm, heads.size),
             *jobs.norm(qkv.key_norm, heads.size),
-            floats(projected, rows, (heads.query + 2 * heads.kv) * heads.size),
-            0 if qkv.rope is None else floats(qkv.rope, qkv.rope.shape[0], heads.size),
-            ints(batch.positions, rows),
-            ints(batch.slots, rows),
+            float_ptr(projected, rows, (heads.query + 2 * heads.kv) * heads.size),
+            NULL if qkv.rope is None else float_ptr(qkv.rope, qkv.rope.shape[0], heads.size),
+            int_ptr(batch.positions, rows),
+            int_ptr(batch.slots, rows),
             queries.data_ptr(),
             rows,
         )
@@ -202,118 +206,149 @@ class CpuBackend(Backend):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        sequences = batch.context_lens.shape[0]
-        out = self._empty(*queries.shape)
-        self._run(
+        num_seqs = batch.context_lens.shape[0]
+        out = self.empty(queries.shape[0], queries.shape[1])
+        self._launch(
             jobs.ATTENTION,
-            *jobs.cache(cache),
-            floats(queries, batch.positions.shape[0], cache.heads.query * cache.heads.size),
-            ints(batch.query_starts, sequences + 1),
-            ints(batch.context_lens, sequences),
-            ints(batch.table_starts, sequences),
-            ints(batch.block_ids, batch.block_ids.shape[0]),
+            *jobs.kv_cache(cache),
+            float_ptr(queries, batch.positions.shape[0], cache.heads.query * cache.heads.size),
+            int_ptr(batch.query_starts, num_seqs + 1),
+            int_ptr(batch.context_lens, num_seqs),
+            int_ptr(batch.table_starts, num_seqs),
+            int_ptr(batch.block_ids, batch.block_ids.shape[0]),
             out.data_ptr(),
-            sequences,
+            num_seqs,
             min(window or NO_WINDOW, NO_WINDOW),
             scale,
         )
         return out
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        return self._matmul(x, linear, None, add_to)
+        return self._matmul(x, linear, add_to=add_to)
 
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
-        return self._matmul(x, linear, activation, None)
+        return self._matmul(x, linear, activation)
 
     def _matmul(
         self,
         x: Tensor,
         linear: Linear,
-        activation: Activation | None,
-        add_to: Tensor | None,
-        starts: int = 0,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+        expert_starts: Tensor | None = None,
     ) -> Tensor:
-        if linear.experts > 1 and not starts:
+        if linear.experts > 1 and expert_starts is None:
             raise ValueError("Experts' matrices need a router.")
         rows = x.shape[0]
-        out = self._empty(rows, linear.outputs) if add_to is None else add_to
-        buffers = floats(x, rows, linear.inputs), floats(out, rows, linear.outputs)
-        finish = jobs.ACTIVATIONS[activation], add_to is not None
-        integers = self._rounds_inputs and linear.packing and linear.packing.format != "fp8"
-        kernel = jobs.INTEGER_MATMUL if integers else jobs.MATMUL
-        self._run(kernel, *jobs.matrix(linear), *buffers, starts, rows, *finish)
+        out = self.empty(rows, linear.outputs) if add_to is None else add_to
+        has_integers = linear.packing is not None and linear.packing.format != "fp8"
+        self._launch(
+            jobs.INT8_MATMUL if self._int8_inputs and has_integers else jobs.MATMUL,
+            *jobs.matrix(linear),
+            float_ptr(x, rows, linear.inputs),
+            float_ptr(out, rows, linear.outputs),
+            NULL if expert_starts is None else expert_starts.data_ptr(),
+            rows,
+            jobs.ACTIVATIONS[activation],
+            add_to is not None,
+        )
         return out
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        rows, width = hidden.shape
-        out = self._empty(rows, width)
-        buffers = floats(hidden, rows, width), floats(update, rows, width), out.data_ptr()
-        self._run(jobs.ADD_NORM, *jobs.norm(norm, width), *buffers, rows, width)
+        out = self.empty(hidden.shape[0], hidden.shape[1])
+        self._add_norm(hidden, update, norm, out.data_ptr())
         return out
 
     def add(self, hidden: Tensor, update: Tensor) -> None:
-        buffers = floats(hidden, *update.shape), floats(update, *hidden.shape), 0
-        self._run(jobs.ADD_NORM, *jobs.norm(None, 0), *buffers, *hidden.shape)
+        self._add_norm(hidden, update, norm=None, out=NULL)
+
+    def _add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm | None, out: int) -> None:
+        rows, width = hidden.shape
+        hidden_ptr, update_ptr = float_ptr(hidden, rows, width), float_ptr(update, rows, width)
+        self._launch(
+            jobs.ADD_NORM, *jobs.norm(norm, width), hidden_ptr, update_ptr, out, rows, width
+        )
 
     def experts(
         self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
     ) -> Tensor:
-        (rows, width), chosen = x.shape, router.chosen
+        rows, width = x.shape
+        top_k = router.chosen
         logits = self.project(x, router.linear)
-        # All but the first of these hold int32. They are floats here, as a tape lends only those.
-        tables = [*(self._empty(rows, chosen) for _ in range(3)), self._empty(1, first.experts + 1)]
-        weights, places, sources, starts = (table.data_ptr() for table in tables)
-        shape = *logits.shape, chosen, router.normalise, router.first, first.experts
-        self._run(jobs.ROUTE, logits.data_ptr(), weights, places, sources, starts, *shape)
-        by_expert = self._empty(rows * chosen, width)
-        self._run(jobs.GATHER, x.data_ptr(), sources, by_expert.data_ptr(), *by_expert.shape)
-        activated = self._matmul(by_expert, first, activation, None, starts)
-        parts, out = self._matmul(activated, second, None, None, starts), self._empty(rows, width)
-        buffers = floats(parts, rows * chosen, width), weights, places, out.data_ptr()
-        self._run(jobs.COMBINE, *buffers, rows, chosen, width)
+        weights = self.empty(rows, top_k)
+        # The kernels use these three as int32. They are float32 here, as is all of a graph's pool.
+        sorted_rows = self.empty(rows, top_k)
+        sorted_tokens = self.empty(rows, top_k)
+        starts = self.empty(1, first.experts + 1)
+        self._launch(
+            jobs.ROUTE,
+            *(table.data_ptr() for table in (logits, weights, sorted_rows, sorted_tokens, starts)),
+            *logits.shape,
+            top_k,
+            router.normalise,
+            router.first,
+            first.experts,
+        )
+        by_expert = self._gather(x, sorted_tokens.data_ptr(), rows * top_k)
+        activated = self._matmul(by_expert, first, activation, expert_starts=starts)
+        expert_out = self._matmul(activated, second, expert_starts=starts)
+        out = self.empty(rows, width)
+        self._launch(
+            jobs.COMBINE,
+            float_ptr(expert_out, rows * top_k, width),
+            *(table.data_ptr() for table in (weights, sorted_rows, out)),
+            rows,
+            top_k,
+            width,
+        )
         return out
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         if not 0 <= rows[0] <= rows[-1] < len(x):
             raise ValueError(f"There are only {len(x)} rows.")
-        picks, out = array("i", rows), self._empty(len(rows), x.shape[1])
-        if self._tape:
-            self._tape.kept.append(picks)
-        self._run(
-            jobs.GATHER, floats(x, *x.shape), jobs.address_of(picks), out.data_ptr(), *out.shape
-        )
+        indices = array("i", rows)
+        if self._graph:
+            self._graph.keep_alive.append(indices)
+        return self._gather(x, jobs.array_ptr(indices), len(rows))
+
+    def _gather(self, x: Tensor, indices_ptr: int, rows: int) -> Tensor:
+        out = self.empty(rows, x.shape[1])
+        self._launch(jobs.GATHER, float_ptr(x, *x.shape), indices_ptr, out.data_ptr(), *out.shape)
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = torch.empty_like(logits)
-        self._run(jobs.LOG_SOFTMAX, floats(logits, *out.shape), 0, out.data_ptr(), *out.shape)
+        logits_ptr = float_ptr(logits, *out.shape)
+        self._launch(jobs.LOG_SOFTMAX, logits_ptr, NULL, out.data_ptr(), *out.shape)
         return out
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        shape = len(draws), logits.shape[1]
-        settings = array("f", [setting for draw in draws for setting in draw])
+        params = array("f", [value for draw in draws for value in draw])
         tokens = array("i", [0] * len(draws))
-        buffers = floats(logits, *shape), jobs.address_of(settings), jobs.address_of(tokens)
-        self._run(jobs.SAMPLE, *buffers, *shape)
+        logits_ptr = float_ptr(logits, len(draws), logits.shape[1])
+        params_ptr, tokens_ptr = jobs.array_ptr(params), jobs.array_ptr(tokens)
+        self._launch(jobs.SAMPLE, logits_ptr, params_ptr, tokens_ptr, *logits.shape)
         return tokens.tolist()
 
     def stream(self, data: Tensor) -> int:
-        """Read nearly all of a float32 buffer as fast as memory allows. Returns the bytes read."""
-        sums = self._empty(4 * self.threads, 1)
-        steps = len(data) // (len(sums) * self._lanes * jobs.PROBE_CHAINS)
-        self._run(jobs.STREAM, floats(data, len(data)), sums.data_ptr(), len(sums), steps)
-        return 4 * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS
+        """Bandwidth probe: reads nearly all of a float32 buffer, and returns the bytes read."""
+        sums = self.empty(4 * self.threads, 1)  # One for each task.
+        floats_per_step = len(sums) * self._lanes * jobs.PROBE_ACCUMULATORS
+        steps = len(data) // floats_per_step
+        data_ptr = float_ptr(data, len(data))
+        self._launch(jobs.PROBE_BANDWIDTH, data_ptr, sums.data_ptr(), len(sums), steps)
+        return steps * floats_per_step * data.itemsize
 
     def multiply(self, steps: int = 1 << 20) -> int:
-        """Keep every multiplier busy for a few milliseconds. Returns the operations done."""
-        sums = self._empty(4 * self.threads, 1)
-        kernel = jobs.DOT if self._rounds_inputs else jobs.MULTIPLY
-        self._run(kernel, 0, sums.data_ptr(), len(sums), steps)
-        in_a_lane = {"float32": 1, "bfloat16": 2, "int8": 4}[self.arithmetic]
-        return 2 * in_a_lane * len(sums) * steps * self._lanes * jobs.PROBE_CHAINS
+        """FLOPS probe: keeps every multiplier busy for a moment, and returns the operations."""
+        sums = self.empty(4 * self.threads, 1)
+        kernel = jobs.PROBE_INT8_OPS if self._int8_inputs else jobs.PROBE_FLOPS
+        self._launch(kernel, NULL, sums.data_ptr(), len(sums), steps)
+        ops_per_lane = {"float32": 2, "bfloat16": 4, "int8": 8}[self.arithmetic]
+        return steps * len(sums) * self._lanes * jobs.PROBE_ACCUMULATORS * ops_per_lane
 
 
-def _replay(programs: list[Callable[[], None]], output: Tensor, kept: list[object]) -> Tensor:
-    for program in programs:
-        program()
+def _replay(calls: list[Callable[[], None]], output: Tensor, keep_alive: list[object]) -> Tensor:
+    for call in calls:
+        call()
     return output

@@ -1,4 +1,4 @@
-"""A step's kernel calls, recorded so that one call to C runs them all."""
+"""The CPU's counterpart of a CUDA graph: captured kernel calls, replayed with no Python between."""
 
 import weakref
 from collections import defaultdict
@@ -10,33 +10,35 @@ from torch import Tensor
 
 
 @dataclass
-class _Loan:
-    buffer: Tensor
-    borrower: Callable[[], Tensor | None] = lambda: None
+class _Buffer:
+    storage: Tensor
+    user: Callable[[], Tensor | None] = lambda: None  # A weak reference to the tensor that uses it.
 
 
 class CpuGraph:
-    """Recorded jobs hold raw addresses, so activations come from buffers that are never freed.
+    """The state of a capture, and the memory pool that all captures on it share.
 
-    A buffer is lent again once its last tensor has gone, in this recording or a later one. So an
-    output lasts only until the next replay.
+    Captured jobs hold raw addresses, so the pool never frees a buffer. It reuses one as soon as its
+    tensor is gone, in this capture or a later one, so an output lasts only until the next replay.
     """
 
     def __init__(self) -> None:
-        self.jobs: list[bytes | Callable[[], None]] = []
-        self.kept: list[object] = []  # All that the jobs point into, besides their inputs.
-        self._loans: dict[tuple[int, int], list[_Loan]] = defaultdict(list)
+        self.nodes: list[bytes | Callable[[], None]] = []  # Packed jobs, and Python callbacks.
+        self.keep_alive: list[object] = []  # The memory that the jobs point into, except inputs.
+        self._pool: dict[tuple[int, int], list[_Buffer]] = defaultdict(list)
 
-    def rewind(self) -> None:
-        self.jobs, self.kept = [], []
+    def begin_capture(self) -> None:
+        self.nodes = []
+        self.keep_alive = []
 
     def empty(self, rows: int, width: int) -> Tensor:
-        shape = 1 << (rows - 1).bit_length(), width
-        loans = self._loans[shape]
-        loan = next((one for one in loans if one.borrower() is None), None)
-        if loan is None:
-            loans.append(loan := _Loan(torch.empty(shape, dtype=torch.float32, device="cpu")))
-        tensor = loan.buffer[:rows]
-        loan.borrower = weakref.ref(tensor)
-        self.kept.append(loan.buffer)
+        shape = (1 << (rows - 1).bit_length(), width)  # Powers of two let batch sizes share.
+        buffers = self._pool[shape]
+        buffer = next((buffer for buffer in buffers if buffer.user() is None), None)
+        if buffer is None:
+            buffer = _Buffer(torch.empty(shape, dtype=torch.float32, device="cpu"))
+            buffers.append(buffer)
+        tensor = buffer.storage[:rows]
+        buffer.user = weakref.ref(tensor)
+        self.keep_alive.append(buffer.storage)
         return tensor

@@ -12,63 +12,57 @@ from minivllm_kernels.quantised import FP8
 
 
 class Kernel(NamedTuple):
-    number: int  # In `enum kernel`.
+    number: int  # Its value in `enum kernel`.
     job: Struct  # The number, and then the kernel's struct.
 
 
-def _kernel(number: int, fields: str) -> Kernel:
-    return Kernel(number, Struct("q" + fields))
+NAMES: list[str] = []  # Of the kernels, by number. Profiles show them.
 
 
-_MATRIX, _CACHE, _NORM = "2P8qP", "P7q", "2Pd"
-EMBED = _kernel(0, _MATRIX + "2P2qd")
-MATMUL = _kernel(1, _MATRIX + "3P3q")
-ADD_NORM = _kernel(2, _NORM + "3P2q")
-ROPE_CACHE = _kernel(3, _CACHE + 2 * _NORM + "5Pq")
-ATTENTION = _kernel(4, _CACHE + "6P2qd")
-LOG_SOFTMAX = _kernel(5, "3P2q")
-SAMPLE = _kernel(6, "3P2q")
-GATHER = _kernel(7, "3P2q")
-INTEGER_MATMUL = _kernel(8, _MATRIX + "3P3q")
-ROUTE = _kernel(9, "5P6q")
-COMBINE = _kernel(10, "4P3q")
-STREAM = _kernel(11, "2P2q")
-MULTIPLY = _kernel(12, "2P2q")
-DOT = _kernel(13, "2P2q")
-NAMES = (
-    "embed",
-    "matmul",
-    "add_norm",
-    "rope_cache",
-    "attention",
-    "log_softmax",
-    "sample",
-    "gather",
-    "integer_matmul",
-    "route",
-    "combine",
-)
-PROBE_CHAINS = 12  # As in csrc/jobs.h.
+def _kernel(name: str, fields: str) -> Kernel:
+    """Declares the next kernel of the enum. A field is a pointer (P), int64 (q) or double (d)."""
+    NAMES.append(name)
+    return Kernel(len(NAMES) - 1, Struct("q" + fields))
 
+
+_MATRIX = "2P8qP"
+_KV_CACHE = "P7q"
+_NORM = "2Pd"
+EMBED = _kernel("embed", _MATRIX + "2P2qd")
+MATMUL = _kernel("matmul", _MATRIX + "3P3q")
+ADD_NORM = _kernel("add_norm", _NORM + "3P2q")
+ROPE_CACHE = _kernel("rope_cache", _KV_CACHE + _NORM + _NORM + "5Pq")
+ATTENTION = _kernel("attention", _KV_CACHE + "6P2qd")
+LOG_SOFTMAX = _kernel("log_softmax", "3P2q")
+SAMPLE = _kernel("sample", "3P2q")
+GATHER = _kernel("gather", "3P2q")
+INT8_MATMUL = _kernel("integer_matmul", _MATRIX + "3P3q")
+ROUTE = _kernel("route", "5P6q")
+COMBINE = _kernel("combine", "4P3q")
+PROBE_BANDWIDTH = _kernel("probe_bandwidth", "2P2q")
+PROBE_FLOPS = _kernel("probe_flops", "2P2q")
+PROBE_INT8_OPS = _kernel("probe_int8_ops", "2P2q")
+
+NULL = 0
+PROBE_ACCUMULATORS = 12
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, FP8: 4}
-FORMATS = {"int8": 3, "fp8": 4, "int4": 5}
+FORMATS = {"int8": 3, "fp8": 4, "int4": 5}  # These are values of `enum dtype` too.
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 
-def floats(tensor: Tensor | None, *shape: int) -> int:
-    """The address of a float32 tensor of this shape; 0 for None."""
-    return 0 if tensor is None else _address(tensor, torch.float32, shape)
+def float_ptr(tensor: Tensor | None, *shape: int) -> int:
+    return NULL if tensor is None else _checked_ptr(tensor, torch.float32, shape)
 
 
-def ints(tensor: Tensor, length: int) -> int:
-    return _address(tensor, torch.int32, (length,))
+def int_ptr(tensor: Tensor | None, length: int) -> int:
+    return NULL if tensor is None else _checked_ptr(tensor, torch.int32, (length,))
 
 
-def address_of(values: "array[Any]") -> int:
+def array_ptr(values: "array[Any]") -> int:
     return values.buffer_info()[0]
 
 
-def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+def _checked_ptr(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     if tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu and tensor.is_contiguous():
         return tensor.data_ptr()
     raise ValueError(
@@ -78,31 +72,40 @@ def _address(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
 
 
 def matrix(linear: Linear) -> tuple[int, ...]:
-    bias = 0 if linear.bias is None else linear.bias.data_ptr()
-    shape, packing = (linear.weight.data_ptr(), bias, linear.inputs, linear.outputs), linear.packing
-    if packing is None:
-        return *shape, DTYPES[linear.weight.dtype], linear.gated, linear.experts, 0, 0, 0, 0
-    order = 0 if packing.order is None else ints(packing.order, packing.width)
+    """The fields of `struct matrix`."""
+    quant = linear.packing
     return (
-        *shape,
-        FORMATS[packing.format],
+        linear.weight.data_ptr(),
+        NULL if linear.bias is None else linear.bias.data_ptr(),
+        linear.inputs,
+        linear.outputs,
+        FORMATS[quant.format] if quant else DTYPES[linear.weight.dtype],
         linear.gated,
         linear.experts,
-        packing.group,
-        packing.width,
-        packing.rotated,
-        order,
+        quant.group_size if quant else 0,
+        quant.width if quant else 0,
+        quant.rotated if quant else False,
+        int_ptr(quant.perm, quant.width) if quant else NULL,
     )
 
 
-def cache(pool: KVCache) -> tuple[int, ...]:
-    blocks, heads = pool.blocks, pool.heads
-    sizes = blocks.stride(0) * blocks.itemsize, heads.scales_bytes(pool.block_size, blocks.itemsize)
-    shape = pool.block_size, heads.query, heads.kv, heads.size
-    return blocks.data_ptr(), *sizes, *shape, DTYPES[blocks.dtype]
+def kv_cache(cache: KVCache) -> tuple[int, ...]:
+    """The fields of `struct kv_cache`."""
+    blocks = cache.blocks
+    return (
+        blocks.data_ptr(),
+        blocks.stride(0) * blocks.itemsize,
+        cache.heads.scales_bytes(cache.block_size, blocks.itemsize),
+        cache.block_size,
+        cache.heads.query,
+        cache.heads.kv,
+        cache.heads.size,
+        DTYPES[blocks.dtype],
+    )
 
 
-def norm(parameters: Norm | None, width: int) -> tuple[float, ...]:
-    if parameters is None:
-        return 0, 0, 0.0
-    return floats(parameters.weight, width), floats(parameters.bias, width), parameters.eps
+def norm(params: Norm | None, width: int) -> tuple[float, ...]:
+    """The fields of `struct norm`."""
+    if params is None:
+        return NULL, NULL, 0.0
+    return float_ptr(params.weight, width), float_ptr(params.bias, width), params.eps

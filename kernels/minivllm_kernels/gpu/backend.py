@@ -1,6 +1,4 @@
-"""The operations on Triton kernels. Large products, embedding and sampling stay with torch."""
-
-from __future__ import annotations
+"""The operations on Triton kernels. Plain matmuls, embedding and sampling stay with torch."""
 
 import math
 from functools import cached_property
@@ -11,18 +9,20 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
+from minivllm_kernels.gpu.matmul import product_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
-from minivllm_kernels.gpu.product import product_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
 from minivllm_kernels.interface import QKV, Activation, Batch, Capabilities, KVCache, Linear, Norm
-from minivllm_kernels.quantised import FP8, run_of
-from minivllm_kernels.reference import ReferenceBackend, in_columns
+from minivllm_kernels.quantised import FP8, block_k
+from minivllm_kernels.reference import ReferenceBackend, permute_inputs
 from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
+Grid = tuple[int, ...]
+
 MIN_DOT = 16  # The shortest side that tl.dot takes.
-FUSED_QKV_TOKENS = 16  # Past this many, the vendor's matrix product is faster.
+MAX_FUSED_QKV_TOKENS = 16  # With more tokens, the vendor's matmul is faster than the fused kernel.
 MAX_SPLITS = 32
-BUSY_PROGRAMS = 512  # Enough to fill a large card; fewer, and contexts are split.
+TARGET_PROGRAMS = 512  # Decode splits contexts until it has this many, which fill a large GPU.
 
 
 class TritonBackend(ReferenceBackend):
@@ -34,7 +34,7 @@ class TritonBackend(ReferenceBackend):
 
     @cached_property
     def arch(self) -> int | str | None:
-        """An NVIDIA card's compute capability, such as 90."""
+        """An NVIDIA GPU's compute capability, such as 90."""
         if self.device.type != "cuda" or torch.version.hip:
             return None
         major, minor = torch.cuda.get_device_capability(self.device)
@@ -43,43 +43,45 @@ class TritonBackend(ReferenceBackend):
     def describe(self) -> str:
         return super().describe() if self.device.type == "cuda" else "interpreted"
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """Every launch passes here, so that a subclass can compile or time it instead."""
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+    def launch(self, kernel: Any, grid: Grid, args: tuple[Any, ...], **constants: Any) -> None:
+        """Every launch passes here, so that a subclass can compile the kernel instead."""
+        kernel[grid](*args, **constants, enable_fp_fusion=True)
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         if linear.packing:
-            return self._product(x, linear, None, add_to)
+            return self._matmul(x, linear, starts=None, add_to=add_to)
         if add_to is not None and linear.bias is None:
             return add_to.addmm_(x, linear.weight.T)
         return super().project(x, linear, add_to)
 
-    def project_grouped(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
-        return self._product(x, linear, starts, None)
+    def grouped_matmul(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        return self._matmul(x, linear, starts, add_to=None)
 
-    def _product(
+    def _matmul(
         self, x: Tensor, linear: Linear, starts: Tensor | None, add_to: Tensor | None
     ) -> Tensor:
-        x, packing = in_columns(x, linear), linear.packing
-        tokens, outputs = len(x), len(linear.weight) // linear.experts
+        x = permute_inputs(x, linear)
+        tokens, width = x.shape
+        outputs = len(linear.weight) // linear.experts
         out = x.new_empty(tokens, outputs) if add_to is None else add_to
         # Few tokens get narrow tiles: more programs keep more loads in flight.
-        rows, columns = (MIN_DOT, 32) if tokens <= MIN_DOT * linear.experts else (64, 64)
-        runs = ceil_div(tokens, rows) if starts is None else tokens // rows + linear.experts
-        scaling = (packing.scales, packing.zeros) if packing else (None, None)
+        tile_m, tile_n = (MIN_DOT, 32) if tokens <= MIN_DOT * linear.experts else (64, 64)
+        m_tiles = ceil_div(tokens, tile_m) if starts is None else tokens // tile_m + linear.experts
+        quant = linear.packing
+        scales, zeros = (quant.scales, quant.zeros) if quant else (None, None)
         self.launch(
             product_kernel,
-            (runs, ceil_div(outputs, columns)),
-            *(x, linear.weight, *scaling, linear.bias, starts, out, tokens),
-            FORMAT=packing and packing.format,
-            WIDTH=x.shape[1],
+            grid=(m_tiles, ceil_div(outputs, tile_n)),
+            args=(x, linear.weight, scales, zeros, linear.bias, starts, out, tokens),
+            FORMAT=quant.format if quant else None,
+            WIDTH=width,
             OUTPUTS=outputs,
             EXPERTS=linear.experts,
-            GROUP=packing and packing.group,
-            RUN=run_of(packing.group) if packing else 128 // x.itemsize,
+            GROUP=quant.group_size if quant else None,
+            RUN=block_k(quant.group_size) if quant else 128 // x.itemsize,
             ADD=add_to is not None,
-            TOKENS=rows,
-            OUTPUT_TILE=columns,
+            TOKENS=tile_m,
+            OUTPUT_TILE=tile_n,
         )
         return out
 
@@ -87,14 +89,9 @@ class TritonBackend(ReferenceBackend):
         tokens, width = hidden.shape
         out = torch.empty_like(hidden)
         block = next_power_of_2(width)
-        self.launch(
-            add_norm_kernel,
-            (tokens,),
-            *(hidden, update, norm.weight, norm.bias, out, norm.eps),
-            WIDTH=width,
-            BLOCK=block,
-            num_warps=8 if block >= 2048 else 4,
-        )
+        args = (hidden, update, norm.weight, norm.bias, out, norm.eps)
+        num_warps = 8 if block >= 2048 else 4
+        self.launch(add_norm_kernel, (tokens,), args, WIDTH=width, BLOCK=block, num_warps=num_warps)
         return out
 
     def activate(self, projected: Tensor, linear: Linear, activation: Activation) -> Tensor:
@@ -102,8 +99,8 @@ class TritonBackend(ReferenceBackend):
         block = 1024
         self.launch(
             activate_kernel,
-            (len(out), ceil_div(linear.outputs, block)),
-            *(projected, out),
+            grid=(len(out), ceil_div(linear.outputs, block)),
+            args=(projected, out),
             WIDTH=linear.outputs,
             GATED=linear.gated,
             ACTIVATION=activation,
@@ -112,29 +109,38 @@ class TritonBackend(ReferenceBackend):
         return out
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        tokens, heads = hidden.shape[0], cache.heads
+        tokens = hidden.shape[0]
+        heads = cache.heads
         pairs = max(MIN_DOT // 2, next_power_of_2(heads.size // 2))
-        inputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-        if tokens <= FUSED_QKV_TOKENS and not qkv.linear.packing:
-            inputs = hidden, qkv.norm.weight, qkv.norm.bias, qkv.linear.weight, qkv.linear.bias
-            if qkv.query_norm is None and cache.blocks.itemsize > 1:
-                pairs = min(pairs, 16)  # More programs, to keep more loads in flight.
-        else:
-            projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
-            inputs = projected, None, None, None, None
+        weights: tuple[Tensor | None, ...]
+        if tokens <= MAX_FUSED_QKV_TOKENS and not qkv.linear.packing:
+            source = hidden
+            weights = (qkv.norm.weight, qkv.norm.bias, qkv.linear.weight, qkv.linear.bias)
+            if qkv.query_norm is None and not cache.is_quantised:
+                pairs = min(pairs, 16)  # More programs keep more loads in flight.
+        else:  # The kernel only applies RoPE and writes the cache.
+            source = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
+            weights = (None, None, None, None)
         queries = hidden.new_empty(tokens, heads.query * heads.size)
+        num_heads = heads.query + 2 * heads.kv
         self.launch(
             qkv_kernel,
-            (
-                ceil_div(tokens, MIN_DOT),
-                heads.query + 2 * heads.kv,
-                ceil_div(heads.size, 2 * pairs),
+            grid=(ceil_div(tokens, MIN_DOT), num_heads, ceil_div(heads.size, 2 * pairs)),
+            args=(
+                source,
+                *weights,
+                qkv.query_norm.weight if qkv.query_norm else None,
+                qkv.key_norm.weight if qkv.key_norm else None,
+                qkv.rope,
+                batch.positions,
+                batch.slots,
+                queries,
+                *_entries_and_scales(cache),
+                tokens,
+                qkv.norm.eps,
             ),
-            *inputs,
-            *(norm.weight if norm else None for norm in (qkv.query_norm, qkv.key_norm)),
-            *(qkv.rope, batch.positions, batch.slots, queries, *_pool(cache), tokens, qkv.norm.eps),
             **_cache_layout(cache),
-            WIDTH=inputs[0].shape[1],
+            WIDTH=source.shape[1],
             QUERY_HEADS=heads.query,
             TOKENS=MIN_DOT,
             PAIRS=pairs,
@@ -145,7 +151,10 @@ class TritonBackend(ReferenceBackend):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        heads, single, sequences = cache.heads, batch.num_single, batch.context_lens.shape[0]
+        """One launch for the leading sequences that decode, and one for those that prefill."""
+        heads = cache.heads
+        decodes = range(batch.num_single)
+        prefills = range(batch.num_single, batch.context_lens.shape[0])
         out = torch.empty_like(queries)
         features = max(MIN_DOT, next_power_of_2(heads.size))
         group_rows = max(MIN_DOT, next_power_of_2(heads.group))
@@ -153,56 +162,54 @@ class TritonBackend(ReferenceBackend):
         row_bytes = features * max(queries.itemsize, cache.blocks.itemsize)
         keys = max(MIN_DOT, min(64, 16384 // row_bytes))
 
-        def attend(grid: tuple[int, int], *arguments: Tensor | int | None, **tile: int) -> None:
-            self.launch(
-                attention_kernel,
-                grid,
-                *(queries, *_pool(cache), batch.query_starts, batch.context_lens),
-                *(batch.table_starts, batch.block_ids, *arguments, scale * math.log2(math.e)),
+        def attend(grid: Grid, seqs: range, out: Tensor, lse: Tensor | None, **tile: int) -> None:
+            args = (
+                queries,
+                *_entries_and_scales(cache),
+                batch.query_starts,
+                batch.context_lens,
+                batch.table_starts,
+                batch.block_ids,
+                out,
+                lse,
+                seqs.start,
+                seqs.stop,
+                scale * math.log2(math.e),
                 min(window or NO_WINDOW, NO_WINDOW),
-                **_cache_layout(cache),
-                GROUP=heads.group,
-                FEATURES=features,
-                **tile,
             )
+            shape = _cache_layout(cache) | {"GROUP": heads.group, "FEATURES": features}
+            self.launch(attention_kernel, grid, args, **shape, **tile)
 
-        if single:
-            programs = single * heads.kv
-            splits = min(MAX_SPLITS, BUSY_PROGRAMS // programs)
+        if decodes:
+            programs = len(decodes) * heads.kv
+            splits = min(MAX_SPLITS, TARGET_PROGRAMS // programs)
             tile = {"SINGLE": True, "TOKENS": 1, "ROWS": group_rows, "KEYS": keys}
             if splits > 1:
-                logs = queries.new_empty((single * heads.query, splits), dtype=torch.float32)
-                parts = logs.new_empty((*logs.shape, heads.size))
-                attend((programs, splits), parts, logs, 0, single, **tile)
-                self.launch(
-                    merge_kernel,
-                    (len(logs),),
-                    *(parts, logs, out, splits),
-                    SIZE=heads.size,
-                    SPLITS=MAX_SPLITS,
-                    FEATURES=features,
-                )
+                lse = queries.new_empty((len(decodes) * heads.query, splits), dtype=torch.float32)
+                partials = lse.new_empty((*lse.shape, heads.size))
+                attend((programs, splits), decodes, partials, lse, **tile)
+                shape = {"SIZE": heads.size, "SPLITS": MAX_SPLITS, "FEATURES": features}
+                self.launch(merge_kernel, (len(lse),), (partials, lse, out, splits), **shape)
             else:
-                attend((programs, 1), out, None, 0, single, **tile)
-        if single < sequences:
+                attend((programs, 1), decodes, out, lse=None, **tile)
+        if prefills:
             rows = max(group_rows, keys)
             tokens = rows // heads.group
-            runs = (queries.shape[0] - single) // tokens + sequences - single
+            query_blocks = (queries.shape[0] - len(decodes)) // tokens + len(prefills)
             tile = {"SINGLE": False, "TOKENS": tokens, "ROWS": rows, "KEYS": keys}
-            # These keep it from spilling, as `minivllm build` shows.
+            # These two settings avoid register spills, as `minivllm build` shows.
             if self.arch == 80 and features > 64:
                 tile["KEYS"] = max(MIN_DOT, keys // 2)
             elif self.arch == 100:
                 tile["maxnreg"] = 255
-            attend((runs * heads.kv, 1), out, None, single, sequences, **tile)
+            attend((query_blocks * heads.kv, 1), prefills, out, lse=None, **tile)
         return out
 
 
-def _pool(cache: KVCache) -> tuple[Tensor, Tensor | None]:
-    """Its entries, and its scales if it has them."""
-    if cache.blocks.itemsize > 1:
-        return cache.blocks, None
-    return cache.blocks.view(torch.uint8), cache.blocks.view(torch.float32)
+def _entries_and_scales(cache: KVCache) -> tuple[Tensor, Tensor | None]:
+    if cache.is_quantised:
+        return cache.blocks.view(torch.uint8), cache.blocks.view(torch.float32)
+    return cache.blocks, None
 
 
 def _cache_layout(cache: KVCache) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Residual + norm, and the gated activation: one pass over memory each."""
+"""Residual add + norm, and the gated activation: one pass over memory each."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,8 @@ import triton.language as tl
 
 @triton.jit
 def add_norm_kernel(
-    hidden,
-    update,  # or None
+    hidden,  # [tokens, WIDTH]
+    update,  # [tokens, WIDTH], or None
     weight,
     bias,  # None for RMSNorm
     out,
@@ -15,43 +15,43 @@ def add_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid: one program a token."""
+    """Grid: (tokens,). BLOCK covers a whole row."""
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(hidden + at, inside, other=0.0)
+    mask = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(hidden + offsets, mask, other=0.0)
     if update is not None:
-        x += tl.load(update + at, inside, other=0.0)
-        tl.store(hidden + at, x, inside)
+        x += tl.load(update + offsets, mask, other=0.0)
+        tl.store(hidden + offsets, x, mask)
     x = x.to(tl.float32)
     if bias is not None:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+        x = tl.where(mask, x - tl.sum(x) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    x *= tl.load(weight + columns, inside).to(tl.float32)
+    x *= tl.load(weight + columns, mask).to(tl.float32)
     if bias is not None:
-        x += tl.load(bias + columns, inside).to(tl.float32)
-    tl.store(out + at, x, inside)
+        x += tl.load(bias + columns, mask).to(tl.float32)
+    tl.store(out + offsets, x, mask)
 
 
 @triton.jit
 def activate_kernel(
-    projected,
-    out,
+    projected,  # [tokens, WIDTH], or [tokens, 2 * WIDTH] if GATED
+    out,  # [tokens, WIDTH]
     WIDTH: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid: tokens by runs of BLOCK columns."""
+    """Grid: (tokens, blocks of columns)."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = projected + row * (2 * WIDTH if GATED else WIDTH) + columns
-    x = tl.load(gate, inside, other=0.0).to(tl.float32)
+    mask = columns < WIDTH
+    gate_ptrs = projected + row * (2 * WIDTH if GATED else WIDTH) + columns
+    x = tl.load(gate_ptrs, mask, other=0.0).to(tl.float32)
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
-    else:  # Both of these are x * sigmoid(z): tanh(u) = 2 sigmoid(2u) - 1.
+    else:  # SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1.
         x *= tl.sigmoid(x if ACTIVATION == "silu" else 1.59576912 * (x + 0.044715 * x * x * x))
     if GATED:
-        x *= tl.load(gate + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, x, inside)
+        x *= tl.load(gate_ptrs + WIDTH, mask, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, x, mask)

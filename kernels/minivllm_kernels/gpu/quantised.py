@@ -1,61 +1,59 @@
-"""Between qweight and floats, in registers: for weights, and for 8-bit cache entries."""
+"""Conversions in registers, for quantised weights and for the entries of an 8-bit KV cache."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def from_float8(qweight):
-    """e4m3 by its bits, since cards before sm_89 have no such type. It is a float16 over 256."""
-    bits = qweight.to(tl.uint16)
-    halves = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16)
-    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+def from_float8(byte):
+    """Decodes e4m3 by its bits, since cards before sm_89 lack the type."""
+    bits = byte.to(tl.uint16)
+    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16)
+    return half.to(tl.float16, bitcast=True).to(tl.float32) * 256  # The biases differ by 8.
 
 
 @triton.jit
 def to_byte(values, FLOAT8: tl.constexpr):
-    """Rounds to nearest. Adding a large power of two leaves a count in a float's lowest bits."""
+    """Rounds to e4m3 or int8. Adding a large constant rounds a float into its lowest bits."""
     if FLOAT8:
-        size = tl.abs(values)
-        bits = size.to(tl.int32, bitcast=True)
+        magnitude = tl.abs(values)
+        bits = magnitude.to(tl.int32, bitcast=True)
         normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
-        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
-        qweight = tl.where(size < 0.015625, subnormal, normal) | tl.where(values < 0, 128, 0)
+        subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 15
+        byte = tl.where(magnitude < 2.0**-6, subnormal, normal) | tl.where(values < 0, 128, 0)
     else:
-        qweight = (values + 12582912.0).to(tl.int32, bitcast=True)
-    return (qweight & 255).to(tl.uint8)
+        byte = (values + 1.5 * 2**23).to(tl.int32, bitcast=True)
+    return (byte & 255).to(tl.uint8)
 
 
 @triton.jit
-def from_byte(qweight, FLOAT8: tl.constexpr):
-    return from_float8(qweight) if FLOAT8 else qweight.to(tl.int8, bitcast=True).to(tl.float32)
+def from_byte(byte, FLOAT8: tl.constexpr):
+    return from_float8(byte) if FLOAT8 else byte.to(tl.int8, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def load_weights(
+def dequantize_tile(
     qweight,
     scales,
     zeros,
-    rows,  # int64 [OUTPUT_TILE, 1]
-    inside,
+    rows,  # int64 [N, 1]
+    mask,  # [N, 1]
     start,
     FORMAT: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
-    RUN: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
-    """RUN columns, which lie in one group, in float32."""
+    """Returns float32 [N, BLOCK_K]: the columns from `start` on, which lie in one group."""
     group = rows * tl.cdiv(WIDTH, GROUP) + start // GROUP
     if FORMAT == "int4":
-        pairs = rows * (WIDTH // 2) + start // 2 + tl.arange(0, RUN // 2)[None, :]
-        packed = tl.load(qweight + pairs, inside, other=0)
-        small = tl.interleave(packed & 15, packed >> 4)
+        offsets = rows * (WIDTH // 2) + start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        packed = tl.load(qweight + offsets, mask, other=0)
+        q = tl.interleave(packed & 15, packed >> 4)
     else:
-        small = tl.load(
-            qweight + rows * WIDTH + start + tl.arange(0, RUN)[None, :], inside, other=0
-        )
+        q = tl.load(qweight + rows * WIDTH + start + tl.arange(0, BLOCK_K)[None, :], mask, other=0)
     if FORMAT == "fp8":
-        wide = from_float8(small)
+        unscaled = from_float8(q)
     else:
-        wide = small.to(tl.float32) - tl.load(zeros + group, inside, other=0).to(tl.float32)
-    return wide * tl.load(scales + group, inside, other=0.0)
+        unscaled = q.to(tl.float32) - tl.load(zeros + group, mask, other=0).to(tl.float32)
+    return unscaled * tl.load(scales + group, mask, other=0.0)

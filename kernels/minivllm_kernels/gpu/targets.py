@@ -1,4 +1,4 @@
-"""The cards that kernels can be compiled for with none at hand."""
+"""The GPUs that `minivllm build` can compile for, whether or not one is present."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 class Target(NamedTuple):
     vendor: str
     arch: int | str
-    warp: int
-    shared_bytes: int  # These two are what one program may use.
-    registers: int
+    warp_size: int
+    max_shared_bytes: int  # The limits are those of one thread block.
+    max_registers: int
 
 
 TARGETS = {

@@ -1,0 +1,104 @@
+"""Quantises each layer into a patch: the tensors that replace the checkpoint's, by their names."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from minivllm.loader.loader import Loader
+from minivllm.loader.scheme import Scheme
+from minivllm.loader.weights import Weights
+from minivllm.model.decoder import Layer
+from minivllm.model.spec import ModelSpec
+from minivllm.quantize.awq import apply_channel_scales, clip_and_round
+from minivllm.quantize.calibration import collect_hessians
+from minivllm.quantize.gptq import gptq
+from minivllm.quantize.options import MatrixId
+from minivllm_kernels.quantised import Quantised, Region, round_to_nearest
+from minivllm_kernels.reference import ReferenceBackend
+
+
+@dataclass
+class Patch:
+    matrices: dict[str, Quantised] = field(default_factory=dict)  # By module.
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # Those that AWQ only rescaled.
+
+
+class PatchedWeights:
+    def __init__(self, base: Weights, patch: Patch) -> None:
+        self.dtype = base.dtype
+        self.holds = base.holds
+        self._base = base
+        self._patch = patch
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        patched = self._patch.tensors.get(name)
+        return self._base.read(name, *shape) if patched is None else patched
+
+    def quantised(
+        self, module: str, outputs: int, inputs: int, region: Region | None = None
+    ) -> Quantised | None:
+        return self._patch.matrices.get(module)
+
+
+def quantise_layers(
+    loader: Loader, scheme: Scheme, sequences: list[list[int]], skipped: Collection[MatrixId]
+) -> Iterator[Patch]:
+    spec = loader.spec
+    layers: Iterator[tuple[Layer, dict[str, Tensor]]]
+    if scheme.method in ("awq", "gptq"):
+        layers = collect_hessians(loader, sequences)
+    else:  # Rounding to nearest needs only the matrices, unpacked.
+        plain = replace(loader, ops=ReferenceBackend(loader.ops.device, loader.ops.threads))
+        layers = ((plain.layer(index, rope=None), {}) for index in range(spec.num_layers))
+    for index, (layer, hessians) in enumerate(layers):
+        patch = Patch()
+        prefix = spec.names.layer.format(index)
+        names = [name for name in spec.matrices if (index, name) not in skipped]
+        if scheme.method == "awq" and names:
+            assert scheme.group
+            apply_channel_scales(spec, layer, hessians, names, scheme.group)
+            for key, tensor in _rescaled_tensors(spec, layer, names):
+                patch.tensors[prefix + key] = tensor.to("cpu", loader.dtype).contiguous()
+        for name in names:
+            matrix = _quantise(layer.linears[name].weight, hessians.get(name), scheme, loader.dtype)
+            matrix = matrix.map_rows(Tensor.cpu)
+            start = 0
+            for module, rows in spec.matrices[name].modules.items():  # Splits a fused matrix.
+                module_rows = itemgetter(slice(start, start + rows))
+                patch.matrices[prefix + module] = matrix.map_rows(module_rows)
+                start += rows
+        yield patch
+
+
+def _quantise(
+    weight: Tensor, hessian: Tensor | None, scheme: Scheme, scale_dtype: torch.dtype
+) -> Quantised:
+    if hessian is None:
+        return round_to_nearest(weight, scheme.format, scheme.group, scale_dtype)
+    assert scheme.group
+    if scheme.method == "awq":
+        return clip_and_round(weight, hessian, scheme.group)
+    return gptq(weight, hessian, scheme)
+
+
+def _rescaled_tensors(
+    spec: ModelSpec, layer: Layer, quantised: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """All else that AWQ may have scaled: the norms, the biases and the skipped matrices."""
+    names = spec.names
+    for module, norm in ((names.attention_norm, layer.qkv.norm), (names.mlp_norm, layer.mlp_norm)):
+        yield module + ".weight", norm.weight - spec.norm_offset
+        if norm.bias is not None:
+            yield module + ".bias", norm.bias
+    for name, matrix in spec.matrices.items():
+        linear = layer.linears[name]
+        sizes = list(matrix.modules.values())
+        if linear.bias is not None:
+            for module, bias in zip(matrix.modules, linear.bias.split(sizes), strict=True):
+                yield module + ".bias", bias.clone()
+        if name not in quantised:
+            for module, weight in zip(matrix.modules, linear.weight.split(sizes), strict=True):
+                yield module + ".weight", (weight.T if names.transposed else weight).clone()
