@@ -123,6 +123,8 @@ def _read_bytes(source: Any, name: str) -> bytes:
             source = base64.b64decode("".join(source.partition(",")[2].split()), validate=True)
         except ValueError:
             raise InputError(f"{name} is a data URL that is not valid base64.") from None
+        if not source:
+            raise InputError(f"{name} is a data URL with no base64 data after its comma.")
     if not isinstance(source, bytes):
         raise InputError(
             f"{name} must be a data URL, as in data:image/png;base64,…: no link is fetched and no "

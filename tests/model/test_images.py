@@ -14,6 +14,7 @@ import transformers
 from PIL import Image, ImageDraw, ImageOps
 
 from minivllm import SamplingParams
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.vision.encoder import ImageEncoder
 from minivllm.vision.images import open_image
@@ -152,6 +153,7 @@ def test_a_text_model_refuses_images(tiny):
         (lambda: as_bytes(drawing("red"))[:200], "damaged"),
         (lambda: b"%PDF-1.4", "not an image"),
         (lambda: "data:image/png;base64,", "base64"),
+        (lambda: "data:image/png;base64,!!", "not valid base64"),
         (lambda: as_bytes(Image.new("1", (8000, 8000))), "pixels"),
         (lambda: as_bytes(Image.new("1", (20000, 20000))), "pixels"),
         (lambda: bytes(33 << 20), "larger than"),
@@ -195,7 +197,7 @@ def test_images_that_wait_do_not_hold_up_text(folder, monkeypatch):
 
     def held(*_):
         seen.append(gate.wait(60))
-        raise ValueError("Let go.")
+        raise InputError("Let go.")
 
     monkeypatch.setattr(ImageEncoder, "process", held)
     body = {"messages": [{"role": "user", "content": [as_url(drawing("red"))]}]}
