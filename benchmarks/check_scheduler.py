@@ -11,7 +11,7 @@ from minivllm import LLM, BeamSearchParams, SamplingParams
 from minivllm.config.engine_config import SCHEDULING_POLICIES
 from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.eviction import Hybrid
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult

@@ -12,17 +12,17 @@ from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.config.vllm_keywords import as_engine_options
-from minivllm.core.beam_search import BeamSearch, Hypothesis
 from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
 from minivllm.core.step import Event
-from minivllm.engine.assembly import Assembly, assemble
-from minivllm.engine.calls import Call, SharedEngine
+from minivllm.engine.beam_search import BeamSearch, Hypothesis
+from minivllm.engine.generation import OutputBuilder, output_builders
+from minivllm.engine.llm_engine import Assembly, assemble
 from minivllm.engine.prompts import Prompt, blaming
+from minivllm.engine.shared_engine import Call, SharedEngine
 from minivllm.errors import InputError
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, StreamChunk
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
-from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.text.tokenizer import Message
 from minivllm.utils.progress import progress
 

@@ -11,7 +11,7 @@ from minivllm.core.engine import EngineCore
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Counters
 from minivllm.core.step import Event
-from minivllm.engine.assembly import assemble
+from minivllm.engine.llm_engine import assemble
 from minivllm.profiling.roofline import WorkModel
 from minivllm.records.environment import versions
 from minivllm.sampling_params import SamplingParams

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from minivllm.core.kv.shared_tier import SharedTier
+from minivllm.core.kv.connector import SharedTier
 from minivllm.core.observer import Observer
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.policies import Policy
 from minivllm.core.request import Request
 from minivllm.core.spans import next_span

@@ -3,7 +3,7 @@
 import math
 
 from minivllm.core.policies import Policy
-from minivllm.core.ranking import Ranking
+from minivllm.core.priority_queue import Ranking
 from minivllm.core.request import Request
 
 # If the overdue always went first, any long queue would become first come, first served.

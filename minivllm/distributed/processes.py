@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.distributed.workers import Host, WorkerDied
+from minivllm.distributed.pool import Host, WorkerDied
 from minivllm.utils import host
 from minivllm.utils.logs import debugging
 

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.distributed.workers import Host, WorkerDied
+from minivllm.distributed.pool import Host, WorkerDied
 from minivllm.errors import InputError
 from minivllm.utils import host
 from minivllm_kernels.shapes import ceil_div

@@ -11,14 +11,14 @@ import torch
 from minivllm.core.observer import Observer, Phase
 from minivllm.core.request import Request
 from minivllm.core.step import Event, StepPlan
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.llm_engine import Assembly
 from minivllm.errors import InputError
 from minivllm.profiling.attribution import Attribution, attribute
 from minivllm.profiling.kernel_times import Kernels, KernelTimer, kernel_timer
 from minivllm.profiling.roofline import Load
 from minivllm.profiling.spans import OPERATIONS, PHASES, Intervals, SpanLog
 from minivllm.profiling.timed_ops import TimedOps
-from minivllm.runtime.executor import LocalExecutor, on_device
+from minivllm.runtime.model_runner import LocalExecutor, on_device
 
 
 class Step(NamedTuple):

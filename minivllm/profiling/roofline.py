@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from minivllm.config.engine_config import ITEM_BYTES
 from minivllm.core.step import StepPlan
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.llm_engine import Assembly
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import NO_WINDOW
 

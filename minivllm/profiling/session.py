@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.llm_engine import Assembly
 from minivllm.errors import InputError
 from minivllm.llm import LLM
 from minivllm.profiling import chrome_trace as chrome

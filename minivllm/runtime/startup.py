@@ -23,9 +23,9 @@ from minivllm.model.decoder import Decoder
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime import memory
 from minivllm.runtime.compiled import compile_decoder
-from minivllm.runtime.executor import LocalExecutor, on_device
 from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.model_runner import LocalExecutor, on_device
 from minivllm.runtime.transfers import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils import entry_points, host

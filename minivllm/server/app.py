@@ -12,8 +12,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from minivllm.errors import InputError
-from minivllm.server.answers import Answer, Chat, Completion, Plain
 from minivllm.server.errors import ApiError
+from minivllm.server.http import (
+    EventStream,
+    KeyGuard,
+    read_object,
+    refusal,
+    reply,
+    while_connected,
+)
 from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.protocol import (
     LIST,
@@ -25,15 +32,8 @@ from minivllm.server.protocol import (
     read_generate,
     template_options,
 )
+from minivllm.server.responses import Answer, Chat, Completion, Plain
 from minivllm.server.service import Service
-from minivllm.server.wire import (
-    EventStream,
-    KeyGuard,
-    read_object,
-    refusal,
-    reply,
-    while_connected,
-)
 from minivllm.utils.logs import debugging
 from minivllm.utils.options import SWITCH
 

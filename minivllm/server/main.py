@@ -10,7 +10,7 @@ import threading
 import uvicorn
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.engine.assembly import assemble
+from minivllm.engine.llm_engine import assemble
 from minivllm.errors import InputError
 from minivllm.server.errors import ApiError
 from minivllm.server.options import ServerOptions

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from minivllm.core.request import Request
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.llm_engine import Assembly
 from minivllm.outputs import StreamChunk
 from minivllm.runtime.memory import process_memory
 from minivllm.server.errors import ApiError

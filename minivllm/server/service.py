@@ -12,17 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.generation import OutputBuilder, output_builders
+from minivllm.engine.llm_engine import Assembly
 from minivllm.engine.prompts import Encoded, blaming
 from minivllm.outputs import RequestOutput, StreamChunk
+from minivllm.server.engine_thread import EngineLoop, Job
 from minivllm.server.errors import ApiError
-from minivllm.server.guided import Grammars
-from minivllm.server.loop import EngineLoop, Job
+from minivllm.server.grammar import Grammars
 from minivllm.server.metrics import Metrics, Registry
 from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import GenerationRequest, Json
 from minivllm.server.router import ReplicaRouter
-from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.utils.files import read_text
 from minivllm.vision.images import take_images
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.llm_engine import Assembly
 from minivllm.errors import InputError
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from minivllm import EngineConfig, SamplingParams
-from minivllm.core.kv import shared_tier
+from minivllm.core.kv import connector as shared_tier
 from support.commands import eventually
 from support.models import edited_copy, load, random_prompt
 

@@ -5,13 +5,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, BeamSearchParams, EngineConfig, SamplingParams
-from minivllm.distributed.group import WorkerGroup
-from minivllm.distributed.slices import ShardWeights
+from minivllm.distributed.executor import WorkerGroup
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
 from minivllm.model.shard import Layout
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
+from minivllm.worker.weights import ShardWeights
 from support.commands import WITH_RAY
 from support.models import SMOL, assert_logprobs_match, edited_copy, load, random_prompt
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
 from minivllm.loader.loader import Loader
-from minivllm.runtime.executor import LocalExecutor
+from minivllm.runtime.model_runner import LocalExecutor
 from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from support.commands import minivllm, small

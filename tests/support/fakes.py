@@ -3,7 +3,7 @@
 from minivllm import SamplingParams
 from minivllm.core.engine import EngineCore, ModelLimits
 from minivllm.core.kv.eviction import EVICTIONS
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.policies import POLICIES
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult

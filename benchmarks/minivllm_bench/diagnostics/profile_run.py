@@ -12,12 +12,12 @@ from pathlib import Path
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.request import Request
 from minivllm.core.step import Event
-from minivllm.engine.assembly import Assembly, assemble
+from minivllm.engine.generation import OutputBuilder, output_builders
+from minivllm.engine.llm_engine import Assembly, assemble
 from minivllm.errors import GenerationError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record
 from minivllm.snapshots.schema import OBJECTS
-from minivllm.text.output_builder import OutputBuilder, output_builders
 from minivllm.utils.progress import progress
 from minivllm_bench.driver.loop import Job, drive
 from minivllm_bench.harness.session import Task

@@ -16,8 +16,8 @@ from minivllm.profiling.limits import Probes
 from minivllm.profiling.roofline import floor_seconds
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
-from minivllm.runtime.executor import on_device
 from minivllm.runtime.graphs import CudaCapture
+from minivllm.runtime.model_runner import on_device
 from minivllm.runtime.startup import choose_precision, open_backend
 from minivllm.utils.progress import progress
 from minivllm_bench.suites.kernel_cases import Call, Case, Cases

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from minivllm.config.engine_config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
 from minivllm.core.kv.eviction import EVICTIONS
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult

@@ -11,11 +11,11 @@ import torch
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Sampling, Span, StepPlan
-from minivllm.engine.assembly import assemble
+from minivllm.engine.llm_engine import assemble
 from minivllm.loader.weights import CACHE_DTYPES, DTYPES
 from minivllm.records.environment import hardware
-from minivllm.runtime.executor import on_device
 from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.model_runner import on_device
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.driver.adapter import RpcHandler

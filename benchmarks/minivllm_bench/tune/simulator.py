@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minivllm.core.engine import EngineCore, ModelLimits
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepPlan, StepResult
 from minivllm_bench.driver.loop import Clock, Job, drive

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
-from minivllm.engine.assembly import new_scheduler
 from minivllm.engine.length_history import settle_block_size
+from minivllm.engine.llm_engine import new_scheduler
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.environment import hardware

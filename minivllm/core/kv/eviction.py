@@ -10,7 +10,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from minivllm.core.kv.prefix import Prefix
-from minivllm.core.ranking import Ranking
+from minivllm.core.priority_queue import Ranking
 
 
 @dataclass

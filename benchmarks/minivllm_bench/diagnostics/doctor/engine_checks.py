@@ -76,7 +76,7 @@ class EngineChecks(RpcHandler):
     def kernels(self) -> list[dict[str, Any]]:
         import torch
 
-        from minivllm.runtime.executor import on_device
+        from minivllm.runtime.model_runner import on_device
         from minivllm_bench.diagnostics.doctor.kernel_checks import TOLERANCE, check_kernels
 
         dtypes, rows = list(TOLERANCE), []

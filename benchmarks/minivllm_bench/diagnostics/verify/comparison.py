@@ -11,7 +11,7 @@ import torch
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
-from minivllm.engine.assembly import Assembly, assemble
+from minivllm.engine.llm_engine import Assembly, assemble
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
@@ -19,7 +19,7 @@ from minivllm.quantize.divergence import Divergence
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.runtime.compiled import uncompiled
-from minivllm.runtime.executor import on_device
+from minivllm.runtime.model_runner import on_device
 from minivllm.text.corpus import read_corpus
 from minivllm.utils.progress import progress
 from minivllm_bench.diagnostics.verify import verdict

@@ -12,11 +12,11 @@ from functools import partial
 from typing import TypeVar
 
 from minivllm.core.step import Event
-from minivllm.engine.assembly import Assembly
+from minivllm.engine.generation import OutputBuilder
+from minivllm.engine.llm_engine import Assembly
 from minivllm.outputs import StreamChunk
 from minivllm.server.errors import ApiError
 from minivllm.server.metrics import Metrics
-from minivllm.text.output_builder import OutputBuilder
 from minivllm.utils.logs import debugging, explain
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from minivllm.distributed.links import Links
 from minivllm.model.decoder import Decoder
 from minivllm.model.shard import Shard
+from minivllm.worker.communicator import Links
 from minivllm_kernels.interface import Batch, KVCache, Norm
 
 

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
+from minivllm.distributed.pool import RankInfo, Worker, WorkerDied, WorkerPool
 from minivllm.distributed.processes import Processes
 from minivllm.distributed.ray_actors import Actors
-from minivllm.distributed.workers import RankInfo, Worker, WorkerDied, WorkerPool
 from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout

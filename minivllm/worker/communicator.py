@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from minivllm.distributed.clock import RankClock
-from minivllm.distributed.workers import RankInfo
+from minivllm.distributed.pool import RankInfo
 from minivllm.model.shard import Layout
+from minivllm.worker.timer import RankClock
 
 # The driver judges who is late. This only has to outlast the slowest rank's loading.
 PATIENCE = timedelta(hours=2)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, cast
 
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.core.engine import EngineCore, ModelLimits
+from minivllm.core.kv.connector import SharedTier
 from minivllm.core.kv.eviction import EVICTIONS
-from minivllm.core.kv.kv_manager import KVManager
-from minivllm.core.kv.shared_tier import SharedTier
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.policies import POLICIES, Policy
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
@@ -31,8 +31,8 @@ from minivllm.utils import entry_points
 from minivllm.utils.progress import progress
 
 if TYPE_CHECKING:
-    from minivllm.distributed.group import WorkerGroup
-    from minivllm.runtime.executor import LocalExecutor
+    from minivllm.distributed.executor import WorkerGroup
+    from minivllm.runtime.model_runner import LocalExecutor
     from minivllm.vision.encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ def assemble(
         kv_store.require_client()
     draft = _draft_checkpoint(config, checkpoint)
     # Imported once the model is known to exist, so that a mistake is reported without the wait.
-    from minivllm.distributed.group import WorkerGroup
+    from minivllm.distributed.executor import WorkerGroup
     from minivllm.runtime.startup import most_rows, start_executor
 
     with progress("Loading the model") as report:

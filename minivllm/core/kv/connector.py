@@ -11,7 +11,7 @@ from collections import OrderedDict
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NamedTuple, Protocol
 
-from minivllm.core.kv.kv_manager import KVManager
+from minivllm.core.kv.manager import KVManager
 from minivllm.core.request import Request
 from minivllm.core.step import FREED, Executor, Span, StepPlan
 

@@ -41,7 +41,7 @@ class Host:
     """The worker's end: a Rank, whose errors any driver can unpickle."""
 
     def __init__(self) -> None:
-        self._rank = import_module("minivllm.worker.rank").Rank()  # The driver never loads it.
+        self._rank = import_module("minivllm.worker.worker").Rank()  # The driver never loads it.
 
     def run(self, method: str, *arguments: Any) -> Any:
         try:

@@ -10,20 +10,20 @@ import torch
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span, StepPlan, StepResult
-from minivllm.distributed.clock import RankClock
-from minivllm.distributed.decoder import ShardDecoder
-from minivllm.distributed.links import Links, host_store, join_store
-from minivllm.distributed.slices import ShardWeights
-from minivllm.distributed.workers import RankInfo
+from minivllm.distributed.pool import RankInfo
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.shard import Layout
 from minivllm.profiling.limits import Probes
-from minivllm.runtime.executor import on_device
 from minivllm.runtime.memory import peak_memory, process_memory, reset_peak_memory
+from minivllm.runtime.model_runner import on_device
 from minivllm.runtime.startup import Startup
 from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
 from minivllm.utils.logs import configure_logging
 from minivllm.utils.progress import silent
+from minivllm.worker.communicator import Links, host_store, join_store
+from minivllm.worker.decoder import ShardDecoder
+from minivllm.worker.timer import RankClock
+from minivllm.worker.weights import ShardWeights
 from minivllm_kernels.cpu import jobs
 
 
