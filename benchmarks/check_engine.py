@@ -30,7 +30,7 @@ def overhead() -> None:
     """All of a decode step but the model's kernels. The top-p kernel counts against us."""
     llm = LLM(enable_prefix_caching=False)
     params = SamplingParams(temperature=0.8, top_p=0.9, max_tokens=256, ignore_eos=True, seed=0)
-    ops = llm._parts.local.decoder.ops
+    ops = llm._engine.executor.runner.decoder.ops
     for batch in (1, 64):
         stream = llm.stream([STORY.format(index) * 7 for index in range(batch)], params)
         next(chunk for chunk in stream if chunk.index == batch - 1)
@@ -106,7 +106,7 @@ def window() -> None:
                 next(stream)
                 times[case].append(1000 * (time.perf_counter() - start))
     for (size, length), (llm, _) in streams.items():
-        held = len(llm._engine.scheduler.kv.pool.references)
+        held = len(llm._engine.core.scheduler.kv.pool.ref_counts)
         step = statistics.median(times[size, length])
         print(f"Window {size}, {length} tokens: {step:.1f} ms a token, {held} blocks")
 

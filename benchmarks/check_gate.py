@@ -24,7 +24,7 @@ step = EngineCore.step
 
 def slow_step(self):
     start = time.perf_counter()
-    execute = self.executor.execute
+    execute = self.executor.runner.execute
 
     def slow_execute(plan):
         result = execute(plan)
@@ -33,11 +33,11 @@ def slow_step(self):
             pass
         return result
 
-    self.executor.execute = slow_execute
+    self.executor.runner.execute = slow_execute
     try:
         return step(self)
     finally:
-        del self.executor.execute
+        del self.executor.runner.execute
 
 EngineCore.step = slow_step
 """

@@ -9,10 +9,10 @@ import numpy as np
 
 from minivllm import LLM, BeamSearchParams, SamplingParams
 from minivllm.config.engine_config import SCHEDULING_POLICIES
-from minivllm.core.engine import EngineCore, ModelLimits
-from minivllm.core.kv.eviction import Hybrid
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.kv.eviction import HybridPolicy
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.policies import POLICIES
+from minivllm.core.request_factory import RequestFactory
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
 
@@ -27,17 +27,18 @@ def cost() -> None:
         means = []
         for waiting in (100, 10_000):
             draw = random.Random(0)
-            scheduler = Scheduler(KVManager(10_000, 16, True, Hybrid), 256, 2048, policy)
-            engine, seconds = EngineCore(scheduler, None, ModelLimits(1000, 4096)), []
+            scheduler = Scheduler(KVCacheManager(10_000, 16, True, HybridPolicy), 256, 2048, policy)
+            factory, seconds = RequestFactory(scheduler.kv, 1000, 4096), []
             for _ in range(700):
                 while len(scheduler.waiting) < waiting:
                     labels = {"priority": draw.randrange(4), "client": str(draw.randrange(20))}
                     params = SamplingParams(max_tokens=draw.randint(200, 300), **labels)
-                    engine.add(engine.prepare(prompt(draw, draw.randint(100, 200)), params))
+                    request = factory.create(prompt(draw, draw.randint(100, 200)), params)
+                    scheduler.add(request, time.perf_counter())
                 start = time.perf_counter()
-                plan = scheduler.plan(start)
+                plan = scheduler.schedule(start)
                 result = StepResult({span.request_id: [1] for span in plan.spans if span.sampling})
-                scheduler.commit(plan, result, start)
+                scheduler.update(plan, result, start)
                 if len(plan.spans) == 256:
                     seconds.append(time.perf_counter() - start)
             means.append(f"{1000 * statistics.mean(seconds):.2f} ms with {waiting:,} waiting")
@@ -80,10 +81,10 @@ def forks(*model: str) -> None:
         "n=8": lambda: llm.generate(request, SamplingParams(n=8, **settings)),
         "8 beams": lambda: llm.beam_search(request, BeamSearchParams(8, **settings)),
     }.items():
-        counters, start = llm._engine.scheduler.counters, time.perf_counter()
-        counters.peak_blocks = 0
+        stats, start = llm._engine.core.scheduler.stats, time.perf_counter()
+        stats.peak_blocks = 0
         run()
-        print(f"{name}: {counters.peak_blocks} blocks, {time.perf_counter() - start:.1f} s")
+        print(f"{name}: {stats.peak_blocks} blocks, {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def _stop_strings(value: Any) -> list[str]:
 
 def _logit_bias(value: Any) -> dict[int, float]:
     if isinstance(value, list):  # From the command line.
-        value = {token: float(bias) for token, bias in (str(pair).split("=") for pair in value)}
+        pairs = (str(pair).split("=") for pair in value)
+        value = {token: float(bias) for token, bias in pairs}
     # JSON has only strings for keys.
     return {
         _TOKEN_ID(int(token) if isinstance(token, str) else token): _BIAS(bias)
@@ -43,7 +44,7 @@ def _logit_bias(value: Any) -> dict[int, float]:
 
 
 _STRINGS = Kind("a string or a list of strings, none empty", _stop_strings, list[str], "TEXT")
-_IDS = Kind("a list of token ids", lambda ids: [_TOKEN_ID(one) for one in ids], list[int], "ID")
+_IDS = Kind("a list of token ids", lambda ids: list(map(_TOKEN_ID, ids)), list[int], "ID")
 _BIASES = Kind("token ids with finite numbers, as {ID: X} or ID=X", _logit_bias, list[str], "ID=X")
 
 
@@ -81,7 +82,7 @@ class SamplingParams:
     )
     skip_special_tokens: bool = option(True, SWITCH, "Leave special tokens out of the text.")
     detokenize: bool = option(True, SWITCH, "Make text as well as token ids.")
-    priority: int = option(0, _PRIORITY, "Lower goes first, under that policy.")
+    priority: int = option(0, _PRIORITY, "Lower goes first, under the priority policy.")
     client: str | None = option(None, text(), "Whose request this is, for the fair policy.")
 
     def __new__(cls, *arguments: Any, **options: Any) -> SamplingParams:
@@ -109,7 +110,7 @@ class BeamSearchParams:
     length_penalty: float = option(
         1.0, number(-10, 10), "A score is the log-probability over this power of the length."
     )
-    priority: int = option(0, _PRIORITY, "Lower goes first, under that policy.")
+    priority: int = option(0, _PRIORITY, "Lower goes first, under the priority policy.")
     client: str | None = option(None, text(), "Whose request this is, for the fair policy.")
 
     def __post_init__(self) -> None:

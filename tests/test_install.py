@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -61,7 +60,7 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
     assert all(path.name.startswith("minivllm") for path in packages.iterdir())
 
     # The dependencies are borrowed. A path added so does not bring our editable install along.
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     shutil.rmtree(source)
     common = ["--model", tiny(), "--device", "cpu"]
     backend = "reference back end" if way == "no compiler" else "cpu back end"

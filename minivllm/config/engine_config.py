@@ -29,7 +29,7 @@ from minivllm.utils.options import (
 from minivllm.utils.units import parse_size
 
 STORE_PASSWORD_VARIABLE = "MINIVLLM_KV_STORE_PASSWORD"
-MAX_THREADS = 256  # Of the C kernels' pool.
+MAX_THREADS = 256  # The C kernels' thread pool has room for this many.
 MAX_BLOCK_SIZE = 256
 SCHEDULING_POLICIES = ("fcfs", "priority", "fair", "sjf", "ljf", "throughput")
 EVICTION_POLICIES = ("lru", "lfu", "arc", "hybrid")
@@ -42,7 +42,8 @@ _QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed
 
 
 def _group_size(value: Any) -> int:
-    return int(require(integer(16, 1 << 16).convert(value) % 16 == 0, value))
+    size = integer(16, 1 << 16).convert(value)
+    return require(size % 16 == 0, size)
 
 
 POLICY = choice_or_extension("policies", *SCHEDULING_POLICIES)
@@ -127,7 +128,7 @@ class EngineConfig:
     scheduling_policy: str = option(
         "fcfs",
         POLICY,
-        "Who is admitted next: fcfs, priority, fair, sjf, ljf, throughput or an extension.",
+        "Order of admission: fcfs, priority, fair, sjf, ljf, throughput or an extension.",
     )
     ageing_seconds: float = option(
         30.0, number(0), "A request that has waited this long gets a turn under any policy."
@@ -146,10 +147,12 @@ class EngineConfig:
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV of prompts that start alike.")
     eviction_policy: str = option(
-        "hybrid", choice(*EVICTION_POLICIES), "Which cached block goes: lru, lfu, arc or hybrid."
+        "hybrid",
+        choice(*EVICTION_POLICIES),
+        "Which cached block is evicted: lru, lfu, arc or hybrid.",
     )
     swap_space: float = option(
-        0.0, _GIBIBYTES, "A second tier for KV blocks, such as 512MiB; a bare number is GiB."
+        0.0, _GIBIBYTES, "Space for evicted KV blocks, such as 512MiB; a bare number is GiB."
     )
     swap_dir: str | None = option(
         None, text("FOLDER"), "Where a CPU's swap file goes; the cache folder if unset."
@@ -164,7 +167,7 @@ class EngineConfig:
         "Share of a GPU's memory to use, if the pool's size is unset.",
     )
     enforce_eager: bool = option(
-        False, SWITCH, "Replay no decode step: neither CUDA graphs nor tapes."
+        False, SWITCH, "Launch every kernel from Python, with no CUDA graphs and no CPU graphs."
     )
     compile: bool = option(
         False,
@@ -172,10 +175,12 @@ class EngineConfig:
         "Use torch.compile between attentions; on a CPU, with the reference back end.",
     )
     speculative_model: str | None = option(
-        None, text("NAME"), "Guess tokens ahead: ngram, or a small model with the same tokenizer."
+        None, text("NAME"), "Speculative decoding: ngram, or a draft model with the same tokenizer."
     )
-    num_speculative_tokens: int = option(7, integer(1, 32), "Most guesses in one step.")
-    tensor_parallel_size: int = option(1, _RANKS, "Ranks that share each layer.")
+    num_speculative_tokens: int = option(
+        7, integer(1, 32), "Most draft tokens for a request in one step."
+    )
+    tensor_parallel_size: int = option(1, _RANKS, "Ranks that each layer is divided among.")
     pipeline_parallel_size: int = option(1, _RANKS, "Stages that the layers are divided into.")
     data_parallel_size: int = option(1, _RANKS, "Replicas behind `serve`. Other commands run one.")
     enable_expert_parallel: bool = option(
@@ -202,7 +207,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         validate(self)
-        if self.quantization == "none":  # For a flag to override a file.
+        if self.quantization == "none":  # With this word, a flag can override a file.
             object.__setattr__(self, "quantization", None)
         if self.kv_store and urlsplit(self.kv_store).password:
             raise InputError(
@@ -212,7 +217,7 @@ class EngineConfig:
             raise InputError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise InputError("ray_address needs --distributed-executor-backend ray.")
-        if self.has_workers and (self.compile or self.speculative_model not in (None, "ngram")):
+        if self.has_workers and (self.compile or self.draft_model):
             raise InputError("compile and draft models run only in one process. Drop them.")
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise InputError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
@@ -224,13 +229,29 @@ class EngineConfig:
         return max(sizes) > 1 or self.distributed_executor_backend == "ray"
 
     def on_one_device(self) -> EngineConfig:
-        """Without the options that spread it."""
-        return replace(self, **{name: getattr(EngineConfig, name) for name in _SPREADING})
+        """The same options without parallelism or a KV store."""
+        return replace(self, **{name: getattr(EngineConfig, name) for name in _DISTRIBUTED})
 
     @property
-    def tokens_per_block(self) -> int:
-        assert self.block_size != "auto", "settle_block_size comes first"
-        return self.block_size
+    def requested(self) -> EngineConfig:
+        """What the user asked for. It differs only for the config of a running engine."""
+        return self
+
+    @property
+    def preferred_device(self) -> str:
+        return "cpu" if (self.backend, self.device) == ("cpu", "auto") else self.device
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculative_model == "ngram" else self.speculative_model
+
+    @property
+    def max_logit_rows(self) -> int:
+        """Upper bound on rows sampled per step: one per request and draft token."""
+        if not self.speculative_model:
+            return self.max_num_seqs
+        # However few slots there are, a few requests must have room to draft.
+        return max(self.max_num_seqs, 4 * (1 + self.num_speculative_tokens))
 
     def swap_blocks(self, block_bytes: int) -> int:
         size = round(self.swap_space * 2**30)
@@ -255,10 +276,7 @@ class EngineConfig:
         """The options of a YAML file or of another config, overridden by the keywords."""
         refuse_unknown(options, (field.name for field in fields(cls)), "engine option")
         if isinstance(base, EngineConfig):
-            stored = asdict(base)
-            # An engine settles its arithmetic by these, so it does not outlast a change to one.
-            if options.keys() & _SETTLE_ARITHMETIC:
-                del stored["arithmetic"]
+            stored = asdict(base.requested)  # Resolved values may not suit the new options.
         else:
             stored = {} if base is None else read_options(Path(base), cls.load)
         if options.keys() & _POOL_SIZES:
@@ -267,16 +285,7 @@ class EngineConfig:
 
 
 _POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}
-_SETTLE_ARITHMETIC = {
-    "model",
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "backend",
-    "device",
-    "compile",
-}
-_SPREADING = (
+_DISTRIBUTED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "kv_store"),
     *("enable_expert_parallel", "distributed_executor_backend", "ray_address"),
 )

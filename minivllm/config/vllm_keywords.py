@@ -6,7 +6,7 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.utils.options import refuse_unknown
 
-# With the values that ask for nothing that we lack.
+# Each is ignored if it has one of these values, which ask for nothing that we lack.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # No model that we run needs its repository's code.
     "disable_log_stats": (True, False),
@@ -24,17 +24,17 @@ def as_engine_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _speculative_options(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """From vLLM's `speculative_config`. How long a match must be is ours to choose."""
+    """Translates vLLM's `speculative_config`. The n-gram sizes are ours to choose."""
     if not isinstance(config, Mapping | None):
         raise InputError('speculative_config is a dict, such as {"method": "ngram"}.')
-    given = dict(config or {})
+    keys = dict(config or {})
     known = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    refuse_unknown(given, known, "key of speculative_config")
-    method = given.get("method", "draft_model")
-    if given and not (method == "ngram" or (method == "draft_model" and given.get("model"))):
+    refuse_unknown(keys, known, "key of speculative_config")
+    method = keys.get("method", "draft_model")
+    if keys and not (method == "ngram" or (method == "draft_model" and keys.get("model"))):
         raise InputError('speculative_config needs {"method": "ngram"}, or a draft "model".')
     options = {
-        "speculative_model": "ngram" if method == "ngram" else given.get("model"),
-        "num_speculative_tokens": given.get("num_speculative_tokens"),
+        "speculative_model": "ngram" if method == "ngram" else keys.get("model"),
+        "num_speculative_tokens": keys.get("num_speculative_tokens"),
     }
     return {name: value for name, value in options.items() if value is not None}

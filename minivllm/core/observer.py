@@ -1,27 +1,27 @@
-"""Where a profiler listens to the step loop."""
+"""Hooks in the step loop, for the profiler and the benchmarks."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
-from minivllm.core.request import Request
-from minivllm.core.step import Event, StepPlan
+from minivllm.core.request import Event, Request
+from minivllm.core.step import StepPlan
 
 Phase = Literal["draft", "schedule", "prepare", "forward", "sample", "detokenise"]
 
-_UNWATCHED = nullcontext()
+_NO_OP = nullcontext()
 
 
 class Observer:
-    """Does nothing, a few times a step."""
+    """The default hooks do nothing."""
 
     def phase(self, name: Phase) -> AbstractContextManager[object]:
-        return _UNWATCHED
+        return _NO_OP
 
-    def added(self, request: Request) -> None:
+    def on_add(self, request: Request) -> None:
         pass
 
-    def aborted(self, request: Request) -> None:
-        """It may have ended already."""
+    def on_abort(self, request: Request) -> None:
+        """The request may have finished already."""
 
-    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
+    def on_step(self, plan: StepPlan, events: list[Event]) -> None:
         pass

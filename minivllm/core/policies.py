@@ -1,11 +1,11 @@
-"""Who is admitted next, and who makes way when blocks run out."""
+"""Scheduling policies: which request is admitted next, and which is preempted."""
 
 from collections.abc import Reversible
 
 from minivllm.core.request import Request
 
 OUTPUT_WEIGHT = 2  # An output token costs more than a prompt token, which is computed in bulk.
-MAX_CLIENTS = 10_000  # Whose past use is remembered.
+MAX_CLIENTS = 10_000  # The fair policy remembers the past work of this many.
 
 
 class Policy:
@@ -21,7 +21,7 @@ class Policy:
         pass
 
     def victim(self, running: Reversible[Request]) -> Request:
-        """From requests in order of admission. The last has the least work to lose."""
+        """The request to preempt. The last to be admitted has the least work to lose."""
         return next(reversed(running))
 
 
@@ -37,25 +37,25 @@ class Fair(Policy):
     """Start-time fair queueing: each client's requests are laid end to end on a line of work."""
 
     def __init__(self) -> None:
-        self._reached = 0.0
-        self._ends: dict[str | None, float] = {}
-        self._tidy_at = 64
+        self._virtual_time = 0.0
+        self._finish_times: dict[str | None, float] = {}  # Where each client's last request ends.
+        self._prune_at = 64
 
     def rank(self, request: Request) -> float:
         client = request.params.client
-        start = max(self._reached, self._ends.get(client, 0))
-        self._ends[client] = start + _work(request)
-        if len(self._ends) > self._tidy_at:
+        start = max(self._virtual_time, self._finish_times.get(client, 0))
+        self._finish_times[client] = start + _work(request)
+        if len(self._finish_times) > self._prune_at:
             self._forget_idle_clients()
         return start
 
     def admitted(self, request: Request) -> None:
-        self._reached = max(self._reached, request.rank)
+        self._virtual_time = max(self._virtual_time, request.rank)
 
     def _forget_idle_clients(self) -> None:
-        ahead = [(client, end) for client, end in self._ends.items() if end > self._reached]
-        self._ends = dict(sorted(ahead, key=lambda pair: pair[1])[-MAX_CLIENTS:])
-        self._tidy_at = 2 * len(self._ends) + 64
+        latest = sorted(self._finish_times.items(), key=lambda item: item[1])[-MAX_CLIENTS:]
+        self._finish_times = {client: end for client, end in latest if end > self._virtual_time}
+        self._prune_at = 2 * len(self._finish_times) + 64
 
 
 class ShortestFirst(Policy):
@@ -74,14 +74,14 @@ class Throughput(Policy):
     lookahead = 8
 
     def rank(self, request: Request) -> float:
-        return -_output(request)
+        return -_expected_output(request)
 
 
 def _work(request: Request) -> int:
-    return request.num_prompt + OUTPUT_WEIGHT * _output(request)
+    return request.num_prompt + OUTPUT_WEIGHT * _expected_output(request)
 
 
-def _output(request: Request) -> int:
+def _expected_output(request: Request) -> int:
     """The output's length is not known, so its limit stands for it."""
     return request.expected_output or request.max_len - request.num_prompt
 

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it."""
+"""A request as the scheduler sees it, and the events that tell of its progress."""
 
 from __future__ import annotations
 
@@ -7,102 +7,122 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.core.kv.prefix import Prefix
-from minivllm.core.step import ImageFeature, Sampling, Span
-from minivllm.outputs import FinishReason
+from minivllm.core.step import BlockTable, ImageFeature, SamplingMetadata, Span
+from minivllm.outputs import FinishReason, Logprobs
 from minivllm.sampling_params import SamplingParams
 
 
 class Grammar(Protocol):
-    """Keeps an output within a grammar."""
+    """Constrains the tokens of a structured output."""
 
     @property
     def error(self) -> str | None: ...
 
-    def allowed(self) -> bytes:
-        """A bit for each token that may come next, lowest first."""
+    def bitmask(self) -> bytes:
+        """A bit for each token that may come next, lowest id first."""
 
     def accept(self, token: int) -> None: ...
 
 
 @dataclass(slots=True)
-class Guessing:
-    """How a request's drafts have fared. The first figures are a hopeful prior."""
+class RequestBlocks:
+    """A request's blocks in one cache group."""
 
-    right: float = 1.4
-    tried: float = 2.0
-    idle: int = 0  # Steps since it last guessed, and how many to wait.
-    pause: int = 0
-    packed: bytearray = field(default_factory=bytearray)  # Its tokens, for the n-gram search.
-    computed: int = 0  # Tokens whose KV the draft model has.
-    sampling: Sampling | None = None  # The draft model's.
+    table: BlockTable = ()
+    num_freed: int = 0  # The table starts with this many NULL_BLOCKs.
+    prefixes: list[Prefix] = field(default_factory=list)  # The key of each full, computed block.
+
+    @property
+    def held(self) -> BlockTable:
+        return self.table[self.num_freed :]
+
+
+@dataclass(slots=True)
+class DraftState:
+    """What speculative decoding remembers about a request."""
+
+    # Decaying counts of draft tokens. They start at 70%, so that a new request tries drafting.
+    num_accepted: float = 1.4
+    num_verified: float = 2.0
+    idle_steps: int = 0  # Steps since the request last drafted.
+    backoff_steps: int = 0  # Steps to wait before it tries again.
+    token_bytes: bytearray = field(default_factory=bytearray)  # For the n-gram search.
+    num_computed_tokens: int = 0  # Tokens whose KV the draft model has.
+    sampling: SamplingMetadata | None = None  # How the draft model samples.
 
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """Tokens, and a count of how many have their KV. There is no prefill or decode phase.
+    """One sequence: its tokens, and how many have their KV. It has no prefill or decode phase.
 
-    It is in one place at a time: its parent's `forks`, the waiting queue, running, parked, or
-    nowhere once it is over. Only running and parked requests hold blocks.
+    A request is in one place at a time: its parent's `forks`, or the scheduler's `waiting`,
+    `running` or `retained`. Only the last two hold blocks.
     """
 
     id: int
+    root_id: int  # The first request for the same prompt, which samples and beams fork from.
     tokens: list[int]  # The prompt, then the output.
     num_prompt: int
-    max_len: int  # Of prompt and output together.
+    max_len: int  # The limit on prompt and output together.
     params: SamplingParams
-    seed: int
-    stop_ids: frozenset[int]
-    root_id: int  # The id of the request that it was forked from, or its own.
-
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    images: tuple[ImageFeature, ...] = ()
+    grammar: Grammar | None = None
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
-    parks: bool = False  # When it ends it keeps its blocks, for forks, until it is aborted.
-    expected_output: int = 0  # The work that it stands for, if not its own `max_len`.
+    retain_blocks: bool = False  # A beam keeps its blocks after it finishes, until it is aborted.
+    expected_output: int = 0  # For policies, if the request stands for more than its own output.
+
+    # The scheduler keeps these.
     arrival: float = 0.0
-    rank: float = 0.0  # Its place by the scheduling policy.
-    sampling: Sampling | None = None  # Kept when it is the same for every token.
-    guide: Grammar | None = None
-    pictures: tuple[ImageFeature, ...] = ()
-
-    draft: Sequence[int] = ()  # Guesses at its next tokens, for the next step only.
-    guessing: Guessing = field(default_factory=Guessing)
-
-    in_flight: Span | None = None  # Planned, and not yet committed. It gets no other until then.
-    num_computed: int = 0
-    num_scored: int = 0  # Positions whose logits have given a prompt log-probability.
-    blocks: tuple[int, ...] = ()
-    num_freed: int = 0  # Its first blocks, which have left the window.
-    room: int = 0  # It may grow to this many tokens with no new or copied block.
-    prefixes: list[Prefix] = field(default_factory=list)  # One for each full, computed block.
-
+    rank: float = 0.0  # The place in the queue that the scheduling policy gave it.
     scheduled_time: float | None = None  # When it first ran.
-    num_cached: int = 0  # Prompt tokens that were cache hits then.
+    in_flight: Span | None = None  # The span that is scheduled and has no result yet.
+    num_computed_tokens: int = 0
+    num_cached_tokens: int = 0  # Prompt tokens that were prefix cache hits when it first ran.
+    num_prompt_logprobs: int = 0  # How many have been computed.
+    fixed_sampling: SamplingMetadata | None = None  # Set if every token is sampled alike.
     finish_reason: FinishReason | None = None
+
+    # The KV cache manager keeps these.
+    blocks: list[RequestBlocks] = field(default_factory=list)  # One for each cache group.
+    num_slots: int = 0  # The request can reach this length with no new or copied block.
+
+    # Speculative decoding keeps these.
+    draft_tokens: Sequence[int] = ()  # For the next step only.
+    draft_state: DraftState = field(default_factory=DraftState)
 
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.num_prompt
 
-    @property
-    def owes_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self.num_scored < self.num_prompt - 1
+    def images_in(self, start: int, end: int) -> tuple[ImageFeature, ...]:
+        return tuple(image for image in self.images if image.overlaps(start, end))
 
-    @property
-    def held_blocks(self) -> tuple[int, ...]:
-        return self.blocks[self.num_freed :]
-
-    def pictures_in(self, start: int, end: int) -> tuple[ImageFeature, ...]:
-        return tuple(one for one in self.pictures if one.overlaps(start, end))
-
-    def block_content(self, index: int, size: int) -> tuple[int | bytes, ...]:
+    def block_content(self, index: int, block_size: int) -> tuple[int | bytes, ...]:
         """All that a block's KV depends on, besides the blocks before it."""
-        start, end = index * size, (index + 1) * size
-        return *self.tokens[start:end], *(one.digest for one in self.pictures_in(start, end))
+        start = index * block_size
+        end = start + block_size
+        return *self.tokens[start:end], *(image.digest for image in self.images_in(start, end))
 
-    def append(self, token: int) -> FinishReason | None:
-        """Add an output token, and say whether it is the last."""
+    def append_output(self, token: int) -> FinishReason | None:
+        """Adds a sampled token, and returns a reason if it is the last."""
         self.tokens.append(token)
-        if self.guide:
-            self.guide.accept(token)
+        if self.grammar:
+            self.grammar.accept(token)
         if token in self.stop_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.max_len else None
+
+
+@dataclass(slots=True)
+class Event:
+    """What one step did for one request. Streaming, metrics and benchmarks all read these."""
+
+    request: Request
+    time: float
+    tokens: list[int]
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
+    finish_reason: FinishReason | None = None
+    error: str | None = None

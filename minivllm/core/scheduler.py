@@ -1,53 +1,118 @@
-"""Continuous batching: each step lets requests catch up with their tokens, under one budget."""
+"""Continuous batching: each step lets requests catch up with their tokens, under one budget.
+
+Chunked prefill, prefix caching and decoding all follow from that one rule. Every request fits the
+KV pool alone, and one is always left running, so every step makes progress.
+"""
 
 from dataclasses import dataclass
 
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.policies import Policy
-from minivllm.core.request import Request
+from minivllm.core.request import Event, Request
 from minivllm.core.spans import next_span
-from minivllm.core.step import Event, Span, StepPlan, StepResult
+from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.core.waiting import WaitingQueue
 from minivllm.outputs import FinishReason
+from minivllm_kernels.shapes import ceil_div
 
 
 @dataclass
-class Counters:
+class SchedulerStats:
     preemptions: int = 0
     peak_blocks: int = 0
-    drafted: int = 0
-    accepted: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
 class Scheduler:
-    """Every request fits the pool alone and one is always left running, so every step advances."""
-
-    kv: KVManager
+    kv: KVCacheManager
     max_num_seqs: int
     token_budget: int
-    policy: type[Policy] = Policy
-    patience: float = 30.0  # Seconds of waiting that make a request overdue.
+    policy_class: type[Policy] = Policy
+    ageing_seconds: float = 30.0
 
     def __post_init__(self) -> None:
-        self.counters = Counters()
+        self.stats = SchedulerStats()
         self.reset()
 
     def reset(self) -> None:
-        self._policy = self.policy()
-        self.waiting = WaitingQueue(self._policy, self.patience)
-        self.running: dict[int, Request] = {}  # In order of admission.
-        self.parked: dict[int, Request] = {}
+        self._policy = self.policy_class()
+        self.waiting = WaitingQueue(self._policy, self.ageing_seconds)
+        self.running: dict[int, Request] = {}  # By id, in order of admission.
+        self.retained: dict[int, Request] = {}  # Finished beams, whose blocks forks will share.
         self.kv.reset()
 
     def add(self, request: Request, now: float) -> None:
-        for one in (request, *request.forks):
-            one.arrival, one.rank = now, self._policy.rank(one)
+        for sample in (request, *request.forks):
+            sample.arrival = now
+            sample.rank = self._policy.rank(sample)
         self.waiting.add(request)
 
+    def schedule(self, now: float, depth: int = 1) -> StepPlan:
+        """Plans one step. With `depth` plans in flight, each takes its share of the requests."""
+        self._allocate_or_preempt()
+        spans: list[Span] = []
+        budget = self.token_budget
+        free_slots = self.max_num_seqs
+        max_batch_size = ceil_div(len(self.running), depth)
+
+        # Running requests go first, in order of admission.
+        for request in self.running.values():
+            free_slots -= 1 + len(request.forks)
+            if budget and not request.in_flight and len(spans) < max_batch_size:
+                request.in_flight = next_span(request, budget)
+                spans.append(request.in_flight)
+                budget -= len(request.in_flight.tokens)
+            request.draft_tokens = ()
+
+        # Waiting requests get what is left.
+        while budget and (admitted := self._admit_next(free_slots, now)):
+            free_slots -= 1 + len(admitted.forks)
+            admitted.in_flight = next_span(admitted, budget)
+            spans.append(admitted.in_flight)
+            budget -= len(admitted.in_flight.tokens)
+
+        self.stats.peak_blocks = max(self.stats.peak_blocks, self.kv.pool.num_held)
+        return StepPlan(tuple(spans), self.kv.take_transfers())
+
+    def update(self, plan: StepPlan, result: StepResult, now: float) -> list[Event]:
+        """Applies a step's result to its requests, and says what happened to each."""
+        events = []
+        for span in plan.spans:
+            request = self.request_of(span)
+            if request is None:
+                continue
+            request.in_flight = None
+            if error := result.errors.get(request.id):
+                self.finish(request, "error")
+                events.append(Event(request, now, [], finish_reason="error", error=error))
+                continue
+
+            request.num_computed_tokens += len(span.tokens) - span.num_draft_tokens
+            self.kv.cache_full_blocks(request)
+            if request.forks and span.sampling:  # The prompt is computed, so others can share it.
+                for child in self._take_forks(request):
+                    self.fork(request, child, now)
+            self.kv.free_behind_windows(request)
+
+            prompt_logprobs = result.prompt_logprobs.get(request.id, ())
+            request.num_prompt_logprobs += len(prompt_logprobs)
+            tokens = self._append(request, result.tokens[request.id]) if span.sampling else []
+            if tokens or prompt_logprobs:
+                logprobs = result.logprobs.get(request.id, ())[: len(tokens)]
+                event = Event(request, now, tokens, logprobs, prompt_logprobs)
+                event.finish_reason = request.finish_reason
+                events.append(event)
+        return events
+
+    def request_of(self, span: Span) -> Request | None:
+        """The span's request, unless that was aborted or preempted while the step ran."""
+        request = self.running.get(span.request_id)
+        return request if request and request.in_flight is span else None
+
     def fork(self, parent: Request, child: Request, now: float) -> None:
-        """Start the child on the parent's blocks. If it cannot, it waits like any request."""
-        child.root_id = parent.root_id
+        """Starts the child on the parent's blocks. If it cannot, it waits like any request."""
         if parent.blocks and len(self.running) < self.max_num_seqs:
             self.kv.fork(parent, child)
             self._start(child, now)
@@ -55,111 +120,72 @@ class Scheduler:
             self.waiting.add(child)
 
     def finish(self, request: Request, reason: FinishReason) -> None:
-        """End a request wherever it is. Ending it again only frees the blocks of a parked one."""
+        """Ends a request wherever it is. A second call only frees any blocks that it retained."""
         request.finish_reason = request.finish_reason or reason
-        for place in (self.running, self.parked):
-            if place.pop(request.id, None):
-                self.kv.release(request)
+        if self.running.pop(request.id, None) or self.retained.pop(request.id, None):
+            self.kv.free(request)
         self.waiting.discard(request)
         for child in self._take_forks(request):
             self.waiting.add(child)
 
-    def plan(self, now: float, depth: int = 1) -> StepPlan:
-        """With `depth` plans in flight at once, each takes that share of the running requests."""
-        for request in [one for one in self.running.values() if len(one.tokens) > one.room]:
-            while request.id in self.running and not (request.in_flight or self.kv.grow(request)):
-                self._free_some_blocks()
+    def _allocate_or_preempt(self) -> None:
+        """Gives each running request blocks for its new tokens, preempting others if need be."""
+        for request in list(self.running.values()):
+            if len(request.tokens) <= request.num_slots or request.in_flight:
+                continue
+            # The request may be the one that is preempted.
+            while request.id in self.running and not self.kv.allocate_slots(request):
+                self._reclaim_blocks()
 
-        spans: list[Span] = []
-        budget, seats, most = self.token_budget, self.max_num_seqs, -(-len(self.running) // depth)
-        for request in self.running.values():
-            seats -= 1 + len(request.forks)
-            if budget and not request.in_flight and len(spans) < most:
-                span = request.in_flight = next_span(request, budget)
-                spans.append(span)
-                budget -= len(span.tokens)
-            request.draft = ()
-        while budget and (admitted := self._admit_one(seats, now)):
-            seats -= 1 + len(admitted.forks)
-            span = admitted.in_flight = next_span(admitted, budget)
-            spans.append(span)
-            budget -= len(span.tokens)
-
-        self.counters.peak_blocks = max(self.counters.peak_blocks, len(self.kv.pool.references))
-        return StepPlan(tuple(spans), self.kv.take_transfers())
-
-    def _free_some_blocks(self) -> None:
-        if self.parked:
-            self.kv.release(self.parked.popitem()[1])
+    def _reclaim_blocks(self) -> None:
+        """Takes a retained beam's blocks, or else preempts a request, which then waits again."""
+        if self.retained:
+            _, beam = self.retained.popitem()
+            self.kv.free(beam)
             return
-        victim = self.running.pop(self._policy.victim(self.running.values()).id)
+        victim = self._policy.victim(self.running.values())
+        del self.running[victim.id]
         self.kv.preempt(victim)
         self.waiting.add(victim)
-        self.counters.preemptions += 1
+        self.stats.preemptions += 1
 
-    def _admit_one(self, seats: int, now: float) -> Request | None:
-        while self.waiting and seats > 0:
+    def _admit_next(self, free_slots: int, now: float) -> Request | None:
+        while self.waiting and free_slots > 0:
             for request in self.waiting.candidates(now):
-                # Its forks need seats too, unless they are more than there will ever be.
-                if (len(request.forks) < seats or not self.running) and self.kv.admit(request):
-                    self.waiting.admit(request, now)
+                # A request with more forks than `max_num_seqs` starts once nothing else runs.
+                has_slots = len(request.forks) < free_slots or not self.running
+                if has_slots and self.kv.admit(request):
+                    self.waiting.remove_admitted(request, now)
                     self._start(request, now)
                     return request
-            if self.running or not self.parked:
+            if self.running or not self.retained:
                 break
-            self._free_some_blocks()
+            self._reclaim_blocks()  # Only retained beams hold blocks, and they would never let go.
         return None
 
     def _start(self, request: Request, now: float) -> None:
         self.running[request.id] = request
         if request.scheduled_time is None:
-            request.scheduled_time, request.num_cached = now, request.num_computed
+            request.scheduled_time = now
+            request.num_cached_tokens = request.num_computed_tokens
 
-    def owner(self, span: Span) -> Request | None:
-        """None if it was aborted or preempted while the step ran."""
-        request = self.running.get(span.request_id)
-        return request if request and request.in_flight is span else None
-
-    def commit(self, plan: StepPlan, result: StepResult, now: float) -> list[Event]:
-        events = []
-        for span in plan.spans:
-            if not (request := self.owner(span)):
-                continue
-            request.in_flight = None
-            if error := result.errors.get(request.id):
-                self.finish(request, "error")
-                events.append(Event(request.id, now, [], [], [], "error", error))
-                continue
-
-            request.num_computed += len(span.tokens) - span.draft
-            self.kv.publish(request)
-            if request.forks and span.sampling:
-                for child in self._take_forks(request):
-                    self.fork(request, child, now)
-            self.kv.trim(request)
-            scores = result.prompt_logprobs.get(request.id, ())
-            request.num_scored += len(scores)
-            tokens = self._accept(request, result.tokens[request.id]) if span.sampling else []
-            if tokens or scores:
-                logprobs = result.logprobs.get(request.id, ())[: len(tokens)]
-                events.append(
-                    Event(request.id, now, tokens, logprobs, scores, request.finish_reason, None)
-                )
-        return events
-
-    def _accept(self, request: Request, tokens: list[int]) -> list[int]:
-        """Append tokens up to the one that ends the request."""
+    def _append(self, request: Request, tokens: list[int]) -> list[int]:
+        """Appends sampled tokens, and returns those up to the one that ends the request."""
         for count, token in enumerate(tokens, 1):
-            request.num_computed += count > 1  # The token before it was a guess that stood.
-            if reason := request.append(token):
-                if request.parks:
-                    request.finish_reason = reason
-                    self.parked[request.id] = self.running.pop(request.id)
-                else:
-                    self.finish(request, reason)
-                return tokens[:count]
+            if count > 1:  # The previous draft token was accepted, so its KV is valid.
+                request.num_computed_tokens += 1
+            reason = request.append_output(token)
+            if reason is None:
+                continue
+            if request.retain_blocks:
+                request.finish_reason = reason
+                self.retained[request.id] = self.running.pop(request.id)
+            else:
+                self.finish(request, reason)
+            return tokens[:count]
         return tokens
 
     def _take_forks(self, request: Request) -> list[Request]:
-        forks, request.forks = request.forks, []
-        return [child for child in forks if child.finish_reason is None]
+        children = [child for child in request.forks if child.finish_reason is None]
+        request.forks = []
+        return children

@@ -1,47 +1,49 @@
-"""What an executor is told of one request in one step."""
+"""Builds what an executor is told of one request in one step."""
 
 from minivllm.core.request import Request
-from minivllm.core.step import Sampling, Scoring, Span
+from minivllm.core.step import PromptLogprobsQuery, SamplingMetadata, Span
 
 
 def next_span(request: Request, budget: int) -> Span:
-    start, length = request.num_computed, len(request.tokens)
-    end = length if length < start + budget else start + budget
-    if request.draft:
-        draft = request.draft[: budget - 1]
-        tokens, sampling = (request.tokens[-1], *draft), request.sampling or _sampling(request)
-        return Span(request.id, start, tokens, request.blocks, sampling, None, len(draft))
-    return Span(
-        request.id,
-        start,
-        tuple(request.tokens[start:end]),
-        request.blocks,
-        (request.sampling or _sampling(request)) if end == length else None,
-        None if request.params.prompt_logprobs is None else _scoring(request, start, end),
-        0,
-        request.pictures and request.pictures_in(start, end),
-    )
+    """The request's uncomputed tokens and then its draft tokens, up to `budget` in all."""
+    start = request.num_computed_tokens
+    end = min(len(request.tokens), start + budget)
+    block_tables = tuple([blocks.table for blocks in request.blocks])
+    span = Span(request.id, start, tuple(request.tokens[start:end]), block_tables)
+    if end == len(request.tokens):
+        span.sampling = request.fixed_sampling or _sampling_metadata(request)
+    if request.draft_tokens:
+        draft_tokens = tuple(request.draft_tokens[: budget - len(span.tokens)])
+        span.tokens += draft_tokens
+        span.num_draft_tokens = len(draft_tokens)
+    if request.params.prompt_logprobs is not None:
+        span.prompt_logprobs = _prompt_logprobs_query(request, start, end)
+    if request.images:
+        span.images = request.images_in(start, end)
+    return span
 
 
-def _sampling(request: Request) -> Sampling:
-    params, tokens, split = request.params, request.tokens, request.num_prompt
-    repeats = params.repetition_penalty != 1
-    counts = repeats or params.presence_penalty or params.frequency_penalty
-    sampling = Sampling(
+def _sampling_metadata(request: Request) -> SamplingMetadata:
+    params = request.params
+    reads_prompt = params.repetition_penalty != 1
+    reads_output = reads_prompt or params.presence_penalty or params.frequency_penalty
+    sampling = SamplingMetadata(
         params,
         request.seed,
-        request.stop_ids if request.num_output < params.min_tokens else frozenset(),
-        tuple(tokens[:split]) if repeats else (),
-        tuple(tokens[split:]) if counts else (),
-        request.guide.allowed() if request.guide else None,
+        banned_tokens=request.stop_ids if request.num_output < params.min_tokens else frozenset(),
+        prompt_tokens=tuple(request.tokens[: request.num_prompt]) if reads_prompt else (),
+        output_tokens=tuple(request.tokens[request.num_prompt :]) if reads_output else (),
+        grammar_bitmask=request.grammar.bitmask() if request.grammar else None,
     )
-    if not (counts or sampling.banned or request.guide):
-        request.sampling = sampling
+    if not (reads_output or sampling.banned_tokens or request.grammar):
+        request.fixed_sampling = sampling
     return sampling
 
 
-def _scoring(request: Request, start: int, end: int) -> Scoring | None:
-    # After a preemption, the span may repeat positions that were scored before.
-    first = request.num_scored
+def _prompt_logprobs_query(request: Request, start: int, end: int) -> PromptLogprobsQuery | None:
+    # After a preemption, the span may repeat positions whose log-probabilities are known.
+    first = request.num_prompt_logprobs
     targets = tuple(request.tokens[first + 1 : min(end + 1, request.num_prompt)])
-    return Scoring(first - start, targets, request.params.prompt_logprobs or 0) if targets else None
+    if not targets:
+        return None
+    return PromptLogprobsQuery(first - start, targets, request.params.prompt_logprobs or 0)

@@ -1,131 +1,91 @@
 """What passes between the scheduler and an executor. All of it can be pickled."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from minivllm.outputs import FinishReason, Logprobs
+from minivllm.outputs import Logprobs
 from minivllm.sampling_params import SamplingParams
 
-FREED = -1  # In a block table: that block had left the window, and was given up.
+BlockTable = tuple[int, ...]  # The block that holds each `block_size` tokens of a request.
+NULL_BLOCK = -1  # Stands in a block table for a block that left the sliding window and was freed.
 
 
 class ImageFeature(NamedTuple):
-    """Embeddings that stand in for a run of a prompt's tokens."""
+    """Embeddings that replace a run of placeholder tokens in a prompt."""
 
     start: int
-    digest: bytes  # Of the image that it is a part of.
+    digest: bytes  # Identifies the image, for prefix caching.
     embeddings: Any  # A float32 array of [tokens, hidden size].
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.start < end and start < self.start + len(self.embeddings)
 
 
-class Sampling(NamedTuple):
-    """How to pick the token that follows a span."""
+class SamplingMetadata(NamedTuple):
+    """All that the sampler needs to pick one request's next token."""
 
     params: SamplingParams
-    seed: int
-    banned: frozenset[int]  # Stop tokens, until min_tokens is reached.
-    prompt: tuple[int, ...]  # These two are filled only when a penalty reads them.
-    output: tuple[int, ...]
-    allowed: bytes | None = None  # From the request's guide.
+    seed: int = 0
+    banned_tokens: frozenset[int] = frozenset()  # The stop tokens, until `min_tokens` is reached.
+    prompt_tokens: tuple[int, ...] = ()  # These two are filled only if a penalty reads them.
+    output_tokens: tuple[int, ...] = ()
+    grammar_bitmask: bytes | None = None
 
 
-class Scoring(NamedTuple):
-    """The prompt log-probabilities that a span owes."""
+class PromptLogprobsQuery(NamedTuple):
+    """The prompt log-probabilities to compute from a span's logits."""
 
-    first: int  # The first token of the span whose logits are wanted.
-    targets: tuple[int, ...]  # The token that follows it, and so on.
-    num_likeliest: int
+    first_row: int  # The offset in the span of the first token whose logits are needed.
+    targets: tuple[int, ...]  # The prompt token that follows each such token.
+    num_top_logprobs: int
 
 
-@dataclass(slots=True)  # Like Event, it is made for each request in each step; a tuple is slower.
+@dataclass(slots=True)  # One is made for each request in each step, and a NamedTuple is slower.
 class Span:
-    """A run of one request's tokens to compute."""
+    """A run of one request's tokens to compute: a chunk of its prompt, or its latest token."""
 
     request_id: int
-    start: int
+    start: int  # The position of the first token.
     tokens: tuple[int, ...]
-    blocks: tuple[int, ...]
-    sampling: Sampling | None = None  # Set when the span reaches the request's last token.
-    scoring: Scoring | None = None
-    draft: int = 0  # This many of its last tokens are guesses, to be checked.
-    pictures: tuple[ImageFeature, ...] = ()  # Those that it overlaps.
+    block_tables: tuple[BlockTable, ...]  # One for each cache group.
+    sampling: SamplingMetadata | None = None  # Set if the span reaches the request's last token.
+    prompt_logprobs: PromptLogprobsQuery | None = None
+    num_draft_tokens: int = 0  # The span ends in this many draft tokens, to be verified.
+    images: tuple[ImageFeature, ...] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
-    def singles(self) -> list[Span]:
-        """The same work as sequences of one token. A layer writes all KV before it reads any."""
-        return [
-            Span(self.request_id, self.start + index, (token,), self.blocks)
-            for index, token in enumerate(self.tokens)
-        ]
-
-    def draws(self) -> list[tuple[Sampling, int]]:
-        """How to pick the next token, and one after each guess; each with its position."""
-        assert self.sampling
-        draws = [(self.sampling, self.start + len(self.tokens) - self.draft)]
-        for guess in self.tokens[len(self.tokens) - self.draft :]:
-            sampling, position = draws[-1]
-            if sampling.output:
-                sampling = sampling._replace(output=(*sampling.output, guess))
-            draws.append((sampling, position + 1))
-        return draws
+    @property
+    def draft_tokens(self) -> tuple[int, ...]:
+        return self.tokens[len(self.tokens) - self.num_draft_tokens :]
 
 
-Moves = tuple[tuple[int, int], ...]
+BlockPairs = tuple[tuple[int, int], ...]
 
 
-class Transfers(NamedTuple):
+class BlockTransfers(NamedTuple):
     """Whole blocks to copy, in this order, before anything is computed."""
 
-    stores: Moves = ()  # (swap slot, block)
-    copies: Moves = ()  # (source, target). All are read before any is written.
-    loads: Moves = ()  # (swap slot, block)
+    swap_out: BlockPairs = ()  # (swap slot, block)
+    copies: BlockPairs = ()  # (source, target). All are read before any is written.
+    swap_in: BlockPairs = ()  # (swap slot, block)
 
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The scheduler's output: one batch."""
+
     spans: tuple[Span, ...]
-    transfers: Transfers = field(default_factory=Transfers)
+    transfers: BlockTransfers = field(default_factory=BlockTransfers)
 
 
 @dataclass
 class StepResult:
-    """By request id."""
+    """The executor's output, by request id."""
 
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
-
-
-class Executor(Protocol):
-    def execute(self, plan: StepPlan) -> StepResult: ...
-
-
-class Pipeline(Executor, Protocol):
-    """One that works on several plans at once. Each of its stages takes them in order."""
-
-    depth: int
-
-    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Returns what waits for the result."""
-
-
-@dataclass(slots=True)
-class Event:
-    """What one step did for one request."""
-
-    request_id: int
-    time: float
-    tokens: list[int]
-    logprobs: Sequence[Logprobs]
-    prompt_logprobs: Sequence[Logprobs]
-    finish_reason: FinishReason | None
-    error: str | None

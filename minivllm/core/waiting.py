@@ -1,23 +1,25 @@
-"""The requests that wait, in their policy's order, with ageing so that none starves."""
+"""The queue of waiting requests, in their policy's order, with ageing so that none starves."""
 
 import math
 
 from minivllm.core.policies import Policy
-from minivllm.core.priority_queue import Ranking
+from minivllm.core.priority_queue import PriorityQueue
 from minivllm.core.request import Request
 
-# If the overdue always went first, any long queue would become first come, first served.
-TURNS_PER_OVERDUE = 4
+# If overdue requests always went first, any long queue would become first come, first served.
+ADMISSIONS_PER_OVERDUE = 4
 
 
 class WaitingQueue:
-    """Once the oldest request has waited `patience` seconds, every fourth turn is the oldest's."""
+    """Once the oldest request has waited `ageing_seconds`, it gets every fourth admission."""
 
-    def __init__(self, policy: Policy, patience: float) -> None:
-        self._policy, self._patience = policy, patience
+    def __init__(self, policy: Policy, ageing_seconds: float) -> None:
+        self._policy = policy
+        self._ageing_seconds = ageing_seconds
         self._requests: dict[int, Request] = {}
-        self._by_rank, self._by_age = Ranking(), Ranking()
-        self._turns = 0  # Since an overdue request last had one.
+        self._by_rank = PriorityQueue()
+        self._by_age = PriorityQueue()
+        self._admissions_since_overdue = 0
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -33,20 +35,21 @@ class WaitingQueue:
             self._by_age.remove(request.id)
 
     def candidates(self, now: float) -> list[Request]:
-        """Those that may be admitted next, best first. An overdue one lets none pass."""
+        """The requests that may be admitted next, best first. Nothing passes an overdue one."""
         if overdue := self._overdue(now):
             return [overdue]
-        return [self._requests[one] for one in self._by_rank.leaders(self._policy.lookahead)]
+        return [self._requests[id] for id in self._by_rank.smallest(self._policy.lookahead)]
 
-    def admit(self, request: Request, now: float) -> None:
+    def remove_admitted(self, request: Request, now: float) -> None:
         if request is self._overdue(now):
-            self._turns, request.rank = 0, -math.inf  # It has made way long enough.
+            self._admissions_since_overdue = 0
+            request.rank = -math.inf  # It has waited long enough, so it stays ahead if preempted.
         else:
-            self._turns += 1
+            self._admissions_since_overdue += 1
         self.discard(request)
         self._policy.admitted(request)
 
     def _overdue(self, now: float) -> Request | None:
-        oldest = self._requests[self._by_age.first()]
-        due = self._turns + 1 >= TURNS_PER_OVERDUE and now - oldest.arrival >= self._patience
-        return oldest if due else None
+        oldest = self._requests[self._by_age.peek()]
+        has_turn = self._admissions_since_overdue + 1 >= ADMISSIONS_PER_OVERDUE
+        return oldest if has_turn and now - oldest.arrival >= self._ageing_seconds else None

@@ -1,1 +1,1 @@
-"""Past one process: shards of a model, their workers, and KV that engines share."""
+"""The driver's side of a divided model, and the client of a shared KV store."""

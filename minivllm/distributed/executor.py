@@ -1,213 +1,202 @@
-"""An executor that runs each plan on a group of workers, and ends them all if one fails."""
+"""An executor that runs each plan on a pool of workers, and ends them all if one fails."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
-from math import ceil
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.observer import Observer
-from minivllm.core.step import Span, StepPlan, StepResult
-from minivllm.distributed.pool import RankInfo, Worker, WorkerDied, WorkerPool
-from minivllm.distributed.processes import Processes
-from minivllm.distributed.ray_actors import Actors
+from minivllm.config.resolved import ResolvedConfig
+from minivllm.core.executor import Executor, GroupBlocks
+from minivllm.core.step import StepPlan, StepResult
+from minivllm.distributed.pool import WorkerDied, WorkerPool
+from minivllm.distributed.processes import ProcessPool
+from minivllm.distributed.ray_actors import RayPool
 from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.model.shard import Layout
+from minivllm.model.shard import ParallelLayout
+from minivllm.runtime.model_runner import ModelRunner
+from minivllm.worker.communicator import RankInfo
 
-BLAME_SECONDS = 2.0  # To learn who failed first: a death also breaks the others' collectives.
-SLICE_SECONDS = 0.25
+T = TypeVar("T")
+Dispatched = Future[list[Future[Any]]]  # Once a call has gone out, each rank's pending answer.
 
-Pending = Future[list[Future[Any]]]
+DIAGNOSIS_SECONDS = 2.0  # To learn who failed first, since a death breaks the others' collectives.
+POLL_SECONDS = 0.25
 
 
-class WorkerGroup:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, replica: int) -> None:
-        self.layout, self.observer = Layout.of(config), Observer()
-        self.depth, self._patience = self.layout.pipeline, config.worker_timeout
-        self.failure: str | None = None
-        on_ray = config.distributed_executor_backend == "ray"
+class DistributedExecutor(Executor):
+    """Every rank gets the same plan and has the same block ids, so they cannot disagree."""
+
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, block_size: int, replica: int
+    ) -> None:
+        self._layout = ParallelLayout.of(config)
+        self._timeout = config.worker_timeout
+        self.depth = self._layout.pipeline
         if config.load_format != "dummy" and not config.ray_address:
-            checkpoint.weight_files()  # Downloaded once, and not by every rank.
-        crew: WorkerPool = (Actors if on_ray else Processes)(config, self.layout.ranks, replica)
-        self.workers: list[Worker] = crew.workers
-        # Ctrl-C strikes only the main thread, so from another a call reaches every rank or none.
+            checkpoint.weight_files()  # They are downloaded once, and not by every rank.
+        pool_class = RayPool if config.distributed_executor_backend == "ray" else ProcessPool
+        pool: WorkerPool = pool_class(config, self._layout.world_size, replica)
+        self.workers = pool.workers
+        # Ctrl-C strikes only the main thread, so a call from this one reaches every rank or none.
         self._dispatcher = ThreadPoolExecutor(1, "dispatcher")
-        self._end = weakref.finalize(self, _end, crew, self._dispatcher)
+        self._shut_down = weakref.finalize(self, _shut_down, pool, self._dispatcher)
         try:
-            self.config = self._start(config)
+            self.config = self._start(config, block_size)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, config: EngineConfig) -> EngineConfig:
-        address = self.workers[0].address
-        [port] = self._results(self._send("host_meeting", [(address,)]), None)
+    def _start(self, config: EngineConfig, block_size: int) -> ResolvedConfig:
+        host = self.workers[0].address
+        [port] = self._wait(self._send("host_store", [(host,)]), slow=True)
         folder = Path(config.model).expanduser()
         model = str(folder.resolve()) if folder.is_dir() else config.model
-        machines = Counter(one.address for one in self.workers)
-        loads = [
-            (
-                replace(config, model=model, device=one.device, threads=one.threads),
-                RankInfo(rank, one.address, machines[one.address], meeting=(address, port)),
-            )
-            for rank, one in enumerate(self.workers)
+        ranks_by_machine = Counter(worker.address for worker in self.workers)
+        arguments = []
+        for rank, worker in enumerate(self.workers):
+            own_config = replace(config, model=model, device=worker.device, threads=worker.threads)
+            info = RankInfo(rank, worker.address, ranks_by_machine[worker.address], (host, port))
+            arguments.append((own_config, block_size, info))
+        # Ranks may differ in their free memory, but not in their number of blocks.
+        num_kv_blocks = min(self._wait(self._send("load", arguments), slow=True))
+        configs, self.ranks = zip(*self._call_all("start", num_kv_blocks, slow=True), strict=True)
+        return ResolvedConfig.of(config, **asdict(configs[0]) | {"model": config.model})
+
+    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
+        dispatched = self._send("execute", [(plan,)] * len(self.workers))
+
+        def wait_for_result() -> StepResult:
+            with self.observer.phase("forward"):
+                return self._wait(dispatched)[-self._layout.tensor]  # The last stage's first rank.
+
+        return wait_for_result
+
+    def collective_rpc(self, function: Callable[..., T], *args: Any, slow: bool = False) -> list[T]:
+        return self._call_all("call", function, *args, slow=slow)
+
+    def first_rank_rpc(self, function: Callable[[Any], T]) -> T:
+        return self._wait(self._send("call", [(function,)]), slow=True)[0]
+
+    def read_blocks(self, blocks: Sequence[GroupBlocks]) -> list[bytes]:
+        """Each value is every rank's part of it, end to end."""
+        by_rank = self.collective_rpc(_read_blocks, blocks)
+        return [b"".join(parts) for parts in zip(*by_rank, strict=True)]
+
+    def write_blocks(self, blocks: Sequence[GroupBlocks], values: Sequence[bytes]) -> None:
+        offsets = accumulate((rank.stored_block_bytes for rank in self.ranks), initial=0)
+        arguments = [
+            (_write_blocks, blocks, [value[start:end] for value in values])
+            for start, end in pairwise(offsets)
         ]
-        settled, fitting = zip(*self._results(self._send("load", loads), None), strict=True)
-        blocks = min(fitting)  # Ranks may differ in their free memory, but not in their blocks.
-        facts = self.ask("start", blocks, patient=True)
-        self.ranks: list[dict[str, Any]] = [
-            {"rank": rank, "address": one.address, "pid": one.pid} | own
-            for rank, (one, own) in enumerate(zip(self.workers, facts, strict=True))
-        ]
-        return replace(settled[0], model=config.model, num_kv_blocks=blocks, kv_cache_memory=None)
+        self._wait(self._send("call", arguments))
+
+    def start_rank_timers(self, profiling: bool = False) -> None:
+        self._call_all("start_timer", profiling)
+
+    def stop_rank_timers(self, busy_seconds: float) -> list[dict[str, Any]]:
+        rows = self._call_all("stop_timer")
+        for rank, row in enumerate(rows):
+            row["rank"] = rank
+            row["address"] = self.workers[rank].address
+            row["weight_bytes"] = self.ranks[rank].weight_bytes
+            # A bubble is time in which the engine had requests, and this rank nothing to do.
+            spent = row["compute_seconds"], row["collective_seconds"]
+            row["bubble_seconds"] = None if None in spent else max(0.0, busy_seconds - sum(spent))
+        return rows
+
+    def check_health(self) -> None:
+        self._call_all("is_waiting")
 
     def close(self) -> None:
         self.failure = self.failure or "The workers have been stopped."
-        self._end()
-
-    def check(self) -> None:
-        """Raises if a worker has failed, which an idle engine would not notice."""
-        self.ask("is_waiting")
-
-    def ask(self, method: str, *arguments: Any, patient: bool = False) -> list[Any]:
-        pending = self._send(method, [arguments] * len(self.workers))
-        return self._results(pending, None if patient else self._patience)
-
-    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
-        pending = self._send("execute", [(plan,)] * len(self.workers))
-
-        def result() -> StepResult:
-            with self.observer.phase("forward"):
-                return self._results(pending, self._patience)[-self.layout.tensor]
-
-        return result
-
-    def execute(self, plan: StepPlan) -> StepResult:
-        return self.submit(plan)()
+        self._shut_down()
 
     def describe(self) -> str:
-        nodes = len({worker.address for worker in self.workers})
-        return (
-            f"{self.ranks[0]['kernels']} a rank; {self.layout.describe()}"
-            + f" on {nodes} nodes" * (nodes > 1)
-        )
+        text = f"{self.ranks[0].kernels} a rank; {self._layout.describe()}"
+        num_nodes = len({worker.address for worker in self.workers})
+        return f"{text} on {num_nodes} nodes" if num_nodes > 1 else text
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(rank["weight_bytes"] for rank in self.ranks)
+    def block_format(self) -> str:
+        """Keys in KV stores are made from this text, so its wording is part of their format."""
+        layout = "Layout(tensor={tensor}, pipeline={pipeline}, spreads_experts={expert_parallel})"
+        formats = ", ".join(repr(rank.block_format) for rank in self.ranks)
+        return f"[{layout.format(**asdict(self._layout))}, {formats}]"
 
-    @property
-    def block_bytes(self) -> int:
-        return sum(rank["block_bytes"] for rank in self.ranks)
+    def _call_all(self, method: str, *args: Any, slow: bool = False) -> list[Any]:
+        return self._wait(self._send(method, [args] * len(self.workers)), slow)
 
-    @property
-    def block_layout(self) -> str:
-        return repr([self.layout, *(rank["block_layout"] for rank in self.ranks)])
-
-    def entry_bytes(self) -> tuple[float, float]:
-        return self.ranks[-1]["entry_bytes"]
-
-    def prepare_replays(self) -> None:
-        self.ask("prepare_replays", patient=True)
-
-    def logits_of(self, span: Span) -> Any:
-        import torch
-
-        return torch.tensor(self.ask("logits_of", span)[-self.layout.tensor])
-
-    def read_blocks(self, blocks: list[int]) -> list[bytes]:
-        """Each block is every rank's part of it, end to end."""
-        return [b"".join(parts) for parts in zip(*self.ask("read_blocks", blocks), strict=True)]
-
-    def write_blocks(self, blocks: list[int], contents: list[bytes]) -> None:
-        bounds = pairwise(accumulate((rank["block_bytes"] for rank in self.ranks), initial=0))
-        parts = [(blocks, [one[start:end] for one in contents]) for start, end in bounds]
-        self._results(self._send("write_blocks", parts), self._patience)
-
-    def ask_first(self, method: str) -> Any:
-        return self._results(self._send(method, [()]), None)[0]
-
-    def open_accounts(self, profiling: bool = False) -> None:
-        self.ask("open_accounts", profiling)
-
-    def close_accounts(self, busy_seconds: float) -> list[dict[str, Any]]:
-        """A bubble is time in which the engine had requests, and the rank nothing to do."""
-        rows = []
-        for rank, own in zip(self.ranks, self.ask("close_accounts"), strict=True):
-            spent = own["compute_seconds"], own["collective_seconds"]
-            bubble = None if None in spent else max(0.0, busy_seconds - sum(spent))
-            facts = {
-                key: rank[key]
-                for key in ("rank", "stage", "layers", "address", "device", "weight_bytes")
-            }
-            rows.append(facts | own | {"bubble_seconds": bubble})
-        return rows
-
-    def _send(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending:
-        """To as many ranks as there are arguments for."""
+    def _send(self, method: str, args_by_rank: Sequence[tuple[Any, ...]]) -> Dispatched:
+        """Calls as many ranks as there are arguments for, and does not wait."""
         if self.failure:
             raise GenerationError(self.failure)
-        pairs = list(zip(self.workers, arguments, strict=False))
-        return self._dispatcher.submit(lambda: [worker.call(method, *own) for worker, own in pairs])
+        calls = list(zip(self.workers, args_by_rank, strict=False))
+        return self._dispatcher.submit(lambda: [rank.call(method, *args) for rank, args in calls])
 
-    def _results(self, pending: Pending, patience: float | None) -> list[Any]:
+    def _wait(self, dispatched: Dispatched, slow: bool = False) -> list[Any]:
         if self.failure:
             raise GenerationError(self.failure)
-        futures = pending.result()
-        # Counted in slices, so that time in which the driver itself was suspended is one slice.
-        slices = ceil(patience / SLICE_SECONDS) if patience else 1
-        for _ in range(slices):
-            done, unfinished = wait(futures, patience and patience / slices, FIRST_EXCEPTION)
+        futures = dispatched.result()
+        # The timeout is counted in polls, so that a suspended driver does not blame its workers.
+        num_polls = math.ceil(self._timeout / POLL_SECONDS)
+        poll_seconds = None if slow else self._timeout / num_polls
+        for _ in range(num_polls):
+            done, unfinished = wait(futures, poll_seconds, FIRST_EXCEPTION)
             if any(future.exception() for future in done):
                 break
             if not unfinished:
                 return [future.result() for future in futures]
-        self._fail(futures)
-
-    def _fail(self, futures: list[Future[Any]]) -> NoReturn:
         try:
-            error = self._blame(futures)
+            error = self._diagnose(futures)
             self.failure = str(error)
         finally:
             self.close()
         raise error
 
-    def _blame(self, futures: list[Future[Any]]) -> Exception:
+    def _diagnose(self, futures: list[Future[Any]]) -> Exception:
+        """The error that names the rank at fault: a dead one, a failed one, or a hung one."""
         probes = [worker.call("is_waiting") for worker in self.workers]
-        wait(probes, BLAME_SECONDS)
-
-        def failed(ranks: Sequence[int], what: str) -> GenerationError:
-            workers = self.workers
-            names = (f"{at} (process {workers[at].pid} on {workers[at].address})" for at in ranks)
-            return GenerationError(f"Rank {' or '.join(names)} {what}")
-
+        wait(probes, DIAGNOSIS_SECONDS)
         for rank, probe in enumerate(probes):
-            if probe.done() and isinstance(death := probe.exception(), WorkerDied):
-                return failed([rank], f"{death}.")
+            if probe.done() and isinstance(probe.exception(), WorkerDied):
+                return self._blame([rank], f"{probe.exception()}.")
         for rank, future in enumerate(futures):
-            if future.done() and (error := future.exception()):
-                # These are about the user's options, whichever rank found them out.
-                if isinstance(error, InputError | MemoryError):
-                    return error
-                return failed([rank], f"failed: {error}")
-        # Those that wait for another rank are not to blame, nor are those that have finished.
-        # On a GPU a rank cannot tell that it waits, so several may be named.
-        silent = [rank for rank, probe in enumerate(probes) if not probe.done()]
-        stuck = [
+            error = future.exception() if future.done() else None
+            if isinstance(error, InputError | MemoryError):  # The user's options are at fault.
+                return error
+            if error:
+                return self._blame([rank], f"failed: {error}")
+        # A rank that has finished, or waits for another, is not to blame. On a GPU a rank cannot
+        # tell that it waits, so several may be named.
+        suspects = [rank for rank, probe in enumerate(probes) if not probe.done()] or [
             rank
             for rank, future in enumerate(futures)
-            if rank not in silent and not (future.done() or probes[rank].result())
+            if not (future.done() or probes[rank].result())
         ]
-        late = f"gave no answer for {self._patience:g} s. If that is usual, raise --worker-timeout."
-        return failed(silent or stuck or range(len(futures)), late)
+        late = f"gave no answer for {self._timeout:g} s. If that is usual, raise --worker-timeout."
+        return self._blame(suspects or range(len(futures)), late)
+
+    def _blame(self, ranks: Sequence[int], fault: str) -> GenerationError:
+        workers = {rank: self.workers[rank] for rank in ranks}
+        names = (f"{rank} (process {w.pid} on {w.address})" for rank, w in workers.items())
+        return GenerationError(f"Rank {' or '.join(names)} {fault}")
 
 
-def _end(crew: WorkerPool, dispatcher: ThreadPoolExecutor) -> None:
-    crew.kill()
+def _read_blocks(runner: ModelRunner, blocks: Sequence[GroupBlocks]) -> list[bytes]:
+    return runner.kv.read(blocks)
+
+
+def _write_blocks(runner: ModelRunner, blocks: Sequence[GroupBlocks], values: list[bytes]) -> None:
+    runner.kv.write(blocks, values)
+
+
+def _shut_down(pool: WorkerPool, dispatcher: ThreadPoolExecutor) -> None:
+    pool.kill()
     dispatcher.shutdown(wait=False, cancel_futures=True)

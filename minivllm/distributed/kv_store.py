@@ -8,34 +8,38 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 
-from minivllm._version import __version__
-from minivllm.config.engine_config import STORE_PASSWORD_VARIABLE, EngineConfig
+from minivllm.config.engine_config import STORE_PASSWORD_VARIABLE
+from minivllm.config.resolved import ResolvedConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-PREFIX = b"minivllm:kv:1:"  # With the version of the format: a SHA-256, and then the block's bytes.
+# In version 1 of the format, a value is a SHA-256 checksum and then the KV of one run of tokens.
+KEY_PREFIX = b"minivllm:kv:1:"
+# The last release whose kernels computed other bits than the one before. Keys depend on it.
+NUMERICS_VERSION = "0.1.0"
 CHECKSUM_BYTES = 32
 EXPIRY_SECONDS = 24 * 3600
 PAUSE_SECONDS = 10  # After a failure, requests do not wait for the store again for this long.
-BATCH_BYTES, MOST_QUEUED_BYTES = 4 << 20, 512 << 20
+BATCH_BYTES = 4 << 20
+MAX_QUEUED_BYTES = 512 << 20
 
-_AFFECT_KV = (
+_OPTIONS_THAT_AFFECT_KV = (
     *("dtype", "quantization", "group_size", "kv_cache_dtype", "arithmetic"),
     *("backend", "block_size", "sliding_window"),
 )
 
 
-def namespace(config: EngineConfig, checkpoint: Checkpoint, weights: str, layout: str) -> bytes:
-    """For a settled config."""
-    spec = checkpoint.spec
-    options = [getattr(config, name) for name in _AFFECT_KV]
-    reach = (
-        config.max_model_len if spec.default_len else None
-    )  # It chooses that kind of RoPE's factors.
-    parts = [__version__, checkpoint.config, weights, layout, options, reach]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
+def namespace(
+    config: ResolvedConfig, checkpoint: Checkpoint, weights_digest: str, block_format: str
+) -> bytes:
+    """A digest of all that a block's bytes depend on, besides its tokens."""
+    options = [getattr(config, name) for name in _OPTIONS_THAT_AFFECT_KV]
+    # LongRoPE chooses its factors by the length limit.
+    rope_len = config.max_model_len if checkpoint.spec.default_len else None
+    facts = [NUMERICS_VERSION, checkpoint.config, weights_digest, block_format, options, rope_len]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
 
 def require_client() -> None:
@@ -51,8 +55,10 @@ class RedisStore:
         from redis.backoff import NoBackoff
         from redis.retry import Retry
 
-        self.timeout, self._url, self._block_bytes = timeout, url, block_bytes
-        self._batch = max(1, BATCH_BYTES // block_bytes)
+        self.timeout = timeout
+        self._url = url
+        self._block_bytes = block_bytes
+        self._batch_size = max(1, BATCH_BYTES // block_bytes)
         self._client = redis.Redis.from_url(
             url,
             password=os.environ.get(STORE_PASSWORD_VARIABLE),
@@ -60,24 +66,23 @@ class RedisStore:
             socket_connect_timeout=timeout,
             retry=Retry(NoBackoff(), 0),
         )
-        self._reader, self._writer = (
-            ThreadPoolExecutor(2, "kv-reader"),
-            ThreadPoolExecutor(1, "kv-writer"),
-        )
-        self._queued = self._written = 0  # Blocks. One thread adds to each.
+        self._reader = ThreadPoolExecutor(2, "kv-reader")
+        self._writer = ThreadPoolExecutor(1, "kv-writer")
+        # Each count of blocks has one thread that adds to it, so neither needs a lock.
+        self._num_queued = 0
+        self._num_written = 0
         self._down_until = 0.0
 
     def fetch(self, keys: list[bytes], into: list[bytes]) -> Future[None] | None:
         return self._reader.submit(self._read, keys, into) if self._is_up else None
 
-    def has_room(self, blocks: int) -> bool:
-        backlog = self._queued - self._written
-        return self._is_up and (
-            not backlog or (backlog + blocks) * self._block_bytes <= MOST_QUEUED_BYTES
-        )
+    def has_room(self, num_blocks: int) -> bool:
+        backlog = self._num_queued - self._num_written
+        fits = (backlog + num_blocks) * self._block_bytes <= MAX_QUEUED_BYTES
+        return self._is_up and (fits or not backlog)
 
     def put(self, keys: list[bytes], values: list[bytes]) -> Future[bool]:
-        self._queued += len(keys)
+        self._num_queued += len(keys)
         return self._writer.submit(self._write, keys, values)
 
     def close(self) -> None:
@@ -93,21 +98,21 @@ class RedisStore:
     def _read(self, keys: list[bytes], into: list[bytes]) -> None:
         deadline = time.monotonic() + self.timeout
         try:
-            for start in range(0, len(keys), self._batch):
+            for start in range(0, len(keys), self._batch_size):
                 if not self._is_up or time.monotonic() > deadline:
                     return
-                part = keys[start : start + self._batch]
-                for key, value in zip(part, self._client.mget(map(_name, part)), strict=True):
+                batch = keys[start : start + self._batch_size]
+                for key, value in zip(
+                    batch, self._client.mget(map(_redis_key, batch)), strict=True
+                ):
                     if not isinstance(value, bytes):
                         return
-                    data = value[CHECKSUM_BYTES:]
-                    if len(data) != self._block_bytes or value[:CHECKSUM_BYTES] != _checksum(
-                        key, data
-                    ):
+                    checksum, data = value[:CHECKSUM_BYTES], value[CHECKSUM_BYTES:]
+                    if len(data) != self._block_bytes or checksum != _checksum(key, data):
                         logger.warning("A block in the KV store is damaged, and will be replaced.")
                         return
                     into.append(data)
-        except Exception as error:  # Also what a server that is not Redis makes the client raise.
+        except Exception as error:  # A server that is not Redis makes the client raise anything.
             self._pause(error)
 
     def _write(self, keys: list[bytes], values: list[bytes]) -> bool:
@@ -116,14 +121,14 @@ class RedisStore:
             for count, (key, data) in enumerate(zip(keys, values, strict=True), 1):
                 if not self._is_up:
                     return False
-                pipeline.set(_name(key), _checksum(key, data) + data, ex=EXPIRY_SECONDS)
-                if count % self._batch == 0 or count == len(keys):
+                pipeline.set(_redis_key(key), _checksum(key, data) + data, ex=EXPIRY_SECONDS)
+                if count % self._batch_size == 0 or count == len(keys):
                     pipeline.execute()
         except Exception as error:
             self._pause(error)
             return False
         finally:
-            self._written += len(keys)
+            self._num_written += len(keys)
         return True
 
     def _pause(self, error: Exception) -> None:
@@ -135,12 +140,12 @@ class RedisStore:
         self._down_until = time.monotonic() + PAUSE_SECONDS
 
 
-def _name(key: bytes) -> bytes:
-    return PREFIX + key.hex().encode()
+def _redis_key(key: bytes) -> bytes:
+    return KEY_PREFIX + key.hex().encode()
 
 
 def _checksum(key: bytes, data: bytes) -> bytes:
-    """It covers the key, so that a sound value in the wrong place fails too."""
+    """The checksum covers the key, so that a sound value in the wrong place fails too."""
     digest = hashlib.sha256(key)
     digest.update(data)
     return digest.digest()

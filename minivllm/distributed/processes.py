@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import queue
+import signal
 import socket
 import subprocess
 import sys
@@ -14,88 +15,90 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.distributed.pool import Host, WorkerDied
+from minivllm.distributed.pool import WorkerDied
 from minivllm.utils import host
 from minivllm.utils.logs import debugging
 
 
-class Process:
-    """Started as a program, since multiprocessing would run the user's script again in it."""
+class ProcessHandle:
+    """Starts a new interpreter, since multiprocessing would run the user's script again in it."""
 
     address = "127.0.0.1"
 
     def __init__(self, device: str, threads: int) -> None:
-        self.device, self.threads = device, threads
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # In its own session, Ctrl-C reaches only the driver.
+        self.device = device
+        self.threads = threads
+        driver_end, worker_end = socket.socketpair()
+        with worker_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", __name__, str(worker_end.fileno())],
+                pass_fds=[worker_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
+                start_new_session=True,  # Ctrl-C then reaches only the driver.
             )
-        self.pid, self._connection = self._process.pid, Connection(ours.detach())
-        self._numbers = itertools.count()
+        self.pid = self._process.pid
+        self._connection = Connection(driver_end.detach())
+        self._call_ids = itertools.count()
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._open: dict[int, Future[Any]] = {}
+        self._pending: dict[int, Future[Any]] = {}
         self._death: WorkerDied | None = None
-        for work in (self._speak, self._listen):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=self._send_calls, daemon=True).start()
+        threading.Thread(target=self._receive_replies, daemon=True).start()
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        number, future = next(self._numbers), Future[Any]()
-        self._open[number] = future
-        self._outbox.put((number, method, arguments))
+    def call(self, method: str, *args: Any) -> Future[Any]:
+        call_id = next(self._call_ids)
+        future = self._pending[call_id] = Future[Any]()
+        self._outbox.put((call_id, method, args))
         if self._death:
-            self._fail_all(self._death)
+            self._fail_pending(self._death)
         return future
 
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()
 
-    def _speak(self) -> None:
-        """On a thread of its own, since a stopped worker can block a send for good."""
+    def _send_calls(self) -> None:
+        """Sending has a thread of its own, since a stopped worker can block it for good."""
         with contextlib.suppress(OSError):
             for message in iter(self._outbox.get, None):
                 self._connection.send(message)
 
-    def _listen(self) -> None:
+    def _receive_replies(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                number, succeeded, value = self._connection.recv()
-                future = self._open.pop(number)
-                (future.set_result if succeeded else future.set_exception)(value)
+                call_id, result, error = self._connection.recv()
+                if error:
+                    self._pending.pop(call_id).set_exception(error)
+                else:
+                    self._pending.pop(call_id).set_result(result)
         self._outbox.put(None)
         status = self._process.wait()
         cause = f"signal {-status}" if status < 0 else f"status {status}"
-        self._death = WorkerDied(f"ended with {cause}" + ", perhaps out of memory" * (status == -9))
-        self._fail_all(self._death)
+        if status == -signal.SIGKILL:
+            cause += ", perhaps out of memory"
+        self._death = WorkerDied(f"ended with {cause}")
+        self._fail_pending(self._death)
 
-    def _fail_all(self, error: WorkerDied) -> None:
-        with contextlib.suppress(KeyError):
+    def _fail_pending(self, error: WorkerDied) -> None:
+        with contextlib.suppress(KeyError):  # Two threads may be doing this at once.
             while True:
-                self._open.popitem()[1].set_exception(error)
+                _, future = self._pending.popitem()
+                future.set_exception(error)
 
 
-class Processes:
-    def __init__(self, config: EngineConfig, ranks: int, replica: int) -> None:
+class ProcessPool:
+    def __init__(self, config: EngineConfig, world_size: int, replica: int) -> None:
         from minivllm_kernels.choose import select_device
 
-        first = select_device(
-            "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
-        )
-        devices = ["cpu"] * ranks
+        first = select_device(config.preferred_device)
+        devices = ["cpu"] * world_size
         if first.type != "cpu":
-            numbers = (first.index + replica * ranks + rank for rank in range(ranks))
-            devices = [str(select_device(f"{first.type}:{number}")) for number in numbers]
-        threads = config.threads or max(
-            1, host.usable_cores() // (ranks * config.data_parallel_size)
-        )
-        self.workers = [Process(device, threads) for device in devices]
+            indices = (first.index + replica * world_size + rank for rank in range(world_size))
+            devices = [str(select_device(f"{first.type}:{index}")) for index in indices]
+        cores_each = max(1, host.usable_cores() // (world_size * config.data_parallel_size))
+        self.workers = [ProcessHandle(device, config.threads or cores_each) for device in devices]
 
     def kill(self) -> None:
         for worker in self.workers:
@@ -104,28 +107,35 @@ class Processes:
 
 def _serve(connection: Connection) -> None:
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    sending, started = threading.Lock(), list[Host]()
+    send_lock = threading.Lock()
+    worker = None
 
-    def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    def answer(call_id: int, method: str, args: tuple[Any, ...]) -> None:
+        result, failure = False, None  # Until the worker exists, `is_waiting` is false.
         try:
-            reply = number, True, started[0].run(method, *arguments) if started else False
+            if worker:
+                result = worker.dispatch(method, *args)
         except Exception as error:
             if debugging():
                 traceback.print_exc()
-            reply = number, False, error
-        with sending, contextlib.suppress(OSError):
-            connection.send(reply)
+            failure = error
+        with send_lock, contextlib.suppress(OSError):
+            connection.send((call_id, result, failure))
 
     def listen() -> None:
-        """However the driver ends, so does this, even from inside a collective."""
         with contextlib.suppress(EOFError, OSError):
             while True:
-                call = connection.recv()
-                answer(*call) if call[1] == "is_waiting" else calls.put(call)
-        os._exit(0)
+                call_id, method, args = connection.recv()
+                if method == "is_waiting":
+                    answer(call_id, method, args)
+                else:
+                    calls.put((call_id, method, args))
+        os._exit(0)  # However the driver ends, so does this, even from inside a collective.
 
     threading.Thread(target=listen, daemon=True).start()
-    started.append(Host())
+    from minivllm.worker.worker import Worker  # This takes seconds, so the listener starts first.
+
+    worker = Worker()
     while True:
         answer(*calls.get())
 

@@ -1,108 +1,127 @@
-"""Beam search, by the rules of transformers' `generate`, over forks of one request.
+"""Beam search, by the rules of transformers' `generate`.
 
-A beam is a request for one token and its likeliest rivals. It parks when it ends, and the beams
-that continue it share its blocks.
+A beam is a request for one token and the likeliest alternatives to it. It retains its blocks when
+it finishes, and the beams that continue it are forked from it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from minivllm.core.engine import EngineCore
-from minivllm.core.request import Request
-from minivllm.core.step import Event, ImageFeature
-from minivllm.outputs import FinishReason, Logprobs
+from minivllm.core.request import Event, Request
+from minivllm.core.request_factory import EncodeImages, RequestFactory
+from minivllm.engine.prompts import EncodedPrompt
+from minivllm.engine.request_state import RequestState
+from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, FinishReason, Logprobs
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
-
-
-class Hypothesis(NamedTuple):
-    score: float  # The sum of log-probabilities, over a power of the output's length.
-    logprob: float
-    tokens: list[int]  # With the prompt.
-    finish_reason: FinishReason
+from minivllm.text.tokenizer import Tokenizer
 
 
 class _Candidate(NamedTuple):
-    logprob: float
+    logprob: float  # The sum over its output.
     parent: Request
-    token: int
+    token: int  # It replaces the token that the parent sampled.
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.parent.tokens[:-1], self.token]
 
 
-class BeamSearch:
+class BeamSearch(RequestState):
     def __init__(
         self,
-        engine: EngineCore,
-        prompt: Iterable[int],
+        core: EngineCore,
+        factory: RequestFactory,
+        prompt: EncodedPrompt,
         params: BeamSearchParams,
-        pictures: Callable[[], tuple[ImageFeature, ...]] = tuple,
     ) -> None:
-        self._engine, self._params, self._width = engine, params, params.beam_width
-        self._eos_ids = frozenset() if params.ignore_eos else engine.limits.eos_ids
-        rivals = min(self._width + len(self._eos_ids), engine.limits.vocab_size)
+        self._core = core
+        self._factory = factory
+        self._params = params
+        self._eos_ids = frozenset() if params.ignore_eos else factory.eos_ids
         self._sampling = SamplingParams(
             temperature=0,
             max_tokens=1,
-            logprobs=rivals,
+            logprobs=min(params.beam_width + len(self._eos_ids), factory.vocab_size),
             priority=params.priority,
             client=params.client,
         )
-        self.first = self._beam(prompt, pictures)
-        self.num_prompt = self.first.num_prompt
-        self._max_len = min(engine.max_len, self.num_prompt + params.max_tokens)
-        self.first.expected_output = self._width * (self._max_len - self.num_prompt)
-        self._beams = {self.first.id: (self.first, 0.0)}
-        self._answers: dict[int, Logprobs] = {}
-        self.best: list[Hypothesis] = []
+        self.root = self._new_beam(prompt.tokens, prompt.encode_images)
+        self._max_len = min(factory.max_len, self.root.num_prompt + params.max_tokens)
+        self.root.expected_output = params.beam_width * (self._max_len - self.root.num_prompt)
+        self._beams = {self.root: 0.0}  # The log-probability of each live beam.
+        self._next_logprobs: dict[Request, Logprobs] = {}
+        self._best: list[BeamSearchSequence] = []
 
-    def advance(
-        self, event: Event, watch: Callable[[Request], None], drop: Callable[[Request], None]
-    ) -> bool:
-        """Takes a beam's event. True when the search is over.
+    def update(self, event: Event) -> None:
+        """Once every beam has its token, the best continuations replace them all."""
+        self._next_logprobs[event.request] = event.logprobs[0]
+        if len(self._next_logprobs) < len(self._beams):
+            return
+        survivors = self._select()
+        parents = self._beams
+        self._beams = {}
+        self._next_logprobs = {}
+        for candidate in survivors:
+            child = self._new_beam(candidate.tokens, lambda: self.root.images)
+            child.root_id = self.root.id
+            self._beams[child] = candidate.logprob
+            self._core.fork(candidate.parent, child)
+        for parent in parents:
+            self._core.abort(parent)
+        self.finished = not survivors
 
-        `watch` gets each new beam, and `drop` each spent one, to abort.
-        """
-        self._answers[event.request_id] = event.logprobs[0]
-        if len(self._answers) < len(self._beams):
-            return False
-        parents, survivors = self._beams, self._choose()
-        self._beams, self._answers = {}, {}
-        for logprob, parent, token in survivors:
-            child = self._beam([*parent.tokens[:-1], token], lambda: self.first.pictures)
-            self._beams[child.id] = child, logprob
-            watch(child)
-            self._engine.fork(parent, child)
-        for parent, _ in parents.values():
-            drop(parent)
-        return not survivors
+    def sequences(self) -> Iterable[Request]:
+        return self._beams
 
-    def _beam(
-        self, tokens: Iterable[int], pictures: Callable[[], tuple[ImageFeature, ...]]
-    ) -> Request:
-        request = self._engine.prepare(tokens, self._sampling, pictures)
-        request.parks = True
+    def output_lengths(self) -> Iterable[int]:
+        return [len(sequence.output_tokens) for sequence in self._best]
+
+    def output(self, tokenizer: Tokenizer | None) -> BeamSearchOutput:
+        if tokenizer:
+            prompt_ids = self.root.tokens[: self.root.num_prompt]
+            prompt = tokenizer.decode(prompt_ids, skip_special_tokens=True)
+            for sequence in self._best:
+                shown = (
+                    sequence.tokens[:-1] if sequence.finish_reason == "stop" else sequence.tokens
+                )
+                sequence.text = tokenizer.decode(shown, skip_special_tokens=True)
+                sequence.output_text = sequence.text[len(prompt) :]
+        return BeamSearchOutput(self._best)
+
+    def _new_beam(self, tokens: Iterable[int], encode_images: EncodeImages) -> Request:
+        request = self._factory.create(tokens, self._sampling, encode_images)
+        request.retain_blocks = True
         return request
 
-    def _choose(self) -> list[_Candidate]:
-        """Notes the candidates that end here, and returns those that go on."""
+    def _select(self) -> list[_Candidate]:
+        """Keeps the best candidates that end here, and returns those that go on."""
+        width = self._params.beam_width
         candidates = [
             _Candidate(logprob + entry.logprob, beam, token)
-            for beam, logprob in self._beams.values()
-            for token, entry in self._answers[beam.id].items()
+            for beam, logprob in self._beams.items()
+            for token, entry in self._next_logprobs[beam].items()
         ]
-        candidates.sort(key=lambda one: -one.logprob)
+        candidates.sort(key=lambda candidate: -candidate.logprob)
         length = len(candidates[0].parent.tokens)
-        scale = (length - self.num_prompt) ** self._params.length_penalty
-        last = length >= self._max_len
-        for logprob, parent, token in candidates[: self._width]:
-            if last or token in self._eos_ids:
-                reason: FinishReason = "stop" if token in self._eos_ids else "length"
-                tokens = [*parent.tokens[:-1], token]
-                self.best.append(Hypothesis(logprob / scale, logprob, tokens, reason))
-        self.best = sorted(self.best, key=lambda one: -one.score)[: self._width]
+        length_norm = (length - self.root.num_prompt) ** self._params.length_penalty
+        at_limit = length >= self._max_len
+        for candidate in candidates[:width]:
+            if at_limit or candidate.token in self._eos_ids:
+                self._best.append(self._sequence(candidate, candidate.logprob / length_norm))
+        self._best = sorted(self._best, key=lambda sequence: -sequence.score)[:width]
 
-        survivors = [one for one in candidates if one.token not in self._eos_ids][: self._width]
-        if last or not survivors:
+        survivors = [c for c in candidates if c.token not in self._eos_ids][:width]
+        if at_limit or not survivors:
             return []
-        beaten = (
-            len(self.best) == self._width and survivors[0].logprob / scale <= self.best[-1].score
+        best_live_score = survivors[0].logprob / length_norm
+        can_improve = len(self._best) < width or best_live_score > self._best[-1].score
+        return survivors if can_improve else []
+
+    def _sequence(self, candidate: _Candidate, score: float) -> BeamSearchSequence:
+        reason: FinishReason = "stop" if candidate.token in self._eos_ids else "length"
+        tokens = candidate.tokens
+        output_tokens = tokens[self.root.num_prompt :]
+        return BeamSearchSequence(
+            tokens, None, candidate.logprob, score, reason, output_tokens, None
         )
-        return [] if beaten else survivors

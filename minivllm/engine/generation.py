@@ -1,9 +1,9 @@
-"""Builds one request's output from its events."""
+"""Builds a prompt's `RequestOutput` from its events: text, stop strings and log-probabilities."""
 
-from __future__ import annotations
+from collections.abc import Iterable
 
-from minivllm.core.request import Request
-from minivllm.core.step import Event
+from minivllm.core.request import Event, Request
+from minivllm.engine.request_state import RequestState
 from minivllm.errors import InputError
 from minivllm.outputs import CompletionOutput, Logprobs, RequestOutput, StreamChunk
 from minivllm.text.detokenizer import Detokenizer
@@ -11,88 +11,104 @@ from minivllm.text.stop_strings import StopStrings
 from minivllm.text.tokenizer import Tokenizer
 
 
-def output_builders(
-    index: int, request: Request, prompt: str | None, tokenizer: Tokenizer | None
-) -> list[OutputBuilder]:
-    """One for the request and one for each of its forks. They fill the same output."""
-    output = RequestOutput(str(request.id), prompt, request.tokens[:], [])
-    if request.params.prompt_logprobs is not None:
-        output.prompt_logprobs = [None]
-    return [OutputBuilder(index, one, output, tokenizer) for one in (request, *request.forks)]
+class Generation(RequestState):
+    """The `n` samples of one prompt. `index` is the prompt's place among its caller's."""
 
-
-class OutputBuilder:
     def __init__(
-        self, index: int, request: Request, output: RequestOutput, tokenizer: Tokenizer | None
+        self, index: int, root: Request, prompt: str | None, tokenizer: Tokenizer | None
     ) -> None:
-        params = request.params
-        self.request = request
+        self.root = root
         self._index = index
-        self._tokenizer = tokenizer if params.detokenize else None
-        if params.stop and not self._tokenizer:
+        self._tokenizer = tokenizer if root.params.detokenize else None
+        if root.params.stop and not self._tokenizer:
             raise InputError(
                 "Stop strings need a tokenizer and detokenize=True. Use stop_token_ids."
             )
+        self._samples = {
+            request.id: _Sample(number, request, self._tokenizer)
+            for number, request in enumerate((root, *root.forks))
+        }
+        completions = [sample.completion for sample in self._samples.values()]
+        self.output = RequestOutput(str(root.id), prompt, root.tokens.copy(), completions)
+        if root.params.prompt_logprobs is not None:
+            self.output.prompt_logprobs = [None]  # Nothing predicts the first token.
+
+    def update(self, event: Event) -> StreamChunk | None:
+        if self._tokenizer:
+            for logprobs in (*event.prompt_logprobs, *event.logprobs):
+                _decode_logprobs(logprobs, self._tokenizer)
+        if self.output.prompt_logprobs is not None:
+            self.output.prompt_logprobs += event.prompt_logprobs
+        self.output.num_cached_tokens = self.root.num_cached_tokens
+        if not event.tokens:
+            return None
+
+        sample = self._samples[event.request.id]
+        text, tokens = sample.append(event)
+        reason = sample.completion.finish_reason
+        if reason:
+            self.finished = all(completion.finished() for completion in self.output.outputs)
+            self.output.finished = self.finished
+        return StreamChunk(self._index, text, tokens, reason, self.output, sample.completion.index)
+
+    def sequences(self) -> Iterable[Request]:
+        return [sample.request for sample in self._samples.values()]
+
+    def output_lengths(self) -> Iterable[int]:
+        return [len(completion.token_ids) for completion in self.output.outputs]
+
+
+class _Sample:
+    def __init__(self, number: int, request: Request, tokenizer: Tokenizer | None) -> None:
+        params = request.params
+        self.request = request
+        self.completion = CompletionOutput(number)
+        if params.logprobs is not None:
+            self.completion.logprobs = []
+            self.completion.cumulative_logprob = 0.0
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._detokenizer = None
-        if self._tokenizer:
-            decode = self._tokenizer.decoder(params.skip_special_tokens)
+        if tokenizer:
+            decode = tokenizer.decoder(params.skip_special_tokens)
             self._detokenizer = Detokenizer(decode, request.tokens)
 
-        self._completion = CompletionOutput(len(output.outputs))
-        self.output = output
-        output.outputs.append(self._completion)
-        if params.logprobs is not None:
-            self._completion.logprobs, self._completion.cumulative_logprob = [], 0.0
-
-    def add(self, event: Event) -> StreamChunk:
-        """A stop string finishes the output here; the caller must then end the request."""
-        completion = self._completion
-        if self.output.prompt_logprobs is not None:
-            self.output.prompt_logprobs += map(self._with_text, event.prompt_logprobs)
-        text, before = "", len(completion.token_ids)
+    def append(self, event: Event) -> tuple[str, list[int]]:
+        """Returns the new text and tokens. Any tokens after a stop string are dropped."""
+        completion = self.completion
+        num_earlier_tokens = len(completion.token_ids)
+        text = ""
         for index, token in enumerate(event.tokens):
             completion.token_ids.append(token)
             if completion.logprobs is not None and completion.cumulative_logprob is not None:
-                completion.logprobs.append(self._with_text(event.logprobs[index]))
+                completion.logprobs.append(event.logprobs[index])
                 completion.cumulative_logprob += event.logprobs[index][token].logprob
-            text += self._text_of(token)
+            text += self._detokenize(token)
             if self._stops.matched:
                 break
-
         if event.finish_reason and self._detokenizer and not self._stops.matched:
-            text += self._match(self._detokenizer.flush()) + self._stops.flush()
+            text += self._check_stops(self._detokenizer.flush()) + self._stops.flush()
+        completion.text += text
 
         if self._stops.matched:
-            completion.finish_reason, completion.stop_reason = "stop", self._stops.matched
+            completion.finish_reason = "stop"
+            completion.stop_reason = self._stops.matched
         elif event.finish_reason:
             completion.finish_reason = event.finish_reason
-            if event.tokens and event.tokens[-1] in (self.request.params.stop_token_ids or ()):
+            if event.tokens[-1] in (self.request.params.stop_token_ids or ()):
                 completion.stop_reason = event.tokens[-1]
-        completion.text += text
-        if completion.finished():
-            self.output.finished = all(one.finished() for one in self.output.outputs)
-        if completion.index == 0:
-            self.output.num_cached_tokens = self.request.num_cached
-        tokens = completion.token_ids[before:]
-        return StreamChunk(
-            self._index, text, tokens, completion.finish_reason, self.output, completion.index
-        )
+        return text, completion.token_ids[num_earlier_tokens:]
 
-    def _text_of(self, token: int) -> str:
-        params = self.request.params
-        hidden = token in self.request.stop_ids and not params.include_stop_str_in_output
-        if hidden or not self._detokenizer:
+    def _detokenize(self, token: int) -> str:
+        shows_stop = self.request.params.include_stop_str_in_output
+        if not self._detokenizer or (token in self.request.stop_ids and not shows_stop):
             return ""
-        return self._match(self._detokenizer.add(token))
+        return self._check_stops(self._detokenizer.add(token))
 
-    def _match(self, piece: str) -> str:
-        return self._stops.add(
-            piece, armed=len(self._completion.token_ids) > self.request.params.min_tokens
-        )
+    def _check_stops(self, text: str) -> str:
+        may_stop = len(self.completion.token_ids) > self.request.params.min_tokens
+        return self._stops.add(text, may_stop)
 
-    def _with_text(self, logprobs: Logprobs) -> Logprobs:
-        if self._tokenizer:
-            for token, entry in logprobs.items():
-                entry.decoded_token = self._tokenizer.decode([token])
-        return logprobs
+
+def _decode_logprobs(logprobs: Logprobs, tokenizer: Tokenizer) -> None:
+    for token, entry in logprobs.items():
+        entry.decoded_token = tokenizer.decode([token])

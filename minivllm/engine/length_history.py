@@ -7,7 +7,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from minivllm.config.engine_config import EngineConfig
@@ -19,10 +19,10 @@ from minivllm_kernels.shapes import round_up
 logger = logging.getLogger(__name__)
 
 KIND = "length_history"
-USUAL_BLOCK_SIZE = 16
+DEFAULT_BLOCK_SIZE = 16
 # The most waste at which each size is chosen. Blocks of 8 leave half of a CPU's vector idle, and
 # blocks past 64 are no faster and make prefix hits coarse.
-_MOST_WASTE = {64: 0.02, 32: 0.02, 16: 0.15, 8: 1.0}
+_MAX_WASTE = {64: 0.02, 32: 0.02, 16: 0.15, 8: 1.0}
 
 
 @dataclass
@@ -73,23 +73,23 @@ def waste_at_finish(lengths: Mapping[int, int], block_size: int) -> float:
     return 1 - sum(length * count for length, count in lengths.items()) / slots
 
 
-def settle_block_size(config: EngineConfig) -> EngineConfig:
+def resolve_block_size(config: EngineConfig) -> int:
     """Also checks the history's file, so that a mistake in it is found before a model loads."""
     lengths: Counter[int] = Counter()
     if config.length_history:
         check_writable(Path(config.length_history))
         lengths = LengthHistory.read(Path(config.length_history)).lengths
     if config.block_size != "auto":
-        return config
+        return config.block_size
     if config.num_kv_blocks:
         logger.warning("The pool's bytes follow the block size. --kv-cache-memory would fix them.")
     if not lengths:
-        why = "is empty so far" if config.length_history else "is not set"
-        logger.info("Block size %d, because --length-history %s.", USUAL_BLOCK_SIZE, why)
-        return replace(config, block_size=USUAL_BLOCK_SIZE)
-    size = next(one for one, most in _MOST_WASTE.items() if waste_at_finish(lengths, one) <= most)
-    waste = f"{waste_at_finish(lengths, size):.1%}"
-    logger.info(
-        "Block size %d, which wastes %s on %d past request(s).", size, waste, lengths.total()
+        reason = "is empty so far" if config.length_history else "is not set"
+        logger.info("Block size %d, because --length-history %s.", DEFAULT_BLOCK_SIZE, reason)
+        return DEFAULT_BLOCK_SIZE
+    size = next(
+        size for size, limit in _MAX_WASTE.items() if waste_at_finish(lengths, size) <= limit
     )
-    return replace(config, block_size=size)
+    message = "Block size %d, which wastes %.1f%% on %d past request(s)."
+    logger.info(message, size, 100 * waste_at_finish(lengths, size), lengths.total())
+    return size

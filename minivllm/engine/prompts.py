@@ -1,14 +1,14 @@
-"""From the forms that a prompt is given in to its tokens, and its images."""
+"""From the forms that a prompt is given in to its tokens and images."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minivllm.core.step import ImageFeature
+from minivllm.core.request_factory import EncodeImages
 from minivllm.errors import InputError
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.vision.images import open_images, take_images
@@ -19,24 +19,23 @@ if TYPE_CHECKING:
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
 Prompt = str | Mapping[str, Any]
 
-CUT_TOKENS = 64  # More than cutting a word in two can add.
+SPLIT_WORD_TOKENS = 64  # Cutting a text in the middle of a word adds fewer tokens than this.
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     text: str | None
     tokens: Iterable[int]
-    # The vision tower is slow, so it runs only once the request is known to fit.
-    pictures: Callable[[], tuple[ImageFeature, ...]] = tuple
+    encode_images: EncodeImages = tuple
 
 
 @dataclass(frozen=True)
 class PromptEncoder:
     model: str
     tokenizer: Tokenizer | None
-    images: ImageEncoder | None
+    image_encoder: ImageEncoder | None
     max_len: int
 
-    def needed_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError(
                 f"{self.model} has no tokenizer. Add its tokenizer.json, or give prompts as "
@@ -44,66 +43,71 @@ class PromptEncoder:
             )
         return self.tokenizer
 
-    def encode(self, prompt: Any, options: Mapping[str, Any]) -> Encoded:
-        """`options` are the chat template's for a conversation, and the tokenizer's for text."""
+    def encode(self, prompt: Any, options: Mapping[str, Any]) -> EncodedPrompt:
+        """`options` go to the chat template for a conversation, and to the tokenizer for text."""
+        add_special_tokens = options.get("add_special_tokens", True)
         match prompt:
-            case {"prompt": str(text), "multi_modal_data": {"image": image, **more}} if not more:
-                listed = image if isinstance(image, list | tuple) else [image]
-                return self._text(text, listed, options.get("add_special_tokens", True))
+            case {"prompt": str(text), "multi_modal_data": {"image": image, **rest}} if not rest:
+                images = image if isinstance(image, list | tuple) else [image]
+                return self._encode_text(text, images, add_special_tokens)
             case {"multi_modal_data": _}:
                 raise InputError('multi_modal_data is {"image": images}, and goes with "prompt".')
             case {"prompt_token_ids": Iterable() as ids}:
-                return Encoded(
-                    prompt.get("prompt"), ids.tolist() if hasattr(ids, "tolist") else ids
-                )
+                tokens = ids.tolist() if hasattr(ids, "tolist") else ids
+                return EncodedPrompt(prompt.get("prompt"), tokens)
             case str(text) | {"prompt": str(text)}:
-                return self._text(text, [], options.get("add_special_tokens", True))
-            case {"messages": given}:
-                messages, images = take_images(given)
-                self._check_sight(images)
-                template = {"add_generation_prompt": True, **options}
-                text = self.needed_tokenizer().render_chat(messages, bool(self.images), **template)
-                # The template writes BOS itself if the model wants one.
-                return self._text(text, images, False)
+                return self._encode_text(text, [], add_special_tokens)
+            case {"messages": conversation}:
+                return self._encode_chat(conversation, {"add_generation_prompt": True, **options})
         raise InputError(
             'A prompt is text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": list}.'
         )
 
-    def _text(self, text: str, sources: Any, special: bool) -> Encoded:
-        self._check_sight(sources)
+    def _encode_chat(self, conversation: Any, options: Mapping[str, Any]) -> EncodedPrompt:
+        messages, images = take_images(conversation)
+        self._check_takes_images(images)
+        text = self.require_tokenizer().render_chat(messages, bool(self.image_encoder), **options)
+        # The template writes BOS itself if the model wants one.
+        return self._encode_text(text, images, add_special_tokens=False)
+
+    def _encode_text(
+        self, text: str, image_sources: Sequence[Any], add_special_tokens: bool
+    ) -> EncodedPrompt:
+        self._check_takes_images(image_sources)
         self._check_length(text)
-        if self.images:
-            self.images.check_marks(text, len(sources))
-        tokens = self.needed_tokenizer().encode(text, special)
-        if not (sources and self.images):
-            return Encoded(text, tokens)
-        images = open_images(sources)
-        tokens, tiles = self.images.process(text, images, special)
-        return Encoded(text, tokens, partial(self.images.embed, tokens, images, tiles))
+        if self.image_encoder:
+            self.image_encoder.check_marks(text, len(image_sources))
+        tokens = self.require_tokenizer().encode(text, add_special_tokens)
+        if not (image_sources and self.image_encoder):
+            return EncodedPrompt(text, tokens)
+        images = open_images(image_sources)
+        tokens, tiles = self.image_encoder.process(text, images, add_special_tokens)
+        return EncodedPrompt(text, tokens, partial(self.image_encoder.embed, tokens, images, tiles))
 
     def _check_length(self, text: str) -> None:
-        """Tokenising takes hundreds of bytes a character, so ever longer starts are tried."""
+        """Tokenising takes hundreds of bytes a character, so a long text's start is tried first."""
         size = 8 * self.max_len
         while size < len(text):
-            if len(self.needed_tokenizer().encode(text[:size])) > self.max_len + CUT_TOKENS:
+            if len(self.require_tokenizer().encode(text[:size])) > self.max_len + SPLIT_WORD_TOKENS:
                 raise InputError(
                     f"The prompt has more than {self.max_len:,} tokens. Shorten it, or raise "
                     "max_model_len if the model allows."
                 )
             size *= 2
 
-    def _check_sight(self, images: Any) -> None:
-        if images and not self.images:
+    def _check_takes_images(self, images: Sequence[Any]) -> None:
+        if images and not self.image_encoder:
             raise InputError(
                 f"{self.model} takes no images. Try HuggingFaceTB/SmolVLM-256M-Instruct."
             )
 
 
 @contextmanager
-def blaming(index: int, count: int) -> Iterator[None]:
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Makes an error say which of several prompts it is about."""
     try:
         yield
-    except ValueError as error:
-        if count == 1:
+    except InputError as error:
+        if num_prompts == 1:
             raise
-        raise InputError(f"Prompt {index + 1} of {count}: {error}") from None
+        raise InputError(f"Prompt {index + 1} of {num_prompts}: {error}") from None

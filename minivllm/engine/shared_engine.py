@@ -1,104 +1,83 @@
 """Lets several callers, on any threads, share one engine's steps."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
 
-from minivllm.core.engine import EngineCore
-from minivllm.core.request import Request
-from minivllm.core.step import Event
-from minivllm.errors import GenerationError
+from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.request_state import RequestState, StepOutput
+from minivllm.errors import GenerationError, InputError
 
-Item = TypeVar("Item")
+CLOSED = "This LLM has been closed. Make a new one."
 
 
 class SharedEngine:
-    """Whoever is waiting takes the next step, and delivers its events to all."""
+    """Whoever lacks an output takes the next step, which advances every caller's requests."""
 
-    def __init__(self, engine: EngineCore) -> None:
-        self.engine = engine
+    def __init__(self, engine: LLMEngine) -> None:
+        self._engine = engine
         self.lock = threading.RLock()
-        self.listeners: dict[int, Call[Any]] = {}  # By request id.
+        self._is_changing = False
+        self._pending_aborts: deque[RequestState] = deque()
 
-    def step(self) -> None:
-        """The caller holds the lock."""
+    @property
+    def engine(self) -> LLMEngine:
+        if self._engine.closed:
+            raise InputError(CLOSED)
+        return self._engine
+
+    def run(self, states: Sequence[RequestState]) -> Generator[StepOutput, None, None]:
+        """Yields the outputs of these requests. Closing the generator aborts what is left."""
+        engine = self.engine
+        outputs: deque[StepOutput] = deque()
         try:
-            events = self.engine.step()
-            with self.engine.observer.phase("detokenise"):
-                for event in events:
-                    # A stream may have been collected during the step.
-                    if call := self.listeners.get(event.request_id):
-                        call.deliver(event)
-        except BaseException as error:
-            self._start_afresh(error)
-            raise
+            with self._changing():
+                for state in states:
+                    engine.add_request(state, outputs.append)
+            num_unfinished = len(states)
+            while num_unfinished:
+                while not outputs:
+                    with self._changing():
+                        if not outputs:  # Another thread may have stepped while this one waited.
+                            self.engine.step()
+                output = outputs.popleft()
+                if output.error:
+                    raise output.error
+                if output.finished:
+                    num_unfinished -= 1
+                yield output
+        finally:
+            with self._changing():
+                self._pending_aborts += states
+                engine.save_history()
+
+    def close(self) -> None:
+        with self.lock:
+            if not self._engine.closed:
+                self._engine.reset(GenerationError(CLOSED))
+                self._engine.close()
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Around any other change to the engine."""
+    def _changing(self) -> Iterator[None]:
+        """Surrounds every change to the engine, and applies aborts once the change is complete.
+
+        The garbage collector may close a dropped stream in the middle of a step on this thread.
+        Its aborts then wait for that step's end.
+        """
         with self.lock:
-            try:
+            if self._is_changing:
                 yield
+                return
+            try:
+                self._is_changing = True
+                yield
+                while self._pending_aborts:
+                    self._engine.abort(self._pending_aborts.popleft())
             except BaseException as error:
-                self._start_afresh(error)
+                # Ctrl-C can strike between any two lines, so no state of the engine is trusted.
+                message = f"A step that this request shared ended in {error!r}."
+                self._engine.reset(GenerationError(message))
                 raise
-
-    def _start_afresh(self, error: BaseException) -> None:
-        """Ctrl-C can strike between any two lines, so none of the engine's state is trusted."""
-        self.fail_all(f"A step that this request shared ended in {error!r}.")
-
-    def fail_all(self, message: str) -> None:
-        self.engine.reset()
-        for call in set(self.listeners.values()):
-            call.fail(message)
-        self.listeners.clear()
-
-
-class Call(Generic[Item]):
-    """One caller's requests, and the results that wait for it. Leaving it aborts what is left."""
-
-    def __init__(self, shared: SharedEngine) -> None:
-        self._shared = shared
-        self._queue: deque[Item | GenerationError] = deque()
-        self._watched: dict[int, tuple[Request, Callable[[Event], Item | None]]] = {}
-
-    def __enter__(self) -> Call[Item]:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._shared.changing():
-            for request, _handle in list(self._watched.values()):
-                self.drop(request)
-
-    def watch(self, request: Request, handle: Callable[[Event], Item | None]) -> None:
-        """`handle` makes a result, or nothing, of each of the request's events."""
-        self._watched[request.id] = request, handle
-        self._shared.listeners[request.id] = self
-
-    def drop(self, request: Request) -> None:
-        del self._watched[request.id]
-        self._shared.listeners.pop(request.id, None)
-        self._shared.engine.abort(request)
-
-    def next(self) -> Item:
-        while not self._queue:
-            with self._shared.lock:
-                if not self._queue:
-                    self._shared.step()
-        item = self._queue.popleft()
-        if isinstance(item, GenerationError):
-            raise item
-        return item
-
-    def deliver(self, event: Event) -> None:
-        if event.error:
-            self.fail(event.error)
-        elif (item := self._watched[event.request_id][1](event)) is not None:
-            self._queue.append(item)
-
-    def fail(self, message: str) -> None:
-        self._queue.append(GenerationError(message))
+            finally:
+                self._is_changing = False

@@ -48,7 +48,7 @@ class Loader:
     def layers(self, indices: Iterable[int], max_len: int) -> Iterator[Layer]:
         spec, tables = self.spec, dict[int, Tensor]()
         for index in indices:
-            rope = spec.own_ropes.get(index, spec.rope)
+            rope = spec.layers[index].rope
             if rope and id(rope) not in tables:
                 tables[id(rope)] = rope_table(rope, spec.heads.size, max_len).to(self.ops.device)
             yield self.layer(index, tables.get(id(rope)))
@@ -66,7 +66,7 @@ class Loader:
         ]
         return Layer(
             qkv=QKV(norm(names.attention_norm), linears["qkv"], head_norms[0], head_norms[1], rope),
-            window=spec.windows.get(index),
+            window=spec.layers[index].cache.window,
             attention_out=linears["attention_out"],
             attention_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
             mlp_norm=norm(names.mlp_norm),

@@ -1,6 +1,8 @@
-"""The one decoder. Families differ in their spec and weights, never in this code."""
+"""The one decoder. Model families differ in their spec and weights, never in this code."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from torch import Tensor
 
@@ -15,16 +17,20 @@ class Layer:
     attention_out: Linear
     attention_out_norm: Norm | None
     mlp_norm: Norm
-    router: Router | None  # With one, the MLP's two matrices hold every expert's.
+    router: Router | None  # If it is set, `mlp_in` and `mlp_out` hold every expert's matrices.
     mlp_in: Linear
     mlp_out: Linear
     mlp_out_norm: Norm | None
 
     @property
     def linears(self) -> dict[str, Linear]:
-        """By the places that `ModelSpec.matrices` names."""
-        rest = {"attention_out": self.attention_out, "mlp_in": self.mlp_in, "mlp_out": self.mlp_out}
-        return {"qkv": self.qkv.linear} | rest
+        """The layer's matrices, under the keys of `ModelSpec.matrices`."""
+        return {
+            "qkv": self.qkv.linear,
+            "attention_out": self.attention_out,
+            "mlp_in": self.mlp_in,
+            "mlp_out": self.mlp_out,
+        }
 
 
 @dataclass(frozen=True)
@@ -37,35 +43,25 @@ class Decoder:
     final_norm: Norm
     head: Linear
 
-    @property
-    def weight_bytes(self) -> int:
-        tables = [self.embedding, self.position_embedding, self.head]
-        linears = [*tables, *(one for layer in self.layers for one in layer.linears.values())]
-        return sum({id(one): one.nbytes for one in linears if one}.values())
-
-    @property
-    def sums_are_partial(self) -> bool:
-        """Whether other ranks hold some of the inputs of what a layer adds to the stream."""
-        return False
-
     def forward(
         self,
-        batch: Batch,
-        caches: list[KVCache],
+        batches: Sequence[Batch],
+        caches: Sequence[KVCache],
         rows: list[int] | None = None,
-        hidden: Tensor | None = None,
+        embeddings: Tensor | None = None,
     ) -> Tensor:
-        """The residual stream after the last layer, or some rows of it. Writes KV on the way.
+        """Runs each layer on its batch and its cache, and returns these rows or all.
 
-        It starts from `hidden`, which it changes, if that is given.
+        Given `embeddings`, it starts from them and overwrites them.
         """
-        ops, scale = self.ops, self.spec.attention_scale
-        hidden = self.embed(batch) if hidden is None else hidden
-        for layer, cache in zip(self.layers, caches, strict=True):
-            queries = ops.norm_qkv(hidden, layer.qkv, cache, batch)
-            attended = ops.attention(queries, cache, batch, scale, layer.window)
-            if rows is not None and layer is self.layers[-1]:  # Nothing reads the others now.
-                hidden, attended = ops.take_rows(hidden, rows), ops.take_rows(attended, rows)
+        ops = self.ops
+        hidden = self.embed(batches[0]) if embeddings is None else embeddings  # [tokens, hidden]
+        for layer, batch, cache in zip(self.layers, batches, caches, strict=True):
+            queries = ops.norm_qkv(hidden, layer.qkv, cache, batch)  # It writes keys and values.
+            attended = ops.attention(queries, cache, batch, self.spec.attention_scale, layer.window)
+            if rows is not None and layer is self.layers[-1]:  # Nothing reads the other rows now.
+                hidden = ops.take_rows(hidden, rows)
+                attended = ops.take_rows(attended, rows)
             self.after_attention(layer, hidden, attended)
         return hidden
 
@@ -76,23 +72,51 @@ class Decoder:
         return hidden
 
     def after_attention(self, layer: Layer, hidden: Tensor, attended: Tensor) -> None:
-        ops, activation = self.ops, self.spec.activation
-        update = self.finish(ops.project(attended, layer.attention_out), layer.attention_out_norm)
+        """Adds the attention's output, and then the MLP's, to `hidden` in place."""
+        ops = self.ops
+        update = ops.project(attended, layer.attention_out)
+        update = self.finish_update(update, layer.attention_out_norm)
         normed = ops.add_norm(hidden, update, layer.mlp_norm)
+        activation = self.spec.activation
         if layer.router:
             update = ops.experts(normed, layer.router, layer.mlp_in, layer.mlp_out, activation)
         else:
             activated = ops.project_activate(normed, layer.mlp_in, activation)
-            if not (layer.mlp_out_norm or self.sums_are_partial):  # The product can add itself.
-                ops.project(activated, layer.mlp_out, add_to=hidden)
+            if not (layer.mlp_out_norm or self.needs_all_reduce):
+                ops.project(activated, layer.mlp_out, add_to=hidden)  # The matmul does the add.
                 return
             update = ops.project(activated, layer.mlp_out)
-        ops.add(hidden, self.finish(update, layer.mlp_out_norm))
+        ops.add(hidden, self.finish_update(update, layer.mlp_out_norm))
 
-    def finish(self, update: Tensor, norm: Norm | None) -> Tensor:
-        """What half a layer adds to the residual stream."""
+    def finish_update(self, update: Tensor, norm: Norm | None) -> Tensor:
+        """The last step before an update joins the residual stream. A shard all-reduces here."""
         return self.ops.add_norm(update, None, norm) if norm else update
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32 logits for some rows of the residual stream."""
+        """[rows, hidden] to float32 [rows, vocabulary]."""
         return self.ops.project(self.ops.add_norm(hidden, None, self.final_norm), self.head).float()
+
+    @property
+    def needs_all_reduce(self) -> bool:
+        return False
+
+    @property
+    def weight_bytes(self) -> int:
+        linears = [self.embedding, self.position_embedding, self.head, *self._layer_linears]
+        distinct = {id(linear): linear for linear in linears if linear}  # The head may be tied.
+        return sum(linear.nbytes for linear in distinct.values())
+
+    @property
+    def weight_itemsizes(self) -> tuple[float, float]:
+        """Bytes for one weight, with its share of the scales: in the layers, and in the head."""
+        layer_bytes = sum(linear.essential_bytes for linear in self._layer_linears)
+        head_parameters = self.spec.vocab_size * self.spec.hidden_size
+        return layer_bytes / self.spec.layer_parameters, self.head.essential_bytes / head_parameters
+
+    @property
+    def _layer_linears(self) -> list[Linear]:
+        return [linear for layer in self.layers for linear in layer.linears.values()]
+
+    def as_fields(self) -> dict[str, Any]:
+        """The arguments that make a subclass on the same weights."""
+        return {field.name: getattr(self, field.name) for field in fields(Decoder)}

@@ -9,23 +9,24 @@ from minivllm.errors import InputError
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import Heads, ceil_div
 
-MLP_UNITS = (128, 64, 32, 16, 8, 1)  # Cuts fall on the largest that fits, to keep groups whole.
+# The MLP is cut at a multiple of the largest of these that fits, to keep quantised groups whole.
+MLP_ALIGNMENTS = (128, 64, 32, 16, 8)
 
 
-def share(total: int, parts: int, index: int) -> range:
-    """Earlier parts take any that are left over."""
-    size, extra = divmod(total, parts)
+def partition(total: int, num_parts: int, index: int) -> range:
+    """Part `index` of `range(total)`. The earlier parts take the remainder."""
+    size, extra = divmod(total, num_parts)
     return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     tensor: int = 1
     pipeline: int = 1
-    spreads_experts: bool = False
+    expert_parallel: bool = False
 
     @classmethod
-    def of(cls, config: EngineConfig) -> Layout:
+    def of(cls, config: EngineConfig) -> ParallelLayout:
         return cls(
             config.tensor_parallel_size,
             config.pipeline_parallel_size,
@@ -33,31 +34,31 @@ class Layout:
         )
 
     @property
-    def ranks(self) -> int:
+    def world_size(self) -> int:
         return self.tensor * self.pipeline
 
     def shard(self, whole: ModelSpec, rank: int) -> Shard:
-        """Ranks of one stage are neighbours, since they talk the most."""
-        return Shard(whole, self, *divmod(rank, self.tensor))
+        """The ranks of one stage are neighbours, since they talk the most."""
+        return Shard(whole, self, stage=rank // self.tensor, tensor_rank=rank % self.tensor)
 
     def describe(self) -> str:
         sizes = {"tensor": self.tensor, "pipeline": self.pipeline}
-        words = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-        return (words or "one worker") + " with experts spread" * self.spreads_experts
+        text = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+        return f"{text} with expert parallelism" if self.expert_parallel else text or "one worker"
 
     def check(self, spec: ModelSpec) -> None:
-        if self.spreads_experts and not spec.experts:
+        if self.expert_parallel and not spec.experts:
             raise InputError("This model has no experts. Drop --enable-expert-parallel.")
-        if self.spreads_experts and self.tensor == 1:
+        if self.expert_parallel and self.tensor == 1:
             raise InputError("Experts are spread over tensor ranks. Raise --tensor-parallel-size.")
-        if self.tensor not in (sizes := self.tensor_sizes(spec)):
-            experts = (
-                f", {spec.experts.count} experts" if spec.experts and self.spreads_experts else ""
-            )
+        sizes = self.tensor_sizes(spec)
+        if self.tensor not in sizes:
+            counts = f"{spec.heads.query} heads and {spec.heads.kv} KV heads"
+            if spec.experts and self.expert_parallel:
+                counts += f", {spec.experts.count} experts"
             raise InputError(
-                f"{spec.heads.query} heads and {spec.heads.kv} KV heads{experts} do not divide "
-                f"among {self.tensor} ranks. Set --tensor-parallel-size to one of: "
-                f"{', '.join(map(str, sizes))}."
+                f"{counts} do not divide among {self.tensor} ranks. "
+                f"Set --tensor-parallel-size to one of: {', '.join(map(str, sizes))}."
             )
         if self.pipeline > spec.num_layers:
             raise InputError(
@@ -66,20 +67,24 @@ class Layout:
             )
 
     def tensor_sizes(self, spec: ModelSpec) -> list[int]:
+        """The sizes that divide the query heads, and either divide or replicate the KV heads."""
         heads = spec.heads
-        most = spec.experts.count if spec.experts and self.spreads_experts else spec.mlp_size
-        sizes = range(1, min(heads.query, most) + 1)
-        return [n for n in sizes if heads.query % n == 0 and not (heads.kv % n and n % heads.kv)]
+        limit = spec.experts.count if spec.experts and self.expert_parallel else spec.mlp_size
+        return [
+            size
+            for size in range(1, min(heads.query, limit) + 1)
+            if heads.query % size == 0 and (heads.kv % size == 0 or size % heads.kv == 0)
+        ]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Each range is what this rank holds of the whole model's."""
+    """Each range says what this rank holds of the whole model."""
 
     whole: ModelSpec
-    layout: Layout
+    layout: ParallelLayout
     stage: int
-    part: int
+    tensor_rank: int
 
     @property
     def is_first(self) -> bool:
@@ -91,63 +96,66 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        return share(self.whole.num_layers, self.layout.pipeline, self.stage)
+        return partition(self.whole.num_layers, self.layout.pipeline, self.stage)
 
     @property
     def query_heads(self) -> range:
-        return share(self.whole.heads.query, self.layout.tensor, self.part)
+        return partition(self.whole.heads.query, self.layout.tensor, self.tensor_rank)
 
     @property
     def kv_heads(self) -> range:
-        """With fewer of them than ranks, several ranks hold the same one."""
-        group, queries = self.whole.heads.group, self.query_heads
-        return range(queries[0] // group, queries[-1] // group + 1)
+        """With fewer KV heads than ranks, several ranks hold the same one."""
+        group = self.whole.heads.group
+        return range(self.query_heads[0] // group, self.query_heads[-1] // group + 1)
 
     @property
     def experts(self) -> range:
         count = self.whole.experts.count if self.whole.experts else 1
-        return (
-            share(count, self.layout.tensor, self.part)
-            if self.layout.spreads_experts
-            else range(count)
-        )
+        if self.layout.expert_parallel:
+            return partition(count, self.layout.tensor, self.tensor_rank)
+        return range(count)
 
     @property
     def mlp(self) -> range:
-        size, parts = self.whole.mlp_size, self.layout.tensor
-        if self.layout.spreads_experts:
+        size = self.whole.mlp_size
+        num_ranks = self.layout.tensor
+        if self.layout.expert_parallel:
             return range(size)
-        unit = next(
-            one
-            for one in MLP_UNITS
-            if one == 1
-            or (size % one == 0 and (size // one % parts == 0 or size >= 8 * parts * one))
-        )
-        units = share(size // unit, parts, self.part)
-        return range(units.start * unit, units.stop * unit)
+
+        def fits(alignment: int) -> bool:
+            num_units, remainder = divmod(size, alignment)
+            is_balanced = num_units % num_ranks == 0 or num_units >= 8 * num_ranks
+            return is_balanced and not remainder
+
+        alignment = next(filter(fits, MLP_ALIGNMENTS), 1)
+        units = partition(size // alignment, num_ranks, self.tensor_rank)
+        return range(units.start * alignment, units.stop * alignment)
 
     @property
     def vocabulary(self) -> range:
-        """Of equal size on every rank, so the last may reach past the end."""
+        """Every rank's is of one size, so the last may reach past the end."""
         size = ceil_div(self.whole.vocab_size, self.layout.tensor)
-        return range(self.part * size, (self.part + 1) * size)
+        return range(self.tensor_rank * size, (self.tensor_rank + 1) * size)
 
     @property
     def spec(self) -> ModelSpec:
-        whole, layers = self.whole, self.layers
-        held = whole.experts and replace(
-            whole.experts, count=len(self.experts), first=self.experts[0], among=whole.experts.count
-        )
+        whole = self.whole
+        layers = self.layers
+        experts = whole.experts
+        if experts:
+            held = self.experts
+            experts = replace(experts, count=len(held), first=held.start, among=experts.count)
+        # One more row, of zeros, is the embedding of the tokens that other ranks hold.
+        zero_rows = 1 if self.layout.tensor > 1 else 0
         return replace(
             whole,
-            # One more row, of zeros, is the embedding of tokens that other ranks hold.
-            vocab_size=len(self.vocabulary) + (self.layout.tensor > 1),
+            vocab_size=len(self.vocabulary) + zero_rows,
             mlp_size=len(self.mlp),
             num_layers=len(layers),
             heads=Heads(len(self.query_heads), len(self.kv_heads), whole.heads.size),
             windows={i - layers[0]: size for i, size in whole.windows.items() if i in layers},
             own_ropes={i - layers[0]: rope for i, rope in whole.own_ropes.items() if i in layers},
-            experts=held,
+            experts=experts,
             embeds=self.is_first,
             predicts=self.is_last,
         )

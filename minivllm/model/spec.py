@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from minivllm.cache_spec import CacheLayout, CacheSpec, group_layers
+from minivllm.config.engine_config import EngineConfig
 from minivllm_kernels.shapes import Activation, Heads
 
 
@@ -17,10 +20,18 @@ class RopeSpec:
 @dataclass(frozen=True)
 class ExpertsSpec:
     count: int
-    chosen: int  # For each token.
-    normalise: bool  # Whether the weights of those chosen are made to sum to one.
-    first: int = 0  # In a shard, `count` are held from this one on,
-    among: int | None = None  # and the router knows this many.
+    chosen: int  # Experts that each token goes to.
+    normalise: bool  # Whether the weights of a token's experts are made to sum to one.
+    first: int = 0  # A shard holds `count` experts, from this one on.
+    among: int | None = None  # In a shard, the number of experts in the whole model.
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What may differ from one layer to the next."""
+
+    cache: CacheSpec
+    rope: RopeSpec | None
 
 
 @dataclass(frozen=True)
@@ -42,20 +53,20 @@ class WeightNames:
     query_norm: str = ""
     key_norm: str = ""
     router: str = ""
-    attention_out_norm: str = ""  # A family that names these two norms what each half adds.
+    attention_out_norm: str = ""  # These two norm an update before it joins the residual stream.
     mlp_out_norm: str = ""
     transposed: bool = False  # The layers' matrices are stored as [inputs, outputs].
-    other_roots: tuple[str, ...] = ()  # That other ways of saving give.
+    other_roots: tuple[str, ...] = ()  # Prefixes that other ways of saving the model use.
 
     def without_root(self, key: str) -> str:
-        root = next((one for one in (self.root, *self.other_roots) if key.startswith(one)), "")
-        return key.removeprefix(root)
+        roots = (root for root in (self.root, *self.other_roots) if key.startswith(root))
+        return key.removeprefix(next(roots, ""))
 
 
 class Matrix(NamedTuple):
-    """One of a layer's products."""
+    """The weights of one of a layer's matmuls."""
 
-    modules: dict[str, int]  # Those that are stacked into it, with their outputs.
+    modules: dict[str, int]  # The checkpoint's modules that are stacked into it, with their rows.
     inputs: int
     has_bias: bool
     gated: bool = False
@@ -72,7 +83,7 @@ class ModelSpec:
     names: WeightNames
     vocab_size: int
     hidden_size: int
-    mlp_size: int  # Of one expert, if it has them.
+    mlp_size: int  # In a mixture of experts, the size of one expert.
     num_layers: int
     heads: Heads
     max_positions: int
@@ -86,61 +97,80 @@ class ModelSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    tied: bool = False
-    windows: Mapping[int, int] = field(default_factory=dict)  # By layer: the tokens that each sees.
+    tied: bool = False  # The output head is the embedding matrix.
+    windows: Mapping[int, int] = field(default_factory=dict)  # Sliding windows, by layer.
     own_ropes: Mapping[int, RopeSpec] = field(default_factory=dict)  # By layer, in place of `rope`.
     experts: ExpertsSpec | None = None
-    norm_offset: float = 0  # Added to each norm's stored weight.
+    norm_offset: float = 0  # It is added to each norm's stored weight.
     embedding_scale: float = 1
     position_offset: int = 0  # Rows of the position table that come before position 0.
-    default_len: int | None = None  # The limit on a sequence, if it is not `max_positions`.
+    default_len: int | None = None  # The default `max_model_len`, if not `max_positions`.
     image_token: int | None = None
-    fragile_head: bool = False  # Its inputs are so large that rounding it ruins the logits.
-    embeds: bool = True  # Of a pipeline's stages, only the first does, and only the last predicts.
-    predicts: bool = True
+    fragile_head: bool = False  # The head's inputs are so large that quantising it ruins logits.
+    embeds: bool = True  # False for every pipeline stage but the first.
+    predicts: bool = True  # False for every pipeline stage but the last.
+
+    @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return tuple(
+            LayerSpec(CacheSpec(self.heads, self.windows.get(i)), self.own_ropes.get(i, self.rope))
+            for i in range(self.num_layers)
+        )
+
+    def cache_layout(self, config: EngineConfig, block_size: int, itemsize: int) -> CacheLayout:
+        specs = [layer.cache for layer in self.layers]
+        if config.draft_model:  # Both models use one block table, so neither may free from it.
+            specs = [CacheSpec(self.heads)] * self.num_layers
+        return CacheLayout(group_layers(specs), block_size, itemsize)
+
+    def block_bytes(self, block_size: int, itemsize: int) -> int:
+        """The keys and values of `block_size` tokens, over all layers."""
+        return self.num_layers * self.heads.block_bytes(block_size, itemsize)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        """By their place in a layer."""
-        names, hidden = self.names, self.hidden_size
-        attended, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
-        count = self.experts.count if self.experts else 1
-
-        def modules(parts: tuple[str, ...], outputs: list[int], copies: int = 1) -> dict[str, int]:
-            pairs = list(zip(parts, outputs if len(parts) > 1 else [sum(outputs)], strict=True))
-            return {name.format(expert): rows for expert in range(copies) for name, rows in pairs}
-
-        mlp_in = modules(names.mlp_in, [self.mlp_size] * (1 + self.gated), count)
-        mlp_out = modules((names.mlp_out,), [hidden], count)
+        """The matrices of one layer, by their role in it."""
+        names = self.names
+        hidden = self.hidden_size
+        query_size = self.heads.query * self.heads.size
+        kv_size = self.heads.kv * self.heads.size
+        num_experts = self.experts.count if self.experts else 1
+        mlp_in_sizes = [self.mlp_size] * (2 if self.gated else 1)
+        qkv = _modules(names.qkv, [query_size, kv_size, kv_size])
+        mlp_in = _modules(names.mlp_in, mlp_in_sizes, num_experts)
+        mlp_out = _modules((names.mlp_out,), [hidden], num_experts)
         return {
-            "qkv": Matrix(modules(names.qkv, [attended, kv, kv]), hidden, self.qkv_bias),
-            "attention_out": Matrix({names.attention_out: hidden}, attended, self.out_bias),
-            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated, count),
-            "mlp_out": Matrix(mlp_out, self.mlp_size, self.mlp_bias, False, count),
+            "qkv": Matrix(qkv, hidden, self.qkv_bias),
+            "attention_out": Matrix({names.attention_out: hidden}, query_size, self.out_bias),
+            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated, num_experts),
+            "mlp_out": Matrix(mlp_out, self.mlp_size, self.mlp_bias, experts=num_experts),
         }
 
     @property
-    def window(self) -> int | None:
-        """How far back any layer looks; None if some layer sees the whole context."""
-        return max(self.windows.values()) if len(self.windows) >= self.num_layers else None
-
-    @property
     def layer_parameters(self) -> int:
-        """Entries in the matrices of all layers."""
+        """Weights in the matrices of all layers."""
         return self.num_layers * sum(matrix.entries for matrix in self.matrices.values())
 
     @property
     def parameters(self) -> int:
-        """Entries in all matrices. Norms, routers and biases are too small to count."""
-        tables = max(self.embeds, self.predicts) if self.tied else self.embeds + self.predicts
-        rows = tables * self.vocab_size + (0 if self.rope else self.embeds * self.max_positions)
+        """Weights in all matrices. Norms, routers and biases are too small to count."""
+        num_tables = int(self.embeds) + int(self.predicts)
+        rows = self.vocab_size * (min(num_tables, 1) if self.tied else num_tables)
+        if self.embeds and not self.rope:
+            rows += self.max_positions
         return self.layer_parameters + rows * self.hidden_size
 
     @property
     def attention_parity(self) -> float:
-        """The context at which a token's attention takes as many operations as its matrices."""
+        """The context length at which a token's attention takes as many FLOPs as its matmuls."""
         return self.layer_parameters / (2 * self.num_layers * self.heads.query * self.heads.size)
 
-    def block_bytes(self, block_size: int, itemsize: int) -> int:
-        """One KV block, over all layers."""
-        return self.num_layers * self.heads.block_bytes(block_size, itemsize)
+
+def _modules(names: tuple[str, ...], sizes: list[int], num_experts: int = 1) -> dict[str, int]:
+    """Each module's rows. A checkpoint has either a module for each size, or one for all."""
+    rows = sizes if len(names) > 1 else [sum(sizes)]
+    return {
+        name.format(expert): size
+        for expert in range(num_experts)
+        for name, size in zip(names, rows, strict=True)
+    }

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import torch
 
 from minivllm.core.observer import Observer, Phase
-from minivllm.core.request import Request
-from minivllm.core.step import Event, StepPlan
-from minivllm.engine.llm_engine import Assembly
+from minivllm.core.request import Event, Request
+from minivllm.core.step import StepPlan
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.profiling.attribution import Attribution, attribute
 from minivllm.profiling.kernel_times import Kernels, KernelTimer, kernel_timer
 from minivllm.profiling.roofline import Load
 from minivllm.profiling.spans import OPERATIONS, PHASES, Intervals, SpanLog
 from minivllm.profiling.timed_ops import TimedOps
-from minivllm.runtime.model_runner import LocalExecutor, on_device
+from minivllm.runtime.executor import local_runner
+from minivllm.runtime.memory import on_device
+from minivllm.runtime.model_runner import ModelRunner
 
 
 class Step(NamedTuple):
@@ -57,10 +59,11 @@ class Recording:
 
 
 class Recorder(Observer):
-    def __init__(self, parts: Assembly, device_times: bool) -> None:
-        self._engine, self._executor = parts.engine, parts.executor
-        self._spec = parts.checkpoint.spec
-        self._group, self._local = parts.group, None if parts.group else parts.local
+    def __init__(self, engine: LLMEngine, device_times: bool) -> None:
+        self._engine, self._executor = engine.core, engine.executor
+        self._spec = engine.checkpoint.spec
+        # A model in this process is timed from here. Workers time themselves.
+        self._local = None if engine.config.has_workers else local_runner(engine.executor)
         self._timer = (
             kernel_timer(self._local.decoder.ops, device_times) if self._local else KernelTimer()
         )
@@ -84,8 +87,7 @@ class Recorder(Observer):
             self._decoder = local.decoder
             timed: Any = TimedOps(local.decoder, self._operations)
             local.decoder = replace(local.decoder, ops=timed)
-        if self._group:  # Each rank times its own kernels.
-            self._group.open_accounts(profiling=True)
+        self._executor.start_rank_timers(profiling=True)
         self._start = perf_counter()
 
     def stop(self) -> None:
@@ -93,9 +95,11 @@ class Recorder(Observer):
         try:
             if self._local:
                 self._rehearse(self._local)
-            if self._group and not self._group.failure:
+            if not self._executor.failure:
                 phases = self._phases.intervals()
-                self.ranks = self._group.close_accounts(float((phases.end - phases.start).sum()))
+                self.ranks = self._executor.stop_rank_timers(
+                    float((phases.end - phases.start).sum())
+                )
                 self._timelines = [rank.pop("timeline", []) for rank in self.ranks]
         finally:
             self._engine.observer = self._executor.observer = self._before
@@ -103,10 +107,10 @@ class Recorder(Observer):
                 self._local.decoder = self._decoder
             self._timer.stop()
 
-    def _rehearse(self, executor: LocalExecutor) -> None:
+    def _rehearse(self, runner: ModelRunner) -> None:
         sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
-        with torch.inference_mode(), on_device(executor.decoder.ops.device):
-            for rehearse in executor.replayer.rehearsals(executor.decoder, sizes):
+        with torch.inference_mode(), on_device(runner.decoder.ops.device):
+            for rehearse in runner.launcher.eager_twins(sizes):
                 start = perf_counter()
                 rehearse()
                 self._timer.wait()
@@ -136,19 +140,19 @@ class Recorder(Observer):
     @contextmanager
     def _forward(self) -> Iterator[None]:
         pool = self._engine.scheduler.kv.pool
-        self._kv_usage = 1 - pool.num_free / pool.num_blocks
+        self._kv_usage = pool.usage
         with self._phases.span("forward"):
             yield
             self._timer.wait()  # Or a GPU's time would be counted as sampling.
 
-    def added(self, request: Request) -> None:
+    def on_add(self, request: Request) -> None:
         self._lanes[request.id] = Lane(request.id, request.num_prompt, perf_counter())
 
-    def aborted(self, request: Request) -> None:
+    def on_abort(self, request: Request) -> None:
         if lane := self._lanes.get(request.id):
             lane.ended = lane.ended or perf_counter()
 
-    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
+    def on_step(self, plan: StepPlan, events: list[Event]) -> None:
         waiting = len(self._engine.scheduler.waiting)
         first, self._step_start = self._step_start or 0, None
         self._steps.append(
@@ -161,7 +165,7 @@ class Recorder(Observer):
             if lane.scheduled is None:
                 lane.scheduled = self._phases.start_of(first)
         for event in events:
-            lane = self._lanes[event.request_id]
+            lane = self._lanes[event.request.id]
             if event.tokens:
                 lane.output_len += len(event.tokens)
                 lane.first_token = lane.first_token or event.time

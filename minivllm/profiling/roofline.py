@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from minivllm.config.engine_config import ITEM_BYTES
 from minivllm.core.step import StepPlan
-from minivllm.engine.llm_engine import Assembly
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import NO_WINDOW
 
@@ -31,15 +31,13 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, plan: StepPlan, spec: ModelSpec) -> Load:
-        layers = Counter(spec.windows.values()) + Counter(
-            {NO_WINDOW: spec.num_layers - len(spec.windows)}
-        )
+        layers = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
         tokens = sampled = scored = context = pairs = 0
         for span in plan.spans:
             count = len(span.tokens)
             tokens += count
-            sampled += (span.sampling is not None) + span.draft
-            scored += len(span.scoring.targets) if span.scoring else 0
+            sampled += (span.sampling is not None) + span.num_draft_tokens
+            scored += len(span.prompt_logprobs.targets) if span.prompt_logprobs else 0
             for window, alike in layers.items():
                 context += alike * (min(span.start, window - 1) + count)
                 pairs += alike * (_pairs(span.start + count, window) - _pairs(span.start, window))
@@ -66,13 +64,13 @@ class WorkModel:
     activation_bytes: int = 4
 
     @classmethod
-    def of_engine(cls, parts: Assembly) -> WorkModel:
-        spec, entry = parts.checkpoint.spec, ITEM_BYTES[parts.config.kv_cache_dtype]
+    def of_engine(cls, engine: LLMEngine) -> WorkModel:
+        spec, entry = engine.checkpoint.spec, ITEM_BYTES[engine.config.kv_cache_dtype]
         return cls(
             spec,
-            *parts.executor.entry_bytes(),
+            *engine.executor.ranks[-1].weight_itemsizes,
             entry + spec.heads.scales_bytes(1, entry) / (2 * spec.heads.kv * spec.heads.size),
-            4 if parts.config.backend == "cpu" else ITEM_BYTES[parts.config.dtype],
+            4 if engine.config.backend == "cpu" else ITEM_BYTES[engine.config.dtype],
         )
 
     def of(self, plan: StepPlan) -> Work:

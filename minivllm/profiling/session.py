@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from minivllm.engine.llm_engine import Assembly
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.llm import LLM
 from minivllm.profiling import chrome_trace as chrome
@@ -19,6 +19,7 @@ from minivllm.profiling.summary import summarise
 from minivllm.profiling.verdict import largest_gap
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, dump_record, new_record
+from minivllm.runtime.model_runner import ModelRunner
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, number
 
@@ -84,7 +85,7 @@ def profile(
         check_writable(path)
     result = Profile()
     try:
-        with profile_engine(llm._parts, result, limits, device_times, llm._lock):
+        with profile_engine(llm._engine, result, limits, device_times, llm._shared.lock):
             yield result
     finally:
         if result._result and output_json:
@@ -95,7 +96,7 @@ def profile(
 
 @contextmanager
 def profile_engine(
-    parts: Assembly,
+    engine: LLMEngine,
     result: Profile,
     limits: Mapping[str, Any] | None = None,
     device_times: bool = True,
@@ -104,7 +105,7 @@ def profile_engine(
     """Fills in `result` when the block ends, also if it raises."""
     for name in () if limits is None else ("bytes_per_second", "flops_per_second"):
         check(f"limits[{name!r}]", (limits or {}).get(name), number(0, above=True))
-    recorder, before = Recorder(parts, device_times), limits or measure_limits(parts)
+    recorder, before = Recorder(engine, device_times), limits or measure_limits(engine)
     with between_steps or nullcontext():
         recorder.start()
     try:
@@ -112,29 +113,29 @@ def profile_engine(
     finally:
         with between_steps or nullcontext():
             recorder.stop()
-        if not (
-            isinstance(sys.exception(), KeyboardInterrupt) or (parts.group and parts.group.failure)
-        ):
-            after = limits or measure_limits(parts)
+        if not (isinstance(sys.exception(), KeyboardInterrupt) or engine.executor.failure):
+            after = limits or measure_limits(engine)
             best = {key: max(value, before[key]) for key, value in after.items()}
             run = recorder.recording()
-            record = _record(parts, run, {"method": "the caller"} | best)
+            record = _record(engine, run, {"method": "the caller"} | best)
             result._result = record | {"ranks": recorder.ranks}, run
 
 
-def measure_limits(parts: Assembly) -> dict[str, Any]:
-    if parts.group:
-        return parts.group.ask_first("limits")
-    ops = parts.local.decoder.ops
-    return Probes(parts.config.device, ops.threads, parts.config.dtype, ops.arithmetic).limits()
+def measure_limits(engine: LLMEngine) -> dict[str, Any]:
+    return engine.executor.first_rank_rpc(_rank_limits)
 
 
-def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
-    config, summary = parts.config, summarise(run, WorkModel.of_engine(parts), limits)
+def _rank_limits(runner: ModelRunner) -> dict[str, Any]:
+    config = runner.config
+    return Probes(config.device, config.threads, config.dtype, config.arithmetic).limits()
+
+
+def _record(engine: LLMEngine, run: Recording, limits: dict[str, Any]) -> Record:
+    config, summary = engine.config, summarise(run, WorkModel.of_engine(engine), limits)
     warnings = []
     if not run.steps:
         warnings.append("The engine took no step while it was profiled.")
-    elif not (len(run.kernels.start) or parts.group):
+    elif not (len(run.kernels.start) or config.has_workers):
         warnings.append(
             "No kernel was timed. Device times may be off, another profiler may have the GPU's "
             "counters, or torch.profiler may have missed steps that ran on another thread."
@@ -146,13 +147,13 @@ def _record(parts: Assembly, run: Recording, limits: dict[str, Any]) -> Record:
         "profile",
         model_id=config.model,
         backend=config.backend,
-        setting=parts.backend,
-        largest_gap=None if parts.group else largest_gap(summary),
+        setting=engine.describe(),
+        largest_gap=None if config.has_workers else largest_gap(summary),
         warnings=warnings,
         limits=limits,
         **summary,
         trace_has_all_kernels=len(run.kernels.start) <= chrome.MAX_KERNELS,
         options=asdict(config),
         versions=versions(),
-        hardware=hardware(None if config.device == "cpu" else parts.kernels),
+        hardware=hardware(None if config.device == "cpu" else engine.executor.describe()),
     )

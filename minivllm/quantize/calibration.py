@@ -17,7 +17,7 @@ from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.options import QuantizeOptions
-from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.inputs import make_batch
 from minivllm.text.corpus import encode_start, read_corpus
 from minivllm.text.tokenizer import Tokenizer
 from minivllm_kernels.interface import Backend, Batch, KVCache, Linear
@@ -67,13 +67,15 @@ class Stream:
     @classmethod
     def start(cls, decoder: Decoder, tokens: list[int], cache: KVCache) -> Stream:
         blocks = tuple(range(ceil_div(len(tokens), _BLOCK)))
-        inputs = InputBuffer(decoder.ops.device, _BLOCK, len(tokens), 1, len(blocks))
-        batch = inputs.load([Span(0, 0, tuple(tokens), blocks)])
+        batch = make_batch(decoder.ops.device, _BLOCK, [Span(0, 0, tuple(tokens), (blocks,))])
         return cls(decoder, batch, cache, decoder.embed(batch))
 
     def after(self, *layers: Layer) -> Stream:
         decoder, caches = replace(self.decoder, layers=list(layers)), [self.cache] * len(layers)
-        return replace(self, hidden=decoder.forward(self.batch, caches, None, self.hidden.clone()))
+        return replace(
+            self,
+            hidden=decoder.forward([self.batch] * len(layers), caches, None, self.hidden.clone()),
+        )
 
 
 def shared_cache(ops: Backend, spec: ModelSpec, dtype: torch.dtype) -> KVCache:

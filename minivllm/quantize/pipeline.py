@@ -20,8 +20,8 @@ from minivllm.quantize.sensitivity import Judge, keep_wide
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
-from minivllm.runtime.model_runner import on_device
-from minivllm.runtime.startup import choose_precision, open_backend
+from minivllm.runtime.memory import on_device
+from minivllm.runtime.resolve import choose_precision, open_backend
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.progress import progress
 

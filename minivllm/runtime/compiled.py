@@ -1,10 +1,10 @@
-"""The decoder with what lies between one attention and the next given to torch.compile.
+"""The decoder under torch.compile, which gets the code between one attention and the next.
 
 Attention reads a ragged batch and stays with the back end. Weights are arguments of the compiled
 pieces, so every layer shares them, and the token count turns dynamic once it has varied.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from minivllm.errors import InputError
 from minivllm.model.decoder import Decoder, Layer
 from minivllm_kernels.reference import ReferenceBackend
 
-MOST_GRAPHS = 64
+MAX_GRAPHS = 64
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,21 @@ class CompiledDecoder(Decoder):
 
 
 def compile_decoder(decoder: Decoder) -> Decoder:
-    """For a back end whose weights are plain matrices."""
-    ops: Any = decoder.ops
     if decoder.spec.experts:
         raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
-    if ops.name == "reference":  # Triton has a kernel of its own for this piece.
+    ops: Any = decoder.ops
+    if (
+        type(decoder.ops) is ReferenceBackend
+    ):  # A subclass may have a kernel of its own for this piece.
         ops.rotated_qkv = _compile(ops.rotated_qkv)
-    return CompiledDecoder(**_parts(decoder))
+    return CompiledDecoder(**decoder.as_fields())
 
 
 def uncompiled(decoder: Decoder) -> Decoder:
-    return Decoder(**_parts(decoder))
-
-
-def _parts(decoder: Decoder) -> dict[str, Any]:
-    return {field.name: getattr(decoder, field.name) for field in fields(Decoder)}
+    return Decoder(**decoder.as_fields())
 
 
 def _compile(function: Any) -> Any:
     # Each model needs up to three graphs of a piece: for one token, for a first size, and for any.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_GRAPHS)
     return torch.compile(function, fullgraph=True)

@@ -1,65 +1,72 @@
-"""A small model that guesses for a large one."""
+"""A small model that drafts tokens for a large one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from minivllm.core.request import Request
-from minivllm.core.step import Executor, Sampling, Span, StepPlan
+from minivllm.core.step import SamplingMetadata, Span, StepPlan
+from minivllm.runtime.model_runner import ModelRunner
 from minivllm.sampling_params import SamplingParams
 
 
 @dataclass
-class DraftModel:
-    """Its pool has the same block ids as the large model's, so it needs no allocator.
+class DraftModelProposer:
+    """The draft model's pool has the same block ids as the target's, so it needs no allocator.
 
-    It computes a request's KV only when asked to guess, and so costs nothing while it is not.
+    It computes a request's KV only when asked to draft, and so costs nothing in between.
     """
 
-    executor: Executor
+    runner: ModelRunner
     cost: float
-    token_budget: int
-    max_len: int
-    vocab_size: int  # The smaller of the two.
+    vocab_size: int  # The smaller of the two models' sizes.
 
-    def propose(self, wanted: Sequence[tuple[Request, int]]) -> list[list[int]]:
-        drafts: dict[int, list[int]] = {request.id: [] for request, _ in wanted}
-        able = [(request, count) for request, count in wanted if self._catch_up(request, count)]
-        while able:
-            spans = (self._next_span(request, drafts[request.id]) for request, _ in able)
-            found, going_on = self.executor.execute(StepPlan(tuple(spans))).tokens, []
-            for request, count in able:
-                request.guessing.computed = len(request.tokens)
-                [guess] = found.get(request.id, [self.vocab_size])
-                if guess < self.vocab_size:
-                    drafts[request.id].append(guess)
-                    if len(drafts[request.id]) < count:
-                        going_on.append((request, count))
-            able = going_on
-        return list(drafts.values())
+    def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
+        active = [request for request, count in counts.items() if self._can_draft(request, count)]
+        drafts: dict[Request, list[int]] = {request: [] for request in active}
+        for request in active:
+            self._catch_up(request)
+            request.draft_state.sampling = request.draft_state.sampling or _sampling(request)
+        while active:
+            spans = tuple(self._next_span(request, drafts[request]) for request in active)
+            sampled = self.runner.execute(StepPlan(spans)).tokens
+            for request in active.copy():
+                request.draft_state.num_computed_tokens = len(request.tokens)
+                tokens = [token for token in sampled.get(request.id, ()) if token < self.vocab_size]
+                drafts[request] += tokens
+                if not tokens or len(drafts[request]) == counts[request]:
+                    active.remove(request)
+        return drafts
 
-    def _catch_up(self, request: Request, count: int) -> bool:
-        """Computes all but the last two tokens, which share the first guess's step."""
-        tokens, state = request.tokens, request.guessing
-        if len(tokens) + count > self.max_len or max(tokens[state.computed :]) >= self.vocab_size:
-            return False
-        while state.computed < len(tokens) - 2:
-            chunk = tuple(
-                tokens[state.computed : min(state.computed + self.token_budget, len(tokens) - 1)]
-            )
-            self.executor.execute(StepPlan((Span(0, state.computed, chunk, request.blocks),)))
-            state.computed += len(chunk)
-        return True
+    def _can_draft(self, request: Request, count: int) -> bool:
+        new_tokens = request.tokens[request.draft_state.num_computed_tokens :]
+        fits = len(request.tokens) + count <= self.runner.config.max_model_len
+        return fits and max(new_tokens) < self.vocab_size
 
-    def _next_span(self, request: Request, guesses: list[int]) -> Span:
-        state, params = request.guessing, request.params
-        if state.sampling is None:
-            # The same seed gives both models the same random number, so they agree more often.
-            filters = {
-                name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")
-            }
-            state.sampling = Sampling(SamplingParams(**filters), request.seed, frozenset(), (), ())
-        if guesses:
-            start, tokens = len(request.tokens) + len(guesses) - 1, guesses[-1:]
+    def _catch_up(self, request: Request) -> None:
+        """Computes all but the last one or two tokens, which go with the first draft step."""
+        state = request.draft_state
+        while state.num_computed_tokens < len(request.tokens) - 2:
+            start = state.num_computed_tokens
+            end = min(start + self.runner.config.max_num_batched_tokens, len(request.tokens) - 1)
+            self.runner.execute(StepPlan((_span(request, start, request.tokens[start:end]),)))
+            state.num_computed_tokens = end
+
+    def _next_span(self, request: Request, draft: list[int]) -> Span:
+        if draft:
+            span = _span(request, len(request.tokens) + len(draft) - 1, draft[-1:])
         else:
-            start, tokens = state.computed, request.tokens[state.computed :]
-        return Span(request.id, start, tuple(tokens), request.blocks, state.sampling)
+            start = request.draft_state.num_computed_tokens
+            span = _span(request, start, request.tokens[start:])
+        span.sampling = request.draft_state.sampling
+        return span
+
+
+def _sampling(request: Request) -> SamplingMetadata:
+    """With the request's filters and seed, both models draw the same number and agree more."""
+    names = "temperature", "top_k", "top_p", "min_p"
+    params = SamplingParams(**{name: getattr(request.params, name) for name in names})
+    return SamplingMetadata(params, request.seed)
+
+
+def _span(request: Request, start: int, tokens: list[int]) -> Span:
+    return Span(request.id, start, tuple(tokens), (request.blocks[0].table,))

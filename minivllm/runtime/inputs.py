@@ -1,7 +1,8 @@
-"""Turns spans into a Batch, through one buffer that every step reuses."""
+"""Turns spans into the flat tensors that kernels read, in one buffer that every step reuses."""
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -10,73 +11,95 @@ from minivllm.core.step import Span
 from minivllm_kernels.interface import NO_SLOT, Batch
 
 
+@dataclass
 class InputBuffer:
-    """A batch's tensors lie end to end, so a step makes one copy to the device.
+    """All of a step's tensors lie end to end, so the step makes one copy to the device.
 
-    The block tables come last. Batches of one shape therefore have the same addresses, which is
-    what a captured graph needs.
+    The block tables come last, since only their length varies between batches of one shape. Such
+    batches therefore have the same addresses, which is what a captured graph needs.
     """
 
-    def __init__(
-        self, device: torch.device, block_size: int, max_tokens: int, max_seqs: int, max_table: int
-    ) -> None:
-        capacity = 3 * max_tokens + (3 + max_table) * max_seqs + 1
-        on_gpu = device.type == "cuda"
-        self._block_size = block_size
-        self._host = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
-        self._device = (
-            self._host if device.type == "cpu" else torch.empty_like(self._host, device=device)
-        )
-        self._host_values = self._host.numpy().data
-        self._copied = torch.cuda.Event() if on_gpu else None
+    device: torch.device
+    block_size: int
+    max_tokens: int
+    max_seqs: int
+    max_table_len: int
+    num_groups: int = 1
 
-    def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
+    def __post_init__(self) -> None:
+        per_group = self.max_tokens + (1 + self.max_table_len) * self.max_seqs
+        capacity = 2 * self.max_tokens + 2 * self.max_seqs + 1 + self.num_groups * per_group
+        on_gpu = self.device.type == "cuda"
+        self._host = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
+        self._host_values = self._host.numpy().data
+        self._on_device = self._host.to(self.device)  # On a CPU, this is the same tensor.
+        self._copy_done = torch.cuda.Event() if on_gpu else None
+
+    def load(self, spans: Sequence[Span], padding: int = 0) -> list[Batch]:
+        """A batch for each cache group. They differ only in their slots and block tables."""
         sizes = self.fill(spans, padding)
-        tensors = self._device.split([*sizes, len(self._device) - sum(sizes)])
-        longer = (index for index, span in enumerate(spans) if len(span.tokens) > 1)
-        return Batch(*tensors, num_single=next(longer, len(spans) + padding))  # type: ignore[misc]
+        tensors = self._on_device.split([*sizes, len(self._on_device) - sum(sizes)])
+        token_ids, positions, query_starts, context_lens, *by_group, block_ids = tensors
+        chunks = (index for index, span in enumerate(spans) if len(span.tokens) > 1)
+        num_single = next(chunks, len(spans) + padding)
+        return [
+            Batch(
+                token_ids,
+                positions,
+                slots,
+                query_starts,
+                context_lens,
+                starts,
+                block_ids,
+                num_single,
+            )
+            for slots, starts in zip(by_group[::2], by_group[1::2], strict=True)
+        ]
 
     def fill(self, spans: Sequence[Span], padding: int = 0) -> list[int]:
-        """Writes the spans, then `padding` one-token sequences that read and write no block.
+        """Writes the spans, then `padding` sequences of one token that touch no block.
 
-        Returns the size of each tensor but the last.
+        Returns the size of each tensor but the block tables.
         """
-        size = self._block_size
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        blocks: list[int] = []
-        for span in spans:
-            places = range(span.start, span.end)
-            tokens += span.tokens
-            positions += places
-            slots += [span.blocks[place // size] * size + place % size for place in places]
-            blocks += span.blocks
-
         zeros = [0] * padding
-        lengths = [len(span.tokens) for span in spans] + [1] * padding
+        query_lens = [len(span.tokens) for span in spans] + [1] * padding
         sections = [
-            tokens + zeros,
-            positions + zeros,
-            slots + [NO_SLOT] * padding,
-            [0, *accumulate(lengths)],
+            [token for span in spans for token in span.tokens] + zeros,
+            [position for span in spans for position in range(span.start, span.end)] + zeros,
+            [0, *accumulate(query_lens)],
             [span.end for span in spans] + zeros,
-            [0, *accumulate(len(span.blocks) for span in spans)][:-1] + zeros,
-            blocks,
         ]
-        self._upload(sections)
-        return [len(section) for section in sections[:-1]]
+        size = self.block_size
+        block_ids: list[int] = []
+        for group in range(self.num_groups):
+            slots: list[int] = []
+            table_starts = []
+            for span in spans:
+                table = span.block_tables[group]
+                slots += [table[i // size] * size + i % size for i in range(span.start, span.end)]
+                table_starts.append(len(block_ids))
+                block_ids += table
+            sections += [slots + [NO_SLOT] * padding, table_starts + zeros]
+        self._upload([*sections, block_ids])
+        return [len(section) for section in sections]
 
     def _upload(self, sections: list[list[int]]) -> None:
         values = array("i")
         for section in sections:
             values.fromlist(section)
-        used = len(values)
-        if self._copied:
+        size = len(values)
+        if self._copy_done:
             # A step that samples nothing never waits for the device, so its copy may be in flight.
-            self._copied.synchronize()
-        self._host_values[:used] = values
-        if self._device is not self._host:
-            self._device[:used].copy_(self._host[:used], non_blocking=self._copied is not None)
-        if self._copied:
-            self._copied.record()
+            self._copy_done.synchronize()
+        self._host_values[:size] = values
+        if self._on_device is not self._host:
+            self._on_device[:size].copy_(self._host[:size], non_blocking=bool(self._copy_done))
+        if self._copy_done:
+            self._copy_done.record()
+
+
+def make_batch(device: torch.device, block_size: int, spans: Sequence[Span]) -> Batch:
+    """A batch in memory of its own, for code that calls a kernel outside the engine."""
+    num_tokens = sum(len(span.tokens) for span in spans)
+    max_table_len = max(len(span.block_tables[0]) for span in spans)
+    return InputBuffer(device, block_size, num_tokens, len(spans), max_table_len).load(spans)[0]

@@ -1,4 +1,4 @@
-"""Whether the weights fit, and how many KV blocks fit beside them."""
+"""A device's memory: whether the weights fit, and how many KV blocks fit beside them."""
 
 import contextlib
 import gc
@@ -13,7 +13,11 @@ from minivllm.utils.units import format_size
 
 DEFAULT_CPU_POOL = 2 << 30
 GRAPH_RESERVE = 512 << 20  # Captured graphs and their activations come after the pool.
-MAX_SLOTS = 2**31 - 1  # Slots are int32; byte offsets are 64-bit.
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton and CUDA graphs launch on the current device, not on their arguments'."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def free_memory(device: torch.device) -> int:
@@ -39,7 +43,8 @@ def process_memory(device: str) -> dict[str, int]:
 
 
 def check_weights_fit(size: int, device: torch.device) -> None:
-    if size > (free := free_memory(device)):
+    free = free_memory(device)
+    if size > free:
         raise MemoryError(
             f"The weights need {format_size(size)} and {device} has {format_size(free)} free. "
             "Free some memory, or choose a smaller model, a 16-bit --dtype or --quantization."
@@ -47,25 +52,27 @@ def check_weights_fit(size: int, device: torch.device) -> None:
 
 
 def default_pool_bytes(
-    config: EngineConfig, device: torch.device, free: int, weights: int, step: int
+    config: EngineConfig, device: torch.device, free: int, weight_bytes: int, step_bytes: int
 ) -> int:
-    """`free` is what is left beside the `weights`, and `step` what the largest step takes of it."""
+    """`free` is what is left beside the weights, and the largest step takes `step_bytes` of it."""
     if device.type != "cuda":
         return min(DEFAULT_CPU_POOL, free // 2)
-    share = config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
-    return int(min(share - weights, free)) - step - GRAPH_RESERVE
+    budget = config.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]
+    return int(min(budget - weight_bytes, free)) - step_bytes - GRAPH_RESERVE
 
 
 def count_blocks(
-    config: EngineConfig, device: torch.device, free: int, block_bytes: int, default: int
+    config: EngineConfig, device: torch.device, free: int, block_bytes: int, default_bytes: int
 ) -> int:
-    """The size of the pool: as configured, or else `default` bytes."""
+    """The value of `num_kv_blocks`, each of which takes `block_bytes`."""
     if config.num_kv_blocks:
-        size, flag = config.num_kv_blocks * block_bytes, "--num-kv-blocks"
+        size = config.num_kv_blocks * block_bytes
+        flag = "--num-kv-blocks"
     elif config.kv_cache_memory is not None:
-        size, flag = config.kv_cache_memory, "--kv-cache-memory"
+        size = config.kv_cache_memory
+        flag = "--kv-cache-memory"
     else:
-        size = max(0, default)
+        size = max(0, default_bytes)
         flag = "--gpu-memory-utilization" if device.type == "cuda" else "--kv-cache-memory"
     if size < block_bytes:
         raise MemoryError(
@@ -77,19 +84,20 @@ def count_blocks(
             f"The KV pool needs {format_size(size)} and {device} has {format_size(free)} free. "
             f"Lower {flag}."
         )
-    return min(size // block_bytes, MAX_SLOTS // config.tokens_per_block)
+    return size // block_bytes
 
 
 def reset_peak_memory(device: str) -> None:
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # Linux then resets the peak.
     if device.startswith("cuda"):
         torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory(device: str) -> dict[str, int | None]:
     try:  # On Linux, getrusage would count the process that started this one.
-        resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+        kibibytes = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+        resident = 1024 * int(kibibytes)
     except (OSError, IndexError):
         resident = psutil.Process().memory_info().rss
     gpu = torch.cuda.max_memory_reserved(device) if device.startswith("cuda") else None

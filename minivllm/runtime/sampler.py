@@ -2,95 +2,135 @@
 
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minivllm.core.step import Sampling
+from minivllm.core.step import SamplingMetadata, Span, StepResult
 from minivllm.outputs import Logprob, Logprobs
 from minivllm_kernels.interface import NO_TOKEN, Backend, Draw
 
+NOT_FINITE = (
+    "The model's logits are not finite. Its weights may be damaged; "
+    "if float16 overflowed, try --dtype bfloat16 --kv-cache-dtype bfloat16."
+)
 _GREEDY = Draw()
+
+Row = tuple[SamplingMetadata, int]  # How to sample a row of logits, and the new token's position.
+
+
+def sample_spans(ops: Backend, logits: Tensor, spans: Sequence[Span], result: StepResult) -> None:
+    """A span that samples has a row for its last real token, and one after each draft token."""
+    spans = [span for span in spans if span.sampling]
+    tokens, logprobs = sample(ops, logits, [row for span in spans for row in _rows(span)])
+    first = 0
+    for span in spans:
+        # Draft tokens are accepted for as long as they are what was sampled in their place.
+        last = first
+        for draft_token in span.draft_tokens:
+            if tokens[last] != draft_token:
+                break
+            last += 1
+        if tokens[last] == NO_TOKEN:
+            result.errors[span.request_id] = NOT_FINITE
+        else:
+            result.tokens[span.request_id] = tokens[first : last + 1]
+            if first in logprobs:
+                result.logprobs[span.request_id] = [logprobs[i] for i in range(first, last + 1)]
+        first += 1 + span.num_draft_tokens
 
 
 def sample(
-    ops: Backend, logits: Tensor, requests: Sequence[tuple[Sampling, int]]
+    ops: Backend, logits: Tensor, rows: Sequence[Row]
 ) -> tuple[list[int], dict[int, Logprobs]]:
-    """A token for each row and its (settings, position), and log-probabilities by row if asked.
-
-    Log-probabilities are the model's own, before penalties and temperature. Edits `logits`.
-    """
-    rows_by_count: dict[int, list[int]] = {}
-    for row, (sampling, _) in enumerate(requests):
+    """A token for each row, and log-probabilities for the rows that ask. It changes `logits`."""
+    # Log-probabilities are the model's own, before penalties and temperature.
+    rows_by_num_top = defaultdict(list)
+    for row, (sampling, _) in enumerate(rows):
         if sampling.params.logprobs is not None:
-            rows_by_count.setdefault(sampling.params.logprobs, []).append(row)
-    raw = {
-        count: ops.log_softmax(ops.take_rows(logits, rows)) for count, rows in rows_by_count.items()
+            rows_by_num_top[sampling.params.logprobs].append(row)
+    raw_logprobs = {
+        num_top: ops.log_softmax(ops.take_rows(logits, indices))
+        for num_top, indices in rows_by_num_top.items()
     }
 
-    for row, (sampling, _) in enumerate(requests):
-        if sampling.output or sampling.prompt or sampling.banned or sampling.params.logit_bias:
-            _adjust(logits[row], sampling)
-        if sampling.allowed:
-            _keep_only(logits[row], sampling.allowed)
+    for row, (sampling, _) in enumerate(rows):
+        has_penalty = sampling.output_tokens or sampling.prompt_tokens
+        if has_penalty or sampling.banned_tokens or sampling.params.logit_bias:
+            _apply_penalties(logits[row], sampling)
+        if sampling.grammar_bitmask:
+            _apply_bitmask(logits[row], sampling.grammar_bitmask)
     vocab_size = logits.shape[1]
-    tokens = ops.sample(logits, [_draw(*request, vocab_size) for request in requests])
+    tokens = ops.sample(logits, [_draw(*row, vocab_size) for row in rows])
 
     logprobs: dict[int, Logprobs] = {}
-    for count, rows in rows_by_count.items():
-        picked = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in rows]
-        logprobs.update(zip(rows, rank(raw[count], picked, count), strict=True))
+    for num_top, indices in rows_by_num_top.items():
+        sampled = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in indices]
+        entries = top_logprobs(raw_logprobs[num_top], sampled, num_top)
+        logprobs.update(zip(indices, entries, strict=True))
     return tokens, logprobs
 
 
-def rank(logprobs: Tensor, tokens: Sequence[int], count: int) -> list[Logprobs]:
-    """For each row, the given token and the `count` likeliest."""
-    own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
-    ranks = ((logprobs > own).sum(-1) + 1).tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(count))
-    ranked = []
-    for row, (token, value) in enumerate(zip(tokens, own[:, 0].tolist(), strict=True)):
-        entry = {token: Logprob(value, ranks[row])}
-        for place, (other, other_value) in enumerate(zip(ids[row], values[row], strict=True), 1):
-            entry[other] = Logprob(other_value, place)
-        ranked.append(entry)
-    return ranked
+def top_logprobs(logprobs: Tensor, tokens: Sequence[int], num_top: int) -> list[Logprobs]:
+    """For each row, the given token and then the `num_top` likeliest."""
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
+    ranks = ((logprobs > chosen).sum(-1) + 1).tolist()
+    top_values, top_ids = (tensor.tolist() for tensor in logprobs.topk(num_top))
+    entries = []
+    for row, value in enumerate(chosen[:, 0].tolist()):
+        entry = {tokens[row]: Logprob(value, ranks[row])}
+        for index, token in enumerate(top_ids[row]):
+            entry[token] = Logprob(top_values[row][index], rank=index + 1)
+        entries.append(entry)
+    return entries
 
 
-def _adjust(logits: Tensor, sampling: Sampling) -> None:
+def _rows(span: Span) -> list[Row]:
+    sampling = span.sampling
+    assert sampling
+    position = span.end - span.num_draft_tokens
+    rows = [(sampling, position)]
+    for offset, draft_token in enumerate(span.draft_tokens, 1):
+        if sampling.output_tokens:  # Penalties count the draft tokens before this row too.
+            sampling = sampling._replace(output_tokens=(*sampling.output_tokens, draft_token))
+        rows.append((sampling, position + offset))
+    return rows
+
+
+def _apply_penalties(logits: Tensor, sampling: SamplingMetadata) -> None:
     params = sampling.params
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list({*sampling.prompt, *sampling.output}), device=logits.device)
-        values, penalty = logits[seen], params.repetition_penalty
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if sampling.output and (params.presence_penalty or params.frequency_penalty):
-        counts = Counter(sampling.output)
+        seen = list({*sampling.prompt_tokens, *sampling.output_tokens})
+        indices = torch.tensor(seen, device=logits.device)
+        values = logits[indices]
+        penalty = params.repetition_penalty
+        logits[indices] = torch.where(values > 0, values / penalty, values * penalty)
+    if sampling.output_tokens and (params.presence_penalty or params.frequency_penalty):
+        counts = Counter(sampling.output_tokens)
         costs = [params.presence_penalty + params.frequency_penalty * n for n in counts.values()]
         logits[list(counts)] -= logits.new_tensor(costs)
-    if sampling.banned:
-        logits[list(sampling.banned)] = -math.inf
+    if sampling.banned_tokens:
+        logits[list(sampling.banned_tokens)] = -math.inf
 
 
-def _keep_only(logits: Tensor, allowed: bytes) -> None:
-    banned = (
-        np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little") == 0
-    )
+def _apply_bitmask(logits: Tensor, bitmask: bytes) -> None:
+    allowed = np.unpackbits(np.frombuffer(bitmask, np.uint8), count=len(logits), bitorder="little")
     if logits.is_cpu:  # torch would wake its own thread pool.
-        logits.numpy()[banned] = -math.inf
+        logits.numpy()[allowed == 0] = -math.inf
     else:
-        logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -math.inf)
+        logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
 
 
-def _draw(sampling: Sampling, position: int, vocab_size: int) -> Draw:
+def _draw(sampling: SamplingMetadata, position: int, vocab_size: int) -> Draw:
     params = sampling.params
     if params.greedy:
         return _GREEDY
-    # A hash in place of a generator: there is no state for chunking or preemption to disturb.
+    # A hash replaces a random generator, so chunking and preemption have no state to disturb.
     digest = hashlib.blake2b(b"%d:%d" % (sampling.seed, position), digest_size=3).digest()
     uniform = int.from_bytes(digest) / 2**24
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0

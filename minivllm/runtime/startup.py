@@ -1,223 +1,179 @@
-"""Settles every option that was left to us, loads the model, and sizes its KV pool."""
+"""Starts one rank: resolves its options, loads the weights, sizes the KV pool, captures graphs."""
 
-import logging
-from dataclasses import replace
+import weakref
+from functools import partial
+from typing import Any
 
 import torch
 
-from minivllm.config.engine_config import MAX_THREADS, EngineConfig
-from minivllm.core.step import Sampling, Span, StepPlan
-from minivllm.errors import InputError
+from minivllm.config.engine_config import EngineConfig
+from minivllm.config.resolved import ResolvedConfig
+from minivllm.core.step import SamplingMetadata, Span, StepPlan
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
-from minivllm.loader.scheme import Scheme, weight_bytes
-from minivllm.loader.weights import (
-    CACHE_DTYPES,
-    DTYPES,
-    DummyWeights,
-    StoredWeights,
-    Weights,
-    dtype_name,
-)
+from minivllm.loader.scheme import weight_bytes
+from minivllm.loader.weights import dtype_name
 from minivllm.model.decoder import Decoder
+from minivllm.model.shard import Shard
 from minivllm.model.spec import ModelSpec
-from minivllm.runtime import memory
+from minivllm.runtime import memory, resolve
 from minivllm.runtime.compiled import compile_decoder
-from minivllm.runtime.graphs import CudaCapture
+from minivllm.runtime.graphs import Capture, CpuGraphs, CudaCapture, CudaGraphs
 from minivllm.runtime.inputs import InputBuffer
-from minivllm.runtime.model_runner import LocalExecutor, on_device
-from minivllm.runtime.transfers import FileSwap, HostSwap, SwapSpace
+from minivllm.runtime.kv_cache import KVMemory
+from minivllm.runtime.model_runner import ModelRunner
+from minivllm.runtime.swap import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
-from minivllm.utils import entry_points, host
 from minivllm.utils.progress import Report
-from minivllm_kernels.choose import BUILT_IN, select_backend, select_device
-from minivllm_kernels.interface import Backend
+from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.shapes import ceil_div
 
-logger = logging.getLogger(__name__)
-
-# A CPU reaches its full rate on short steps, which keep the gaps between tokens short.
-CPU_TOKEN_BUDGET = 512
-GPU_TOKEN_BUDGET = 8192
+MAX_SLOTS = 2**31 - 1  # A token's slot in the pool is an int32.
 
 
-def start_executor(
-    config: EngineConfig, checkpoint: Checkpoint, progress: Report, draft: ModelSpec | None = None
-) -> tuple[LocalExecutor, EngineConfig]:
-    """The executor, and the config with nothing left as `auto` or None that has a value."""
-    startup = Startup(config, checkpoint, checkpoint.spec)
-    decoder = startup.load(progress)
-    blocks = startup.count_blocks(decoder, draft)
-    settled = replace(startup.config, num_kv_blocks=blocks, kv_cache_memory=None)
-    return startup.start(decoder, blocks), settled
+def start_runner(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    block_size: int,
+    report: Report,
+    draft_spec: ModelSpec | None = None,
+) -> ModelRunner:
+    startup = Startup(config, checkpoint, block_size)
+    decoder = startup.load(report)
+    return startup.finish(decoder, startup.count_blocks(decoder, draft_spec))
 
 
 class Startup:
-    """In three steps, since ranks must agree on their blocks between the last two."""
+    """`load`, `count_blocks` and `finish` are apart, since ranks must agree on their blocks."""
 
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, ranks_here: int = 1
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        block_size: int,
+        shard: Shard | None = None,
+        ranks_on_machine: int = 1,
     ) -> None:
-        """`spec` is of the part of the model that this process holds."""
-        self.checkpoint, self._spec = checkpoint, spec
-        self._max_len = longest_sequence(config, checkpoint)
-        self._scheme = scheme = checkpoint.scheme(config)
-        ops = open_backend(config)
-        self.weights = open_weights(config, checkpoint, ops)
-        self.ops, self.dtype, self._cache_dtype = choose_precision(
-            config, ops, self.weights.dtype, scheme
+        self._config = config
+        self._checkpoint = checkpoint
+        self._spec = shard.spec if shard else checkpoint.spec
+        self._max_len = resolve.max_model_len(config, checkpoint)
+        self._scheme = checkpoint.scheme(config)
+        ops = resolve.open_backend(config)
+        self.weights = resolve.open_weights(config, checkpoint, ops)
+        self.ops, self.dtype, self._cache_dtype = resolve.choose_precision(
+            config, ops, self.weights.dtype, self._scheme
         )
-        self._budget = token_budget(config, ops.device)
-        self._max_seqs = min(most_rows(config), self._budget)
-        self.config = replace(
-            config,
-            backend=ops.name,
+        self._token_budget = resolve.token_budget(config, ops.device)
+        self._max_seqs = min(config.max_logit_rows, self._token_budget)
+        self._ranks_on_device = ranks_on_machine if ops.device.type == "cpu" else 1
+        own_bytes = weight_bytes(self._spec, self.dtype.itemsize, self._scheme)
+        memory.check_weights_fit(self._ranks_on_device * own_bytes, ops.device)
+
+        layout = checkpoint.spec.cache_layout(config, block_size, self._cache_dtype.itemsize)
+        self._layout = layout.for_stage(shard.layers, self._spec.heads) if shard else layout
+        self._swap = self._open_swap(config.swap_blocks(layout.block_bytes))
+
+    def load(self, report: Report) -> Decoder:
+        is_quantised = self._checkpoint.stored_scheme and self._config.load_format != "dummy"
+        rounding = None if is_quantised else self._scheme
+        loader = Loader(self._spec, self.weights, self.ops, self.dtype, rounding)
+        with memory.on_device(self.ops.device):
+            decoder = loader.load(self._max_len, report)
+        return compile_decoder(decoder) if self._config.compile else decoder
+
+    def count_blocks(self, decoder: Decoder, draft_spec: ModelSpec | None = None) -> int:
+        """The `num_kv_blocks` that fit. Room is left for a draft model with as many."""
+        config = self._config
+        device = self.ops.device
+        layout = self._layout
+        with memory.on_device(device):
+            step_bytes = self._measure_step(decoder) if device.type == "cuda" else 0
+            free = memory.free_memory(device) // self._ranks_on_device
+        block_bytes = layout.all_groups_bytes
+        if draft_spec:
+            step_bytes += draft_spec.parameters * self.dtype.itemsize + memory.GRAPH_RESERVE
+            draft_layout = draft_spec.cache_layout(config, layout.block_size, layout.itemsize)
+            block_bytes += draft_layout.block_bytes
+        default = memory.default_pool_bytes(config, device, free, decoder.weight_bytes, step_bytes)
+        num_blocks = memory.count_blocks(config, device, free, block_bytes, default)
+        return min(num_blocks, MAX_SLOTS // (layout.block_size * len(layout.groups)))
+
+    def finish(self, decoder: Decoder, num_kv_blocks: int, cuda_graphs: bool = True) -> ModelRunner:
+        graphs = None if self._config.enforce_eager else self.ops.capabilities.graphs
+        with memory.on_device(self.ops.device):
+            runner = self._runner(decoder, num_kv_blocks, self._swap)
+            if graphs == "cuda" and cuda_graphs:
+                capture_cuda_graphs(runner, CudaCapture())
+            elif graphs == "cpu":
+                ops: Any = self.ops
+                capture = partial(ops.capture, CpuGraph())
+                logits = partial(ModelRunner.logits, weakref.proxy(runner))
+                runner.launcher = CpuGraphs(logits, runner.inputs, capture)
+        return runner
+
+    def _resolved(self, num_kv_blocks: int) -> ResolvedConfig:
+        scheme = self._scheme
+        return ResolvedConfig.of(
+            self._config,
+            backend=self.ops.name,
             arithmetic=self.ops.arithmetic,
-            device=str(ops.device),
-            threads=ops.threads,
-            dtype=str(self.dtype),
+            device=str(self.ops.device),
+            threads=self.ops.threads,
+            dtype=dtype_name(self.dtype),
             quantization=scheme.method if scheme else None,
             group_size=scheme.group if scheme and not scheme.layout else None,
             kv_cache_dtype=dtype_name(self._cache_dtype),
             max_model_len=self._max_len,
-            max_num_batched_tokens=self._budget,
+            max_num_batched_tokens=self._token_budget,
+            block_size=self._layout.block_size,
+            num_kv_blocks=num_kv_blocks,
+            kv_cache_memory=None,
         )
-        self._sharers = ranks_here if ops.device.type == "cpu" else 1  # Of the device's memory.
-        own_bytes = weight_bytes(spec, self.dtype.itemsize, scheme)
-        memory.check_weights_fit(self._sharers * own_bytes, ops.device)
-        self._swap = self._open_swap()
 
-    def load(self, progress: Report) -> Decoder:
-        is_stored = self.checkpoint.stored_scheme and self.config.load_format != "dummy"
-        loader = Loader(
-            self._spec, self.weights, self.ops, self.dtype, None if is_stored else self._scheme
-        )
-        with on_device(self.ops.device):
-            decoder = loader.load(self._max_len, progress)
-        return compile_decoder(decoder) if self.config.compile else decoder
-
-    def count_blocks(self, decoder: Decoder, draft: ModelSpec | None = None) -> int:
-        """Room is left for a `draft` model, with as many blocks."""
-        config, device, block_bytes = self.config, self.ops.device, self._block_bytes(self._spec)
-        with on_device(device):
-            step_bytes = self._measure_step(decoder) if device.type == "cuda" else 0
-            free = memory.free_memory(device) // self._sharers
-        if draft:
-            step_bytes += draft.parameters * self.dtype.itemsize + memory.GRAPH_RESERVE
-            block_bytes += self._block_bytes(draft)
-        default = memory.default_pool_bytes(config, device, free, decoder.weight_bytes, step_bytes)
-        return memory.count_blocks(config, device, free, block_bytes, default)
-
-    def start(self, decoder: Decoder, blocks: int, graphs: bool = True) -> LocalExecutor:
-        ops, replays = self.ops, not self.config.enforce_eager
-        with on_device(ops.device):
-            executor = self._executor(decoder, blocks, self._swap)
-            if replays and graphs and ops.capabilities.graphs == "cuda":
-                executor.capture_graphs(self._max_seqs, CudaCapture())
-            elif replays and ops.capabilities.graphs == "cpu":
-                executor.record_steps(self._max_seqs)
-        return executor
-
-    def _block_bytes(self, spec: ModelSpec) -> int:
-        return spec.block_bytes(self.config.tokens_per_block, self._cache_dtype.itemsize)
-
-    def _open_swap(self) -> SwapSpace | None:
-        if not (slots := self.config.swap_blocks(self._block_bytes(self.checkpoint.spec))):
+    def _open_swap(self, num_slots: int) -> SwapSpace | None:
+        if not num_slots:
             return None
-        if self.config.device == "cpu":
-            return FileSwap(slots, self._block_bytes(self._spec), self.config.swap_dir)
-        return HostSwap(slots, self._block_bytes(self._spec))
+        if self.ops.device.type == "cpu":
+            return FileSwap(num_slots, self._layout.block_bytes, self._config.swap_dir)
+        return HostSwap(num_slots, self._layout.block_bytes)
 
-    def _executor(self, decoder: Decoder, blocks: int, swap: SwapSpace | None) -> LocalExecutor:
-        ops, spec, size = self.ops, self._spec, self.config.tokens_per_block
-        caches = ops.allocate_cache(spec.num_layers, blocks, size, spec.heads, self._cache_dtype)
-        max_table = ceil_div(self._max_len, size)
-        inputs = InputBuffer(ops.device, size, self._budget, self._max_seqs, max_table)
-        return LocalExecutor(decoder, caches, inputs, swap)
+    def _runner(self, decoder: Decoder, num_kv_blocks: int, swap: SwapSpace | None) -> ModelRunner:
+        layout = self._layout
+        kv = KVMemory(self.ops, layout, num_kv_blocks * len(layout.groups), self._cache_dtype, swap)
+        inputs = InputBuffer(
+            self.ops.device,
+            layout.block_size,
+            max_tokens=self._token_budget,
+            max_seqs=self._max_seqs,
+            max_table_len=ceil_div(self._max_len, layout.block_size),
+            num_groups=len(layout.groups),
+        )
+        return ModelRunner(self._resolved(num_kv_blocks), decoder, kv, inputs)
 
     def _measure_step(self, decoder: Decoder) -> int:
-        """GPU memory taken by a full step with the costliest sampling, run on a one-block pool."""
-        seqs = self._max_seqs
-        length = min(ceil_div(self._budget, seqs), self._max_len)
-        lengths = [min(length, (self._budget + i) // seqs) for i in range(seqs)]
-        table = (0,) * ceil_div(length, self.config.tokens_per_block)
-        sampling = Sampling(SamplingParams(top_p=0.9, logprobs=1), 0, frozenset(), (), ())
-        spans = tuple(Span(i, 0, (0,) * count, table, sampling) for i, count in enumerate(lengths))
+        """The GPU memory that a full step takes, with the costliest sampling. One block serves."""
+        num_seqs = self._max_seqs
+        lengths = [
+            min((self._token_budget + i) // num_seqs, self._max_len) for i in range(num_seqs)
+        ]
+        tables = self._layout.spread([0] * ceil_div(max(lengths), self._layout.block_size))
+        sampling = SamplingMetadata(SamplingParams(top_p=0.9, logprobs=1))
+        spans = tuple(
+            Span(i, 0, (0,) * length, tables, sampling) for i, length in enumerate(lengths)
+        )
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
-        self._executor(decoder, 1, None).execute(StepPlan(spans))
+        self._runner(decoder, num_kv_blocks=1, swap=None).execute(StepPlan(spans))
         return torch.cuda.memory_reserved() - before
 
 
-def longest_sequence(config: EngineConfig, checkpoint: Checkpoint) -> int:
-    positions = checkpoint.spec.max_positions
-    if (config.max_model_len or 0) > positions:
-        raise InputError(
-            f"max_model_len is {config.max_model_len}, but {checkpoint.name} has {positions} "
-            "positions. Lower it or leave it unset."
-        )
-    if (short := checkpoint.spec.default_len) and (config.max_model_len or 0) > short:
-        logger.info(
-            "With max_model_len past %d, every request gets LongRoPE's long factors.", short
-        )
-    return config.max_model_len or checkpoint.spec.default_len or positions
-
-
-def token_budget(config: EngineConfig, device: torch.device) -> int:
-    default = CPU_TOKEN_BUDGET if device.type == "cpu" else GPU_TOKEN_BUDGET
-    return config.max_num_batched_tokens or default
-
-
-def most_rows(config: EngineConfig) -> int:
-    """That a step samples. Each guess is one, and a few requests must have room to guess."""
-    guesses = config.num_speculative_tokens if config.speculative_model else 0
-    return max(config.max_num_seqs, 4 * (1 + guesses) if guesses else 0)
-
-
-def open_backend(config: EngineConfig) -> Backend:
-    if config.threads:
-        torch.set_num_threads(config.threads)
-    threads = config.threads or min(host.usable_cores(), MAX_THREADS)
-    if config.backend not in BUILT_IN:
-        extension = entry_points.load("backends", config.backend, Backend)
-        named = type(extension.__name__, (extension,), {"name": config.backend})
-        return named(select_device(config.device), threads)
-    ops = select_backend(config.backend, config.device, threads)
-    if ops.capabilities.torch_compile or not config.compile:
-        return ops
-    if config.backend == "cpu":
-        raise InputError(
-            "torch.compile cannot see into the C kernels. Drop --backend or --compile."
-        )
-    logger.warning(
-        "--compile uses the reference back end on a CPU, which is slower than the cpu one."
+def capture_cuda_graphs(runner: ModelRunner, capture: Capture) -> None:
+    # Without a cycle of references, a model's memory is freed as soon as its engine is dropped.
+    proxy = weakref.proxy(runner)
+    runner.launcher = CudaGraphs(
+        hidden_states=partial(ModelRunner.hidden_states, proxy),
+        head=lambda hidden: proxy.decoder.logits(hidden),
+        inputs=runner.inputs,
+        capture=capture,
     )
-    return select_backend("reference", "cpu", threads)
-
-
-def choose_precision(
-    config: EngineConfig, ops: Backend, stored: torch.dtype, scheme: Scheme | None
-) -> tuple[Backend, torch.dtype, torch.dtype]:
-    """The back end with its arithmetic settled, and the types of weights and of the KV cache."""
-    dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored)
-    arithmetic = config.arithmetic
-    if (
-        arithmetic == "auto"
-        and config.kv_cache_dtype == "float32"
-        and "float32" in ops.capabilities.arithmetic
-    ):
-        arithmetic = "float32"  # Nobody pays for exact keys to have them made from rounded inputs.
-    has_integers = scheme is not None and scheme.format != "fp8"
-    if arithmetic == "auto" and has_integers and "int8" in ops.capabilities.arithmetic:
-        arithmetic = "int8"
-    elif arithmetic == "int8" and not has_integers:
-        raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
-    ops = ops.with_arithmetic(arithmetic, dtype)
-    return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
-
-
-def open_weights(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) -> Weights:
-    if config.load_format == "dummy":
-        dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
-        return DummyWeights(dtype, config.seed, ops.device)
-    return StoredWeights(checkpoint)

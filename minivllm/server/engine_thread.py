@@ -1,4 +1,4 @@
-"""One engine on a thread of its own. Only that thread touches it."""
+"""Runs one engine on a thread of its own. Other threads reach it only through a queue."""
 
 import asyncio
 import logging
@@ -11,77 +11,70 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from minivllm.core.step import Event
-from minivllm.engine.generation import OutputBuilder
-from minivllm.engine.llm_engine import Assembly
-from minivllm.outputs import StreamChunk
+from minivllm.engine.generation import Generation
+from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.request_state import StepOutput
 from minivllm.server.errors import ApiError
-from minivllm.server.metrics import Metrics
+from minivllm.server.metrics import EngineMetrics
 from minivllm.utils.logs import debugging, explain
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-SECONDS_BETWEEN_SAVES = 60
-SECONDS_BETWEEN_CHECKS = 2  # Of an idle engine's workers.
+HISTORY_SAVE_SECONDS = 60
+HEALTH_CHECK_SECONDS = 2  # An idle engine checks its workers this often.
 STALLED_SECONDS = 5
 
 
 @dataclass(eq=False)
-class Job:
-    """The sequences of one HTTP request. Results wait here, so a slow reader holds up nothing."""
+class Submission:
+    """The prompts of one HTTP request. Outputs wait in its queue, so no reader holds up a step."""
 
-    builders: list[OutputBuilder]
+    generations: list[Generation]
     arrival: float
-    replica: int
-    results: asyncio.Queue[StreamChunk | ApiError] = field(default_factory=asyncio.Queue)
+    outputs: asyncio.Queue[StepOutput] = field(default_factory=asyncio.Queue)
+    last_token_times: dict[int, float] = field(default_factory=dict)  # By request id.
 
 
-@dataclass
-class _Sequence:
-    job: Job
-    builder: OutputBuilder
-    last_token: float | None = None
-
-
-class EngineLoop:
-    def __init__(self, parts: Assembly, metrics: Metrics) -> None:
-        self.parts, self._engine, self._metrics = parts, parts.engine, metrics
-        self.failure: str | None = None  # Once it is set, the engine takes no more steps.
-        self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._open: dict[int, _Sequence] = {}
-        self._outbox: list[tuple[Job, StreamChunk | ApiError]] = []
+class EngineThread:
+    def __init__(self, engine: LLMEngine, metrics: EngineMetrics) -> None:
+        self.engine = engine
+        self.failure: str | None = None  # Once this is set, the engine takes no more steps.
+        self._metrics = metrics
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._outbox: list[tuple[Submission, StepOutput]] = []
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._last_turn = time.monotonic()
+        self._last_iteration = time.monotonic()
+        self._stopping = False
 
     def start(self) -> None:
-        self._events = asyncio.get_running_loop()
+        self._event_loop = asyncio.get_running_loop()
         self._thread.start()
 
     def stop(self) -> None:
-        self._orders.put(None)
-        self._thread.join(SECONDS_BETWEEN_CHECKS)
-        if self.parts.group:  # The thread may be waiting for one that hangs.
-            self.parts.group.close()
+        self._commands.put(partial(setattr, self, "_stopping", True))
+        self._thread.join(HEALTH_CHECK_SECONDS)
+        if self.engine.config.has_workers:  # The thread may be waiting for a worker that hangs.
+            self.engine.executor.close()
         self._thread.join()
-        self.parts.close()
+        self.engine.close()
 
     @property
     def is_stalled(self) -> bool:
-        return time.monotonic() - self._last_turn > STALLED_SECONDS
+        return time.monotonic() - self._last_iteration > STALLED_SECONDS
 
-    def submit(self, job: Job) -> None:
-        self._orders.put(partial(self._add, job))
+    def submit(self, submission: Submission) -> None:
+        self._commands.put(partial(self._add, submission))
 
-    def cancel(self, job: Job) -> None:
-        self._orders.put(partial(self._drop, job))
+    def abort(self, submission: Submission) -> None:
+        self._commands.put(partial(self._abort, submission))
 
     def fail_all(self, error: ApiError) -> None:
-        self._orders.put(partial(self._fail_all, error))
+        self._commands.put(partial(self.engine.reset, error))
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Runs it between two steps."""
+        """Runs a function on the engine's thread, between two steps."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
@@ -91,94 +84,60 @@ class EngineLoop:
             except Exception as error:
                 future.set_exception(error)
 
-        self._orders.put(run)
+        self._commands.put(run)
         return await asyncio.wrap_future(future)
 
     def _run(self) -> None:
-        going, save_due = True, time.monotonic() + SECONDS_BETWEEN_SAVES
-        while going:
-            self._last_turn = time.monotonic()
+        last_save = time.monotonic()
+        while not self._stopping:
+            self._last_iteration = time.monotonic()
             try:
-                going = self._take_orders()
-                if self._busy:
-                    self._step()
-                self._metrics.observe_engine(self.parts)
+                self._run_commands()
+                if not self.engine.core.idle:
+                    self.engine.step()
+                self._metrics.observe_scheduler(self.engine.core.scheduler)
             except Exception as error:
                 self.failure = f"The engine has stopped. {explain(error)}"
                 logger.error("%s", self.failure, exc_info=debugging())
-                self._fail_all(ApiError(503, self.failure))
-            if self._outbox and going:
-                self._events.call_soon_threadsafe(_deliver, self._outbox)
+                self.engine.reset(ApiError(503, self.failure))
+            if self._outbox and not self._stopping:  # One wake-up of the event loop serves all.
+                self._event_loop.call_soon_threadsafe(_deliver, self._outbox)
                 self._outbox = []
-            if time.monotonic() > save_due:
-                self.parts.save_history()
-                save_due = time.monotonic() + SECONDS_BETWEEN_SAVES
+            if time.monotonic() - last_save > HISTORY_SAVE_SECONDS:
+                self.engine.save_history()
+                last_save = time.monotonic()
 
-    @property
-    def _busy(self) -> bool:
-        return not (self.failure or self._engine.idle)
-
-    def _take_orders(self) -> bool:
-        """Waits for one if there is nothing else to do. False if it is time to stop."""
-        for _ in range(max(self._orders.qsize(), not self._busy)):
+    def _run_commands(self) -> None:
+        """Runs those that are queued. An idle engine waits for one."""
+        if self.engine.core.idle:
             try:
-                order = self._orders.get(timeout=SECONDS_BETWEEN_CHECKS)
+                command = self._commands.get(timeout=HEALTH_CHECK_SECONDS)
             except queue.Empty:
-                order = self.parts.group.check if self.parts.group and not self.failure else int
-            if order is None:
-                return False
-            order()
-        return True
+                if not self.failure:
+                    self.engine.executor.check_health()
+                return
+            command()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
 
-    def _add(self, job: Job) -> None:
+    def _add(self, submission: Submission) -> None:
+        for generation in submission.generations:
+            self.engine.add_request(generation, partial(self._on_output, submission))
         if self.failure:
-            self._outbox.append((job, ApiError(503, self.failure)))
-            return
-        self._open |= {builder.request.id: _Sequence(job, builder) for builder in job.builders}
-        for builder in job.builders:
-            if builder.request.id == builder.request.root_id:
-                self._engine.add(builder.request)
+            self.engine.reset(ApiError(503, self.failure))
 
-    def _drop(self, job: Job) -> None:
-        for builder in job.builders:
-            if self._open.pop(builder.request.id, None) and not self.failure:
-                self._engine.abort(builder.request)
+    def _abort(self, submission: Submission) -> None:
+        for generation in submission.generations:
+            self.engine.abort(generation)
 
-    def _fail(self, job: Job, error: ApiError) -> None:
-        self._drop(job)
-        self._outbox.append((job, error))
-
-    def _fail_all(self, error: ApiError) -> None:
-        for job in {sequence.job for sequence in self._open.values()}:
-            self._fail(job, error)
-
-    def _step(self) -> None:
-        events = self._engine.step()
-        with self._engine.observer.phase("detokenise"):
-            for event in events:
-                if sequence := self._open.get(event.request_id):
-                    self._take(sequence, event)
-
-    def _take(self, sequence: _Sequence, event: Event) -> None:
-        job, request = sequence.job, sequence.builder.request
-        if event.error:
-            return self._fail(job, ApiError(500, event.error))
-        if request.guide and (problem := request.guide.error):
-            return self._fail(
-                job, ApiError(400, f"The schema cannot be followed: {problem}.", "response_format")
-            )
-        chunk = sequence.builder.add(event)
-        if chunk.token_ids:
-            self._metrics.observe_tokens(
-                request, chunk, event.time, job.arrival, sequence.last_token
-            )
-            sequence.last_token = event.time
-            self._outbox.append((job, chunk))
-        if chunk.finish_reason:
-            del self._open[request.id]
-            self.parts.end(request)
+    def _on_output(self, submission: Submission, output: StepOutput) -> None:
+        if output.chunk:
+            previous_time = submission.last_token_times.get(output.request.id)
+            submission.last_token_times[output.request.id] = output.time
+            self._metrics.observe_tokens(output, submission.arrival, previous_time)
+        self._outbox.append((submission, output))
 
 
-def _deliver(results: list[tuple[Job, StreamChunk | ApiError]]) -> None:
-    for job, result in results:
-        job.results.put_nowait(result)
+def _deliver(outputs: list[tuple[Submission, StepOutput]]) -> None:
+    for submission, output in outputs:
+        submission.outputs.put_nowait(output)

@@ -1,4 +1,4 @@
-"""Outputs that must meet a JSON schema, through llguidance."""
+"""Structured outputs, which must meet a JSON schema, through llguidance."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from minivllm.server.options import MAX_SCHEMA_CHARACTERS
 from minivllm.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can spend all its tokens on it.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class SchemaGrammar:
@@ -24,7 +24,7 @@ class SchemaGrammar:
     def copy(self) -> SchemaGrammar:
         return SchemaGrammar(self._matcher.deep_copy())
 
-    def allowed(self) -> bytes:
+    def bitmask(self) -> bytes:
         return self._matcher.compute_bitmask()
 
     def accept(self, token: int) -> None:
@@ -33,14 +33,17 @@ class SchemaGrammar:
     @property
     def error(self) -> str | None:
         """A matcher that runs past its limits allows only the end of the sequence."""
-        return " ".join(self._matcher.get_error().partition("<state>")[0].split())[:300] or None
+        message = self._matcher.get_error().partition("<state>")[0]
+        return " ".join(message.split())[:300] or None
 
 
-class Grammars:
+class GrammarCompiler:
     """Indexing the vocabulary takes a second, so it waits for the first request that needs it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = sorted(eos_ids)
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
 
@@ -51,18 +54,17 @@ class Grammars:
                 self._indexed = LLTokenizer(source, self._vocab_size, self._eos_ids or None)
             return self._indexed
 
-    def guide(self, schema: Any) -> SchemaGrammar:
+    def compile(self, schema: Any) -> SchemaGrammar:
         source = json.dumps(schema)
         if len(source) > MAX_SCHEMA_CHARACTERS:
-            problem: str | None = f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters"
+            problem = f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters"
         elif not self._eos_ids:
             problem = "the model has no end-of-sequence token"
         else:
-            grammar = LLMatcher.grammar_from_json_schema(source, overrides=_LAYOUT)
-            guide = SchemaGrammar(LLMatcher(self.vocabulary(), grammar, log_level=0))
-            guide.allowed()
-            if not (problem := guide.error):
-                return guide
-        raise ApiError(
-            400, f"The schema cannot be used: {str(problem).rstrip('.')}.", "response_format"
-        )
+            definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
+            grammar = SchemaGrammar(LLMatcher(self.vocabulary(), definition, log_level=0))
+            grammar.bitmask()  # Some faults show only once a mask is computed.
+            if not grammar.error:
+                return grammar
+            problem = grammar.error.rstrip(".")
+        raise ApiError(400, f"The schema cannot be used: {problem}.", "response_format")

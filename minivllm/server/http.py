@@ -5,6 +5,7 @@ import hmac
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -23,16 +24,19 @@ OPEN_ROUTES = ("/health", "/metrics")
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-def reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def json_response(
+    content: Any, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
     return Response(to_json(content), status, headers, "application/json")
 
 
-def refusal(error: ApiError) -> Response:
-    return reply(error.body, error.status, error.headers)
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status, error.headers)
 
 
-async def read_object(request: Request, options: ServerOptions) -> Json:
-    limit, data = options.max_body_size, bytearray()
+async def read_json_body(request: Request, options: ServerOptions) -> Json:
+    limit = options.max_body_size
+    data = bytearray()
     too_large = ApiError(413, f"The body is larger than {format_size(limit)}, the --max-body-size.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -46,13 +50,14 @@ async def read_object(request: Request, options: ServerOptions) -> Json:
         raise ApiError(408, f"The body took over {options.client_timeout:g} s to come.") from None
     except ClientDisconnect:
         raise ClientGone from None
-    request.state.size = len(data)
+    request.state.body_size = len(data)
     return _parse(data)
 
 
 def _parse(data: bytearray) -> Json:
     too_deep = ApiError(400, f"The JSON is nested more than {MAX_DEPTH} deep.")
-    if (brackets := data.count(b"[") + data.count(b"{")) > MAX_CONTAINERS:
+    brackets = data.count(b"[") + data.count(b"{")
+    if brackets > MAX_CONTAINERS:
         raise ApiError(400, f"The JSON has more than {MAX_CONTAINERS:,} opening brackets.")
     try:
         body = json.loads(data)
@@ -62,23 +67,28 @@ def _parse(data: bytearray) -> Json:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError(400, "The body should be a JSON object.")
-    level: list[Any] = [body] if brackets > MAX_DEPTH else []
-    for _ in range(MAX_DEPTH):
-        members = (one for node in level for one in (node.values() if type(node) is dict else node))
-        level = [one for one in members if type(one) in (dict, list)]
-    if level:
+    if brackets > MAX_DEPTH and _is_too_deep(body):
         raise too_deep
     return body
+
+
+def _is_too_deep(body: Json) -> bool:
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        contents = (node.values() if type(node) is dict else node for node in level)
+        level = [child for child in chain.from_iterable(contents) if type(child) in (dict, list)]
+    return bool(level)
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     """Cancels the work if the client goes. The request's body must have been read."""
 
-    async def gone() -> None:
+    async def wait_for_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    task, watch = asyncio.ensure_future(work), asyncio.ensure_future(gone())
+    task = asyncio.ensure_future(work)
+    watch = asyncio.ensure_future(wait_for_disconnect())
     try:
         await asyncio.wait((task, watch), return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -95,10 +105,14 @@ class EventStream(Response):
     def __init__(
         self,
         events: AsyncGenerator[list[Json], None],
-        patience: float,
-        ended: Callable[[ApiError | None], None],
+        timeout: float,
+        on_close: Callable[[], None],
+        on_error: Callable[[ApiError], None],
     ) -> None:
-        self._events, self._patience, self._ended = events, patience, ended
+        self._events = events
+        self._timeout = timeout
+        self._on_close = on_close
+        self._on_error = on_error
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,45 +121,48 @@ class EventStream(Response):
             with suppress(ClientGone, TimeoutError):
                 error = await while_connected(receive, self._send_all(send))
         finally:
-            self._ended(error)
+            self._on_close()
+            if error:
+                self._on_error(error)
 
     async def _send_all(self, send: Send) -> ApiError | None:
         async def write(payloads: list[str], more: bool) -> None:
             body = "".join(f"data: {payload}\n\n" for payload in payloads).encode()
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the tokens back.
         ]
-        headers.append((b"x-accel-buffering", b"no"))  # Or nginx would hold the tokens back.
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async with aclosing(self._events) as batches:
                 async for events in batches:
-                    await write(list(map(to_json, events)), True)
+                    await write(list(map(to_json, events)), more=True)
         except ApiError as error:  # The status has gone out, so only an event can tell of it.
-            await write([to_json(error.body), "[DONE]"], False)
+            await write([to_json(error.body), "[DONE]"], more=False)
             return error
-        await write(["[DONE]"], False)
+        await write(["[DONE]"], more=False)
         return None
 
 
-class KeyGuard:
+class ApiKeyMiddleware:
     """Plain ASGI: Starlette's own middleware would hide a closed socket from the routes."""
 
-    def __init__(self, app: ASGIApp, key: str, refused: Callable[[ApiError], None]) -> None:
-        self._app, self._key, self._refused = app, key.encode(errors="surrogateescape"), refused
+    def __init__(self, app: ASGIApp, key: str, on_error: Callable[[ApiError], None]) -> None:
+        self._app = app
+        self._key = key.encode(errors="surrogateescape")
+        self._on_error = on_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and scope["path"] not in OPEN_ROUTES:
             scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"):
-                error = ApiError(
-                    401, "Send the API key as `Authorization: Bearer KEY`.", None, "invalid_api_key"
-                )
-                self._refused(error)
-                app = refusal(error)
+                message = "Send the API key as `Authorization: Bearer KEY`."
+                error = ApiError(401, message, code="invalid_api_key")
+                self._on_error(error)
+                app = error_response(error)
         await app(scope, receive, send)

@@ -6,38 +6,41 @@ import logging
 import signal
 import socket
 import threading
+from pathlib import Path
 
 import uvicorn
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.engine.llm_engine import assemble
+from minivllm.engine.create import create_engine
 from minivllm.errors import InputError
+from minivllm.server.app import create_app
 from minivllm.server.errors import ApiError
 from minivllm.server.options import ServerOptions
-from minivllm.server.service import Service, read_template
+from minivllm.server.service import Service
+from minivllm.utils.files import read_text
 from minivllm.utils.logs import debugging
 
 logger = logging.getLogger(__name__)
 
+MAX_TEMPLATE_BYTES = 1 << 20
 GRACE_SECONDS = 5  # For clients to be told that their requests were cut off.
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle socket, or they would race its closing.
 
 
 class Server(uvicorn.Server):
     def __init__(self, config: EngineConfig, options: ServerOptions) -> None:
-        from minivllm.server.app import create_app
-
-        read_template(options)
+        template_file = options.chat_template
+        template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
-        replicas = [assemble(config, replica=index) for index in range(config.data_parallel_size)]
-        self.service = Service(replicas, options)
-        extra = {}
+        replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
+        self.service = Service(replicas, options, template)
+        extra_routes = {}
         if options.enable_debug_routes:
             from minivllm.server.debug import DebugRoutes
 
-            extra = DebugRoutes(self.service).routes()
+            extra_routes = DebugRoutes(self.service).routes()
         settings = uvicorn.Config(
-            create_app(self.service, extra),
+            create_app(self.service, extra_routes),
             log_level="debug" if debugging() else "critical",
             access_log=False,
             lifespan="off",
@@ -62,17 +65,14 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self.service
-        for loop in service.loops:
-            loop.start()
+        for thread in service.threads:
+            thread.start()
         await super().startup(sockets)
-        if not (
-            service.options.api_key
-            or ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
-        ):
+        address = ipaddress.ip_address(self._socket.getsockname()[0])
+        if not (service.options.api_key or address.is_loopback):
             logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
-        logger.info(
-            "Serving %s at %s, on the %s.", service.model_name, self.url, service.parts.backend
-        )
+        backend = service.engine.describe()
+        logger.info("Serving %s at %s, on the %s.", service.model_name, self.url, backend)
         self.ready.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -82,12 +82,12 @@ class Server(uvicorn.Server):
         timer = asyncio.get_running_loop().call_later(service.options.drain_timeout, self._cut_off)
         await super().shutdown(sockets)
         timer.cancel()
-        for loop in service.loops:
-            await asyncio.to_thread(loop.stop)
+        for thread in service.threads:
+            await asyncio.to_thread(thread.stop)
 
     def _cut_off(self) -> None:
-        for loop in self.service.loops:
-            loop.fail_all(ApiError(503, "The server shut down before the request was finished."))
+        for thread in self.service.threads:
+            thread.fail_all(ApiError(503, "The server shut down before the request was finished."))
 
 
 def _bind(options: ServerOptions) -> socket.socket:

@@ -6,27 +6,25 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from minivllm.core.request import Request
-from minivllm.engine.llm_engine import Assembly
-from minivllm.outputs import StreamChunk
+from minivllm.core.scheduler import Scheduler
+from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.request_state import StepOutput
 from minivllm.runtime.memory import process_memory
 from minivllm.server.errors import ApiError
 
 PREFIX = "minivllm:"
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+_BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 
 
-class Metrics:
-    """Of one engine."""
-
-    def __init__(self, registry: Registry, parts: Assembly, engine: int) -> None:
-        labels = registry.model_name, str(engine)
+class EngineMetrics:
+    def __init__(self, registry: Registry, engine: LLMEngine, replica: int) -> None:
+        labels = registry.model_name, str(replica)
 
         def make(kind: Any, name: str, help: str, **options: Any) -> Any:
             return registry.family(kind, name, help, **options).labels(*labels)
 
         def seconds(name: str, help: str) -> Any:
-            return make(Histogram, f"{name}_seconds", help, buckets=_SECONDS)
+            return make(Histogram, f"{name}_seconds", help, buckets=_BUCKETS)
 
         self._running = make(Gauge, "num_requests_running", "Sequences that hold KV blocks.")
         self._waiting = make(Gauge, "num_requests_waiting", "Sequences in the queue.")
@@ -36,45 +34,46 @@ class Metrics:
         self._queries = make(Counter, "prefix_cache_queries", "Prompt tokens that were looked up.")
         self._hits = make(Counter, "prefix_cache_hits", "Prompt tokens that were found cached.")
         self._generated = make(Counter, "generation_tokens", "Output tokens.")
-        self._first = seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self._gap = seconds("inter_token_latency", "Between two steps that gave a sequence tokens.")
-        self._whole = seconds("e2e_request_latency", "From a request's arrival to its last token.")
+        self._ttft = seconds("time_to_first_token", "From a request's arrival to its first token.")
+        self._itl = seconds("inter_token_latency", "Between two steps that gave a sequence tokens.")
+        self._e2e = seconds("e2e_request_latency", "From a request's arrival to its last token.")
         self._queued = seconds("request_queue_time", "From arrival to a sequence's first step.")
         ended = registry.family(
             Counter, "request_success", "Sequences that ended well.", "finished_reason"
         )
         self._ended = {reason: ended.labels(*labels, reason) for reason in ("stop", "length")}
-        self._preempted = 0
+        self._preemptions_seen = 0
 
-        stats, device = parts.memory_stats(), parts.config.device
+        stats = engine.memory_stats()
         make(Gauge, "weight_bytes", "Memory for the weights.").set(stats["weight_bytes"])
         make(Gauge, "kv_cache_bytes", "Size of the KV pool.").set(stats["kv_cache_bytes"])
         gpu = make(Gauge, "gpu_reserved_bytes", "GPU memory that torch holds in this process.")
-        gpu.set_function(lambda: process_memory(device)["gpu_reserved_bytes"])
+        gpu.set_function(lambda: process_memory(engine.config.device)["gpu_reserved_bytes"])
 
-    def observe_engine(self, parts: Assembly) -> None:
-        scheduler = parts.engine.scheduler
+    def observe_scheduler(self, scheduler: Scheduler) -> None:
         self._running.set(len(scheduler.running))
         self._waiting.set(len(scheduler.waiting))
-        self._usage.set(1 - scheduler.kv.pool.num_free / scheduler.kv.num_blocks)
-        self._preemptions.inc(scheduler.counters.preemptions - self._preempted)
-        self._preempted = scheduler.counters.preemptions
+        self._usage.set(scheduler.kv.pool.usage)
+        self._preemptions.inc(scheduler.stats.preemptions - self._preemptions_seen)
+        self._preemptions_seen = scheduler.stats.preemptions
 
     def observe_tokens(
-        self, request: Request, chunk: StreamChunk, now: float, arrival: float, last: float | None
+        self, output: StepOutput, arrival: float, previous_time: float | None
     ) -> None:
+        request, chunk, now = output.request, output.chunk, output.time
+        assert chunk
         self._generated.inc(len(chunk.token_ids))
-        if last is not None:
-            self._gap.observe(now - last)
+        if previous_time is not None:
+            self._itl.observe(now - previous_time)
         else:
-            self._first.observe(now - arrival)
+            self._ttft.observe(now - arrival)
             self._queued.observe((request.scheduled_time or now) - arrival)
-            if chunk.sample == 0:  # The others share its prompt.
+            if chunk.sample == 0:  # The other samples share its prompt.
                 self._prompt.inc(request.num_prompt)
                 self._queries.inc(request.num_prompt)
-                self._hits.inc(request.num_cached)
+                self._hits.inc(request.num_cached_tokens)
         if chunk.finish_reason:
-            self._whole.observe(now - arrival)
+            self._e2e.observe(now - arrival)
             self._ended[chunk.finish_reason].inc()
 
 

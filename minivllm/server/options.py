@@ -8,13 +8,14 @@ from minivllm.utils.options import SIZE, SWITCH, integer, number, option, text, 
 
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
 
-MAX_DEPTH = 64  # Of JSON lists and objects.
+MAX_DEPTH = 64  # JSON lists and objects may be nested this deep.
 MAX_CONTAINERS = 200_000  # Parsing more would hold up every other client.
 MAX_SAMPLES = 128
 MAX_LISTED_IDS = 1024  # In logit_bias, and in stop_token_ids.
 MAX_TOKENIZED = 1 << 17  # Tokens for /tokenize, unless the model takes more.
 MAX_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_CHARACTERS = 32, 256
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 256
 MAX_SCHEMA_CHARACTERS = 1 << 16
 MAX_PROFILE_SECONDS = 60
 
@@ -31,7 +32,9 @@ class ServerOptions:
     max_queue: int = option(1024, integer(0), "Most sequences that wait beyond --max-num-seqs.")
     max_body_size: int = option(8 << 20, SIZE, "Most bytes in a request.")
     client_timeout: float = option(
-        60.0, number(0, above=True), "Seconds that a client may take to send, or stop reading for."
+        60.0,
+        number(0, above=True),
+        "Seconds that a client may take to send, or go without reading.",
     )
     drain_timeout: int = option(30, integer(1), "Seconds that open requests get after SIGTERM.")
     log_requests: bool = option(False, SWITCH, "Log each request's body, prompts included.")

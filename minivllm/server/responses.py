@@ -1,4 +1,4 @@
-"""Shapes outputs as each route's replies, whole or in chunks."""
+"""Shapes outputs as each route's replies, whole or as a stream."""
 
 import math
 import secrets
@@ -6,181 +6,165 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any
 
-from minivllm.outputs import FinishReason, Logprob, Logprobs, RequestOutput
-from minivllm.server.protocol import GenerationRequest, Json
+from minivllm.outputs import Logprob, Logprobs, StreamChunk
+from minivllm.server.protocol import Json
 from minivllm.server.service import RequestHandle, Service
 
-IMPOSSIBLE = -9999.0  # JSON has no infinity. This is what OpenAI sends.
+MINUS_INFINITY = -9999.0  # JSON has no infinity. This is what OpenAI sends.
 
 
-class Piece(NamedTuple):
-    """A run of one choice's output."""
+class ResponseBuilder(ABC):
+    """A whole reply is built as a stream would be, with one chunk for each choice."""
 
-    choice: int
-    output: RequestOutput
-    sample: int
-    text: str
-    first: int  # Tokens of the choice that went before it.
-    tokens: int
-    finish_reason: FinishReason | None
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
-    @property
-    def logprobs(self) -> list[Logprobs] | None:
-        entries = self.output.outputs[self.sample].logprobs
-        return None if entries is None else entries[self.first : self.first + self.tokens]
-
-    @property
-    def ending(self) -> Json:
-        stop = self.finish_reason and self.output.outputs[self.sample].stop_reason
-        return {"finish_reason": self.finish_reason, "stop_reason": stop}
-
-
-class Answer(ABC):
-    id_prefix: ClassVar[str] = "cmpl"
-    objects: ClassVar[tuple[str, str]] = "text_completion", "text_completion"  # Whole, and a chunk.
-
-    def __init__(self, service: Service, order: GenerationRequest, ticket: RequestHandle) -> None:
-        self._service, self._order, self._ticket = service, order, ticket
-        self._head = {
+    def __init__(self, service: Service, request: Any, handle: RequestHandle) -> None:
+        self._service = service
+        self._request = request
+        self._handle = handle
+        self._header = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
-            "object": self.objects[order.stream],
+            "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": service.model_name,
         }
-        self._sent: Counter[int] = Counter()  # Tokens, by choice.
-
-    @abstractmethod
-    def _choice(self, piece: Piece) -> Json: ...
+        self._tokens_sent: Counter[int] = Counter()  # By choice.
 
     def whole(self) -> Json:
-        choices = [
-            self._choice(
-                self._piece(index, one.index, one.text, len(one.token_ids), one.finish_reason)
-            )
-            for index, output in enumerate(self._ticket.outputs)
-            for one in output.outputs
-        ]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        choices = []
+        for index, output in enumerate(self._handle.outputs):
+            for sample in output.outputs:
+                content = sample.text, sample.token_ids, sample.finish_reason
+                choices.append(self._choice(StreamChunk(index, *content, output, sample.index)))
+        return self._header | {"choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
-        async for chunks in self._ticket.chunks():
+        options = self._request.stream_options
+        async for chunks in self._handle.chunks():
             events = []
-            for one in chunks:
-                piece = self._piece(
-                    one.index, one.sample, one.text, len(one.token_ids), one.finish_reason
-                )
-                usage = {"usage": self._usage()} if self._order.usage == "every" else {}
-                events.append(self._head | {"choices": [self._choice(piece)]} | usage)
+            for chunk in chunks:
+                events.append(self._header | {"choices": [self._choice(chunk)]})
+                if options.get("include_usage") and options.get("continuous_usage_stats"):
+                    events[-1]["usage"] = self._usage()
             yield events
-        if self._order.usage:
-            yield [self._head | {"choices": [], "usage": self._usage()}]
+        if options.get("include_usage"):
+            yield [self._header | {"choices": [], "usage": self._usage()}]
 
-    def _piece(
-        self, index: int, sample: int, text: str, count: int, reason: FinishReason | None
-    ) -> Piece:
-        choice = index * self._order.params.n + sample
-        if self._order.prompt_only:
-            text, count, reason = "", 0, "length"
-        piece = Piece(
-            choice, self._ticket.outputs[index], sample, text, self._sent[choice], count, reason
-        )
-        self._sent[choice] += count
-        return piece
+    @abstractmethod
+    def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
+        """The fields of a choice that differ from route to route."""
 
-    def _bytes(self, token: int, text: str) -> bytes:
+    def _choice(self, chunk: StreamChunk) -> Json:
+        choice = chunk.index * self._request.n + chunk.sample
+        completion = chunk.output.outputs[chunk.sample]
+        start = self._tokens_sent[choice]
+        end = start + len(chunk.token_ids)
+        logprobs = None if completion.logprobs is None else completion.logprobs[start:end]
+        content = self._content(chunk, choice, logprobs)
+        self._tokens_sent[choice] = end
+        stop_reason = completion.stop_reason if chunk.finish_reason else None
+        ending = {"finish_reason": chunk.finish_reason, "stop_reason": stop_reason}
+        return {"index": choice} | content | ending
+
+    def _token_bytes(self, token: int, text: str) -> bytes:
         """A token that holds part of a character has no text of its own."""
-        if "\ufffd" in text and (grammars := self._service.grammars):
-            return grammars.vocabulary().decode_bytes([token])
+        if "\ufffd" in text and self._service.grammars:
+            return self._service.grammars.vocabulary().decode_bytes([token])
         return text.encode()
 
     def _usage(self) -> Json:
-        outputs, made = self._ticket.outputs, self._sent.total()
-        prompt = sum(len(output.prompt_token_ids) for output in outputs)
+        outputs = self._handle.outputs
+        prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+        cached_tokens = sum(output.num_cached_tokens for output in outputs)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(one.num_cached_tokens for one in outputs)
-            },
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._tokens_sent.total(),
+            "total_tokens": prompt_tokens + self._tokens_sent.total(),
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 
-class Completion(Answer):
-    def __init__(self, service: Service, order: GenerationRequest, ticket: RequestHandle) -> None:
-        super().__init__(service, order, ticket)
-        self._offsets: Counter[int] = Counter()  # Characters, by choice.
+class CompletionResponse(ResponseBuilder):
+    def __init__(self, service: Service, request: Any, handle: RequestHandle) -> None:
+        super().__init__(service, request, handle)
+        self._text_offsets: Counter[int] = Counter()  # By choice.
 
-    def _choice(self, piece: Piece) -> Json:
-        text, echoes = piece.text, self._order.echo and piece.first == 0
-        logprobs: Sequence[Logprobs | None] | None = piece.logprobs
-        if echoes:
-            text = (piece.output.prompt or self._decode(piece.output.prompt_token_ids)) + text
-            logprobs = (
-                logprobs if logprobs is None else [*(piece.output.prompt_logprobs or ()), *logprobs]
-            )
-        scores = None if logprobs is None else self._scores(piece, logprobs)
-        return {"index": piece.choice, "text": text, "logprobs": scores, **piece.ending}
+    def _choice(self, chunk: StreamChunk) -> Json:
+        if self._request.only_scores_prompt:
+            chunk = StreamChunk(chunk.index, "", [], "length", chunk.output, chunk.sample)
+        return super()._choice(chunk)
+
+    def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
+        output = chunk.output
+        text = chunk.text
+        entries: list[Logprobs | None] = list(logprobs or ())
+        if self._request.echo and not self._tokens_sent[choice]:
+            text = (output.prompt or self._decode(output.prompt_token_ids)) + text
+            entries[:0] = output.prompt_logprobs or ()
+        if logprobs is None:
+            return {"text": text, "logprobs": None}
+        return {
+            "text": text,
+            "logprobs": self._logprobs(choice, entries, output.prompt_token_ids[0]),
+        }
+
+    def _logprobs(self, choice: int, entries: Sequence[Logprobs | None], first_token: int) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in entries:
+            token = next(iter(entry)) if entry else first_token  # Nothing predicts the first token.
+            text = _text(token, entry[token]) if entry else self._decode([token])
+            columns["tokens"].append(text)
+            columns["token_logprobs"].append(_finite(entry[token]) if entry else None)
+            columns["top_logprobs"].append(_by_text(entry) if entry else None)
+            columns["text_offset"].append(self._text_offsets[choice])
+            # In UTF-8, every byte that is not 10xxxxxx starts a character.
+            token_bytes = self._token_bytes(token, text)
+            self._text_offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in token_bytes)
+        return columns
 
     def _decode(self, tokens: list[int]) -> str:
-        tokenizer = self._service.parts.tokenizer
+        tokenizer = self._service.engine.tokenizer
         return tokenizer.decode(tokens) if tokenizer else ""
 
-    def _scores(self, piece: Piece, entries: Sequence[Logprobs | None]) -> Json:
-        scores: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in entries:
-            if entry is None:  # Nothing predicts a prompt's first token.
-                token = piece.output.prompt_token_ids[0]
-                text, own, likeliest = self._decode([token]), None, None
-            else:
-                token, chosen = next(iter(entry.items()))
-                text, own = _text(token, chosen), _finite(chosen)
-                # Where two tokens have the same text, the likelier comes last and stays.
-                rising = sorted(entry.items(), key=lambda pair: pair[1].logprob)
-                likeliest = dict(
-                    reversed({_text(*pair): _finite(pair[1]) for pair in rising}.items())
-                )
-            for values, value in zip(
-                scores.values(), (text, own, likeliest, self._offsets[piece.choice]), strict=True
-            ):
-                values.append(value)
-            self._offsets[piece.choice] += sum(
-                byte & 0xC0 != 0x80 for byte in self._bytes(token, text)
-            )
-        return scores
 
+class ChatResponse(ResponseBuilder):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-class Chat(Answer):
-    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def _choice(self, piece: Piece) -> Json:
+    def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
         # The role goes with the first token. Sent earlier, benchmarks would take it for one.
-        message = ({"role": "assistant"} if piece.first == 0 else {}) | {"content": piece.text}
-        entries = piece.logprobs
+        role = {} if self._tokens_sent[choice] else {"role": "assistant"}
         return {
-            "index": piece.choice,
-            "delta" if self._order.stream else "message": message,
-            "logprobs": entries and {"content": list(map(self._score, entries))},
-            **piece.ending,
+            "delta" if self._request.stream else "message": role | {"content": chunk.text},
+            "logprobs": {"content": list(map(self._entry, logprobs))} if logprobs else None,
         }
 
-    def _score(self, entry: Logprobs) -> Json:
-        likeliest = sorted(entry.items(), key=lambda pair: -pair[1].logprob)
-        tops = [self._token(*pair) for pair in likeliest[: self._order.params.logprobs]]
-        return self._token(*next(iter(entry.items()))) | {"top_logprobs": tops}
+    def _entry(self, entry: Logprobs) -> Json:
+        token = next(iter(entry))
+        top = [self._token(*item) for item in _likeliest_first(entry)[: self._request.top_logprobs]]
+        return self._token(token, entry[token]) | {"top_logprobs": top}
 
-    def _token(self, token: int, score: Logprob) -> Json:
-        text = _text(token, score)
-        return {"token": text, "logprob": _finite(score), "bytes": list(self._bytes(token, text))}
+    def _token(self, token: int, logprob: Logprob) -> Json:
+        text = _text(token, logprob)
+        token_bytes = list(self._token_bytes(token, text))
+        return {"token": text, "logprob": _finite(logprob), "bytes": token_bytes}
 
 
-class Plain(Answer):
-    """/generate: just the new text of each choice."""
+class GenerateResponse(ResponseBuilder):
+    """/generate sends just the new text of each choice."""
 
-    def _choice(self, piece: Piece) -> Json:
-        return {"index": piece.choice, "text": piece.text, "finish_reason": piece.finish_reason}
+    def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
+        return {"text": chunk.text}
+
+    def _choice(self, chunk: StreamChunk) -> Json:
+        choice = super()._choice(chunk)
+        del choice["stop_reason"]
+        return choice
 
     def whole(self) -> Json:
         whole = super().whole()
@@ -194,9 +178,21 @@ class Plain(Answer):
             ]
 
 
-def _text(token: int, score: Logprob) -> str:
-    return f"token_id:{token}" if score.decoded_token is None else score.decoded_token
+def _likeliest_first(entry: Logprobs) -> list[tuple[int, Logprob]]:
+    return sorted(entry.items(), key=lambda item: -item[1].logprob)
 
 
-def _finite(score: Logprob) -> float:
-    return score.logprob if math.isfinite(score.logprob) else IMPOSSIBLE
+def _by_text(entry: Logprobs) -> dict[str, float]:
+    """Where two tokens have the same text, the likelier one's value stays."""
+    values: dict[str, float] = {}
+    for token, logprob in _likeliest_first(entry):
+        values.setdefault(_text(token, logprob), _finite(logprob))
+    return values
+
+
+def _text(token: int, logprob: Logprob) -> str:
+    return f"token_id:{token}" if logprob.decoded_token is None else logprob.decoded_token
+
+
+def _finite(logprob: Logprob) -> float:
+    return logprob.logprob if math.isfinite(logprob.logprob) else MINUS_INFINITY

@@ -1,43 +1,51 @@
 """Chooses a replica for each request, by its load and by what it has cached."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 from minivllm.core.kv.prefix import chain_hash
 
-TOKENS_A_SEQUENCE = 128  # A replica may be one sequence busier for each this many it has cached.
+# A replica may be one sequence busier for each this many of the prompt's tokens that it has cached.
+TOKENS_PER_SEQUENCE = 128
 
 
 class ReplicaRouter:
-    """It guesses at each cache from the prompts that it sent there, and never asks an engine."""
+    """It estimates each cache from the prompts that it sent there, and never asks an engine."""
 
-    def __init__(self, replicas: int, block_size: int, capacity: int) -> None:
-        """`capacity` is the blocks that a replica can keep cached."""
-        self._block_size, self._capacity = block_size, capacity
-        self._sent: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]
-        self.open = [0] * replicas
+    def __init__(self, num_replicas: int, block_size: int, num_blocks: int) -> None:
+        self._block_size = block_size
+        self._num_blocks = num_blocks
+        self._caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(num_replicas)]
+        self.open_sequences = [0] * num_replicas
 
-    def take(self, tokens: Iterable[int], sequences: int, alive: Iterable[int]) -> int:
-        size, prompt = self._block_size, list(tokens)
-        starts = range(0, len(prompt) - size + 1, size) if len(self.open) > 1 else ()
-        blocks = (tuple(prompt[start : start + size]) for start in starts)
-        hashes = list(accumulate(blocks, chain_hash, initial=0))[1:]
+    @contextmanager
+    def route(
+        self, tokens: Iterable[int], num_sequences: int, replicas: Iterable[int]
+    ) -> Iterator[int]:
+        """Yields the best of these replicas, which carries the load until the block ends."""
+        hashes = self._block_hashes(list(tokens)) if len(self._caches) > 1 else []
 
         def cost(replica: int) -> tuple[int, int]:
-            sent = self._sent[replica]
-            cached = size * sum(one in sent for one in hashes)
-            return TOKENS_A_SEQUENCE * self.open[replica] - cached, len(sent)
+            cache = self._caches[replica]
+            cached_tokens = self._block_size * sum(block_hash in cache for block_hash in hashes)
+            return TOKENS_PER_SEQUENCE * self.open_sequences[replica] - cached_tokens, len(cache)
 
-        chosen = min(alive, key=cost)
-        self.open[chosen] += sequences
-        sent = self._sent[chosen]
-        for one in reversed(hashes):  # As in the pool, a tail is forgotten before its head.
-            sent[one] = None
-            sent.move_to_end(one)
-        while len(sent) > self._capacity:
-            sent.popitem(last=False)
-        return chosen
+        chosen = min(replicas, key=cost)
+        cache = self._caches[chosen]
+        for block_hash in reversed(hashes):  # As in the pool, a prefix is evicted from its end.
+            cache[block_hash] = None
+            cache.move_to_end(block_hash)
+        while len(cache) > self._num_blocks:
+            cache.popitem(last=False)
+        self.open_sequences[chosen] += num_sequences
+        try:
+            yield chosen
+        finally:
+            self.open_sequences[chosen] -= num_sequences
 
-    def release(self, replica: int, sequences: int) -> None:
-        self.open[replica] -= sequences
+    def _block_hashes(self, tokens: list[int]) -> list[int]:
+        size = self._block_size
+        blocks = (tuple(tokens[end - size : end]) for end in range(size, len(tokens) + 1, size))
+        return list(accumulate(blocks, chain_hash, initial=0))[1:]

@@ -6,15 +6,17 @@ import pickle
 import threading
 import tracemalloc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from minivllm.engine.llm_engine import Assembly
+from minivllm.core.executor import Executor
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
+from minivllm.runtime.model_runner import ModelRunner
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory
 from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION
@@ -25,6 +27,9 @@ from minivllm_kernels.choose import select_device
 DEFAULT_MAX_EVENTS = 1_000_000
 
 _RECORDING = threading.Lock()
+# In a worker process, the recording stays open from one of the driver's calls to the next.
+_WORKER_RECORDING = ExitStack()
+_WORKER_RECORDERS: list["MemoryRecorder"] = []
 
 
 class _CudaHistory:
@@ -40,9 +45,9 @@ class _CudaHistory:
         torch.cuda.memory._record_memory_history(None)
 
     def snapshot(self) -> dict[str, Any]:
-        taken = torch.cuda.memory._snapshot()
-        self.is_cut = any(len(trace) >= self._max_events for trace in taken["device_traces"])
-        return taken
+        snapshot = torch.cuda.memory._snapshot()
+        self.is_cut = any(len(trace) >= self._max_events for trace in snapshot["device_traces"])
+        return snapshot
 
 
 class MemoryRecorder:
@@ -51,8 +56,9 @@ class MemoryRecorder:
     def __init__(
         self, device: torch.device, history: CpuHistory | _CudaHistory, options: dict[str, Any]
     ) -> None:
-        self._device, self._python_heap = device.type, options["python_heap"]
-        self._for_workers, self._groups = options, weakref.WeakSet[Any]()
+        self._device = device.type
+        self._options = options
+        self._recorded_executors = weakref.WeakSet[Executor]()  # Those that have workers.
         self._history = history
         self._open = False
 
@@ -61,33 +67,32 @@ class MemoryRecorder:
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
         gc.collect()  # Garbage that waits in a cycle is no leak.
-        python = heap.python_segments() if self._python_heap else []
-        engines = [one.memory_stats() for one in _live_engines()]
-        taken = self._history.snapshot()
-        taken["segments"] += python
+        python = heap.python_segments() if self._options["python_heap"] else []
+        engines = [engine.memory_stats() for engine in _live_engines()]
+        snapshot = self._history.snapshot()
+        snapshot["segments"] += python
         self._include_workers()
-        for group in self._groups:
-            for rank in () if group.failure else group.ask("snapshot", patient=True):
-                _add_as_device(taken, rank)
-        taken[ACCOUNTS_KEY] = {
+        for rank in self._call_workers(_take_on_worker):
+            _add_as_device(snapshot, rank)
+        snapshot[ACCOUNTS_KEY] = {
             "schema_version": ACCOUNTS_VERSION,
             "device": self._device,
             "trace_is_cut": self._history.is_cut,
             "engines": engines,
         }
-        return taken
+        return snapshot
 
     def _include_workers(self) -> None:
-        """Those that start inside the block record from its next snapshot on."""
-        for group in (one.group for one in _live_engines()):
-            if group and not group.failure and group not in self._groups:
-                group.ask("record_memory", self._for_workers)
-                self._groups.add(group)
+        """Workers that start inside the block record from its next snapshot on."""
+        for engine in _live_engines():
+            is_new = engine.executor not in self._recorded_executors
+            if is_new and engine.config.has_workers and not engine.executor.failure:
+                engine.executor.collective_rpc(_start_on_worker, self._options)
+                self._recorded_executors.add(engine.executor)
 
-    def _release_workers(self) -> None:
-        for group in self._groups:
-            if not group.failure:
-                group.ask("record_memory", None)
+    def _call_workers(self, function: Callable[[ModelRunner], Any]) -> list[Any]:
+        alive = [executor for executor in self._recorded_executors if not executor.failure]
+        return [rank for executor in alive for rank in executor.collective_rpc(function, slow=True)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot of this moment, for `minivllm memdiff` or PyTorch's viewer."""
@@ -99,25 +104,39 @@ class MemoryRecorder:
             gc.collect()
             self._history.start()
             started.callback(self._history.stop)
-            if self._python_heap and not tracemalloc.is_tracing():
+            if self._options["python_heap"] and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
                 started.callback(tracemalloc.stop)
             self._include_workers()
-            started.callback(self._release_workers)
+            started.callback(self._call_workers, _stop_on_worker)
             self._open = True
             started.callback(setattr, self, "_open", False)
             yield
 
 
-def _live_engines() -> list[Assembly]:
-    return [one for one in gc.get_objects() if type(one) is Assembly]
+def _live_engines() -> list[LLMEngine]:
+    return [obj for obj in gc.get_objects() if type(obj) is LLMEngine and not obj.closed]
 
 
-def _add_as_device(taken: dict[str, Any], rank: dict[str, Any]) -> None:
+def _start_on_worker(runner: ModelRunner, options: dict[str, Any]) -> None:
+    recording = memory_snapshot(device=runner.config.device, **options)
+    _WORKER_RECORDERS.append(_WORKER_RECORDING.enter_context(recording))
+    _WORKER_RECORDING.callback(_WORKER_RECORDERS.clear)
+
+
+def _take_on_worker(runner: ModelRunner) -> dict[str, Any]:
+    return _WORKER_RECORDERS[0].take()
+
+
+def _stop_on_worker(runner: ModelRunner) -> None:
+    _WORKER_RECORDING.close()
+
+
+def _add_as_device(snapshot: dict[str, Any], rank: dict[str, Any]) -> None:
     """Each rank becomes one more device, after those of this process."""
-    number = len(taken["device_traces"])
-    taken["segments"] += [segment | {"device": number} for segment in rank["segments"]]
-    taken["device_traces"].append(max(rank["device_traces"], key=len, default=[]))
+    number = len(snapshot["device_traces"])
+    snapshot["segments"] += [segment | {"device": number} for segment in rank["segments"]]
+    snapshot["device_traces"].append(max(rank["device_traces"], key=len, default=[]))
 
 
 @contextmanager

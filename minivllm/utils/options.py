@@ -2,11 +2,11 @@
 
 import dataclasses
 import difflib
-import math
 import numbers
 import reprlib
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import Annotated, Any, TypeVar
 
 from minivllm.errors import InputError
 from minivllm.utils.units import parse_size
@@ -29,13 +29,12 @@ def option(default: T, kind: Kind, help: str) -> T:
 
 
 def validate(options: Any) -> None:
-    """Replace each field of a dataclass by its canonical value. None passes where it is allowed."""
+    """Replaces each field of a dataclass by its canonical value. None passes where allowed."""
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
         if value is not None or "None" not in str(field.type):
-            object.__setattr__(
-                options, field.name, check(field.name, value, field.metadata["kind"])
-            )
+            canonical = check(field.name, value, field.metadata["kind"])
+            object.__setattr__(options, field.name, canonical)  # The dataclass may be frozen.
 
 
 def check(name: str, value: Any, kind: Kind) -> Any:
@@ -55,34 +54,44 @@ def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> 
 
 
 def require(condition: object, value: T) -> T:
+    """For a `convert` function. `check` words the error."""
     if not condition:
         raise ValueError
     return value
 
 
-def _span(low: float, high: float, above: bool = False) -> str:
-    if math.isinf(low):
+def integer(low: int | None = None, high: int | None = None) -> Kind:
+    convert = partial(_validate_number, int, ge=low, le=high)
+    return Kind("a whole number" + _range_text(low, high), convert, int, "N")
+
+
+def number(low: float | None = None, high: float | None = None, *, above: bool = False) -> Kind:
+    """With `above`, `low` itself is refused."""
+    bounds = {"gt" if above else "ge": low, "le": high}
+    convert = partial(_validate_number, float, allow_inf_nan=False, **bounds)
+    return Kind("a number" + _range_text(low, high, above), convert, float, "X")
+
+
+def _validate_number(kind: type, value: Any, **constraints: Any) -> Any:
+    # NumPy's scalars are numbers too, though strict pydantic knows only Python's own.
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
+    return _adapter(kind, **constraints).validate_python(value, strict=True)
+
+
+@cache
+def _adapter(kind: Any, **constraints: Any) -> Any:
+    from pydantic import Field, TypeAdapter  # It is slow to import, and `--help` checks nothing.
+
+    return TypeAdapter(Annotated[kind, Field(**constraints)])
+
+
+def _range_text(low: float | None, high: float | None, above: bool = False) -> str:
+    if low is None:
         return ""
-    if math.isinf(high):
+    if high is None:
         return f" above {low}" if above else f" of at least {low}"
     return f" above {low} and at most {high}" if above else f" from {low} to {high}"
-
-
-def integer(low: float = -math.inf, high: float = math.inf) -> Kind:
-    def convert(value: Any) -> int:
-        whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        return int(require(whole and low <= value <= high, value))
-
-    return Kind("a whole number" + _span(low, high), convert, int, "N")
-
-
-def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> Kind:
-    def convert(value: Any) -> float:
-        require(isinstance(value, numbers.Real) and not isinstance(value, bool), value)
-        inside = (low < value if above else low <= value) and value <= high
-        return float(require(inside and math.isfinite(value), value))
-
-    return Kind("a number" + _span(low, high, above), convert, float, "X")
 
 
 def choice(*names: str, **aliases: str) -> Kind:
@@ -96,9 +105,8 @@ def choice(*names: str, **aliases: str) -> Kind:
 
 def text(metavar: str = "TEXT") -> Kind:
     def convert(value: Any) -> str:
-        return require(
-            value is not None and not isinstance(value, list | dict) and str(value), str(value)
-        )
+        is_scalar = value is not None and not isinstance(value, list | dict)
+        return require(is_scalar and str(value), str(value))
 
     return Kind("text that is not empty", convert, str, metavar)
 

@@ -1,9 +1,7 @@
-"""The decoder on one shard: the same layers, with an exchange wherever a result is shared."""
+"""The decoder on one shard: the same layers, with communication wherever a result is shared."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,80 +9,77 @@ from torch import Tensor
 
 from minivllm.model.decoder import Decoder
 from minivllm.model.shard import Shard
-from minivllm.worker.communicator import Links
+from minivllm.worker.communicator import Communicator
 from minivllm_kernels.interface import Batch, KVCache, Norm
 
 
 @dataclass(frozen=True)
 class ShardDecoder(Decoder):
     shard: Shard
-    links: Links
-    dtype: torch.dtype  # Of activations.
-
-    @classmethod
-    def around(
-        cls, decoder: Decoder, shard: Shard, links: Links, dtype: torch.dtype
-    ) -> ShardDecoder:
-        parts = {field.name: getattr(decoder, field.name) for field in fields(Decoder)}
-        return cls(**parts, shard=shard, links=links, dtype=decoder.ops.activation_dtype(dtype))
+    communicator: Communicator
+    dtype: torch.dtype  # The type of activations.
 
     @property
-    def sums_are_partial(self) -> bool:
+    def needs_all_reduce(self) -> bool:
         return self.shard.layout.tensor > 1
 
     def forward(
         self,
-        batch: Batch,
-        caches: list[KVCache],
+        batches: Sequence[Batch],
+        caches: Sequence[KVCache],
         rows: list[int] | None = None,
-        hidden: Tensor | None = None,
+        embeddings: Tensor | None = None,
     ) -> Tensor:
         if self.shard.is_last:
-            return super().forward(batch, caches, rows, hidden)
-        hidden = super().forward(batch, caches, None, hidden)
-        self._exchange(self.links.send_on, hidden)
+            return super().forward(batches, caches, rows, embeddings)
+        hidden = super().forward(batches, caches, None, embeddings)
+        self._between_kernels(self.communicator.send_to_next_stage, hidden)
         return hidden
 
     def embed(self, batch: Batch) -> Tensor:
         if not self.shard.is_first:
             hidden = self.ops.empty(len(batch.token_ids), self.spec.hidden_size, self.dtype)
-            self._exchange(self.links.receive, hidden)
+            self._between_kernels(self.communicator.receive_from_previous_stage, hidden)
             return hidden
-        if not self.sums_are_partial:
+        if not self.needs_all_reduce:
             return super().embed(batch)
-        own_ids = torch.empty_like(batch.token_ids)
-        self._exchange(self._localise, batch.token_ids, own_ids)
-        # Only the first rank adds the positions' embeddings.
-        adding = self if self.shard.part == 0 else replace(self, position_embedding=None)
-        hidden = Decoder.embed(adding, replace(batch, token_ids=own_ids))
-        self._exchange(self.links.add_up, hidden)
+        # Each rank embeds the tokens in its part of the vocabulary, and only one adds positions.
+        local_ids = torch.empty_like(batch.token_ids)
+        self._between_kernels(self._to_local_ids, batch.token_ids, local_ids)
+        decoder = replace(self, position_embedding=None) if self.shard.tensor_rank else self
+        hidden = Decoder.embed(decoder, replace(batch, token_ids=local_ids))
+        self._between_kernels(self.communicator.all_reduce, hidden)
         return hidden
 
-    def finish(self, update: Tensor, norm: Norm | None) -> Tensor:
-        if self.sums_are_partial:
-            self._exchange(self.links.add_up, update)
-        return super().finish(update, norm)
+    def finish_update(self, update: Tensor, norm: Norm | None) -> Tensor:
+        if self.needs_all_reduce:
+            self._between_kernels(self.communicator.all_reduce, update)
+        return super().finish_update(update, norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Every rank of the last stage gets them all, and draws the same token. Others get junk."""
+        """Every rank of the last stage gets all the logits. Earlier stages return junk."""
         if not self.shard.is_last:
             return hidden
-        own = super().logits(hidden)
-        if not self.sums_are_partial:
-            return own
-        logits = self.ops.empty(len(own), self.shard.whole.vocab_size, torch.float32)
-        self._exchange(self._join, own, logits)
+        local_logits = super().logits(hidden)
+        if not self.needs_all_reduce:
+            return local_logits
+        logits = self.ops.empty(len(hidden), self.shard.whole.vocab_size, torch.float32)
+        self._between_kernels(self._gather_logits, local_logits, logits)
         return logits
 
-    def _localise(self, ids: Tensor, own_ids: Tensor) -> None:
-        held = self.shard.vocabulary
-        own_ids.copy_((ids - held.start).where((ids >= held.start) & (ids < held.stop), len(held)))
+    def _to_local_ids(self, ids: Tensor, local_ids: Tensor) -> None:
+        """Another rank's token gets the row of zeros that follows this rank's vocabulary."""
+        vocabulary = self.shard.vocabulary
+        is_local = (ids >= vocabulary.start) & (ids < vocabulary.stop)
+        local_ids.copy_((ids - vocabulary.start).where(is_local, len(vocabulary)))
 
-    def _join(self, own: Tensor, logits: Tensor) -> None:
-        places = logits.split(len(self.shard.vocabulary), dim=1)
-        for place, part in zip(places, self.links.gather(own), strict=False):
-            place.copy_(part[:, : place.shape[1]])
+    def _gather_logits(self, local_logits: Tensor, logits: Tensor) -> None:
+        targets = logits.split(len(self.shard.vocabulary), dim=1)
+        for target, source in zip(
+            targets, self.communicator.all_gather(local_logits), strict=False
+        ):
+            target.copy_(source[:, : target.shape[1]])
 
-    def _exchange(self, work: Callable[..., None], *tensors: Tensor) -> None:
-        # Other tensors on the same memory: holding these would keep a tape from lending it again.
-        self.ops.between_kernels(partial(work, *(tensor[:] for tensor in tensors)))
+    def _between_kernels(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        # The function keeps views: the tensors themselves would stop a CPU graph reusing buffers.
+        self.ops.between_kernels(partial(function, *(tensor[:] for tensor in tensors)))

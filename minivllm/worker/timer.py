@@ -1,4 +1,4 @@
-"""Where one rank's time goes: on steps, and within them on waiting for other ranks."""
+"""Where one rank's time goes: on steps, and within them on kernels and on waiting for others."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,43 +6,69 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
-MOST_SLICES = 50_000
+from minivllm_kernels.cpu import jobs
+from minivllm_kernels.interface import Backend
 
+MAX_TIMELINE_SLICES = 50_000
+
+# A handover is a send or a receive between two pipeline stages.
 Activity = Literal["step", "collective", "handover"]
 
 
-class RankClock:
+class RankTimer:
     def __init__(self) -> None:
         self.is_waiting = False
-        self.start(torch.device("cpu"), profiling=False)
-
-    def start(self, device: torch.device, profiling: bool) -> None:
-        self._device, self._profiling, self._origin = device, profiling, perf_counter()
+        self._ops: Any = None
+        self._profiling = False
+        self._origin = perf_counter()
         self._seconds: dict[Activity, float] = defaultdict(float)
         self._timeline: list[tuple[Activity, float, float]] = []
 
+    def start(self, ops: Backend, profiling: bool) -> None:
+        self._ops = ops
+        self._profiling = profiling
+        self._origin = perf_counter()
+        self._seconds.clear()
+        self._timeline = []
+        if profiling and ops.capabilities.native_timers:
+            self._ops.log = bytearray()
+
     def stop(self) -> dict[str, Any]:
-        """A GPU only queues its work, so its times are known only if a profile made it wait."""
-        known, self._profiling = self._profiling or self._device.type != "cuda", False
-        step, collective = self._seconds["step"], self._seconds["collective"]
-        return {
-            "compute_seconds": step - collective - self._seconds["handover"] if known else None,
-            "collective_seconds": collective if known else None,
-            **({"timeline": self._timeline} if self._timeline else {}),
-        }
+        times: dict[str, Any] = {"compute_seconds": None, "collective_seconds": None}
+        # A GPU only queues its work, so its times are known only if a profile made it wait.
+        if self._profiling or self._ops.device.type != "cuda":
+            waiting = self._seconds["collective"] + self._seconds["handover"]
+            times["compute_seconds"] = self._seconds["step"] - waiting
+            times["collective_seconds"] = self._seconds["collective"]
+        if self._timeline:
+            times["timeline"] = self._timeline
+        times["kernel_seconds"] = self._take_kernel_seconds()
+        self._profiling = False
+        return times
 
     @contextmanager
     def timed(self, activity: Activity) -> Iterator[None]:
-        start, self.is_waiting = self._now(), activity != "step"
+        start = self._now()
+        self.is_waiting = activity != "step"
         yield
-        end, self.is_waiting = self._now(), False
+        end = self._now()
+        self.is_waiting = False
         self._seconds[activity] += end - start
-        if self._profiling and len(self._timeline) < MOST_SLICES:
+        if self._profiling and len(self._timeline) < MAX_TIMELINE_SLICES:
             self._timeline.append((activity, start, end))
 
     def _now(self) -> float:
-        if self._profiling and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self._profiling and self._ops.device.type == "cuda":
+            torch.cuda.synchronize(self._ops.device)
         return perf_counter() - self._origin
+
+    def _take_kernel_seconds(self) -> dict[str, float]:
+        if not (self._profiling and self._ops.capabilities.native_timers):
+            return {}
+        kernels, _, starts, ends = np.frombuffer(self._ops.log).reshape(-1, 4).T
+        self._ops.log = None
+        totals = np.bincount(kernels.astype(int), weights=ends - starts)
+        return {jobs.NAMES[kernel]: float(total) for kernel, total in enumerate(totals) if total}

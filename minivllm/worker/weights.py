@@ -12,108 +12,116 @@ from minivllm.model.shard import Shard
 from minivllm_kernels.quantised import Quantised, Region
 
 
-class _Cut(NamedTuple):
-    module: str  # In the checkpoint.
-    outputs: int  # These two are of the whole matrix.
-    inputs: int
+class _Slice(NamedTuple):
+    """The part of one of the checkpoint's matrices that this rank holds."""
+
+    module: str
+    shape: tuple[int, int]  # The whole matrix's [outputs, inputs].
     rows: Sequence[range]
     columns: range
-    is_summed: bool = False  # Ranks add up their results, so only one may add the bias.
-    is_table: bool = False
+    is_row_parallel: bool = False  # Ranks add up their results, so only one may add the bias.
+    is_vocabulary: bool = False
 
 
 class ShardWeights:
     """Files are mapped, not read, so only the pages of a slice are ever touched."""
 
     def __init__(self, whole: Weights, shard: Shard) -> None:
-        self.dtype, self._whole, self._shard = whole.dtype, whole, shard
-        self._cuts = dict(_cuts(shard))
+        self.dtype = whole.dtype
+        self._whole = whole
+        self._shard = shard
+        self._slices = dict(_slices(shard))
         prefix = shard.whole.names.layer
-        self._prefixes = {
-            prefix.format(own): prefix.format(index) for own, index in enumerate(shard.layers)
+        self._layer_prefixes = {
+            prefix.format(local): prefix.format(layer) for local, layer in enumerate(shard.layers)
         }
 
     def holds(self, name: str) -> bool:
-        return self._whole.holds(self._renamed(name))
+        return self._whole.holds(self._checkpoint_name(name))
 
     def read(self, name: str, *shape: int) -> Tensor:
-        module, _, kind = name.rpartition(".")
-        if not (cut := self._cuts.get(module)):
-            return self._whole.read(self._renamed(name), *shape)
-        name = f"{cut.module}.{kind}"
-        if kind == "bias":
-            bias = _rows(self._whole.read(name, cut.outputs), cut.rows)
-            return torch.zeros_like(bias) if cut.is_summed and self._shard.part else bias
-        transposed = self._shard.whole.names.transposed and not cut.is_table
-        weight = (
-            self._whole.read(name, cut.inputs, cut.outputs).T
-            if transposed
-            else self._whole.read(name, cut.outputs, cut.inputs)
-        )
-        own = _rows(weight[:, cut.columns.start : cut.columns.stop], cut.rows)
-        if transposed:
-            return own.T
-        return own if len(own) == shape[0] else F.pad(own, (0, 0, 0, shape[0] - len(own)))
+        module, _, suffix = name.rpartition(".")
+        part = self._slices.get(module)
+        if part is None:
+            return self._whole.read(self._checkpoint_name(name), *shape)
+        name = f"{part.module}.{suffix}"
+        outputs, inputs = part.shape
+        columns = slice(part.columns.start, part.columns.stop)
+        if suffix == "bias":
+            bias = _take_rows(self._whole.read(name, outputs), part.rows)
+            adds_bias = not part.is_row_parallel or self._shard.tensor_rank == 0
+            return bias if adds_bias else torch.zeros_like(bias)
+        if self._shard.whole.names.transposed and not part.is_vocabulary:
+            return _take_rows(self._whole.read(name, inputs, outputs).T[:, columns], part.rows).T
+        weight = _take_rows(self._whole.read(name, outputs, inputs)[:, columns], part.rows)
+        missing_rows = shape[0] - len(weight)
+        return F.pad(weight, (0, 0, 0, missing_rows)) if missing_rows else weight
 
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
     ) -> Quantised | None:
-        if not (cut := self._cuts.get(module)):
-            return self._whole.quantised(self._renamed(module), outputs, inputs)
-        matrix = self._whole.quantised(
-            cut.module, cut.outputs, cut.inputs, Region(cut.rows, cut.columns)
-        )
-        return matrix and matrix.padded(outputs)
+        part = self._slices.get(module)
+        if part is None:
+            return self._whole.quantised(self._checkpoint_name(module), outputs, inputs)
+        matrix = self._whole.quantised(part.module, *part.shape, Region(part.rows, part.columns))
+        return matrix.padded(outputs) if matrix else None
 
-    def _renamed(self, name: str) -> str:
-        own = next((one for one in self._prefixes if name.startswith(one)), None)
-        return name if own is None else self._prefixes[own] + name.removeprefix(own)
-
-
-def _rows(tensor: Tensor, runs: Sequence[range]) -> Tensor:
-    parts = [tensor[run.start : run.stop] for run in runs]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def _checkpoint_name(self, name: str) -> str:
+        for local_prefix, prefix in self._layer_prefixes.items():
+            if name.startswith(local_prefix):
+                return prefix + name.removeprefix(local_prefix)
+        return name
 
 
-def _cuts(shard: Shard) -> Iterator[tuple[str, _Cut]]:
-    """QKV and the MLP's first matrix are cut by outputs, and the two that follow them by inputs."""
-    spec, names = shard.whole, shard.whole.names
-    hidden, size = range(spec.hidden_size), spec.heads.size
-    tokens = range(*slice(shard.vocabulary.start, shard.vocabulary.stop).indices(spec.vocab_size))
-    for table in (names.embedding, names.head):
-        yield table, _Cut(table, spec.vocab_size, len(hidden), [tokens], hidden, is_table=True)
+def _take_rows(tensor: Tensor, ranges: Sequence[range]) -> Tensor:
+    pieces = [tensor[rows.start : rows.stop] for rows in ranges]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    queries, kv = (
-        range(one.start * size, one.stop * size) for one in (shard.query_heads, shard.kv_heads)
-    )
-    attended, cached = spec.heads.query * size, spec.heads.kv * size
-    qkv = _stacked(names.qkv, [(attended, queries), (cached, kv), (cached, kv)])
-    mlp_in = _stacked(names.mlp_in, [(spec.mlp_size, shard.mlp)] * (1 + spec.gated))
-    cuts = [
-        _Cut(name, outputs, len(hidden), rows, hidden) for name, outputs, rows in (*qkv, *mlp_in)
+
+def _slices(shard: Shard) -> Iterator[tuple[str, _Slice]]:
+    """Every matrix of the shard, by the name that the shard's own spec gives it."""
+    spec = shard.whole
+    tokens = range(spec.vocab_size)[shard.vocabulary.start : shard.vocabulary.stop]
+    shape = spec.vocab_size, spec.hidden_size
+    for table in (spec.names.embedding, spec.names.head):
+        yield table, _Slice(table, shape, [tokens], range(spec.hidden_size), is_vocabulary=True)
+    for local_layer, layer in enumerate(shard.layers):
+        for local_expert, expert in enumerate(shard.experts):
+            for part in _layer_slices(shard):
+                local_name = spec.names.layer.format(local_layer) + part.module.format(local_expert)
+                name = spec.names.layer.format(layer) + part.module.format(expert)
+                yield local_name, part._replace(module=name)
+
+
+def _layer_slices(shard: Shard) -> list[_Slice]:
+    """As in Megatron, QKV and `mlp_in` are cut by outputs, and what follows each by inputs."""
+    spec = shard.whole
+    hidden = spec.hidden_size
+    head_size = spec.heads.size
+    query_size = spec.heads.query * head_size
+    queries = range(shard.query_heads.start * head_size, shard.query_heads.stop * head_size)
+    keys = range(shard.kv_heads.start * head_size, shard.kv_heads.stop * head_size)
+    qkv = [(query_size, queries), *[(spec.heads.kv * head_size, keys)] * 2]
+    mlp_in = [(spec.mlp_size, shard.mlp)] * (2 if spec.gated else 1)
+    every_row = [range(hidden)]
+    return [
+        *_by_outputs(spec.names.qkv, qkv, hidden),
+        *_by_outputs(spec.names.mlp_in, mlp_in, hidden),
+        _Slice(spec.names.attention_out, (hidden, query_size), every_row, queries, True),
+        _Slice(spec.names.mlp_out, (hidden, spec.mlp_size), every_row, shard.mlp, True),
     ]
-    cuts.append(_Cut(names.attention_out, len(hidden), attended, [hidden], queries, is_summed=True))
-    cuts.append(
-        _Cut(names.mlp_out, len(hidden), spec.mlp_size, [hidden], shard.mlp, is_summed=True)
-    )
-    for own_layer, layer in enumerate(shard.layers):
-        for own_expert, expert in enumerate(shard.experts):
-            for cut in cuts:
-                module = names.layer.format(layer) + cut.module.format(expert)
-                yield (
-                    names.layer.format(own_layer) + cut.module.format(own_expert),
-                    cut._replace(module=module),
-                )
 
 
-def _stacked(
-    names: Sequence[str], parts: list[tuple[int, range]]
-) -> list[tuple[str, int, list[range]]]:
-    """Each module, its outputs, and our rows. One module may hold all the parts, end to end."""
+def _by_outputs(names: Sequence[str], parts: list[tuple[int, range]], inputs: int) -> list[_Slice]:
+    """`parts` has each matrix's outputs and our rows of it. One module may stack them all."""
     if len(names) == len(parts):
-        return [(name, outputs, [rows]) for name, (outputs, rows) in zip(names, parts, strict=True)]
-    runs, start = [], 0
+        return [
+            _Slice(name, (outputs, inputs), [rows], range(inputs))
+            for name, (outputs, rows) in zip(names, parts, strict=True)
+        ]
+    ranges = []
+    offset = 0
     for outputs, rows in parts:
-        runs.append(range(start + rows.start, start + rows.stop))
-        start += outputs
-    return [(names[0], start, runs)]
+        ranges.append(range(offset + rows.start, offset + rows.stop))
+        offset += outputs
+    return [_Slice(names[0], (offset, inputs), ranges, range(inputs))]

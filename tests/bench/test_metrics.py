@@ -2,14 +2,14 @@
 
 import pytest
 
-from minivllm.core.step import Sampling, Span, StepPlan
+from minivllm.core.step import SamplingMetadata, Span, StepPlan
 from minivllm.model.families import read_spec
 from minivllm.profiling import roofline
 from minivllm_bench.driver.loop import Clock, Job, Update, drive
 from minivllm_bench.harness.results import typical
-from minivllm_bench.own_engine import EngineTarget
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
+from minivllm_bench.tune.simulator import CoreTarget
 from support.fakes import ChecksumExecutor, fake_engine
 
 
@@ -27,12 +27,12 @@ def run(jobs, max_concurrency=None, objectives=None, **options):
     time = Time()
 
     class Timed(ChecksumExecutor):
-        def execute(self, plan):
+        def run(self, plan):
             time.advance(1 + sum(len(span.tokens) for span in plan.spans) / 4)
-            return super().execute(plan)
+            return super().run(plan)
 
     engine = fake_engine(executor=Timed(4), clock=time.clock.now, **options)
-    timings, duration = drive(EngineTarget(engine), jobs, max_concurrency, clock=time.clock)
+    timings, duration = drive(CoreTarget(engine), jobs, max_concurrency, clock=time.clock)
     return timings, summarise(timings, duration, objectives)
 
 
@@ -140,7 +140,7 @@ def test_work_and_shares_by_hand():
     spec = read_spec(
         {"model_type": "llama", "num_hidden_layers": 3, "num_key_value_heads": 1} | shape
     )
-    model, sampling = roofline.WorkModel(spec, 2, 2, 4), Sampling(None, 0, frozenset(), (), ())
+    model, sampling = roofline.WorkModel(spec, 2, 2, 4), SamplingMetadata(None)
     matrices = 3 * (8 * 16 + 8 * 8 + 3 * 8 * 10)
     # Three queries see 3, 4 and 5 keys; a pair costs 4 operations for each of 8 features.
     prefill = model.of(StepPlan((Span(0, 2, (1, 1, 1), ()),)))

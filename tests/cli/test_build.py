@@ -1,13 +1,17 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from minivllm_kernels.gpu.targets import TARGETS
-from support.commands import minivllm, record_of
+from support import commands
+from support.commands import spawn
 from support.models import edited_copy
 
 pytest.importorskip("triton")
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+# Triton cannot compile in a process whose other tests have it interpret.
+record_of = partial(commands.record_of, run=spawn)
 KERNELS = {"qkv_kernel", "attention_kernel", "merge_kernel", "add_norm_kernel", "activate_kernel"}
 
 
@@ -31,9 +35,9 @@ def test_other_families_and_types_compile(tiny):
 
 def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
     wide = edited_copy(tiny(), tmp_path, head_dim=4096)
-    run = minivllm("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
+    run = spawn("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
     assert "FAILED" in run.stdout and "bytes of shared memory" in run.stdout
-    assert "must be one of" in minivllm("build", "--target", "sm_1", status=2).stderr
+    assert "must be one of" in spawn("build", "--target", "sm_1", status=2).stderr
 
 
 @pytest.mark.parametrize(("weights", "cache"), [("int4", "fp8"), ("fp8", "int8")])

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minivllm.core.kv import prefix
-from minivllm.core.kv.eviction import EVICTIONS
+from minivllm.core.kv.eviction import EVICTION_CLASSES
 from minivllm.core.policies import POLICIES
 from minivllm.core.step import StepResult
-from support.fakes import VOCAB, drain, fake_engine, output, solo_output, submit
+from support.fakes import VOCAB, drain, fake_engine, held_blocks, output, solo_output, submit
 
 
 def test_a_prompt_of_exactly_two_blocks_recomputes_its_last_token():
@@ -18,7 +18,7 @@ def test_a_prompt_of_exactly_two_blocks_recomputes_its_last_token():
     second = submit(engine, prompt)
     drain(engine)
     assert output(first) == output(second) == solo_output(prompt, 4)
-    assert (first.num_cached, second.num_cached) == (0, 4)
+    assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 4)
 
 
 def test_twins_in_one_chunked_batch_hit_only_computed_blocks():
@@ -26,7 +26,7 @@ def test_twins_in_one_chunked_batch_hit_only_computed_blocks():
     first, second = submit(engine, prompt), submit(engine, prompt)
     drain(engine)
     assert output(first) == output(second) == solo_output(prompt, 4)
-    assert second.num_cached == 32  # It joined the step that computed tokens 32 to 40.
+    assert second.num_cached_tokens == 32  # It joined the step that computed tokens 32 to 40.
 
 
 def test_a_preempted_request_hits_its_own_blocks():
@@ -34,7 +34,7 @@ def test_a_preempted_request_hits_its_own_blocks():
     prompts = [[1] * 12, [2] * 12]
     requests = [submit(engine, prompt, 8) for prompt in prompts]
     drain(engine)
-    assert engine.scheduler.counters.preemptions == 1
+    assert engine.scheduler.stats.preemptions == 1
     assert [output(request) for request in requests] == [solo_output(p, 8) for p in prompts]
     spans = [span for plan in engine.executor.plans for span in plan.spans]
     assert sum(span.start == 0 for span in spans) == 2
@@ -49,7 +49,7 @@ def test_colliding_hashes_give_true_hits_and_no_false_ones(monkeypatch):
         request = submit(engine, prompt)
         drain(engine)
         assert output(request) == solo_output(prompt, 4)
-        cached.append(request.num_cached)
+        cached.append(request.num_cached_tokens)
     assert cached == [0, 0, 0, 8]
 
 
@@ -80,14 +80,14 @@ def test_two_prompts_of_most_of_the_pool_both_finish_promptly():
 def test_an_abort_in_the_step_of_the_last_token_frees_once(before_commit):
     engine = fake_engine()
     request, other = submit(engine, [1] * 6, 1), submit(engine, [1] * 6, 3)
-    plan = engine.scheduler.plan(0)
+    plan = engine.scheduler.schedule(0)
     result = engine.executor.execute(plan)
     if before_commit:
         engine.abort(request)
-    engine.scheduler.commit(plan, result, 0)
+    engine.scheduler.update(plan, result, 0)
     engine.abort(request)
     assert request.finish_reason == ("abort" if before_commit else "length")
-    assert engine.scheduler.kv.pool.references == dict.fromkeys(other.blocks, 1)
+    assert engine.scheduler.kv.pool.ref_counts == dict.fromkeys(held_blocks(other), 1)
     drain(engine)
 
 
@@ -97,8 +97,8 @@ def test_an_abort_in_the_step_of_the_last_token_frees_once(before_commit):
 def test_several_tokens_in_a_step_are_cut_at_the_end(max_tokens, kept, reason):
     engine = fake_engine(eos=frozenset({7}))
     request = submit(engine, [1], max_tokens)
-    plan = engine.scheduler.plan(0)
-    [event] = engine.scheduler.commit(plan, StepResult({request.id: [5, 6, 7, 8]}), 0)
+    plan = engine.scheduler.schedule(0)
+    [event] = engine.scheduler.update(plan, StepResult({request.id: [5, 6, 7, 8]}), 0)
     assert (event.tokens, event.finish_reason) == (kept, reason)
 
 
@@ -111,13 +111,13 @@ def test_eviction_takes_the_tail_of_the_least_recent_prefix():
     drain(engine)
     again = submit(engine, [1] * 9, 1)
     drain(engine)
-    assert again.num_cached == 4
+    assert again.num_cached_tokens == 4
 
 
 def test_a_plan_can_be_pickled():
     engine = fake_engine()
     submit(engine, [1, 2, 3], prompt_logprobs=1, repetition_penalty=1.1)
-    plan = engine.scheduler.plan(0)
+    plan = engine.scheduler.schedule(0)
     assert pickle.loads(pickle.dumps(plan)) == plan
 
 
@@ -144,6 +144,11 @@ def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
     assert output(good) == solo_output([1, 2], 4)
 
 
+def random_windows(random):
+    """One to three cache groups, each with a window or none."""
+    return [random.choice([None, random.randint(2, 9)]) for _ in range(random.randint(1, 3))]
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @settings(max_examples=100)
 @given(
@@ -153,16 +158,23 @@ def test_a_bad_request_is_refused_and_others_go_on(prompt, params, message):
     st.integers(1, 5),
     st.integers(1, 20),
     st.booleans(),
-    st.sampled_from(list(EVICTIONS)),
+    st.sampled_from(list(EVICTION_CLASSES)),
     st.sampled_from([0, 1, 3, 8, 100]),
 )
 def test_no_block_or_request_is_lost(
     policy, random, block_size, blocks, seqs, budget, caching, eviction, swap
 ):
     choices = {"policy": policy, "eviction": eviction, "swap": swap}
-    choices["window"] = random.choice([None, random.randint(2, 9)])
+    choices["windows"] = random_windows(random)
+    num_groups = len(choices["windows"])
     engine = fake_engine(
-        blocks, block_size, seqs, budget, caching, patience=random.choice([0, 1e9]), **choices
+        blocks * num_groups,
+        block_size,
+        seqs,
+        budget,
+        caching,
+        ageing_seconds=random.choice([0, 1e9]),
+        **choices,
     )
     scheduler, pool = engine.scheduler, engine.scheduler.kv.pool
     requests, events = [], []
@@ -176,23 +188,23 @@ def test_no_block_or_request_is_lost(
             params |= {"priority": random.randrange(3), "client": random.choice("ab")}
             request = submit(engine, prompt, random.randint(1, 15), **params)
             requests += [request, *request.forks]
-        idle, plan = engine.idle, scheduler.plan(engine.clock())
+        idle, plan = engine.idle, scheduler.schedule(engine.clock())
         assert bool(plan.spans) != idle
         assert len(plan.spans) <= seqs
         assert sum(len(span.tokens) for span in plan.spans) <= budget
         result = engine.executor.execute(plan)
         if requests and random.random() < 0.15:
             engine.abort(random.choice(requests[-6:]))
-        events += scheduler.commit(plan, result, 0)
+        events += scheduler.update(plan, result, 0)
 
         pool.audit()
-        held = [block for request in scheduler.running.values() for block in request.held_blocks]
-        assert pool.references == {block: held.count(block) for block in held}
+        held = [block for request in scheduler.running.values() for block in held_blocks(request)]
+        assert pool.ref_counts == {block: held.count(block) for block in held}
     events += drain(engine, most_steps=20_000)
-    assert len({pool.allocate() for _ in range(pool.num_free)}) == blocks
+    assert len({pool.allocate() for _ in range(pool.num_free)}) == blocks * num_groups
 
     for request in requests:
-        own = [event for event in events if event.request_id == request.id]
+        own = [event for event in events if event.request.id == request.id]
         prompt = request.tokens[: request.num_prompt]
         expected = solo_output(prompt, request.max_len - len(prompt), request.seed)
         tokens = [token for event in own for token in event.tokens]
@@ -208,27 +220,16 @@ def test_no_block_or_request_is_lost(
             )
 
 
-class Stages:
-    """Runs each plan at once, as the first stage would, and keeps its result for later."""
-
-    def __init__(self, executor, depth):
-        self.execute, self.depth = executor.execute, depth
-
-    def submit(self, plan):
-        result = self.execute(plan)
-        return lambda: result
-
-
 @settings(max_examples=150)
 @given(st.randoms(use_true_random=True), st.integers(2, 4), st.integers(4, 20), st.integers(1, 12))
 def test_several_plans_in_flight_change_no_output(random, depth, blocks, budget):
     options = {
         "swap": random.choice([0, 5]),
-        "window": random.choice([None, 5]),
+        "windows": random_windows(random),
         "policy": random.choice(list(POLICIES)),
     }
-    engine = fake_engine(blocks, 3, 6, budget, **options)
-    engine.pipeline, requests = Stages(engine.executor, depth), []
+    engine = fake_engine(blocks * len(options["windows"]), 3, 6, budget, **options)
+    engine.executor.depth, requests = depth, []
     for _ in range(60):
         if random.random() < 0.3:
             prompt = [int(random.random() < 0.1) for _ in range(random.randint(1, blocks))]
@@ -249,7 +250,7 @@ def test_several_plans_in_flight_change_no_output(random, depth, blocks, budget)
 
 def test_plans_in_flight_share_the_requests_evenly():
     engine = fake_engine(budget=100)
-    engine.pipeline = Stages(engine.executor, 2)
+    engine.executor.depth = 2
     for token in range(8):
         submit(engine, [token], 10)
     drain(engine)

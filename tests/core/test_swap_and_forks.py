@@ -14,7 +14,7 @@ def test_swap_spares_a_preempted_request_what_it_has_room_for(caching, swap, rec
     requests = [submit(engine, [token] * 12, 20) for token in (1, 2)]
     drain(engine)
     assert [output(one) for one in requests] == [solo_output([t] * 12, 20) for t in (1, 2)]
-    assert engine.scheduler.counters.preemptions == 1
+    assert engine.scheduler.stats.preemptions == 1
     assert computed(engine) == 2 * 31 + recomputed
 
 
@@ -24,7 +24,7 @@ def test_an_evicted_prefix_comes_back_from_swap(caching, cached):
     for token in (1, 2, 1):
         request = submit(engine, [token] * 13, 2)
         drain(engine)
-    assert (request.num_cached, output(request)) == (cached, solo_output([1] * 13, 2))
+    assert (request.num_cached_tokens, output(request)) == (cached, solo_output([1] * 13, 2))
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -35,11 +35,11 @@ def test_forks_share_the_prompt_and_copy_only_the_block_they_write(caching, leng
     family = [first, *first.forks]
     drain(engine)
     assert [output(one) for one in family] == [solo_output([1] * length, 3, i) for i in range(4)]
-    assert engine.scheduler.counters.peak_blocks <= blocks
+    assert engine.scheduler.stats.peak_blocks <= blocks
     assert computed(engine) == length + 3 + 4 * 2
 
 
-def test_forks_outlive_an_aborted_parent_and_outnumber_the_seats():
+def test_forks_outlive_an_aborted_parent_and_outnumber_the_slots():
     engine = fake_engine(seqs=2, budget=4)
     first = submit(engine, [1] * 10, 2, n=5, seed=0)
     forks = first.forks[:]

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from minivllm import EngineConfig, SamplingParams
-from minivllm.core.kv import connector as shared_tier
+from minivllm.core.kv import connector
 from support.commands import eventually
 from support.models import edited_copy, load, random_prompt
 
@@ -46,7 +46,7 @@ def test_fetched_blocks_join_those_in_a_small_pool_and_in_swap(tiny, store):
             outputs = llm.generate(prompts, PARAMS)
             assert [one.outputs for one in outputs] == expected
         assert [one.num_cached_tokens for one in outputs] == [96] * 4
-        llm._engine.scheduler.kv.pool.audit()
+        llm._engine.core.scheduler.kv.pool.audit()
 
 
 def test_a_store_that_lost_a_hot_prefix_gets_it_again(tiny, store, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_store_that_lost_a_hot_prefix_gets_it_again(tiny, store, monkeypatch):
         llm.generate(PROMPT, PARAMS)
         eventually(lambda: store.dbsize() == 6)
         store.flushall()
-        monkeypatch.setattr(shared_tier, "TRUST_SECONDS", 0)
+        monkeypatch.setattr(connector, "REUPLOAD_SECONDS", 0)
         llm.generate(PROMPT, PARAMS)
     assert answer(tiny(), store)[0] == 96
 

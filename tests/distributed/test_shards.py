@@ -1,5 +1,7 @@
 """Divided models against transformers and against one process."""
 
+from operator import attrgetter
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,7 +10,7 @@ from minivllm import LLM, BeamSearchParams, EngineConfig, SamplingParams
 from minivllm.distributed.executor import WorkerGroup
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
-from minivllm.model.shard import Layout
+from minivllm.model.shard import ParallelLayout
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.pipeline import quantize
 from minivllm.worker.weights import ShardWeights
@@ -35,7 +37,7 @@ def test_the_default_model_gives_the_greedy_tokens_of_one_process(backend):
         ]
         # Both stages hold a third of the tied table.
         share = (whole + 2 * 49152 * 576) / 6
-        assert [rank["weight_bytes"] for rank in llm._parts.group.ranks] == pytest.approx(
+        assert [rank.weight_bytes for rank in llm._engine.executor.ranks] == pytest.approx(
             [share] * 6, rel=0.01
         )
 
@@ -48,7 +50,7 @@ def test_two_by_two_with_an_odd_vocabulary_tied_tables_and_fused_weights(tiny):
 def test_experts_spread_unevenly_and_more_ranks_than_kv_heads(tiny):
     with spread(tiny("moe-one-kv-head"), 2, enable_expert_parallel=True) as llm:
         assert_logprobs_match(llm, tiny("moe-one-kv-head"))
-        first, second = (rank["weight_bytes"] for rank in llm._parts.group.ranks)
+        first, second = (rank.weight_bytes for rank in llm._engine.executor.ranks)
         assert first > second  # Three experts, and two.
 
 
@@ -81,7 +83,8 @@ def test_slices_of_codes_join_to_the_whole(tiny, tmp_path, method):
     checkpoint = Checkpoint(str(tmp_path))
     whole = StoredWeights(checkpoint)
     shards = [
-        ShardWeights(whole, Layout(4, 2).shard(checkpoint.spec, rank)) for rank in range(4, 8)
+        ShardWeights(whole, ParallelLayout(4, 2).shard(checkpoint.spec, rank))
+        for rank in range(4, 8)
     ]
     inputs = [one.quantised("h.0.attn.c_proj", 64, 16).expand() for one in shards]
     assert torch.cat(inputs, 1).equal(whole.quantised("h.1.attn.c_proj", 64, 64).expand())
@@ -113,12 +116,12 @@ def test_a_pipeline_keeps_the_bits_under_pressure_and_with_unequal_memory(tiny, 
     )
     with spread(tiny("gemma3-uneven"), pipeline=2, **options) as llm:
         assert llm.config.num_kv_blocks == 30
-        assert [rank["layers"] for rank in llm._parts.group.ranks] == [[0, 1], [2, 2]]
+        assert llm._engine.executor.collective_rpc(attrgetter("decoder.spec.num_layers")) == [2, 1]
         for output, due in zip(
             llm.generate(prompts, params), alone.generate(prompts, params), strict=True
         ):
             assert (output.outputs, output.prompt_logprobs) == (due.outputs, due.prompt_logprobs)
-        assert llm._engine.scheduler.counters.preemptions > 0
+        assert llm._engine.core.scheduler.stats.preemptions > 0
         assert llm.beam_search(prompts[2], BeamSearchParams(3, 8)) == alone.beam_search(
             prompts[2], BeamSearchParams(3, 8)
         )

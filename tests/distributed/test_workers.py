@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -48,7 +49,7 @@ def test_a_worker_that_dies_or_hangs_is_named_and_none_is_left(tiny, backend, si
         streams = [llm.stream(prompt, ENDLESS) for prompt in "ab"]
         for stream in streams:
             next(stream)
-        os.kill(llm._parts.group.ranks[1]["pid"], how)
+        os.kill(llm._engine.executor.workers[1].pid, how)
         for stream in streams:
             with pytest.raises(GenerationError, match=f"Rank 1 .* {words}"):
                 list(stream)
@@ -81,19 +82,22 @@ def test_the_drivers_end_leaves_no_worker(tiny, tmp_path, how):
 
 def test_a_full_socket_does_not_outlast_the_timeout(tiny):
     with load(tiny(), pipeline_parallel_size=2, worker_timeout=1, threads=1) as llm:
-        group = llm._parts.group
-        os.kill(group.ranks[1]["pid"], signal.SIGSTOP)
+        executor = llm._engine.executor
+        os.kill(executor.workers[1].pid, signal.SIGSTOP)
         with pytest.raises(GenerationError, match=r"^Rank 1 \([^)]*\) gave no answer"):
-            group.write_blocks([0] * 100, [bytes(group.block_bytes)] * 100)
+            executor.write_blocks([[0]] * 100, [bytes(executor.block_bytes)] * 100)
 
 
 def test_the_router_weighs_cache_against_load():
     router, prompt, both = ReplicaRouter(2, 16, 100), list(range(320)), [0, 1]
     # 320 cached tokens are worth two and a half sequences.
-    assert [router.take(prompt, 1, both) for _ in range(4)] == [0, 0, 0, 1]
-    router.release(0, 3)
-    assert router.take([7] * 50, 1, both) == 0
-    assert router.take(prompt, 1, [1]) == 1
+    with ExitStack() as first, ExitStack() as rest:
+        assert [first.enter_context(router.route(prompt, 1, both)) for _ in range(3)] == [0] * 3
+        assert rest.enter_context(router.route(prompt, 1, both)) == 1
+        first.close()
+        assert rest.enter_context(router.route([7] * 50, 1, both)) == 0
+        assert rest.enter_context(router.route(prompt, 1, [1])) == 1
+    assert router.open_sequences == [0, 0]
 
 
 def test_replicas_share_the_load_and_outlive_one_another(tiny):
@@ -109,10 +113,10 @@ def test_replicas_share_the_load_and_outlive_one_another(tiny):
                 again.choices == earlier.choices
                 and again.usage.prompt_tokens_details.cached_tokens == 192
             )
-        os.kill(server.parts.group.ranks[0]["pid"], signal.SIGSTOP)
-        eventually(lambda: server.server.service.loops[0].is_stalled)
+        os.kill(server.engine.executor.workers[0].pid, signal.SIGSTOP)
+        eventually(lambda: server.server.service.threads[0].is_stalled)
         assert server.complete([9], max_tokens=1).usage.completion_tokens == 1
-        os.kill(server.parts.group.ranks[0]["pid"], signal.SIGKILL)
+        os.kill(server.engine.executor.workers[0].pid, signal.SIGKILL)
         eventually(lambda: fetch(server.url + "/health")[0] == 503)
         assert [server.complete(prompt, max_tokens=100).choices for prompt in prompts] == [
             one.choices for one in first
@@ -126,7 +130,7 @@ def test_profiles_and_snapshots_cover_every_rank(tiny, tmp_path):
             llm.generate(["a", "b"], SamplingParams(max_tokens=30, ignore_eos=True))
         with minivllm.memory_snapshot(device="cpu") as recorder:
             segments = recorder.take()["segments"]
-        held = llm._parts.group.ranks[1]["weight_bytes"]
+        held = llm._engine.executor.ranks[1].weight_bytes
     for rank in result.record["ranks"]:
         assert (
             rank["collective_seconds"] > 0

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from minivllm import BeamSearchParams, SamplingParams
-from minivllm.core.step import Transfers
+from minivllm.core.step import BlockTransfers
 from minivllm.engine.length_history import LengthHistory
-from minivllm.runtime.transfers import BlockMover, HostSwap
+from minivllm.runtime.swap import HostSwap
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.shapes import Heads
 from support.commands import minivllm, record_of, small
@@ -46,15 +46,19 @@ def test_beam_search_equals_transformers(tiny, tmp_path, width, penalty, eos):
         ]
         assert found == expected, options
         stats = llm.memory_stats()
-        assert stats["owned_blocks"] == stats["orphaned_blocks"] == len(llm._shared.listeners) == 0
+        assert (
+            stats["owned_blocks"] == stats["orphaned_blocks"] == llm._engine.num_open_requests == 0
+        )
 
 
 def test_beams_share_blocks_and_compute_each_token_once(tiny):
     llm, tokens = load(tiny(), enable_prefix_caching=False), []
-    llm._engine.observer.stepped = lambda plan, _: tokens.extend(len(s.tokens) for s in plan.spans)
+    llm._engine.core.observer.on_step = lambda plan, _: tokens.extend(
+        len(s.tokens) for s in plan.spans
+    )
     [output] = llm.beam_search(random_prompt(100), BeamSearchParams(4, 10, ignore_eos=True))
     assert sum(tokens) == 100 + 9 * 4
-    assert llm._engine.scheduler.counters.peak_blocks <= 6 + 4
+    assert llm._engine.core.scheduler.stats.peak_blocks <= 6 + 4
     best = output.sequences[0]
     assert best.score == best.cum_logprob / 10 and best.text.endswith(best.output_text)
 
@@ -90,7 +94,8 @@ def test_neighbouring_slots_are_copied_together():
     write = swap.write
     swap.write = lambda slot, data: (writes.append((slot, len(data))), write(slot, data))
     stores = ((1, 5), (2, 0), (3, 2), (7, 1))
-    BlockMover(caches, swap).apply(Transfers(stores, ((3, 4), (4, 3)), ((1, 0), (2, 1), (7, 5))))
+    memory._swap = swap
+    memory.transfer(BlockTransfers(stores, ((3, 4), (4, 3)), ((1, 0), (2, 1), (7, 5))))
     assert writes == [(1, 3), (7, 1)]
     assert [cache.blocks[:, -1].tolist() for cache in caches] == [
         [5, 0, 2, 4, 3, 1],

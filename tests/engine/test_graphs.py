@@ -5,9 +5,9 @@ import torch
 
 from minivllm import LLM, SamplingParams
 from minivllm.core.step import Span
-from minivllm.runtime.graphs import bucket_sizes
+from minivllm.runtime.graphs import CudaGraphs, bucket_sizes
 from minivllm.runtime.inputs import InputBuffer
-from minivllm.runtime.replayers import Graphs
+from minivllm.runtime.startup import capture_cuda_graphs
 from support.models import load, random_prompt
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -38,7 +38,7 @@ def test_replays_read_the_buffers_that_they_captured(tiny):
         run()
         return replay
 
-    llm._engine.executor.capture_graphs(12, capture)
+    capture_cuda_graphs(llm._engine.executor.runner, capture)
     assert tokens(llm) == expected
     assert replayed == [12, 8, 8, 8, 8, 4, 4, 2, 1]
 
@@ -53,9 +53,9 @@ def test_the_host_buffer_is_not_refilled_while_its_copy_is_in_flight():
         def synchronize(self):
             seen.append(("waited", int(inputs._host[0])))
 
-    inputs.load([Span(0, 0, (7,), (0,))])
-    inputs._copied = Copy()
-    inputs.load([Span(0, 0, (8,), (0,))])
+    inputs.load([Span(0, 0, (7,), ((0,),))])
+    inputs._copy_done = Copy()
+    inputs.load([Span(0, 0, (8,), ((0,),))])
     assert seen == [("waited", 7), ("copying", 8)]
 
 
@@ -65,7 +65,7 @@ def test_a_busy_gpu_still_gets_each_batch():
     copies = []
     for token in range(5):
         busy @ busy
-        copies.append(inputs.load([Span(0, 0, (token,), (0,))]).token_ids.clone())
+        copies.append(inputs.load([Span(0, 0, (token,), ((0,),))])[0].token_ids.clone())
     assert torch.cat(copies).tolist() == list(range(5))
 
 
@@ -73,9 +73,9 @@ def test_a_busy_gpu_still_gets_each_batch():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_cuda_graphs_give_the_tokens_of_eager_and_of_the_cpu(tiny, name):
     graphs = load(tiny(name), "triton", max_num_seqs=12)
-    assert isinstance(graphs._engine.executor.replayer, Graphs)
+    assert isinstance(graphs._engine.executor.runner.launcher, CudaGraphs)
     eager = load(tiny(name), "triton", enforce_eager=True)
-    assert not isinstance(eager._engine.executor.replayer, Graphs)
+    assert not isinstance(eager._engine.executor.runner.launcher, CudaGraphs)
     assert tokens(graphs) == tokens(eager) == tokens(load(tiny(name), "reference"))
 
 
@@ -89,16 +89,16 @@ def test_the_pool_follows_gpu_memory_utilization(tiny):
     assert llm.config.backend == "triton" and 0.15 < share <= 0.25
 
 
-def test_tapes_give_the_bits_of_eager_steps(tiny):
+def test_cpu_graphs_give_the_bits_of_eager_steps(tiny):
     params = [replace(one, logprobs=3) for one in PARAMS]
-    taped, eager = (
+    replayed, eager = (
         [
             one.outputs
             for one in load(tiny(), max_num_batched_tokens=16, **extra).generate(PROMPTS, params)
         ]
         for extra in ({}, {"enforce_eager": True})
     )
-    assert taped == eager
+    assert replayed == eager
 
 
 def test_compiled_pieces_give_the_tokens_of_eager(tiny):

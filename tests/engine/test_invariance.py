@@ -52,7 +52,7 @@ def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
             outputs = llm.generate(prompts, params)
             assert [essence(output) for output in outputs[:-1]] == expected, options
             hits += sum(output.num_cached_tokens for output in outputs)
-        preemptions += llm._engine.scheduler.counters.preemptions
+        preemptions += llm._engine.core.scheduler.stats.preemptions
     assert hits and preemptions
 
 
@@ -73,12 +73,12 @@ def test_bits_depend_on_no_policy_swap_or_fork(tiny, caching):
     ):
         options = {"scheduling_policy": policy, "eviction_policy": eviction, "swap_space": swap}
         llm = load(tiny(), block_size=4, num_kv_blocks=40, enable_prefix_caching=caching, **options)
-        llm._engine.observer.stepped = lambda plan, _: moved.update(
+        llm._engine.core.observer.on_step = lambda plan, _: moved.update(
             name for name, moves in plan.transfers._asdict().items() if moves
         )
         for output, samples in zip(llm.generate(prompts, params), expected, strict=True):
             assert [replace(one, index=0) for one in output.outputs] == samples, options
-    assert moved == {"stores", "copies", "loads"}
+    assert moved == {"swap_out", "copies", "swap_in"}
 
 
 def test_decoding_gives_the_bits_of_a_full_prefill(tiny):

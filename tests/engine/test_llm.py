@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from minivllm import LLM, GenerationError, SamplingParams
+from minivllm.core.spans import next_span
 from support.models import BOS, edited_copy, load, random_prompt
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
@@ -21,8 +22,12 @@ def llm(tiny):
 
 
 def assert_nothing_held(llm):
-    pool = llm._engine.scheduler.kv.pool
-    assert llm._engine.idle and pool.num_free == pool.num_blocks and not llm._shared.listeners
+    pool = llm._engine.core.scheduler.kv.pool
+    assert (
+        llm._engine.core.idle
+        and pool.num_free == pool.num_blocks
+        and not llm._engine.num_open_requests
+    )
 
 
 def test_outputs_have_vllms_shape(llm):
@@ -86,7 +91,7 @@ def test_an_interrupt_leaves_the_engine_usable(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.executor, "_sample", interrupt)
+        patch.setattr("minivllm.runtime.sampler.sample_spans", interrupt)
         llm.generate(["one", "two"], GREEDY)
     assert_nothing_held(llm)
     assert llm.generate("one", GREEDY)[0].outputs == expected
@@ -95,13 +100,13 @@ def test_an_interrupt_leaves_the_engine_usable(llm, monkeypatch):
 def test_an_interrupt_inside_the_pool_loses_no_block_and_ends_open_streams(llm, monkeypatch):
     other = llm.stream("two", GREEDY)
     next(other)
-    allocate = llm._engine.scheduler.kv.pool.allocate
+    allocate = llm._engine.core.scheduler.kv.pool.allocate
 
     def interrupt():
         allocate()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(llm._engine.scheduler.kv.pool, "allocate", interrupt)
+    monkeypatch.setattr(llm._engine.core.scheduler.kv.pool, "allocate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         llm.generate("one", GREEDY)
     with pytest.raises(GenerationError, match="KeyboardInterrupt"):
@@ -228,3 +233,17 @@ def test_calls_inside_and_outside_inference_mode_share_an_engine(tiny):
     with torch.inference_mode():
         [inside] = llm.generate("Hi", params)
     assert llm.generate("Hi", params)[0].outputs == inside.outputs
+
+
+def test_a_stream_that_is_collected_during_a_step_is_aborted_after_it(llm, monkeypatch):
+    expected = llm.generate("one", GREEDY)[0].outputs
+    streams = [llm.stream("two", GREEDY)]
+    next(streams[0])
+
+    def drop_the_stream(request, budget):
+        streams.clear()  # The scheduler is walking its running requests.
+        return next_span(request, budget)
+
+    monkeypatch.setattr("minivllm.core.scheduler.next_span", drop_the_stream)
+    assert llm.generate("one", GREEDY)[0].outputs == expected
+    assert_nothing_held(llm)

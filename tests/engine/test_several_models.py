@@ -1,12 +1,14 @@
+import gc
 import runpy
 import weakref
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 import pytest
 
-from minivllm import GenerationError, SamplingParams
-from support.models import SMOL, load
+from minivllm import LLM, EngineConfig, GenerationError, SamplingParams
+from support.models import SMOL, edited_copy, load
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cascade.py"
 
@@ -36,7 +38,7 @@ def test_unsure_answers_go_to_the_second_model_and_closing_frees_it(tiny):
 def test_closing_ends_open_streams_and_later_calls(tiny):
     llm = load(tiny())
     decoder, stream = (
-        weakref.ref(llm._engine.executor.decoder),
+        weakref.ref(llm._engine.executor.runner.decoder),
         llm.stream("Hi", SamplingParams(ignore_eos=True)),
     )
     next(stream)
@@ -47,3 +49,42 @@ def test_closing_ends_open_streams_and_later_calls(tiny):
         list(stream)
     with pytest.raises(ValueError, match="closed"):
         llm.generate("Hi")
+
+
+def test_a_model_is_freed_as_soon_as_its_llm_is_dropped(tiny):
+    llm = load(tiny())
+    llm.generate("Hi")
+    decoder = weakref.ref(llm._engine.executor.runner.decoder)
+    gc.disable()
+    try:
+        del llm
+        assert decoder() is None
+    finally:
+        gc.enable()
+
+
+def test_resolved_options_do_not_outlive_their_model(tiny, tmp_path):
+    changes = {"dtype": "bfloat16", "max_position_embeddings": 64}
+    other = edited_copy(tiny("qwen3"), tmp_path, **changes)
+    first = LLM(
+        tiny(), device="cpu", load_format="dummy", kv_cache_memory="1MiB", block_size="auto"
+    )
+    asked = {
+        "device": "cpu",
+        "load_format": "dummy",
+        "kv_cache_memory": 2**20,
+        "block_size": "auto",
+    }
+    assert EngineConfig.load(first.config, model=other) == EngineConfig(model=other, **asked)
+    assert "auto" not in asdict(first.config).values()
+
+    second = LLM(other, config=first.config)
+    assert (first.config.dtype, first.config.max_model_len) == ("float32", 512)
+    assert (second.config.dtype, second.config.max_model_len) == ("bfloat16", 64)
+    assert second.config.num_kv_blocks == 2**20 // second.memory_stats()["block_bytes"]
+
+
+def test_an_arithmetic_that_was_asked_for_outlives_other_changes():
+    assert (
+        EngineConfig.load(EngineConfig(arithmetic="float32"), dtype="bf16").arithmetic == "float32"
+    )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from minivllm import SamplingParams
-from minivllm.core.speculation import NgramDrafter, Speculation
+from minivllm.core.speculation import NgramProposer, Speculator
 from support.commands import record_of, small
 from support.fakes import VOCAB, drain, fake_engine, output, solo_output, submit
 from support.models import edited_copy, expected_logprobs, load, random_prompt
@@ -25,8 +25,8 @@ REQUESTS = [
 
 
 def eager_drafts(llm):
-    """Guess whatever it costs: tiny models are all one size."""
-    llm._engine.speculation.drafter.cost, llm._engine.speculation.ridge = 0, 1e6
+    """Draft whatever it costs: tiny models are all one size."""
+    llm._engine.core.speculator.proposer.cost, llm._engine.core.speculator.ridge_point = 0, 1e6
     return llm
 
 
@@ -47,8 +47,8 @@ def test_drafting_changes_no_bit(tiny, drafter, options):
     model = drafter if drafter == "ngram" else tiny(drafter)
     llm = eager_drafts(load(tiny(), speculative_model=model, **options))
     assert [(one.outputs, one.prompt_logprobs) for one in llm.generate(prompts, params)] == expected
-    counters = llm._engine.scheduler.counters
-    assert counters.drafted > counters.accepted >= (0 if drafter == "gpt2" else 10)
+    stats = llm._engine.core.scheduler.stats
+    assert stats.draft_tokens > stats.accepted_tokens >= (0 if drafter == "gpt2" else 10)
     assert llm.memory_stats()["owned_blocks"] == llm.memory_stats()["orphaned_blocks"] == 0
 
 
@@ -57,8 +57,8 @@ def test_a_model_accepts_all_that_it_drafts_for_itself(tiny):
         load(tiny(), speculative_config={"model": tiny(), "num_speculative_tokens": 3})
     )
     llm.generate(random_prompt(30), SamplingParams(max_tokens=41, top_p=0.9, ignore_eos=True))
-    counters = llm._engine.scheduler.counters
-    assert counters.drafted == counters.accepted == 30
+    stats = llm._engine.core.scheduler.stats
+    assert stats.draft_tokens == stats.accepted_tokens == 30
 
 
 @pytest.mark.parametrize("backend", ["reference", "triton"])
@@ -69,21 +69,27 @@ def test_other_back_ends_give_the_same_greedy_tokens(tiny, backend):
         for extra in ({}, {"speculative_model": "ngram"})
     )
     assert plain.generate("ab", params)[0].outputs == drafting.generate("ab", params)[0].outputs
-    assert drafting._engine.scheduler.counters.accepted
+    assert drafting._engine.core.scheduler.stats.accepted_tokens
 
 
 def test_sampled_tokens_follow_transformers_distribution(tiny):
-    """The second token is where a guess stands or falls, and the third follows from it."""
+    """The second token is where a draft is accepted or rejected, and the third follows from it."""
     llm, prompt, count = (
         eager_drafts(load(tiny(), speculative_model="ngram", max_num_seqs=16)),
         [5, 6],
         3000,
     )
     allowed = dict.fromkeys(range(3), 100)
-    llm._engine.speculation.drafter.propose = lambda wanted: [[1] * n for _, n in wanted]
+    llm._engine.core.speculator.proposer.propose = lambda counts: {
+        r: [1] * n for r, n in counts.items()
+    }
     params = [SamplingParams(max_tokens=3, logit_bias=allowed, seed=seed) for seed in range(count)]
     outputs = llm.generate([{"prompt_token_ids": prompt}] * count, params)
-    assert 0 < llm._engine.scheduler.counters.accepted < llm._engine.scheduler.counters.drafted
+    assert (
+        0
+        < llm._engine.core.scheduler.stats.accepted_tokens
+        < llm._engine.core.scheduler.stats.draft_tokens
+    )
     seen = Counter(tuple(one.outputs[0].token_ids) for one in outputs)
     chances = {}
     for first, second in torch.cartesian_prod(torch.arange(3), torch.arange(3)).tolist():
@@ -97,7 +103,7 @@ def test_sampled_tokens_follow_transformers_distribution(tiny):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "guesses"),
+    ("tokens", "drafts"),
     [
         ([1, 2, 3, 4, 5, 9, 1, 2], [3, 4, 5]),
         ([7, 1, 2, 3, 8, 1, 2, 4, 7, 1, 2], [3, 8, 1]),  # The longer match wins over the later.
@@ -106,10 +112,10 @@ def test_sampled_tokens_follow_transformers_distribution(tiny):
         ([256, 256, 0, 9, 1, 1], []),  # Its bytes hold 1, 1 across the tokens' edges.
     ],
 )
-def test_ngram_guesses(tokens, guesses):
+def test_ngram_drafts(tokens, drafts):
     request = submit(fake_engine(), [0])
     request.tokens = tokens
-    assert NgramDrafter().propose([(request, 3)]) == [guesses]
+    assert NgramProposer().propose({request: 3}) == {request: drafts}
 
 
 class Oracle:
@@ -118,9 +124,14 @@ class Oracle:
     def __init__(self, is_right):
         self.is_right = is_right
 
-    def propose(self, wanted):
-        drafts = (solo_output(request.tokens, count, request.seed) for request, count in wanted)
-        return [[(token + (not self.is_right())) % VOCAB for token in one] for one in drafts]
+    def propose(self, counts):
+        return {
+            request: [
+                (token + (not self.is_right())) % VOCAB
+                for token in solo_output(request.tokens, count, request.seed)
+            ]
+            for request, count in counts.items()
+        }
 
 
 @pytest.mark.parametrize(
@@ -129,19 +140,21 @@ class Oracle:
 )
 def test_drafting_backs_off_when_it_does_not_pay(right, batch, most_steps, most_drafted):
     engine = fake_engine(blocks=2000, block_size=16, seqs=100, budget=1000)
-    engine.speculation = Speculation(Oracle(lambda: right), 7, ridge=8)
+    engine.speculator = Speculator(Oracle(lambda: right), 7, ridge_point=8)
     for _ in range(batch):
         submit(engine, [1], 300 if batch == 1 else 10, seed=0)
     drain(engine)
     assert len(engine.executor.plans) <= most_steps
-    assert engine.scheduler.counters.drafted <= most_drafted
+    assert engine.scheduler.stats.draft_tokens <= most_drafted
 
 
 @settings(max_examples=100)
 @given(st.randoms(use_true_random=True), st.integers(1, 4), st.integers(8, 30), st.integers(1, 20))
-def test_guesses_lose_no_block_and_cache_no_wrong_one(random, block_size, blocks, budget):
-    engine = fake_engine(blocks, block_size, 4, budget, swap=random.choice([0, 9]))
-    engine.speculation = Speculation(Oracle(lambda: random.random() < 0.8), 5, ridge=100)
+def test_drafts_lose_no_block_and_cache_no_wrong_one(random, block_size, blocks, budget):
+    windows = random.choice([[None], [None, 3]])
+    options = {"swap": random.choice([0, 9]), "windows": windows}
+    engine = fake_engine(blocks * len(windows), block_size, 4, budget, **options)
+    engine.speculator = Speculator(Oracle(lambda: random.random() < 0.8), 5, ridge_point=100)
     requests = []
     for _ in range(40):
         if random.random() < 0.3:

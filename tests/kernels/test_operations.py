@@ -138,12 +138,12 @@ def attend(
     inputs = InputBuffer(ops.device, block_size, 4096, 128, total)
     done, results = dict.fromkeys(lengths, 0), []
     for step in steps:
-        spans = [Span(0, done[key], (0,) * count, tables[key]) for key, count in step.items()]
+        spans = [Span(0, done[key], (0,) * count, (tables[key],)) for key, count in step.items()]
         done |= {key: done[key] + count for key, count in step.items()}
         for span in spans if window else ():  # As if the blocks behind the window had been reused.
             gone = span.blocks[: max(0, span.start + 1 - window) // block_size]
             cache.blocks.view(torch.uint8)[list(gone)] = 255
-        batch = inputs.load(spans, padding)
+        batch = inputs.load(spans, padding)[0]
         queries = ops.norm_qkv(side.x(len(batch.positions), width), qkv, cache, batch)
         results += [queries, ops.attention(queries, cache, batch, heads.size**-0.5, window)]
     assert cache.blocks[order].isnan().all(), "a block that no sequence owns was written"
@@ -272,7 +272,7 @@ def test_the_cache_rounds_as_torch_does(ops, cache_dtype):
     linear = ops.pack_linear(torch.zeros(3 * size, 4), torch.cat([torch.zeros(2 * size), values]))
     qkv = QKV(ops.pack_norm(torch.ones(4), None, 1), linear, None, None, None)
     [cache] = ops.allocate_cache(1, 1, 1, Heads(1, 1, size), cache_dtype)
-    batch = InputBuffer(ops.device, 1, 1, 1, 1).load([Span(0, 0, (0,), (0,))])
+    batch = InputBuffer(ops.device, 1, 1, 1, 1).load([Span(0, 0, (0,), ((0,),))])[0]
     stored = ops.attention(ops.norm_qkv(torch.ones(1, 4), qkv, cache, batch), cache, batch, 1)
     torch.testing.assert_close(
         stored[0], values.to(cache_dtype).float(), atol=0, rtol=0, equal_nan=True

@@ -172,7 +172,9 @@ def test_an_8_bit_cache_scales_keys_above_448(ops, dtype, top, heads, block_size
         cache.blocks.view(torch.uint8).fill_(255)  # NaN, as a scale.
         inputs, attended = InputBuffer(device, block_size, 64, 1, 9), []
         for start, end in ((0, 36), (36, 37)):
-            batch = inputs.load([Span(0, start, (0,) * (end - start), (7, 2, 5, 0, 8, 1, 3, 6))])
+            batch = inputs.load(
+                [Span(0, start, (0,) * (end - start), ((7, 2, 5, 0, 8, 1, 3, 6),))]
+            )[0]
             queries = one.norm_qkv(signs[start:end].to(device), qkv, cache, batch)
             attended.append(one.attention(queries, cache, batch, 1e-4))
 

@@ -106,7 +106,7 @@ def test_the_engines_accounts(tiny):
     llm.generate(random_prompt(9), SamplingParams(max_tokens=1))
     stream = llm.stream(random_prompt(10, seed=1), SamplingParams(max_tokens=5, ignore_eos=True))
     next(stream)
-    llm._engine.scheduler.kv.pool.allocate()
+    llm._engine.core.scheduler.kv.pool.allocate()
     stats = llm.memory_stats()
     states = [stats[f"{name}_blocks"] for name in ("owned", "cached", "orphaned", "free")]
     assert states == [3, 2, 1, 14]

@@ -71,7 +71,7 @@ def test_sharded_16_bit_weights_keep_their_width(tiny, tmp_path, dtype):
 
 def test_tied_embeddings_need_no_head_in_the_file(tiny):
     assert "lm_head.weight" not in load_file(tiny("llama-tied-biased") / "model.safetensors")
-    decoder = load(tiny("llama-tied-biased"))._engine.executor.decoder
+    decoder = load(tiny("llama-tied-biased"))._engine.executor.runner.decoder
     assert decoder.head is decoder.embedding
 
 

@@ -196,9 +196,9 @@ def test_images_that_wait_do_not_hold_up_text(folder, monkeypatch):
     monkeypatch.setattr(ImageEncoder, "process", held)
     body = {"messages": [{"role": "user", "content": [as_url(picture("red"))]}]}
     with serving(folder) as server, ThreadPoolExecutor(40) as pool:
-        free = server.server.service._free_seats
+        free = server.server.service.free_slots
         answers = [pool.submit(server.post, "/v1/chat/completions", body) for _ in range(40)]
-        eventually(lambda: server.server.service._free_seats == free - 40)
+        eventually(lambda: server.server.service.free_slots == free - 40)
         assert server.chat(max_tokens=1).usage.completion_tokens == 1 and not seen
         gate.set()
         assert {one.result()[0] for one in answers} == {400}

@@ -68,7 +68,7 @@ def test_the_default_model_is_bit_identical_across_settings():
     alone = load(SMOL, threads=1).generate(PROMPTS[-1], params)[0]
     crowded = load(SMOL, threads=3, block_size=24, num_kv_blocks=11, max_num_batched_tokens=50)
     assert crowded.generate(PROMPTS[:2] + PROMPTS[-1:], params)[-1].outputs == alone.outputs
-    assert crowded._engine.scheduler.counters.preemptions > 0
+    assert crowded._engine.core.scheduler.stats.preemptions > 0
 
 
 @pytest.mark.parametrize(("family", "declared"), sorted(_TAKEN_AS_DECLARED))

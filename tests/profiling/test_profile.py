@@ -74,14 +74,14 @@ def test_the_trace_nests_and_has_lanes_and_counters(tiny, tmp_path):
 
 def test_the_engine_is_left_as_it_was(tiny):
     llm = load(tiny())
-    decoder, observer = llm._parts.executor.decoder, llm._engine.observer
+    decoder, observer = llm._engine.executor.runner.decoder, llm._engine.core.observer
     with pytest.raises(KeyError), profile(llm, limits=LIMITS) as result:
         with pytest.raises(ValueError, match="profiled already"), profile(llm, limits=LIMITS):
             pass
         with pytest.raises(ValueError, match="has not ended"):
             result.save("unused.json")
         raise KeyError
-    assert llm._parts.executor.decoder is decoder and llm._engine.observer is observer
+    assert llm._engine.executor.runner.decoder is decoder and llm._engine.core.observer is observer
     assert decoder.ops.log is None
     assert result.record["stages"] == {}
 

@@ -63,7 +63,7 @@ def test_quantised_output_is_bit_identical_across_settings(tiny, options):
         **options,
     )
     assert crowded.generate(prompts, params)[-1].outputs == alone.outputs
-    assert crowded._engine.scheduler.counters.preemptions > 0
+    assert crowded._engine.core.scheduler.stats.preemptions > 0
 
 
 def test_int8_on_the_default_model():
@@ -119,7 +119,7 @@ def test_awq_rescaling_leaves_a_layers_function_alone(tiny, name):
     checkpoint, ops = Checkpoint(str(tiny(name))), ReferenceBackend(torch.device("cpu"), 1)
     loader = Loader(checkpoint.spec, StoredWeights(checkpoint), ops, torch.float32)
     llm, windows = load(tiny(name), "reference"), [random_prompt(60)["prompt_token_ids"]]
-    layers = llm._engine.executor.decoder.layers
+    layers = llm._engine.executor.runner.decoder.layers
     for index, (layer, hessians) in enumerate(listen(loader, windows)):
         for hessian in hessians.values():  # As if a few inputs were far more active.
             hessian.diagonal()[::5] *= 1000
@@ -199,7 +199,7 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
 def test_experts_are_quantised_too(tiny, tmp_path, backend):
     made(tiny("mixtral"), tmp_path / "out")
     llm = load(tmp_path / "out", backend, kv_cache_dtype="float32", max_num_seqs=4)
-    assert llm._engine.executor.decoder.layers[0].mlp_out.packing.format == "int8"
+    assert llm._engine.executor.runner.decoder.layers[0].mlp_out.packing.format == "int8"
     config = EngineConfig.load(llm.config)
     assert (
         verify(config, VerifyOptions(max_tokens=2 if backend == "triton" else 50))["kl"] < 1e-6

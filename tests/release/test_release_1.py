@@ -8,7 +8,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -170,7 +169,7 @@ def release_python(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", root / "venv"], check=True)
     [packages] = root.glob("venv/lib/*/site-packages")
     folders = [root / name for name in (".", "benchmarks", "cli", "kernels", "reports")]
-    paths = [*folders, sysconfig.get_path("purelib")]
+    paths = [*folders, Path(transformers.__file__).parents[1]]
     (packages / "release.pth").write_text("\n".join(map(str, paths)))
     return root / "venv" / "bin" / "python"
 

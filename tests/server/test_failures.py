@@ -23,7 +23,7 @@ LONG = {"prompt": "a", "max_tokens": 500, "ignore_eos": True}
 def test_a_closed_socket_frees_its_blocks_at_the_next_step(server, stream):
     steps, loop, left = (
         threading.Semaphore(3),
-        server.server.service.loops[0],
+        server.server.service.threads[0],
         server.metric("request_errors_total", status="499"),
     )
     before = server.metric("generation_tokens_total")
@@ -31,7 +31,7 @@ def test_a_closed_socket_frees_its_blocks_at_the_next_step(server, stream):
         connection = server.send(LONG | {"stream": stream, "n": 2})
         eventually(lambda: server.metric("generation_tokens_total") == before + 5)
         connection.close()
-        eventually(loop._orders.qsize)  # The fourth step is under way.
+        eventually(loop._commands.qsize)  # The fourth step is under way.
         steps.release(500)
         server.assert_all_free()
     assert server.metric("generation_tokens_total") == before + 7
@@ -52,7 +52,10 @@ def test_a_client_that_stalls_holds_up_nobody_and_is_dropped(tiny):
 
 
 def test_a_failure_in_mid_stream_is_an_event_and_spares_the_others(server, monkeypatch):
-    ops, expected = server.parts.executor.decoder.ops, server.complete(max_tokens=40).choices
+    ops, expected = (
+        server.engine.executor.runner.decoder.ops,
+        server.complete(max_tokens=40).choices,
+    )
     sample = ops.sample
 
     def spoil(logits, draws):
@@ -74,7 +77,7 @@ def test_a_dead_engine_fails_its_requests_and_its_health(tiny):
     with serving(tiny()) as server, server.paced():
         stream = server.complete(stream=True, max_tokens=500)
         next(stream)
-        server.parts.engine.executor.execute = lambda plan: 1 / 0
+        server.engine.executor.runner.execute = lambda plan: 1 / 0
         with pytest.raises(openai.APIError, match="engine has stopped"):
             list(stream)
         assert fetch(server.url + "/health")[0] == 503
@@ -87,7 +90,7 @@ def test_limits_on_the_queue_and_the_body(tiny):
         steps = threading.Semaphore(1)
         with server.paced(steps.acquire):
             connections = [server.send(LONG) for _ in range(2)]
-            eventually(lambda: server.server.service._free_seats == 0)
+            eventually(lambda: server.server.service.free_slots == 0)
             with pytest.raises(openai.RateLimitError) as refused:
                 server.complete()
             assert refused.value.response.headers["retry-after"] == "1"

@@ -111,7 +111,7 @@ def test_echo_gives_lm_eval_an_entry_for_every_token(server, tiny):
 
 
 def test_an_impossible_token_is_still_valid_json(server, monkeypatch):
-    ops = server.parts.executor.decoder.ops
+    ops = server.engine.executor.runner.decoder.ops
     monkeypatch.setattr(ops, "log_softmax", lambda logits: logits * 0 - math.inf)
     _, _, content = fetch(
         server.url + "/v1/completions", {"prompt": "a", "logprobs": 1, "max_tokens": 1}
@@ -185,6 +185,7 @@ REFUSED = [
     ),
     (CHAT | {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ({"messages": [{"role": "user"}]}, "role and text"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}], "n": 3}, "image"),
     ({"messages": "Hi"}, "must be a list"),
     (CHAT | {"response_format": {"type": "json_object"}, "stop": "}"}, "Drop stops"),
     ({"prompt": "a1" * 2_000_000}, "more than 512 tokens"),
@@ -222,6 +223,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, body, named):
     status, answer = server.post("/v1/chat/completions" if chat else "/v1/completions", body)
     assert status == 400 and named in answer["error"]["message"]
     assert answer["error"].keys() == {"message", "type", "param", "code"}
+    server.assert_all_free()
 
 
 def test_fields_that_change_nothing_are_accepted(server):

@@ -77,8 +77,8 @@ def _captured(name, descriptor):
         text.write(file.read())
 
 
-def record_of(*arguments, **options):
-    return json.loads(minivllm(*arguments, "--output-json", "-", **options).stdout)
+def record_of(*arguments, run=minivllm, **options):
+    return json.loads(run(*arguments, "--output-json", "-", **options).stdout)
 
 
 def small(folder):

@@ -1,10 +1,12 @@
 """Executors with no model, behind the real scheduler."""
 
 from minivllm import SamplingParams
-from minivllm.core.engine import EngineCore, ModelLimits
-from minivllm.core.kv.eviction import EVICTIONS
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.engine import EngineCore
+from minivllm.core.executor import Executor
+from minivllm.core.kv.eviction import EVICTION_CLASSES
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.policies import POLICIES
+from minivllm.core.request_factory import RequestFactory
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
 from minivllm.outputs import Logprob
@@ -26,20 +28,25 @@ def solo_output(prompt, count, fork=0):
     return tokens[len(prompt) :]
 
 
-class ChecksumExecutor:
+class ChecksumExecutor(Executor):
     """Keeps each token's whole history in its slot, as KV does, and reads it back by block table.
 
-    A wrong hit, a stale block or a write to another request's block fails an assertion.
+    A wrong hit, a stale block, or a write to another request's or group's block fails an assertion.
     """
 
-    def __init__(self, block_size, window=None):
-        self.window = window
+    def __init__(self, block_size, windows=(None,)):
+        self.windows = windows
         self.block_size = block_size
         self.slots = {}
         self.swap = {}
         self.plans = []
 
-    def execute(self, plan):
+    def submit(self, plan):
+        """Runs the plan at once, as a pipeline's first stage would."""
+        result = self.run(plan)
+        return lambda: result
+
+    def run(self, plan):
         self.plans.append(plan)
         self._transfer(*plan.transfers)
         result = StepResult()
@@ -47,62 +54,86 @@ class ChecksumExecutor:
         for span, context in zip(plan.spans, contexts, strict=True):
             for token in span.tokens:
                 context += (token,)
-                self.slots[self._slot(span, len(context) - 1)] = context
+                for group in range(len(self.windows)):
+                    self.slots[self._slot(span, group, len(context) - 1)] = group, context
             if span.sampling:
                 tokens = result.tokens[span.request_id] = []
-                for length in range(span.end - span.draft, span.end + 1):
+                for length in range(span.end - span.num_draft_tokens, span.end + 1):
                     tokens.append(next_token(context[:length], span.sampling))
                     if context[length : length + 1] != (tokens[-1],):
                         break
-            if span.scoring:
-                first = span.start + span.scoring.first
-                assert span.scoring.first >= 0
+            if span.prompt_logprobs:
+                first = span.start + span.prompt_logprobs.first_row
+                assert span.prompt_logprobs.first_row >= 0
                 result.prompt_logprobs[span.request_id] = [
                     {token: Logprob(float(first + i), 1)}
-                    for i, token in enumerate(span.scoring.targets)
+                    for i, token in enumerate(span.prompt_logprobs.targets)
                 ]
         return result
 
-    def _transfer(self, stores, copies, loads):
+    def _transfer(self, swap_out, copies, swap_in):
         def read(block):
             return [self.slots.get((block, offset)) for offset in range(self.block_size)]
 
-        self.swap |= {slot: read(block) for slot, block in stores}
+        self.swap |= {slot: read(block) for slot, block in swap_out}
         writes = [(target, read(source)) for source, target in copies]
-        for block, content in writes + [(block, self.swap[slot]) for slot, block in loads]:
+        for block, content in writes + [(block, self.swap[slot]) for slot, block in swap_in]:
             self.slots |= {(block, offset): value for offset, value in enumerate(content)}
 
-    def _slot(self, span, position):
-        return span.blocks[position // self.block_size], position % self.block_size
+    def _slot(self, span, group, position):
+        block = span.block_tables[group][position // self.block_size]
+        assert block >= 0
+        return block, position % self.block_size
 
     def _read(self, span):
-        context, first = (), max(0, span.start - (self.window or span.start + 1) + 1)
+        [context] = {self._read_group(span, group) for group in range(len(self.windows))}
+        return context
+
+    def _read_group(self, span, group):
+        window = self.windows[group]
+        context, first = (), max(0, span.start - window + 1) if window else 0
         for position in range(first, span.start):
-            stored = self.slots[self._slot(span, position)]
-            assert len(stored) == position + 1 and (stored[:-1] == context or position == first)
+            owner, stored = self.slots[self._slot(span, group, position)]
+            assert owner == group and len(stored) == position + 1
+            assert stored[:-1] == context or position == first
             context = stored
         return context
 
 
 def fake_engine(
-    blocks=64, block_size=4, seqs=8, budget=16, caching=True, max_len=1000, executor=None, **extra
+    blocks=64,
+    block_size=4,
+    seqs=8,
+    budget=16,
+    caching=True,
+    *,
+    max_len=1000,
+    executor=None,
+    eviction="lru",
+    swap=0,
+    windows=(None,),
+    policy="fcfs",
+    ageing_seconds=30,
+    eos=frozenset(),
+    **options,
 ):
-    kv = KVManager(
-        blocks, block_size, caching, EVICTIONS[extra.pop("eviction", "lru")], extra.pop("swap", 0)
-    )
-    kv.window, kv.longest_span = extra.pop("window", None), budget
-    policy = POLICIES[extra.pop("policy", "fcfs")], extra.pop("patience", 30)
-    scheduler = Scheduler(kv, seqs, budget, *policy)
-    limits = ModelLimits(VOCAB, max_len, extra.pop("eos", frozenset()))
-    return EngineCore(
-        scheduler, executor or ChecksumExecutor(block_size, kv.window), limits, **extra
-    )
+    """An EngineCore, with the `factory` that makes its requests."""
+    eviction_class = EVICTION_CLASSES[eviction]
+    kv = KVCacheManager(blocks, block_size, caching, eviction_class, swap, windows, budget)
+    scheduler = Scheduler(kv, seqs, budget, POLICIES[policy], ageing_seconds)
+    engine = EngineCore(scheduler, executor or ChecksumExecutor(block_size, windows), **options)
+    engine.factory = RequestFactory(kv, VOCAB, max_len, eos)
+    return engine
 
 
 def submit(engine, prompt, max_tokens=4, **params):
-    request = engine.prepare(prompt, SamplingParams(max_tokens=max_tokens, **params))
+    request = engine.factory.create(prompt, SamplingParams(max_tokens=max_tokens, **params))
     engine.add(request)
     return request
+
+
+def held_blocks(request):
+    return [block for blocks in request.blocks for block in blocks.held]
 
 
 def drain(engine, most_steps=2000):

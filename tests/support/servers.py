@@ -32,7 +32,7 @@ def fetch(url, body=None, headers=None):
 
 class Running:
     def __init__(self, server, key):
-        self.server, self.url, self.parts = server, server.url, server.service.parts
+        self.server, self.url, self.engine = server, server.url, server.service.engine
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "-", max_retries=0)
 
     def complete(self, prompt="Hello", extra_body=None, **options):
@@ -71,19 +71,19 @@ class Running:
 
     @contextmanager
     def paced(self, before_step=lambda: time.sleep(0.01)):
-        executor = self.parts.engine.executor
-        execute = executor.execute
-        executor.execute = lambda plan: (before_step(), execute(plan))[1]
+        runner = self.engine.executor.runner
+        execute = runner.execute
+        runner.execute = lambda plan: (before_step(), execute(plan))[1]
         try:
             yield
         finally:
-            del executor.execute
+            del runner.execute
 
     def assert_all_free(self):
         service = self.server.service
-        eventually(lambda: self.parts.engine.idle and service._free_seats == service._seats)
-        eventually(lambda: not self.parts.engine.scheduler.kv.pool.references)
-        self.parts.engine.scheduler.kv.pool.audit()
+        eventually(lambda: self.engine.core.idle and service.free_slots == service.num_slots)
+        eventually(lambda: not self.engine.core.scheduler.kv.pool.ref_counts)
+        self.engine.core.scheduler.kv.pool.audit()
 
 
 @contextmanager

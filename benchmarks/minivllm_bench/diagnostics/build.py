@@ -10,16 +10,16 @@ from torch import Tensor
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
-from minivllm.engine.length_history import settle_block_size
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import DTYPES, DummyWeights, dtype_name
-from minivllm.model.shard import Layout
+from minivllm.model.shard import ParallelLayout
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
-from minivllm.runtime.inputs import InputBuffer
-from minivllm.runtime.startup import choose_precision
+from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.resolve import choose_precision
 from minivllm.utils.progress import progress, silent
 from minivllm_kernels.gpu.targets import TARGETS
 
@@ -37,16 +37,16 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     if not find_spec("triton"):
         raise InputError("Triton is not installed. Run `pip install triton`.")
     os.environ.pop("TRITON_INTERPRET", None)  # An interpreted kernel cannot be compiled.
-    config, checkpoint, present = settle_block_size(config), Checkpoint(config.model), _present()
+    size, checkpoint, present = resolve_block_size(config), Checkpoint(config.model), _present()
     if not targets and present not in TARGETS:
         raise InputError(
             f"No GPU here is one that we build for. Give --target: {', '.join(TARGETS)}."
         )
     from minivllm_kernels.gpu.compiler import Compiler
 
-    (layout := Layout.of(config)).check(checkpoint.spec)
+    (layout := ParallelLayout.of(config)).check(checkpoint.spec)
     shard = layout.shard(checkpoint.spec, 0).spec
-    spec, size = replace(shard, num_layers=1, predicts=True), config.tokens_per_block
+    spec = replace(shard, num_layers=1, predicts=True)
     stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
     built: list[Record] = []
     for target in targets or [str(present)]:
@@ -55,12 +55,11 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         shapes = _Shapes(dtype, 0, torch.device("cpu"))
         decoder = Loader(spec, shapes, compiler, dtype, scheme).load(2, silent)
         caches = compiler.allocate_cache(1, 1, size, spec.heads, cache_dtype)
-        inputs = InputBuffer(compiler.device, size, 1024, 1024, 64)
         with progress(f"Compiling for {target}") as report:
             for done, lengths in enumerate(_STEPS):
                 report(done, len(_STEPS))
-                spans = [Span(0, 0, (0,) * length, (0,) * length) for length in lengths]
-                decoder.logits(decoder.forward(inputs.load(spans), caches))
+                spans = [Span(0, 0, (0,) * length, ((0,) * length,)) for length in lengths]
+                decoder.logits(decoder.forward([make_batch(compiler.device, size, spans)], caches))
         variants = [variant._asdict() for variant in compiler.variants.values()]
         built.append({"target": target, "cache_warmed": target == present, "variants": variants})
     return new_record(

@@ -10,10 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.request import Request
-from minivllm.core.step import Event
-from minivllm.engine.generation import OutputBuilder, output_builders
-from minivllm.engine.llm_engine import Assembly, assemble
+from minivllm.engine.create import create_engine
 from minivllm.errors import GenerationError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record
@@ -42,45 +39,24 @@ class Extras:
     device_times: bool = True
 
 
-class _TextTarget(EngineTarget):
-    """Also makes each request's text, as `LLM` does."""
-
-    def __init__(self, parts: Assembly) -> None:
-        super().__init__(parts.engine)
-        self._tokenizer = parts.tokenizer
-        self._builders: dict[int, OutputBuilder] = {}
-
-    def _add(self, request: Request) -> None:
-        [self._builders[request.id]] = output_builders(0, request, None, self._tokenizer)
-        super()._add(request)
-
-    def _events(self) -> list[Event]:
-        events = super()._events()
-        with self._engine.observer.phase("detokenise"):
-            for event in events:
-                if self._builders[event.request_id].add(event).finish_reason:
-                    del self._builders[event.request_id]
-        return events
-
-
 class _Runner:
     def __init__(self, config: EngineConfig, source: Source) -> None:
-        self.parts = assemble(config)
-        max_len, on_cpu = self.parts.engine.max_len, self.parts.config.device == "cpu"
+        self.engine = create_engine(config)
+        max_len, on_cpu = self.engine.factory.max_len, self.engine.config.device == "cpu"
         workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
         workload.check_fits(max_len)
-        self.task = Task(workload, workload.jobs(self.parts.checkpoint.spec.vocab_size))
-        logger.info("Running %s on the %s.", self.task.describe(), self.parts.backend)
+        self.task = Task(workload, workload.jobs(self.engine.checkpoint.spec.vocab_size))
+        logger.info("Running %s on the %s.", self.task.describe(), self.engine.describe())
 
     def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
         """Returns the seconds that it took. Like a benchmark's, each run starts with no cache."""
         jobs = jobs or self.task.jobs
         total = sum(len(job.prompt) + job.output_len for job in jobs)
-        self.parts.engine.scheduler.kv.forget_cached()  # A reset would also hide what has leaked.
-        self.parts.forget_shared()
+        self.engine.core.scheduler.kv.clear_cache()  # A reset would also hide what has leaked.
+        self.engine.hide_stored_kv()
         with progress(label) as report:
             timings, seconds = drive(
-                _TextTarget(self.parts),
+                EngineTarget(self.engine),
                 jobs,
                 self.task.workload.options.max_concurrency,
                 lambda done: report(done, total),
@@ -97,22 +73,22 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) 
     from minivllm.profiling.session import Profile, profile_engine
     from minivllm.snapshots.recorder import memory_snapshot
 
-    device = "cpu" if (config.backend, config.device) == ("cpu", "auto") else config.device
+    device = config.preferred_device
     recording = partial(memory_snapshot, device=device, native_frames=False)
     # From before the model loads, so that its weights and its pool have frames too.
     with recording(extras.snapshot) if extras.snapshot else nullcontext() as recorder:
         runner = _Runner(config, source)
         if recorder:
-            if runner.parts.group:
+            if runner.engine.config.has_workers:
                 recorder.take()  # Its workers record from here on.
             runner.run("Recording memory")
         else:
             runner.run("Warming up", runner.task.warmup_jobs)
 
     # torch.profiler's cost cannot be counted, but a GPU is steady enough to measure it.
-    plain = None if runner.parts.config.device == "cpu" else runner.run("Running unprofiled")
+    plain = None if runner.engine.config.device == "cpu" else runner.run("Running unprofiled")
     result = Profile()
-    with profile_engine(runner.parts, result, device_times=extras.device_times):
+    with profile_engine(runner.engine, result, device_times=extras.device_times):
         seconds = runner.run("Profiling")
     record = result.record
     record |= {"workload": runner.task.workload.describe(), "leak_check": None}
@@ -129,11 +105,12 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) 
 
 
 def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
+    from minivllm.runtime.model_runner import ModelRunner
     from minivllm.snapshots.recorder import memory_snapshot
 
-    device = runner.parts.config.device
+    device = runner.engine.config.device
     # Or a batch size that is new in a late run would look like a leak.
-    runner.parts.executor.prepare_replays()
+    runner.engine.executor.collective_rpc(ModelRunner.capture_graphs, slow=True)
     with tempfile.TemporaryDirectory() as folder:
         # Snapshots wait on disk, since in memory they would be the largest leak.
         files = [Path(folder, f"run {index + 1}") for index in range(rounds)]

@@ -2,48 +2,58 @@
 
 from minivllm.core.engine import EngineCore
 from minivllm.core.observer import Observer
-from minivllm.core.step import FREED, Event, StepPlan
+from minivllm.core.request import Event, Request
+from minivllm.core.step import NULL_BLOCK, StepPlan
 
 TIMELINE_POINTS = 200
 
 
 class KvMeter(Observer):
-    """Averages are over time. A token counts once its KV is computed."""
+    """Averages over time and over cache groups. A token counts once its KV is computed."""
 
-    def __init__(self, engine: EngineCore) -> None:
-        self._engine = engine
-        self._start = self._last = engine.clock()
-        self._tokens = self._slots = self._requests = 0.0
-        self._points: list[tuple[float, float]] = []
-        self.plan = StepPlan(())  # The last one.
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+        self._start = self._last_time = core.clock()
+        self._token_seconds = 0.0
+        self._slot_seconds = 0.0
+        self._table_seconds = 0.0
+        self._pool_usage: list[tuple[float, float]] = []
+        self.last_plan = StepPlan(())
 
-    def added(self, request: object) -> None:
-        if not self._engine.scheduler.running:  # The engine was idle until now.
-            self._last = self._engine.clock()
+    def on_add(self, request: Request) -> None:
+        if not self._core.scheduler.running:  # The engine was idle until now.
+            self._last_time = self._core.clock()
 
-    def stepped(self, plan: StepPlan, events: list[Event]) -> None:
-        kv, now = self._engine.scheduler.kv, self._engine.clock()
-        seconds, self._last, self.plan = now - self._last, now, plan
-        tokens = blocks = 0
-        for span in plan.spans:
-            freed = span.blocks.count(FREED) if kv.window else 0
-            tokens += span.start + len(span.tokens) - freed * kv.block_size
-            blocks += len(span.blocks) - freed
-        self._tokens += seconds * tokens
-        self._slots += seconds * blocks * kv.block_size
-        self._requests += seconds * len(plan.spans)
-        self._points.append((now - self._start, len(kv.pool.references) / kv.num_blocks))
+    def on_step(self, plan: StepPlan, events: list[Event]) -> None:
+        kv = self._core.scheduler.kv
+        now = self._core.clock()
+        seconds = now - self._last_time
+        num_tokens = num_blocks = 0
+        for group, window in enumerate(kv.windows):
+            for span in plan.spans:
+                table = span.block_tables[group]
+                num_freed = table.count(NULL_BLOCK) if window else 0
+                num_tokens += span.start + len(span.tokens) - num_freed * kv.block_size
+                num_blocks += len(table) - num_freed
+        self._token_seconds += seconds * num_tokens
+        self._slot_seconds += seconds * num_blocks * kv.block_size
+        self._table_seconds += seconds * len(plan.spans) * len(kv.windows)
+        self._pool_usage.append((now - self._start, kv.pool.usage))
+        self._last_time = now
+        self.last_plan = plan
 
     @property
     def use(self) -> float | None:
         """The share of the slots in running requests' blocks that hold a token."""
-        return self._tokens / self._slots if self._slots else None
+        return self._token_seconds / self._slot_seconds if self._slot_seconds else None
 
     def use_if_reserved(self, max_len: int) -> float | None:
-        """The same, had each request reserved `max_len` slots."""
-        return self._tokens / (self._requests * max_len) if self._requests else None
+        """The same share, had each request reserved `max_len` slots."""
+        return (
+            self._token_seconds / (self._table_seconds * max_len) if self._table_seconds else None
+        )
 
     def timeline(self) -> list[tuple[float, float]]:
         """Seconds, and the share of the pool that is held."""
-        stride = len(self._points) // TIMELINE_POINTS + 1
-        return [(round(when, 4), round(held, 5)) for when, held in self._points[::stride]]
+        stride = len(self._pool_usage) // TIMELINE_POINTS + 1
+        return [(round(when, 4), round(usage, 5)) for when, usage in self._pool_usage[::stride]]

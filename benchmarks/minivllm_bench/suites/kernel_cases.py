@@ -15,7 +15,7 @@ from torch import Tensor
 from minivllm.core.step import Span
 from minivllm.loader.scheme import Scheme
 from minivllm.model.spec import ModelSpec
-from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.inputs import make_batch
 from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
 from minivllm_kernels.reference import ACTIVATIONS
 from minivllm_kernels.shapes import ceil_div
@@ -112,7 +112,7 @@ class Cases:
                 0,
                 length - 1 if decode else 0,
                 (0,) * (1 if decode else length),
-                tuple(itertools.islice(blocks, count)),
+                (tuple(itertools.islice(blocks, count)),),
             )
             for length, count in zip(lengths, counts, strict=True)
         ]
@@ -120,10 +120,7 @@ class Cases:
             1, sum(counts), self.block_size, self.spec.heads, self.cache_dtype
         )
         fill_cache(cache.blocks)
-        inputs = InputBuffer(
-            self.ops.device, self.block_size, sum(lengths), len(lengths), max(counts)
-        )
-        return cache, inputs.load(spans)
+        return cache, make_batch(self.ops.device, self.block_size, spans)
 
     def qkv(self, tokens: int) -> Case:
         spec, heads = self.spec, self.spec.heads

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.engine.length_history import settle_block_size
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import DTYPES, dtype_name
 from minivllm.profiling.limits import Probes
@@ -17,8 +17,8 @@ from minivllm.profiling.roofline import floor_seconds
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
 from minivllm.runtime.graphs import CudaCapture
-from minivllm.runtime.model_runner import on_device
-from minivllm.runtime.startup import choose_precision, open_backend
+from minivllm.runtime.memory import on_device
+from minivllm.runtime.resolve import choose_precision, open_backend
 from minivllm.utils.progress import progress
 from minivllm_bench.suites.kernel_cases import Call, Case, Cases
 from minivllm_kernels.interface import Backend
@@ -33,7 +33,7 @@ SETTLE_SECONDS = 0.01  # For the other side's threads to stop spinning.
 
 @torch.inference_mode()
 def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> Record:
-    config, checkpoint = settle_block_size(config), Checkpoint(config.model)
+    block_size, checkpoint = resolve_block_size(config), Checkpoint(config.model)
     ops = open_backend(config)
     torch.set_num_threads(ops.threads)
     stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
@@ -43,7 +43,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
     torch_dtypes = list(dict.fromkeys([torch.float32, dtype])) if on_cpu else [dtype]
     with on_device(ops.device), progress("Timing kernels") as report:
         limits = Probes(str(ops.device), ops.threads, dtype_name(dtype), ops.arithmetic).limits()
-        maker = Cases(checkpoint.spec, ops, dtype, cache_dtype, config.tokens_per_block, scheme)
+        maker = Cases(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
         cases = list(maker.all(token_counts))
         rows = []
         for case in cases:
@@ -58,7 +58,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], repeats: int) -> 
             "dtype": dtype_name(dtype),
             "quantization": scheme and scheme.method,
             "kv_cache_dtype": dtype_name(cache_dtype),
-            "block_size": config.tokens_per_block,
+            "block_size": block_size,
         },
         versions=versions(),
         hardware=hardware(None if on_cpu else ops.describe()),

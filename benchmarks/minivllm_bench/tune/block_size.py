@@ -53,7 +53,7 @@ def tune_block_size(study: Study, sizes: Sequence[int]) -> Record:
         else "It is predicted to be the fastest."
     )
     if study.method.measure and runnable:
-        default = study.config.tokens_per_block
+        default = study.block_size
         order = [choice["block_size"], default, *(one["block_size"] for one in ranked)]
         finalists = list(dict.fromkeys(order))[:MOST_FINALISTS]
         measured = confirm(study, sample, [{"block_size": size} for size in finalists])

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from minivllm.config.engine_config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
-from minivllm.core.kv.eviction import EVICTIONS
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.kv.eviction import EVICTION_CLASSES
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepResult
-from minivllm.engine.length_history import settle_block_size
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record, new_record
@@ -43,14 +43,16 @@ class _Replay:
     def hit_rate(self, policy: str, blocks: int) -> tuple[float, int]:
         """Also gives how many blocks were used."""
         parity = self.attention_parity * _STAND_IN / self.block_size
-        kv = KVManager(blocks, _STAND_IN, True, EVICTIONS[policy], attention_parity=parity)
+        kv = KVCacheManager(
+            blocks, _STAND_IN, True, EVICTION_CLASSES[policy], attention_parity=parity
+        )
         scheduler, hits = Scheduler(kv, 1, MAX_LENGTH), 0
         for index, (tokens, reusable) in enumerate(zip(self.prompts, self.reusable, strict=True)):
             if kv.blocks_for(len(tokens)) <= blocks:
-                request = Request(index, tokens[:], len(tokens), 0, _PARAMS, 0, frozenset(), index)
+                request = Request(index, index, tokens[:], len(tokens), 0, _PARAMS)
                 scheduler.add(request, 0)
-                scheduler.commit(scheduler.plan(0), StepResult({index: [0]}), 0)
-                hits += min(reusable, request.num_cached // _STAND_IN)
+                scheduler.update(scheduler.schedule(0), StepResult({index: [0]}), 0)
+                hits += min(reusable, request.num_cached_tokens // _STAND_IN)
         return hits * self.block_size / self.input_tokens, kv.pool.num_touched
 
 
@@ -75,7 +77,7 @@ def tune_cache(
         notes.append(
             f"Blocks are of {block_size} tokens, as the trace's ids are; see --block-size."
         )
-    size = block_size or settle_block_size(config).tokens_per_block
+    size = block_size or resolve_block_size(config)
     block_bytes = spec.block_bytes(size, ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype])
     if sizes and min(sizes) < block_bytes:
         raise InputError(
@@ -105,7 +107,10 @@ def tune_cache(
                 rates[policy] = (
                     ceiling if blocks >= all_blocks else replay.hit_rate(policy, blocks)[0]
                 )
-                report(len(points) * len(EVICTIONS) + len(rates), len(pools) * len(EVICTIONS))
+                report(
+                    len(points) * len(EVICTION_POLICIES) + len(rates),
+                    len(pools) * len(EVICTION_POLICIES),
+                )
             points.append(
                 {"bytes": blocks * block_bytes, "tokens": blocks * size, "hit_rates": rates}
             )

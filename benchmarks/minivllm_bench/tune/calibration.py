@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.step import Sampling, Span, StepPlan
-from minivllm.engine.llm_engine import assemble
+from minivllm.core.step import SamplingMetadata, Span, StepPlan
+from minivllm.engine.create import create_engine
 from minivllm.loader.weights import CACHE_DTYPES, DTYPES
 from minivllm.records.environment import hardware
-from minivllm.runtime.inputs import InputBuffer
-from minivllm.runtime.model_runner import on_device
+from minivllm.runtime.executor import local_runner
+from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.memory import on_device
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.driver.adapter import RpcHandler
@@ -46,16 +47,16 @@ class Calibrator(RpcHandler):
     @torch.inference_mode()
     def fit(self, options: dict[str, Any], block_sizes: list[int]) -> dict[str, Any]:
         configure_logging()
-        self._parts = parts = assemble(EngineConfig.load(**options), with_tokenizer=False)
-        self._ops, config, spec = parts.local.decoder.ops, parts.config, parts.checkpoint.spec
-        assert config.max_num_batched_tokens
+        self._engine = engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
+        self._runner = local_runner(engine.executor)
+        self._ops, config, spec = self._runner.decoder.ops, engine.config, engine.checkpoint.spec
         rows = min(config.max_num_seqs, config.max_num_batched_tokens)
         with on_device(self._ops.device):
             timers = {
                 **dict(self._curve("decode", self._decode, rows)),
                 **dict(self._curve("prefill", self._prefill, config.max_num_batched_tokens)),
                 **dict(self._curve("head", self._head, rows)),
-                **dict(self._attention(sorted({*block_sizes, config.tokens_per_block}))),
+                **dict(self._attention(sorted({*block_sizes, config.block_size}))),
             }
             seconds = self._take_turns(timers)
 
@@ -72,13 +73,13 @@ class Calibrator(RpcHandler):
         model = CostModel(
             model_id=config.model,
             shape=shape_of(spec),
-            setting=parts.backend,
-            hardware=hardware(None if on_cpu else parts.kernels),
+            setting=engine.describe(),
+            hardware=hardware(None if on_cpu else engine.executor.describe()),
             kv_cache_dtype=config.kv_cache_dtype,
-            kv_bytes=parts.memory_stats()["kv_cache_bytes"],
+            kv_bytes=engine.memory_stats()["kv_cache_bytes"],
             token_budget=config.max_num_batched_tokens,
             decode=curve("decode"),
-            prefill=curve("prefill", less=attention[config.tokens_per_block].pair * CHUNK / 2),
+            prefill=curve("prefill", less=attention[config.block_size].pair * CHUNK / 2),
             head=curve("head"),
             attention=attention,
             request_seconds=scheduling_seconds(),
@@ -120,43 +121,44 @@ class Calibrator(RpcHandler):
         wait_for(self._ops.device)
         return time.perf_counter() - start
 
-    def _step(self, lengths: list[int], sampling: Sampling | None) -> Callable[[], object]:
-        kv = self._parts.engine.scheduler.kv
+    def _step(self, lengths: list[int], sampling: SamplingMetadata | None) -> Callable[[], object]:
+        kv = self._engine.core.scheduler.kv
         width = kv.blocks_for(CHUNK)
+        num_blocks = self._engine.config.num_kv_blocks
         spans = tuple(
             Span(
                 i,
                 0,
                 (0,) * length,
-                tuple((i * width + j) % kv.num_blocks for j in range(kv.blocks_for(length))),
+                self._runner.kv.layout.spread(
+                    (i * width + j) % num_blocks for j in range(kv.blocks_for(length))
+                ),
                 sampling,
             )
             for i, length in enumerate(lengths)
         )
-        return partial(self._parts.local.execute, StepPlan(spans))
+        return partial(self._runner.execute, StepPlan(spans))
 
     def _decode(self, requests: int) -> Callable[[], object]:
-        return self._step(
-            [1] * requests, Sampling(SamplingParams(temperature=0), 0, frozenset(), (), ())
-        )
+        return self._step([1] * requests, SamplingMetadata(SamplingParams(temperature=0)))
 
     def _prefill(self, tokens: int) -> Callable[[], object]:
-        chunk = min(CHUNK, self._parts.engine.max_len)
+        chunk = min(CHUNK, self._engine.factory.max_len)
         return self._step([min(chunk, tokens - done) for done in range(0, tokens, chunk)], None)
 
     def _head(self, rows: int) -> Callable[[], object]:
-        decoder = self._parts.local.decoder
+        decoder = self._runner.decoder
         hidden = self._activations(rows, decoder.spec.hidden_size)
         return lambda: self._ops.sample(decoder.logits(hidden), [Draw()] * rows)
 
     def _activations(self, rows: int, width: int) -> torch.Tensor:
-        dtype = self._ops.activation_dtype(DTYPES[self._parts.config.dtype])
+        dtype = self._ops.activation_dtype(DTYPES[self._engine.config.dtype])
         return torch.randn(rows, width, dtype=dtype, device=self._ops.device)
 
     def _attention(self, block_sizes: list[int]) -> Iterator[tuple[tuple[str, int], Timer]]:
         """One layer's kernel, over a pool too large for the caches, laid out for each size."""
-        spec, device = self._parts.checkpoint.spec, self._ops.device
-        dtype = CACHE_DTYPES[self._parts.config.kv_cache_dtype]
+        spec, device = self._engine.checkpoint.spec, self._ops.device
+        dtype = CACHE_DTYPES[self._engine.config.kv_cache_dtype]
         needed = BATCH * spec.heads.block_bytes(CONTEXT + max(block_sizes), dtype.itemsize) * 2
         memory = fill_cache(reserve(max(COLD_BYTES, needed), device).view(dtype))
         for size in block_sizes:
@@ -169,7 +171,7 @@ class Calibrator(RpcHandler):
 
     def _attend(self, cache: KVCache, sequences: int, queries: int) -> Timer:
         """Gives the seconds, over all layers, for each pair of a query and a key."""
-        spec, ops = self._parts.checkpoint.spec, self._ops
+        spec, ops = self._engine.checkpoint.spec, self._ops
         table = ceil_div(CONTEXT, cache.block_size)
         copies = min(len(cache.blocks) // (table * sequences), MOST_CALLS if queries == 1 else 3)
         stride = len(cache.blocks) // (copies * sequences)
@@ -178,11 +180,11 @@ class Calibrator(RpcHandler):
         for copy in range(copies):
             firsts = ((copy * sequences + index) * stride for index in range(sequences))
             spans = [
-                Span(0, CONTEXT - queries, (0,) * queries, tuple(range(first, first + table)))
+                Span(0, CONTEXT - queries, (0,) * queries, (tuple(range(first, first + table)),))
                 for first in firsts
             ]
-            inputs = InputBuffer(ops.device, cache.block_size, len(rows), sequences, table)
-            calls.append(partial(ops.attention, rows, cache, inputs.load(spans), 1.0))
+            batch = make_batch(ops.device, cache.block_size, spans)
+            calls.append(partial(ops.attention, rows, cache, batch, 1.0))
         timer = call_timer(calls, ops.device, ops.capabilities.graphs == "cuda")
         pairs = sequences * (CONTEXT if queries == 1 else CONTEXT * (CONTEXT + 1) // 2)
         return lambda: timer() * spec.num_layers / pairs

@@ -101,7 +101,7 @@ def _short(study: Study, sample: Workload, options: Options, seconds: float) -> 
 
 def _config(study: Study, task: session.Task, options: Options) -> EngineConfig:
     """All are loaded at once, so none gets more blocks than these requests could fill."""
-    size = options.get("block_size", study.config.tokens_per_block)
+    size = options.get("block_size", study.block_size)
     needed = sum(ceil_div(len(job.prompt) + job.output_len, size) for job in task.jobs)
     blocks = min(needed, study.kv_bytes // study.block_bytes(size))
     return EngineConfig.load(study.config, num_kv_blocks=blocks, **options)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import Scheme, weight_bytes
-from minivllm.model.shard import Layout, Shard
+from minivllm.model.shard import ParallelLayout, Shard
 from minivllm.model.spec import ModelSpec
 from minivllm.profiling.roofline import Load, WorkModel
 from minivllm.records.record import Record, new_record
@@ -39,12 +39,12 @@ def tune_parallel(config: EngineConfig, deployment: Deployment) -> Record:
     )
 
 
-def _layouts(spec: ModelSpec, devices: int) -> Iterator[Layout]:
+def _layouts(spec: ModelSpec, devices: int) -> Iterator[ParallelLayout]:
     for spread in (False, True) if spec.experts else (False,):
-        for tensor in Layout(spreads_experts=spread).tensor_sizes(spec)[spread:]:
+        for tensor in ParallelLayout(expert_parallel=spread).tensor_sizes(spec)[spread:]:
             for pipeline in range(1, min(spec.num_layers, devices // tensor) + 1):
                 if devices % (tensor * pipeline) == 0:
-                    yield Layout(tensor, pipeline, spread)
+                    yield ParallelLayout(tensor, pipeline, spread)
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class _Estimator:
     itemsize: int
     cache_itemsize: int
 
-    def of(self, layout: Layout) -> Record:
+    def of(self, layout: ParallelLayout) -> Record:
         """Prompts and decoding take turns, and the slowest stage sets the pace of both."""
-        given, replicas = self.given, self.given.devices // layout.ranks
+        given, replicas = self.given, self.given.devices // layout.world_size
         stages = [
             layout.shard(self.spec, stage * layout.tensor) for stage in range(layout.pipeline)
         ]
@@ -68,7 +68,9 @@ class _Estimator:
             max(0, int(16 * (usable - own) / shard.spec.block_bytes(16, self.cache_itemsize)))
             for shard, own in zip(stages, weights, strict=True)
         )
-        length = min(given.input_len + given.output_len, self.spec.window or 1 << 62)
+        total = given.input_len + given.output_len
+        held = [min(total, layer.cache.window or total) for layer in self.spec.layers]
+        length = sum(held) // len(held)
         batch = min(
             -(-given.concurrency // replicas), self.config.max_num_seqs, kv_tokens // length
         )
@@ -76,7 +78,7 @@ class _Estimator:
             "tensor_parallel_size": layout.tensor,
             "pipeline_parallel_size": layout.pipeline,
             "data_parallel_size": replicas,
-            "enable_expert_parallel": layout.spreads_experts,
+            "enable_expert_parallel": layout.expert_parallel,
         }
         row = {
             "options": options,

@@ -1,23 +1,25 @@
-"""The real engine, with a cost model for its executor and a clock that only the model moves."""
+"""The real scheduler, with a cost model for its executor and a clock that only that model moves."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minivllm.core.engine import EngineCore, ModelLimits
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.engine import EngineCore
+from minivllm.core.executor import Executor
+from minivllm.core.kv.manager import KVCacheManager
+from minivllm.core.request_factory import RequestFactory
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepPlan, StepResult
-from minivllm_bench.driver.loop import Clock, Job, drive
+from minivllm_bench.driver.loop import Clock, Job, Update, drive
 from minivllm_bench.harness.kv_meter import KvMeter
-from minivllm_bench.own_engine import EngineTarget
+from minivllm_bench.own_engine import job_params, job_update
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import MAX_LENGTH
 
 _ANY_TOKEN = [0]
 
 
-class VirtualExecutor:
+class VirtualExecutor(Executor):
     """Computes nothing, and lets the time pass that a step would take."""
 
     def __init__(self, cost: Callable[[StepPlan], float]) -> None:
@@ -30,9 +32,27 @@ class VirtualExecutor:
     def sleep(self, seconds: float) -> None:
         self._now += seconds
 
-    def execute(self, plan: StepPlan) -> StepResult:
+    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
         self._now += self._cost(plan)
-        return StepResult({span.request_id: _ANY_TOKEN for span in plan.spans if span.sampling})
+        result = StepResult({span.request_id: _ANY_TOKEN for span in plan.spans if span.sampling})
+        return lambda: result
+
+
+class CoreTarget:
+    """Lets the timing loop drive an `EngineCore`. Jobs and requests both count up from 0."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
+        self._factory = RequestFactory(core.scheduler.kv, 1 << 62, max_model_len=2 * MAX_LENGTH)
+
+    def submit(self, index: int, job: Job) -> None:
+        self._core.add(self._factory.create(job.prompt, job_params(job)))
+
+    def step(self) -> list[Update]:
+        return [
+            job_update(event.request.id, event.request, event.time, event.tokens)
+            for event in self._core.step()
+        ]
 
 
 def simulate(
@@ -44,24 +64,23 @@ def simulate(
 ) -> dict[str, Any]:
     """The metrics that `bench` would report, by the loop and the arithmetic that it uses."""
     executor = VirtualExecutor(cost)
-    engine = EngineCore(
-        scheduler, executor, ModelLimits(1 << 62, 2 * MAX_LENGTH), clock=executor.now
-    )
-    engine.observer = meter = KvMeter(engine)
+    core = EngineCore(scheduler, executor, clock=executor.now)
+    core.observer = meter = KvMeter(core)
     clock = Clock(executor.now, executor.sleep)
-    timings, duration = drive(EngineTarget(engine), jobs, max_concurrency, clock=clock)
+    timings, duration = drive(CoreTarget(core), jobs, max_concurrency, clock=clock)
     return summarise(timings, duration, objectives) | {
-        "preemptions": scheduler.counters.preemptions,
-        "peak_kv_usage": scheduler.counters.peak_blocks / scheduler.kv.num_blocks,
+        "preemptions": scheduler.stats.preemptions,
+        "peak_kv_usage": scheduler.stats.peak_blocks / scheduler.kv.num_blocks,
         "kv_use": meter.use,
         "kv_timeline": meter.timeline(),
     }
 
 
-def scheduling_seconds(requests: int = 64, steps: int = 200) -> float:
-    """What the scheduler and the benchmark's loop take for one request in one step."""
-    scheduler = Scheduler(KVManager(requests * steps, 16, True), requests, requests)
-    jobs = [Job([index], steps) for index in range(requests)]
+def scheduling_seconds(num_requests: int = 64, num_steps: int = 200) -> float:
+    """What the scheduler and the timing loop take for one request in one step."""
+    kv = KVCacheManager(num_blocks=num_requests * num_steps, block_size=16)
+    scheduler = Scheduler(kv, max_num_seqs=num_requests, token_budget=num_requests)
+    jobs = [Job([index], num_steps) for index in range(num_requests)]
     start = time.perf_counter()
     simulate(scheduler, lambda plan: 1.0, jobs)
-    return (time.perf_counter() - start) / (requests * steps)
+    return (time.perf_counter() - start) / (num_requests * num_steps)

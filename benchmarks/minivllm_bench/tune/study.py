@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
-from minivllm.engine.length_history import settle_block_size
-from minivllm.engine.llm_engine import new_scheduler
+from minivllm.engine.create import create_scheduler
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.environment import hardware
@@ -49,7 +50,8 @@ class Study:
         objectives: Mapping[str, float] | None = None,
     ) -> None:
         # A trial's lengths must not enter the history of what was really served.
-        self.config = config = replace(settle_block_size(config), length_history=None)
+        self.block_size = resolve_block_size(config)
+        self.config = config = replace(config, block_size=self.block_size, length_history=None)
         self.method, self.checkpoint = method, Checkpoint(config.model)
         self.objectives = objectives or {}
         self.notes: list[str] = []
@@ -59,16 +61,20 @@ class Study:
         self._check_lengths()
         if config.speculative_model:
             self.warnings.append("Drafting is not simulated, so predictions leave out its gain.")
-        self._block_sizes = sorted({*block_sizes, config.tokens_per_block})
+        self._block_sizes = sorted({*block_sizes, self.block_size})
         self.costs, self._costs_from = self._find_costs()
         if method.save_cost_model:
             self.costs.save(Path(method.save_cost_model))
         self.kv_bytes = self._pool_bytes()
 
     def block_bytes(self, block_size: int) -> int:
+        """The bytes in each of `num_kv_blocks`."""
+        return self._cache_layout(block_size).all_groups_bytes
+
+    def _cache_layout(self, block_size: int) -> CacheLayout:
         dtype = self.config.kv_cache_dtype
         width = ITEM_BYTES[self.costs.kv_cache_dtype if dtype == "auto" else dtype]
-        return self.checkpoint.spec.block_bytes(block_size, width)
+        return self.checkpoint.spec.cache_layout(self.config, block_size, width)
 
     def sample(self, effort: int) -> Workload:
         """Requests that every block size can hold. `effort` is about that many tokens decoded."""
@@ -105,15 +111,16 @@ class Study:
         return sample.jobs(self.checkpoint.spec.vocab_size if sample.requests.prompts else 256)
 
     def predict(self, options: Options, jobs: Sequence[Job]) -> dict[str, Any]:
-        size = options.get("block_size", self.config.tokens_per_block)
-        block_bytes = self.block_bytes(size)
+        size = options.get("block_size", self.block_size)
+        layout = self._cache_layout(size)
         others = {name: value for name, value in options.items() if name != "block_size"}
-        defaults = {"max_num_batched_tokens": self.token_budget} | others
-        config = EngineConfig.load(
-            self.config, num_kv_blocks=self.kv_bytes // block_bytes, **defaults
+        config = EngineConfig.load(self.config, **others)
+        num_blocks = self.kv_bytes // layout.all_groups_bytes
+        budget = config.max_num_batched_tokens or self.token_budget
+        scheduler = create_scheduler(config, self.checkpoint.spec, layout, num_blocks, budget)
+        cost = partial(
+            self.costs.seconds, rates=self.costs.rates(size), block_bytes=layout.block_bytes
         )
-        scheduler = new_scheduler(config, self.checkpoint.spec, size, block_bytes)
-        cost = partial(self.costs.seconds, rates=self.costs.rates(size), block_bytes=block_bytes)
         concurrency = self.population.workload.options.max_concurrency
         return simulate(scheduler, cost, jobs, concurrency, self.objectives)
 
@@ -157,7 +164,7 @@ class Study:
     def _pool_bytes(self) -> int:
         config = self.config
         if config.num_kv_blocks:
-            return config.num_kv_blocks * self.block_bytes(config.tokens_per_block)
+            return config.num_kv_blocks * self.block_bytes(self.block_size)
         if config.kv_cache_memory is not None:
             return config.kv_cache_memory
         longest = max(self.population.lengths)

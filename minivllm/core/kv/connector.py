@@ -1,125 +1,134 @@
-"""The tier after swap: prompts' blocks, in a store that other engines use too.
+"""Shares the KV of prompts with other engines, through an external store.
 
 A new request waits outside the scheduler while its blocks are fetched. They enter the pool as
 cached blocks, so admission finds them as it would any others.
 """
 
 import hashlib
-import math
 import time
 from collections import OrderedDict
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from minivllm.core.kv.manager import KVManager
+from minivllm.core.executor import Executor
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.request import Request
-from minivllm.core.step import FREED, Executor, Span, StepPlan
+from minivllm.core.step import NULL_BLOCK, Span, StepPlan
 
-KEYS_REMEMBERED = 100_000
-TRUST_SECONDS = 60  # Then a block in use is sent again: the store may have lost it.
-IDLE_WAIT_SECONDS = 0.01  # Then the loop may take other requests.
+MAX_KNOWN_KEYS = 100_000
+REUPLOAD_SECONDS = 60  # After this long, the store may have lost a block, so it is sent again.
+IDLE_WAIT_SECONDS = 0.01  # An idle engine waits this long for a fetch before it looks for work.
 
 
-class Store(Protocol):
-    """No method raises, and only `close` waits."""
+class KVStore(Protocol):
+    """No method raises, and only `close` blocks."""
 
     timeout: float
 
     def fetch(self, keys: list[bytes], into: list[bytes]) -> Future[None] | None:
-        """Appends sound values up to the first that is missing. None if the store is down."""
+        """Appends values up to the first that is missing or damaged. None if the store is down."""
 
-    def has_room(self, blocks: int) -> bool: ...
+    def has_room(self, num_blocks: int) -> bool: ...
 
     def put(self, keys: list[bytes], values: list[bytes]) -> Future[bool]: ...
 
     def close(self) -> None: ...
 
 
-class BlockAccess(Executor, Protocol):
-    def read_blocks(self, blocks: list[int]) -> list[bytes]: ...
-
-    def write_blocks(self, blocks: list[int], contents: list[bytes]) -> None: ...
-
-
 class _Fetch(NamedTuple):
     request: Request
-    first: int  # The index of the first block that was asked for.
+    first_block: int
     keys: list[bytes]
-    values: list[bytes]
-    done: Future[None]
+    values: list[bytes]  # The store's thread appends to this list.
+    future: Future[None]
     deadline: float
 
 
-class SharedTier:
-    def __init__(
-        self, store: Store, kv: KVManager, executor: BlockAccess, namespace: bytes
-    ) -> None:
-        """`namespace` stands for all but the tokens that a block's bytes depend on."""
-        self.store, self._kv, self._executor, self.namespace = store, kv, executor, namespace
-        self.fetching: dict[int, _Fetch] = {}
-        self._stored: OrderedDict[bytes, tuple[float, Future[bool] | None]] = OrderedDict()
+@dataclass
+class KVConnector:
+    store: KVStore
+    kv: KVCacheManager
+    executor: Executor
+    namespace: bytes  # A digest of all that a block's bytes depend on, besides its tokens.
 
-    def hold_back(self, request: Request) -> bool:
-        """Whether the request now waits for a fetch."""
-        reusable, first = self._kv.reusable_blocks(request), self._kv.cached_blocks(request)
-        keys, values = self._keys(request, reusable)[first:], list[bytes]()
-        if not (done := keys and self.store.fetch(keys, values)):
+    def __post_init__(self) -> None:
+        self.fetches: dict[int, _Fetch] = {}  # By request id.
+        # When each key was last seen in the store or sent to it, and the upload if it was sent.
+        self._known: OrderedDict[bytes, tuple[float, Future[bool] | None]] = OrderedDict()
+
+    def start_fetch(self, request: Request) -> bool:
+        """Asks for the blocks that are not cached here. Returns whether the request must wait."""
+        first_block = len(self.kv.find_cached_prefix(request)[0])
+        keys = self._keys(request, self.kv.max_cached_blocks(request))[first_block:]
+        values: list[bytes] = []
+        future = self.store.fetch(keys, values) if keys else None
+        if future is None:
             return False
         deadline = time.monotonic() + self.store.timeout
-        self.fetching[request.id] = _Fetch(request, first, keys, values, done, deadline)
+        self.fetches[request.id] = _Fetch(request, first_block, keys, values, future, deadline)
         return True
 
-    def arrivals(self, may_wait: bool) -> list[Request]:
-        """Those whose fetch is over. One that is late takes what has come so far."""
+    def finish_fetches(self, may_wait: bool) -> list[Request]:
+        """The requests that can now be scheduled. A late fetch gives what has come so far."""
         if may_wait:
-            wait([one.done for one in self.fetching.values()], IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        now = time.monotonic()
-        over = [one for one in self.fetching.values() if one.done.done() or now > one.deadline]
-        for fetch in over:
-            del self.fetching[fetch.request.id]
-            fetch.done.cancel()
-            self._adopt(fetch, fetch.values[:])
-        return [fetch.request for fetch in over]
+            futures = [fetch.future for fetch in self.fetches.values()]
+            wait(futures, IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        ready = []
+        for fetch in list(self.fetches.values()):
+            if fetch.future.done() or time.monotonic() > fetch.deadline:
+                del self.fetches[fetch.request.id]
+                fetch.future.cancel()
+                self._write_to_pool(fetch, fetch.values.copy())
+                ready.append(fetch.request)
+        return ready
 
-    def offer(self, request: Request, span: Span) -> None:
-        """Uploads a prompt's blocks after its last span, or before a window frees them."""
-        is_due = (
-            span.end <= request.num_prompt if self._kv.window else span.end == request.num_prompt
-        )
-        if not is_due:
+    def upload(self, request: Request, span: Span) -> None:
+        """Sends a prompt's blocks after its last span, or after each if a window frees them."""
+        is_prompt_chunk = span.end < request.num_prompt
+        if not (span.end == request.num_prompt or (is_prompt_chunk and any(self.kv.windows))):
             return
-        keys = self._keys(request, span.end // self._kv.block_size)
-        pairs = zip(keys, span.blocks, strict=False)
-        new = {key: block for key, block in pairs if block != FREED and not self._is_stored(key)}
+        keys = self._keys(request, span.end // self.kv.block_size)
+        by_position = zip(*span.block_tables, strict=False)
+        new = {
+            key: blocks
+            for key, blocks in zip(keys, by_position, strict=False)
+            if NULL_BLOCK not in blocks and not self._is_stored(key)
+        }
         if new and self.store.has_room(len(new)):
-            contents = self._executor.read_blocks(list(new.values()))
-            self._remember(list(new), self.store.put(list(new), contents))
+            values = self.executor.read_blocks(list(new.values()))
+            self._remember(list(new), self.store.put(list(new), values))
 
-    def _adopt(self, fetch: _Fetch, values: list[bytes]) -> None:
-        for key in fetch.keys[len(values) :]:  # Expired, evicted or damaged.
-            self._stored.pop(key, None)
+    def _write_to_pool(self, fetch: _Fetch, values: list[bytes]) -> None:
         self._remember(fetch.keys[: len(values)], None)
-        if placed := self._kv.adopt(fetch.request, fetch.first, len(values)):
-            if any(transfers := self._kv.take_transfers()):  # What they held goes to swap first.
-                self._executor.execute(StepPlan((), transfers))
-            self._executor.write_blocks(
-                list(placed.values()), [values[index - fetch.first] for index in placed]
-            )
+        for missing_key in fetch.keys[len(values) :]:
+            self._known.pop(missing_key, None)
+        indices = range(fetch.first_block, fetch.first_block + len(values))
+        added = self.kv.add_cached_blocks(fetch.request, indices)
+        if not added:
+            return
+        transfers = self.kv.take_transfers()
+        if any(transfers):  # What the blocks held is swapped out before they are overwritten.
+            self.executor.execute(StepPlan((), transfers))
+        added_values = [values[index - indices.start] for index in added]
+        self.executor.write_blocks(list(added.values()), added_values)
 
     def _is_stored(self, key: bytes) -> bool:
-        since, upload = self._stored.get(key, (-math.inf, None))
-        failed = upload and upload.done() and not upload.result()
-        return time.monotonic() - since < TRUST_SECONDS and not failed
+        if key not in self._known:
+            return False
+        since, upload = self._known[key]
+        has_failed = upload and upload.done() and not upload.result()
+        return time.monotonic() - since < REUPLOAD_SECONDS and not has_failed
 
     def _remember(self, keys: list[bytes], upload: Future[bool] | None) -> None:
-        self._stored.update(dict.fromkeys(keys, (time.monotonic(), upload)))
-        while len(self._stored) > KEYS_REMEMBERED:
-            self._stored.popitem(last=False)
+        self._known.update(dict.fromkeys(keys, (time.monotonic(), upload)))
+        while len(self._known) > MAX_KNOWN_KEYS:
+            self._known.popitem(last=False)
 
-    def _keys(self, request: Request, count: int) -> list[bytes]:
-        """Nothing can confirm a hit here, so the chain is of digests that do not collide."""
-        keys, size = [self.namespace], self._kv.block_size
-        for index in range(count):
-            content = repr(request.block_content(index, size)).encode()
+    def _keys(self, request: Request, num_blocks: int) -> list[bytes]:
+        """The store has no tokens to confirm a hit with, so keys are cryptographic digests."""
+        keys = [self.namespace]
+        for index in range(num_blocks):
+            content = repr(request.block_content(index, self.kv.block_size)).encode()
             keys.append(hashlib.sha256(keys[-1] + content).digest())
         return keys[1:]

@@ -1,4 +1,4 @@
-"""Which cached block gives up its space.
+"""Eviction policies: which cached block gives up its space.
 
 A block is of use only while all those before it are cached. A request frees its blocks from last
 to first, so a policy that keeps that order among equals evicts a tail before its head.
@@ -10,16 +10,16 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from minivllm.core.kv.prefix import Prefix
-from minivllm.core.priority_queue import Ranking
+from minivllm.core.priority_queue import PriorityQueue
 
 
 @dataclass
-class Eviction(ABC):
+class EvictionPolicy(ABC):
     capacity: int  # Blocks in the pool.
 
     @abstractmethod
-    def add(self, block: int, prefix: Prefix, cost: float) -> None:
-        """The block is free. `cost` is that of computing it again; 1 is a short prompt's."""
+    def add(self, block: int, prefix: Prefix, recompute_cost: float) -> None:
+        """The block is now free. A block of a short prompt has a `recompute_cost` of 1."""
 
     @abstractmethod
     def remove(self, block: int) -> None:
@@ -30,11 +30,11 @@ class Eviction(ABC):
 
 
 @dataclass
-class LeastRecent(Eviction):
+class LRUPolicy(EvictionPolicy):
     def __post_init__(self) -> None:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def add(self, block: int, prefix: Prefix, cost: float) -> None:
+    def add(self, block: int, prefix: Prefix, recompute_cost: float) -> None:
         self._blocks[block] = None
 
     def remove(self, block: int) -> None:
@@ -45,12 +45,12 @@ class LeastRecent(Eviction):
 
 
 @dataclass
-class LeastFrequent(Eviction):
+class LFUPolicy(EvictionPolicy):
     def __post_init__(self) -> None:
-        self._blocks = Ranking()
+        self._blocks = PriorityQueue()
 
-    def add(self, block: int, prefix: Prefix, cost: float) -> None:
-        self._blocks.add(block, prefix.hits)
+    def add(self, block: int, prefix: Prefix, recompute_cost: float) -> None:
+        self._blocks.add(block, prefix.num_hits)
 
     def remove(self, block: int) -> None:
         self._blocks.remove(block)
@@ -60,63 +60,72 @@ class LeastFrequent(Eviction):
 
 
 @dataclass
-class Adaptive(Eviction):
-    """ARC (Megiddo and Modha, 2003): blocks used once and blocks used again, in two LRU lists.
+class ARCPolicy(EvictionPolicy):
+    """Adaptive replacement (Megiddo and Modha, 2003): two LRU lists, by whether a block has hits.
 
-    Each list remembers the hashes that it evicted. When one comes back, that list gets more room.
+    Each list has a ghost list of the hashes that it evicted. When one of those comes back, its
+    list is given more room.
     """
 
     def __post_init__(self) -> None:
-        self._lists: list[OrderedDict[int, int]] = [OrderedDict(), OrderedDict()]
-        self._ghosts: list[OrderedDict[int, None]] = [OrderedDict(), OrderedDict()]
-        self._room_for_once = 0.0
+        self._recent: OrderedDict[int, int] = OrderedDict()  # The prefix's hash, by block.
+        self._frequent: OrderedDict[int, int] = OrderedDict()
+        self._recent_ghosts: OrderedDict[int, None] = OrderedDict()
+        self._frequent_ghosts: OrderedDict[int, None] = OrderedDict()
+        self._recent_target = 0.0
 
-    def add(self, block: int, prefix: Prefix, cost: float) -> None:
+    def add(self, block: int, prefix: Prefix, recompute_cost: float) -> None:
         key = hash(prefix)
-        once, again = self._ghosts
-        for own, other, sign in ((once, again, 1), (again, once, -1)):
-            if key in own:
-                room = self._room_for_once + sign * max(1, len(other) / len(own))
-                self._room_for_once = min(max(room, 0), self.capacity)
-                del own[key]
-                prefix.hits += 1
-        self._lists[prefix.hits > 0][block] = key
+        for ghosts, other_ghosts, direction in (
+            (self._recent_ghosts, self._frequent_ghosts, +1),
+            (self._frequent_ghosts, self._recent_ghosts, -1),
+        ):
+            if key in ghosts:
+                target = self._recent_target + direction * max(1, len(other_ghosts) / len(ghosts))
+                self._recent_target = min(max(target, 0), self.capacity)
+                del ghosts[key]
+                prefix.num_hits += 1
+        blocks = self._frequent if prefix.num_hits else self._recent
+        blocks[block] = key
 
     def remove(self, block: int) -> None:
-        del self._lists[block in self._lists[1]][block]
+        blocks = self._frequent if block in self._frequent else self._recent
+        del blocks[block]
 
     def evict(self) -> int:
-        once, again = self._lists
-        index = int(bool(again) and len(once) <= self._room_for_once)
-        block, key = self._lists[index].popitem(last=False)
-        self._ghosts[index][key] = None
-        if len(self._ghosts[index]) > self.capacity:
-            self._ghosts[index].popitem(last=False)
+        if self._frequent and len(self._recent) <= self._recent_target:
+            blocks, ghosts = self._frequent, self._frequent_ghosts
+        else:
+            blocks, ghosts = self._recent, self._recent_ghosts
+        block, key = blocks.popitem(last=False)
+        ghosts[key] = None
+        if len(ghosts) > self.capacity:
+            ghosts.popitem(last=False)
         return block
 
 
 @dataclass
-class Hybrid(Eviction):
-    """LRU, with a longer stay for blocks that were used often and are costly to compute.
+class HybridPolicy(EvictionPolicy):
+    """LRU, with a longer stay for blocks that have many hits and are costly to recompute.
 
-    Time is counted in blocks freed. Hits are remembered for a while after eviction.
+    Time is counted in blocks freed. Each doubling of a block's hits lets it stay for one more
+    turnover of the pool. Hits are remembered for a while after eviction.
     """
 
-    STAY = 1.0  # Turnovers of the pool that a first hit earns.
-    MEMORY = 4  # Evicted blocks that are remembered, in pools.
+    HISTORY_POOLS = 4  # Evicted blocks are remembered for this many turnovers.
 
     def __post_init__(self) -> None:
-        self._blocks = Ranking()
+        self._blocks = PriorityQueue()
         self._prefixes: dict[int, Prefix] = {}
-        self._past_uses: OrderedDict[int, int] = OrderedDict()
+        self._past_uses: OrderedDict[int, int] = OrderedDict()  # By the prefix's hash.
         self._time = 0
 
-    def add(self, block: int, prefix: Prefix, cost: float) -> None:
+    def add(self, block: int, prefix: Prefix, recompute_cost: float) -> None:
         self._time += 1
         self._prefixes[block] = prefix
-        prefix.hits += self._past_uses.pop(hash(prefix), 0)
-        stay = self.STAY * math.log2(1 + prefix.hits) * math.sqrt(cost)
-        self._blocks.add(block, self._time + stay * self.capacity)
+        prefix.num_hits += self._past_uses.pop(hash(prefix), 0)
+        turnovers = math.log2(1 + prefix.num_hits) * math.sqrt(recompute_cost)
+        self._blocks.add(block, self._time + turnovers * self.capacity)
 
     def remove(self, block: int) -> None:
         self._blocks.remove(block)
@@ -125,15 +134,15 @@ class Hybrid(Eviction):
     def evict(self) -> int:
         block = self._blocks.pop()
         prefix = self._prefixes.pop(block)
-        self._past_uses[hash(prefix)] = prefix.hits + 1
-        if len(self._past_uses) > self.MEMORY * self.capacity:
+        self._past_uses[hash(prefix)] = prefix.num_hits + 1
+        if len(self._past_uses) > self.HISTORY_POOLS * self.capacity:
             self._past_uses.popitem(last=False)
         return block
 
 
-EVICTIONS: dict[str, type[Eviction]] = {
-    "lru": LeastRecent,
-    "lfu": LeastFrequent,
-    "arc": Adaptive,
-    "hybrid": Hybrid,
+EVICTION_CLASSES: dict[str, type[EvictionPolicy]] = {
+    "lru": LRUPolicy,
+    "lfu": LFUPolicy,
+    "arc": ARCPolicy,
+    "hybrid": HybridPolicy,
 }

@@ -1,215 +1,217 @@
-"""Gives each request the blocks for its tokens: new, cached, swapped, or shared with its parent."""
+"""Gives each request the blocks for its tokens: new, cached, swapped, or shared with a fork.
 
-from collections.abc import Iterable
+A request has a block table in each cache group, and all groups draw on one pool. Each operation
+here succeeds for every group, or changes none.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from minivllm.core.kv.block_pool import BlockPool
-from minivllm.core.kv.eviction import Eviction, LeastRecent
-from minivllm.core.kv.prefix import Prefix
+from minivllm.core.kv.eviction import EvictionPolicy, LRUPolicy
+from minivllm.core.kv.group import GroupManager, Lookup
 from minivllm.core.kv.swap import SwapTable
-from minivllm.core.request import Request
-from minivllm.core.step import FREED, Transfers
+from minivllm.core.request import Request, RequestBlocks
+from minivllm.core.step import NULL_BLOCK, BlockTransfers
 from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
 
 @dataclass
-class KVManager:
+class KVCacheManager:
     num_blocks: int
     block_size: int
-    prefix_caching: bool
-    eviction: type[Eviction] = LeastRecent
-    swap_blocks: int = 0
-    attention_parity: float = 4096  # The context at which attention doubles a token's cost.
-    window: int | None = None  # If no layer looks back farther, earlier blocks are given up.
-    longest_span: int = 0  # Under a window, blocks are taken only this many tokens ahead.
+    prefix_caching: bool = True
+    eviction_class: type[EvictionPolicy] = LRUPolicy
+    num_swap_blocks: int = 0
+    windows: Sequence[int | None] = (None,)  # The sliding window of each cache group.
+    token_budget: int = 0  # The most tokens in a step, which a window must leave room for.
+    attention_parity: float = 4096  # The context length at which attention doubles a token's cost.
 
     def __post_init__(self) -> None:
         self.reset()
+        # The longest request that the pool can hold. If every group has a window, any can fit.
+        self.capacity = bisect_right(range(1, NO_WINDOW), self.num_blocks, key=self.peak_blocks)
 
     def reset(self) -> None:
-        self.swap = SwapTable(self.swap_blocks)
-        self.pool = BlockPool(self.eviction(self.num_blocks), self.swap.store)
-        self._copies: dict[int, int] = {}  # By target: a step may give one block away twice.
-
-    def forget_cached(self) -> None:
-        self.pool.forget_cached()
-        self.swap.clear()
-
-    @property
-    def capacity(self) -> int:
-        """Tokens of one request that the pool can see through."""
-        if self.window and self._most_held <= self.num_blocks:
-            return NO_WINDOW
-        return self.num_blocks * self.block_size
-
-    @property
-    def _most_held(self) -> int:
-        return self.blocks_for((self.window or NO_WINDOW) + self.longest_span) + 1
-
-    def _unseen(self, num_computed: int) -> int:
-        """Blocks that no later token looks at. A fork may compute the last one again."""
-        return max(0, num_computed - self.window) // self.block_size if self.window else 0
+        self.swap = SwapTable(self.num_swap_blocks)
+        self.pool = BlockPool(self.eviction_class(self.num_blocks), on_evict=self.swap.swap_out)
+        shared = self.block_size, self.token_budget, self.prefix_caching, self.pool, self.swap
+        self.groups = [GroupManager(i, window, *shared) for i, window in enumerate(self.windows)]
+        self._copy_sources: dict[int, int] = {}  # By target: a step may allocate a block twice.
 
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.block_size)
 
+    def peak_blocks(self, num_tokens: int) -> int:
+        return sum(group.peak_blocks(num_tokens) for group in self.groups)
+
     def admit(self, request: Request) -> bool:
-        """Give a waiting request blocks for all its tokens, or for a window of them, or none.
+        """Gives a waiting request its cached prefix and new blocks, if all its tokens will fit.
 
         Were prompts admitted chunk by chunk, two long ones could keep preempting each other.
         """
-        pool, found = self.pool, self._find_hits(request)
-        unseen = self._unseen(len(found) * self.block_size)
-        hits, needed = (
-            found[unseen:],
-            min(self.blocks_for(len(request.tokens)) - unseen, self._most_held),
-        )
-        already_held = sum(block in pool.references for _, block in hits)
-        if needed - already_held > pool.num_free:
+        cached = self.find_cached_prefix(request)
+        num_cached_blocks = len(cached[0])
+        hits: list[Lookup] = []
+        num_required = 0
+        for group, lookups in zip(self.groups, cached, strict=True):
+            needed = group.needed(lookups, num_cached_blocks)
+            num_skipped_tokens = (num_cached_blocks - len(needed)) * self.block_size
+            num_required += group.peak_blocks(len(request.tokens) - num_skipped_tokens)
+            hits += needed
+        num_already_held = sum(hit.block in self.pool.ref_counts for hit in hits)
+        if num_required - num_already_held > self.pool.num_free:
             return False
-        # All are claimed before any block is allocated, since allocating evicts.
-        for prefix, block in hits:
-            prefix.hits += request.scheduled_time is None
-            if block is None:
-                self.swap.pin(prefix)
+
+        # Allocating evicts, so every hit is claimed before any block is allocated.
+        for hit in hits:
+            if request.scheduled_time is None:  # A preempted request's own blocks do not count.
+                hit.prefix.num_hits += 1
+            if hit.block is None:
+                self.swap.pin(hit.prefix)
             else:
-                pool.hold(block)
-        blocks = (self._load(key) if block is None else block for key, block in hits)
-        request.blocks, request.num_freed = (FREED,) * unseen + tuple(blocks), unseen
-        request.prefixes = [prefix for prefix, _ in found]
-        request.num_computed = len(found) * self.block_size
-        return self.grow(request)
+                self.pool.hold(hit.block)
+        request.blocks = [group.take_hits(cached[group.index]) for group in self.groups]
+        request.num_computed_tokens = num_cached_blocks * self.block_size
+        return self.allocate_slots(request)
 
-    def fork(self, parent: Request, child: Request) -> None:
-        """Share the KV of the child's tokens but the last. They must begin the parent's."""
-        shared = child.num_computed = min(parent.num_computed, len(child.tokens) - 1)
-        child.blocks = parent.blocks[: self.blocks_for(shared)]
-        child.prefixes = parent.prefixes[: shared // self.block_size]
-        parent.room = 0  # Its last block may now be shared.
-        child.num_freed = parent.num_freed
-        for block in child.held_blocks:
-            self.pool.hold(block)
-
-    def grow(self, request: Request, guesses: int = 0) -> bool:
-        """Give a request blocks of its own for the tokens that it has yet to compute, or none."""
-        pool, blocks = self.pool, request.blocks
-        wanted = len(request.tokens) + guesses
-        if self.window:
-            wanted = min(wanted, request.num_computed + self.longest_span)
-        missing = max(0, self.blocks_for(wanted) - len(blocks))
-        # Only a fork shares a block that is partly filled, and such a block is its last.
-        writes_last = request.num_computed < len(blocks) * self.block_size
-        must_copy = writes_last and pool.references[blocks[-1]] > 1
-        if missing + must_copy > pool.num_free:
+    def allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
+        """Gives a request unshared blocks for the tokens that it has yet to compute."""
+        num_tokens = len(request.tokens) + num_draft_tokens
+        num_new = [group.num_new_blocks(request, num_tokens) for group in self.groups]
+        shared = [request.blocks[g.index] for g in self.groups if g.must_copy_last(request)]
+        if sum(num_new) + len(shared) > self.pool.num_free:
             return False
-        if must_copy:
-            copy = pool.allocate()
-            self._copies[copy] = blocks[-1]
-            pool.release(blocks[-1])
-            blocks = (*blocks[:-1], copy)
-        request.blocks = (*blocks, *(pool.allocate() for _ in range(missing)))
-        request.room = len(request.blocks) * self.block_size
+        for blocks in shared:  # Copy on write.
+            copy = self.pool.allocate()
+            self._copy_sources[copy] = blocks.table[-1]
+            self.pool.release(blocks.table[-1])
+            blocks.table = (*blocks.table[:-1], copy)
+        for blocks, count in zip(request.blocks, num_new, strict=True):
+            blocks.table += tuple(self.pool.allocate() for _ in range(count))
+        request.num_slots = self.block_size * min(len(blocks.table) for blocks in request.blocks)
         return True
 
-    def publish(self, request: Request) -> None:
-        """Make the request's full blocks findable, now that their KV is computed."""
-        if self.prefix_caching and request.num_computed // self.block_size > len(request.prefixes):
-            self._publish(request)
+    def cache_full_blocks(self, request: Request) -> None:
+        """Makes the request's full blocks findable, now that their KV is computed."""
+        num_full_blocks = request.num_computed_tokens // self.block_size
+        if self.prefix_caching and num_full_blocks > len(request.blocks[0].prefixes):
+            for group in self.groups:
+                group.cache_full_blocks(request)
 
-    def trim(self, request: Request) -> None:
-        """Give up the blocks that have left the window."""
-        if (unseen := self._unseen(request.num_computed)) > request.num_freed:
-            for block in request.blocks[request.num_freed : unseen]:
-                self.pool.release(block)
-            request.blocks, request.num_freed = (FREED,) * unseen + request.blocks[unseen:], unseen
+    def free_behind_windows(self, request: Request) -> None:
+        for group in self.groups:
+            if group.window:
+                group.free_behind_window(request)
+
+    def fork(self, parent: Request, child: Request) -> None:
+        """Shares the parent's blocks with a child that differs at most in its last token."""
+        num_shared = min(parent.num_computed_tokens, len(child.tokens) - 1)
+        child.num_computed_tokens = num_shared
+        for blocks in parent.blocks:
+            table = blocks.table[: self.blocks_for(num_shared)]
+            prefixes = blocks.prefixes[: num_shared // self.block_size]
+            child.blocks.append(RequestBlocks(table, blocks.num_freed, prefixes))
+            for block in child.blocks[-1].held:
+                self.pool.hold(block)
+        parent.num_slots = 0  # The parent's last block may now need a copy too.
 
     def preempt(self, request: Request) -> None:
-        """Its blocks stay cached, and are copied to swap only if their space is taken."""
-        if self.swap_blocks:
-            self._publish(request)
-        self.release(request)
+        """The blocks stay cached, and are swapped out only if their space is taken."""
+        if self.num_swap_blocks:
+            for group in self.groups:
+                group.cache_full_blocks(request)
+        self.free(request)
 
-    def release(self, request: Request) -> None:
-        cost = 1 + request.num_computed / (2 * self.attention_parity)
-        # Last block first, so that eviction takes a tail before the head that it depends on.
-        for block in reversed(request.held_blocks):
-            self.pool.release(block, cost)
-        request.blocks, request.prefixes, request.num_computed, request.room = (), [], 0, 0
-        request.draft, request.guessing.computed, request.num_freed = (), 0, 0
-        request.in_flight = None  # Stages keep their order, so its blocks can be reused at once.
+    def free(self, request: Request) -> None:
+        """The blocks can be reused even if a step is in flight, since plans run in order."""
+        recompute_cost = 1 + request.num_computed_tokens / (2 * self.attention_parity)
+        tables = [blocks.table for blocks in request.blocks]
+        by_position = zip_longest(*tables, fillvalue=NULL_BLOCK)
+        # The last blocks go first, so that a prefix is evicted from its end.
+        for position in reversed(list(by_position)):
+            for block in position:
+                if block != NULL_BLOCK:
+                    self.pool.release(block, recompute_cost)
+        request.blocks = []
+        request.num_slots = 0
+        request.num_computed_tokens = 0
+        request.draft_state.num_computed_tokens = 0
+        request.draft_tokens = ()
+        request.in_flight = None
 
-    def reusable_blocks(self, request: Request) -> int:
-        """Logits are not cached, so a token whose logits are wanted is always recomputed."""
-        reusable = request.num_scored if request.owes_prompt_logprobs else len(request.tokens) - 1
-        return reusable // self.block_size
+    def max_cached_blocks(self, request: Request) -> int:
+        """Logits are not cached, so a token whose logits are needed is always recomputed."""
+        num_reusable = len(request.tokens) - 1
+        wants_logprobs = request.params.prompt_logprobs is not None
+        if wants_logprobs and request.num_prompt_logprobs < request.num_prompt - 1:
+            num_reusable = request.num_prompt_logprobs
+        return num_reusable // self.block_size
 
-    def cached_blocks(self, request: Request) -> int:
-        return len(self._find_hits(request))
+    def find_cached_prefix(self, request: Request) -> list[list[Lookup]]:
+        """For each group, the blocks of the longest prefix that all groups can continue from."""
+        num_blocks = self.max_cached_blocks(request)
+        cached = []
+        for group in self.groups:
+            cached.append(group.look_up(request, num_blocks))
+            num_blocks = len(cached[-1])
+        # A miss within a window rules out the prefix, but a shorter one has other windows.
+        while not all(
+            lookup.is_hit
+            for group in self.groups
+            for lookup in reversed(group.needed(cached[group.index], num_blocks))
+        ):
+            num_blocks -= 1
+        return [lookups[:num_blocks] for lookups in cached]
 
-    def adopt(self, request: Request, first: int, count: int) -> dict[int, int]:
-        """Cached blocks, by their index in the request, for the caller to fill before any step."""
-        pool, hits = self.pool, self._find_hits(request)
-        held = [block for _, block in hits if block is not None]
-        for block in held:  # Or the new blocks could evict those that they follow.
-            pool.hold(block)
-        placed, parent = {}, hits[-1][0] if hits else None
-        unseen = self._unseen((first + count) * self.block_size)
-        for index in range(len(hits), first + count if len(hits) >= first else 0):
-            parent = self._prefix(request, index, parent)
-            if index >= unseen and pool.num_free:
-                placed[index] = pool.allocate()
-                parent = pool.publish(placed[index], parent)
-        for block in reversed([*held, *placed.values()]):
-            pool.release(block)
-        return placed
+    def add_cached_blocks(self, request: Request, indices: range) -> dict[int, list[int]]:
+        """Caches blocks at these indices of a prompt, for the caller to fill before any step.
 
-    def take_transfers(self) -> Transfers:
-        stores, loads = self.swap.take_moves()
-        copies, self._copies = tuple((old, new) for new, old in self._copies.items()), {}
-        return Transfers(stores, copies, loads)
+        Returns each index's block in every group, or NULL_BLOCK where none is needed or free.
+        """
+        cached = self.find_cached_prefix(request)
+        if len(cached[0]) < indices.start:  # The blocks before them have been evicted.
+            return {}
+        held = [hit.block for lookups in cached for hit in lookups if hit.block is not None]
+        for block in held:  # Otherwise the new blocks could evict those that they follow.
+            self.pool.hold(block)
+        parents = [lookups[-1].prefix if lookups else None for lookups in cached]
+        added: dict[int, list[int]] = {}
+        for index in range(len(cached[0]), indices.stop):
+            for group in self.groups:
+                prefix = group.prefix(request, index, parents[group.index])
+                is_needed = index >= group.num_behind_window(indices.stop * self.block_size)
+                if is_needed and self.pool.num_free:
+                    block = self.pool.allocate()
+                    held.append(block)
+                    added.setdefault(index, [NULL_BLOCK] * len(self.groups))[group.index] = block
+                    prefix = self.pool.cache(block, prefix)
+                parents[group.index] = prefix
+        for block in reversed(held):
+            self.pool.release(block)
+        return added
 
-    def census(self, live: Iterable[Request]) -> dict[str, int]:
+    def take_transfers(self) -> BlockTransfers:
+        """The copies that have been decided since the last call."""
+        swap_out, swap_in = self.swap.take_transfers()
+        copies = tuple((source, target) for target, source in self._copy_sources.items())
+        self._copy_sources = {}
+        return BlockTransfers(swap_out, copies, swap_in)
+
+    def clear_cache(self) -> None:
+        self.pool.clear_cache()
+        self.swap.clear()
+
+    def count_blocks(self, live: Iterable[Request]) -> dict[str, int]:
         """Blocks by state. An orphan is held, but by no live request: it has leaked."""
-        pool = self.pool
-        owned = {block for request in live for block in request.held_blocks}
+        owned = {block for request in live for blocks in request.blocks for block in blocks.held}
         return {
-            "total_blocks": pool.num_blocks,
+            "total_blocks": self.num_blocks,
             "owned_blocks": len(owned),
-            "cached_blocks": pool.num_cached,
-            "free_blocks": pool.num_free - pool.num_cached,
-            "orphaned_blocks": len(pool.references.keys() - owned),
+            "cached_blocks": self.pool.num_cached,
+            "free_blocks": self.pool.num_free - self.pool.num_cached,
+            "orphaned_blocks": len(self.pool.ref_counts.keys() - owned),
             "swapped_blocks": len(self.swap),
         }
-
-    def _load(self, prefix: Prefix) -> int:
-        block = self.pool.allocate()
-        self.swap.load(prefix, block)
-        self.pool.publish(block, prefix)  # It is loaded before anything in its step is computed.
-        return block
-
-    def _publish(self, request: Request) -> None:
-        for index in range(len(request.prefixes), request.num_computed // self.block_size):
-            prefix = self._prefix(request, index, request.prefixes[-1] if index else None)
-            block = request.blocks[index]
-            request.prefixes.append(prefix if block == FREED else self.pool.publish(block, prefix))
-
-    def _find_hits(self, request: Request) -> list[tuple[Prefix, int | None]]:
-        """Each key with its block, or with None if it is in swap or out of the window."""
-        hits: list[tuple[Prefix, int | None]] = []
-        usable = after_miss = 0
-        for index in range(self.reusable_blocks(request)):
-            prefix = self._prefix(request, index, hits[-1][0] if hits else None)
-            block = self.pool.find(prefix)
-            key = self.swap.find(prefix) if block is None else self.pool.prefix_of(block)
-            if key is None and not self.window:
-                break
-            hits.append((key or prefix, block))
-            after_miss = after_miss if key else len(hits)
-            if after_miss <= self._unseen(len(hits) * self.block_size) and key:
-                usable = len(hits)
-        return hits[:usable]
-
-    def _prefix(self, request: Request, index: int, parent: Prefix | None) -> Prefix:
-        if parent is None and not self.prefix_caching:
-            parent = Prefix(None, (-1, request.root_id))  # A start that no other prompt has.
-        return Prefix(parent, request.block_content(index, self.block_size))

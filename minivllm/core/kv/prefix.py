@@ -1,4 +1,4 @@
-"""The key under which a full block can be found."""
+"""The key of a full block in the prefix cache."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ class Prefix:
     The hash finds a block and the tokens confirm it, so a collision is never a false hit.
     """
 
-    __slots__ = ("_hash", "hits", "parent", "tokens")
+    __slots__ = ("_hash", "num_hits", "parent", "tokens")
 
     def __init__(self, parent: Prefix | None, tokens: tuple[int | bytes, ...]) -> None:
         self.parent = parent
         self.tokens = tokens
-        self.hits = 0  # Requests that found it, for eviction policies.
+        self.num_hits = 0  # Eviction policies read this.
         self._hash: int = chain_hash(parent._hash if parent else 0, tokens)
 
     def __hash__(self) -> int:
@@ -26,9 +26,9 @@ class Prefix:
 
     def __eq__(self, other: object) -> bool:
         # Requests build on the pool's own objects, so this walk mostly ends after one link.
-        mine: Prefix | None = self
-        while mine is not other:
-            if mine is None or not isinstance(other, Prefix) or mine.tokens != other.tokens:
+        link: Prefix | None = self
+        while link is not other:
+            if link is None or not isinstance(other, Prefix) or link.tokens != other.tokens:
                 return False
-            mine, other = mine.parent, other.parent
+            link, other = link.parent, other.parent
         return True

@@ -47,7 +47,7 @@ class EngineChecks(RpcHandler):
         )
 
     def backend(self, options: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-        from minivllm.runtime.startup import open_backend
+        from minivllm.runtime.resolve import open_backend
         from minivllm_kernels.choose import obstacle_to, tuned_for
 
         self._config = config = EngineConfig.load(**options)
@@ -76,7 +76,7 @@ class EngineChecks(RpcHandler):
     def kernels(self) -> list[dict[str, Any]]:
         import torch
 
-        from minivllm.runtime.model_runner import on_device
+        from minivllm.runtime.memory import on_device
         from minivllm_bench.diagnostics.doctor.kernel_checks import TOLERANCE, check_kernels
 
         dtypes, rows = list(TOLERANCE), []

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.engine.length_history import settle_block_size
+from minivllm.engine.create import create_scheduler
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
 from minivllm.loader.weights import DTYPES, dtype_name
-from minivllm.model.shard import Layout
+from minivllm.model.shard import ParallelLayout
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime import memory
-from minivllm.runtime.startup import choose_precision, longest_sequence, token_budget
+from minivllm.runtime.resolve import choose_precision, max_model_len, token_budget
 from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warning
 from minivllm_kernels.interface import Backend
 
@@ -23,19 +24,19 @@ SAMPLING_COPIES = 10  # Of the logits, that a GPU's sort for top-p holds at once
 
 
 def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[Finding]]:
-    config = settle_block_size(config)
-    checkpoint, device = Checkpoint(config.model), ops.device
-    (layout := Layout.of(config)).check(checkpoint.spec)
-    shards = (layout.shard(checkpoint.spec, rank).spec for rank in range(layout.ranks))
+    block_size = resolve_block_size(config)
+    checkpoint, device = Checkpoint.configured(config), ops.device
+    (layout := ParallelLayout.of(config)).check(checkpoint.spec)
+    shards = (layout.shard(checkpoint.spec, rank).spec for rank in range(layout.world_size))
     spec, max_len = (
         max(shards, key=lambda one: one.parameters),
-        longest_sequence(config, checkpoint),
+        max_model_len(config, checkpoint),
     )
     stored = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored, checkpoint.scheme(config))
     weights = weight_bytes(spec, dtype.itemsize, scheme := checkpoint.scheme(config))
     step = _step_bytes(spec, config, ops, dtype)
-    block_bytes = spec.block_bytes(config.tokens_per_block, cache_dtype.itemsize)
+    block_bytes = spec.cache_layout(config, block_size, cache_dtype.itemsize).all_groups_bytes
     free = memory.free_memory(device)
     fit = {
         "model_id": config.model,
@@ -45,8 +46,8 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
         "free_bytes": free,
         "weight_bytes": weights,
         "step_bytes": step,
-        "kv_bytes_per_token": block_bytes / config.tokens_per_block,
-        "most_kv_tokens": max(0, free - weights - step) // block_bytes * config.tokens_per_block,
+        "kv_bytes_per_token": block_bytes / block_size,
+        "most_kv_tokens": max(0, free - weights - step) // block_bytes * block_size,
     }
     try:
         memory.check_weights_fit(weights, device)
@@ -54,12 +55,15 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[dict[str, Any], list[
         blocks = memory.count_blocks(config, device, free - weights, block_bytes, default)
     except MemoryError as error:
         return fit | {"fits": False, "kv_tokens": 0}, [from_error(str(error))]
-    tokens, found = blocks * config.tokens_per_block, []
-    if tokens + 1 < max_len:
+    tokens, found = blocks * block_size, []
+    cache = checkpoint.spec.cache_layout(config, block_size, cache_dtype.itemsize)
+    scheduler = create_scheduler(config, spec, cache, blocks, token_budget(config, device))
+    capacity = scheduler.kv.capacity
+    if capacity + 1 < max_len:
         flag = "--kv-cache-memory" if device.type == "cpu" else "--gpu-memory-utilization"
         found.append(
             warning(
-                f"The KV pool holds {tokens:,} tokens, less than one sequence of {max_len:,}.",
+                f"The KV pool holds {capacity:,} tokens, less than one sequence of {max_len:,}.",
                 f"Raise {flag} if you need longer ones.",
             )
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from minivllm.core.step import Span
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
-from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.inputs import make_batch
 from minivllm_kernels.interface import QKV, Backend, Draw, Linear, Norm, Router
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
@@ -78,12 +78,12 @@ class _Side:
         rope = rope_table(RopeSpec("default", 1e4, {}), heads.size, 64).to(ops.device)
         linear = self._linear((heads.query + 2 * heads.kv) * heads.size)
         qkv = QKV(self._norm(), linear, None, None, rope)
-        inputs, results = InputBuffer(ops.device, _BLOCK_SIZE, 64, 2, 3), []
+        results = []
         for spans in (
-            [Span(0, 0, (0,) * 37, (3, 0, 2)), Span(1, 0, (0,) * 5, (1,))],
-            [Span(0, 37, (0,), (3, 0, 2)), Span(1, 5, (0,), (1,))],
+            [Span(0, 0, (0,) * 37, ((3, 0, 2),)), Span(1, 0, (0,) * 5, ((1,),))],
+            [Span(0, 37, (0,), ((3, 0, 2),)), Span(1, 5, (0,), ((1,),))],
         ):
-            batch = inputs.load(spans)
+            batch = make_batch(ops.device, _BLOCK_SIZE, spans)
             queries = ops.norm_qkv(self._x(len(batch.token_ids)), qkv, cache, batch)
             windows = [
                 ops.attention(queries, cache, batch, 1 / heads.size, one) for one in (None, 20)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from copy import copy
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +12,8 @@ import torch
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
-from minivllm.engine.llm_engine import Assembly, assemble
+from minivllm.engine.create import create_engine
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
@@ -19,7 +21,9 @@ from minivllm.quantize.divergence import Divergence
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.runtime.compiled import uncompiled
-from minivllm.runtime.model_runner import on_device
+from minivllm.runtime.executor import local_runner
+from minivllm.runtime.memory import on_device
+from minivllm.runtime.model_runner import ModelRunner
 from minivllm.text.corpus import read_corpus
 from minivllm.utils.progress import progress
 from minivllm_bench.diagnostics.verify import verdict
@@ -43,20 +47,20 @@ def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     if config.load_format == "dummy":
         raise InputError("transformers cannot make the same dummy weights. Verify a saved model.")
     other = Checkpoint(options.reference) if options.reference else None
-    with closing(assemble(replace(config, kv_store=None))) as parts:
-        return _compare(parts, other, options)
+    with closing(create_engine(replace(config, kv_store=None))) as engine:
+        return _compare(engine, other, options)
 
 
-def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) -> Record:
-    ours, config = parts.checkpoint, parts.config
+def _compare(engine: LLMEngine, other: Checkpoint | None, options: VerifyOptions) -> Record:
+    ours, config = engine.checkpoint, engine.config
     if other and _shape(other) != _shape(ours):
         raise InputError(f"{other.name} has another shape than {ours.name}. Give its original.")
     text, pool = (
         Path(options.text or DEFAULT_TEXT),
-        (config.num_kv_blocks or 0) * config.tokens_per_block,
+        config.num_kv_blocks * config.block_size,
     )
-    wanted = min(options.max_tokens, parts.engine.max_len - 1, pool)
-    tokens = read_corpus(text, parts.tokenizer, ours.spec.vocab_size, wanted)
+    wanted = min(options.max_tokens, engine.factory.max_len - 1, pool)
+    tokens = read_corpus(text, engine.tokenizer, ours.spec.vocab_size, wanted)
     if len(tokens) < 2:
         raise InputError(f"{text} has fewer than two tokens. Give more text.")
 
@@ -67,31 +71,29 @@ def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) 
     limits = options.limits(config, None if same_weights else scheme)
     with (
         torch.inference_mode(),
-        on_device(torch.device("cpu" if parts.group else config.device)),
+        on_device(torch.device("cpu" if config.has_workers else config.device)),
         progress("Comparing") as report,
     ):
         reference, passes = run_reference(other or ours, tokens, config.sliding_window), []
-        for guided in () if parts.group else (False, True):
+        for guided in () if config.has_workers else (False, True):
             report(1 + guided, 4)
-            passes.append(_trace(parts, reference, tokens, guided, _RESCALED if rescaled else ()))
+            passes.append(_trace(engine, reference, tokens, guided, _RESCALED if rescaled else ()))
         report(3, 4)
-        figures = _compare_logits(parts, reference, tokens)
+        figures = _compare_logits(engine, reference, tokens)
     built_up, own = passes or ({}, {})
     found = verdict.first_fault(
         built_up, own, reference, limits["max_error"] or 0, not options.max_error
     )
     finite = not (found and found["kind"] != "diverges")
-    determinism = (
-        check_determinism(parts.engine, tokens) if options.determinism and finite else None
-    )
+    determinism = check_determinism(engine, tokens) if options.determinism and finite else None
     failures = verdict.failures(found, figures, limits, determinism or [])
     notes = [_SAME_WEIGHTS] * (same_weights and not other) + [_RESCALING] * bool(rescaled)
-    notes += ["Across ranks, only the logits are compared."] * bool(parts.group)
+    notes += ["Across ranks, only the logits are compared."] * bool(config.has_workers)
     return new_record(
         "verify",
         model_id=config.model,
         reference_id=(other or ours).name,
-        setting=parts.backend,
+        setting=engine.describe(),
         text=options.text,
         tokens=len(tokens),
         outcome="failed" if failures else "passed",
@@ -99,7 +101,7 @@ def _compare(parts: Assembly, other: Checkpoint | None, options: VerifyOptions) 
         first_fault=found,
         limits=limits,
         **figures,
-        weight_bytes=parts.executor.weight_bytes,
+        weight_bytes=engine.executor.weight_bytes,
         layers=[
             {
                 "layer": layer,
@@ -146,33 +148,39 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _spans(parts: Assembly, tokens: list[int]) -> list[Span]:
+def _spans(engine: LLMEngine, tokens: list[int]) -> list[Span]:
     """The text in the chunks that the engine would cut."""
-    scheduler, prompt = parts.engine.scheduler, max(1, len(tokens) - DECODED_TOKENS)
-    blocks = tuple(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
+    scheduler, prompt = engine.core.scheduler, max(1, len(tokens) - DECODED_TOKENS)
+    layout = engine.checkpoint.spec.cache_layout(engine.config, engine.config.block_size, 1)
+    blocks = layout.spread(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
     starts = [*range(0, prompt, scheduler.token_budget), *range(prompt, len(tokens) + 1)]
     return [Span(0, start, tuple(tokens[start:end]), blocks) for start, end in pairwise(starts)]
 
 
 def _trace(
-    parts: Assembly,
+    engine: LLMEngine,
     reference: Reference,
     tokens: list[int],
     guided: bool,
     rescaled: tuple[str, ...],
 ) -> dict[Point, float]:
-    executor = parts.local
-    tap: Any = Tap(executor.decoder, reference, guided, rescaled)
-    decoder = replace(uncompiled(executor.decoder), ops=tap)
-    for span in _spans(parts, tokens):
+    runner = copy(local_runner(engine.executor))
+    tap: Any = Tap(runner.decoder, reference, guided, rescaled)
+    runner.decoder = replace(uncompiled(runner.decoder), ops=tap)
+    for span in _spans(engine, tokens):
         tap.rows = slice(span.start, span.end)
-        decoder.logits(decoder.forward(executor.inputs.load([span]), executor.caches))
+        runner.logits(runner.inputs.load([span]))
     return tap.errors(len(tokens))
 
 
-def _compare_logits(parts: Assembly, reference: Reference, tokens: list[int]) -> Record:
+def _span_logits(runner: ModelRunner, span: Span) -> Any:
+    return runner.span_logits(span).float().cpu().numpy()
+
+
+def _compare_logits(engine: LLMEngine, reference: Reference, tokens: list[int]) -> Record:
     divergence = Divergence()
-    for span in _spans(parts, tokens):
+    for span in _spans(engine, tokens):
         following = tokens[span.start + 1 : span.end + 1]
-        divergence.add(parts.executor.logits_of(span), reference.logits[span.start :], following)
+        logits = engine.executor.collective_rpc(_span_logits, span)[-1]  # The last stage has them.
+        divergence.add(torch.from_numpy(logits), reference.logits[span.start :], following)
     return divergence.summary()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minivllm.core.engine import EngineCore
+from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
@@ -11,10 +11,10 @@ PROMPT_TOKENS, OUTPUT_TOKENS, CHUNK = 300, 16, 7
 Answer = list[list[tuple[int, float]]]  # For each token, itself and its likeliest rivals.
 
 
-def check_determinism(engine: EngineCore, tokens: list[int]) -> list[dict[str, Any]]:
+def check_determinism(engine: LLMEngine, tokens: list[int]) -> list[dict[str, Any]]:
     """Changes the engine's settings, so it comes last."""
-    scheduler = engine.scheduler
-    prompt = tokens[: max(1, min(PROMPT_TOKENS, engine.max_len - OUTPUT_TOKENS))]
+    scheduler = engine.core.scheduler
+    prompt = tokens[: max(1, min(PROMPT_TOKENS, engine.factory.max_len - OUTPUT_TOKENS))]
     others = [prompt[::-1][: 1 + len(prompt) // share] for share in (2, 3, 7)]
     scheduler.kv.prefix_caching = True
     engine.reset()
@@ -46,21 +46,21 @@ def check_determinism(engine: EngineCore, tokens: list[int]) -> list[dict[str, A
     return results
 
 
-def _answer(engine: EngineCore, prompt: list[int], others: list[list[int]]) -> tuple[Answer, int]:
+def _answer(engine: LLMEngine, prompt: list[int], others: list[list[int]]) -> tuple[Answer, int]:
     """Also returns how many of the prompt's tokens were cached."""
-    rivals = min(20, engine.limits.vocab_size)
+    rivals = min(20, engine.factory.vocab_size)
     params = SamplingParams(seed=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, logprobs=rivals)
-    requests = [engine.prepare(one, params) for one in (*others[:1], prompt, *others[1:])]
+    requests = [engine.factory.create(one, params) for one in (*others[:1], prompt, *others[1:])]
     ours, answer = requests[bool(others)], []
     for request in requests:
-        engine.add(request)
-    while not engine.idle:
-        for event in engine.step():
+        engine.core.add(request)
+    while not engine.core.idle:
+        for event in engine.core.step():
             if event.error:
                 raise InputError(event.error)
-            if event.request_id == ours.id:
+            if event.request.id == ours.id:
                 answer += [
                     [(token, one.logprob) for token, one in entry.items()]
                     for entry in event.logprobs
                 ]
-    return answer, ours.num_cached
+    return answer, ours.num_cached_tokens

@@ -26,12 +26,14 @@ class OwnServer(RpcHandler):
                 raise InputError(
                     "The server did not start. Set MINIVLLM_LOG_LEVEL=DEBUG to see why."
                 )
-        parts = server.service.parts
+        engine = server.service.engine
         return {
             "url": server.url,
-            "setting": parts.backend,
-            "options": asdict(parts.config),
-            "hardware": hardware(None if parts.config.device == "cpu" else parts.kernels),
+            "setting": engine.describe(),
+            "options": asdict(engine.config),
+            "hardware": hardware(
+                None if engine.config.device == "cpu" else engine.executor.describe()
+            ),
         }
 
     def close(self) -> None:
