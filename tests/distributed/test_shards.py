@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, BeamSearchParams, EngineConfig, SamplingParams
-from minivllm.distributed.executor import WorkerGroup
+from minivllm.distributed.executor import DistributedExecutor
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
 from minivllm.model.shard import ParallelLayout
@@ -97,7 +97,7 @@ def test_slices_of_codes_join_to_the_whole(tiny, tmp_path, method):
 
 
 def test_a_pipeline_keeps_the_bits_under_pressure_and_with_unequal_memory(tiny, monkeypatch):
-    send = WorkerGroup._send
+    send = DistributedExecutor._send
 
     def poorer_second_rank(self, method, arguments):
         if method == "load":
@@ -105,7 +105,7 @@ def test_a_pipeline_keeps_the_bits_under_pressure_and_with_unequal_memory(tiny, 
             arguments[1] = (EngineConfig.load(config, num_kv_blocks=30), *rest)
         return send(self, method, arguments)
 
-    monkeypatch.setattr(WorkerGroup, "_send", poorer_second_rank)
+    monkeypatch.setattr(DistributedExecutor, "_send", poorer_second_rank)
     params = SamplingParams(
         seed=3, max_tokens=30, ignore_eos=True, logprobs=3, prompt_logprobs=1, n=2, top_k=2
     )

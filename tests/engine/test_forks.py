@@ -5,10 +5,12 @@ import torch
 import transformers
 
 from minivllm import BeamSearchParams, SamplingParams
+from minivllm.cache_spec import CacheLayout, CacheSpec, group_layers
 from minivllm.core.step import BlockTransfers
 from minivllm.engine.length_history import LengthHistory
+from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.swap import HostSwap
-from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 from support.commands import minivllm, record_of, small
 from support.models import EOS, TRITON_DEVICE, edited_copy, load, random_prompt
@@ -87,14 +89,16 @@ def test_run_prints_each_sample_and_each_beam(tiny):
 
 
 def test_neighbouring_slots_are_copied_together():
-    caches = reserve_cache(torch.device(TRITON_DEVICE), 2, 6, 4, Heads(1, 1, 8), torch.float16)
+    swap, writes = HostSwap(8, 256), []
+    layout = CacheLayout(group_layers([CacheSpec(Heads(1, 1, 8))] * 2), block_size=4, itemsize=2)
+    ops = ReferenceBackend(torch.device(TRITON_DEVICE), 1)
+    memory = KVMemory(ops, layout, 6, torch.float16, swap)
+    caches = memory.caches
     for layer, cache in enumerate(caches):
         cache.blocks[:] = torch.arange(6)[:, None] + 10 * layer
-    swap, writes = HostSwap(8, 256), []
     write = swap.write
     swap.write = lambda slot, data: (writes.append((slot, len(data))), write(slot, data))
     stores = ((1, 5), (2, 0), (3, 2), (7, 1))
-    memory._swap = swap
     memory.transfer(BlockTransfers(stores, ((3, 4), (4, 3)), ((1, 0), (2, 1), (7, 5))))
     assert writes == [(1, 3), (7, 1)]
     assert [cache.blocks[:, -1].tolist() for cache in caches] == [
