@@ -39,17 +39,15 @@ class LengthHistory:
         """A file that is not there yet, or is empty, is an empty history."""
         if not path.exists() or path.stat().st_size == 0:
             return cls()
+        from minivllm.records.reader import validate  # pydantic is slow to import.
+        from minivllm.records.schemas.tune import LengthHistoryFields
+
         record = read_json(path)
         if record.get("kind") != KIND:
             raise InputError(f"{path} is not a length history. Name another file.")
-        try:
-            lengths = Counter({int(length): count for length, count in record["lengths"].items()})
-            numbers = [*lengths, *lengths.values(), record["output_tokens"] + 1]
-            if all(type(number) is int and number > 0 for number in numbers):
-                return cls(lengths, record["output_tokens"])
-        except (AttributeError, KeyError, TypeError, ValueError):
-            pass
-        raise InputError(f"{path} is a damaged length history. Remove it to start again.")
+        stored = validate(record, LengthHistoryFields, str(path), "Remove it to start again.")
+        lengths = {int(length): count for length, count in stored["lengths"].items()}
+        return cls(Counter(lengths), stored["output_tokens"])
 
     def move_to(self, path: Path) -> None:
         """Add these counts to the file's, and start from none. Engines may share a file."""

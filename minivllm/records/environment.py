@@ -14,31 +14,33 @@ import minivllm_kernels
 from minivllm._version import __version__
 from minivllm.utils import host
 
+_MEMORY_UNIT = 512 << 20  # Memory is rounded, since machines of one type differ by a few MiB.
+
 
 def hardware(gpu: str | None) -> dict[str, Any]:
+    memory_units = round(psutil.virtual_memory().total / _MEMORY_UNIT)
     return {
         "cpu": _cpu_name(),
         "usable_cores": host.usable_cores(),
-        "memory_bytes": round(psutil.virtual_memory().total / 2**29)
-        << 29,  # Like machines differ by a few MiB.
+        "memory_bytes": memory_units * _MEMORY_UNIT,
         "gpu": gpu,
         "system": f"{platform.system()} {platform.machine()}",
     }
 
 
 def versions() -> dict[str, str]:
-    found = {
+    installed = {
         "minivllm": __version__,
-        "build": _build(),
+        "build": _source_digest(),
         "python": platform.python_version(),
     }
     for name in ("torch", "triton", "transformers", "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            installed[name] = metadata.version(name)
+    return installed
 
 
-def _build() -> str:
+def _source_digest() -> str:
     """A digest of the engine's code, since two builds may share a version."""
     digest = hashlib.sha256()
     for package in (Path(__file__).parents[1], Path(minivllm_kernels.__path__[0])):
@@ -50,16 +52,12 @@ def _build() -> str:
 
 def _cpu_name() -> str:
     try:
-        info = Path("/proc/cpuinfo").read_text()
+        cpuinfo = Path("/proc/cpuinfo").read_text()
     except OSError:
-        info = ""
-    name, family, model = (
-        match[1] if (match := re.search(rf"^{key}\s*: (.+)", info, re.MULTILINE)) else None
-        for key in ("model name", "cpu family", "model")
-    )
-    # Virtual machines give several generations one name.
-    return (
-        f"{name} (family {family}, model {model})"
-        if name and family
-        else name or platform.processor() or platform.machine()
-    )
+        cpuinfo = ""
+    first_core = cpuinfo.partition("\n\n")[0]
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)", first_core, re.MULTILINE))
+    name = fields.get("model name")
+    if name and "cpu family" in fields:  # Virtual machines give several generations one name.
+        return f"{name} (family {fields['cpu family']}, model {fields.get('model')})"
+    return name or platform.processor() or platform.machine()

@@ -9,7 +9,7 @@ from minivllm._version import __version__
 from minivllm.errors import InputError
 from minivllm.utils.files import read_text
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # As a writer builds it. reader.py returns typed records.
 
 SCHEMA_VERSION = 1
 MAX_RECORD_BYTES = 1 << 30
@@ -26,7 +26,7 @@ def new_record(kind: str, **content: Any) -> Record:
 
 
 def dump_record(record: Record) -> str:
-    """A line for each top-level key: readable, without a line for each raw sample."""
+    """JSON with a line for each top-level key, so that raw samples do not take a line each."""
     lines = (
         f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
         for key, value in record.items()
@@ -35,7 +35,7 @@ def dump_record(record: Record) -> str:
 
 
 def read_json(path: Path) -> Record:
-    """A JSON object from anyone. If it is one of our records, we can read its version."""
+    """Any JSON object, such as a config.json. A record of an unknown version is refused."""
     try:
         content = json.loads(read_text(path, MAX_RECORD_BYTES))
     except json.JSONDecodeError as error:

@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 import torch
 
+from minivllm.records.reader import validate_records
 from minivllm_cli.app import run_command
 
 COMMAND = [sys.executable, "-m", "minivllm_cli"]
@@ -78,7 +79,10 @@ def _captured(name, descriptor):
 
 
 def record_of(*arguments, run=minivllm, **options):
-    return json.loads(run(*arguments, "--output-json", "-", **options).stdout)
+    """The record that a command writes, which must fit its schema."""
+    record = json.loads(run(*arguments, "--output-json", "-", **options).stdout)
+    validate_records(record, "The command's output")
+    return record
 
 
 def small(folder):

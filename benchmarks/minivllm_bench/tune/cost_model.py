@@ -6,8 +6,8 @@ import hashlib
 import json
 import math
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from minivllm.loader.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import dump_record, new_record, read_json
+from minivllm.records.schemas.tune import CostModelFields
 from minivllm.utils.files import cache_folder, write_atomically
 from minivllm_kernels.shapes import round_up
 
@@ -81,32 +82,25 @@ class CostModel:
 
     @classmethod
     def load(cls, path: Path) -> CostModel:
+        from minivllm.records.reader import validate  # pydantic is slow to import.
+
         record = read_json(path)
         if record.get("kind") != KIND:
             raise InputError(f"{path} is not a cost model. Make one with --save-cost-model.")
-        try:
-            return cls.from_fields(record)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise InputError(f"{path} is a damaged cost model. Make it again.") from None
+        remedy = "Make the cost model again, with --save-cost-model."
+        stored = validate(record, CostModelFields, str(path), remedy)
+        if stored["kv_cache_dtype"] not in ITEM_BYTES:
+            raise InputError(f"{path} is damaged: 'kv_cache_dtype' is not a known type. {remedy}")
+        return cls.from_fields(stored)
 
     @classmethod
-    def from_fields(cls, stored: dict[str, Any]) -> CostModel:
-        attention = {int(size): Attention(*rates) for size, rates in stored["attention"].items()}
-        values: dict[str, Any] = {one.name: stored[one.name] for one in fields(cls)}
-        values["attention"] = attention
-        model = cls(**values)
-        curves = model.decode, model.prefill, model.head
-        numbers = [model.kv_bytes, model.token_budget, model.request_seconds, *attention]
-        numbers += [model.copy_bytes_per_second, ITEM_BYTES[model.kv_cache_dtype]]
-        numbers += [
-            x for row in (*attention.values(), *(p for c in curves for p in c)) for x in row
-        ]
-        rising = all(
-            len(curve) > 1 and all(a < b for (a, _), (b, _) in pairwise(curve)) for curve in curves
-        )
-        if not (attention and rising and all(0 < number < math.inf for number in numbers)):
-            raise ValueError
-        return model
+    def from_fields(cls, stored: Mapping[str, Any]) -> CostModel:
+        """The inverse of `asdict`, after a trip through JSON."""
+        values = {field.name: stored[field.name] for field in fields(cls)}
+        values["attention"] = {
+            int(size): Attention(*rates) for size, rates in stored["attention"].items()
+        }
+        return cls(**values)
 
 
 def interpolate(curve: Curve, size: int) -> float:

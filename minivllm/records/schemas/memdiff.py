@@ -1,0 +1,89 @@
+"""The record of `minivllm memdiff`, which a profile's leak check holds too."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from minivllm.records.schemas.common import Header, NonEmptyList, Pair
+
+
+class MemoryTotals(TypedDict):
+    reserved_bytes: int
+    allocated_bytes: int
+    requested_bytes: int
+    peak_bytes: int | None  # Null if a snapshot has no trace.
+    stranded_bytes: int
+    largest_free_bytes: int
+    live_blocks: int
+    fragmentation: float
+
+
+class DeviceTotals(MemoryTotals):
+    device: int
+    timeline: list[Pair[int]]  # The number of an event, and the requested bytes after it.
+
+
+class FailedAllocation(TypedDict):
+    device: int
+    size_bytes: int
+    device_free_bytes: int | None
+    site: str
+
+
+class EngineMemory(TypedDict):
+    weight_bytes: int
+    kv_cache_bytes: int
+    owned_blocks: int
+    cached_blocks: int
+    free_blocks: int
+    orphaned_blocks: int
+    running_requests: int
+    waiting_requests: int
+
+
+class SnapshotTotals(MemoryTotals):
+    file: str
+    devices: list[DeviceTotals]
+    out_of_memory_count: int
+    out_of_memory: list[FailedAllocation]
+    engines: list[EngineMemory]
+
+
+class Growth(TypedDict):
+    before_bytes: int
+    after_bytes: int
+    before_peak_bytes: int | None
+    after_peak_bytes: int | None
+
+
+class SiteGrowth(Growth):
+    site: str
+    file: str | None
+    function: str | None
+    stack: NotRequired[list[str]]  # With --group-by stack.
+    series_bytes: NotRequired[NonEmptyList[int]]  # With more than two snapshots, as is `steady`.
+    steady: NotRequired[bool]
+
+
+class StackGrowth(Growth):
+    frames: list[str]
+
+
+class GateResult(TypedDict):
+    reason: str
+
+
+class MemdiffRecord(Header):
+    kind: Literal["memdiff"]
+    outcome: Literal["passed", "failed", "refused"] | None  # Null if there was no gate.
+    gates: list[GateResult]
+    before: SnapshotTotals
+    between: list[SnapshotTotals]
+    after: SnapshotTotals
+    delta: MemoryTotals
+    group_by: str
+    top: int
+    device: int | None
+    sites: list[SiteGrowth]
+    stacks: list[StackGrowth]
+    warnings: list[str]

@@ -1,0 +1,240 @@
+"""The records of `minivllm tune`, and the cost models and length histories that it reads."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from typing_extensions import TypedDict
+
+from minivllm.records.schemas.common import (
+    ABOVE_ZERO,
+    NOT_EMPTY,
+    Hardware,
+    Header,
+    NonEmptyList,
+    Pair,
+    Positive,
+    RatioInterval,
+    Rule,
+    WorkloadEdits,
+)
+
+
+class HistogramBin(TypedDict):
+    low: int
+    high: int
+    count: int
+
+
+class TunedWorkload(WorkloadEdits):
+    source: str
+    format: str
+    request_rate: float | None
+    trace_times: bool
+    histogram: list[HistogramBin]
+
+
+class TuneResult(Header):
+    model_id: str
+    workload: TunedWorkload
+    notes: list[str]
+    warnings: list[str]
+
+
+class SpeedFigures(TypedDict):
+    output_throughput: float
+    mean_e2el_ms: float
+    p99_e2el_ms: float
+    p99_ttft_ms: float
+
+
+class Finalist(TypedDict):
+    options: dict[str, Any]
+    predicted: SpeedFigures
+    measured: SpeedFigures
+    error: float
+    against_fastest: RatioInterval
+    behind: bool  # Whether the samples show it to be slower than the fastest.
+
+
+class FinalistRuns(TypedDict):
+    requests: int
+    repeats: int
+    setting: str
+    finalists: list[Finalist]
+
+
+class CostModelSource(TypedDict):
+    source: str
+    setting: str
+    hardware: Hardware | None  # Null if the costs are assumed.
+
+
+class SimulatedResult(TuneResult):
+    kv_cache_bytes: float
+    judged_by: str
+    cost_model: CostModelSource
+    measured: FinalistRuns | None  # Null after --no-measure.
+
+
+class Recommendation(TypedDict):
+    reason: str
+
+
+class BlockSizeChoice(Recommendation):
+    block_size: int
+
+
+class BlockSizeCandidate(SpeedFigures):
+    block_size: int
+    waste_at_finish: float
+    kv_use: float | None
+    peak_kv_usage: float
+    prefix_cache_hit_rate: float
+    preemptions: int
+    kv_timeline: list[Pair[float]]  # Seconds, and the share of the pool that is held.
+
+
+class BlockSizeRecord(SimulatedResult):
+    kind: Literal["tune.block-size"]
+    recommended: BlockSizeChoice
+    candidates: list[BlockSizeCandidate]
+
+
+class SchedulerSettings(TypedDict):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    scheduling_policy: str
+
+
+class SchedulerCapacity(SchedulerSettings):
+    max_request_rate: float | None
+
+
+class SchedulerChoice(SchedulerCapacity, Recommendation):
+    pass
+
+
+class SchedulerCandidate(SchedulerSettings, SpeedFigures):
+    request_goodput: float | None
+    attainment: float | None
+    p99_tpot_ms: float | None
+    preemptions: int
+
+
+class SchedulerRecord(SimulatedResult):
+    kind: Literal["tune.scheduler"]
+    recommended: SchedulerChoice
+    present: SchedulerCapacity
+    objectives_ms: dict[str, float]
+    attainment: float
+    request_rate: float | None
+    candidates: list[SchedulerCandidate]
+
+
+class EvictionChoice(Recommendation):
+    eviction_policy: str
+
+
+class UnboundedCache(TypedDict):
+    tokens: int
+    hit_rate: float
+
+
+class SizedCache(TypedDict):
+    bytes: float
+    tokens: int
+    hit_rates: dict[str, float]
+
+
+class CacheRecord(TuneResult):
+    kind: Literal["tune.cache"]
+    recommended: EvictionChoice
+    block_size: int
+    unbounded: UnboundedCache
+    sizes: NonEmptyList[SizedCache]
+
+
+class DeploymentSettings(TypedDict):
+    devices: int
+    device_memory: int
+    tflops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    link_latency: float
+    input_len: int
+    output_len: int
+    concurrency: int
+
+
+class ParallelSettings(TypedDict):
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    data_parallel_size: int
+    enable_expert_parallel: bool
+
+
+class LayoutEstimate(TypedDict):
+    options: ParallelSettings
+    fits: bool
+    weight_bytes: float
+    kv_tokens: int
+    # These four are null if the layout does not fit.
+    output_throughput: float | None
+    ttft_ms: float | None
+    tpot_ms: float | None
+    link_share: float | None
+
+
+class ParallelRecord(Header):
+    kind: Literal["tune.parallel"]
+    model_id: str
+    deployment: DeploymentSettings
+    layouts: list[LayoutEstimate]
+    recommended: ParallelSettings | None
+
+
+def _sizes_rise(curve: list[list[float]]) -> bool:
+    return len(curve) > 1 and all(left[0] < right[0] for left, right in pairwise(curve))
+
+
+PositiveInt = Annotated[int, ABOVE_ZERO]
+IntegerKey = Annotated[str, Rule(lambda key: int(key) > 0, "should be named by a number above 0")]
+CostCurve = Annotated[
+    list[Pair[Positive]], Rule(_sizes_rise, "should have two or more points, of rising size")
+]
+AttentionCosts = Annotated[
+    list[Positive], Rule(lambda costs: len(costs) == 3, "should have three items")
+]
+
+
+class CostModelFields(TypedDict):
+    """The tuners need no header, so a cost model may be written by hand."""
+
+    model_id: str
+    shape: str
+    setting: str
+    hardware: Hardware | None
+    kv_cache_dtype: str
+    kv_bytes: PositiveInt
+    token_budget: PositiveInt
+    decode: CostCurve
+    prefill: CostCurve
+    head: CostCurve
+    attention: Annotated[dict[IntegerKey, AttentionCosts], NOT_EMPTY]  # By block size.
+    request_seconds: Positive
+    copy_bytes_per_second: Positive
+
+
+class CostModelRecord(Header, CostModelFields):
+    kind: Literal["cost_model"]
+
+
+class LengthHistoryFields(TypedDict):
+    """The engine needs no header, so a history may be written by hand."""
+
+    lengths: dict[IntegerKey, PositiveInt]  # The number of requests of each length.
+    output_tokens: Annotated[int, Rule(lambda count: count >= 0, "should be at least 0")]
+
+
+class LengthHistoryRecord(Header, LengthHistoryFields):
+    kind: Literal["length_history"]
