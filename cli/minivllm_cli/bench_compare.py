@@ -28,7 +28,7 @@ MaxRegression = Annotated[
 GatedMetrics = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME,..", help="Gate on these, in place of throughput and mean latencies."
+        metavar="NAME,..", help="Gate on these metrics, in place of throughput and mean latencies."
     ),
 ]
 _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build installed there."
@@ -36,7 +36,8 @@ _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build i
 
 def compare(
     a: Annotated[
-        Path, typer.Argument(help="The baseline: a result of ours or vLLM's, or a folder of them.")
+        Path,
+        typer.Argument(help="The baseline: a result of minivllm or of vLLM, or a folder of them."),
     ],
     b: Annotated[Path, typer.Argument(help="The result to judge.")],
     max_regression: MaxRegression = "5%",
@@ -44,10 +45,12 @@ def compare(
     output_json: OutputJson = None,
 ) -> None:
     """Say what changed between two results, and whether it is more than noise."""
-    from minivllm_bench.stats import compare, samples
+    from minivllm_bench.stats.compare import compare
+    from minivllm_bench.stats.result_files import read_samples
 
-    output, gate = Output(output_json, inputs=[a, b]), _gate(max_regression, metric)
-    _finish(compare.compare(samples.read_samples(a), samples.read_samples(b), gate), output)
+    output = Output(output_json, inputs=[a, b])
+    gate = _gate(max_regression, metric)
+    _finish(compare(read_samples(a), read_samples(b), gate), output)
 
 
 def ab(
@@ -59,7 +62,7 @@ def ab(
     ] = None,
     b: Annotated[
         list[str] | None,
-        typer.Option("--b", "-b", metavar="OPTIONS", help="The side to judge, likewise."),
+        typer.Option("--b", "-b", metavar="OPTIONS", help="The side to judge, in the same form."),
     ] = None,
     repeats: Repeats = 6,
     max_regression: MaxRegression = "5%",
@@ -68,48 +71,50 @@ def ab(
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Run two configurations or builds in turns, and compare them pair by pair."""
+    """Run two configurations or builds alternately, and compare them pair by pair."""
     from minivllm_bench.suites.ab import run_ab
 
-    output, gate = Output(output_json, input_files(workload, config)), _gate(max_regression, metric)
+    output = Output(output_json, input_files(workload, config))
+    gate = _gate(max_regression, metric)
     shared = EngineConfig.load(config, **engine)
     sides = [_side("A", a or [], shared), _side("B", b or [], shared)]
-    _finish(
-        run_ab(sides, WorkloadOptions(**workload), repeats, parse_objectives(goodput or []), gate),
-        output,
-    )
+    objectives = parse_objectives(goodput or [])
+    _finish(run_ab(sides, WorkloadOptions(**workload), repeats, objectives, gate), output)
 
 
-def _side(name: str, texts: list[str], shared: EngineConfig) -> Side:
+def _side(name: str, arguments: list[str], shared: EngineConfig) -> Side:
+    """`arguments` are the values of --a or of --b, which override the shared options."""
     from minivllm_bench.suites.ab import Side
 
     options: dict[str, Any] = {}
     try:
-        for text in texts:
-            words = (
-                [text]
-                if Path(text).is_file()
-                else shlex.split(re.sub(r",(?=\s*[\w-]+=)", " ", text))
-            )
-            options |= read_assignments(words, EngineConfig.load)
+        for argument in arguments:
+            options |= read_assignments(_split_pairs(argument), EngineConfig.load)
         python = options.pop("python", None)
-        return Side(
-            name, " ".join(texts) or "defaults", EngineConfig.load(shared, **options), python
-        )
-    except ValueError as error:
+        config = EngineConfig.load(shared, **options)
+    except ValueError as error:  # shlex raises a plain ValueError for an unclosed quote.
         raise InputError(f"--{name.lower()}: {error}") from None
+    return Side(name, label=" ".join(arguments) or "defaults", config=config, python=python)
+
+
+def _split_pairs(argument: str) -> list[str]:
+    """Splits at spaces, and at each comma that comes before `name=`. A file's name stays whole."""
+    if Path(argument).is_file():
+        return [argument]
+    return shlex.split(re.sub(r",(?=\s*[\w-]+=)", " ", argument))
 
 
 def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
     from minivllm_bench.stats.compare import Gate
 
-    # A bare 0.5 could be a half or half a per cent.
+    # The % sign is required, since a bare 0.5 could mean 50% or 0.5%.
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", max_regression.strip())
     if not match:
         raise InputError(
             f"--max-regression must be a percentage such as 5%, not {max_regression!r}."
         )
-    return Gate(float(match[1] or 0) / 100, ",".join(metrics or []).replace(",", " ").split())
+    names = " ".join(metrics or []).replace(",", " ").split()
+    return Gate(max_regression=float(match[1] or 0) / 100, metrics=names)
 
 
 def _finish(record: Record, output: Output) -> None:

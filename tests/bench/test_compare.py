@@ -1,12 +1,13 @@
 import json
+import math
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from minivllm_bench.stats.compare import Gate, compare
-from minivllm_bench.stats.intervals import paired_ratio, unpaired_ratio
-from minivllm_bench.stats.samples import Samples, read_samples
+from minivllm_bench.stats.intervals import linear_ratio, paired_ratio, unpaired_ratio
+from minivllm_bench.stats.result_files import read_samples
+from minivllm_bench.stats.samples import Samples
 from minivllm_reports.terminal import plain_text
 from minivllm_reports.views import view
 
@@ -28,13 +29,45 @@ def side(values, metric="output_throughput", failed=0, **fields):
     return Samples("r", runs, **{"workload": {"requests": 4}, "model": {"model": "m"}} | fields)
 
 
-def test_intervals_equal_scipys():
-    a, b = [10, 11, 12.5, 9], [14, 12, 19, 11.5]
-    for ours, theirs in (
-        (unpaired_ratio(a, b[:3]), stats.ttest_ind(np.log(b[:3]), np.log(a), equal_var=False)),
-        (paired_ratio(a, b), stats.ttest_rel(np.log(b), np.log(a))),
-    ):
-        assert ours[1:] == pytest.approx(np.exp(theirs.confidence_interval()))
+def powers_of_two(*exponents):
+    return [2.0**exponent for exponent in exponents]
+
+
+def test_a_paired_interval_by_hand():
+    # The differences of log2 are 1, 2 and 3: mean 2, standard error 1/√3. t(0.975, 2) is 4.303.
+    ratio = paired_ratio(powers_of_two(0, 5, 1), powers_of_two(1, 7, 4))
+    half_width = 4.303 / math.sqrt(3)
+    assert ratio == pytest.approx(powers_of_two(2, 2 - half_width, 2 + half_width), rel=1e-3)
+
+
+def test_welchs_interval_by_hand():
+    # In log2, the means are 0 and 3 and their variances 1/3 and 1. So there are
+    # (4/3)² / ((1/3)²/2 + 1²/1) = 32/19 degrees of freedom, between the table's 1 and 2.
+    ratio = unpaired_ratio(powers_of_two(-1, 0, 1), powers_of_two(2, 4))
+    t = (math.log2(ratio.high) - 3) / math.sqrt(4 / 3)
+    assert ratio.value == pytest.approx(8) and 4.303 < t < 12.706
+    # A constant side adds no variance, and no degrees of freedom. Pooling would give 5, not 2.
+    ratio = unpaired_ratio([1, 1, 1, 1], powers_of_two(1, 2, 3))
+    half_width = 4.303 / math.sqrt(3)
+    assert ratio == pytest.approx(powers_of_two(2, 2 - half_width, 2 + half_width), rel=1e-3)
+    # Equal variances of 1 in three samples each give 4 degrees of freedom. t(0.975, 4) is 2.776.
+    ratio = unpaired_ratio(powers_of_two(0, 1, 2), powers_of_two(3, 4, 5))
+    half_width = 2.776 * math.sqrt(2 / 3)
+    assert ratio == pytest.approx(powers_of_two(3, 3 - half_width, 3 + half_width), rel=1e-3)
+
+
+def test_a_linear_interval_by_hand():
+    half_width = 2.776 * math.sqrt(2 / 3)
+    ratio = linear_ratio([9, 10, 11], [0, 1, 2])
+    assert ratio == pytest.approx((0.1, 0, 0.1 + half_width / 10), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("ratio", [paired_ratio, unpaired_ratio, linear_ratio])
+def test_constant_samples_give_a_point_and_one_sample_gives_no_interval(ratio):
+    assert ratio([3, 3, 3], [3, 3, 3]) == (1, 1, 1)
+    assert ratio([3, 3, 3], [6, 6, 6]) == pytest.approx((2, 2, 2))
+    assert ratio([3], [6]) == (pytest.approx(2), None, None)
 
 
 @pytest.mark.parametrize(
@@ -82,13 +115,13 @@ def test_differences_are_named_and_only_the_workload_refuses():
     assert (record["outcome"], record["metrics"][0]["gate"]) == ("refused", None)
 
 
-def paced(speeds, pace, method="probe"):
+def probed(speeds, machine_speed, method="probe"):
     """Half of the time is bound by arithmetic and half by bandwidth, of which only one moves."""
     phases = {
         name: {"seconds": 1, "share": 0.8, "bound_by": bound}
         for name, bound in (("prefill", "arithmetic"), ("decode", "bandwidth"))
     }
-    rates = {"flops_per_second": 1e9 * pace, "bytes_per_second": 1e9}
+    rates = {"flops_per_second": 1e9 * machine_speed, "bytes_per_second": 1e9}
     runs = [{"output_throughput": speed} | rates for speed in speeds]
     return Samples("r", runs, {"request_rate": "inf"}, {}, limits=phases | {"method": method})
 
@@ -96,13 +129,13 @@ def paced(speeds, pace, method="probe"):
 @pytest.mark.parametrize(
     ("b", "change", "outcome"),
     [
-        (paced([80, 80.8, 79.2, 80], 0.64), 0, "undecided"),
-        (paced([100, 101, 99, 100], 1.5625), -0.2, "failed"),
-        (paced([80, 80.8, 79.2, 80], 0.64, method="fewer threads"), -0.2, "failed"),
+        (probed([80, 80.8, 79.2, 80], 0.64), 0, "undecided"),
+        (probed([100, 101, 99, 100], 1.5625), -0.2, "failed"),
+        (probed([80, 80.8, 79.2, 80], 0.64, method="fewer threads"), -0.2, "failed"),
     ],
 )
 def test_a_slower_machine_is_no_regression_and_a_faster_one_hides_none(b, change, outcome):
-    record = compare(paced(STEADY, 1), b, Gate(0.05))
+    record = compare(probed(STEADY, 1), b, Gate(0.05))
     assert (record["metrics"][0]["change"], record["outcome"]) == (
         pytest.approx(change, abs=1e-9),
         outcome,
@@ -177,6 +210,9 @@ def test_appended_results_pool_only_if_they_are_alike(tmp_path):
         ({"a": 1}, "not a result"),
         ([1], "JSON object"),
         ({"schema_version": 1, "kind": "bench.throughput"}, "damaged"),
+        (SERVE | {"completed": "10"}, "damaged: 'completed' should be a valid integer"),
+        (SERVE | {"completed": 11}, "damaged"),
+        ({"tokens_per_second": 75.0}, "damaged: 'num_requests' is missing"),
         ({"schema_version": 1, "kind": "run"}, "is a run record"),
         ({"schema_version": 2, "kind": "run"}, "Upgrade minivllm"),
     ],

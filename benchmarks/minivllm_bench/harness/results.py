@@ -19,13 +19,13 @@ TIMED = (
 def typical(repeats: Sequence[Repeat]) -> Repeat:
     """The repeat of median duration, so that the headline figures all belong to one real run.
 
-    Of two in the middle it is the slower, and a repeat with more failures goes before all.
+    Only the repeats with the most failures are candidates, so that no failure is hidden.
+    Of two in the middle, the slower is taken.
     """
-    most_failed = max(repeat["metrics"]["failed"] for repeat in repeats)
-    candidates = [repeat for repeat in repeats if repeat["metrics"]["failed"] == most_failed]
-    return sorted(candidates, key=lambda repeat: repeat["metrics"]["duration"])[
-        len(candidates) // 2
-    ]
+    max_failed = max(repeat["metrics"]["failed"] for repeat in repeats)
+    candidates = [repeat for repeat in repeats if repeat["metrics"]["failed"] == max_failed]
+    candidates.sort(key=lambda repeat: repeat["metrics"]["duration"])
+    return candidates[len(candidates) // 2]
 
 
 def describe_run(
@@ -35,9 +35,14 @@ def describe_run(
     limits: dict[str, Any] | None,
     label: str | None,
 ) -> Record:
-    """`engine` is what our engine said when it started."""
-    options, workload = engine["options"], task.workload
-    steps = [step for repeat in repeats for step in repeat.get("steps", ())]
+    """`engine` is what our engine reported when it started."""
+    options = engine["options"]
+    workload = task.workload
+    median = typical(repeats)
+    ranks = median.get("ranks", [])
+    if limits and not ranks:  # The limits are those of one device, which several ranks can pass.
+        steps = [step for repeat in repeats for step in repeat.get("steps", ())]
+        limits = limits | roofline.shares(steps, limits)
     return {
         "label": label,
         "model_id": options["model"],
@@ -48,12 +53,11 @@ def describe_run(
         "burstiness": workload.options.burstiness,
         "max_concurrency": workload.options.max_concurrency,
         "seed": workload.seed,
-        **typical(repeats)["metrics"],
+        **median["metrics"],
         "weight_bytes": engine["weight_bytes"],
         "objectives_ms": dict(task.objectives),
-        "ranks": (ranks := typical(repeats).get("ranks", [])),
-        # The probes know one device, so ranks together get no share of a limit.
-        "limits": limits and limits | roofline.shares([] if ranks else steps, limits),
+        "ranks": ranks,
+        "limits": limits,
         "warnings": failures(repeats) + noise.warnings_for(repeats),
         "timed": TIMED,
         "token_count_source": "token ids from the engine",
@@ -68,35 +72,47 @@ def describe_run(
 def describe_peer(
     name: str, info: dict[str, Any], repeats: Sequence[Repeat], ours: Sequence[Repeat]
 ) -> Record:
-    pairs = list(zip(ours[0]["requests"], repeats[0]["requests"], strict=True))
-    peer = {
+    metrics = typical(repeats)["metrics"]
+    request_pairs = zip(ours[0]["requests"], repeats[0]["requests"], strict=True)
+    agreements = [a["first_token"] == b["first_token"] for a, b in request_pairs]
+    return {
         "name": name,
         **info,
-        **typical(repeats)["metrics"],
+        **metrics,
         # Rounding flips a few near-ties. A wrong conversion or a wrong prompt flips nearly all.
-        "first_token_agreement": sum(a["first_token"] == b["first_token"] for a, b in pairs)
-        / len(pairs),
+        "first_token_agreement": sum(agreements) / len(agreements),
         "warnings": failures(repeats) + noise.warnings_for(repeats),
-        "speedup": {},
+        "speedup": {} if metrics["failed"] else _speedups(ours, repeats),
         "repeats": [stored(repeat) for repeat in repeats],
     }
+
+
+def _speedups(our_repeats: Sequence[Repeat], peer_repeats: Sequence[Repeat]) -> Record:
+    """How many times faster our engine is, by each metric that every repeat has."""
+    speedups = {}
     for metric in ("output_throughput", "mean_ttft_ms", "mean_tpot_ms"):
-        sides = [[repeat["metrics"][metric] for repeat in side] for side in (repeats, ours)]
-        if all(map(all, sides)) and not peer["failed"]:
-            ratio = paired_ratio(*(sides[::-1] if metric.endswith("_ms") else sides))
-            peer["speedup"][metric] = ratio._asdict()
-    return peer
+        our_values = [repeat["metrics"][metric] for repeat in our_repeats]
+        peer_values = [repeat["metrics"][metric] for repeat in peer_repeats]
+        if not all(our_values + peer_values):
+            continue
+        if metric.endswith("_ms"):
+            speedups[metric] = paired_ratio(our_values, peer_values)._asdict()
+        else:
+            speedups[metric] = paired_ratio(peer_values, our_values)._asdict()
+    return speedups
 
 
 def failures(repeats: Sequence[Repeat]) -> list[str]:
-    errors = [one["error"] for repeat in repeats for one in repeat["requests"] if one["error"]]
+    """A warning about the failed requests, if there are any."""
+    requests = [request for repeat in repeats for request in repeat["requests"]]
+    errors = [request["error"] for request in requests if request["error"]]
     return [f"{len(errors):,} request(s) failed. The first: {errors[0]}"] if errors else []
 
 
 def stored(repeat: Repeat) -> Repeat:
-    """Without the steps, which `limits` sums up, and with token times to the microsecond."""
+    """A repeat as a record keeps it: without its steps, and with token times to the microsecond."""
     requests = [
-        request | {"token_times": [round(when, 6) for when in request["token_times"]]}
+        request | {"token_times": [round(time, 6) for time in request["token_times"]]}
         for request in repeat["requests"]
     ]
     return {"metrics": repeat["metrics"], "machine": repeat["machine"], "requests": requests}

@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minivllm.records.record import Record, new_record
 from minivllm.utils.options import refuse_unknown
-from minivllm_bench.stats import machine_speed as pace
+from minivllm_bench.stats import machine_speed
 from minivllm_bench.stats.intervals import (
     CONFIDENCE,
     Ratio,
@@ -27,15 +27,15 @@ HIGHER_IS_BETTER = (
 LOWER_IS_BETTER = (
     "avg_latency",
     *(
-        f"{kind}_{name}_ms"
-        for name in ("ttft", "tpot", "itl", "e2el")
-        for kind in ("mean", "median", "p99")
+        f"{statistic}_{latency}_ms"
+        for latency in ("ttft", "tpot", "itl", "e2el")
+        for statistic in ("mean", "median", "p99")
     ),
     "peak_memory_bytes",
     "peak_gpu_memory_bytes",
 )
 METRICS = HIGHER_IS_BETTER + LOWER_IS_BETTER
-# Few, and steady: each gated metric is one more chance for noise to fail a build.
+# The default gate has few metrics, since each is one more chance for noise to fail a build.
 GATED = (
     "output_throughput",
     "total_token_throughput",
@@ -43,49 +43,42 @@ GATED = (
     "mean_ttft_ms",
     "mean_tpot_ms",
 )
-LIMITS_DIFFER = 0.1
-NEGLIGIBLE = 0.02  # A change within this is called none, even if it is certain.
-NARROW = 0.05  # An interval that holds zero must lie within this to show that there is none.
+MAX_MACHINE_CHANGE = 0.1  # A larger change in the machine's own limits gets a warning.
+MAX_NEGLIGIBLE_CHANGE = 0.02  # An interval within this is "no difference", even if it excludes 0.
+MAX_NO_DIFFERENCE = 0.05  # An interval that holds 0 is "no difference" only if it is within this.
 
 
 @dataclass(frozen=True)
 class Gate:
     max_regression: float
-    metrics: Sequence[str] = ()  # Those of GATED that both sides have, if empty.
+    metrics: Sequence[str] = ()  # If empty, the metrics of GATED that both sides have.
 
     def __post_init__(self) -> None:
         refuse_unknown(self.metrics, METRICS, "metric")
 
 
 def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
-    """`outcome` is passed, failed, refused, or undecided where more samples might fail."""
     shared = [name for name in METRICS if name in a.metrics and name in b.metrics]
-    unlike = _differences(a.workload, b.workload)
-    if len(unlike) > 1:  # The fingerprint says only that something differs.
-        unlike.pop("fingerprint", None)
     gated = list(gate.metrics) or [name for name in GATED if name in shared]
-    refusal = _refusal(a, b, bool(unlike), gated, shared)
+    refusal = _refusal(a, b, gated, shared)
+    adjusted = not paired and machine_speed.can_adjust(a, b)
 
-    rows, adjusted = [], not paired and pace.comparable(a, b)
+    rows = []
     for name in shared:
-        sides, shift = (a.metrics[name], b.metrics[name]), 0.0
+        samples = machine_speed.Adjusted(a.metrics[name], b.metrics[name], log_speed_ratio=0.0)
         if adjusted:
-            first, second, shift = pace.at_one_pace(a, b, name)
-            sides = first, second
-        ratio = _ratio(*sides, paired, doubt=pace.DOUBT * abs(shift))
-        row = _judge(name, *sides, ratio, gate.max_regression) | {
-            "machine_change": math.expm1(shift)
-        }
-        rows.append(row | {"gate": row["gate"] if name in gated and not refusal else None})
-    gates = {row["gate"] for row in rows} | ({"failed"} if b.failed else set())
-    outcome = (
-        "refused"
-        if refusal
-        else next(one for one in ("failed", "undecided", "passed") if one in gates)
-    )
+            samples = machine_speed.adjust(a, b, name)
+        row = _judge(name, samples, paired, gate.max_regression)
+        if refusal or name not in gated:
+            row["gate"] = None
+        rows.append(row)
+
+    workload_differences = _differences(a.workload, b.workload)
+    if len(workload_differences) > 1:  # The fingerprint says only that something differs.
+        workload_differences.pop("fingerprint", None)
     return new_record(
         "bench.ab" if paired else "bench.compare",
-        outcome=outcome,
+        outcome="refused" if refusal else _outcome(rows, b.failed),
         refusal=refusal,
         max_regression=gate.max_regression,
         pace_adjusted=adjusted,
@@ -93,7 +86,7 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
         a=a.describe(),
         b=b.describe(),
         differences={
-            "workload": unlike,
+            "workload": workload_differences,
             "model": _differences(a.model, b.model),
             "hardware": _differences(a.hardware, b.hardware),
             "options": _differences(a.options, b.options),
@@ -104,80 +97,107 @@ def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
     )
 
 
-def _refusal(
-    a: Samples, b: Samples, unlike: bool, gated: list[str], shared: list[str]
-) -> str | None:
-    if unlike:
+def _refusal(a: Samples, b: Samples, gated: list[str], shared: list[str]) -> str | None:
+    """Why the gate cannot judge these two, if it cannot."""
+    if _differences(a.workload, b.workload):
         return "The workloads differ, so there is no gate. Run both with the same options."
     if not gated or not set(gated) <= set(shared):
         return f"The two do not both have {', '.join(gated) or 'a gated metric'}."
     if "request_goodput" in gated and a.objectives != b.objectives:
         return "The --goodput limits differ, so goodput cannot be gated."
-    return f"Requests failed in {a.name}, so it is no baseline. Run it again." if a.failed else None
+    if a.failed:
+        return f"Requests failed in {a.name}, so it cannot be the baseline. Run it again."
+    return None
 
 
-def _ratio(a: list[float], b: list[float], paired: bool, doubt: float) -> Ratio | None:
-    if min(a + b) == 0:  # Goodput can fall to nothing, which has no logarithm.
-        return linear_ratio(a, b) if max(a) > 0 else None
-    if paired:
-        return paired_ratio(a, b)
-    value, low, high = unpaired_ratio(a, b)
-    return Ratio(value, low and low * math.exp(-doubt), high and high * math.exp(doubt))
+def _outcome(rows: list[Record], num_failed_requests: int) -> str:
+    gates = {row["gate"] for row in rows}
+    if num_failed_requests or "failed" in gates:
+        return "failed"
+    return "undecided" if "undecided" in gates else "passed"
 
 
 def _judge(
-    name: str, a: list[float], b: list[float], ratio: Ratio | None, limit: float
-) -> dict[str, Any]:
-    change, low, high = (None if end is None else end - 1 for end in ratio or (None,) * 3)
-    verdict, gate = "cannot tell", "undecided"
-    if low is not None and high is not None:
-        # The least and the most regression that the samples allow.
-        least, most = (-high, -low) if name in HIGHER_IS_BETTER else (low, high)
-        verdict = _verdict(least, most)
-        gate = "failed" if least > limit else "passed" if most <= limit else "undecided"
-    return {
+    name: str, samples: machine_speed.Adjusted, paired: bool, max_regression: float
+) -> Record:
+    """One metric's change from A to B, its verdict, and whether it would pass the gate."""
+    row = {
         "name": name,
-        "a": _centre(a),
-        "b": _centre(b),
-        "change": change,
-        "low": low,
-        "high": high,
-        "verdict": verdict,
-        "gate": gate,
-        "a_samples": a,
-        "b_samples": b,
+        "a": _mean(samples.a),
+        "b": _mean(samples.b),
+        "change": None,
+        "low": None,
+        "high": None,
+        "verdict": "cannot tell",
+        "gate": "undecided",
+        "a_samples": samples.a,
+        "b_samples": samples.b,
+        "machine_change": math.expm1(samples.log_speed_ratio),
     }
+    if max(samples.a) == 0:  # A change from zero has no percentage.
+        return row
+    ratio = _ratio(samples, paired)
+    row["change"] = ratio.value - 1
+    if ratio.low is None or ratio.high is None:
+        return row
+
+    low, high = ratio.low - 1, ratio.high - 1
+    # The smallest and the largest regression that the samples allow.
+    best, worst = (-high, -low) if name in HIGHER_IS_BETTER else (low, high)
+    if best > max_regression:
+        row["gate"] = "failed"
+    elif worst <= max_regression:
+        row["gate"] = "passed"
+    return row | {"low": low, "high": high, "verdict": _verdict(best, worst)}
 
 
-def _verdict(least: float, most: float) -> str:
-    reach = max(-least, most)
-    if reach > NEGLIGIBLE and (least > 0 or most < 0):
-        return "worse" if least > 0 else "better"
-    return "no difference" if reach <= NARROW else "cannot tell"
+def _ratio(samples: machine_speed.Adjusted, paired: bool) -> Ratio:
+    if min(samples.a + samples.b) == 0:  # Goodput can fall to zero, which has no logarithm.
+        return linear_ratio(samples.a, samples.b)
+    if paired:
+        return paired_ratio(samples.a, samples.b)
+    ratio = unpaired_ratio(samples.a, samples.b)
+    if ratio.low is None or ratio.high is None:
+        return ratio
+    margin = math.exp(machine_speed.MARGIN * abs(samples.log_speed_ratio))
+    return Ratio(ratio.value, ratio.low / margin, ratio.high * margin)
 
 
-def _centre(values: list[float]) -> float:
+def _verdict(best: float, worst: float) -> str:
+    """`best` and `worst` are the ends of the interval of a regression."""
+    largest_change = max(-best, worst)
+    if largest_change > MAX_NEGLIGIBLE_CHANGE and best > 0:
+        return "worse"
+    if largest_change > MAX_NEGLIGIBLE_CHANGE and worst < 0:
+        return "better"
+    return "no difference" if largest_change <= MAX_NO_DIFFERENCE else "cannot tell"
+
+
+def _mean(values: list[float]) -> float:
     return statistics.geometric_mean(values) if min(values) > 0 else statistics.mean(values)
 
 
-def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, list[Any]]:
+def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {key: [a[key], b[key]] for key in a if key in b and a[key] != b[key]}
 
 
 def _warnings(a: Samples, b: Samples) -> list[str]:
-    found = [f"{side.name}: {warning}" for side in (a, b) for warning in side.warnings]
+    warnings = [f"{side.name}: {warning}" for side in (a, b) for warning in side.warnings]
     if bool(a.hardware) != bool(b.hardware) and a.workload.get("max_concurrency"):
-        found.append("Our TTFT and end-to-end times count the wait for a place. vLLM's may not.")
+        warnings.append(
+            "minivllm's TTFT and end-to-end times count the wait under --max-concurrency. "
+            "vLLM's may not."
+        )
     if not (a.hardware and b.hardware):
-        found.append("The hardware is not recorded on both sides, so it was not compared.")
+        warnings.append("The hardware is not recorded on both sides, so it was not compared.")
     if not a.workload.keys() & b.workload.keys() - {"mode"}:
-        found.append("The workload is not recorded on both sides, so it was not compared.")
-    for key, what in (("bytes_per_second", "bandwidth"), ("flops_per_second", "arithmetic rate")):
+        warnings.append("The workload is not recorded on both sides, so it was not compared.")
+    for key, rate in (("bytes_per_second", "bandwidth"), ("flops_per_second", "arithmetic rate")):
         if key in a.limits and key in b.limits:
             change = b.limits[key] / a.limits[key] - 1
-            if abs(change) > LIMITS_DIFFER:
-                found.append(
-                    f"The machine's own {what} moved by {change:+.0%} between the two. "
+            if abs(change) > MAX_MACHINE_CHANGE:
+                warnings.append(
+                    f"The machine's own {rate} moved by {change:+.0%} between the two. "
                     "`minivllm bench ab` runs them side by side."
                 )
-    return found
+    return warnings

@@ -1,60 +1,62 @@
 """Confidence intervals for the ratio of two sets of timings.
 
-Noise in timing is multiplicative, so all work on logarithms, and a ratio is of geometric means.
+Noise in timing is multiplicative, so the t-intervals are of logarithms, and a ratio is one of
+geometric means.
 """
 
 import math
-import statistics
+import warnings
 from collections.abc import Sequence
+from statistics import mean
 from typing import NamedTuple
 
 CONFIDENCE = 0.95
+_MAX_LOG_RATIO = 100  # Two noisy samples can give an upper end that would overflow a float.
 
 
 class Ratio(NamedTuple):
     value: float
-    low: float | None  # None with too few samples.
-    high: float | None
+    low: float | None = None  # The ends are None if a side has only one sample.
+    high: float | None = None
 
 
 def paired_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
-    """b over a, where a[i] and b[i] were measured side by side and shared the machine's mood."""
-    logs = [math.log(after / before) for before, after in zip(a, b, strict=True)]
-    reach = _reach(statistics.variance(logs) / len(logs), len(logs) - 1) if len(logs) > 1 else None
-    return _exponential(statistics.mean(logs), reach)
+    """b over a, where a[i] and b[i] were measured back to back, under the same conditions."""
+    return _geometric_ratio(a, b, paired=True)
 
 
 def unpaired_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
     """b over a, by Welch's method."""
-    return _exponential(*_welch(*([math.log(value) for value in side] for side in (a, b))))
+    return _geometric_ratio(a, b, paired=False)
 
 
 def linear_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
-    """b over a without logarithms, for samples that hold a zero."""
-    difference, reach = _welch(a, b)
-    value, base = 1 + difference / statistics.mean(a), statistics.mean(a)
-    if reach is None:
-        return Ratio(value, None, None)
-    return Ratio(value, max(0, value - reach / base), value + reach / base)
-
-
-def _welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float | None]:
-    """The difference of the means, and half the width of its interval."""
-    difference = statistics.mean(b) - statistics.mean(a)
+    """b over a by Welch's method without logarithms, for samples that hold a zero."""
+    value = mean(b) / mean(a)
     if min(len(a), len(b)) < 2:
-        return difference, None
-    variances = [statistics.variance(side) / len(side) for side in (a, b)]
-    spread = sum(one**2 / (len(side) - 1) for one, side in zip(variances, (a, b), strict=True))
-    return difference, _reach(sum(variances), sum(variances) ** 2 / spread if spread else 1)
+        return Ratio(value)
+    low, high = _difference_interval(a, b, paired=False)
+    return Ratio(value, max(0, 1 + low / mean(a)), 1 + high / mean(a))
 
 
-def _reach(variance: float, freedom: float) -> float:
-    from scipy.special import stdtrit  # Student's t quantile. Slow to import.
+def _geometric_ratio(a: Sequence[float], b: Sequence[float], paired: bool) -> Ratio:
+    log_a = [math.log(value) for value in a]
+    log_b = [math.log(value) for value in b]
+    value = math.exp(mean(log_b) - mean(log_a))
+    if min(len(a), len(b)) < 2:
+        return Ratio(value)
+    low, high = _difference_interval(log_a, log_b, paired)
+    return Ratio(value, math.exp(low), math.exp(min(high, _MAX_LOG_RATIO)))
 
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
 
+def _difference_interval(
+    a: Sequence[float], b: Sequence[float], paired: bool
+) -> tuple[float, float]:
+    """The t-interval of mean(b) - mean(a)."""
+    from scipy import stats  # scipy.stats takes about a second to import.
 
-def _exponential(centre: float, reach: float | None) -> Ratio:
-    if reach is None:
-        return Ratio(math.exp(centre), None, None)
-    return Ratio(math.exp(centre), math.exp(centre - reach), math.exp(min(centre + reach, 100)))
+    # Constant samples, such as peak memory, make scipy warn. Their interval is a single point.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        result = stats.ttest_rel(b, a) if paired else stats.ttest_ind(b, a, equal_var=False)
+        low, high = result.confidence_interval(CONFIDENCE)
+    return float(low), float(high)

@@ -8,59 +8,60 @@ import numpy as np
 from minivllm_bench.driver.loop import Timing
 
 Metrics = dict[str, float | None]
-PERCENTILES = (90, 95, 99)
 
 
-def latencies_ms(timing: Timing) -> dict[str, float | None]:
-    """One request's latencies. They count from its scheduled arrival, unless named apart."""
-    first, last, count = timing.token_times[0], timing.token_times[-1], len(timing.token_times)
+def _latencies_ms(timing: Timing) -> dict[str, float]:
+    """The latencies that are defined for one request. docs/benchmarking.md defines them."""
+    times = timing.token_times
     seconds = {
-        "ttft": first - timing.arrival,
-        "tpot": (last - first) / (count - 1) if count > 1 else None,
-        "e2el": last - timing.arrival,
-        "service": last - timing.admitted,
-        "queue": None if timing.scheduled is None else timing.scheduled - timing.arrival,
+        "ttft": times[0] - timing.arrival,
+        "e2el": times[-1] - timing.arrival,
+        "service": times[-1] - timing.admitted,
         "client_lag": timing.submitted - timing.admitted,
     }
-    return {name: None if value is None else 1000 * value for name, value in seconds.items()}
+    if len(times) > 1:
+        seconds["tpot"] = (times[-1] - times[0]) / (len(times) - 1)
+    if timing.scheduled is not None:
+        seconds["queue"] = timing.scheduled - timing.arrival
+    return {name: 1000 * value for name, value in seconds.items()}
 
 
 def summarise(
     timings: Sequence[Timing], duration: float, objectives: Mapping[str, float] | None = None
 ) -> Metrics:
     """A failed request counts as failed, and toward nothing else."""
-    done = [timing for timing in timings if timing.error is None]
-    inputs = sum(timing.input_len for timing in done)
-    outputs = sum(len(timing.token_times) for timing in done)
-    each = [latencies_ms(timing) for timing in done]
-    good = sum(
-        all((request[name] or 0) <= limit for name, limit in (objectives or {}).items())
-        for request in each
+    completed = [timing for timing in timings if timing.error is None]
+    num_input_tokens = sum(timing.input_len for timing in completed)
+    num_output_tokens = sum(len(timing.token_times) for timing in completed)
+    num_cached_tokens = sum(timing.cached_tokens for timing in completed)
+    latencies = [_latencies_ms(timing) for timing in completed]
+    num_within_objectives = sum(
+        all(request.get(name, 0) <= limit for name, limit in (objectives or {}).items())
+        for request in latencies
     )
     metrics: Metrics = {
-        "completed": len(done),
-        "failed": len(timings) - len(done),
+        "completed": len(completed),
+        "failed": len(timings) - len(completed),
         "duration": duration,
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
+        "total_input_tokens": num_input_tokens,
+        "total_output_tokens": num_output_tokens,
         "asked_output_tokens": sum(timing.asked_len for timing in timings),
-        "request_throughput": len(done) / duration,
-        "request_goodput": good / duration if objectives else None,
-        "output_throughput": outputs / duration,
-        "total_token_throughput": (inputs + outputs) / duration,
-        "prefix_cache_hit_rate": sum(timing.cached_tokens for timing in done) / max(inputs, 1),
+        "request_throughput": len(completed) / duration,
+        "request_goodput": num_within_objectives / duration if objectives else None,
+        "output_throughput": num_output_tokens / duration,
+        "total_token_throughput": (num_input_tokens + num_output_tokens) / duration,
+        "prefix_cache_hit_rate": num_cached_tokens / max(num_input_tokens, 1),
     }
     for name in ("ttft", "tpot", "e2el", "service", "queue", "client_lag"):
-        metrics |= _spread(name, [value for one in each if (value := one[name]) is not None])
-    gaps = [1000 * (b - a) for timing in done for a, b in pairwise(timing.token_times)]
-    return metrics | _spread("itl", gaps)
+        metrics |= _statistics(name, [request[name] for request in latencies if name in request])
+    gaps = [1000 * (b - a) for timing in completed for a, b in pairwise(timing.token_times)]
+    return metrics | _statistics("itl", gaps)
 
 
-def _spread(name: str, values: Sequence[float]) -> Metrics:
-    keys = [
-        f"{kind}_{name}_ms" for kind in ("mean", "std", "median", *(f"p{p}" for p in PERCENTILES))
-    ]
+def _statistics(latency: str, values: Sequence[float]) -> Metrics:
+    names = ("mean", "std", "median", "p90", "p95", "p99")
+    keys = [f"{name}_{latency}_ms" for name in names]
     if not values:
         return dict.fromkeys(keys)
-    figures = [np.mean(values), np.std(values), *np.percentile(values, (50, *PERCENTILES))]
+    figures = [np.mean(values), np.std(values), *np.percentile(values, (50, 90, 95, 99))]
     return dict(zip(keys, map(float, figures), strict=True))

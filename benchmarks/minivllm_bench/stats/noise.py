@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -13,16 +14,17 @@ import psutil
 
 from minivllm.utils import host
 
-SPREAD_LIMIT = 0.05  # Standard deviation over mean.
-DRIFT_LIMIT = 0.05
-LOAD_LIMIT = 0.05  # Of the cores that we may use.
-THROTTLE_LIMIT = 0.01
+MAX_DURATION_SPREAD = 0.05  # A spread is the standard deviation over the mean.
+MAX_LATENCY_SPREAD = 0.1
+MAX_DRIFT = 0.05
+MAX_OTHER_LOAD = 0.05  # As a share of the cores that we may use.
+MAX_THROTTLED_SHARE = 0.01
 SHORTEST_SECONDS = 0.5  # The kernel counts CPU time in ticks, which says nothing of shorter runs.
 
 
 @contextlib.contextmanager
 def watch(pid: int) -> Iterator[dict[str, float]]:
-    """Fills the dict with how much each of the machine's counters rose meanwhile."""
+    """Yields a dict, which gets the rise in each of the machine's counters when the block ends."""
     rise: dict[str, float] = {}
     before = _counters(pid)
     yield rise
@@ -33,13 +35,15 @@ def _counters(pid: int) -> dict[str, float]:
     cores = psutil.cpu_times(percpu=True)
     if hasattr(os, "sched_getaffinity"):
         cores = [cores[index] for index in os.sched_getaffinity(0) if index < len(cores)] or cores
-    process = psutil.Process(pid)
-    ours = [psutil.Process(), process, *process.children(recursive=True)]
-    busy = sum(core.user + core.nice + core.system for core in cores)
+    worker = psutil.Process(pid)
+    our_processes = [psutil.Process(), worker, *worker.children(recursive=True)]
+    # The first four times are user and system time, of a process and of its ended children.
+    our_seconds = sum(sum(process.cpu_times()[:4]) for process in our_processes)
+    busy_seconds = sum(core.user + core.nice + core.system for core in cores)
     counters = {
         "seconds": time.monotonic(),
         "core_seconds": time.monotonic() * len(cores),
-        "other_cpu_seconds": busy - sum(sum(one.cpu_times()[:4]) for one in ours),
+        "other_cpu_seconds": busy_seconds - our_seconds,
         "stolen_seconds": sum(getattr(core, "steal", 0) for core in cores),
     }
     with contextlib.suppress(OSError, KeyError, ValueError):
@@ -53,61 +57,75 @@ def _counters(pid: int) -> dict[str, float]:
 
 
 def warnings_for(repeats: Sequence[dict[str, Any]]) -> list[str]:
-    durations = [repeat["metrics"]["duration"] for repeat in repeats]
-    listed = ", ".join(f"{one:.3g}" for one in durations[:10]) + ", …" * (len(durations) > 10)
-    found = []
-    if len(durations) > 1:
-        spread = statistics.stdev(durations) / statistics.mean(durations)
-        if spread > SPREAD_LIMIT:
-            found.append(f"Noisy: repeats spread by {spread:.0%} ({listed} s). Add repeats.")
-    # When arrivals set the duration, noise shows only in the latencies.
-    for name in ("ttft", "tpot") if len(repeats) > 1 and not found else ():
-        means = [repeat["metrics"].get(f"mean_{name}_ms") for repeat in repeats]
-        if (
-            all(means)
-            and (spread := statistics.stdev(means) / statistics.mean(means)) > 2 * SPREAD_LIMIT
-        ):
-            ends = f"{min(means):.3g} to {max(means):.3g} ms"
-            found.append(
-                f"Noisy: mean {name.upper()} spread by {spread:.0%} ({ends}). Add repeats."
-            )
-    if abs(drift := _drift(durations)) > DRIFT_LIMIT:
-        found.append(
+    counters: Counter[str] = Counter()
+    for repeat in repeats:
+        counters.update(repeat["machine"])
+    metrics = [repeat["metrics"] for repeat in repeats]
+    return _timing_warnings(metrics) + _machine_warnings(counters)
+
+
+def _timing_warnings(repeats: Sequence[dict[str, Any]]) -> list[str]:
+    if len(repeats) < 2:
+        return []
+    durations = [metrics["duration"] for metrics in repeats]
+    listed = ", ".join(f"{duration:.3g}" for duration in durations[:10])
+    if len(durations) > 10:
+        listed += ", …"
+
+    warnings = []
+    spread = _spread(durations)
+    if spread > MAX_DURATION_SPREAD:
+        warnings.append(f"Noisy: repeats spread by {spread:.0%} ({listed} s). Add repeats.")
+    else:  # When arrivals set the duration, noise shows only in the latencies.
+        for latency in ("ttft", "tpot"):
+            means = [metrics.get(f"mean_{latency}_ms") or 0 for metrics in repeats]
+            if all(means) and _spread(means) > MAX_LATENCY_SPREAD:
+                warnings.append(
+                    f"Noisy: mean {latency.upper()} spread by {_spread(means):.0%} "
+                    f"({min(means):.3g} to {max(means):.3g} ms). Add repeats."
+                )
+    drift = _drift(durations)
+    if abs(drift) > MAX_DRIFT:
+        warnings.append(
             f"Drift: the time of a repeat moved by {drift:+.0%} ({listed} s). "
             "The machine was heating, warming up or changing load."
         )
+    return warnings
 
-    def total(name: str) -> float:
-        return sum(repeat["machine"].get(name, 0) for repeat in repeats)
 
-    if total("seconds") >= SHORTEST_SECONDS:
-        if (load := total("other_cpu_seconds") / total("core_seconds")) > LOAD_LIMIT:
-            found.append(
+def _machine_warnings(counters: Counter[str]) -> list[str]:
+    warnings = []
+    if counters["seconds"] >= SHORTEST_SECONDS:
+        load = counters["other_cpu_seconds"] / counters["core_seconds"]
+        if load > MAX_OTHER_LOAD:
+            warnings.append(
                 f"Other processes used {load:.0%} of the cores' time. Stop them and run again."
             )
-        if (stolen := total("stolen_seconds") / total("core_seconds")) > LOAD_LIMIT:
-            found.append(f"The hypervisor gave {stolen:.0%} of the cores' time to other guests.")
-        if total("throttled_seconds") / total("seconds") > THROTTLE_LIMIT:
-            paused = total("throttled_seconds")
-            found.append(
+        stolen = counters["stolen_seconds"] / counters["core_seconds"]
+        if stolen > MAX_OTHER_LOAD:
+            warnings.append(f"The hypervisor gave {stolen:.0%} of the cores' time to other guests.")
+        paused = counters["throttled_seconds"]
+        if paused / counters["seconds"] > MAX_THROTTLED_SHARE:
+            warnings.append(
                 f"The container's CPU quota paused us for {paused:.1f} s. Lower --threads."
             )
-    if events := total("thermal_events"):
-        found.append(f"The processor was throttled for heat {events:.0f} times.")
-    return found
+    if num_events := counters["thermal_events"]:
+        warnings.append(f"The processor was throttled for heat {num_events:.0f} times.")
+    return warnings
+
+
+def _spread(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / statistics.mean(values)
 
 
 def _drift(durations: Sequence[float]) -> float:
-    """The change from first to last, if there is a trend rather than scatter."""
-    if len(durations) < 3:
+    """The relative change from first to last, or 0 if there is scatter rather than a trend."""
+    if len(durations) < 3 or len(set(durations)) == 1:
         return 0
     order = range(len(durations))
-    steps = {later > earlier for earlier, later in pairwise(durations)}
-    if len(set(durations)) == 1:
-        return 0
-    if len(steps) > 1 and (
-        len(durations) < 6 or abs(statistics.correlation(order, durations)) < 0.8
-    ):
+    monotonic = len({later > earlier for earlier, later in pairwise(durations)}) == 1
+    correlated = len(durations) >= 6 and abs(statistics.correlation(order, durations)) >= 0.8
+    if not (monotonic or correlated):
         return 0
     slope = statistics.linear_regression(order, durations).slope
     return slope * (len(durations) - 1) / statistics.mean(durations)
