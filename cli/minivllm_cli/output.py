@@ -9,17 +9,17 @@ from minivllm.records.record import Record, dump_record
 from minivllm.utils.files import check_writable, write_atomically
 
 STANDARD_STREAM = Path("-")
-GATE_STATUS = {"failed": 1, "refused": 2}  # Exit status by a record's outcome.
+GATE_STATUS = {"failed": 1, "refused": 2}  # The exit status, by a record's outcome.
 
 
 def check_output(path: Path, inputs: Sequence[Path | None]) -> None:
     check_writable(path)
-    if any(one and one.resolve() == path.resolve() for one in inputs):
+    if path.resolve() in (source.resolve() for source in inputs if source):
         raise InputError(f"{path} is also an input. Write to another file.")
 
 
 class Output:
-    """Made before the work starts, so that a path that cannot be written costs no run."""
+    """A command's output files. Make it before the work, so that a wrong path wastes no run."""
 
     def __init__(
         self,
@@ -47,14 +47,14 @@ class Output:
             write_atomically(self.file, dump_record(record))
 
     def deliver(self, record: Record) -> None:
-        """Save the record and show it: on standard error, if the JSON has standard output."""
+        """Save the record and show it. If the JSON goes to stdout, the tables go to stderr."""
         from minivllm_reports.render import render
         from minivllm_reports.terminal import open_console, show
         from minivllm_reports.views import view
 
         try:
             self.save(record)
-        finally:
+        finally:  # A result that cannot be saved is still shown.
             document = view(record)
             show(document, open_console(stderr=self.to_stdout))
         if self._html:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from minivllm.errors import InputError
-from minivllm.records.record import Record, new_record, read_json
+from minivllm.records.record import new_record
 from minivllm.utils.files import write_atomically
 from minivllm.utils.options import check, choice
 from minivllm_cli.flags import OutputJson
@@ -22,7 +22,7 @@ def report(
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="terminal, markdown, csv or html; by the suffix of -o if unset."
+            metavar="NAME", help="terminal, markdown, csv or html. If unset, -o's suffix decides."
         ),
     ] = None,
     output: Annotated[
@@ -31,34 +31,38 @@ def report(
     output_json: OutputJson = None,
 ) -> None:
     """Show records as tables, Markdown, CSV or an HTML page with plots."""
+    from minivllm.records.reader import read_records
     from minivllm_reports.render import render
     from minivllm_reports.terminal import open_console, show
     from minivllm_reports.views import view
 
-    bundle, file = Output(output_json, records), None if output == STANDARD_STREAM else output
+    json_output = Output(output_json, inputs=records)
+    file = None if output == STANDARD_STREAM else output
     if file:
-        check_output(file, records)
-    if format is None and file and file.suffix.lower() not in _BY_SUFFIX:
-        raise InputError(
-            f"The name {file} gives no format. Add --format, or end it in .md or .html."
-        )
-    format = check(
-        "--format", format or (_BY_SUFFIX[file.suffix.lower()] if file else "terminal"), _FORMATS
-    )
+        check_output(file, inputs=records)
+    format = check("--format", format or _format_of(file), _FORMATS)
 
-    loaded = [(str(path), record) for path in records for record in _unbundle(read_json(path))]
+    loaded = [(str(path), record) for path in records for record in read_records(path)]
     documents = [view(record, name) for name, record in loaded]
     if file:
         write_atomically(file, render(documents, format))
     elif format == "terminal":
-        console = open_console(stderr=bundle.to_stdout)
+        console = open_console(stderr=json_output.to_stdout)
         for index, document in enumerate(documents):
-            console.line(2 if index else 0)
+            if index:
+                console.line(2)
             show(document, console)
     else:
-        (sys.stderr if bundle.to_stdout else sys.stdout).write(render(documents, format))
-    bundle.save(new_record("report", records=[record for _, record in loaded]))
+        stream = sys.stderr if json_output.to_stdout else sys.stdout
+        stream.write(render(documents, format))
+    json_output.save(new_record("report", records=[record for _, record in loaded]))
 
 
-def _unbundle(record: Record) -> list[Record]:
-    return record.get("records", []) if record.get("kind") == "report" else [record]
+def _format_of(file: Path | None) -> str:
+    if file is None:
+        return "terminal"
+    if file.suffix.lower() not in _BY_SUFFIX:
+        raise InputError(
+            f"The name {file} gives no format. Add --format, or end it in .md or .html."
+        )
+    return _BY_SUFFIX[file.suffix.lower()]

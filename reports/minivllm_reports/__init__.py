@@ -1,1 +1,1 @@
-"""Records in; tables out."""
+"""Turns records into tables, plots and pages."""

@@ -1,11 +1,9 @@
 """What a report says, apart from how it is shown. Every string in it is plain text."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
-
-from minivllm.utils.units import format_size
+from typing import Literal, NamedTuple, Self
 
 # Control characters but tab and newline, direction overrides, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,35 +15,15 @@ def visible(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Figure:
-    """A number as people read it, and as a spreadsheet should get it."""
+class Quantity:
+    """A number, exact for a spreadsheet and as text for people."""
 
     value: float | None
     text: str
 
 
-Cell = str | Figure
-
-
-def _figure(write: Callable[[float], str]) -> Callable[[float | None], Figure]:
-    return lambda value: Figure(value, "–" if value is None else write(value))
-
-
-def _rounded(value: float) -> str:
-    if 0 < abs(value) < 0.1:
-        return f"{value:.2g}" if abs(value) >= 1e-4 else "0.00"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 if abs(value) >= 10 else 2}f}"
-
-
-number = _figure(_rounded)
-fine = _figure(lambda value: f"{value:#.4g}" if value >= 1 else f"{value:#.2g}" if value else "0")
-fine_change = _figure(lambda value: f"{value:+.2%}")
-count = _figure(lambda value: f"{value:,.0f}")
-size = _figure(format_size)
-growth = _figure(lambda value: ("+" if value > 0 else "") + format_size(value))
-share = _figure(lambda value: f"{value:.1%}")
-change = _figure(lambda value: f"{value:+.1%}")
-times = _figure(lambda value: f"{value:.2f}×")
+Cell = str | Quantity
+Row = dict[str, Cell]  # By the heading of the column.
 
 
 @dataclass(frozen=True)
@@ -53,16 +31,37 @@ class Table:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    caption: str = ""  # Explains the labels that are too short to explain themselves.
 
-    def is_numeric(self, column: int) -> bool:
-        return any(isinstance(row[column], Figure) for row in self.rows)
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Mapping[str, Cell]], caption: str = "") -> Self:
+        """The columns are the rows' keys. A row that lacks a key has a blank cell there."""
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        cells = [[row.get(column, "") for column in columns] for row in rows]
+        return cls(title, columns, cells, caption)
+
+    @classmethod
+    def of_columns(
+        cls, title: str, columns: Mapping[str, Mapping[str, Cell]], caption: str = ""
+    ) -> Self:
+        """Each column has its cells by the name of the row. The names become the first column."""
+        rows: dict[str, Row] = {}
+        for heading, cells in columns.items():
+            for name, cell in cells.items():
+                rows.setdefault(name, {"": name})[heading] = cell
+        return cls.of(title, list(rows.values()), caption)
+
+    def numeric_columns(self) -> list[bool]:
+        return [
+            any(isinstance(row[index], Quantity) for row in self.rows)
+            for index in range(len(self.columns))
+        ]
 
     def texts(self) -> list[list[str]]:
-        return [[text_of(cell) for cell in row] for row in self.rows]
-
-
-def text_of(cell: Cell) -> str:
-    return cell.text if isinstance(cell, Figure) else visible(cell)
+        return [
+            [cell.text if isinstance(cell, Quantity) else visible(cell) for cell in row]
+            for row in self.rows
+        ]
 
 
 @dataclass(frozen=True)
@@ -70,15 +69,16 @@ class Series:
     name: str
     x: Sequence[float]
     y: Sequence[float]
-    labels: Sequence[str] = ()  # Of its points.
+    labels: Sequence[str] = ()  # One for each point.
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`lines`, `points` and `dots` plot series: with a line, with both, or with marks alone.
+    """`lines` joins each series' points, `dots` marks them, and `points` does both.
 
-    `bars` has a bar for each series, from its first y; two more are the ends of an interval.
+    `bars` has a bar for each series, whose y is the length and, optionally, an interval's ends.
     A `roofline` has logarithmic axes; its first series is the roof, and the others are points.
+    A terminal shows only the kind `points`.
     """
 
     kind: Literal["lines", "points", "dots", "bars", "roofline"]
@@ -90,7 +90,7 @@ class Chart:
 
 class Box(NamedTuple):
     row: int
-    left: float  # This and the width are shares of the whole diagram's width.
+    left: float  # The left edge and the width are shares of the diagram's width.
     width: float
     colour: str
     label: str
@@ -99,7 +99,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagram:
-    """Rows of boxes, such as a timeline or a flame graph. Only a page shows it."""
+    """Rows of boxes, such as a timeline or a flame graph. Only an HTML page shows it."""
 
     title: str
     caption: str
@@ -108,7 +108,7 @@ class Diagram:
     ticks: Sequence[tuple[float, str]] = ()
 
     @property
-    def rows(self) -> int:
+    def num_rows(self) -> int:
         return max(len(self.row_names), *(box.row + 1 for box in self.boxes))
 
 

@@ -17,14 +17,13 @@ _MARKERS = "osD^vP*"
 def picture(chart: Chart, format: str) -> bytes:
     height = 1.3 + 0.32 * len(chart.series) if chart.kind == "bars" else 3.8
     # Dollar signs in a label are text, not mathematics.
-    with (
-        matplotlib.rc_context({"text.parse_math": False, "font.size": 9}),
-        warnings.catch_warnings(),
-    ):
+    style = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
+    with style, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((7.5, height), dpi=130, layout="constrained")
         axes = figure.subplots()
-        {"bars": _bars, "roofline": _roofline}.get(chart.kind, _curves)(axes, chart)
+        draw = {"bars": _bars, "roofline": _roofline}.get(chart.kind, _curves)
+        draw(axes, chart)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
         axes.set_title(chart.title, loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
@@ -49,7 +48,7 @@ def _bars(axes: Axes, chart: Chart) -> None:
 
 
 def _roofline(axes: Axes, chart: Chart) -> None:
-    """Colour tells the operation, and shape the series."""
+    """A point's colour shows its label (the operation), and its shape its series (the stage)."""
     roof, *groups = chart.series
     axes.loglog(roof.x, roof.y, color="black", linewidth=1.2, label=roof.name)
     names = list(dict.fromkeys(label for series in groups for label in series.labels))
@@ -71,23 +70,21 @@ def _colour(index: int) -> str:
 
 
 def _curves(axes: Axes, chart: Chart) -> None:
+    linestyle = "" if chart.kind == "dots" else "-"
     lines = []
     for index, series in enumerate(chart.series):
-        marker = _MARKERS[index % len(_MARKERS)] if chart.kind != "lines" else None
+        is_marked = chart.kind != "lines" or len(series.x) == 1  # One point makes no line.
+        marker = _MARKERS[index % len(_MARKERS)] if is_marked else None
         colour = _colour(index)
-        lines += axes.plot(
-            series.x,
-            series.y,
-            linestyle="" if chart.kind == "dots" else "-",
-            marker=marker,
-            color=colour,
-        )
+        lines += axes.plot(series.x, series.y, linestyle=linestyle, marker=marker, color=colour)
         for x, y, label in zip(series.x, series.y, series.labels, strict=False):
             axes.annotate(
-                visible(label), (x, y), (5, -10), textcoords="offset points", color=colour
+                visible(label), (x, y), xytext=(5, -10), textcoords="offset points", color=colour
             )
     labels = [_label(series.name) for series in chart.series]
     axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    if all(isinstance(x, int) for series in chart.series for x in series.x):  # Such as layers.
+        axes.locator_params(axis="x", integer=True)
     axes.update_datalim([(0, 0)])
     axes.autoscale_view()
     axes.set(xlim=(0, None), ylim=(0, None))

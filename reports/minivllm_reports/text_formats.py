@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from minivllm_reports.document import Cell, Document, Figure, Table, visible
+from minivllm_reports.document import Cell, Document, Quantity, Table, visible
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<!\w)_|_(?!\w)|__+")
 # GitHub makes mentions, links and emoji even of escaped text. An empty comment breaks them up.
@@ -24,6 +24,8 @@ def _blocks(document: Document) -> Iterator[str]:
         yield "\n".join(f"- {name}: {_escape(value)}" for name, value in document.facts.items())
     for table in document.tables:
         yield f"### {_escape(table.title)}"
+        if table.caption:
+            yield _escape(table.caption)
         yield _table(table)
     yield from (f"> **Warning:** {_escape(warning)}" for warning in document.warnings)
     yield from (f"Note: {_escape(note)}" for note in document.notes)
@@ -33,7 +35,7 @@ def _table(table: Table) -> str:
     def line(cells: Iterable[str]) -> str:
         return "| " + " | ".join(cells) + " |"
 
-    rule = ("--:" if table.is_numeric(index) else "---" for index in range(len(table.columns)))
+    rule = ("--:" if numeric else "---" for numeric in table.numeric_columns())
     rows = (line(map(_escape, row)) for row in table.texts())
     return "\n".join([line(map(_escape, table.columns)), line(rule), *rows])
 
@@ -51,7 +53,7 @@ def comma_separated(documents: Sequence[Document]) -> str:
     writer.writerow(["record", "title", "table", "row", "column", "value"])
     for index, document in enumerate(documents, 1):
         for entry in _entries(document):
-            writer.writerow([index, *map(_inert, (document.title, *entry))])
+            writer.writerow([index, *map(_csv_value, (document.title, *entry))])
     return out.getvalue()
 
 
@@ -67,9 +69,9 @@ def _entries(document: Document) -> Iterator[tuple[Cell, ...]]:
         yield "Conclusion", "", "", document.conclusion
 
 
-def _inert(cell: Cell) -> str | float | None:
-    """A spreadsheet runs text that starts like a formula, unless a quote mark goes first."""
-    if isinstance(cell, Figure):
+def _csv_value(cell: Cell) -> str | float | None:
+    """Text that starts like a formula gets a quote mark first, or a spreadsheet would run it."""
+    if isinstance(cell, Quantity):
         return cell.value
     text = visible(cell)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

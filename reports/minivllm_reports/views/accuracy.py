@@ -1,127 +1,139 @@
-"""quantize and verify."""
+"""The reports of `quantize` and `verify`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import (
-    Cell,
-    Chart,
-    Document,
-    Series,
-    Table,
-    count,
-    fine,
-    fine_change,
-    share,
-    size,
+import math
+
+from minivllm.records.schemas.diagnostics import (
+    DeterminismCheck,
+    LayerErrors,
+    LogitErrors,
+    QuantizeRecord,
+    VerifyRecord,
 )
+from minivllm.utils.units import format_size
+from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.quantities import count, percent, precise, precise_change
 from minivllm_reports.views.common import engine_facts
 
 
-def quantize_view(record: Record) -> Document:
-    options, layers = record["options"], record["layers"]
-    groups = (
-        f"groups of {options['group_size']}" if options["group_size"] else "a scale for each row"
-    )
+def quantize_view(record: QuantizeRecord) -> Document:
+    options = record["options"]
+    group_size = options["group_size"]
+    groups = f"groups of {group_size}" if group_size else "a scale for each row"
+    tokens = f"{record['held_out_tokens']:,} tokens held out to measure"
+    if record["calibration_tokens"]:
+        tokens = f"{record['calibration_tokens']:,} tokens to calibrate, {tokens}"
     source = options["calibration"] or "Python's manual"
-    fitted = f"{record['calibration_tokens']:,} tokens to calibrate, " * bool(
-        record["calibration_tokens"]
-    )
     facts = {
         "Model": record["model_id"],
         "Method": f"{options['method']}, {options['bits']} bits, {groups}",
-        "Text": f"{source}: {fitted}{record['held_out_tokens']:,} held out to measure",
+        "Text": f"{source}: {tokens}",
         "Engine": record["setting"],
     }
-    rows: list[list[Cell]] = [
-        [count(one["layer"]), fine(one["kl"]), one["state"]] for one in layers
-    ]
-    result = _predictions(record, "Against the original")
-    sizes = size(record["output_bytes"]).text, size(record["source_bytes"]).text
-    curve = Series("KL", [one["layer"] for one in layers], [one["kl"] for one in layers])
     title = "Sensitivity: the KL with only one layer quantised"
+    rows: list[Row] = [
+        {
+            "layer": count(layer["layer"]),
+            "KL": precise(layer["kl"]),
+            "state": layer["state"].replace("kept wide", "left unquantised"),
+        }
+        for layer in record["layers"]
+    ]
+    curve = _curve("KL", [layer["kl"] for layer in record["layers"]])
     return Document(
         "Quantize",
         facts,
-        [Table(title, ["layer", "KL", ""], rows), result],
-        [Chart("points", title, "layer", "mean KL", [curve])],
-        warnings=list(record["warnings"]),
-        conclusion=f"Wrote {record['output']}: {sizes[0]} of weights, from {sizes[1]}.",
+        tables=[Table.of(title, rows), _logit_table("Against the original", record)],
+        charts=[Chart("points", title, "layer", "mean KL", [curve])],
+        warnings=record["warnings"],
+        conclusion=f"Wrote {record['output']}: {format_size(record['output_bytes'])} of weights, "
+        f"from {format_size(record['source_bytes'])}.",
     )
 
 
-def verify_view(record: Record) -> Document:
-    limits = record["limits"]
+def verify_view(record: VerifyRecord) -> Document:
+    limits = [f"{name} {value:g}" for name, value in record["limits"].items() if value is not None]
     facts = engine_facts(record) | {
-        "Reference": f"{record['reference_id']}, by transformers in float32",
+        "Reference": f"{record['reference_id']}, run by transformers in float32",
         "Text": f"{record['tokens']:,} tokens of {record['text'] or 'the default text'}",
-        "Limits": ", ".join(
-            f"{name} {value:g}" for name, value in limits.items() if value is not None
-        ),
+        "Limits": ", ".join(limits),
     }
-    tables, charts = _by_layer(record["layers"]) if record["layers"] else ([], [])
-    tables.append(_predictions(record, "Predictions"))
-    if record["determinism"]:
-        ways = [[one["way"], _sameness(one)] for one in record["determinism"]]
-        tables.append(Table("Against the same request alone", ["", "log-probabilities"], ways))
-    conclusion = "Failed: " + " ".join(record["failures"]) if record["failures"] else "Passed."
-    return Document("Verify", facts, tables, charts, list(record["notes"]), conclusion=conclusion)
-
-
-def _by_layer(points: list[Record]) -> tuple[list[Table], list[Chart]]:
-    *layers, outside = points
-    rows: list[list[Cell]] = [
-        [str(one["layer"]), fine(one["error"]), *_worst(one)] for one in layers
+    caption = (
+        "An operation's own error is measured with the reference's inputs, "
+        "so earlier errors do not count."
+    )
+    determinism = [
+        {"request": check["way"], "log-probabilities": _determinism_result(check)}
+        for check in record["determinism"] or []
     ]
-    rows.append(["embedding and head", fine(None), *_worst(outside)])
-    columns = ["layer", "built up after it", "worst operation", "its own error"]
-    names = [name for name in layers[0]["operations"] if name != "output"]
-    own = [_curve(name, [one["operations"].get(name) for one in layers]) for name in names]
-    charts = [
-        Chart(
-            "points",
-            "Error built up after each layer",
-            "layer",
-            "relative error",
-            [_curve("residual stream", [one["error"] for one in layers])],
-        ),
-        Chart(
-            "lines",
-            "Each operation's own error, from exact inputs",
-            "layer",
-            "relative error",
-            own,
-        ),
+    return Document(
+        "Verify",
+        facts,
+        tables=[
+            Table.of("Relative error", [_layer_row(layer) for layer in record["layers"]], caption),
+            _logit_table("Predictions", record),
+            Table.of("Against the same request alone", determinism),
+        ],
+        charts=_error_charts([layer for layer in record["layers"] if layer["layer"] is not None]),
+        notes=record["notes"],
+        conclusion="Failed: " + " ".join(record["failures"]) if record["failures"] else "Passed.",
+    )
+
+
+def _layer_row(layer: LayerErrors) -> Row:
+    errors = {
+        operation: math.inf if error is None else error
+        for operation, error in layer["operations"].items()
+    }
+    worst = max(errors, key=errors.__getitem__, default="")
+    return {
+        "layer": "embedding and head" if layer["layer"] is None else str(layer["layer"]),
+        "accumulated error": precise(layer["error"]),
+        "worst operation": worst,
+        "its own error": "not finite"
+        if math.inf in errors.values()
+        else precise(errors.get(worst)),
+    }
+
+
+def _error_charts(layers: list[LayerErrors]) -> list[Chart]:
+    if not layers:
+        return []
+    accumulated = [_curve("residual stream", [layer["error"] for layer in layers])]
+    by_operation = [
+        _curve(operation, [layer["operations"].get(operation) for layer in layers])
+        for operation in layers[0]["operations"]
+        if operation != "output"
     ]
-    return [Table("Relative error", columns, rows)], charts
+    return [
+        Chart(
+            "points", "Accumulated error after each layer", "layer", "relative error", accumulated
+        ),
+        Chart("lines", "Each operation's own error", "layer", "relative error", by_operation),
+    ]
 
 
-def _worst(layer: Record) -> list[Cell]:
-    errors = layer["operations"]
-    name = max(errors, key=lambda one: float("inf") if errors[one] is None else errors[one])
-    return [name, "not finite" if errors[name] is None else fine(errors[name])]
-
-
-def _curve(name: str, values: list[float | None]) -> Series:
-    known = {layer: value for layer, value in enumerate(values) if value is not None}
+def _curve(name: str, by_layer: list[float | None]) -> Series:
+    known = {layer: value for layer, value in enumerate(by_layer) if value is not None}
     return Series(name, list(known), list(known.values()))
 
 
-def _sameness(result: Record) -> str:
-    if result["not_tried"]:
-        return f"not tried: {result['not_tried']}"
-    if result["identical"]:
+def _determinism_result(check: DeterminismCheck) -> str:
+    if check["not_tried"]:
+        return f"not tried: {check['not_tried']}"
+    if check["identical"]:
         return "bit-identical"
-    tokens = "the same" if result["same_tokens"] else "other"
-    return f"differ from output token {result['first_difference']} on, with {tokens} tokens"
+    tokens = "the same" if check["same_tokens"] else "other"
+    return f"differ from output token {check['first_difference']} on, with {tokens} tokens"
 
 
-def _predictions(record: Record, title: str) -> Table:
-    rows: list[list[Cell]] = [
-        ["Mean KL (nats)", fine(record["kl"])],
-        ["Top-1 agreement", share(record["top1_agreement"])],
-        ["Logit error, RMS", fine(record["rms_logit_error"])],
-        ["Logit error, largest", fine(record["max_logit_error"])],
-        ["Perplexity", fine(record["perplexity"])],
-        ["The reference's", fine(record["reference_perplexity"])],
-        ["Change", fine_change(record["perplexity_change"])],
-    ]
-    return Table(title, ["", "value"], rows)
+def _logit_table(title: str, errors: LogitErrors) -> Table:
+    figures = {
+        "Mean KL (nats)": precise(errors["kl"]),
+        "Top-1 agreement": percent(errors["top1_agreement"]),
+        "Logit error, RMS": precise(errors["rms_logit_error"]),
+        "Logit error, largest": precise(errors["max_logit_error"]),
+        "Perplexity": precise(errors["perplexity"]),
+        "Reference perplexity": precise(errors["reference_perplexity"]),
+        "Change in perplexity": precise_change(errors["perplexity_change"]),
+    }
+    return Table.of_columns(title, {"value": figures})

@@ -1,43 +1,50 @@
-"""build."""
+"""The report of `build`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Document, Table, count, size
+from minivllm.records.schemas.diagnostics import BuildRecord, CompiledVariant
+from minivllm_reports.document import Document, Row, Table
+from minivllm_reports.quantities import count, size
 
 
-def view(record: Record) -> Document:
-    precision = "{dtype} weights, {kv_cache_dtype} KV, blocks of {block_size}".format(**record)
-    facts = {"Model": f"{record['model_id']} ({precision})", "Triton": record["versions"]["triton"]}
+def view(record: BuildRecord) -> Document:
+    precision = f"{record['dtype']} weights, {record['kv_cache_dtype']} KV"
+    facts = {
+        "Model": f"{record['model_id']} ({precision}, blocks of {record['block_size']})",
+        "Triton": record["versions"].get("triton", "version not known"),
+    }
     document = Document("GPU kernels", facts)
-    columns = ["", "registers", "spills", "shared memory", "matrix instruction", ""]
-    for built in record["targets"]:
-        rows: list[list[Cell]] = [
-            [
-                *(_name(one), count(one["registers"]), size(one["spill_bytes"])),
-                *(size(one["shared_bytes"]), one["matrix_instruction"] or "none"),
-                "FAILED" if one["error"] else "ok",
-            ]
-            for one in built["variants"]
-        ]
-        document.tables.append(Table(built["target"], columns, rows))
-        document.warnings += [
-            f"{built['target']}, {_name(one)}: {one['error']}"
-            for one in built["variants"]
-            if one["error"]
-        ]
-        if built["cache_warmed"]:
-            document.notes.append(
-                f"Triton's cache now holds the kernels for this {built['target']}."
-            )
-    total = sum(len(built["variants"]) for built in record["targets"])
-    document.conclusion = f"{total - record['failed']} of {total} variants compile and fit."
+    for target in record["targets"]:
+        gpu = target["target"]
+        document.tables.append(Table.of(gpu, [_row(variant) for variant in target["variants"]]))
+        for variant in target["variants"]:
+            if variant["error"]:
+                document.warnings.append(f"{gpu}, {_name(variant)}: {variant['error']}")
+        if target["cache_warmed"]:
+            document.notes.append(f"Triton's cache now holds the kernels for this {gpu}.")
+    total = sum(len(target["variants"]) for target in record["targets"])
+    document.conclusion = (
+        f"{total - record['failed']} of {total} kernel variants compile and fit the GPU."
+    )
     return document
 
 
-def _name(variant: Record) -> str:
-    name, absent = variant["kernel"].removesuffix("_kernel"), variant["absent"]
-    if name == "attention":
-        stage = "decode" if variant["constants"]["SINGLE"] else "prefill"
-        return f"attention, {stage}" + ("" if "log_totals" in absent else ", split")
-    if name == "qkv":
+def _row(variant: CompiledVariant) -> Row:
+    return {
+        "kernel": _name(variant),
+        "registers": count(variant["registers"]),
+        "spills": size(variant["spill_bytes"]),
+        "shared memory": size(variant["shared_bytes"]),
+        "matrix instruction": variant["matrix_instruction"] or "none",
+        "result": "FAILED" if variant["error"] else "ok",
+    }
+
+
+def _name(variant: CompiledVariant) -> str:
+    """What a variant does, from its constants and from the arguments that it leaves out."""
+    kernel = variant["kernel"].removesuffix("_kernel")
+    absent = variant["absent"]
+    if kernel == "attention":
+        stage = "decode" if variant["constants"].get("SINGLE") else "prefill"
+        return f"attention, {stage}" if "log_totals" in absent else f"attention, {stage}, split"
+    if kernel == "qkv":
         return "RoPE + cache" if "weight" in absent else "norm + QKV + RoPE + cache"
-    return "norm" if name == "add_norm" and "update" in absent else name
+    return "norm" if kernel == "add_norm" and "update" in absent else kernel

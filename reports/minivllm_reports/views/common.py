@@ -1,9 +1,11 @@
-"""Facts that several kinds of record state alike."""
+"""Facts and tables that several kinds of record share."""
 
-from minivllm.records.record import Record
+from minivllm.records.schemas.common import EngineInfo, MachineLimits, RankStats
 from minivllm.utils.units import format_size
-from minivllm_reports.document import number
+from minivllm_reports.document import Row, Table
+from minivllm_reports.quantities import in_billions, in_ms, percent, size
 
+SHARE_OF_LIMIT = "the shortest time that the machine's limits allow, over the time taken"
 _SHOWN_OPTIONS = (
     "block_size",
     "max_num_seqs",
@@ -13,35 +15,65 @@ _SHOWN_OPTIONS = (
 )
 
 
-def titled(title: str, record: Record) -> str:
-    return f"{title}: {record['label']}" if record.get("label") else title
+def titled(title: str, label: str | None) -> str:
+    return f"{title}: {label}" if label else title
 
 
-def engine_facts(record: Record) -> dict[str, str]:
-    options = record["options"]
-    if not options:  # Someone else's server.
-        return {
-            "Model": record["model_id"],
-            "Server": f"{record['base_url']} ({record['setting']})",
-        }
-    weights = "dummy " * (options.get("load_format") == "dummy") + (
-        options.get("quantization") or options["dtype"]
-    )
+def engine_facts(engine: EngineInfo) -> dict[str, str]:
+    options = engine["options"]
+    weights = options.get("quantization") or options["dtype"]
+    if options.get("load_format") == "dummy":
+        weights = f"dummy {weights}"
     facts = {
-        "Model": f"{record['model_id']} ({weights} weights, {options['kv_cache_dtype']} KV)",
-        "Engine": record["setting"],
+        "Model": f"{engine['model_id']} ({weights} weights, {options['kv_cache_dtype']} KV)",
+        "Engine": engine["setting"],
     }
-    if "max_num_seqs" in options:
-        facts["Options"] = ", ".join(f"{key} {options[key]}" for key in _SHOWN_OPTIONS)
-    if machine := record.get("hardware"):
+    if "max_num_seqs" in options:  # `bench kernels` has no scheduler, and so lacks these.
+        shown = [f"{name} {value}" for name, value in options.items() if name in _SHOWN_OPTIONS]
+        facts["Options"] = ", ".join(shown)
+    if machine := engine.get("hardware"):
         memory = format_size(machine["memory_bytes"])
         host = f"{machine['cpu']}, {machine['usable_cores']} cores, {memory}"
         facts["Machine"] = f"{machine['gpu']}; {host}" if machine["gpu"] else host
     return facts
 
 
-def limits_fact(limits: Record) -> str:
-    bandwidth, rate = (
-        number(limits[key] / 1e9).text for key in ("bytes_per_second", "flops_per_second")
-    )
-    return f"{bandwidth} GB/s and {rate} GFLOP/s, by {limits['method']}"
+def limits_fact(limits: MachineLimits) -> str:
+    bandwidth = in_billions(limits["bytes_per_second"]).text
+    rate = in_billions(limits["flops_per_second"]).text
+    return f"{bandwidth} GB/s and {rate} GFLOP/s at best, measured by {limits['method']}"
+
+
+def rank_tables(ranks: list[RankStats]) -> list[Table]:
+    caption = "Bubbles are the time in which a rank was idle while the engine had requests."
+    kernels = dict.fromkeys(kernel for rank in ranks for kernel in rank["kernel_seconds"])
+    kernel_rows = []
+    for kernel in kernels:
+        row: Row = {"kernel": kernel}
+        for rank in ranks:
+            row[f"rank {rank['rank']}"] = in_ms(rank["kernel_seconds"].get(kernel, 0))
+        kernel_rows.append(row)
+    return [
+        Table.of("Ranks", [_rank_row(rank) for rank in ranks], caption),
+        Table.of("Kernels by rank (ms)", kernel_rows),
+    ]
+
+
+def _rank_row(rank: RankStats) -> Row:
+    first_layer, last_layer = rank["layers"]
+    row: Row = {
+        "rank": str(rank["rank"]),
+        "where": f"{rank['address']} {rank['device']}",
+        "layers": f"{first_layer}–{last_layer}",
+        "weights": size(rank["weight_bytes"]),
+        "peak memory": size(rank["peak_gpu_memory_bytes"] or rank["peak_memory_bytes"]),
+    }
+    times = {
+        "computing": rank["compute_seconds"],
+        "collectives": rank["collective_seconds"],
+        "bubbles": rank["bubble_seconds"],
+    }
+    total = sum(seconds or 0 for seconds in times.values()) or 1
+    for activity, seconds in times.items():
+        row[activity] = percent(None if seconds is None else seconds / total)
+    return row

@@ -1,78 +1,81 @@
-"""bench compare and bench ab."""
+"""The reports of `bench compare` and `bench ab`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Chart, Document, Series, Table, change, number, size
+from minivllm.records.schemas.bench import AbRecord, ComparedSide, CompareRecord, MetricChange
+from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.quantities import change, number, size
 from minivllm_reports.views import workload
 
-_MINOR = ("median_", "mean_itl", "p99_tpot", "mean_e2el")  # In the record, and shown only if gated.
+# Metrics whose names start so are in the record, and are shown only if they are gated.
+_MINOR_METRICS = ("median_", "mean_itl", "p99_tpot", "mean_e2el")
 
 
-def view(record: Record) -> Document:
-    facts = {}
-    for key in "ab":
-        side = record[key]
-        about = [side["label"], side["setting"], f"{side['samples']} sample(s)"]
-        facts[key.upper()] = "; ".join(
-            filter(None, [side["name"] != key.upper() and side["name"], *about])
-        )
-    notes = []
-    if "workload" in record:
-        facts["Workload"] = workload.summary(record["workload"])
-        notes = workload.notes(record["workload"])
-
+def view(record: CompareRecord | AbRecord) -> Document:
     metrics = [
-        row for row in record["metrics"] if row["gate"] or not row["name"].startswith(_MINOR)
+        metric
+        for metric in record["metrics"]
+        if metric["gate"] or not metric["name"].startswith(_MINOR_METRICS)
     ]
+    title = f"Change from A to B, with its {record['confidence']:.0%} interval"
+    caption = "Only the gated metrics decide whether B passes."
+    bars = [_bar(metric) for metric in metrics if metric["change"] is not None]
+    document = Document(
+        "A against B",
+        facts={"A": _side_fact("A", record["a"]), "B": _side_fact("B", record["b"])},
+        tables=[Table.of(f"{title} (* is gated)", [_row(metric) for metric in metrics], caption)],
+        charts=[Chart("bars", title, "change (%)", "", bars)],
+        warnings=list(record["warnings"]),
+        conclusion=_conclusion(record),
+    )
+    if record["kind"] == "bench.ab":
+        document.title += ", in alternating runs"
+        document.facts["Workload"] = workload.summary(record["workload"])
+        document.notes += workload.notes(record["workload"])
     if record["pace_adjusted"]:
-        moved = max((row["machine_change"] for row in record["metrics"]), key=abs)
-        notes.append(f"Figures allow for the machine's own speed, up to {moved:+.0%} in B.")
-    level = f"{record['confidence']:.0%}"
-    columns = ["metric", "A", "B", "change", "from", "to", "verdict"]
-    bars = [
-        Series(
-            row["name"],
-            [],
-            [100 * row[key] for key in ("change", "low", "high") if row[key] is not None],
+        largest = max(
+            (metric["machine_change"] for metric in record["metrics"]), key=abs, default=0
         )
-        for row in metrics
-        if row["change"] is not None
-    ]
-    warnings = list(record["warnings"])
-    for what, differences in record["differences"].items():
+        document.notes.append(
+            f"Figures are adjusted for the machine's speed, which differed by up to {largest:+.0%} "
+            "when B ran."
+        )
+    for aspect, differences in record["differences"].items():
         if differences:
             listed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
-            (notes if what in ("options", "versions") else warnings).append(
-                f"Different {what}: {listed}."
-            )
-    return Document(
-        "A against B, in turns" if record["kind"] == "bench.ab" else "A against B",
-        facts,
-        [
-            Table(
-                f"Change from A to B, with its {level} interval (* is gated)",
-                columns,
-                [_row(row) for row in metrics],
-            )
-        ],
-        [Chart("bars", f"Change from A to B, with its {level} interval", "%", "", bars)],
-        notes,
-        warnings,
-        _conclusion(record),
-    )
+            # Options and versions are what a user sets out to compare.
+            remarks = document.notes if aspect in ("options", "versions") else document.warnings
+            remarks.append(f"Different {aspect}: {listed}.")
+    return document
 
 
-def _row(row: Record) -> list[Cell]:
-    write = size if row["name"].endswith("_bytes") else number
-    name = row["name"].replace("total_token", "total").removesuffix("_bytes") + " *" * bool(
-        row["gate"]
-    )
-    changes = (change(row[key]) for key in ("change", "low", "high"))
-    return [name, write(row["a"]), write(row["b"]), *changes, row["verdict"]]
+def _side_fact(letter: str, side: ComparedSide) -> str:
+    file = None if side["name"] == letter else side["name"]
+    details = [file, side["label"], side["setting"], f"{side['samples']} sample(s)"]
+    return "; ".join(filter(None, details))
 
 
-def _conclusion(record: Record) -> str:
-    outcome, limit = record["outcome"], f"{100 * record['max_regression']:g}%"
-    names = ", ".join(row["name"] for row in record["metrics"] if row["gate"] == outcome)
+def _row(metric: MetricChange) -> Row:
+    write = size if metric["name"].endswith("_bytes") else number
+    name = metric["name"].replace("total_token", "total").removesuffix("_bytes")
+    return {
+        "metric": f"{name} *" if metric["gate"] else name,
+        "A": write(metric["a"]),
+        "B": write(metric["b"]),
+        "change": change(metric["change"]),
+        "from": change(metric["low"]),
+        "to": change(metric["high"]),
+        "verdict": metric["verdict"],
+    }
+
+
+def _bar(metric: MetricChange) -> Series:
+    changes = (metric["change"], metric["low"], metric["high"])
+    return Series(metric["name"], x=[], y=[100 * value for value in changes if value is not None])
+
+
+def _conclusion(record: CompareRecord | AbRecord) -> str:
+    outcome = record["outcome"]
+    limit = f"{100 * record['max_regression']:g}%"
+    names = ", ".join(metric["name"] for metric in record["metrics"] if metric["gate"] == outcome)
     if outcome == "refused":
         return f"Refused. {record['refusal']}"
     if record["b"]["failed"]:
@@ -80,5 +83,8 @@ def _conclusion(record: Record) -> str:
     if outcome == "failed":
         return f"Failed: a regression of more than {limit} in {names}."
     if outcome == "undecided":
-        return f"Undecided: the samples neither show nor rule out {limit} in {names}. Add repeats."
+        return (
+            f"Undecided: the samples neither show nor rule out a regression of {limit} "
+            f"in {names}. Add repeats."
+        )
     return f"Passed: no gated metric is worse by more than {limit}."

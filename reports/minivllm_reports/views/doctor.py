@@ -1,95 +1,102 @@
-"""doctor."""
+"""The report of `doctor`."""
 
-from minivllm.records.record import Record
+from minivllm.records.schemas.diagnostics import DoctorRecord, KernelCheck, MachineInfo, ModelFit
 from minivllm.utils.units import format_size
-from minivllm_reports.document import Cell, Document, Figure, Table, count, size
+from minivllm_reports.document import Document, Quantity, Row, Table
+from minivllm_reports.quantities import count, size
 
 
-def view(record: Record) -> Document:
-    machine, backend, findings = record["machine"], record["backend"], record["findings"]
+def view(record: DoctorRecord) -> Document:
+    machine = record["machine"]
     facts = {
-        "Versions": ", ".join(f"{name} {value}" for name, value in record["versions"].items()),
+        "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
         "CPU": f"{machine['cpu']}, {machine['system']}",
         "Features": " ".join(machine["cpu_features"]) or "not known",
         "Cores": _cores(machine),
         "Memory": _memory(machine),
         "GPU": _gpus(machine),
-        "Back end": "{name} on {device} ({kernels}), because {why}".format(**backend)
-        if backend
-        else "none can run",
+        "Back end": "none can run",
     }
-    tables = [_kernels(record["kernels"])] if record["kernels"] else []
-    tables += [_model(record["model"])] if record["model"] else []
-    if extensions := record["extensions"]:
-        listed = [
-            [one["group"], one["name"], one["package"], "BROKEN" if one["error"] else "ok"]
-            for one in extensions
-        ]
-        tables.append(Table("Extensions", ["", "name", "package", "state"], listed))
-    if findings:
-        rows = [[one["severity"], one["what"], one["fix"]] for one in findings]
-        tables.append(Table("Findings", ["", "what", "fix"], rows))
-    problems = sum(one["severity"] == "problem" for one in findings)
-    conclusion = f"{problems} problem(s) found." if problems else "Nothing is broken."
+    if backend := record["backend"]:
+        chosen = f"{backend['name']} on {backend['device']} ({backend['kernels']})"
+        facts["Back end"] = f"{chosen}, because {backend['why']}"
+    extensions = [
+        {
+            "group": extension["group"],
+            "name": extension["name"],
+            "package": extension["package"],
+            "state": "BROKEN" if extension["error"] else "ok",
+        }
+        for extension in record["extensions"]
+    ]
+    findings = [
+        {"severity": finding["severity"], "what": finding["what"], "fix": finding["fix"]}
+        for finding in record["findings"]
+    ]
+    num_problems = sum(finding["severity"] == "problem" for finding in findings)
+    conclusion = f"{num_problems} problem(s) found." if num_problems else "Nothing is broken."
+    tables = [_kernel_table(record["kernels"])]
     if model := record["model"]:
-        fits = (
-            f"fits, with {model['kv_tokens']:,} tokens of KV" if model["fits"] else "does not fit"
-        )
-        if not model["fits"] and model["most_kv_tokens"]:
-            fits = "fits, but not with this KV pool"
-        conclusion += f" The model {fits}."
+        tables.append(_model_table(model))
+        conclusion += f" {_fit_verdict(model)}"
+    tables += [Table.of("Extensions", extensions), Table.of("Findings", findings)]
     return Document("Doctor", facts, tables, conclusion=conclusion)
 
 
-def _cores(machine: Record) -> str:
-    quota, mask = machine["container_cores"], machine["affinity_cores"]
-    parts = [f"{machine['physical_cores']} physical, {machine['logical_cores']} logical"]
-    parts += [f"{mask} in the affinity mask"] if mask else []
-    parts.append(f"a container quota of {quota:g}" if quota else "no container quota")
-    return f"{machine['usable_cores']} usable ({', '.join(parts)})"
+def _cores(machine: MachineInfo) -> str:
+    details = [f"{machine['physical_cores']} physical, {machine['logical_cores']} logical"]
+    if machine["affinity_cores"]:
+        details.append(f"{machine['affinity_cores']} in the affinity mask")
+    quota = machine["container_cores"]
+    details.append(f"a container quota of {quota:g}" if quota else "no container quota")
+    return f"{machine['usable_cores']} usable ({', '.join(details)})"
 
 
-def _memory(machine: Record) -> str:
+def _memory(machine: MachineInfo) -> str:
     limit = machine["container_memory_bytes"]
-    return (
-        f"{format_size(machine['available_memory_bytes'])} usable of "
-        f"{format_size(machine['memory_bytes'])} "
-        + (f"(a container limit of {format_size(limit)})" if limit else "(no container limit)")
-    )
+    container = f"a container limit of {format_size(limit)}" if limit else "no container limit"
+    available = format_size(machine["available_memory_bytes"])
+    return f"{available} usable of {format_size(machine['memory_bytes'])} ({container})"
 
 
-def _gpus(machine: Record) -> str:
-    cards = [
-        f"{card['name']} ({format_size(card['memory_bytes'])}, capability {card['capability']})"
-        for card in machine.get("gpus", [])
-    ]
-    driver = machine["driver"] and f"driver {machine['driver']}"
-    runtime = machine.get("gpu_runtime") and f"torch built for {machine['gpu_runtime']}"
-    return "; ".join(filter(None, [*(cards or ["none"]), driver, runtime]))
+def _gpus(machine: MachineInfo) -> str:
+    details = [
+        f"{gpu['name']} ({format_size(gpu['memory_bytes'])}, capability {gpu['capability']})"
+        for gpu in machine.get("gpus", [])
+    ] or ["none"]
+    if machine["driver"]:
+        details.append(f"driver {machine['driver']}")
+    if runtime := machine.get("gpu_runtime"):
+        details.append(f"torch built for {runtime}")
+    return "; ".join(details)
 
 
-def _kernels(checks: list[Record]) -> Table:
-    rows: dict[str, list[Cell]] = {}
+def _kernel_table(checks: list[KernelCheck]) -> Table:
+    rows: dict[str, Row] = {}
     for check in checks:
-        error = "failed to run" if check["error"] is None else f"{check['error']:.0e}"
-        text = f"{error.replace('0e+00', '0')} {'ok' if check['passed'] else 'WRONG'}"
-        rows.setdefault(check["operation"], [check["operation"]]).append(
-            Figure(check["error"], text)
-        )
-    dtypes = dict.fromkeys(check["dtype"] for check in checks)
-    return Table(
-        "Kernels: relative error against the reference", ["", *dtypes], list(rows.values())
-    )
+        error = check["error"]
+        text = "failed to run" if error is None else f"{error:.0e}".replace("0e+00", "0")
+        row = rows.setdefault(check["operation"], {"operation": check["operation"]})
+        row[check["dtype"]] = Quantity(error, f"{text} {'ok' if check['passed'] else 'WRONG'}")
+    return Table.of("Kernels: relative error against the reference", list(rows.values()))
 
 
-def _model(model: Record) -> Table:
-    rows: list[list[Cell]] = [
-        ["Free memory", size(model["free_bytes"])],
-        [f"Weights ({model['dtype']})", size(model["weight_bytes"])],
-        ["A full step (estimated)", size(model["step_bytes"])],
-        ["KV for each token", size(model["kv_bytes_per_token"])],
-        ["KV tokens with these options", count(model["kv_tokens"])],
-        ["KV tokens in all the free memory", count(model["most_kv_tokens"])],
-        ["Longest sequence", count(model["max_model_len"])],
-    ]
-    return Table(f"Model: {model['model_id']}", ["", "value"], rows)
+def _model_table(model: ModelFit) -> Table:
+    figures = {
+        "Free memory": size(model["free_bytes"]),
+        f"Weights ({model['dtype']})": size(model["weight_bytes"]),
+        "Activations of a full step (estimated)": size(model["step_bytes"]),
+        "KV for each token": size(model["kv_bytes_per_token"]),
+        "KV tokens with these options": count(model["kv_tokens"]),
+        "KV tokens in all the free memory": count(model["most_kv_tokens"]),
+        "Longest sequence": count(model["max_model_len"]),
+    }
+    return Table.of_columns(f"Model: {model['model_id']}", {"value": figures})
+
+
+def _fit_verdict(model: ModelFit) -> str:
+    if model["fits"]:
+        return f"The model fits, with {model['kv_tokens']:,} tokens of KV."
+    if model["most_kv_tokens"]:
+        return "The model fits, but not with this KV pool."
+    return "The model does not fit."

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from minivllm.utils.units import format_size
-from minivllm_reports.document import Box, Diagram, growth
+from minivllm_reports.document import Box, Diagram
+from minivllm_reports.quantities import size_change
 
-NARROWEST, NARROWEST_LABELLED = 0.001, 0.03
+MIN_WIDTH = 0.001  # Widths are shares of the whole graph.
+MIN_LABELLED_WIDTH = 0.03
 _CAPTION = (
     "Callers are above their callees. A box is as wide as the larger of before and after; "
     "red grew and blue shrank. Hover for figures."
@@ -33,20 +35,28 @@ def flame_graph(title: str, stacks: Iterable[tuple[Sequence[str], int, int]]) ->
             node.before += before
             node.after += after
             node.width += max(before, after, 0)
-    return Diagram(title, _CAPTION, list(_boxes("all", root, 0, 0.0, root.width or 1)))
+    boxes = _boxes("all", root, row=0, left=0.0, total=root.width or 1)
+    return Diagram(title, _CAPTION, list(boxes))
 
 
-def _boxes(name: str, node: _Node, row: int, left: float, whole: int) -> Iterator[Box]:
-    if node.width / whole < NARROWEST:
+def _boxes(name: str, node: _Node, row: int, left: float, total: int) -> Iterator[Box]:
+    width = node.width / total
+    if width < MIN_WIDTH:
         return
-    change = node.after - node.before
-    strength = min(1, abs(change) / node.width)
-    colour = (
-        f"hsl({8 if change > 0 else 210} 85% {92 - 24 * strength:.0f}%)" if change else "#e3e7ed"
-    )
-    sizes = f"{format_size(node.before)} → {format_size(node.after)} ({growth(change).text})"
-    label = name.rpartition("/")[2] if node.width / whole >= NARROWEST_LABELLED else ""
-    yield Box(row, left, node.width / whole, colour, label, f"{name}\n{sizes}")
+    change = size_change(node.after - node.before).text
+    details = f"{name}\n{format_size(node.before)} → {format_size(node.after)} ({change})"
+    label = name.rpartition("/")[2] if width >= MIN_LABELLED_WIDTH else ""
+    yield Box(row, left, width, _colour(node), label, details)
     for child_name, child in sorted(node.children.items()):
-        yield from _boxes(child_name, child, row + 1, left, whole)
-        left += child.width / whole
+        yield from _boxes(child_name, child, row + 1, left, total)
+        left += child.width / total
+
+
+def _colour(node: _Node) -> str:
+    """Red for growth and blue for shrinkage, deeper for a larger share of the box."""
+    change = node.after - node.before
+    if not change:
+        return "#e3e7ed"
+    hue = 8 if change > 0 else 210
+    lightness = 92 - 24 * min(1, abs(change) / node.width)
+    return f"hsl({hue} 85% {lightness:.0f}%)"

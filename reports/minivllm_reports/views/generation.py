@@ -1,23 +1,23 @@
-"""run."""
+"""The report of `run`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Document, Table, count
+from minivllm.records.schemas.bench import RunRecord
+from minivllm_reports.document import Document, Row, Table
+from minivllm_reports.quantities import count
 from minivllm_reports.views.common import engine_facts
 
 
-def view(record: Record) -> Document:
-    rows: list[list[Cell]] = [
-        [
-            str(index),
-            output["prompt"] or str(output["prompt_token_ids"]),
-            output["text"] or str(output["token_ids"]),
-            count(len(output["token_ids"])),
-            output["finish_reason"],
-        ]
-        for index, output in enumerate(record["outputs"], 1)
+def view(record: RunRecord) -> Document:
+    rows: list[Row] = [
+        {
+            "": str(number),
+            "prompt": output["prompt"] or str(output["prompt_token_ids"]),
+            "output": output["text"] or str(output["token_ids"]),
+            "tokens": count(len(output["token_ids"])),
+            "finish reason": output["finish_reason"],
+        }
+        for number, output in enumerate(record["outputs"], 1)
     ]
-    speed = "{output_throughput:,.1f} output tok/s, first token in {ttft_ms:,.0f} ms".format(
-        **record
-    )
-    table = Table("Outputs", ["", "prompt", "output", "tokens", "ended by"], rows)
-    return Document("Generation", engine_facts(record) | {"Speed": speed}, [table])
+    facts = engine_facts(record)
+    throughput = f"{record['output_throughput']:,.1f} output tok/s"
+    facts["Speed"] = f"{throughput}, first token in {record['ttft_ms']:,.0f} ms"
+    return Document("Generation", facts, [Table.of("Outputs", rows)])

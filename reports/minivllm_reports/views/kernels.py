@@ -1,49 +1,44 @@
-"""bench kernels."""
+"""The report of `bench kernels`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Chart, Document, Series, Table, number, share, times
-from minivllm_reports.views.common import engine_facts, limits_fact
+from collections import defaultdict
+
+from minivllm.records.schemas.bench import KernelResult, KernelsRecord
+from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.quantities import factor, in_billions, number, percent
+from minivllm_reports.views.common import SHARE_OF_LIMIT, engine_facts, limits_fact
 
 
-def view(record: Record) -> Document:
-    operations: dict[str, list[list[Cell]]] = {}
-    for row in record["kernels"]:
-        operations.setdefault(row["operation"], []).append(
-            [
-                row["shape"],
-                *(number(row[key] * 1e6) for key in ("seconds", "torch_seconds")),
-                times(row["speedup"]),
-                *(number(row[key] / 1e9) for key in ("bytes_per_second", "flops_per_second")),
-                share(row["share"]),
-                row["bound_by"],
-            ]
+def view(record: KernelsRecord) -> Document:
+    rows = defaultdict(list)
+    bars = []
+    for kernel in record["kernels"]:
+        rows[kernel["operation"]].append(_row(kernel))
+        bars.append(
+            Series(f"{kernel['operation']}, {kernel['shape']}", x=[], y=[kernel["speedup"]])
         )
-    tables = [
-        Table(
-            name,
-            [
-                "",
-                "µs",
-                f"{'padded' if 'attention' in name else 'unfused'} µs",
-                "faster",
-                "GB/s",
-                "GFLOP/s",
-                "of limit",
-                "bound by",
-            ],
-            rows,
-        )
-        for name, rows in operations.items()
-    ]
-    bars = [
-        Series(f"{row['operation']}, {row['shape']}", [], [row["speedup"]])
-        for row in record["kernels"]
-    ]
-    dtypes = " or ".join(sorted({row["torch_dtype"] for row in record["kernels"]}))
+    dtypes = " or ".join(sorted({kernel["torch_dtype"] for kernel in record["kernels"]}))
     return Document(
         "Kernels",
-        engine_facts(record) | {"Limits": limits_fact(record["limits"])},
-        tables,
-        [Chart("bars", "Against plain torch", "times faster", "", bars)],
-        [f"Unfused and padded forms are plain torch, in its faster type: {dtypes}."],
+        facts=engine_facts(record) | {"Limits": limits_fact(record["limits"])},
+        tables=[Table.of(operation, rows[operation]) for operation in rows],
+        charts=[Chart("bars", "Speedup over plain torch", "torch's time over ours", "", bars)],
+        notes=[
+            f"The unfused and padded times are those of plain torch, in its faster type: {dtypes}.",
+            "A shape of attention is sequences × tokens.",
+            f'"Of limit" is {SHARE_OF_LIMIT}.',
+        ],
     )
+
+
+def _row(kernel: KernelResult) -> Row:
+    torch_form = "padded" if "attention" in kernel["operation"] else "unfused"
+    return {
+        "shape": kernel["shape"],
+        "µs": number(kernel["seconds"] * 1e6),
+        f"{torch_form} µs": number(kernel["torch_seconds"] * 1e6),
+        "speedup": factor(kernel["speedup"]),
+        "GB/s": in_billions(kernel["bytes_per_second"]),
+        "GFLOP/s": in_billions(kernel["flops_per_second"]),
+        "of limit": percent(kernel["share"]),
+        "bound by": kernel["bound_by"],
+    }

@@ -1,252 +1,293 @@
-"""memdiff."""
+"""The report of `memdiff`."""
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from minivllm.records.record import Record
-from minivllm.utils.units import format_size
-from minivllm_reports.document import (
-    Cell,
-    Chart,
-    Document,
-    Figure,
-    Series,
-    Table,
-    change,
-    count,
-    growth,
-    share,
-    size,
+from minivllm.records.schemas.memdiff import (
+    EngineMemory,
+    Growth,
+    MemdiffRecord,
+    MemoryTotals,
+    SiteGrowth,
 )
+from minivllm.utils.units import format_size
+from minivllm_reports.document import Cell, Chart, Diagram, Document, Quantity, Row, Series, Table
+from minivllm_reports.quantities import change, count, percent, size, size_change
 from minivllm_reports.views.flame import flame_graph
 
-_TOTALS = {
-    "Reserved": "reserved_bytes",
-    "Allocated": "allocated_bytes",
-    "Requested": "requested_bytes",
-    "Peak": "peak_bytes",
-    "Free but stranded": "stranded_bytes",
-    "Largest free block": "largest_free_bytes",
-}
-_ENGINE = {
-    "Weights": ("weight_bytes", size),
-    "KV pool": ("kv_cache_bytes", size),
-    "Blocks owned by requests": ("owned_blocks", count),
-    "Blocks cached": ("cached_blocks", count),
-    "Blocks free": ("free_blocks", count),
-    "Blocks that no live request owns": ("orphaned_blocks", count),
-    "Requests running": ("running_requests", count),
-    "Requests waiting": ("waiting_requests", count),
-}
-_MOMENTS = {"end": "bytes", "peak": "peak_bytes"}
-_BARS, _SPARK_WIDTH, _MOST_COLUMNS = "▁▂▃▄▅▆▇█", 48, 6
+Moment = Literal["end", "peak"]
+Timeline = list[list[int]]  # Pairs of an event's number and the requested bytes after it.
+
 _OUTCOMES = {"passed": "Passed.", "failed": "Failed.", "refused": "Not judged."}
+_SPARK_BARS = "▁▂▃▄▅▆▇█"
+_SPARK_WIDTH = 48
+_MAX_SNAPSHOT_COLUMNS = 6
 
 
-def view(record: Record) -> Document:
-    before, after = record["before"], record["after"]
-    facts = {"Before": before["file"], "After": after["file"]}
+class _Sizes(NamedTuple):
+    before: int
+    after: int
+
+    @property
+    def delta(self) -> int:
+        return self.after - self.before
+
+
+def _sizes(growth: Growth, moment: Moment) -> _Sizes:
+    if moment == "end":
+        return _Sizes(growth["before_bytes"], growth["after_bytes"])
+    return _Sizes(growth["before_peak_bytes"] or 0, growth["after_peak_bytes"] or 0)
+
+
+def _known_moments(record: MemdiffRecord) -> list[Moment]:
+    return ["end"] if record["delta"]["peak_bytes"] is None else ["end", "peak"]
+
+
+def view(record: MemdiffRecord) -> Document:
+    facts = {"Before": record["before"]["file"], "After": record["after"]["file"]}
     if record["between"]:
-        facts["Between"] = ", ".join(one["file"] for one in record["between"])
+        facts["Between"] = ", ".join(snapshot["file"] for snapshot in record["between"])
     if record["device"] is not None:
         facts["Device"] = str(record["device"])
-    moments = ["end"] if record["delta"]["peak_bytes"] is None else list(_MOMENTS)
-    tables = [
-        _totals(record),
-        _devices(before, after),
-        _sparklines(before, after),
-        *(sites_table(record, moment) for moment in moments),
-        steady_table(record),
-        _failures(record),
-        engine_table(before, after),
-    ]
+    moments = _known_moments(record)
+    timelines = _timelines(record)
     notes = [
-        f"{side['file']} has no trace, so its peak is not known."
-        for side in (before, after)
-        if side["peak_bytes"] is None
-    ]
-    flames = [
-        flame_graph(
-            f"Stacks at the {moment}",
-            (
-                (one["frames"], one[f"before_{_MOMENTS[moment]}"], one[f"after_{_MOMENTS[moment]}"])
-                for one in record["stacks"]
-            ),
-        )
-        for moment in reversed(moments)
+        f"{snapshot['file']} has no trace, so its peak is not known."
+        for snapshot in (record["before"], record["after"])
+        if snapshot["peak_bytes"] is None
     ]
     return Document(
         "Memory",
         facts,
-        [table for table in tables if table.rows],
-        [_timeline(before, after)],
-        list(dict.fromkeys(notes)),
-        list(record["warnings"]),
-        conclusion(record),
-        flames,
+        tables=[
+            _totals_table(record),
+            _devices_table(record),
+            _sparkline_table(timelines),
+            *(sites_table(record, moment) for moment in moments),
+            steady_table(record),
+            _out_of_memory_table(record),
+            engine_table(record),
+        ],
+        charts=[_timeline_chart(timelines)],
+        diagrams=[_flame_graph(record, moment) for moment in reversed(moments)],
+        notes=list(dict.fromkeys(notes)),
+        warnings=record["warnings"],
+        conclusion=conclusion(record),
     )
 
 
-def conclusion(record: Record) -> str:
-    parts = [_OUTCOMES[record["outcome"]]] if record["outcome"] else []
-    parts += [gate["reason"] for gate in record["gates"]]
+def conclusion(record: MemdiffRecord) -> str:
+    sites = record["sites"]
+    sentences = [_OUTCOMES[record["outcome"]]] if record["outcome"] else []
+    sentences += [gate["reason"] for gate in record["gates"]]
     if record["between"]:
-        steady = [site for site in record["sites"] if site["steady"]]
-        parts.append(
-            f"{len(steady)} site(s) grow steadily." if steady else "No site grows steadily."
+        num_steady = sum(site.get("steady", False) for site in sites)
+        sentences.append(
+            f"{num_steady} site(s) grow steadily." if num_steady else "No site grows steadily."
         )
-    for moment, key in _MOMENTS.items():
-        most = max(record["sites"], key=lambda site: site[f"delta_{key}"] or 0, default=None)
-        if most and (most[f"delta_{key}"] or 0) > 0:
-            grown = growth(most[f"delta_{key}"]).text
-            parts.append(f"At the {moment}, {most['site']} grew most ({grown}).")
-    return " ".join(parts) or "No site grew."
+    for moment in _known_moments(record):
+        deltas = [_sizes(site, moment).delta for site in sites]
+        largest = max(deltas, default=0)
+        if largest > 0:
+            name = sites[deltas.index(largest)]["site"]
+            sentences.append(f"At the {moment}, {name} grew most ({size_change(largest).text}).")
+    return " ".join(sentences) or "No site grew."
 
 
-def _totals(record: Record) -> Table:
+def _totals_table(record: MemdiffRecord) -> Table:
     before, after, delta = record["before"], record["after"], record["delta"]
-    rows: list[list[Cell]] = [
-        [
-            *(name, size(before[key]), size(after[key]), growth(delta[key])),
-            change(delta[key] / before[key] if before[key] and delta[key] is not None else None),
-        ]
-        for name, key in _TOTALS.items()
-    ]
-    points = Figure(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")
-    shares = share(before["fragmentation"]), share(after["fragmentation"])
-    blocks = Figure(delta["live_blocks"], f"{delta['live_blocks']:+,}".replace("+0", "0"))
+    old_sizes, new_sizes = _total_sizes(before), _total_sizes(after)
+    rows: list[list[Cell]] = []
+    for name, difference in _total_sizes(delta).items():
+        old = old_sizes[name]
+        relative = difference / old if old and difference is not None else None
+        rows.append(
+            [name, size(old), size(new_sizes[name]), size_change(difference), change(relative)]
+        )
+    points = Quantity(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")
+    shares = [percent(before["fragmentation"]), percent(after["fragmentation"])]
     rows.append(["Fragmentation", *shares, points, ""])
-    rows.append(
-        ["Live blocks", count(before["live_blocks"]), count(after["live_blocks"]), blocks, ""]
-    )
-    return Table("Totals", ["", "before", "after", "change", "%"], rows)
+    blocks = Quantity(delta["live_blocks"], f"{delta['live_blocks']:+,}".replace("+0", "0"))
+    counts = [count(before["live_blocks"]), count(after["live_blocks"])]
+    rows.append(["Live blocks", *counts, blocks, ""])
+    caption = "Free memory is stranded if its segment also holds a live block."
+    return Table("Totals", ["", "before", "after", "change", "%"], rows, caption)
 
 
-def _devices(before: Record, after: Record) -> Table:
-    sides = [{one["device"]: one for one in side["devices"]} for side in (before, after)]
-    indices = sorted({*sides[0], *sides[1]})
-    names = ("reserved", "allocated", "peak")
-    rows: list[list[Cell]] = [
-        [
-            str(index),
-            *(size(one.get(index, {}).get(f"{name}_bytes")) for name in names for one in sides),
-        ]
-        for index in indices
-    ]
-    columns = [f"{name} {side}" for name in names for side in ("before", "after")]
-    return Table("Devices", ["device", *columns], rows if len(indices) > 1 else [])
-
-
-def sites_table(record: Record, moment: str) -> Table:
-    """The sites that grew most, then the rest in one row, so that the rows add up."""
-    keys = [f"{side}_{_MOMENTS[moment]}" for side in ("before", "after", "delta")]
-
-    def row(name: str, sites: Sequence[Record]) -> list[Cell]:
-        before, after, delta = (sum(site[key] for site in sites) for key in keys)
-        return [name, size(before), size(after), growth(delta)]
-
-    sites = [site for site in record["sites"] if site[keys[0]] or site[keys[1]]]
-    sites.sort(key=lambda site: (-site[keys[2]], -site[keys[1]]))
-    unframed = [site for site in sites if site["file"] is None and site["function"] is None]
-    named = [site for site in sites if site["file"] is not None or site["function"] is not None]
-    # Sites that shrank are shown too while there is room, the most changed first.
-    changed = [site for site in named if site[keys[2]] > 0]
-    changed += [site for site in reversed(named) if site[keys[2]] < 0]
-    shown = changed[: record["top"]]
-    rest = [*changed[record["top"] :], *(site for site in named if not site[keys[2]])]
-    rows = [row(_label(site), [site]) for site in shown]
-    if rest:
-        kind = "other" if changed[record["top"] :] else "unchanged"
-        rows.append(row(f"({len(rest):,} {kind} site{'s' * (len(rest) > 1)})", rest))
-    rows += [row(site["site"], [site]) for site in unframed]
-    what = "Allocated at the end" if moment == "end" else "Requested at the peak"
-    columns = ["site", "before", "after", "change"]
-    return Table(f"{what}, by {record['group_by']}", columns, [*rows, row("Total", sites)])
-
-
-def _label(site: Record) -> str:
-    """A stack starts at its site, and goes out through the callers."""
-    stack = site.get("stack", [])
-    callers = stack[: len(stack) - 1 - stack[::-1].index(site["site"])] if stack else []
-    callees = stack[len(callers) + 1 :]
-    inner = f" → {callees[-1]}" if callees else ""
-    return "\n  from ".join([site["site"] + inner, *reversed(callers)])
-
-
-def steady_table(record: Record) -> Table:
-    steady = [site for site in record["sites"] if site.get("steady")]
-    total = len(record["between"]) + 2
-    picks = sorted({round(i * (total - 1) / (_MOST_COLUMNS - 1)) for i in range(_MOST_COLUMNS)})
-    rows: list[list[Cell]] = [
-        [
-            _label(site),
-            *(size(site["series_bytes"][index]) for index in picks),
-            growth(site["delta_bytes"] / (total - 1)),
-        ]
-        for site in steady[: record["top"]]
-    ]
-    columns = ["site", *(f"snapshot {index + 1}" for index in picks), "each time"]
-    return Table("Growing steadily", columns, rows)
-
-
-def _failures(record: Record) -> Table:
-    sides = [record["before"], *record["between"], record["after"]]
-    rows: list[list[Cell]] = [
-        [
-            *(side["file"], str(one["device"])),
-            *(size(one["size_bytes"]), size(one["device_free_bytes"]), one["site"]),
-        ]
-        for side in sides
-        for one in side["out_of_memory"]
-    ]
-    total = sum(side["out_of_memory_count"] for side in sides)
-    title = "Out of memory" + (f": the last {len(rows)} of {total:,}" if total > len(rows) else "")
-    return Table(title, ["snapshot", "device", "asked for", "free then", "site"], rows)
-
-
-def engine_table(before: Record, after: Record) -> Table:
-    sides = [side["engines"] for side in (before, after)]
-    rows: list[list[Cell]] = [
-        [name, *(write(sum(one[key] for one in side) if side else None) for side in sides)]
-        for name, (key, write) in _ENGINE.items()
-    ]
-    return Table("Engine", ["", "before", "after"], rows if any(sides) else [])
-
-
-def _traces(before: Record, after: Record) -> dict[str, list[list[int]]]:
+def _total_sizes(totals: MemoryTotals) -> dict[str, int | None]:
     return {
-        name + (f", device {device['device']}" if len(side["devices"]) > 1 else ""): device[
-            "timeline"
-        ]
-        for name, side in (("before", before), ("after", after))
-        for device in side["devices"]
-        if len(device["timeline"]) > 1
+        "Reserved": totals["reserved_bytes"],
+        "Allocated": totals["allocated_bytes"],
+        "Requested": totals["requested_bytes"],
+        "Peak": totals["peak_bytes"],
+        "Free but stranded": totals["stranded_bytes"],
+        "Largest free block": totals["largest_free_bytes"],
     }
 
 
-def _timeline(before: Record, after: Record) -> Chart:
-    series = [
-        Series(name, [100 * x / points[-1][0] for x, _ in points], [y / 2**20 for _, y in points])
-        for name, points in _traces(before, after).items()
+def _devices_table(record: MemdiffRecord) -> Table:
+    sides = {
+        side: {device["device"]: device for device in record[side]["devices"]}
+        for side in ("before", "after")
+    }
+    rows = []
+    for index in sorted({*sides["before"], *sides["after"]}):
+        row: Row = {"device": str(index)}
+        for key in ("reserved_bytes", "allocated_bytes", "peak_bytes"):
+            for side, devices in sides.items():
+                heading = f"{key.removesuffix('_bytes')} {side}"
+                row[heading] = size(devices[index][key] if index in devices else None)
+        rows.append(row)
+    return Table.of("Devices", rows if len(rows) > 1 else [])
+
+
+def sites_table(record: MemdiffRecord, moment: Moment) -> Table:
+    """The sites that changed most, then the rest in one row, so that the rows add up."""
+
+    def row(name: str, sites: Sequence[SiteGrowth]) -> Row:
+        before = sum(_sizes(site, moment).before for site in sites)
+        after = sum(_sizes(site, moment).after for site in sites)
+        delta = size_change(after - before)
+        return {"site": name, "before": size(before), "after": size(after), "change": delta}
+
+    def delta_and_size(site: SiteGrowth) -> tuple[int, int]:
+        return _sizes(site, moment).delta, _sizes(site, moment).after
+
+    sites = [site for site in record["sites"] if any(_sizes(site, moment))]
+    sites.sort(key=delta_and_size, reverse=True)
+    named = [site for site in sites if _has_frames(site)]
+    grown = [site for site in named if _sizes(site, moment).delta > 0]
+    shrunk = [site for site in reversed(named) if _sizes(site, moment).delta < 0]
+    unchanged = [site for site in named if _sizes(site, moment).delta == 0]
+    changed = grown + shrunk
+
+    rows = [row(_site_label(site), [site]) for site in changed[: record["top"]]]
+    hidden = changed[record["top"] :]
+    rest = hidden + unchanged
+    if rest:
+        adjective = "other" if hidden else "unchanged"
+        noun = "sites" if len(rest) > 1 else "site"
+        rows.append(row(f"({len(rest):,} {adjective} {noun})", rest))
+    rows += [row(site["site"], [site]) for site in sites if not _has_frames(site)]
+    rows.append(row("Total", sites))
+    title = "Allocated at the end" if moment == "end" else "Requested at the peak"
+    return Table.of(f"{title}, by {record['group_by']}", rows)
+
+
+def _has_frames(site: SiteGrowth) -> bool:
+    return site["file"] is not None or site["function"] is not None
+
+
+def _site_label(site: SiteGrowth) -> str:
+    """With --group-by stack, adds the innermost callee, and a line for each caller."""
+    label = site["site"]
+    frames = site.get("stack", [])[::-1]  # Innermost first.
+    if label not in frames:
+        return label
+    depth = frames.index(label)
+    if depth:
+        label += f" → {frames[0]}"
+    return "\n  from ".join([label, *frames[depth + 1 :]])
+
+
+def steady_table(record: MemdiffRecord) -> Table:
+    num_intervals = len(record["between"]) + 1
+    stride = num_intervals / (_MAX_SNAPSHOT_COLUMNS - 1)
+    shown_snapshots = {round(column * stride) for column in range(_MAX_SNAPSHOT_COLUMNS)}
+    steady = [site for site in record["sites"] if site.get("steady")]
+    rows = []
+    for site in steady[: record["top"]]:
+        row: Row = {"site": _site_label(site)}
+        for index, num_bytes in enumerate(site.get("series_bytes", [])):
+            if index in shown_snapshots:
+                row[f"snapshot {index + 1}"] = size(num_bytes)
+        row["per snapshot"] = size_change(_sizes(site, "end").delta / num_intervals)
+        rows.append(row)
+    return Table.of("Growing steadily", rows)
+
+
+def _out_of_memory_table(record: MemdiffRecord) -> Table:
+    snapshots = [record["before"], *record["between"], record["after"]]
+    rows: list[Row] = [
+        {
+            "snapshot": snapshot["file"],
+            "device": str(failure["device"]),
+            "asked for": size(failure["size_bytes"]),
+            "free then": size(failure["device_free_bytes"]),
+            "site": failure["site"],
+        }
+        for snapshot in snapshots
+        for failure in snapshot["out_of_memory"]
     ]
+    total = sum(snapshot["out_of_memory_count"] for snapshot in snapshots)
+    title = "Out of memory"
+    if total > len(rows):
+        title += f": the last {len(rows)} of {total:,}"
+    return Table.of(title, rows)
+
+
+def engine_table(record: MemdiffRecord) -> Table:
+    """The totals of the minivllm engines that were alive in each snapshot."""
+    sides = {"before": record["before"]["engines"], "after": record["after"]["engines"]}
+    columns = {side: _engine_totals(engines) for side, engines in sides.items()}
+    return Table.of_columns("Engine", columns if any(sides.values()) else {})
+
+
+def _engine_totals(engines: list[EngineMemory]) -> dict[str, Quantity]:
+    orphaned = sum(engine["orphaned_blocks"] for engine in engines)
+    totals = {
+        "Weights": size(sum(engine["weight_bytes"] for engine in engines)),
+        "KV pool": size(sum(engine["kv_cache_bytes"] for engine in engines)),
+        "Blocks owned by requests": count(sum(engine["owned_blocks"] for engine in engines)),
+        "Blocks cached": count(sum(engine["cached_blocks"] for engine in engines)),
+        "Blocks free": count(sum(engine["free_blocks"] for engine in engines)),
+        "Blocks that no live request owns": count(orphaned),
+        "Requests running": count(sum(engine["running_requests"] for engine in engines)),
+        "Requests waiting": count(sum(engine["waiting_requests"] for engine in engines)),
+    }
+    return totals if engines else dict.fromkeys(totals, count(None))
+
+
+def _flame_graph(record: MemdiffRecord, moment: Moment) -> Diagram:
+    stacks = [(stack["frames"], *_sizes(stack, moment)) for stack in record["stacks"]]
+    return flame_graph(f"Stacks at the {moment}", stacks)
+
+
+def _timelines(record: MemdiffRecord) -> dict[str, Timeline]:
+    timelines = {}
+    for side in ("before", "after"):
+        devices = record[side]["devices"]
+        for device in devices:
+            name = f"{side}, device {device['device']}" if len(devices) > 1 else side
+            if any(event > 0 for event, _ in device["timeline"]):
+                timelines[name] = device["timeline"]
+    return timelines
+
+
+def _timeline_chart(timelines: dict[str, Timeline]) -> Chart:
+    series = []
+    for name, timeline in timelines.items():
+        last_event = max(event for event, _ in timeline)
+        progress = [100 * event / last_event for event, _ in timeline]
+        series.append(Series(name, progress, [num_bytes / 2**20 for _, num_bytes in timeline]))
     return Chart("lines", "Memory timeline", "% of the trace's events", "requested MiB", series)
 
 
-def _sparklines(before: Record, after: Record) -> Table:
-    traces = _traces(before, after)
-    values = [value for points in traces.values() for _, value in points]
-    if not values:
-        return Table("", [], [])
-    low, high = min(values), max(values)
+def _sparkline_table(timelines: dict[str, Timeline]) -> Table:
+    sizes = [num_bytes for timeline in timelines.values() for _, num_bytes in timeline]
+    low = min(sizes, default=0)
+    high = max(sizes, default=0)
 
-    def bars(points: list[list[int]]) -> str:
-        tops: dict[int, int] = {}
-        for event, value in points:
-            column = event * (_SPARK_WIDTH - 1) // points[-1][0]
-            tops[column] = max(value, tops.get(column, value))
-        steps = len(_BARS) - 1
-        return "".join(
-            _BARS[round(steps * (top - low) / (high - low or 1))] for top in tops.values()
-        )
+    def sparkline(timeline: Timeline) -> str:
+        last_event = max(event for event, _ in timeline)
+        peaks: dict[int, int] = {}
+        for event, num_bytes in timeline:
+            column = event * (_SPARK_WIDTH - 1) // last_event
+            peaks[column] = max(num_bytes, peaks.get(column, low))
+        top_bar = len(_SPARK_BARS) - 1
+        heights = [round(top_bar * (peak - low) / (high - low or 1)) for peak in peaks.values()]
+        return "".join(_SPARK_BARS[height] for height in heights)
 
     scale = f"requested, from {format_size(low)} to {format_size(high)}"
-    return Table("Timeline", ["", scale], [[name, bars(one)] for name, one in traces.items()])
+    rows = [[name, sparkline(timeline)] for name, timeline in timelines.items()]
+    return Table("Timeline", ["", scale], rows)

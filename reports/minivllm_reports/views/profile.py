@@ -1,185 +1,222 @@
-"""profile."""
+"""The report of `profile`."""
 
 import math
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from minivllm.records.record import Record
-from minivllm_reports.document import (
-    Box,
-    Cell,
-    Chart,
-    Diagram,
-    Document,
-    Series,
-    Table,
-    count,
-    number,
-    share,
+from minivllm.records.schemas.diagnostics import (
+    ProfileRecord,
+    RequestEvents,
+    StageTimes,
+    StepColumns,
 )
+from minivllm.records.schemas.memdiff import MemdiffRecord
+from minivllm_reports.document import Box, Chart, Diagram, Document, Row, Series, Table
+from minivllm_reports.quantities import count, in_billions, in_ms, percent
 from minivllm_reports.views import memdiff, workload
-from minivllm_reports.views.common import engine_facts, limits_fact
-from minivllm_reports.views.parallel import rank_tables
+from minivllm_reports.views.common import SHARE_OF_LIMIT, engine_facts, limits_fact, rank_tables
 
-MOST_LANES, MOST_STEP_BOXES = 48, 1500
+MAX_TIMELINE_REQUESTS = 48
+MAX_TIMELINE_STEPS = 1500  # With more steps than this, a box stands for several.
 _COLOURS = {"queued": "#d5dae2", "prefill": "#f2b45f", "decode": "#7db8f2"}
-_OVERHEAD = {
-    "timers": "from the number of timers and the cost of one",
-    "plain run": "against the same workload unprofiled",
+_OVERHEAD_METHODS = {
+    "timers": "estimated from the number of timers",
+    "plain run": "measured against the same workload unprofiled",
 }
 
 
-def view(record: Record) -> Document:
-    stages, overhead = record["stages"], record["overhead"]
-    facts = engine_facts(record)
-    notes = []
+def view(record: ProfileRecord) -> Document:
+    ranks = record.get("ranks", [])
+    document = Document(
+        "Profile",
+        engine_facts(record),
+        tables=[_phase_table(record)],
+        charts=_step_charts(record["steps"]),
+        diagrams=[_timeline(record)],
+        warnings=list(record["warnings"]),
+        conclusion=record["largest_gap"]["text"] if record["largest_gap"] else "",
+    )
     if "workload" in record:
-        facts["Workload"] = workload.summary(record["workload"])
-        notes = workload.notes(record["workload"])
-    facts["Limits"] = limits_fact(record["limits"])
-    facts["Overhead"] = f"{overhead['share']:.1%} of the run, {_OVERHEAD[overhead['method']]}"
-    tables = [_phases(record)]
-    tables += [_kernels(name, stage) for name, stage in stages.items() if stage["kernels"]]
-    if len(tables) > 1:
-        notes.append(f"Kernel times are from {record['kernel_source']}.")
-    if any((row["share_of_limit"] or 0) > 1 for one in stages.values() for row in one["kernels"]):
-        notes.append("Past 100% of the limit, the data was in a cache or the machine sped up.")
-    tables += rank_tables(record.get("ranks", []))
-    warnings = list(record["warnings"])
-    conclusion = record["largest_gap"]["text"] if record["largest_gap"] else ""
-    if leaks := record.get("leak_check"):
-        found = [memdiff.sites_table(leaks, "end"), memdiff.steady_table(leaks)]
-        found.append(memdiff.engine_table(leaks["before"], leaks["after"]))
-        tables += [Table(f"Leak check: {t.title}", t.columns, t.rows) for t in found if t.rows]
-        warnings += leaks["warnings"]
-        conclusion += f"\nLeak check: {memdiff.conclusion(leaks)}"
-    charts = [*([] if record.get("ranks") else [_roofline(record)]), *_counters(record["steps"])]
-    return Document(
-        "Profile", facts, tables, charts, notes, warnings, conclusion.strip(), [_timeline(record)]
+        document.facts["Workload"] = workload.summary(record["workload"])
+        document.notes += workload.notes(record["workload"])
+    document.facts["Limits"] = limits_fact(record["limits"])
+    method = _OVERHEAD_METHODS[record["overhead"]["method"]]
+    document.facts["Overhead"] = (
+        f"profiling took {record['overhead']['share']:.1%} of the run, {method}"
     )
 
+    timed_stages = {name: stage for name, stage in record["stages"].items() if stage["kernels"]}
+    if timed_stages:
+        document.tables += [_kernel_table(name, stage) for name, stage in timed_stages.items()]
+        document.notes.append(f"Kernel times are from {record['kernel_source']}.")
+        document.notes.append('"Runs as" names the kernel that took longest; +N counts the others.')
+        document.notes.append(f'"Of limit" is {SHARE_OF_LIMIT}.')
+    kernels = [kernel for stage in timed_stages.values() for kernel in stage["kernels"]]
+    if any((kernel["share_of_limit"] or 0) > 1 for kernel in kernels):
+        document.notes.append("Past 100%, the data was in a cache or the machine sped up.")
+    if ranks:
+        document.tables += rank_tables(ranks)
+    else:
+        document.charts.insert(0, _roofline(record))
+    if leak_check := record.get("leak_check"):
+        _add_leak_check(document, leak_check)
+    return document
 
-def _phases(record: Record) -> Table:
-    stages, wall = record["stages"], record["wall_seconds"]
 
-    def row(name: str, total: float, parts: list[float] | None = None) -> list[Cell]:
-        cells: list[Cell] = [name, number(1000 * total), share(total / wall)]
-        for index, stage in enumerate(stages.values()):
-            cells += (
-                [
-                    number(1000 * parts[index] / stage["steps"]),
-                    share(parts[index] / stage["seconds"]),
-                ]
-                if parts
-                else ["", ""]
-            )
+def _add_leak_check(document: Document, leak_check: MemdiffRecord) -> None:
+    tables = [
+        memdiff.sites_table(leak_check, "end"),
+        memdiff.steady_table(leak_check),
+        memdiff.engine_table(leak_check),
+    ]
+    document.tables += [replace(table, title=f"Leak check: {table.title}") for table in tables]
+    document.warnings += leak_check["warnings"]
+    verdict = f"Leak check: {memdiff.conclusion(leak_check)}"
+    document.conclusion = f"{document.conclusion}\n{verdict}".strip()
+
+
+def _phase_table(record: ProfileRecord) -> Table:
+    stages = record["stages"]
+
+    def row(name: str, total: float, seconds_by_stage: dict[str, float]) -> Row:
+        cells: Row = {
+            "phase": name,
+            "ms": in_ms(total),
+            "of wall": percent(total / record["wall_seconds"]),
+        }
+        for stage, seconds in seconds_by_stage.items():
+            cells[f"ms per {stage} step"] = in_ms(seconds / stages[stage]["steps"])
+            cells[f"of {stage}"] = percent(seconds / stages[stage]["seconds"])
         return cells
 
+    # Ranks prepare and sample in their own processes, during the phase "forward".
+    hidden = ("prepare", "sample") if record.get("ranks") else ()
     rows = [
-        row(name, total, [stage["phases"][name] for stage in stages.values()])
-        for name, total in record["phases"].items()
-        if not (record.get("ranks") and name in ("prepare", "sample"))  # They are in "forward".
+        row(phase, total, {name: stage["phases"].get(phase, 0) for name, stage in stages.items()})
+        for phase, total in record["phases"].items()
+        if phase not in hidden
     ]
-    rows.append(row("outside steps", record["other_seconds"]))
-    rows.append(row("idle", record["idle_seconds"]))
-    rows.append(row("wall time", wall, [stage["seconds"] for stage in stages.values()]))
-    columns = [heading for name in stages for heading in (f"ms a {name} step", f"of {name}")]
-    return Table("Phases", ["", "ms", "of wall", *columns], rows)
+    stage_totals = {name: stage["seconds"] for name, stage in stages.items()}
+    rows.append(row("outside steps", record["other_seconds"], {}))
+    rows.append(row("idle", record["idle_seconds"], {}))
+    rows.append(row("wall time", record["wall_seconds"], stage_totals))
+    caption = '"Outside steps" had a request open and no step running. "Idle" had no request.'
+    return Table.of("Phases", rows, caption)
 
 
-def _kernels(name: str, stage: Record) -> Table:
-    def giga(value: float | None) -> Cell:
-        return number(value / 1e9 if value else None)
-
-    rows: list[list[Cell]] = [
-        [
-            *(row["operation"], count(row["calls"]), number(1000 * row["seconds"])),
-            *(share(row["share"]), giga(row["bytes_per_second"]), giga(row["flops_per_second"])),
-            *(share(row["share_of_limit"]), row["bound_by"] or "", _runs_as(row["runs_as"])),
-        ]
-        for row in sorted(stage["kernels"], key=lambda row: -row["seconds"])
+def _kernel_table(name: str, stage: StageTimes) -> Table:
+    rows: list[Row] = [
+        {
+            "operation": kernel["operation"],
+            "calls": count(kernel["calls"]),
+            "ms": in_ms(kernel["seconds"]),
+            "share": percent(kernel["share"]),
+            "GB/s": in_billions(kernel["bytes_per_second"] or None),
+            "GFLOP/s": in_billions(kernel["flops_per_second"] or None),
+            "of limit": percent(kernel["share_of_limit"]),
+            "bound by": kernel["bound_by"] or "",
+            "runs as": _main_kernel(kernel["runs_as"]),
+        }
+        for kernel in sorted(stage["kernels"], key=lambda kernel: -kernel["seconds"])
     ]
-    between = stage["between_kernels_seconds"]
-    shares = number(1000 * between), share(between / stage["seconds"])
-    rows.append(["between kernels", "", *shares, *[""] * 5])
+    between = stage["between_kernels_seconds"] or 0
+    share = percent(between / stage["seconds"])
+    rows.append({"operation": "between kernels", "ms": in_ms(between), "share": share})
     title = f"{name.capitalize()} kernels: {stage['steps']:,} step(s), {stage['tokens']:,} tokens"
-    columns = ["", "calls", "ms", "share", "GB/s", "GFLOP/s", "of limit", "bound by", "runs as"]
-    return Table(title, columns, rows)
+    return Table.of(title, rows)
 
 
-def _runs_as(seconds: dict[str, float]) -> str:
-    """The kernel that takes longest. A vendor's name for one can run to hundreds of letters."""
-    name = max(seconds, key=seconds.__getitem__).removeprefix("void ").partition("<")[0]
-    return name.rpartition("::")[2][:24] + (f" +{len(seconds) - 1}" if len(seconds) > 1 else "")
+def _main_kernel(seconds_by_kernel: dict[str, float]) -> str:
+    """A vendor's kernel can have a C++ name of hundreds of letters, which is cut short."""
+    name = max(seconds_by_kernel, key=seconds_by_kernel.__getitem__)
+    name = name.removeprefix("void ").partition("<")[0].rpartition("::")[2][:24]
+    num_others = len(seconds_by_kernel) - 1
+    return f"{name} +{num_others}" if num_others else name
 
 
-def _roofline(record: Record) -> Chart:
-    groups = []
+def _roofline(record: ProfileRecord) -> Chart:
+    series = []
     for name, stage in record["stages"].items():
-        rows = [row for row in stage["kernels"] if row["flops_per_second"]]
-        intensities = [row["flops_per_second"] / row["bytes_per_second"] for row in rows]
-        rates = [row["flops_per_second"] / 1e9 for row in rows]
-        groups += [Series(name, intensities, rates, [row["operation"] for row in rows])] * bool(
-            rows
-        )
-    bandwidth, rate = (record["limits"][f"{key}_per_second"] / 1e9 for key in ("bytes", "flops"))
-    corners = [rate / bandwidth, *(x for group in groups for x in group.x)]
-    xs = [min(corners) / 2, rate / bandwidth, max(corners) * 2]
-    roof = Series("the limit", xs, [min(rate, x * bandwidth) for x in xs])
-    series = [roof, *groups] if groups else []
-    return Chart("roofline", "Roofline", "FLOPs for each byte", "GFLOP/s", series)
+        intensities, rates, operations = [], [], []
+        for kernel in stage["kernels"]:
+            if kernel["flops_per_second"] and kernel["bytes_per_second"]:
+                intensities.append(kernel["flops_per_second"] / kernel["bytes_per_second"])
+                rates.append(kernel["flops_per_second"] / 1e9)
+                operations.append(kernel["operation"])
+        if operations:
+            series.append(Series(name, intensities, rates, operations))
+    if series:
+        bandwidth = record["limits"]["bytes_per_second"] / 1e9
+        peak_rate = record["limits"]["flops_per_second"] / 1e9
+        ridge = peak_rate / bandwidth
+        intensities = [ridge, *(x for points in series for x in points.x)]
+        corners = [min(intensities) / 2, ridge, max(intensities) * 2]
+        roof = [min(peak_rate, intensity * bandwidth) for intensity in corners]
+        series.insert(0, Series("the machine's limit", corners, roof))
+    return Chart("roofline", "Roofline", "arithmetic intensity (FLOP/byte)", "GFLOP/s", series)
 
 
-def _counters(steps: Record) -> list[Chart]:
+def _step_charts(steps: StepColumns) -> list[Chart]:
     if not steps["start"]:
         return []
-    times = [time for pair in zip(steps["start"], steps["end"], strict=True) for time in pair]
+    times = [time for ends in zip(steps["start"], steps["end"], strict=True) for time in ends]
+
+    def chart(title: str, unit: str, values: Sequence[float]) -> Chart:
+        levels = [level for value in values for level in (value, value)]  # Flat during a step.
+        return Chart("lines", title, "seconds", unit, [Series(title, times, levels)])
+
     return [
-        Chart(
-            "lines",
-            title,
-            "seconds",
-            unit,
-            [Series(title, times, [v for v in values for _ in "se"])],
-        )
-        for title, unit, values in (
-            ("Batch size", "requests", steps["batch_size"]),
-            ("KV use", "% of the pool", [100 * usage for usage in steps["kv_usage"]]),
-        )
+        chart("Batch size", "requests", steps["batch_size"]),
+        chart("KV blocks held", "% of the pool", [100 * usage for usage in steps["kv_usage"]]),
     ]
 
 
-def _timeline(record: Record) -> Diagram:
-    steps, wall, boxes = record["steps"], record["wall_seconds"], []
+class _Interval(NamedTuple):
+    start: float
+    end: float
+    state: str  # A key of _COLOURS.
+    details: str
 
-    def add(row: int, start: float, end: float, kind: str, details: str) -> None:
-        text = f"{details}: {1000 * (end - start):,.1f} ms"
-        boxes.append(Box(row, start / wall, (end - start) / wall, _COLOURS[kind], "", text))
 
-    total = len(steps["start"])
-    stride = math.ceil(total / MOST_STEP_BOXES) or 1
-    for first in range(0, total, stride):
-        last, kind = min(first + stride, total) - 1, steps["stage"][first]
-        tokens = sum(steps["tokens"][first : last + 1])
-        which = f"step {first}" if first == last else f"steps {first}–{last}"
-        add(0, steps["start"][first], steps["end"][last], kind, f"{which}, {tokens:,} tokens")
-    lanes = record["requests"][:: math.ceil(len(record["requests"]) / MOST_LANES) or 1]
-    for row, lane in enumerate(lanes, 1):
-        end = wall if lane["ended"] is None else lane["ended"]
-        marks = [end if lane[key] is None else lane[key] for key in ("scheduled", "first_token")]
-        for kind, (start, stop) in zip(
-            _COLOURS, pairwise([lane["added"], *marks, end]), strict=True
-        ):
-            if stop > start:
-                add(
-                    row,
-                    start,
-                    stop,
-                    kind,
-                    f"{lane['input_len']} in, {lane['output_len']} out; {kind}",
-                )
+def _timeline(record: ProfileRecord) -> Diagram:
+    wall = record["wall_seconds"]
+    num_requests = len(record["requests"])
+    requests = record["requests"][:: math.ceil(num_requests / MAX_TIMELINE_REQUESTS) or 1]
+    rows = [_step_intervals(record["steps"])]
+    rows += [_request_intervals(request, wall) for request in requests]
+    boxes = []
+    for row, intervals in enumerate(rows):
+        for start, end, state, details in intervals:
+            text = f"{details}: {1000 * (end - start):,.1f} ms"
+            boxes.append(Box(row, start / wall, (end - start) / wall, _COLOURS[state], "", text))
     caption = "Grey is queued, orange prefill, and blue decode. Hover for figures."
-    if len(lanes) < len(record["requests"]):
-        caption += f" {len(lanes)} of {len(record['requests']):,} requests are shown."
-    names = ["steps", *(f"request {lane['id']}" for lane in lanes)]
-    ticks = [(part / 5, f"{wall * part / 5:.3g} s") for part in range(5)]
+    if len(requests) < num_requests:
+        caption += f" {len(requests)} of {num_requests:,} requests are shown."
+    names = ["steps", *(f"request {request['id']}" for request in requests)]
+    ticks = [(fifth / 5, f"{wall * fifth / 5:.3g} s") for fifth in range(5)]
     return Diagram("Timeline", caption, boxes, names, ticks)
+
+
+def _step_intervals(steps: StepColumns) -> Iterator[_Interval]:
+    num_steps = len(steps["start"])
+    stride = math.ceil(num_steps / MAX_TIMELINE_STEPS) or 1
+    for first in range(0, num_steps, stride):
+        last = min(first + stride, num_steps) - 1
+        name = f"step {first}" if first == last else f"steps {first}–{last}"
+        details = f"{name}, {sum(steps['tokens'][first : last + 1]):,} tokens"
+        yield _Interval(steps["start"][first], steps["end"][last], steps["stage"][first], details)
+
+
+def _request_intervals(request: RequestEvents, wall: float) -> Iterator[_Interval]:
+    ended = wall if request["ended"] is None else request["ended"]
+    scheduled = ended if request["scheduled"] is None else request["scheduled"]
+    first_token = ended if request["first_token"] is None else request["first_token"]
+    lengths = f"{request['input_len']} tokens in, {request['output_len']} out"
+    for state, start, end in (
+        ("queued", request["added"], scheduled),
+        ("prefill", scheduled, first_token),
+        ("decode", first_token, ended),
+    ):
+        if end > start:
+            yield _Interval(start, end, state, f"{lengths}; {state}")

@@ -1,85 +1,98 @@
-"""bench sweep."""
+"""The report of `bench sweep`."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Chart, Document, Series, Table, count, number, share
+from collections import defaultdict
+from typing import Literal
+
+from minivllm.records.schemas.bench import EngineResult, SweepPoint, SweepRecord, was_measured
+from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.quantities import count, number, percent
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import engine_facts, titled
 
-_LOADS = ("request_rate", "max_concurrency", "num_prompts")
+Measured = list[tuple[SweepPoint, EngineResult]]
+Latency = Literal["median_e2el_ms", "median_service_ms"]
+
+_LOAD_OPTIONS = ("request_rate", "max_concurrency", "num_prompts")
+_LATENCY_NAMES = {"median_e2el_ms": "end to end", "median_service_ms": "once admitted"}
 
 
-def view(record: Record) -> Document:
-    points = [point for point in record["points"] if point["run"]["repeats"]]
-    runs = [point["run"] for point in points]
-    # Under a limit on concurrency, time from arrival mostly measures the wait for a place.
+def view(record: SweepRecord) -> Document:
+    measured: Measured = []
+    for point in record["points"]:
+        run = point["run"]
+        if was_measured(run):
+            measured.append((point, run))
+    runs = [run for _, run in measured]
+    # Under --max-concurrency, the time from arrival mostly measures the wait to be admitted.
     limited = any(run["max_concurrency"] for run in runs)
-    latency = (
-        ("median_service_ms", "once admitted") if limited else ("median_e2el_ms", "end to end")
-    )
-    warnings = [f"{one['name']}: {one['error']}" for one in record["points"] if one["error"]]
+    latency: Latency = "median_service_ms" if limited else "median_e2el_ms"
+
+    warnings = [
+        f"{point['name']}: {point['error']}" for point in record["points"] if point["error"]
+    ]
     if not record["complete"] and not warnings:
         warnings.append("The sweep is not complete. The same command resumes it.")
-    warnings += [f"{point['name']}: {one}" for point in points for one in point["run"]["warnings"]]
-    x_label = f"median latency, {latency[1]} (ms)"
+    for point, run in measured:
+        warnings += [f"{point['name']}: {warning}" for warning in run["warnings"]]
+    notes = [note for run in runs for note in workload.notes(run["workload"])]
+    x_label = f"median latency, {_LATENCY_NAMES[latency]} (ms)"
+    curves = _curves(measured, latency)
     return Document(
-        titled("Sweep", record),
+        titled("Sweep", record["label"]),
         _facts(runs),
-        [_table(record["varied"], points, latency)],
-        [
-            Chart(
-                "points",
-                "Throughput against latency",
-                x_label,
-                "output tok/s",
-                _curves(points, latency[0]),
-            )
-        ],
-        list(dict.fromkeys(note for run in runs for note in workload.notes(run["workload"]))),
-        warnings,
+        tables=[_table(record["varied"], measured, latency)],
+        charts=[Chart("points", "Throughput against latency", x_label, "output tok/s", curves)],
+        notes=list(dict.fromkeys(notes)),
+        warnings=warnings,
     )
 
 
-def _facts(runs: list[Record]) -> dict[str, str]:
-    described = [
+def _facts(runs: list[EngineResult]) -> dict[str, str]:
+    """The first point's facts, marked where other points differ."""
+    if not runs:
+        return {}
+    first, *others = (
         engine_facts(run) | {"Workload": workload.summary(run["workload"])} for run in runs
-    ]
-    return {
-        key: value + " (first point)" * any(one[key] != value for one in described)
-        for key, value in (described[0] if runs else {}).items()
-    }
+    )
+    for name, value in first.items():
+        if any(facts.get(name) != value for facts in others):
+            first[name] += " (first point)"
+    return first
 
 
-def _table(varied: list[str], points: list[Record], latency: tuple[str, str]) -> Table:
-    columns = {"TTFT": "median_ttft_ms", "TPOT": "median_tpot_ms", latency[1]: latency[0]}
-    if any(point["run"]["objectives_ms"] for point in points):
-        columns["goodput (req/s)"] = "request_goodput"
-    rows: list[list[Cell]] = []
-    for point in points:
-        run = point["run"]
+def _table(varied: list[str], measured: Measured, latency: Latency) -> Table:
+    rows = []
+    for point, run in measured:
         speeds = [repeat["metrics"]["output_throughput"] for repeat in run["repeats"]]
         spread = 1 - min(speeds) / max(speeds) if len(speeds) > 1 and max(speeds) else None
-        figures = [count(len(speeds)), number(run["output_throughput"]), share(spread)]
-        values = ", ".join(map(str, point["values"].values())) or point["name"]
-        rows.append([values, *figures, *(number(run[key]) for key in columns.values())])
-    names = [", ".join(varied), "runs", "output tok/s", "range", *columns]
-    return Table("Points, with median latencies in ms", names, rows)
+        row: Row = {
+            ", ".join(varied): ", ".join(map(str, point["values"].values())) or point["name"],
+            "runs": count(len(speeds)),
+            "output tok/s": number(run["output_throughput"]),
+            "range": percent(spread),
+            "TTFT": number(run["median_ttft_ms"]),
+            "TPOT": number(run["median_tpot_ms"]),
+            _LATENCY_NAMES[latency]: number(run[latency]),
+        }
+        if run["objectives_ms"]:
+            row["goodput (req/s)"] = number(run["request_goodput"])
+        rows.append(row)
+    caption = "The range is how far the slowest run's throughput is below the fastest's."
+    return Table.of("Points, with median latencies in ms", rows, caption)
 
 
-def _curves(points: list[Record], latency: str) -> list[Series]:
-    """With load among the options, a curve joins the points that differ only in load."""
-    load = next((key for key in _LOADS if points and key in points[0]["values"]), None)
-    curves: dict[str, list[Record]] = {}
-    for point in points:
-        others = [f"{key}={value}" for key, value in point["values"].items() if key != load]
-        name = ", ".join([*others, *([f"by {load}"] if load else [])]) or point["name"]
-        if point["run"]["completed"]:
-            curves.setdefault(name, []).append(point)
-    return [
-        Series(
-            name,
-            [point["run"][latency] for point in own],
-            [point["run"]["output_throughput"] for point in own],
-            [str(point["values"][load]) for point in own if load],
-        )
-        for name, own in curves.items()
-    ]
+def _curves(measured: Measured, latency: Latency) -> list[Series]:
+    """If the load is varied, a curve joins the points that differ only in load."""
+    varied = measured[0][0]["values"] if measured else {}
+    load = next((option for option in _LOAD_OPTIONS if option in varied), None)
+    curves = defaultdict(list)
+    for point, run in measured:
+        settings = [f"{name}={value}" for name, value in point["values"].items() if name != load]
+        label = ""
+        if load:
+            settings.append(f"by {load}")
+            label = str(point["values"].get(load))
+        if run[latency] is not None:
+            name = ", ".join(settings) or point["name"]
+            curves[name].append((run[latency], run["output_throughput"], label))
+    return [Series(name, *zip(*points, strict=True)) for name, points in curves.items()]

@@ -1,235 +1,278 @@
-"""tune block-size, tune scheduler and tune cache, and the files that they read."""
+"""The reports of `tune block-size`, `tune scheduler` and `tune cache`, and of a cost model."""
 
-from minivllm.records.record import Record
-from minivllm.utils.units import format_size
-from minivllm_reports.document import (
-    Cell,
-    Chart,
-    Document,
-    Figure,
-    Series,
-    Table,
-    change,
-    count,
-    number,
-    share,
-    size,
+from collections import defaultdict
+
+from minivllm.records.schemas.tune import (
+    BlockSizeRecord,
+    CacheRecord,
+    CostModelRecord,
+    CostModelSource,
+    Finalist,
+    FinalistRuns,
+    HistogramBin,
+    SchedulerCandidate,
+    SchedulerRecord,
+    SchedulerSettings,
+    SimulatedResult,
+    TuneResult,
 )
+from minivllm.utils.units import format_size
+from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.quantities import change, count, in_ms, number, percent, precise_percent, size
 
 _BAR_WIDTH = 40
-_TUNED = ("max_num_seqs", "max_num_batched_tokens", "scheduling_policy")
 
 
-def block_size_view(record: Record) -> Document:
-    candidates, chosen = record["candidates"], record["recommended"]["block_size"]
-    rows: list[list[Cell]] = [
-        [
-            f"{one['block_size']}{' *' * (one['block_size'] == chosen)}",
-            Figure(one["waste_at_finish"], f"{one['waste_at_finish']:.2%}"),
-            *(share(one[key]) for key in ("kv_use", "peak_kv_usage", "prefix_cache_hit_rate")),
-            *(count(one["preemptions"]), number(one["output_throughput"])),
-            *(number(one[key] / 1000) for key in ("p99_ttft_ms", "p99_e2el_ms")),
-        ]
-        for one in candidates
-    ]
-    columns = ["block size", "waste at finish", "KV use", "peak of pool", "prefix hits"]
-    columns += ["preemptions", "est. tok/s", "est. p99 TTFT s", "est. p99 latency s"]
-    document = _document(
-        record, "Block size", f"block size {chosen}", Table("Simulated", columns, rows)
-    )
-
-    def bars(title: str, unit: str, key: str, scale: float) -> Chart:
-        series = [Series(str(one["block_size"]), [], [scale * one[key]]) for one in candidates]
-        return Chart("bars", title, unit, "block size", series)
-
-    held = [
-        Series(
-            f"block size {one['block_size']}",
-            [when for when, _ in one["kv_timeline"]],
-            [100 * part for _, part in one["kv_timeline"]],
+def block_size_view(record: BlockSizeRecord) -> Document:
+    chosen = record["recommended"]["block_size"]
+    rows: list[Row] = []
+    wastes, speeds, timelines = [], [], []
+    for candidate in record["candidates"]:
+        name = str(candidate["block_size"])
+        rows.append(
+            {
+                "block size": f"{name} *" if candidate["block_size"] == chosen else name,
+                "waste at finish": precise_percent(candidate["waste_at_finish"]),
+                "KV use": percent(candidate["kv_use"]),
+                "peak of pool": percent(candidate["peak_kv_usage"]),
+                "prefix hits": percent(candidate["prefix_cache_hit_rate"]),
+                "preemptions": count(candidate["preemptions"]),
+                "est. tok/s": number(candidate["output_throughput"]),
+                "est. p99 TTFT s": number(candidate["p99_ttft_ms"] / 1000),
+                "est. p99 latency s": number(candidate["p99_e2el_ms"] / 1000),
+            }
         )
-        for one in candidates
-    ]
+        wastes.append(Series(name, x=[], y=[100 * candidate["waste_at_finish"]]))
+        speeds.append(Series(name, x=[], y=[candidate["output_throughput"]]))
+        times = [seconds for seconds, _ in candidate["kv_timeline"]]
+        held = [100 * share for _, share in candidate["kv_timeline"]]
+        timelines.append(Series(f"block size {name}", times, held))
+    caption = (
+        "* is recommended. Waste is the share of a request's KV slots that are empty when it "
+        "finishes. KV use is the share of held slots that hold a token, over time."
+    )
+    document = _simulated_document("Block size", record, Table.of("Simulated", rows, caption))
     document.charts += [
-        bars("Waste at finish", "% of slots", "waste_at_finish", 100),
-        bars("Estimated throughput", "output tok/s", "output_throughput", 1),
-        Chart("lines", "KV use over time", "simulated seconds", "% of the pool held", held),
+        Chart("bars", "Waste at finish", "% of KV slots", "block size", wastes),
+        Chart("bars", "Estimated throughput", "output tok/s", "block size", speeds),
+        Chart("lines", "KV use over time", "simulated seconds", "% of the pool held", timelines),
     ]
+    document.conclusion = f"Recommended: block size {chosen}. {record['recommended']['reason']}"
     return document
 
 
-def scheduler_view(record: Record) -> Document:
-    best, present, objectives = record["recommended"], record["present"], record["objectives_ms"]
-
-    def row(one: Record) -> list[Cell]:
-        marks = [mark for mark, own in ((" *", best), (" (now)", present)) if _same(one, own)]
-        cells: list[Cell] = ["{}, {}, {}".format(*map(one.get, _TUNED)) + "".join(marks)]
-        cells += [number(one["request_goodput"]), share(one["attainment"])] if objectives else []
-        cells += [number(one["output_throughput"]), number(one["p99_tpot_ms"])]
-        seconds = (
-            number(one[key] / 1000) for key in ("p99_ttft_ms", "mean_e2el_ms", "p99_e2el_ms")
-        )
-        return [*cells, *seconds, count(one["preemptions"])]
-
-    columns = ["seqs, budget, policy", *["good req/s", "met"] * bool(objectives), "tok/s"]
-    columns += ["p99 TPOT ms", "p99 TTFT s", "mean latency s", "p99 latency s", "preemptions"]
+def scheduler_view(record: SchedulerRecord) -> Document:
     title = "Simulated estimates"
     if record["request_rate"]:
         title += f", at {number(record['request_rate']).text} requests a second"
-    table = Table(title, columns, list(map(row, record["candidates"])))
-    choice = ", ".join(f"{name} {best[name]}" for name in _TUNED)
-    document = _document(record, "Scheduler", choice, table)
-    if objectives:
-        limits = ", ".join(f"{name} {limit:g} ms" for name, limit in objectives.items())
+    rows = [_scheduler_row(record, candidate) for candidate in record["candidates"]]
+    caption = "Rows are max_num_seqs, max_num_batched_tokens and the policy. * is recommended."
+    document = _simulated_document("Scheduler", record, Table.of(title, rows, caption))
+    if record["request_rate"]:  # The search chose the rate, and the table's title gives it.
+        del document.facts["Arrivals"]
+    if objectives := record["objectives_ms"]:
+        limits = ", ".join(f"{latency} {ms:g} ms" for latency, ms in objectives.items())
         document.facts["Objectives"] = f"{limits}, for {record['attainment']:.0%} of requests"
-    if best["max_request_rate"]:
-        rates = [
-            number(one["max_request_rate"]).text.replace("–", "none") for one in (best, present)
-        ]
-        document.conclusion += (
-            " The highest rate that meets the objectives is an estimated {} requests a second, "
-            "and {} with your present options.".format(*rates)
-        )
-    points = [
-        Series(
-            policy,
-            [one["output_throughput"] for one in own],
-            [one["p99_e2el_ms"] / 1000 for one in own],
-        )
-        for policy in dict.fromkeys(one["scheduling_policy"] for one in record["candidates"])
-        if (own := [one for one in record["candidates"] if one["scheduling_policy"] == policy])
-    ]
-    document.charts.append(Chart("dots", "Estimates", "output tok/s", "p99 latency, s", points))
+
+    points = defaultdict(list)
+    for candidate in record["candidates"]:
+        point = (candidate["output_throughput"], candidate["p99_e2el_ms"] / 1000)
+        points[candidate["scheduling_policy"]].append(point)
+    series = [Series(policy, *zip(*points[policy], strict=True)) for policy in points]
+    title = "Estimates for each candidate, by policy"
+    document.charts.append(Chart("dots", title, "output tok/s", "p99 latency (s)", series))
+    document.conclusion = _scheduler_conclusion(record)
     return document
 
 
-def _same(one: Record, other: Record) -> bool:
-    return all(one[name] == other[name] for name in _TUNED)
+def _scheduler_name(settings: SchedulerSettings) -> str:
+    limits = f"{settings['max_num_seqs']}, {settings['max_num_batched_tokens']}"
+    return f"{limits}, {settings['scheduling_policy']}"
 
 
-def cache_view(record: Record) -> Document:
-    points, unbounded = record["sizes"], record["unbounded"]
-    policies = list(points[0]["hit_rates"])
-    rows: list[list[Cell]] = [
-        [size(one["bytes"]), count(one["tokens"]), *(share(one["hit_rates"][p]) for p in policies)]
-        for one in points
-    ]
-    rows.append(
-        ["unbounded", count(unbounded["tokens"]), *[share(unbounded["hit_rate"])] * len(policies)]
+def _scheduler_row(record: SchedulerRecord, candidate: SchedulerCandidate) -> Row:
+    name = _scheduler_name(candidate)
+    label = name
+    if name == _scheduler_name(record["recommended"]):
+        label += " *"
+    if name == _scheduler_name(record["present"]):
+        label += " (now)"
+    row: Row = {"seqs, tokens, policy": label}
+    if record["objectives_ms"]:
+        row["goodput req/s"] = number(candidate["request_goodput"])
+        row["met objectives"] = percent(candidate["attainment"])
+    return row | {
+        "tok/s": number(candidate["output_throughput"]),
+        "p99 TPOT ms": number(candidate["p99_tpot_ms"]),
+        "p99 TTFT s": number(candidate["p99_ttft_ms"] / 1000),
+        "mean latency s": number(candidate["mean_e2el_ms"] / 1000),
+        "p99 latency s": number(candidate["p99_e2el_ms"] / 1000),
+        "preemptions": count(candidate["preemptions"]),
+    }
+
+
+def _scheduler_conclusion(record: SchedulerRecord) -> str:
+    best = record["recommended"]
+    conclusion = (
+        f"Recommended: max_num_seqs {best['max_num_seqs']}, "
+        f"max_num_batched_tokens {best['max_num_batched_tokens']}, "
+        f"scheduling_policy {best['scheduling_policy']}. {best['reason']}"
     )
-    table = Table("Prompt tokens that are hits", ["cache", "tokens", *policies], rows)
-    choice = f"eviction policy {record['recommended']['eviction_policy']}"
-    document = _document(record, "Prefix cache", choice, table)
+    if best["max_request_rate"]:
+        present_rate = record["present"]["max_request_rate"]
+        conclusion += (
+            " The highest rate that meets the objectives is an estimated "
+            f"{number(best['max_request_rate']).text} requests a second, and "
+            f"{number(present_rate).text if present_rate else 'none'} with your present options."
+        )
+    return conclusion
+
+
+def cache_view(record: CacheRecord) -> Document:
+    unbounded = record["unbounded"]
+    rows: list[Row] = []
+    points = defaultdict(list)
+    for cache in record["sizes"]:
+        row: Row = {"cache": size(cache["bytes"]), "tokens": count(cache["tokens"])}
+        gibibytes = cache["bytes"] / 2**30
+        for policy, hit_rate in cache["hit_rates"].items():
+            row[policy] = percent(hit_rate)
+            points[policy].append((gibibytes, 100 * hit_rate))
+        rows.append(row)
+    ceiling = dict.fromkeys(points, percent(unbounded["hit_rate"]))
+    rows.append({"cache": "unbounded", "tokens": count(unbounded["tokens"]), **ceiling})
+    points["unbounded"] = [
+        (cache["bytes"] / 2**30, 100 * unbounded["hit_rate"]) for cache in record["sizes"]
+    ]
+    series = [Series(name, *zip(*points[name], strict=True)) for name in points]
+
+    document = _tune_document("Prefix cache", record)
     document.facts["Replay"] = f"one request at a time, in blocks of {record['block_size']} tokens"
-    gibibytes = [one["bytes"] / 2**30 for one in points]
-    series = [Series(p, gibibytes, [100 * one["hit_rates"][p] for one in points]) for p in policies]
-    series.append(Series("unbounded", gibibytes, [100 * unbounded["hit_rate"]] * len(points)))
-    document.charts.append(Chart("lines", "Hit rate", "cache, GiB", "% of prompt tokens", series))
+    document.tables.append(Table.of("Hit rate of prompt tokens, by eviction policy", rows))
+    document.charts.append(Chart("lines", "Hit rate", "cache (GiB)", "% of prompt tokens", series))
+    best = record["recommended"]
+    document.conclusion = (
+        f"Recommended: eviction policy {best['eviction_policy']}. {best['reason']}"
+    )
     return document
 
 
-def _document(record: Record, title: str, choice: str, table: Table) -> Document:
+def _tune_document(title: str, record: TuneResult) -> Document:
+    """What every tuner's report opens with: the model and the workload."""
     workload = record["workload"]
+    source = workload["source"]
+    if workload["format"] != "random":
+        source += f" ({workload['format']})"
     facts = {
         "Model": record["model_id"],
-        "Workload": "{requests:,} requests, {input_tokens:,} tokens in, {output_tokens:,} out, "
-        "from {source} ({format})".format(**workload),
+        "Workload": f"{workload['requests']:,} requests, {workload['input_tokens']:,} tokens in, "
+        f"{workload['output_tokens']:,} out, from {source}",
     }
     notes = [*workload["notes"], *record["notes"]]
-    for what in ("scaled", "clipped"):
-        if changed := workload[f"{what}_requests"]:
-            notes.append(f"{what.capitalize()} {changed:,} of {workload['requests']:,} requests.")
-    tables = [_histogram(workload["histogram"]), table]
-    if "cost_model" in record:
-        rate = workload["request_rate"] and f"{workload['request_rate']:g} a second"
-        facts["Arrivals"] = rate or (
-            "the trace's own" if workload["trace_times"] else "all at once"
-        )
-        if record.get("request_rate"):
-            del facts["Arrivals"]
-        facts["KV pool"] = format_size(record["kv_cache_bytes"])
-        facts["Cost model"] = _costs(record["cost_model"])
-        if record["measured"]:
-            tables.append(_measured(record["measured"], record["judged_by"]))
-        else:
-            notes.append("Times are estimates: nothing was run on the real engine.")
-    bars = [
-        Series(str(row[0]), [], [one["count"]])
-        for row, one in zip(tables[0].rows, workload["histogram"], strict=True)
-    ]
+    if num_scaled := workload["scaled_requests"]:
+        notes.append(f"Scaled {num_scaled:,} of {workload['requests']:,} requests.")
+    if num_clipped := workload["clipped_requests"]:
+        notes.append(f"Clipped {num_clipped:,} of {workload['requests']:,} requests.")
+    bars = [Series(_bin_name(bin), x=[], y=[bin["count"]]) for bin in workload["histogram"]]
     return Document(
         title,
         facts,
-        tables,
-        [Chart("bars", "Lengths", "requests", "prompt and output tokens", bars)],
-        notes,
-        list(record["warnings"]),
-        f"Recommended: {choice}. {record['recommended']['reason']}",
+        tables=[_histogram_table(workload["histogram"])],
+        charts=[Chart("bars", "Lengths", "requests", "prompt and output tokens", bars)],
+        notes=notes,
+        warnings=record["warnings"],
     )
 
 
-def _costs(costs: Record) -> str:
+def _simulated_document(title: str, record: SimulatedResult, estimates: Table) -> Document:
+    document = _tune_document(title, record)
+    workload = record["workload"]
+    if workload["request_rate"]:
+        document.facts["Arrivals"] = f"{workload['request_rate']:g} requests a second"
+    else:
+        document.facts["Arrivals"] = "the trace's own" if workload["trace_times"] else "all at once"
+    document.facts["KV pool"] = format_size(record["kv_cache_bytes"])
+    document.facts["Cost model"] = _cost_model_fact(record["cost_model"])
+    document.tables.append(estimates)
+    if record["measured"]:
+        document.tables.append(_measured_table(record["measured"], record["judged_by"]))
+    else:
+        document.notes.append("Times are estimates: nothing was run on the real engine.")
+    return document
+
+
+def _cost_model_fact(costs: CostModelSource) -> str:
     if costs["hardware"] is None:
         return "assumed for a small CPU; run once without --no-measure to fit one"
     machine = costs["hardware"]["gpu"] or costs["hardware"]["cpu"]
-    return f"{costs['source']}, of the {costs['setting']} on {machine}"
+    return f"{costs['source']}, for the {costs['setting']} on {machine}"
 
 
-def _histogram(bins: list[Record]) -> Table:
-    most = max(one["count"] for one in bins)
-    rows: list[list[Cell]] = [
-        [
-            f"{one['low']:,}" + f"–{one['high']:,}" * (one["high"] > one["low"]),
-            count(one["count"]),
-            "█" * round(_BAR_WIDTH * one["count"] / most) or "▏" * bool(one["count"]),
-        ]
-        for one in bins
+def _bin_name(bin: HistogramBin) -> str:
+    return f"{bin['low']:,}–{bin['high']:,}" if bin["high"] > bin["low"] else f"{bin['low']:,}"
+
+
+def _histogram_table(bins: list[HistogramBin]) -> Table:
+    rows: list[Row] = []
+    for bin in bins:
+        bar = ""
+        if bin["count"] > 0:
+            share = bin["count"] / max(other["count"] for other in bins)
+            bar = "█" * round(_BAR_WIDTH * share) or "▏"
+        rows.append({"tokens": _bin_name(bin), "requests": count(bin["count"]), "": bar})
+    return Table.of("Lengths, of prompt and output together", rows)
+
+
+def _measured_table(runs: FinalistRuns, judged_by: str) -> Table:
+    criterion = "throughput" if judged_by == "output_throughput" else "mean latency"
+    rows: list[Row] = [
+        {
+            "options": ", ".join(map(str, finalist["options"].values())),
+            "predicted tok/s": number(finalist["predicted"]["output_throughput"]),
+            "measured tok/s": number(finalist["measured"]["output_throughput"]),
+            "error": change(finalist["error"]),
+            "predicted p99 s": number(finalist["predicted"]["p99_e2el_ms"] / 1000),
+            "measured p99 s": number(finalist["measured"]["p99_e2el_ms"] / 1000),
+            f"by {criterion}": _against_fastest(finalist),
+        }
+        for finalist in runs["finalists"]
     ]
-    return Table("Lengths, of prompt and output together", ["tokens", "requests", ""], rows)
+    amount = f"{runs['repeats']} runs each of {runs['requests']:,} request(s)"
+    caption = "The error is that of the predicted throughput. p99 is of end-to-end latency."
+    return Table.of(f"Measured: {amount}, on the {runs['setting']}", rows, caption)
 
 
-def _measured(measured: Record, judged_by: str) -> Table:
-    def against(row: Record) -> str:
-        ratio = row["against_fastest"]
-        if ratio["low"] == ratio["high"] == 1:
-            return "fastest"
-        interval = f"{ratio['low'] - 1:+.1%} to {ratio['high'] - 1:+.1%}"
-        return f"{'slower' if row['behind'] else 'within noise'} ({interval})"
+def _against_fastest(finalist: Finalist) -> str:
+    low, high = finalist["against_fastest"]["low"], finalist["against_fastest"]["high"]
+    if low == high == 1:
+        return "fastest"
+    verdict = "slower" if finalist["behind"] else "within noise"
+    if low is None or high is None:
+        return verdict
+    return f"{verdict} ({low - 1:+.1%} to {high - 1:+.1%})"
 
-    sides = ("predicted", "measured")
-    rows: list[list[Cell]] = [
-        [
-            ", ".join(map(str, row["options"].values())),
-            *(number(row[side]["output_throughput"]) for side in sides),
-            change(row["error"]),
-            *(number(row[side]["p99_e2el_ms"] / 1000) for side in sides),
-            against(row),
-        ]
-        for row in measured["finalists"]
+
+def cost_model_view(record: CostModelRecord) -> Document:
+    by_tokens: dict[float, Row] = {}
+    for curve in ("decode", "prefill", "head"):
+        for num_tokens, seconds in record[curve]:
+            row = by_tokens.setdefault(num_tokens, {"tokens": count(num_tokens)})
+            row[curve] = in_ms(seconds)
+    step_rows = [by_tokens[num_tokens] for num_tokens in sorted(by_tokens)]
+    attention_rows: list[Row] = [
+        {
+            "block size": block_size,
+            "decoding alone": number(1e9 * alone),
+            "in a batch": number(1e9 * batched),
+            "in a prompt": number(1e9 * prefill),
+        }
+        for block_size, (alone, batched, prefill) in record["attention"].items()
     ]
-    columns = ["", "predicted tok/s", "measured", "error", "predicted p99 s", "measured "]
-    columns.append("by throughput" if judged_by == "output_throughput" else "by mean latency")
-    runs = f"{measured['repeats']} runs each of {measured['requests']:,} request(s)"
-    return Table(f"Measured: {runs}, on the {measured['setting']}", columns, rows)
-
-
-def cost_model_view(record: Record) -> Document:
-    facts = {"Model": record["model_id"], "Engine": record["setting"]}
-    curves = {name: dict(map(tuple, record[name])) for name in ("decode", "prefill", "head")}
-    steps: list[list[Cell]] = [
-        [
-            count(rows),
-            *(number(1000 * one[rows] if rows in one else None) for one in curves.values()),
-        ]
-        for rows in sorted(set().union(*curves.values()))
-    ]
-    attention: list[list[Cell]] = [
-        [block_size, *(number(1e9 * rate) for rate in rates)]
-        for block_size, rates in record["attention"].items()
-    ]
-    columns = ["block size", "decoding alone", "in a batch", "in a prompt"]
+    caption = "Decode is a whole step, prefill the layers alone, and head the logits and sampling."
     tables = [
-        Table("Milliseconds, less attention", ["tokens", *curves], steps),
-        Table("Attention: nanoseconds for a query and a key", columns, attention),
+        Table.of("Milliseconds per step, without attention", step_rows, caption),
+        Table.of("Attention: nanoseconds for a query and a key", attention_rows),
     ]
-    return Document("Cost model", facts, tables)
+    return Document(
+        "Cost model", {"Model": record["model_id"], "Engine": record["setting"]}, tables
+    )

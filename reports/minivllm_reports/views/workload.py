@@ -1,69 +1,75 @@
-"""A workload: alone after --dry-run, or as part of a run."""
+"""The report of `bench --dry-run`, and what other reports say of their workload."""
 
-from minivllm.records.record import Record
-from minivllm_reports.document import Cell, Document, Table, count, number
+from minivllm.records.schemas.bench import WorkloadRecord
+from minivllm.records.schemas.common import WorkloadInfo, WorkloadLengths
+from minivllm_reports.document import Document, Quantity, Table
+from minivllm_reports.quantities import count, number
 
 
-def view(record: Record) -> Document:
+def view(record: WorkloadRecord) -> Document:
     workload = record["workload"]
-    sides = {"File": workload["source"], "This run": workload}
-    sides = {name: side for name, side in sides.items() if side}
-    lines = {
-        "Requests": "requests",
-        "Input tokens": "input_tokens",
-        "Output tokens": "output_tokens",
-        "Median input": "median_input",
-        "Median output": "median_output",
-        "Longest input": "longest_input",
-        "Longest output": "longest_output",
-    }
-    rows: list[list[Cell]] = [
-        [name, *(count(side[key]) for side in sides.values())] for name, key in lines.items()
-    ]
-    rows.append(["Arrivals span (s)", *(number(side["span_seconds"]) for side in sides.values())])
     facts = {
         "Model": record["model_id"],
         "Workload": summary(workload),
         "Fingerprint": workload["fingerprint"],
     }
-    table = Table("Totals", ["", *sides], rows)
+    columns = {"File": _totals(workload["source"])} if workload["source"] else {}
+    columns["This run"] = _totals(workload)
+    table = Table.of_columns("Totals", columns)
     return Document(
         "Workload, not run", facts, [table], notes=notes(workload), warnings=record["warnings"]
     )
 
 
-def summary(workload: Record) -> str:
-    def lengths(key: str) -> str:
-        low, high = min(workload[key]), max(workload[key])
-        return f"{low:,}" if low == high else f"{low:,}–{high:,}"
+def _totals(lengths: WorkloadLengths) -> dict[str, Quantity]:
+    return {
+        "Requests": count(lengths["requests"]),
+        "Input tokens": count(lengths["input_tokens"]),
+        "Output tokens": count(lengths["output_tokens"]),
+        "Median input": count(lengths["median_input"]),
+        "Median output": count(lengths["median_output"]),
+        "Longest input": count(lengths["longest_input"]),
+        "Longest output": count(lengths["longest_output"]),
+        "Arrivals span (s)": number(lengths["span_seconds"]),
+    }
 
+
+def summary(workload: WorkloadInfo) -> str:
     options = workload["options"]
-    parts = [
-        f"{workload['requests']:,} × {lengths('input_lens')} in / {lengths('output_lens')} out"
-    ]
+    lengths = (
+        f"{_range(workload['input_lens'])} tokens in and {_range(workload['output_lens'])} out"
+    )
+    clauses = [f"{workload['requests']:,} request(s) of {lengths}"]
     if source := workload["source"]:
-        parts[0] += f" from {source['file']} ({source['format']})"
+        clauses.append(f"from {source['file']} ({source['format']})")
     if options["prefix_len"]:
-        parts.append(f"{options['num_prefixes']} shared prefix(es) of {options['prefix_len']}")
+        clauses.append(
+            f"{options['num_prefixes']} shared prefix(es) of {options['prefix_len']} tokens"
+        )
     if options["request_rate"]:
-        parts.append(
-            f"{options['request_rate']:g} a second with burstiness {options['burstiness']:g}"
+        clauses.append(
+            f"{options['request_rate']:g} req/s with burstiness {options['burstiness']:g}"
         )
     elif options["trace_times"]:
-        parts.append(f"at the trace's times, over {workload['span_seconds']:,.1f} s")
+        clauses.append(f"at the trace's times, over {workload['span_seconds'] or 0:,.1f} s")
     else:
-        parts.append("all at once")
+        clauses.append("all at once")
     if workload["max_concurrency"]:
-        parts.append(f"at most {workload['max_concurrency']} open")
-    return ", ".join(parts)
+        clauses.append(f"at most {workload['max_concurrency']} in flight")
+    return ", ".join(clauses)
 
 
-def notes(workload: Record) -> list[str]:
-    found, total = list(workload["notes"]), workload["requests"]
-    if scaled := workload["scaled_requests"]:
-        found.append(
-            f"Scaled {scaled:,} of {total:,} requests by {workload['options']['scale_lengths']:g}."
-        )
-    if clipped := workload["clipped_requests"]:
-        found.append(f"Clipped {clipped:,} of {total:,} requests to the model's limit.")
-    return found
+def _range(lengths: list[int]) -> str:
+    low, high = min(lengths), max(lengths)
+    return f"{low:,}" if low == high else f"{low:,}–{high:,}"
+
+
+def notes(workload: WorkloadInfo) -> list[str]:
+    sentences = list(workload["notes"])
+    total = workload["requests"]
+    if num_scaled := workload["scaled_requests"]:
+        scale = workload["options"]["scale_lengths"]
+        sentences.append(f"Scaled {num_scaled:,} of {total:,} requests by {scale:g}.")
+    if num_clipped := workload["clipped_requests"]:
+        sentences.append(f"Clipped {num_clipped:,} of {total:,} requests to the model's limit.")
+    return sentences
