@@ -19,6 +19,7 @@ from minivllm.sampling_params import BeamSearchParams, SamplingParams
 if TYPE_CHECKING:
     from minivllm.llm import LLM
     from minivllm.profiling.session import Profile, profile
+    from minivllm.records.dataframe import load_records
     from minivllm.snapshots.recorder import MemoryRecorder, memory_snapshot
 
 __all__ = [
@@ -36,13 +37,15 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StreamChunk",
+    "load_records",
     "memory_snapshot",
     "profile",
 ]
 
-# These bring in torch, which takes seconds and which many commands never need.
+# These bring in torch or pandas, which are slow to import and which many commands never need.
 _LAZY = {
     "LLM": "minivllm.llm",
+    "load_records": "minivllm.records.dataframe",
     "MemoryRecorder": "minivllm.snapshots.recorder",
     "memory_snapshot": "minivllm.snapshots.recorder",
     "Profile": "minivllm.profiling.session",
