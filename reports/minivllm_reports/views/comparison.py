@@ -31,9 +31,8 @@ def view(record: CompareRecord | AbRecord) -> Document:
         document.facts["Workload"] = workload.summary(record["workload"])
         document.notes += workload.notes(record["workload"])
     if record["pace_adjusted"]:
-        largest = max(
-            (metric["machine_change"] for metric in record["metrics"]), key=abs, default=0
-        )
+        changes = [metric["machine_change"] for metric in record["metrics"]]
+        largest = max(changes, key=abs, default=0)
         document.notes.append(
             f"Figures are adjusted for the machine's speed, which differed by up to {largest:+.0%} "
             "when B ran."

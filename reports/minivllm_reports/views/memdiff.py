@@ -99,11 +99,9 @@ def _totals_table(record: MemdiffRecord) -> Table:
     old_sizes, new_sizes = _total_sizes(before), _total_sizes(after)
     rows: list[list[Cell]] = []
     for name, difference in _total_sizes(delta).items():
-        old = old_sizes[name]
+        old, new = old_sizes[name], new_sizes[name]
         relative = difference / old if old and difference is not None else None
-        rows.append(
-            [name, size(old), size(new_sizes[name]), size_change(difference), change(relative)]
-        )
+        rows.append([name, size(old), size(new), size_change(difference), change(relative)])
     points = Quantity(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")
     shares = [percent(before["fragmentation"]), percent(after["fragmentation"])]
     rows.append(["Fragmentation", *shares, points, ""])

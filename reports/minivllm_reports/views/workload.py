@@ -36,20 +36,15 @@ def _totals(lengths: WorkloadLengths) -> dict[str, Quantity]:
 
 def summary(workload: WorkloadInfo) -> str:
     options = workload["options"]
-    lengths = (
-        f"{_range(workload['input_lens'])} tokens in and {_range(workload['output_lens'])} out"
-    )
-    clauses = [f"{workload['requests']:,} request(s) of {lengths}"]
+    inputs = _range(workload["input_lens"])
+    outputs = _range(workload["output_lens"])
+    clauses = [f"{workload['requests']:,} request(s) of {inputs} tokens in and {outputs} out"]
     if source := workload["source"]:
         clauses.append(f"from {source['file']} ({source['format']})")
-    if options["prefix_len"]:
-        clauses.append(
-            f"{options['num_prefixes']} shared prefix(es) of {options['prefix_len']} tokens"
-        )
-    if options["request_rate"]:
-        clauses.append(
-            f"{options['request_rate']:g} req/s with burstiness {options['burstiness']:g}"
-        )
+    if prefix_len := options["prefix_len"]:
+        clauses.append(f"{options['num_prefixes']} shared prefix(es) of {prefix_len} tokens")
+    if rate := options["request_rate"]:
+        clauses.append(f"{rate:g} req/s with burstiness {options['burstiness']:g}")
     elif options["trace_times"]:
         clauses.append(f"at the trace's times, over {workload['span_seconds'] or 0:,.1f} s")
     else:
