@@ -1,9 +1,10 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
 import gzip
 import hashlib
 import io
+import logging
+import math
 import os
 import secrets
 import shutil
@@ -16,68 +17,73 @@ from typing import BinaryIO
 from minivllm.errors import InputError
 from minivllm.utils.units import format_size
 
-_GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+logger = logging.getLogger(__name__)
+
+GZIP_MAGIC = b"\x1f\x8b"
+ZIP_MAGIC = b"PK\x03\x04"
+
+_WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_WITHOUT_BOM]  # In order of preference.
 
 
-def read_text(path: Path, limit: int, fallback: str | None = None) -> str:
-    """A file of at most `limit` bytes, unzipped and decoded, with plain newlines.
-
-    `fallback` is the encoding to take for a file that is not Unicode.
-    """
+def read_text(path: Path, limit: int) -> str:
+    """A file of at most `limit` bytes, unzipped and decoded, with plain newlines."""
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise _too_large(str(path), limit)
-            return read_stream(file, str(path), limit, fallback)
+            _check_size(os.fstat(file.fileno()).st_size, str(path), limit)
+            return read_stream(file, str(path), limit)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_stream(stream: BinaryIO, name: str, limit: int, fallback: str | None = None) -> str:
+def read_stream(stream: BinaryIO, name: str, limit: int) -> str:
     data = _read_bounded(stream, name, limit)
-    if data.startswith(_GZIP):
+    if data.startswith(GZIP_MAGIC):
         try:
             data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name, limit)
         except (OSError, EOFError, zlib.error):
             raise InputError(f"{name} is a truncated or damaged gzip file.") from None
-    if data.startswith(_ZIP):
+    if data.startswith(ZIP_MAGIC):
         raise InputError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
-    return _decode(data, name, fallback).replace("\r\n", "\n").replace("\r", "\n")
+    return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_bounded(stream: BinaryIO | gzip.GzipFile, name: str, limit: int) -> bytearray:
     data = bytearray()
-    while piece := stream.read(1 << 20):
-        data += piece
-        if len(data) > limit:
-            raise _too_large(name, limit)
+    while chunk := stream.read(1 << 20):
+        data += chunk
+        _check_size(len(data), name, limit)
     return data
 
 
-def _too_large(name: str, limit: int) -> InputError:
-    return InputError(f"{name} is larger than the limit of {format_size(limit)}. Use a part of it.")
+def _check_size(size: int, name: str, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{name} is larger than the limit of {format_size(limit)}. Shorten it.")
 
 
-def _decode(data: bytearray, name: str, fallback: str | None) -> str:
-    encoding = next((code for mark, code in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:  # UTF-16 without its mark.
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = data.decode(fallback or "latin-1", errors="replace")
-        if fallback is None and "\0" not in text:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{name} is not a text file.")
-    return text
+def _decode(data: bytearray, name: str) -> str:
+    from charset_normalizer import from_bytes
+
+    # The library's score penalises symbols: its best() reads "Hi!\n" as two UTF-16 characters.
+    # So the score sees only two bytes and rejects nothing, and our order ranks what decodes.
+    matches = from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        threshold=math.inf,
+        steps=1,
+        chunk_size=2,
+        preemptive_behaviour=False,  # A prompt may quote a web page's `charset=`.
+    )
+    readings = [reading for match in matches for reading in (match, *match.submatch)]
+    for reading in sorted(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)):
+        text = str(reading)
+        # Most bytes are valid UTF-16 in either order. The right order starts with a Latin letter.
+        if "\0" in text or (reading.encoding in _WITHOUT_BOM and text[0] > "\xff"):
+            continue
+        if reading.encoding == "cp1252":
+            logger.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
+        return text
+    raise InputError(f"{name} is not a text file in Unicode or Windows-1252. Save it as UTF-8.")
 
 
 def cache_folder(*parts: str) -> Path:

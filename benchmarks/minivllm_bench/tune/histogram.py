@@ -45,7 +45,7 @@ class _Row(NamedTuple):
 
 def read_histogram(path: Path, needs_header: bool = False) -> Histogram:
     """Two bare columns could as well be requests, so a caller that is unsure `needs_header`."""
-    text = read_text(path, MAX_HISTOGRAM_BYTES, fallback="cp1252")
+    text = read_text(path, MAX_HISTOGRAM_BYTES)
     if not text.lstrip().startswith(("{", "[[", "[{")):
         return Histogram(_spread(*_table_rows(text, str(path), needs_header), str(path)), None)
     try:

@@ -18,8 +18,7 @@ _JSON_START = re.compile(r"""(?P<title>([^\n{\["]*\n){0,50}?)\s*+(\[\s*+)*+(\{\s
 
 def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
     """The format is told from the content. `encode` is called only for a file of text."""
-    # Only numbers are taken from a table, so a legacy encoding cannot be misread.
-    text = read_text(path, MAX_TRACE_BYTES, fallback="cp1252")
+    text = read_text(path, MAX_TRACE_BYTES)
     collecting = gc.isenabled()
     gc.disable()  # It would walk millions of new rows again and again, and find nothing.
     try:
