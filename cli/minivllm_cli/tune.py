@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config.config_file import check_updatable, update_config
 from minivllm.config.engine_config import MAX_BLOCK_SIZE, POLICY
+from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word

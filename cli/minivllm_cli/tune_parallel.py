@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.config.config_file import check_updatable, update_config
+from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm_bench.tune.deployment import Deployment
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
 from minivllm_cli.output import Output

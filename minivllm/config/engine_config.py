@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from minivllm.config.config_reader import read_options
+from minivllm.config.yaml_file import read_options
 from minivllm.errors import InputError
 from minivllm.utils.entry_points import choice_or_extension
 from minivllm.utils.options import (

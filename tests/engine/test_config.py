@@ -28,6 +28,22 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert EngineConfig.load(tmp_path / "c.yaml") == EXPECTED
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("enable_prefix_caching: off", False),
+        ("enable_prefix_caching: Yes", True),
+        ("gpu_memory_utilization: 5e-1", 0.5),
+        ("model: 1e-4", "1e-4"),
+        ("model: n", "n"),
+    ],
+)
+def test_yaml_1_1_values(tmp_path, line, value):
+    (tmp_path / "c.yaml").write_text(line)
+    assert getattr(EngineConfig.load(tmp_path / "c.yaml"), line.partition(":")[0]) == value
+
+
 def test_keywords_override_the_file(tmp_path):
     (tmp_path / "c.yaml").write_text(CLEAN)
     config = EngineConfig.load(tmp_path / "c.yaml", num_kv_blocks=9, dtype=torch.float16)
@@ -42,6 +58,7 @@ def test_keywords_override_the_file(tmp_path):
         ("block_size: 257", "block_size must be a whole number from 1 to 256, or auto, not 257"),
         ("block_size: true", "block_size must be"),
         ("block_size: 8\nblock-size: 9", "set again on line 2"),
+        ("seed: 1\n\nseed: 1", "set again on line 3"),
         ("dtype: int4", "dtype must be one of auto, float32"),
         ("kv_cache_memory: lots", "a size such as"),
         ("kv_cache_memory: 1GB\nnum_kv_blocks: 4", "Give one"),

@@ -3,10 +3,9 @@
 from collections import Counter
 
 import pytest
-import yaml
 
 from minivllm import EngineConfig
-from minivllm.config.config_file import update_config
+from minivllm.config.yaml_file import update_config
 from minivllm.engine.length_history import LengthHistory, waste_at_finish
 from minivllm_bench.tune.cost_model import CostModel, interpolate
 from minivllm_bench.tune.histogram import read_histogram
@@ -68,7 +67,10 @@ def test_waste_by_hand():
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("# Mine\nblock-size: 8  # Why\nseed: 1", "# Mine\nblock-size: 32  # Why\nseed: 1"),
+        ("# Mine\nblock-size: 8  # Why\nseed: 1", "# Mine\nblock-size: 32 # Why\nseed: 1\n"),
+        ("# Top\n---\nblock_size: 16 # Why\n", "# Top\n---\nblock_size: 32 # Why\n"),
+        ("# Only this", "# Only this\nschema_version: 1\nblock_size: 32\n"),
+        ("compile: off\ndtype: 'auto'\n", "compile: off\ndtype: 'auto'\nblock_size: 32\n"),
         ("seed: 1\nother: {block_size: 2}", "seed: 1\nother: {block_size: 2}\nblock_size: 32\n"),
         ("block_size:\nseed: 1\n", "block_size: 32\nseed: 1\n"),
         ("{seed: 1, block_size: 8}", "seed: 1\nblock_size: 32\n"),
@@ -81,7 +83,7 @@ def test_writing_a_config_keeps_the_rest(tmp_path, before, after):
         path.write_text(before)
     update_config(path, {"block_size": 32})
     assert path.read_text() == after
-    assert "other" in yaml.safe_load(after) or EngineConfig.load(path).block_size == 32
+    assert "other" in after or EngineConfig.load(path).block_size == 32
 
 
 @pytest.mark.parametrize("text", ["a: [", "some notes"])
