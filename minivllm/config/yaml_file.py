@@ -65,7 +65,8 @@ def check_updatable(path: Path) -> None:
 
 def update_config(path: Path, options: Mapping[str, Any]) -> None:
     """Sets these options, and keeps the file's other keys, their spelling and its comments."""
-    from ruamel.yaml import YAML, CommentedMap
+    from ruamel.yaml import YAML
+    from ruamel.yaml.comments import CommentedMap
 
     editor = YAML(typ="rt")
     editor.preserve_quotes = True

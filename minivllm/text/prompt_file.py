@@ -11,8 +11,9 @@ from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
-_PROMPT_KEYS = ("prompt_token_ids", "messages", "prompt", "text")
-_LENGTH_ALIASES = ("max_new_tokens", "max_completion_tokens")
+_PROMPT_TYPES = {"prompt_token_ids": list, "messages": list, "prompt": str, "text": str}
+_ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+_NOT_SPACE = re.compile(r"[^ \t\n\r]")
 _SAMPLING_KEYS = [option.name for option in fields(SamplingParams)]
 
 
@@ -24,13 +25,16 @@ class PromptEntry:
 
 
 def parse_prompts(text: str, name: str) -> list[PromptEntry]:
-    # Not splitlines(), which also cuts at characters that a prompt may hold.
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
+    if not text.strip():
         raise InputError(f"{name} holds no prompts. Put one on each line.")
     if is_json_lines(text, name):
-        return [_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
-    return [PromptEntry(f"{name}, line {n}", {"prompt": line.rstrip()}) for n, line in lines]
+        return [_json_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
+    # splitlines() would also cut at characters that a prompt may hold, such as U+2028.
+    return [
+        PromptEntry(f"{name}, line {number}", {"prompt": line.rstrip()})
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    ]
 
 
 def is_json_lines(text: str, name: str) -> bool:
@@ -39,50 +43,52 @@ def is_json_lines(text: str, name: str) -> bool:
 
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """Each value of JSON Lines, or of one JSON list, with its place: `line 3` or `item 3`."""
-    decode, skip = json.JSONDecoder().raw_decode, json.decoder.WHITESPACE.match  # type: ignore[attr-defined]
-    start, line, counted = skip(text).end(), 1, 0
-    while start < len(text):
-        line, counted = line + text.count("\n", counted, start), start
+    """Each value of JSON Lines, or of one JSON list, after its place: `line 3` or `item 3`."""
+    decoder = json.JSONDecoder()
+    line = 1
+    start = end = 0
+    while match := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, match.start())
+        start = match.start()
         try:
-            value, end = decode(text, start)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # An unfinished line is only found out on the next one.
-            at = line if text[start] == "{" and error.colno == 1 else error.lineno
-            raise InputError(f"{name}, line {at}: not valid JSON ({error.msg}).") from None
+            # The decoder notices an unfinished object only at the start of the next line.
+            bad_line = line if text[start] == "{" and error.colno == 1 else error.lineno
+            raise InputError(f"{name}, line {bad_line}: not valid JSON ({error.msg}).") from None
         except RecursionError:
             raise InputError(f"{name}, line {line}: the JSON is nested too deeply.") from None
         if isinstance(value, list):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
-        start = skip(text, end).end()
 
 
-def _entry(value: Any, where: str) -> PromptEntry:
+def lower_keys(item: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in item.items()}
+
+
+def _json_entry(value: Any, where: str) -> PromptEntry:
     if isinstance(value, str):
         return PromptEntry(where, {"prompt": value})
-    keys = (
-        {key.strip().lower(): item for key, item in value.items()}
-        if isinstance(value, dict)
-        else {}
-    )
-    kind = next((key for key in _PROMPT_KEYS if keys.get(key) is not None), None)
-    if kind is None:
-        raise InputError(
-            f'{where}: expected an object with "prompt", "messages" or "prompt_token_ids".'
-        )
-    if not isinstance(keys[kind], str if kind in ("prompt", "text") else list) or not keys[kind]:
-        raise InputError(f'{where}: "{kind}" is empty or of the wrong type.')
-    keys = {"max_tokens" if key in _LENGTH_ALIASES else key: item for key, item in keys.items()}
-    # Data sets carry ids and labels, which we pass over; a near miss is more likely a slip.
-    for key in keys.keys() - {*_SAMPLING_KEYS, *_PROMPT_KEYS}:
-        if close := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
-            raise InputError(f"{where}: unknown key {key!r}. Did you mean {close[0]!r}?")
-    sampling = {
-        key: _as_number(key, keys[key]) for key in _SAMPLING_KEYS if keys.get(key) is not None
-    }
-    return PromptEntry(where, {"prompt" if kind == "text" else kind: keys[kind]}, sampling)
+    item = lower_keys(value) if isinstance(value, dict) else {}
+    key = next((key for key in _PROMPT_TYPES if item.get(key) is not None), None)
+    if key is None:
+        expected = 'an object with "prompt", "messages" or "prompt_token_ids"'
+        raise InputError(f"{where}: expected {expected}.")
+    if not isinstance(item[key], _PROMPT_TYPES[key]) or not item[key]:
+        raise InputError(f'{where}: "{key}" is empty or of the wrong type.')
+    prompt = {"prompt" if key == "text" else key: item[key]}
+    return PromptEntry(where, prompt, _sampling_options(item, where))
+
+
+def _sampling_options(item: dict[str, Any], where: str) -> dict[str, Any]:
+    item = {_ALIASES.get(key, key): value for key, value in item.items()}
+    # Data sets carry ids and labels, which are ignored. A near miss is more likely a typo.
+    for key in item.keys() - {*_SAMPLING_KEYS, *_PROMPT_TYPES}:
+        if similar := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
+            raise InputError(f"{where}: unknown key {key!r}. Did you mean {similar[0]!r}?")
+    return {key: _as_number(key, item[key]) for key in _SAMPLING_KEYS if item.get(key) is not None}
 
 
 def _as_number(key: str, value: Any) -> Any:

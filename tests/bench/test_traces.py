@@ -58,6 +58,11 @@ SAME = {
     "named months": with_times(
         "Jan 31, 2024 23:59:58.5", "31-Jan-2024 23:59:59", "1 Feb 2024 0:00:01.5"
     ),
+    "syslog": with_times("Feb 29 23:59:58.5", "Feb 29 23:59:59", "Mar  1 00:00:01.5"),
+    "days of a month": with_times("01 23:59:58.5", "01 23:59:59", "02 00:00:01.5"),
+    "a zone on one row": with_times(
+        "2024-02-01 00:59:58.5+01:00", "2024-01-31 23:59:59", "2024-02-01 00:00:01.5"
+    ),
     "zones": with_times(
         "2024-01-31T23:59:58.5Z", "2024/02/01 00:59:59 +01:00", "2024-02-01T00:00:01.5Z"
     ),
@@ -81,7 +86,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
         [1024, 512, 7],
         [20, 1000, 3],
     )
-    assert trace.arrivals == pytest.approx([0, 0.5, 3], abs=1e-5), trace.no_arrivals
+    assert trace.arrivals == pytest.approx([0, 0.5, 3], abs=1e-5), trace.why_no_arrivals
     assert trace.notes == []
 
 
@@ -98,10 +103,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
         (CLEAN.replace("512", "9" * 30), "line 3: .* from 0 to 1,000,000,000"),
         (CLEAN.replace("512", "0"), "line 3: the input length is 0"),
         (CLEAN.replace("512", ""), "line 3: ContextTokens is missing"),
-        (CLEAN.replace("1024", "1,024"), "line 2: 4 fields under a header of 3"),
+        (CLEAN.replace("1024", "1,024"), "line 2: the row has more fields than the header's 3"),
         ('in,out,note\n1,2,"oops\n3,4,x\n', "line 2: a quote is opened"),
         ('in\tout\tnote\n1\t2\t"To be\n3\t4\t5" disk\n5\t6\tx\n', "line 2: a quote is opened"),
-        ("in,out,note\n1,024,50,\n", "line 2: 4 fields"),
+        ("in,out,note\n1,024,50,\n", "line 2: the row has more fields"),
+        ("in, out, note\n1,024, 50, \n", "line 2: the row has more fields"),
         ("in,out\n512,1\n1.000,2\n", "line 3: in '1.000' could be 1 or 1000"),
         (CLEAN + ",1543,1023\n", "line 5: this is the sum"),
         ('{"input_lens": [1], "output_lens": [1]}\n' * 2, "several results"),
@@ -123,10 +129,31 @@ def test_a_wrong_file_is_named_with_its_line_and_cause(read, tmp_path, content, 
 
 def test_dates_that_read_two_ways_are_not_guessed(read):
     trace = read(with_times("01/02/2024 23:59", "01/02/2024 23:59", "02/02/2024 00:00"))
-    assert trace.arrivals is None and "line 4" in trace.no_arrivals
-    assert "the day or the month first" in trace.no_arrivals
+    assert trace.arrivals is None and "line 4" in trace.why_no_arrivals
+    assert "the day or the month first" in trace.why_no_arrivals
     same_day = read(with_times("01/02/2024 10:00", "01/02/2024 10:01", "01/02/2024 10:02"))
     assert same_day.arrivals.tolist() == [0, 60, 120]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("Thu 01/02/2024 23:59", "Thu 01/02/2024 23:59", "Fri 02/02/2024 00:00"),
+        ("01/02 23:59", "01/02 23:59", "02/02 00:00"),
+    ],
+)
+def test_a_weekday_or_a_missing_year_does_not_make_the_month_come_first(read, times):
+    assert "the day or the month first" in read(with_times(*times)).why_no_arrivals
+
+
+def test_line_numbers_count_blank_lines_and_breaks_inside_quotes(read):
+    with pytest.raises(ValueError, match="line 7: out 'x'"):
+        read('Title\nin,out,note\n1,2,"two\nlines"\n\n3,4\n5,x,\n')
+
+
+def test_short_rows_and_blank_lines_of_any_number(read):
+    for count in range(1, 130, 3):
+        assert len(read("in,out\n1,2,,,,,,,\n" + "\n" * count + "30,4000\n")) == 2
 
 
 def test_no_row_is_dropped_in_silence(read):

@@ -125,7 +125,9 @@ class Source:
                 Path(options.trace), lambda text: self._tokenizer.encode(text, False)
             )
             if options.trace_times and self._file.arrivals is None:
-                raise InputError(f"--trace-times has nothing to replay. {self._file.no_arrivals}")
+                raise InputError(
+                    f"--trace-times has nothing to replay. {self._file.why_no_arrivals}"
+                )
         elif options.prompts:
             self._file = self._read_prompts(options.prompts)
 

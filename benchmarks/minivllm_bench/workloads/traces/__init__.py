@@ -13,20 +13,23 @@ from minivllm_bench.workloads.traces.trace import Trace
 __all__ = ["MAX_TRACE_BYTES", "Trace", "read_trace"]
 
 MAX_TRACE_BYTES = 1 << 30  # Unzipped. About 25 million rows of CSV, or 4 million of Mooncake's.
-_JSON_START = re.compile(r"""(?P<title>([^\n{\["]*\n){0,50}?)\s*+(\[\s*+)*+(\{\s*["}']|\]\s*$)""")
+_JSON_START = re.compile(
+    r"""(?P<title>([^\n{\["]*\n){0,50}?)"""
+    r"""\s*+(\[\s*+)*+(\{\s*["}']|\]\s*$)"""  # An object, a list of them, or an empty list.
+)
 
 
 def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
-    """The format is told from the content. `encode` is called only for a file of text."""
+    """The format is detected from the content. `encode` is called only for a file of text."""
     text = read_text(path, MAX_TRACE_BYTES)
-    collecting = gc.isenabled()
-    gc.disable()  # It would walk millions of new rows again and again, and find nothing.
+    gc_was_enabled = gc.isenabled()
+    gc.disable()  # The collector would walk millions of new rows again and again.
     try:
         if start := _JSON_START.match(text):
-            # A title gives way to empty lines, so that line numbers stay true.
+            # Empty lines replace a title, so that line numbers stay true.
             body = "\n" * start["title"].count("\n") + text[start.end("title") :]
             return read_json_trace(body, str(path), encode)
         return read_table(text, str(path))
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.enable()

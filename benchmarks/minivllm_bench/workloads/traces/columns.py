@@ -1,16 +1,23 @@
-"""Finds the columns by name, and makes a Trace of them. Tables and JSON both end up here."""
+"""Finds the columns by name, and makes a Trace of them. Tables and JSON both end up here.
+
+A column's role is input, output, time, date or prefix.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from minivllm.errors import InputError
-from minivllm_bench.workloads.traces.lengths import parse_lengths
-from minivllm_bench.workloads.traces.times import UNITS, parse_times
-from minivllm_bench.workloads.traces.trace import Trace, without_failures
+import numpy as np
 
-MOONCAKE_BLOCK = 512
+from minivllm.errors import InputError
+from minivllm_bench.workloads.traces.numbers import parse_counts
+from minivllm_bench.workloads.traces.times import UNITS, Seconds, parse_times
+from minivllm_bench.workloads.traces.trace import Trace, left_out
+
+MOONCAKE_BLOCK = 512  # Prompt tokens that each of its hash_ids stands for.
+LENGTH_ROLES = ("input", "output")
 
 _AMOUNT = "(tokens?|tokencount|len|length|size)(tokens)?"
 _ROLES = {
@@ -21,32 +28,29 @@ _ROLES = {
     "date": "date|day",
     "prefix": "hashids",
 }
-# Taken only when no column has a plainer name.
-_FALLBACKS = {
-    "input": "input|prompt|in",
-    "output": "output|completion|maxtokens|out",
-}
-_FORMATS = {"contexttokens": "Azure", "requesttokens": "BurstGPT"}
+# These names count only when no column has a clearer one.
+_VAGUE_ROLES = {"input": "input|prompt|in", "output": "output|completion|maxtokens|out"}
+_FORMAT_BY_INPUT = {"contexttokens": "Azure", "requesttokens": "BurstGPT"}
+_ID_LIST = re.compile(r"(-?\d++(\.0+)?|[\s,;'\"\[\]])*+")
 
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).lower()
 
 
-def find_roles(names: Iterable[str]) -> dict[str, list[str]]:
-    """The names that could be each of input, output, time and prefix."""
-    names = list(names)
-
-    def matching(pattern: str | None) -> list[str]:
-        return [name for name in names if pattern and re.fullmatch(pattern, plain_name(name))]
-
-    found = {role: matching(one) or matching(_FALLBACKS.get(role)) for role, one in _ROLES.items()}
-    return {role: matches for role, matches in found.items() if matches}
+def find_roles(names: Sequence[str]) -> dict[str, list[str]]:
+    """For each role that some name fits, all the names that fit it."""
+    roles: dict[str, list[str]] = {}
+    for role, pattern in (*_ROLES.items(), *_VAGUE_ROLES.items()):
+        if matches := [name for name in names if re.fullmatch(pattern, plain_name(name))]:
+            roles.setdefault(role, matches)
+    return roles
 
 
 def choose_roles(names: Sequence[str], where: str) -> dict[str, str]:
+    """One name for each role. Both lengths must be there, and unambiguous."""
     roles = find_roles(names)
-    for role in ("input", "output"):
+    for role in LENGTH_ROLES:
         if role not in roles:
             shown = ", ".join(name[:30] for name in names[:8])
             raise InputError(
@@ -55,13 +59,15 @@ def choose_roles(names: Sequence[str], where: str) -> dict[str, str]:
         if len(roles[role]) > 1:
             both = " and ".join(map(repr, roles[role][:2]))
             raise InputError(f"{where}: both {both} could be the {role} length. Rename one.")
-    # A bare "time" is as likely a duration, so any other name for the arrival goes first.
-    roles.get("time", []).sort(
-        key=lambda name: plain_name(name).startswith("time") and "stamp" not in name.lower()
-    )
-    if "date" in roles and "time" not in roles:
+    if "time" in roles:
+        roles["time"].sort(key=_may_be_a_duration)
+    elif "date" in roles:
         roles["time"] = roles.pop("date")
     return {role: matches[0] for role, matches in roles.items()}
+
+
+def _may_be_a_duration(name: str) -> bool:
+    return plain_name(name).startswith("time") and "stamp" not in name.lower()
 
 
 @dataclass(frozen=True)
@@ -70,69 +76,74 @@ class Columns:
     format: str
     names: dict[str, str]  # By role.
     values: dict[str, list[Any]]  # By role: text from a table, any value from JSON.
-    place: Callable[[int], str]  # "line 7", for a row.
-    european: bool  # A table with semicolons, where a comma may be a decimal mark.
-    notes: list[str]
+    place: Callable[[int], str]  # Names a row for a message: "line 7".
+    european: bool = False  # A table with semicolons, where a comma may be a decimal mark.
+    notes: list[str] = field(default_factory=list)
 
     def to_trace(self) -> Trace:
-        rows = len(self.values["input"])
+        num_rows = len(self.values["input"])
 
-        def blame(index: int, fault: str) -> InputError:
-            return self._blame("input" if index < rows else "output")(index % rows, fault)
+        def length_error(index: int, problem: str) -> InputError:
+            return self._error(LENGTH_ROLES[index // num_rows], index % num_rows, problem)
 
-        # Together, since either column may show which mark is the decimal one.
-        lengths = parse_lengths(self.values["input"] + self.values["output"], blame, self.european)
-        inputs, outputs = lengths[:rows], lengths[rows:]
-        format = _FORMATS.get(plain_name(self.names["input"]), self.format)
+        # Both columns are parsed together, since either may show which mark is the decimal one.
+        both = self.values["input"] + self.values["output"]
+        inputs, outputs = parse_counts(both, length_error, self.european).reshape(2, -1)
+        format = _FORMAT_BY_INPUT.get(plain_name(self.names["input"]), self.format)
         trace = Trace(self.file, format, inputs, outputs, notes=self.notes)
         if "prefix" in self.names:
-            ids = self._prefix_ids()
+            ids = [self._prefix_ids(row) for row in range(num_rows)]
             trace = replace(trace, format="Mooncake", prefix_ids=ids, prefix_block=MOONCAKE_BLOCK)
         if "time" in self.names:
             try:
-                times = parse_times(
-                    self._moments(), self._unit(trace), self._blame("time"), self.european
-                )
-                trace = replace(trace, arrivals=times)
-            except ValueError as error:
-                trace = replace(trace, no_arrivals=str(error))
-        return without_failures(trace, self.place)
+                trace = replace(trace, arrivals=self._arrivals(trace.format))
+            except InputError as error:
+                trace = replace(trace, why_no_arrivals=str(error))
+        return self._drop_failed(trace)
 
-    def _blame(self, role: str) -> Callable[[int, str], InputError]:
-        def blame(row: int, fault: str) -> InputError:
-            value = self.values[role][row]
-            what = (
-                "is missing"
-                if value is None or not str(value).strip()
-                else f"{value!r:.40} {fault}"
-            )
-            return InputError(f"{self.file}, {self.place(row)}: {self.names[role]} {what}.")
+    def _error(self, role: str, row: int, problem: str) -> InputError:
+        value = self.values[role][row]
+        is_missing = value is None or not str(value).strip()
+        detail = "is missing" if is_missing else f"{value!r:.40} {problem}"
+        return InputError(f"{self.file}, {self.place(row)}: {self.names[role]} {detail}.")
 
-        return blame
-
-    def _moments(self) -> list[Any]:
+    def _arrivals(self, format: str) -> Seconds:
         times = self.values["time"]
         if "date" in self.values and re.match(r"\s*\d{1,2}:", str(times[0])):
-            return [f"{day} {time}" for day, time in zip(self.values["date"], times, strict=True)]
-        return times
+            times = [f"{day} {time}" for day, time in zip(self.values["date"], times, strict=True)]
+        return parse_times(times, self._unit(format), partial(self._error, "time"), self.european)
 
-    def _unit(self, trace: Trace) -> str | None:
+    def _unit(self, format: str) -> str | None:
         """The unit of times that are plain numbers, if the name or the format gives it."""
         match = re.fullmatch(_ROLES["time"], plain_name(self.names["time"]))
         if match and match["unit"] in UNITS:
             return match["unit"]
-        mooncake_keys = self.format == "JSON" and plain_name(self.names["input"]) == "inputlength"
-        if trace.format == "Mooncake" or mooncake_keys:
+        has_mooncake_keys = format == "JSON" and plain_name(self.names["input"]) == "inputlength"
+        if format == "Mooncake" or has_mooncake_keys:
             return "ms"
-        return "s" if trace.format == "BurstGPT" else None
+        return "s" if format == "BurstGPT" else None
 
-    def _prefix_ids(self) -> list[list[int]]:
-        lists = []
-        for row, ids in enumerate(self.values["prefix"]):
-            plain = isinstance(ids, list) and set(map(type, ids)) <= {int}
-            if not plain and re.fullmatch(r"(-?\d++(\.0+)?|[\s,;'\"\[\]])*+", str(ids)):
-                ids = list(map(int, re.findall(r"(-?\d+)(?:\.0+)?", str(ids))))
-            if not isinstance(ids or [], list) or not set(map(type, ids or [])) <= {int}:
-                raise self._blame("prefix")(row, "is not a list of whole numbers")
-            lists.append(ids or [])
-        return lists
+    def _prefix_ids(self, row: int) -> list[int]:
+        ids = self.values["prefix"][row]
+        if isinstance(ids, list) and set(map(type, ids)) <= {int}:
+            return ids
+        if _ID_LIST.fullmatch(str(ids)):  # A table's cell, or ids written as "4" or 4.0.
+            return list(map(int, re.findall(r"(-?\d+)(?:\.0+)?", str(ids))))
+        if ids:
+            raise self._error("prefix", row, "is not a list of whole numbers")
+        return []
+
+    def _drop_failed(self, trace: Trace) -> Trace:
+        """Logs keep failed requests, as rows with no output."""
+        failed = trace.output_lens == 0
+        if failed.all():
+            raise InputError(f"{self.file} holds no request with any output.")
+        no_prompt = (trace.input_lens == 0) & ~failed
+        if no_prompt.any():
+            where = f"{self.file}, {self.place(int(no_prompt.argmax()))}"
+            raise InputError(f"{where}: the input length is 0. A prompt needs a token.")
+        if not failed.any():
+            return trace
+        first = self.place(int(failed.argmax()))
+        note = left_out(int(failed.sum()), "failed request(s) with no output tokens", first)
+        return replace(trace.take(np.flatnonzero(~failed)), notes=[*trace.notes, note])

@@ -9,75 +9,75 @@ import numpy as np
 
 from minivllm.errors import InputError
 from minivllm.records.record import check_version, is_record
-from minivllm.text.prompt_file import json_values
+from minivllm.text.prompt_file import json_values, lower_keys
 from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
 from minivllm_bench.workloads.traces.trace import Trace, left_out
 
-Items = Iterable[tuple[str, Any]]  # Each with its place in the file.
+JsonValues = Iterable[tuple[str, Any]]  # Each value follows its place in the file: "line 3".
 
-_ASKS, _ANSWERS = {"human", "user"}, {"gpt", "assistant", "chatgpt", "bing", "bard"}
+_USER_ROLES = {"human", "user"}
+_ASSISTANT_ROLES = {"gpt", "assistant", "chatgpt", "bing", "bard"}
+_RECORD_KEYS = {
+    "input": "input_lens",
+    "output": "output_lens",
+    "time": "arrivals",
+    "prefix": "prefix_ids",
+}
 
 
 def read_json_trace(text: str, name: str, encode: Callable[[str], list[int]]) -> Trace:
-    items = json_values(text, name)
-    place, first = next(items, ("", None))
+    rest = json_values(text, name)
+    place, first = next(rest, ("", None))
     if not isinstance(first, dict):
         raise InputError(f"{name} holds no requests: expected JSON objects.")
     if is_record(first) or "input_lens" in first:
-        if next(items, None):
+        if next(rest, None):
             raise InputError(f"{name} holds several results. Give a file with one.")
         return _from_record(first, name)
-    everything = chain([(place, first)], items)
-    if "conversations" in _lower_keys(first):
-        return _from_conversations(everything, name, encode)
-    return _from_objects(everything, name)
+    items = chain([(place, first)], rest)
+    if "conversations" in lower_keys(first):
+        return _from_conversations(items, name, encode)
+    return _from_objects(items, name)
 
 
-def _lower_keys(item: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in item.items()}
-
-
-def _from_objects(items: Items, name: str) -> Trace:
-    """Objects may differ in their keys, so each set of keys is looked at anew."""
+def _from_objects(items: JsonValues, name: str) -> Trace:
+    """Objects may differ in their keys, so roles are chosen for each distinct set of keys."""
     names: dict[str, str] = {}
     values: dict[str, list[Any]] = {}
-    roles_of: dict[tuple[str, ...], dict[str, str]] = {}
+    roles_by_keys: dict[tuple[str, ...], dict[str, str]] = {}
     places: list[str] = []
     for place, item in items:
         if not isinstance(item, dict):
             raise InputError(f"{name}, {place}: expected a JSON object.")
-        if (keys := tuple(item)) not in roles_of:
-            found = find_roles(keys)
-            absent = [key for role, key in names.items() if role not in found]
-            roles_of[keys] = choose_roles([*keys, *absent], f"{name}, {place}")
-            for role in roles_of[keys].keys() - names.keys():
-                names[role], values[role] = roles_of[keys][role], [None] * len(places)
-        roles = roles_of[keys]
+        keys = tuple(item)
+        if keys not in roles_by_keys:
+            # A key that only earlier objects have is then reported as missing, by its name.
+            absent = [key for role, key in names.items() if role not in find_roles(keys)]
+            roles_by_keys[keys] = choose_roles([*keys, *absent], f"{name}, {place}")
+            for role in roles_by_keys[keys].keys() - names.keys():
+                names[role] = roles_by_keys[keys][role]
+                values[role] = [None] * len(places)
+        roles = roles_by_keys[keys]
         places.append(place)
         for role, column in values.items():
             column.append(item.get(roles.get(role)))
-    return Columns(name, "JSON", names, values, places.__getitem__, False, []).to_trace()
+    return Columns(name, "JSON", names, values, place=places.__getitem__).to_trace()
 
 
-def _from_conversations(items: Items, name: str, encode: Callable[[str], list[int]]) -> Trace:
+def _from_conversations(items: JsonValues, name: str, encode: Callable[[str], list[int]]) -> Trace:
     """Each conversation gives one request: its first question that has an answer."""
-    prompts, output_lens, unanswered = [], [], []
+    prompts = []
+    output_lens = []
+    unanswered = []
     for place, item in items:
         try:
-            turns = [
-                (
-                    str(turn.get("from") or turn["role"]).lower(),
-                    turn.get("value") or turn.get("content") or "",
-                )
-                for turn in map(_lower_keys, _lower_keys(item)["conversations"])
-            ]
+            turns = list(map(_role_and_text, lower_keys(item)["conversations"]))
         except (AttributeError, KeyError, TypeError):
             raise InputError(
                 f'{name}, {place}: expected "conversations" with "from" and "value" in each turn.'
             ) from None
         for (asker, question), (answerer, answer) in pairwise(turns):
-            texts = all(isinstance(text, str) and text for text in (question, answer))
-            if texts and asker in _ASKS and answerer in _ANSWERS:
+            if question and answer and asker in _USER_ROLES and answerer in _ASSISTANT_ROLES:
                 prompts.append(encode(question))
                 output_lens.append(len(encode(answer)))
                 break
@@ -91,29 +91,24 @@ def _from_conversations(items: Items, name: str, encode: Callable[[str], list[in
     return Trace(name, "ShareGPT", input_lens, np.array(output_lens), prompts=prompts, notes=notes)
 
 
+def _role_and_text(turn: dict[str, Any]) -> tuple[str, str]:
+    turn = lower_keys(turn)
+    text = turn.get("value") or turn.get("content")
+    return str(turn.get("from") or turn["role"]).lower(), text if isinstance(text, str) else ""
+
+
 def _from_record(record: dict[str, Any], name: str) -> Trace:
-    """Ours from `run` or `bench`, or vLLM's with its detailed results."""
+    """Reads a record of `run` or `bench`, or vLLM's detailed results."""
     check_version(record, name)
+    workload = record.get("workload") or record
     if record.get("kind") == "run":
-        shape: dict[str, Any] = {
+        workload = {
             "input_lens": [len(output["prompt_token_ids"]) for output in record["outputs"]],
             "output_lens": [len(output["token_ids"]) for output in record["outputs"]],
         }
-    else:
-        shape = record.get("workload") or record
-    lists = {
-        "input": "input_lens",
-        "output": "output_lens",
-        "time": "arrivals",
-        "prefix": "prefix_ids",
-    }
-    names = {role: key for role, key in lists.items() if isinstance(shape.get(key), list)}
-    values = {role: shape[key] for role, key in names.items()}
+    names = {role: key for role, key in _RECORD_KEYS.items() if isinstance(workload.get(key), list)}
+    values = {role: workload[key] for role, key in names.items()}
     if not {"input", "output"} <= names.keys() or len(set(map(len, values.values()))) != 1:
-        raise InputError(
-            f"{name} is not the record of one workload. Use one from `run` or `bench`."
-        )
-    trace = Columns(
-        name, "record", names, values, lambda row: f"request {row + 1}", False, []
-    ).to_trace()
-    return replace(trace, format="record", prefix_block=shape.get("prefix_block") or 0)
+        raise InputError(f"{name} is not the record of one workload. Use `run`'s or `bench`'s.")
+    trace = Columns(name, "record", names, values, lambda row: f"request {row + 1}").to_trace()
+    return replace(trace, format="record", prefix_block=workload.get("prefix_block") or 0)

@@ -1,127 +1,161 @@
-"""CSV and its relatives."""
+"""Traces in CSV and its relatives, with titles, comments and totals among the rows."""
+
+from __future__ import annotations
 
 import csv
 import io
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minivllm.errors import InputError
-from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
-from minivllm_bench.workloads.traces.lengths import readings
+from minivllm_bench.workloads.traces.columns import LENGTH_ROLES, Columns, choose_roles, find_roles
+from minivllm_bench.workloads.traces.numbers import parse_number
 from minivllm_bench.workloads.traces.trace import Trace, left_out
 
-HEADER_WITHIN = 50  # Lines.
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_HEADER_LINE = 50
+MAX_HEADER_CHARS = 100_000
+UNCLOSED_QUOTE = "a quote is opened and not closed on its row."
+
 _DELIMITERS = ",;\t|"
+_PAD = "\f"  # Fills the cells that a short row lacks. It is white space, so strip() removes it.
+_SPARE_COLUMNS = 4  # Read past the header's last column, to notice rows that are too long.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # Not a spreadsheet's #DIV/0!.
-_SUMMARY = re.compile(r"((grand |sub)?totals?( \w+)?|sum|average|mean|median)\s*:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?( \w+)?|sum|average|mean|median)\s*:?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(NamedTuple):
     line: int
     delimiter: str
     cells: list[str]
 
-    @property
-    def lengths_named(self) -> int:
-        return len(find_roles(self.cells).keys() & {"input", "output"})
-
 
 def read_table(text: str, name: str) -> Trace:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header = _find_header(text, name)
     names = choose_roles(header.cells, f"{name}, line {header.line}")
-    values: dict[str, list[Any]] = {role: [] for role in names}
-    takers = [(header.cells.index(column), values[role].append) for role, column in names.items()]
-    width, inputs = len(header.cells), header.cells.index(names["input"])
-    lines: list[int] = []
-    others: list[int] = []
-    last: list[str] = []
-    for line, row in _rows(text, header, name):
-        ordinary = len(row) == width and row[inputs].isdigit() and row[0][:1].isdigit()
-        if ordinary or _is_request(row, header.cells, inputs, f"{name}, line {line}"):
-            lines.append(line)
-            last = row
-            for column, take in takers:
-                take(row[column] if column < len(row) else None)
-        elif any(cell.strip() for cell in row):
-            others.append(line)
-    if not lines:
+    positions = {role: header.cells.index(column) for role, column in names.items()}
+    rows, notes = _only_requests(_read_rows(text, header, name), header, positions["input"], name)
+    if rows.empty:
         raise InputError(f"{name} has a header and no requests.")
-
-    what = "line(s) with a comment, a total or the header again"
-    notes = [left_out(len(others), what, f"line {others[0]}")] if others else []
-    european = header.delimiter == ";"
     trace = Columns(
-        name, "CSV", names, values, lambda row: f"line {lines[row]}", european, notes
+        file=name,
+        format="CSV",
+        names=names,
+        values={role: rows[position].tolist() for role, position in positions.items()},
+        place=lambda row: f"line {rows.index[row]}",
+        european=header.delimiter == ";",
+        notes=notes,
     ).to_trace()
-    sums = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
-    if sums and len(trace) > 2 and (len(trace) > 3 or not readings(last[0])):
-        raise InputError(f"{name}, line {lines[-1]}: this is the sum of the rows above. Remove it.")
+
+    # The third of three rows may be the sum by chance, so there its first cell must be no number.
+    min_rows = 4 if parse_number(rows.iat[-1, 0]) else 3
+    is_sum = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
+    if is_sum and len(trace) >= min_rows:
+        where = f"{name}, line {rows.index[-1]}"
+        raise InputError(f"{where}: this is the sum of the rows above. Remove it.")
     return trace
 
 
+def read_cells(text: str, delimiter: str, num_columns: int, first_line: int = 1) -> pd.DataFrame:
+    """Every row as text, cut or padded to `num_columns`, and indexed by the line it starts on."""
+    import pandas as pd
+
+    # The padding of pandas itself looks like empty fields, so rows get ours first. The spaces are
+    # skipped, which leaves room in a buffer that pandas 2 can overflow on rows of unequal length.
+    padding = f"{delimiter}  {_PAD}" * num_columns
+    options: dict[str, Any] = {
+        "sep": delimiter,
+        "header": None,
+        "usecols": range(num_columns),
+        "dtype": object,
+        "na_filter": False,
+        "skipinitialspace": True,
+    }
+    data = (text.removesuffix("\n") + "\n").replace("\n", padding + "\n").encode()
+    try:
+        rows = pd.read_csv(io.BytesIO(data), **options)
+    except pd.errors.ParserError:  # A quote is still open. Closing it lets us name its line.
+        rows = pd.read_csv(io.BytesIO(data + f'"{padding}'.encode()), **options)
+    rows.index += first_line
+    if len(rows) < data.count(b"\n"):  # Some quoted cells hold line breaks.
+        rows = rows.map(lambda cell: str(cell).replace(padding, "")).astype(object)
+        num_breaks = rows.map(lambda cell: str(cell).count("\n")).sum(axis="columns")
+        rows.index += num_breaks.cumsum().shift(fill_value=0).to_numpy()
+    return rows
+
+
+def is_comment_or_total(first_cell: str) -> bool:
+    return bool(_COMMENT.match(first_cell) or _TOTAL.fullmatch(first_cell))
+
+
 def _find_header(text: str, name: str) -> _Header:
-    """The first line that names both lengths, or else the best try, for its error message."""
-    lines = list(enumerate(text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1))
+    """The first line that names both lengths, or else the nearest miss, for its error message."""
+    lines = text.split("\n", MAX_HEADER_LINE)[:MAX_HEADER_LINE]
     # Spaces come last, because a title's words could pass for columns.
-    tries = [
+    candidates = [
         _Header(number, delimiter, [cell.strip() for cell in cells])
         for delimiters in (_DELIMITERS, " ")
-        for number, line in lines
+        for number, line in enumerate(lines, 1)
         for delimiter in delimiters
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        for cells in csv.reader(
+            [line[:MAX_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True
+        )
         if len(cells) > 1
     ]
-    if not tries:
-        raise InputError(f"{name} is empty, or has no header in its first {HEADER_WITHIN} lines.")
-    return max(tries, key=lambda header: header.lengths_named)
+    if not candidates:
+        raise InputError(f"{name} is empty, or has no header in its first {MAX_HEADER_LINE} lines.")
+    return max(candidates, key=lambda header: len(find_roles(header.cells).keys() & LENGTH_ROLES))
 
 
-def _rows(text: str, header: _Header, name: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row below the header, with its line. No stray quote may swallow later rows."""
-    lines = islice(io.StringIO(text), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
-    line = header.line + 1
-    for row in reader:
-        following = header.line + reader.line_num + 1
-        if following - line > 1:
-            inside = [part for cell in row for part in cell.split("\n")[1:]]
-            if any(_looks_like_a_row(part, header) for part in inside):
-                raise InputError(
-                    f"{name}, line {line}: a quote is opened and not closed on its row."
-                )
-        yield line, row
-        line = following
+def _read_rows(text: str, header: _Header, name: str) -> pd.DataFrame:
+    """The rows below the header. A stray quote that swallows later rows is an error."""
+    body = (text.removesuffix("\n") + "\n").split("\n", header.line)[-1]
+    rows = read_cells(body, header.delimiter, len(header.cells) + _SPARE_COLUMNS, header.line + 1)
+    if len(rows) < body.count("\n"):
+        for line, *cells in rows.itertuples():
+            quoted_lines = [quoted for cell in cells for quoted in cell.split("\n")[1:]]
+            if any(_looks_like_a_row(quoted, header) for quoted in quoted_lines):
+                raise InputError(f"{name}, line {line}: {UNCLOSED_QUOTE}")
+    return rows
 
 
 def _looks_like_a_row(line: str, header: _Header) -> bool:
     cells = line.split(header.delimiter)
-    return len(cells) >= len(header.cells) and sum(bool(readings(cell)) for cell in cells) >= 2
+    return len(cells) >= len(header.cells) and sum(bool(parse_number(cell)) for cell in cells) >= 2
 
 
-def is_remark(cell: str) -> bool:
-    """Whether a row that starts with this cell is a comment or a total."""
-    return bool(_COMMENT.match(cell) or _SUMMARY.fullmatch(cell))
+def _only_requests(
+    rows: pd.DataFrame, header: _Header, input_column: int, name: str
+) -> tuple[pd.DataFrame, list[str]]:
+    """Drops blank rows, comments, totals and repeated headers, with a note unless all are blank."""
+    width = len(header.cells)
+    is_plain = rows[input_column].str.isdigit() & rows[0].str[:1].str.isdigit()
+    input_name = header.cells[input_column].lower()
+    blank_lines = []
+    other_lines = []
+    for line, *row in rows[~is_plain | (rows[width] != _PAD)].itertuples():
+        cells = [cell.strip() for cell in row]
+        is_header = cells[input_column].lstrip("\ufeff").lower() == input_name
+        if not any(cells):
+            blank_lines.append(line)
+        elif is_header or is_comment_or_total(cells[0]):
+            other_lines.append(line)
+        elif any(cells[width:]) or (row[width] != _PAD and _has_split_number(cells)):
+            raise InputError(
+                f"{name}, line {line}: the row has more fields than the header's {width}. "
+                "Put quotes around a value that holds the separator."
+            )
+    what = "line(s) with a comment, a total or the header again"
+    notes = [left_out(len(other_lines), what, f"line {other_lines[0]}")] if other_lines else []
+    return rows.drop(index=blank_lines + other_lines), notes
 
 
-def _is_request(row: list[str], header: list[str], inputs: int, where: str) -> bool:
-    cells = [cell.strip() for cell in row]
-    if not any(cells) or is_remark(cells[0]):
-        return False
-    if len(cells) > inputs and cells[inputs].lstrip("\ufeff").lower() == header[inputs].lower():
-        return False
-    # Empty fields at the end are harmless, unless a thousands comma may have pushed them there.
-    split_number = len(cells) > len(header) and any(
+def _has_split_number(cells: list[str]) -> bool:
+    """Whether an unquoted 1,024 may be what pushed an empty field past the header."""
+    return any(
         re.fullmatch(r"\d{1,3}", left) and re.fullmatch(r"0\d\d", right)
         for left, right in pairwise(cells)
     )
-    if any(cells[len(header) :]) or split_number:
-        raise InputError(
-            f"{where}: {len(cells)} fields under a header of {len(header)}. "
-            "Put quotes around a value that holds the separator."
-        )
-    return True

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from minivllm.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class Trace:
     input_lens: NDArray[np.int64]
     output_lens: NDArray[np.int64]
     arrivals: NDArray[np.float64] | None = None  # Seconds from the earliest.
-    no_arrivals: str = "The trace has no times."  # Why they are None. It matters only to a replay.
+    why_no_arrivals: str = "The trace has no times."  # Shown only if a replay needs them.
     # Each id stands for `prefix_block` prompt tokens, and equal ids for equal tokens.
     prefix_ids: Sequence[Sequence[int]] | None = None
     prefix_block: float = 0
@@ -51,20 +49,7 @@ class Trace:
         }
 
 
-def left_out(count: int, what: str, first: str) -> str:
-    return f"Left out {count:,} {what}" + (f" ({first})." if count == 1 else f" (first: {first}).")
-
-
-def without_failures(trace: Trace, place: Callable[[int], str]) -> Trace:
-    """Logs keep failed requests, as rows with no output. `place` names a row for a message."""
-    failed = np.flatnonzero(trace.output_lens == 0)
-    if len(failed) == len(trace):
-        raise InputError(f"{trace.name} holds no request with any output.")
-    for row in np.flatnonzero((trace.input_lens == 0) & (trace.output_lens > 0))[:1]:
-        raise InputError(
-            f"{trace.name}, {place(row)}: the input length is 0. A prompt needs a token."
-        )
-    if not len(failed):
-        return trace
-    note = left_out(len(failed), "failed request(s) with no output tokens", place(failed[0]))
-    return replace(trace.take(np.flatnonzero(trace.output_lens)), notes=[*trace.notes, note])
+def left_out(count: int, what: str, first_place: str) -> str:
+    """A note that tells the user of rows that the trace does not have."""
+    where = first_place if count == 1 else f"first: {first_place}"
+    return f"Left out {count:,} {what} ({where})."
