@@ -8,18 +8,19 @@ from typing import Any
 from minivllm.snapshots.cpu import segment
 from minivllm.snapshots.schema import OBJECTS
 
-DEPTH = 8
-_FIRST_ADDRESS = 1 << 62  # Past every real one.
-_RECORDER = os.path.dirname(__file__)
+DEPTH = 8  # Frames that tracemalloc keeps for an allocation.
+_FIRST_ADDRESS = 1 << 62  # Past every real address.
+_OUR_FOLDER = os.path.dirname(__file__)
 
 
 def python_segments() -> list[dict[str, Any]]:
     # The interpreter's cache of attribute names holds strings that come and go.
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-    segments, address = [], _FIRST_ADDRESS
+    segments = []
+    address = _FIRST_ADDRESS
     for group in tracemalloc.take_snapshot().statistics("traceback"):
         innermost_first = list(reversed(group.traceback))
-        if any(frame.filename.startswith(_RECORDER) for frame in innermost_first):
+        if any(frame.filename.startswith(_OUR_FOLDER) for frame in innermost_first):
             continue
         frames = [
             {"filename": frame.filename, "line": frame.lineno, "name": OBJECTS}

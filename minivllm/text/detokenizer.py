@@ -2,40 +2,41 @@
 
 from collections.abc import Callable, Sequence
 
-_INCOMPLETE = "\ufffd"
-_PROMPT_CONTEXT = 5
+_PARTIAL_CHARACTER = "\ufffd"
+_PROMPT_CONTEXT_TOKENS = 5
 
 
 class Detokenizer:
     """A token's text can depend on its neighbours: a leading space, or part of a character.
 
-    So new tokens are decoded after some that were already read, and the difference is given out.
+    So new tokens are decoded after a context of earlier ones, whose own text is then cut off.
     """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._unread: list[int] = []
-        self._remember(list(prompt[-_PROMPT_CONTEXT:]))
-        if self._context_text.endswith(_INCOMPLETE):
-            self._remember([])
-
-    def _remember(self, context: list[int]) -> None:
-        self._context, self._context_text = context, self._decode(context)
+        self._pending: list[int] = []  # Tokens whose text has not been returned yet.
+        self._set_context(list(prompt[-_PROMPT_CONTEXT_TOKENS:]))
+        if self._context_text.endswith(_PARTIAL_CHARACTER):
+            self._set_context([])
 
     def add(self, token: int) -> str:
-        self._unread.append(token)
-        text = self._pending()
-        if not text or text.endswith(_INCOMPLETE):
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or text.endswith(_PARTIAL_CHARACTER):
             return ""
-        self._remember(self._unread)
-        self._unread = []
+        self._set_context(self._pending)
+        self._pending = []
         return text
 
     def flush(self) -> str:
-        """What is left at the end, even if it is half a character."""
-        text = self._pending() if self._unread else ""
-        self._unread = []
+        """The text that is left at the end, even if it is half a character."""
+        text = self._pending_text() if self._pending else ""
+        self._pending = []
         return text
 
-    def _pending(self) -> str:
-        return self._decode(self._context + self._unread)[len(self._context_text) :]
+    def _set_context(self, context: list[int]) -> None:
+        self._context = context
+        self._context_text = self._decode(context)
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._context_text) :]

@@ -13,27 +13,29 @@ class StopStrings:
         self._held = ""
 
     def add(self, piece: str, armed: bool = True) -> str:
-        """The text that is now safe to show. A match while not `armed` is passed over."""
+        """Returns the text that is now safe to show. A match while not `armed` is ignored."""
         if not self._stops:
             return piece
-        text, seen = self._held + piece, len(self._held)
-        # The first to end wins, however the text was cut into pieces.
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if armed and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
+        text = self._held + piece
+        matches = []
+        for stop in self._stops if armed else ():
+            # A match must end in the new piece: an earlier one was ignored on purpose.
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
         if matches:
+            # The first match to end wins, however the text was cut into pieces.
             end, start, self.matched = min(matches)
             self._held = ""
-            return text[: end if self._include else start]
-        safe = next((i for i in range(len(text)) if self._may_start(text[i:])), len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            return text[:end] if self._include else text[:start]
+        num_safe = next((i for i in range(len(text)) if self._starts_a_stop(text[i:])), len(text))
+        self._held = text[num_safe:]
+        return text[:num_safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
-    def _may_start(self, tail: str) -> bool:
+    def _starts_a_stop(self, tail: str) -> bool:
         return any(stop.startswith(tail) for stop in self._stops)

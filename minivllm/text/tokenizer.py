@@ -9,9 +9,10 @@ from minivllm.records.record import read_json
 
 Message = Mapping[str, Any]
 
-IMAGE_PART = {"type": "image"}  # Where an image has been taken from a message. Known by identity.
+IMAGE_PART = {"type": "image"}  # Replaces an image in a message. Compare it with `is`.
 
-# AutoTokenizer takes over a second to import. For these models and classes, it takes the class.
+# AutoTokenizer takes over a second to import. For these pairs of model type and declared class
+# it picks the declared class, so we import that directly.
 _TAKEN_AS_DECLARED = {
     ("llama", "GPT2Tokenizer"),
     ("llama", "PreTrainedTokenizerFast"),
@@ -22,14 +23,13 @@ _TAKEN_AS_DECLARED = {
 
 
 def _class_name(folder: Path) -> str:
-    model, tokenizer = (
-        read_json(path) if path.exists() else {}
-        for path in (folder / "config.json", folder / "tokenizer_config.json")
-    )
-    declared = str(tokenizer.get("tokenizer_class"))
-    return (
-        declared if (model.get("model_type"), declared) in _TAKEN_AS_DECLARED else "AutoTokenizer"
-    )
+    model_type = _read_key(folder / "config.json", "model_type")
+    declared = str(_read_key(folder / "tokenizer_config.json", "tokenizer_class"))
+    return declared if (model_type, declared) in _TAKEN_AS_DECLARED else "AutoTokenizer"
+
+
+def _read_key(path: Path, key: str) -> Any:
+    return read_json(path).get(key) if path.is_file() else None
 
 
 class Tokenizer:
@@ -43,11 +43,12 @@ class Tokenizer:
         except Exception as error:  # The tokenizers library raises plain Exception.
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"The tokenizer in {folder} does not load ({cause}).") from error
-        if not self.inner.chat_template and (folder / "chat_template.json").is_file():
-            self.inner.chat_template = read_json(folder / "chat_template.json").get("chat_template")
-        # Straight to the library: transformers' clean-up of spaces would rewrite streamed text.
+        if not self.has_chat_template:
+            self.inner.chat_template = _read_key(folder / "chat_template.json", "chat_template")
+        # transformers' own decode cleans up spaces, which would rewrite text that was streamed.
         self._decode = self.inner.backend_tokenizer.decode
-        self._singles: tuple[dict[int, str], dict[int, str]] = {}, {}
+        # The text of single tokens, for each value of skip_special_tokens.
+        self._token_texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
 
     @property
     def eos_ids(self) -> set[int]:
@@ -71,14 +72,14 @@ class Tokenizer:
 
     def decoder(self, skip_special_tokens: bool) -> Callable[[Sequence[int]], str]:
         """`decode` for streaming, which asks for the same single tokens again and again."""
-        singles = self._singles[skip_special_tokens]
+        token_texts = self._token_texts[skip_special_tokens]
 
         def decode(ids: Sequence[int]) -> str:
             if len(ids) != 1:
                 return self._decode(ids, skip_special_tokens)
-            if ids[0] not in singles:
-                singles[ids[0]] = self._decode(ids, skip_special_tokens)
-            return singles[ids[0]]
+            if ids[0] not in token_texts:
+                token_texts[ids[0]] = self._decode(ids, skip_special_tokens)
+            return token_texts[ids[0]]
 
         return decode
 
@@ -88,42 +89,41 @@ class Tokenizer:
         return text, self.encode(text, add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Message], in_parts: bool, /, **options: Any) -> str:
-        """The options are `apply_chat_template`'s. A vision model's takes content `in_parts`."""
+        """The options are `apply_chat_template`'s. A vision template needs content `in_parts`."""
         from jinja2 import TemplateError
 
         if not (self.has_chat_template or options.get("chat_template")):
             raise InputError("This model has no chat template. Pass one, or use a plain prompt.")
         if not isinstance(messages, Sequence) or not messages:
             raise InputError("A conversation is a list of at least one message.")
-        plain = [
-            (_with_parts if in_parts else _with_plain_content)(message) for message in messages
-        ]
+        prepared = list(map(_with_content_parts if in_parts else _with_text_content, messages))
         try:
-            return self.inner.apply_chat_template(plain, tokenize=False, **options)
+            return self.inner.apply_chat_template(prepared, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
             raise InputError(f"The chat template refused the conversation: {error}") from error
 
 
-def _with_parts(message: Message) -> Message:
+def _with_content_parts(message: Message) -> Message:
     match message:
-        case {"role": str(), "content": [_, *_] as parts}:
-            texts = [part for part in parts if part is not IMAGE_PART]
-            _with_plain_content({**message, "content": texts})
-            typed = [
-                {"type": "text", "text": one["text"]} if one in texts else one for one in parts
-            ]
-            return {**message, "content": typed}
-    text = _with_plain_content(message).get("content") or ""
-    return {**message, "content": [{"type": "text", "text": text}]}
+        case {"role": str(), "content": [_, *_] as content}:
+            text_parts = [part for part in content if part is not IMAGE_PART]
+            _with_text_content({**message, "content": text_parts})  # Raises if one is not text.
+            content = [part if part is IMAGE_PART else _text_part(part["text"]) for part in content]
+        case _:
+            content = [_text_part(_with_text_content(message).get("content") or "")]
+    return {**message, "content": content}
 
 
-def _with_plain_content(message: Message) -> Message:
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _with_text_content(message: Message) -> Message:
     match message:
         case {"role": str(), "content": str()} | {"role": str(), "tool_calls": list()}:
             return message
-        case {"role": str(), "content": list(parts)}:
-            if all(
-                isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts
-            ):
-                return {**message, "content": "\n".join(part["text"] for part in parts)}
+        case {"role": str(), "content": list(content)}:
+            texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+            if all(isinstance(text, str) for text in texts):
+                return {**message, "content": "\n".join(map(str, texts))}
     raise InputError('A message needs a role and text, as in {"role": "user", "content": "Hi"}.')

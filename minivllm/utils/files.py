@@ -86,31 +86,31 @@ def _decode(data: bytearray, name: str) -> str:
     raise InputError(f"{name} is not a text file in Unicode or Windows-1252. Save it as UTF-8.")
 
 
-def cache_folder(*parts: str) -> Path:
-    """A folder, made if need be, for what can be computed again."""
+def cache_folder(*names: str) -> Path:
+    """A folder for files that can be computed again. It is created if it does not exist."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = root.joinpath("minivllm", *parts)
+    folder = root.joinpath("minivllm", *names)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def file_digest(path: Path) -> str:
-    """Of its content. A large file is read once for each state that it is seen in."""
+    """The SHA-256 of a file's content, cached until the file changes."""
     status = path.stat()
     state = repr((path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    note = cache_folder("digests") / hashlib.sha256(state.encode()).hexdigest()
-    if not note.is_file():
+    cached = cache_folder("digests") / hashlib.sha256(state.encode()).hexdigest()
+    if not cached.is_file():
         with path.open("rb") as file:
-            write_atomically(note, hashlib.file_digest(file, "sha256").hexdigest())
-    return note.read_text()
+            write_atomically(cached, hashlib.file_digest(file, "sha256").hexdigest())
+    return cached.read_text()
 
 
 def check_writable(path: Path) -> None:
-    """Fail now, rather than after the work whose result was to go there."""
+    """Lets a command fail before its work, rather than when it writes the result."""
     target = path.resolve()
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Name a file.")
-    if _is_stream(path):
+    if _is_pipe_or_device(path):
         return
     if not target.parent.is_dir():
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
@@ -118,44 +118,44 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: its folder is read-only. Choose another.")
 
 
-def _is_stream(path: Path) -> bool:
+def _is_pipe_or_device(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     target = path.resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        if _is_stream(path):  # A pipe or a device must be written, not replaced.
+        if _is_pipe_or_device(path):  # A rename would replace it with a plain file.
             path.write_bytes(data)
             return
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A draft, which becomes `path` only if the block ends well."""
+    """Yields a temporary folder, which becomes `path` only if the block raises nothing."""
     target = path.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Name a new one.")
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        draft.replace(target)
+        temporary.mkdir(parents=True)
+        yield temporary
+        temporary.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)

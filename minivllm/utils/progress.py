@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Report = Callable[[int, int], None]  # Takes how many are done, and of how many.
+Report = Callable[[int, int], None]  # Takes the number done, and the total.
 
 SECONDS_BETWEEN_LINES = 10.0
 SECONDS_BETWEEN_FRAMES = 0.2
@@ -17,51 +17,46 @@ def silent(done: int, total: int) -> None:
 
 @contextmanager
 def progress(label: str, enabled: bool = True) -> Iterator[Report]:
+    def print_line(done: int, total: int) -> None:
+        print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
+
     if not enabled:
         yield silent
     elif sys.stderr.isatty():
-        with _bar(label) as report:
-            yield report
+        yield from _bar(label)
     else:
-
-        def line(done: int, total: int) -> None:
-            print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
-
-        yield _at_most_every(SECONDS_BETWEEN_LINES, line)
+        yield _throttle(print_line, SECONDS_BETWEEN_LINES)
 
 
-@contextmanager
 def _bar(label: str) -> Iterator[Report]:
-    from rich import progress as bars
     from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        *(bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn()),
-    )
-    # Drawn only when told to: a refreshing thread would take time from what is being measured.
-    with bars.Progress(
-        *columns,
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
         console=Console(stderr=True),
-        auto_refresh=False,
+        auto_refresh=False,  # A refresh thread would take time from what is being measured.
         transient=True,
         redirect_stdout=False,
     ) as display:
         task = display.add_task(label, total=None)
 
-        def frame(done: int, total: int) -> None:
+        def draw(done: int, total: int) -> None:
             display.update(task, completed=done, total=total, refresh=True)
 
-        yield _at_most_every(SECONDS_BETWEEN_FRAMES, frame)
+        yield _throttle(draw, SECONDS_BETWEEN_FRAMES)
 
 
-def _at_most_every(seconds: float, report: Report) -> Report:
-    due = time.monotonic() + seconds
+def _throttle(report: Report, interval: float) -> Report:
+    due = time.monotonic() + interval
 
-    def sometimes(done: int, total: int) -> None:
+    def throttled(done: int, total: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             report(done, total)
-            due = time.monotonic() + seconds
+            due = time.monotonic() + interval
 
-    return sometimes
+    return throttled
