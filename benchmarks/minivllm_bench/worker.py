@@ -1,6 +1,7 @@
 """The far end of a WorkerProcess: `python worker.py MODULE:CLASS`.
 
-Run by its path and on the standard library alone, so that any Python environment will do.
+It reads calls and writes replies as lines of JSON. It is run by its path and needs only the
+standard library, so that any Python environment will do.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import Any
 
 
 def _import_own_package() -> None:
-    """Without putting our site-packages on the path of another environment."""
+    """Makes minivllm_bench importable, without adding our site-packages to a peer's path."""
     spec = importlib.util.spec_from_file_location(
         "minivllm_bench", Path(__file__).with_name("__init__.py")
     )
@@ -43,16 +44,17 @@ def main() -> None:
 
     if not __package__:
         _import_own_package()
-    module, name = sys.argv[1].split(":")
-    subject = getattr(importlib.import_module(module), name)(lambda *done: send("progress", done))
+    module, class_name = sys.argv[1].split(":")
+    handler_class = getattr(importlib.import_module(module), class_name)
+    handler = handler_class(lambda done, total: send("progress", [done, total]))
     for line in sys.stdin:
         method, arguments = json.loads(line)
         try:
-            send("result", getattr(subject, method)(**arguments))
+            send("result", getattr(handler, method)(**arguments))
         except Exception as error:
             if os.environ.get("MINIVLLM_LOG_LEVEL", "").lower() == "debug":
                 traceback.print_exc()
-            send("error", subject.explain(error))
+            send("error", handler.explain(error))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What every engine under test does inside its worker. Standard library only."""
+"""The base classes of what runs inside a worker process. Standard library only."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ SECONDS_BETWEEN_REPORTS = 0.25
 
 
 class RpcHandler:
-    """What a worker builds and calls."""
+    """worker.py builds one of these, and calls its methods for the parent process."""
 
     def __init__(self, report: Callable[[int, int], None]) -> None:
         self._report = report
 
     def explain(self, error: Exception) -> str:
+        """The one line that the parent shows for a failed call."""
         return f"{type(error).__name__}: " + " ".join(str(error).split())[:300]
 
 
 class EngineAdapter(RpcHandler, ABC):
-    steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, if it knows them.
+    """An engine under test, ours or a peer, as the timing loop sees it."""
+
+    steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, where known.
     tokens_done = 0
     _report_due = 0.0
 
@@ -50,17 +53,18 @@ class EngineAdapter(RpcHandler, ABC):
     def report_tokens(self, done: int) -> None:
         self.tokens_done = done
         if time.monotonic() >= self._report_due:
-            self._report(done, self._total)
+            self._report(done, self._total_tokens)
             self._report_due = time.monotonic() + SECONDS_BETWEEN_REPORTS
 
     def run(
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
     ) -> dict[str, Any]:
         jobs = [Job(*job) for job in jobs]
-        self._total = sum(len(job.prompt) + job.output_len for job in jobs)
+        self._total_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()
         _reset_peak_memory()
-        self.steps, self.tokens_done = [], 0
+        self.steps = []
+        self.tokens_done = 0
         timings, duration = drive(
             self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
         )
@@ -74,7 +78,7 @@ class EngineAdapter(RpcHandler, ABC):
 
 def _reset_peak_memory() -> None:
     with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM, the peak RSS.
     if torch := _torch_on_gpu():
         torch.cuda.reset_peak_memory_stats()
 
@@ -86,10 +90,11 @@ def _torch_on_gpu() -> Any:
 
 def _peak_memory() -> dict[str, int | None]:
     try:  # On Linux, getrusage would count the process that started this one.
-        resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+        status = Path("/proc/self/status").read_text()
+        resident = int(status.split("VmHWM:")[1].split()[0]) * 1024
     except (OSError, IndexError):
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        resident <<= 0 if sys.platform == "darwin" else 10
+        unit = 1 if sys.platform == "darwin" else 1024
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     gpu = None
     if torch := _torch_on_gpu():
         gpu = max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))

@@ -1,4 +1,4 @@
-"""Feeds requests to an engine on a schedule, and notes when each token comes.
+"""Feeds requests to an engine on a schedule, and records when each token comes.
 
 The same loop times us and every peer. It uses only the standard library, because a peer may
 live in an environment of its own.
@@ -27,12 +27,12 @@ class Update(NamedTuple):
     time: float
     tokens: list[int]
     finished: bool
-    scheduled: float | None = None  # When the engine first worked on it, if it says.
+    scheduled: float | None = None  # When the engine first ran the job, if it reports that.
     cached_tokens: int = 0
     error: str | None = None
 
 
-class Target(Protocol):
+class SteppedEngine(Protocol):
     """An engine that decodes greedily and ignores end-of-sequence."""
 
     def submit(self, index: int, job: Job) -> None: ...
@@ -47,7 +47,7 @@ class Timing:
     input_len: int
     asked_len: int
     arrival: float
-    admitted: float  # When the limit on concurrency let it go.
+    admitted: float  # When it had arrived and max_concurrency had room for it.
     submitted: float
     scheduled: float | None = None
     token_times: list[float] = field(default_factory=list)
@@ -61,58 +61,64 @@ class Clock(NamedTuple):
     sleep: Callable[[float], None] = time.sleep
 
 
-LONGEST_SLEEP = 1.0  # So that progress is reported through a quiet stretch of a trace.
+MAX_SLEEP = 1.0  # Seconds. Progress is still reported through a quiet stretch of a trace.
 
 
 def drive(
-    target: Target,
+    target: SteppedEngine,
     jobs: Sequence[Job],
     max_concurrency: int | None = None,
     report: Callable[[int], None] = lambda tokens: None,
     clock: Clock = Clock(),  # noqa: B008
     give_up_after: float = math.inf,
 ) -> tuple[list[Timing], float]:
-    """The timings of jobs sorted by arrival, and the duration. `report` gets the tokens done."""
+    """Runs jobs that are sorted by arrival, and returns their timings and the run's duration.
+
+    `report` gets the number of tokens done. A run past `give_up_after` seconds is a TimeoutError.
+    """
     timings: list[Timing] = []
-    # When each free place became free.
-    places = deque([0.0] * min(max_concurrency or len(jobs), len(jobs)))
-    open_jobs = done_tokens = 0
+    waiting = deque(jobs)
+    # For each free concurrency slot, the time at which it became free.
+    free_slots = deque([0.0] * min(max_concurrency or len(jobs), len(jobs)))
+    num_running = 0
+    tokens_done = 0
     start = end = clock.now()
-    while open_jobs or len(timings) < len(jobs):
+    while num_running or waiting:
         now = clock.now() - start
         if now > give_up_after:
             raise TimeoutError
-        while places and len(timings) < len(jobs) and jobs[len(timings)].arrival <= now:
-            job = jobs[len(timings)]
-            admitted = max(job.arrival, places.popleft())
+        while free_slots and waiting and waiting[0].arrival <= now:
+            job = waiting.popleft()
+            admitted = max(job.arrival, free_slots.popleft())
             submitted = clock.now() - start
             target.submit(len(timings), job)
-            timings.append(
-                Timing(len(job.prompt), job.output_len, job.arrival, admitted, submitted)
-            )
-            open_jobs += 1
-        if not open_jobs:
-            clock.sleep(min(jobs[len(timings)].arrival - now, LONGEST_SLEEP))
-        for update in target.step() if open_jobs else ():
-            done_tokens += _note(timings[update.job], update, start)
-            if update.finished:
-                open_jobs -= 1
-                places.append(update.time - start)
-                end = max(end, update.time)
-        report(done_tokens)
+            timing = Timing(len(job.prompt), job.output_len, job.arrival, admitted, submitted)
+            timings.append(timing)
+            num_running += 1
+        if num_running:
+            for update in target.step():
+                tokens_done += _record(timings[update.job], update, start)
+                if update.finished:
+                    num_running -= 1
+                    free_slots.append(update.time - start)
+                    end = max(end, update.time)
+        else:
+            clock.sleep(min(waiting[0].arrival - now, MAX_SLEEP))
+        report(tokens_done)
     return timings, end - start
 
 
-def _note(timing: Timing, update: Update, start: float) -> int:
-    """Returns how many tokens, of prompt and output, this accounts for."""
-    done = len(update.tokens)
+def _record(timing: Timing, update: Update, start: float) -> int:
+    """Adds the update to the timing. Returns how many prompt and output tokens it completes."""
+    num_tokens = len(update.tokens)
     if update.tokens and not timing.token_times:
-        timing.first_token, timing.cached_tokens = update.tokens[0], update.cached_tokens
+        timing.first_token = update.tokens[0]
+        timing.cached_tokens = update.cached_tokens
         timing.scheduled = None if update.scheduled is None else update.scheduled - start
-        done += timing.input_len
+        num_tokens += timing.input_len
     timing.token_times += [update.time - start] * len(update.tokens)
     if update.finished:
         timing.error = update.error
         if not update.error and len(timing.token_times) != timing.asked_len:
             timing.error = f"Asked for {timing.asked_len} tokens and got {len(timing.token_times)}."
-    return done
+    return num_tokens

@@ -9,17 +9,17 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.utils.options import SWITCH, Kind, integer, number, option, require, text, validate
 
-DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = (512, 512), (128, 128)
+DEFAULT_INPUT_LEN = (512, 512)
+DEFAULT_OUTPUT_LEN = (128, 128)
 DEFAULT_PROMPTS = {"cpu": 16, "gpu": 256}
 MAX_PROMPTS = 10**7
 MAX_LENGTH = 10**9
 
 
 def _length_range(value: Any) -> tuple[int, int]:
-    ends = [
-        int(end) for end in (value if isinstance(value, list | tuple) else str(value).split(":"))
-    ]
-    return require(len(ends) <= 2 and 1 <= ends[0] <= ends[-1] <= MAX_LENGTH, (ends[0], ends[-1]))
+    ends = value if isinstance(value, list | tuple) else str(value).split(":")
+    low, high = int(ends[0]), int(ends[-1])
+    return require(len(ends) <= 2 and 1 <= low <= high <= MAX_LENGTH, (low, high))
 
 
 def _count(value: Any) -> int | str:
@@ -54,33 +54,35 @@ class WorkloadOptions:
     )
     clip_lengths: bool = option(False, SWITCH, "Shorten requests that are past the model's limit.")
     request_rate: float | None = option(
-        None, _RATE, "Mean arrivals a second; all at once if unset."
+        None, _RATE, "Mean requests per second; all at once if unset."
     )
     burstiness: float = option(1.0, _POSITIVE, "1 is Poisson; less is burstier, more is steadier.")
     trace_times: bool = option(False, SWITCH, "Requests arrive at the trace's own times.")
-    trace_speed: float = option(1.0, _POSITIVE, "Replay those times this many times faster.")
-    max_concurrency: int | None = option(None, integer(1), "Most requests in the engine at once.")
+    trace_speed: float = option(1.0, _POSITIVE, "Replay the trace this many times faster.")
+    max_concurrency: int | None = option(None, integer(1), "Limit on requests in flight at once.")
 
     def __post_init__(self) -> None:
         validate(self)
-        file = "--trace" if self.trace else self.prompts and "--prompts"
-        conflicts = {
-            "Give one of --trace and --prompts.": self.trace and self.prompts,
-            f"{file} sets the prompts. Drop --input-len and --prefix-len.": file
-            and (self.input_len or self.prefix_len),
-            "--trace sets the lengths. Use --scale-lengths, not --output-len.": self.trace
-            and self.output_len,
-            "--num-prompts all needs --trace or --prompts.": self.num_prompts == "all" and not file,
-            "--trace-times needs --trace.": self.trace_times and not self.trace,
-            "Give one of --trace-times and --request-rate.": self.trace_times and self.request_rate,
-            "--trace-speed needs --trace-times.": self.trace_speed != 1 and not self.trace_times,
-            "--num-prefixes needs --prefix-len.": self.num_prefixes != 1 and not self.prefix_len,
-            "--prefix-len is a part of --input-len, and cannot be longer.": self.prefix_len
-            > (self.input_len or DEFAULT_INPUT_LEN)[0],
-        }
-        for message, found in conflicts.items():
-            if found:
-                raise InputError(message)
+        has_file = self.trace or self.prompts
+        if self.trace and self.prompts:
+            raise InputError("Give one of --trace and --prompts.")
+        if has_file and (self.input_len or self.prefix_len):
+            flag = "--trace" if self.trace else "--prompts"
+            raise InputError(f"{flag} sets the prompts. Drop --input-len and --prefix-len.")
+        if self.trace and self.output_len:
+            raise InputError("--trace sets the lengths. Use --scale-lengths, not --output-len.")
+        if self.num_prompts == "all" and not has_file:
+            raise InputError("--num-prompts all needs --trace or --prompts.")
+        if self.trace_times and not self.trace:
+            raise InputError("--trace-times needs --trace.")
+        if self.trace_times and self.request_rate:
+            raise InputError("Give one of --trace-times and --request-rate.")
+        if self.trace_speed != 1 and not self.trace_times:
+            raise InputError("--trace-speed needs --trace-times.")
+        if self.num_prefixes != 1 and not self.prefix_len:
+            raise InputError("--num-prefixes needs --prefix-len.")
+        if self.prefix_len > min(self.input_len or DEFAULT_INPUT_LEN):
+            raise InputError("--prefix-len is a part of --input-len, and cannot be longer.")
 
 
 def parse_objectives(words: Sequence[str]) -> dict[str, float]:
