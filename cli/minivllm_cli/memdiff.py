@@ -25,20 +25,20 @@ def memdiff(
         typer.Option(metavar="SIZE|X%", help="Fail if the peak grows by more than this."),
     ] = None,
     group_by: Annotated[
-        str, typer.Option(metavar="NAME", help="What a site is: line, function, file or stack.")
+        str, typer.Option(metavar="NAME", help="Group by line, function, file or stack.")
     ] = "line",
     own_code: Annotated[
         list[str] | None,
-        typer.Option(metavar="TEXT", help="Paths that hold this are your code, even if installed."),
+        typer.Option(metavar="TEXT", help="Treat paths that contain this as your own code."),
     ] = None,
     device: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Compare one device, not their sum.")
     ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="Sites to show in a table.")] = 10,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Allocation sites to show.")] = 10,
     html: HtmlFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Compare PyTorch memory snapshots, name the code that grew, and gate on it."""
+    """Compare PyTorch memory snapshots, and find the code whose memory grew."""
     from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
     from minivllm_bench.memdiff.gates import Gate
     from minivllm_bench.memdiff.reader import read_snapshot
@@ -53,10 +53,11 @@ def memdiff(
     gates = [Gate.parse(flag, metric, limit) for flag, metric, limit in limits if limit is not None]
     grouping = check("--group-by", group_by, choice(*GROUPINGS))
     output = Output(output_json, snapshots, html)
-    read = []
+    loaded = []
     for index, path in enumerate(snapshots, 1):
         with progress(f"Reading snapshot {index} of {len(snapshots)}") as report:
-            read.append(read_snapshot(path, report))
-    record = compare_snapshots(read, Comparison(grouping, own_code or [], device, gates, top))
+            loaded.append(read_snapshot(path, report))
+    options = Comparison(grouping, own_code=own_code or [], device=device, gates=gates, top=top)
+    record = compare_snapshots(loaded, options)
     output.deliver(record)
     raise typer.Exit(GATE_STATUS.get(record["outcome"], 0))

@@ -1,21 +1,22 @@
 """The record of a comparison: totals, sites, stacks and gates."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
-from minivllm_bench.memdiff.gates import Gate
-from minivllm_bench.memdiff.sites import Named, Place, name_stacks
-from minivllm_bench.memdiff.snapshot import Device, Snapshot
+from minivllm_bench.memdiff.gates import RECORD_HISTORY, Gate, Totals
+from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
+from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 
 Key = TypeVar("Key", bound=Hashable)
+Row = dict[str, Any]
 
-MOST_STACKS = 400  # In the flame graph. The others become one.
-MOST_FAILURES = 20
+MAX_STACKS = 400  # In the flame graph. Smaller stacks are merged into one.
+MAX_OOMS_LISTED = 20
 _COMPARED = (
     *("reserved_bytes", "allocated_bytes", "requested_bytes", "peak_bytes"),
     *("stranded_bytes", "largest_free_bytes", "live_blocks", "fragmentation"),
@@ -32,36 +33,40 @@ class Comparison:
 
 
 @dataclass
-class _Bytes:
-    """Of one site or stack, by the number of the snapshot."""
+class _Usage:
+    """The bytes of one site or stack, by the index of the snapshot."""
 
     at_end: Counter[int] = field(default_factory=Counter)
     at_peak: Counter[int] = field(default_factory=Counter)
 
+    @property
+    def largest(self) -> int:
+        return max(*self.at_end.values(), *self.at_peak.values())
+
 
 def compare_snapshots(snapshots: Sequence[Snapshot], options: Comparison) -> Record:
-    """The first against the last. Those between show which sites grow steadily."""
+    """Compares the first snapshot with the last. Those between show which sites grow steadily."""
     if options.device is not None:
         snapshots = [_one_device(snapshot, options.device) for snapshot in snapshots]
-    names = name_stacks(snapshots, options.own_code)
-    described = [_describe(*pair) for pair in zip(snapshots, names, strict=True)]
-    before, after = described[0], described[-1]
+    stacks = locate_stacks(snapshots, options.own_code)
+    summaries = list(map(_summary, snapshots, stacks))
+    before, after = summaries[0], summaries[-1]
     gates = [gate.judge(before, after) for gate in options.gates]
-    outcomes = {gate["outcome"] for gate in gates}
+    outcomes = [gate["outcome"] for gate in gates]
     return new_record(
         "memdiff",
-        outcome=next((one for one in ("refused", "failed", "passed") if one in outcomes), None),
+        outcome=max(outcomes, key=("passed", "failed", "refused").index, default=None),
         gates=gates,
         before=before,
         after=after,
         delta={key: _difference(before[key], after[key]) for key in _COMPARED},
-        between=described[1:-1],
+        between=summaries[1:-1],
         group_by=options.group_by,
         top=options.top,
         device=options.device,
-        sites=_sites(snapshots, names, options.group_by),
-        stacks=_stacks(snapshots, names),
-        warnings=_warnings(snapshots, described, options.own_code),
+        sites=_site_rows(snapshots, stacks, options.group_by),
+        stacks=_stack_rows(snapshots, stacks),
+        warnings=list(dict.fromkeys(_warnings(snapshots, summaries, options.own_code))),
     )
 
 
@@ -76,138 +81,130 @@ def _difference(before: Any, after: Any) -> Any:
     return None if before is None or after is None else after - before
 
 
-def _totals(devices: Sequence[Device], traced: bool) -> dict[str, Any]:
-    totals: dict[str, Any] = {
-        f"{name}_bytes": sum(getattr(device, name) for device in devices)
-        for name in ("reserved", "allocated", "requested", "peak", "stranded")
-    }
-    return totals | {
-        "peak_bytes": totals["peak_bytes"] if traced else None,
-        "fragmentation": totals["stranded_bytes"] / (totals["reserved_bytes"] or 1),
+def _totals(devices: Sequence[DeviceMemory], traced: bool) -> Totals:
+    reserved = sum(device.reserved for device in devices)
+    stranded = sum(device.stranded for device in devices)
+    return {
+        "reserved_bytes": reserved,
+        "allocated_bytes": sum(device.allocated for device in devices),
+        "requested_bytes": sum(device.requested for device in devices),
+        "peak_bytes": sum(device.peak for device in devices) if traced else None,
+        "stranded_bytes": stranded,
+        "fragmentation": stranded / (reserved or 1),
         "largest_free_bytes": max((device.largest_free for device in devices), default=0),
         "live_blocks": sum(device.live_blocks for device in devices),
     }
 
 
-def _describe(snapshot: Snapshot, names: list[Named]) -> dict[str, Any]:
+def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
     devices = snapshot.devices
-    failures = [(index, one) for index, device in devices.items() for one in device.failures]
+    ooms = [(index, oom) for index, device in devices.items() for oom in device.ooms]
     return {
         "file": snapshot.name,
         **_totals(list(devices.values()), snapshot.traced),
         "on_cpu": snapshot.on_cpu,
         "peak_doubts": [
-            f"the trace of device {index} in {snapshot.name} {device.doubt}"
+            f"the trace of device {index} in {snapshot.name} {device.peak_warning}"
             for index, device in devices.items()
-            if device.doubt and snapshot.traced
+            if device.peak_warning and snapshot.traced
         ],
         "devices": [
             {"device": index, **_totals([device], snapshot.traced), "timeline": device.timeline}
             for index, device in devices.items()
         ],
-        "out_of_memory_count": len(failures),
+        "out_of_memory_count": len(ooms),
         "out_of_memory": [
             {
                 "device": index,
-                "size_bytes": failure.size,
-                "device_free_bytes": failure.device_free,
-                "site": str(names[failure.stack].site),
+                "size_bytes": oom.size,
+                "device_free_bytes": oom.device_free,
+                "site": str(stacks[oom.stack_id].site),
             }
-            for index, failure in failures[-MOST_FAILURES:]
+            for index, oom in ooms[-MAX_OOMS_LISTED:]
         ],
-        "engines": snapshot.accounts["engines"] if snapshot.accounts else [],
+        "engines": snapshot.metadata["engines"] if snapshot.metadata else [],
     }
 
 
-def _group(
-    snapshots: Sequence[Snapshot], names: list[list[Named]], key: Callable[[Named], Key]
-) -> dict[Key, _Bytes]:
-    groups: dict[Key, _Bytes] = defaultdict(_Bytes)
-    for index, (snapshot, named) in enumerate(zip(snapshots, names, strict=True)):
+def _usage_by(
+    key: Callable[[LocatedStack], Key], snapshots: Sequence[Snapshot], stacks: StacksBySnapshot
+) -> dict[Key, _Usage]:
+    groups: dict[Key, _Usage] = defaultdict(_Usage)
+    for index, snapshot in enumerate(snapshots):
         for device in snapshot.devices.values():
-            for stack in device.at_end.keys() | device.at_peak.keys():
-                if device.at_end[stack] or device.at_peak[stack]:
-                    group = groups[key(named[stack])]
-                    group.at_end[index] += device.at_end[stack]
-                    group.at_peak[index] += device.at_peak[stack]
+            for stack_id in device.at_end.keys() | device.at_peak.keys():
+                if device.at_end[stack_id] or device.at_peak[stack_id]:
+                    usage = groups[key(stacks[index][stack_id])]
+                    usage.at_end[index] += device.at_end[stack_id]
+                    usage.at_peak[index] += device.at_peak[stack_id]
     return groups
 
 
-def _figures(group: _Bytes, snapshots: Sequence[Snapshot]) -> dict[str, Any]:
-    ends = (0, len(snapshots) - 1)
-    before, after = (group.at_end[index] for index in ends)
-    peaks = [group.at_peak[index] if snapshots[index].traced else None for index in ends]
+def _growth(usage: _Usage, snapshots: Sequence[Snapshot]) -> Row:
+    last = len(snapshots) - 1
+    before_peak = usage.at_peak[0] if snapshots[0].traced else None
+    after_peak = usage.at_peak[last] if snapshots[last].traced else None
     return {
-        "before_bytes": before,
-        "after_bytes": after,
-        "delta_bytes": after - before,
-        "before_peak_bytes": peaks[0],
-        "after_peak_bytes": peaks[1],
-        "delta_peak_bytes": _difference(*peaks),
+        "before_bytes": usage.at_end[0],
+        "after_bytes": usage.at_end[last],
+        "delta_bytes": usage.at_end[last] - usage.at_end[0],
+        "before_peak_bytes": before_peak,
+        "after_peak_bytes": after_peak,
+        "delta_peak_bytes": _difference(before_peak, after_peak),
     }
 
 
-def _sites(
-    snapshots: Sequence[Snapshot], names: list[list[Named]], group_by: str
-) -> list[dict[str, Any]]:
-    rows = []
-    for (site, stack), group in _group(snapshots, names, lambda one: one.key(group_by)).items():
-        row = {"site": str(site), "file": site.file, "line": site.line, "function": site.function}
-        row |= _figures(group, snapshots)
+def _site_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by: str) -> list[Row]:
+    rows: list[Row] = []
+    groups = _usage_by(lambda stack: stack.grouped(group_by), snapshots, stacks)
+    for (site, frames), usage in groups.items():
+        where = {"site": str(site), "file": site.file, "line": site.line, "function": site.function}
+        row: Row = where | _growth(usage, snapshots)
         if group_by == "stack":
-            row["stack"] = list(map(str, stack))  # type: ignore[assignment]
+            row["stack"] = list(map(str, frames))
         if len(snapshots) > 2:
-            series = [group.at_end[index] for index in range(len(snapshots))]
-            row |= {"series_bytes": series, "steady": grows_steadily(series)}  # type: ignore[dict-item]
+            row["series_bytes"] = [usage.at_end[index] for index in range(len(snapshots))]
+            row["steady"] = _grows_steadily(row["series_bytes"])
         rows.append(row)
-    return sorted(rows, key=_by_growth)
+    rows.sort(key=lambda row: (-row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]))
+    return rows
 
 
-def _by_growth(row: dict[str, Any]) -> tuple[int, int, str]:
-    return -row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]
-
-
-def grows_steadily(series: Sequence[int]) -> bool:
-    """It never falls, and rises in most intervals. A cache that fills once does not."""
+def _grows_steadily(series: Sequence[int]) -> bool:
+    """Whether the series never falls and mostly rises, unlike a cache that fills once."""
     steps = [after - before for before, after in pairwise(series)]
     return min(steps) >= 0 and 2 * sum(step > 0 for step in steps) > len(steps)
 
 
-def _stacks(snapshots: Sequence[Snapshot], names: list[list[Named]]) -> list[dict[str, Any]]:
-    def weight(item: tuple[Any, _Bytes]) -> int:
-        return max(*item[1].at_end.values(), *item[1].at_peak.values())
-
-    groups = sorted(_group(snapshots, names, lambda one: one.stack).items(), key=weight)[::-1]
-    kept, rest = groups[:MOST_STACKS], _Bytes()
-    for _, group in groups[MOST_STACKS:]:
-        rest.at_end.update(group.at_end)
-        rest.at_peak.update(group.at_peak)
-    if groups[MOST_STACKS:]:
-        kept.append(((Place(None, None, "smaller stacks"),), rest))
-    return [{"frames": list(map(str, stack)), **_figures(one, snapshots)} for stack, one in kept]
+def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list[Row]:
+    groups = _usage_by(lambda stack: stack.frames, snapshots, stacks)
+    ranked = sorted(groups.items(), key=lambda group: group[1].largest)[::-1]
+    if len(ranked) > MAX_STACKS:
+        rest = _Usage()
+        for _, usage in ranked[MAX_STACKS:]:
+            rest.at_end.update(usage.at_end)
+            rest.at_peak.update(usage.at_peak)
+        ranked[MAX_STACKS:] = [((Location(None, None, "smaller stacks"),), rest)]
+    return [{"frames": list(map(str, key)), **_growth(usage, snapshots)} for key, usage in ranked]
 
 
 def _warnings(
-    snapshots: Sequence[Snapshot], described: list[dict[str, Any]], own_code: Sequence[str]
-) -> list[str]:
-    found = []
-    for snapshot, side in zip(snapshots, described, strict=True):
-        found += [f"A peak may be too low: {doubt}." for doubt in side["peak_doubts"]]
-        if len(snapshot.stacks) == 1 and side["allocated_bytes"] and not snapshot.accounts:
-            found.append(
-                f"{snapshot.name} has no stack frames. "
-                "Call torch.cuda.memory._record_memory_history() before the work."
-            )
-        if orphans := sum(engine["orphaned_blocks"] for engine in side["engines"]):
-            found.append(f"{snapshot.name}: {orphans:,} KV block(s) are held by no live request.")
-    highest = max(described[0]["peak_bytes"] or 0, described[-1]["peak_bytes"] or 0)
-    for side in described[1:-1]:
-        if (side["peak_bytes"] or 0) > highest:
-            found.append(f"{side['file']} has a higher peak than the two that are compared.")
-    if len({one.on_cpu for one in snapshots}) > 1:
-        found.append("Some snapshots are of a CPU and some of a GPU, which allocate differently.")
-    files = {frame.file for one in snapshots for stack in one.stacks for frame in stack.frames}
+    snapshots: Sequence[Snapshot], summaries: list[Totals], own_code: Sequence[str]
+) -> Iterator[str]:
+    for snapshot, summary in zip(snapshots, summaries, strict=True):
+        for warning in summary["peak_doubts"]:
+            yield f"A peak may be too low: {warning}."
+        if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
+            yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
+        if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):
+            yield f"{snapshot.name}: {num_orphaned:,} KV block(s) are held by no live request."
+    compared_peak = max(summaries[0]["peak_bytes"] or 0, summaries[-1]["peak_bytes"] or 0)
+    for summary in summaries[1:-1]:
+        if (summary["peak_bytes"] or 0) > compared_peak:
+            yield f"{summary['file']} has a higher peak than the two that are compared."
+    if len({snapshot.on_cpu for snapshot in snapshots}) > 1:
+        yield "Some snapshots are of a CPU and some of a GPU, which allocate differently."
+    files = {file.replace("\\", "/") for snapshot in snapshots for file in snapshot.files}
     for text in own_code:
-        if not any(text.replace("\\", "/") in file.replace("\\", "/") for file in files):
-            found.append(f"No frame's path holds {text!r}, which --own-code names.")
-    return list(dict.fromkeys(found))
+        if not any(text.replace("\\", "/") in file for file in files):
+            yield f"No frame's path holds {text!r}, which --own-code names."

@@ -2,43 +2,43 @@
 
 from typing import Any
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # A segment, a block, an event or a frame.
 
-MAX_NUMBER = 1 << 64
-MAX_TEXT = 500  # Longer names are cut. Many frames can share one string.
-
-
-class Malformed(Exception):
-    """Completes "it is not a snapshot: ..."."""
+MAX_TEXT = 500  # Longer names are cut, since many frames can share one huge string.
 
 
-def entries(value: Any, what: str) -> list[Entry]:
+class MalformedError(Exception):
+    """Its message follows "... is not a usable memory snapshot: "."""
+
+
+def as_entries(value: Any, what: str) -> list[Entry]:
     if not isinstance(value, list | tuple):
-        raise Malformed(f"{what} should be a list, not {_kind(value)}")
+        raise MalformedError(f"{what} should be a list, not {_describe(value)}")
     for item in value:
         if type(item) is not dict:
-            found = "itself" if item is value else _kind(item)
-            raise Malformed(f"the list of {what} holds {found}")
+            content = "itself" if item is value else _describe(item)
+            raise MalformedError(f"the list of {what} holds {content}")
     return value  # type: ignore[return-value]
 
 
-def whole(entry: Entry, key: str, what: str, default: int | None = None) -> int:
+def get_int(entry: Entry, key: str, what: str, default: int | None = None) -> int:
     value = entry.get(key, default)
-    if type(value) is not int or not 0 <= value < MAX_NUMBER:
-        raise Malformed(_complaint(entry, key, what, "a whole number of 64 bits"))
+    if type(value) is not int or not 0 <= value < 1 << 64:
+        raise _bad_field(entry, key, what, "a whole number of 64 bits")
     return value
 
 
-def text(entry: Entry, key: str, what: str) -> str:
+def get_str(entry: Entry, key: str, what: str) -> str:
     value = entry.get(key)
     if type(value) is not str:
-        raise Malformed(_complaint(entry, key, what, "text"))
+        raise _bad_field(entry, key, what, "text")
     return value[:MAX_TEXT]
 
 
-def _complaint(entry: Entry, key: str, what: str, wanted: str) -> str:
-    return f"{what} has " + (f"a {key!r} that is not {wanted}" if key in entry else f"no {key!r}")
+def _bad_field(entry: Entry, key: str, what: str, expected: str) -> MalformedError:
+    problem = f"a {key!r} that is not {expected}" if key in entry else f"no {key!r}"
+    return MalformedError(f"{what} has {problem}")
 
 
-def _kind(value: Any) -> str:
+def _describe(value: Any) -> str:
     return "nothing" if value is None else f"a value of type {type(value).__name__}"

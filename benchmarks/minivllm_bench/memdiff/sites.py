@@ -1,95 +1,100 @@
-"""Names the stacks of several snapshots in the terms of the last one."""
+"""Finds each stack's site, with the file names and line numbers of the last snapshot."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from minivllm_bench.memdiff.lines import Clues, match_lines
-from minivllm_bench.memdiff.origins import Origin, Owner, match_files, origin_of, shared_folder
+from minivllm_bench.memdiff.lines import LineSignature, match_lines
+from minivllm_bench.memdiff.paths import classify_file, match_files, shared_folder
 from minivllm_bench.memdiff.snapshot import Frame, Snapshot, Stack
 
 GROUPINGS = ("line", "function", "file", "stack")
-NO_FRAMES_LABEL = "(no frames)"
 
 
-class Place(NamedTuple):
-    """A frame, the same in every snapshot. What a grouping ignores is None."""
+class Location(NamedTuple):
+    """A frame, written the same in every snapshot. What a grouping ignores is None."""
 
     file: str | None
     line: int | None
     function: str | None
-    gone: bool = False  # Its line is of an earlier snapshot, and is another's in the last.
+    is_old_line: bool = False  # The line is gone, and other code has its number now.
 
     def __str__(self) -> str:
         if self.file is None:
-            return f"({self.function})" if self.function else NO_FRAMES_LABEL
+            return f"({self.function or 'no frames'})"
         where = self.file if self.line is None else f"{self.file}:{self.line}"
-        return " ".join(filter(None, (where, self.function, "(old line)" * self.gone)))
+        mark = "(old line)" if self.is_old_line else None
+        return " ".join(filter(None, (where, self.function, mark)))
 
 
-class Named(NamedTuple):
-    site: Place  # The innermost frame of the user's own code, or the nearest to that.
-    stack: tuple[Place, ...]  # Outermost first.
+class LocatedStack(NamedTuple):
+    site: Location  # The innermost frame of the user's own code, or the nearest to that.
+    frames: tuple[Location, ...]  # Outermost first.
 
-    def key(self, group_by: str) -> tuple[Place, tuple[Place, ...]]:
-        if group_by in ("line", "stack") or self.site.file is None:
-            return self.site, self.stack if group_by == "stack" else ()
-        return Place(self.site.file, None, self.site.function if group_by != "file" else None), ()
+    def grouped(self, group_by: str) -> "LocatedStack":
+        """Without what the grouping ignores, so that the stacks of one group are equal."""
+        if group_by == "stack":
+            return self
+        if group_by == "line" or self.site.file is None:
+            return LocatedStack(self.site, ())
+        function = self.site.function if group_by == "function" else None
+        return LocatedStack(Location(self.site.file, None, function), ())
 
 
-class _Code:
+StacksBySnapshot = list[list[LocatedStack]]  # Indexed by snapshot, and then by stack id.
+
+
+class _Program:
     """What one snapshot shows of the code that ran."""
 
     def __init__(self, snapshot: Snapshot, own_code: Sequence[str]) -> None:
-        files = {frame.file for stack in snapshot.stacks for frame in stack.frames}
-        self.origins: dict[str, Origin] = {file: origin_of(file, own_code) for file in files}
-        self.root = shared_folder(origin.path for origin in self.origins.values())
-        self.functions: dict[str, set[str]] = defaultdict(set)
-        self.lines: dict[tuple[str, str], dict[int, Clues]] = defaultdict(
-            lambda: defaultdict(Clues)
-        )
+        self.stacks = snapshot.stacks
+        self.files = {file: classify_file(file, own_code) for file in snapshot.files}
+        self.root = shared_folder(file.path for file in self.files.values())
+        self.functions: dict[str, set[str]] = defaultdict(set)  # By path.
+        self.lines: dict[tuple[str, str], dict[int, LineSignature]] = {}  # By path and function.
         for stack, sizes in zip(snapshot.stacks, snapshot.sizes, strict=True):
             callee = stack.operation
             for file, line, function in stack.frames:
-                path = self.origins[file].path
-                self.functions[path].add(function)
+                path = self.files[file].path
+                if function not in self.functions[path]:
+                    self.functions[path].add(function)
+                    self.lines[path, function] = defaultdict(LineSignature)
                 self.lines[path, function][line].add(sizes, callee)
                 callee = function
 
 
-def name_stacks(snapshots: Sequence[Snapshot], own_code: Sequence[str]) -> list[list[Named]]:
-    codes = [_Code(snapshot, own_code) for snapshot in snapshots]
-    return [
-        _name(snapshot.stacks, code, codes[-1])
-        for snapshot, code in zip(snapshots, codes, strict=True)
-    ]
+def locate_stacks(snapshots: Sequence[Snapshot], own_code: Sequence[str]) -> StacksBySnapshot:
+    programs = [_Program(snapshot, own_code) for snapshot in snapshots]
+    return [_locate(program, last=programs[-1]) for program in programs]
 
 
-def _name(stacks: Sequence[Stack], code: _Code, last: _Code) -> list[Named]:
-    files = match_files(code.functions, last.functions)
+def _locate(program: _Program, last: _Program) -> list[LocatedStack]:
+    last_paths = match_files(program.functions, last.functions)
 
     @cache
-    def moves(path: str, function: str) -> dict[int, int]:
-        return match_lines(code.lines[path, function], last.lines.get((files[path], function), {}))
+    def moved_lines(path: str, function: str) -> dict[int, int]:
+        last_lines = last.lines.get((last_paths[path], function), {})
+        return match_lines(program.lines[path, function], last_lines)
 
     @cache
-    def place(frame: Frame) -> Place:
-        path, line, function = code.origins[frame.file].path, frame.line, frame.function
-        if path not in files:
-            return Place(path.removeprefix(code.root), line, function)
-        moved = moves(path, function).get(line)
-        gone = moved is None and line in last.lines.get((files[path], function), ())
-        name = files[path].removeprefix(last.root)
-        return Place(name, line if moved is None else moved, function, gone)
+    def locate_frame(frame: Frame) -> Location:
+        file, line, function = frame
+        path = program.files[file].path
+        if path not in last_paths:
+            return Location(path.removeprefix(program.root), line, function)
+        name = last_paths[path].removeprefix(last.root)
+        if line in moved_lines(path, function):
+            return Location(name, moved_lines(path, function)[line], function)
+        is_taken = line in last.lines.get((last_paths[path], function), ())
+        return Location(name, line, function, is_old_line=is_taken)
 
-    def owner(frame: Frame) -> Owner:
-        return code.origins[frame.file].owner
-
-    def named(stack: Stack) -> Named:
+    def locate_stack(stack: Stack) -> LocatedStack:
         if not stack.frames:
-            only = Place(None, None, stack.operation or None)
-            return Named(only, (only,))
-        return Named(place(min(stack.frames, key=owner)), tuple(map(place, stack.frames[::-1])))
+            site = Location(None, None, stack.operation or None)
+            return LocatedStack(site, (site,))
+        innermost = min(stack.frames, key=lambda frame: program.files[frame.file].owner)
+        return LocatedStack(locate_frame(innermost), tuple(map(locate_frame, stack.frames[::-1])))
 
-    return list(map(named, stacks))
+    return list(map(locate_stack, program.stacks))

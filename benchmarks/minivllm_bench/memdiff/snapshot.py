@@ -13,21 +13,21 @@ class Frame(NamedTuple):
 
 class Stack(NamedTuple):
     frames: tuple[Frame, ...]  # Python's, innermost first.
-    operation: str  # The native function that says most about the allocation, if any does.
+    operation: str  # The torch operation or autograd node that allocated, if known.
 
 
-NO_FRAMES = 0  # Where the empty stack is in `Snapshot.stacks`.
+NO_FRAMES = 0  # The id of the empty stack.
 
 
 class OutOfMemory(NamedTuple):
     size: int
     device_free: int | None
-    stack: int
+    stack_id: int
 
 
 @dataclass
-class Device:
-    """Stacks are named by their place in `Snapshot.stacks`."""
+class DeviceMemory:
+    """Sizes are in bytes. A stack id is an index into `Snapshot.stacks`."""
 
     reserved: int = 0
     allocated: int = 0
@@ -36,23 +36,27 @@ class Device:
     largest_free: int = 0
     live_blocks: int = 0
     peak: int = 0
-    at_end: Counter[int] = field(default_factory=Counter)  # Adds up to `allocated`.
-    at_peak: Counter[int] = field(default_factory=Counter)  # Adds up to `peak`.
-    events: int = 0
-    doubt: str | None = None  # Why the true peak may be higher.
+    at_end: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `allocated`.
+    at_peak: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `peak`.
+    num_events: int = 0
+    peak_warning: str | None = None  # Why the true peak may be higher.
     timeline: list[tuple[int, int]] = field(default_factory=list)  # Event, and requested bytes.
-    failures: list[OutOfMemory] = field(default_factory=list)
+    ooms: list[OutOfMemory] = field(default_factory=list)
 
 
 @dataclass
 class Snapshot:
     name: str
-    devices: dict[int, Device]
+    devices: dict[int, DeviceMemory]
     stacks: list[Stack]
     sizes: list[set[int]]  # Some of the sizes that each stack asked for.
-    accounts: dict[str, Any] | None  # Only our own snapshots have them.
-    traced: bool  # Whether it has a peak at all.
+    metadata: dict[str, Any] | None  # What our recorder adds to PyTorch's schema.
+    traced: bool  # Whether allocations were traced. If not, there is no peak.
+
+    @property
+    def files(self) -> set[str]:
+        return {frame.file for stack in self.stacks for frame in stack.frames}
 
     @property
     def on_cpu(self) -> bool:
-        return bool(self.accounts and self.accounts["device"] == "cpu")
+        return bool(self.metadata and self.metadata["device"] == "cpu")
