@@ -1,4 +1,4 @@
-"""What peers share: finding their own best setting. Standard library only."""
+"""The base class of peers, which searches for a peer's best settings. Standard library only."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from typing import Any
 
 from minivllm_bench.driver.adapter import EngineAdapter
 
-Setting = dict[str, Any]
+Settings = dict[str, Any]
 
-TRIAL_RUNS, TRIAL_SECONDS = 3, 10.0
+MAX_TRIAL_RUNS = 3
+TRIAL_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class PeerConfig:
     """What our engine was given, which a peer gets too."""
 
     folder: str  # The model, in the form that this peer reads.
-    dummy: bool
+    dummy: bool  # Random weights.
     device: str
     dtype: str
     bits: int | None  # Of our weights, if we round them as they load.
@@ -35,7 +36,7 @@ class Terms:
 
 
 class Peer(EngineAdapter):
-    terms: Terms
+    config: PeerConfig
     has_prefix_cache = False
 
     @abstractmethod
@@ -43,37 +44,39 @@ class Peer(EngineAdapter):
         """The peer's version, and the values worth trying for each of its settings."""
 
     @abstractmethod
-    def load(self, setting: Setting) -> None:
-        """Load the model in one setting, in place of the last."""
+    def load(self, settings: Settings) -> None:
+        """Loads the model with these settings, in place of the one loaded before."""
 
     def start(
-        self, terms: dict[str, Any], jobs: Sequence[Any], max_concurrency: int | None
+        self, config: dict[str, Any], jobs: Sequence[Any], max_concurrency: int | None
     ) -> dict[str, Any]:
         """Changes one setting at a time, keeps what runs the jobs faster, and ends warmed up."""
-        self.terms = Terms(**terms)
+        self.config = PeerConfig(**config)
         version, choices = self.prepare()
         best = {name: values[0] for name, values in choices.items()}
         changes = [{name: value} for name, values in choices.items() for value in values[1:]]
-        fastest, trials = math.inf, dict[str, float | None]()
+        best_seconds = math.inf
+        trials: dict[str, float | None] = {}
         for change in [{}, *changes]:
-            setting = best | change
-            self.load(setting)
+            settings = best | change
+            self.load(settings)
             try:
-                seconds = self._trial(jobs, max_concurrency, fastest)
+                seconds = self._trial(jobs, max_concurrency, best_seconds)
             except RuntimeError as error:
                 if not change or "out of memory" not in str(error):
                     raise
                 seconds = None
-            trials[_words(setting)] = seconds
-            if seconds is not None and seconds < fastest:
-                best, fastest = setting, seconds
-        if best != setting:
+            trials[_label(settings)] = seconds
+            if seconds is not None and seconds < best_seconds:
+                best = settings
+                best_seconds = seconds
+        if best != settings:
             self.load(best)
             self.run(jobs, max_concurrency)
         gc.collect()
         return {
             "version": version,
-            "setting": _words(best),
+            "setting": _label(best),
             "trials": trials,
             "prefix_cache": self.has_prefix_cache,
         }
@@ -86,12 +89,12 @@ class Peer(EngineAdapter):
         self.run([(prompt, min(length, 2), 0.0) for prompt, length, _ in jobs[:2]], None)
         runs: list[float] = []
         with contextlib.suppress(TimeoutError):
-            while len(runs) < TRIAL_RUNS and sum(runs) < TRIAL_SECONDS:
-                # A setting that is cut short is never kept, as it is left with open requests.
+            while len(runs) < MAX_TRIAL_RUNS and sum(runs) < TRIAL_SECONDS:
+                # Only a first run may time out: that leaves requests open, so the trial is lost.
                 limit = math.inf if runs else max(to_beat, TRIAL_SECONDS)
                 runs.append(self.run(jobs, max_concurrency, limit)["duration"])
         return min(runs, default=None)
 
 
-def _words(setting: Setting) -> str:
-    return ", ".join(f"{name} {value}" for name, value in setting.items())
+def _label(settings: Settings) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())

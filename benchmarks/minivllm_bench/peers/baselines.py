@@ -1,4 +1,4 @@
-"""Finds the peers, converts the model for them, and starts them on our terms."""
+"""Finds the peers, converts the model for them, and starts them with our engine's options."""
 
 import hashlib
 import logging
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from minivllm.utils.options import refuse_unknown
 from minivllm.utils.progress import progress
 from minivllm_bench.harness.session import Task
 from minivllm_bench.harness.worker_process import WorkerProcess
-from minivllm_bench.peers.base import Terms
+from minivllm_bench.peers.base import PeerConfig
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -29,33 +29,34 @@ logger = logging.getLogger("minivllm.bench")
 class Baseline:
     name: str
     target: str  # In minivllm_bench.peers.
-    needs: tuple[str, ...]  # Modules.
-    install: str
-    exporter: str | None = None
-    separate: bool = False  # Its requirements clash with ours, so it wants its own environment.
+    modules: tuple[str, ...]  # What must be importable.
+    install_command: str
+    exporter: str | None = None  # Converts the model to the peer's format.
+    needs_own_env: bool = False  # True if its requirements clash with ours.
     cpu_only: bool = False
 
     @property
-    def variable(self) -> str:
+    def python_variable(self) -> str:
         return f"MINIVLLM_{re.sub('[^A-Z]', '_', self.name.upper())}_PYTHON"
 
     @property
     def python(self) -> str:
-        return os.environ.get(self.variable) or sys.executable
+        return os.environ.get(self.python_variable) or sys.executable
 
     def install_hint(self) -> str | None:
-        """None if the peer is present. Nothing of it is imported to find that out."""
-        probe = f"from importlib.util import find_spec; exit(not all(map(find_spec, {self.needs})))"
+        """How to install the peer, or None if it is there. The check imports none of it."""
+        probe = f"import importlib.util as u; exit(not all(map(u.find_spec, {self.modules})))"
         try:
-            if (
-                subprocess.run([self.python, "-P", "-c", probe], capture_output=True).returncode
-                == 0
-            ):
-                return None
+            result = subprocess.run([self.python, "-P", "-c", probe], capture_output=True)
         except OSError as error:
-            return f"{self.variable} names {self.python}, which does not run: {error.strerror}."
-        where = f" in a new environment, and set {self.variable} to its python" * self.separate
-        return f"{self.name} is not installed. Run `{self.install}`{where}."
+            problem = f"which does not run: {error.strerror}"
+            return f"{self.python_variable} names {self.python}, {problem}."
+        if result.returncode == 0:
+            return None
+        hint = f"{self.name} is not installed. Run `{self.install_command}`"
+        if self.needs_own_env:
+            hint += f" in a new environment, and set {self.python_variable} to its python"
+        return hint + "."
 
 
 BASELINES = {
@@ -72,8 +73,8 @@ BASELINES = {
             "openvino_peer:OpenVino",
             ("openvino_genai", "optimum"),
             "pip install openvino-genai optimum-intel",
-            exporter="openvino_peer:Exporter",
-            separate=True,
+            exporter="openvino_peer:OpenVinoExporter",
+            needs_own_env=True,
             cpu_only=True,
         ),
         Baseline(
@@ -81,9 +82,9 @@ BASELINES = {
             "llama_cpp_peer:LlamaCpp",
             ("llama_cpp", "gguf"),
             "pip install --no-binary llama-cpp-python llama-cpp-python gguf",
-            exporter="gguf_export:Exporter",
+            exporter="gguf_export:GgufExporter",
         ),
-        Baseline("vllm", "vllm_peer:Vllm", ("vllm",), "pip install vllm", separate=True),
+        Baseline("vllm", "vllm_peer:Vllm", ("vllm",), "pip install vllm", needs_own_env=True),
     )
 }
 
@@ -96,49 +97,56 @@ def choose_baselines(words: Sequence[str]) -> list[Baseline]:
 
 @contextmanager
 def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator[WorkerProcess]:
-    """`ours` is what our engine said when it started."""
-    options, concurrency = ours["options"], task.workload.options.max_concurrency
-    if baseline.cpu_only and options["device"] != "cpu":
-        raise InputError(f"{baseline.name} is compared only on a CPU. Add --device cpu.")
-    if EngineConfig(**options).has_workers:
-        raise InputError(
-            f"{baseline.name} is compared only on one device. Drop the parallel options."
-        )
-    if options["sliding_window"]:
-        raise InputError(f"{baseline.name} cannot be given --sliding-window. Drop one of them.")
-    if ours["prequantised"] and baseline.exporter:
-        raise InputError(
-            f"{baseline.name} converts a 16-bit checkpoint. Give the original, with --quantization."
-        )
-    totals = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)
-    seats = min(options["max_num_seqs"], concurrency or len(totals), len(totals))
-    terms = Terms(
-        folder=_converted(baseline, ours) if baseline.exporter else ours["folder"],
-        dummy=options["load_format"] == "dummy",
-        bits=_bits(options),
-        max_num_seqs=seats,
-        max_len=totals[0],
-        kv_tokens=sum(totals[:seats]),
-        prefix_caching=options["enable_prefix_caching"]
-        and task.shares_prefixes(options["block_size"]),
-        **{
-            name: options[name] for name in ("device", "dtype", "threads", "gpu_memory_utilization")
-        },
-    )
-    with _worker(baseline, baseline.target, options["threads"]) as peer:
-        with progress(f"{baseline.name}: finding its best setting") as report:
+    """`ours` is what our engine reported when it started."""
+    _check_comparable(baseline, ours)
+    config = _peer_config(baseline, ours, task)
+    with _worker(baseline, baseline.target, config.threads) as peer:
+        with progress(f"{baseline.name}: finding its best settings") as report:
             peer.info = peer.call(
                 "start",
                 report,
-                terms=asdict(terms),
+                config=asdict(config),
                 jobs=task.trial_jobs,
-                max_concurrency=concurrency,
+                max_concurrency=task.workload.options.max_concurrency,
             )
         yield peer
 
 
-def _bits(options: dict[str, Any]) -> int | None:
-    return {"int8": 8, "fp8": 8, "int4": 4}.get(options["quantization"])
+def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
+    name = baseline.name
+    options = ours["options"]
+    if baseline.cpu_only and options["device"] != "cpu":
+        raise InputError(f"{name} is compared only on a CPU. Add --device cpu.")
+    if EngineConfig(**options).has_workers:
+        raise InputError(f"{name} is compared only on one device. Drop the parallel options.")
+    if options["sliding_window"]:
+        raise InputError(f"{name} cannot be given --sliding-window. Drop one of them.")
+    if ours["prequantised"] and baseline.exporter:
+        raise InputError(
+            f"{name} converts a 16-bit checkpoint. Give the original, with --quantization."
+        )
+
+
+def _peer_config(baseline: Baseline, ours: dict[str, Any], task: Task) -> PeerConfig:
+    options = ours["options"]
+    lengths = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)
+    max_concurrency = task.workload.options.max_concurrency or len(lengths)
+    max_num_seqs = min(options["max_num_seqs"], max_concurrency, len(lengths))
+    use_cache = options["enable_prefix_caching"] and task.shares_prefixes(options["block_size"])
+    config = PeerConfig(
+        folder=ours["folder"],
+        dummy=options["load_format"] == "dummy",
+        device=options["device"],
+        dtype=options["dtype"],
+        bits={"int8": 8, "fp8": 8, "int4": 4}.get(options["quantization"]),
+        threads=options["threads"],
+        max_num_seqs=max_num_seqs,
+        max_len=lengths[0],
+        kv_tokens=sum(lengths[:max_num_seqs]),
+        prefix_caching=use_cache,
+        gpu_memory_utilization=options["gpu_memory_utilization"],
+    )
+    return replace(config, folder=_convert(baseline, config)) if baseline.exporter else config
 
 
 def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
@@ -157,15 +165,15 @@ def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
     )
 
 
-def _converted(baseline: Baseline, ours: dict[str, Any]) -> str:
-    """The model in the peer's format, made once for each state of its files."""
+def _convert(baseline: Baseline, config: PeerConfig) -> str:
+    """The folder of the model in the peer's format, cached until the model's files change."""
     assert baseline.exporter
-    options, source = ours["options"], Path(ours["folder"]).resolve()
+    source = Path(config.folder).resolve()
     request = {
         "folder": str(source),
-        "dummy": options["load_format"] == "dummy",
-        "dtype": options["dtype"],
-        "bits": _bits(options),
+        "dummy": config.dummy,
+        "dtype": config.dtype,
+        "bits": config.bits,
     }
     files = sorted(
         [*source.glob("config.json"), *source.glob("*.safetensors"), *source.glob("*.bin")]
@@ -176,11 +184,12 @@ def _converted(baseline: Baseline, ours: dict[str, Any]) -> str:
     if not folder.exists():
         with (
             tempfile.TemporaryDirectory(dir=parent) as scratch,
-            _worker(baseline, baseline.exporter, options["threads"]) as exporter,
+            _worker(baseline, baseline.exporter, config.threads) as exporter,
         ):
             logger.info("Converting the model for %s, into %s.", baseline.name, folder)
-            (draft := Path(scratch, "model")).mkdir()
-            exporter.call("convert", **request, out=str(draft))
+            converted = Path(scratch, "model")
+            converted.mkdir()
+            exporter.call("convert", **request, out=str(converted))
             with suppress(OSError):  # Another run may have got there first.
-                draft.rename(folder)
+                converted.rename(folder)
     return str(folder)

@@ -10,15 +10,15 @@ from typing import Any
 
 from minivllm_bench.driver.adapter import RpcHandler
 from minivllm_bench.driver.loop import Job, Update
-from minivllm_bench.peers.base import Peer, Setting
+from minivllm_bench.peers.base import Peer, Settings
 
 # OpenVINO reports its use on import, unless this module cannot be found.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-_BLOCK = 32  # Tokens in one of its KV blocks on a CPU.
+_BLOCK_SIZE = 32  # OpenVINO's KV block size on a CPU.
 
 
-class Exporter(RpcHandler):
+class OpenVinoExporter(RpcHandler):
     def convert(self, folder: str, dummy: bool, dtype: str, bits: int | None, out: str) -> None:
         from optimum.exporters.openvino import main_export
         from optimum.intel import OVConfig
@@ -28,14 +28,14 @@ class Exporter(RpcHandler):
             if dummy:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
                 AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(scratch)
-            # Left unset, it would quantise a large model to 8 bits.
-            width = OVConfig(dtype="fp32" if dtype == "float32" else "fp16")
+            # Left unset, the export would quantise a large model to 8 bits.
+            ov_config = OVConfig(dtype="fp32" if dtype == "float32" else "fp16")
             source = scratch if dummy else folder
             main_export(
                 source,
                 out,
                 "text-generation-with-past",
-                ov_config=width,
+                ov_config=ov_config,
                 library_name="transformers",
             )
         if bits:
@@ -64,39 +64,42 @@ class OpenVino(Peer):
             "arithmetic": ["bf16", "f32"] if has_bf16 else ["f32"],
             "step tokens": [512, 2048],
         }
-        if self.terms.bits:  # With f32 arithmetic it rounds inputs to int8, in groups of this size.
-            choices |= {"weights": [f"int{self.terms.bits}"], "input groups": [32, 64]}
+        if self.config.bits:  # With f32 arithmetic, inputs are rounded to int8 in groups.
+            choices |= {"weights": [f"int{self.config.bits}"], "input groups": [32, 64]}
         return openvino_genai.__version__.partition("-")[0], choices
 
-    def load(self, setting: Setting) -> None:
+    def load(self, settings: Settings) -> None:
         import openvino_genai
 
-        terms, self._setting = self.terms, setting
+        config = self.config
+        self._settings = settings
         self._pipeline: Any = None
-        self._open: dict[int, list[Any]] = {}  # By job: its handle, and the tokens still owed.
-        self._submitted = 0
+        self._handles: dict[int, Any] = {}  # By job, while it runs.
+        self._num_remaining: dict[int, int] = {}  # Output tokens, by job.
+        self._num_submitted = 0
         scheduler = openvino_genai.SchedulerConfig()
-        scheduler.max_num_seqs = terms.max_num_seqs
-        scheduler.max_num_batched_tokens = max(setting["step tokens"], terms.max_num_seqs)
-        scheduler.num_kv_blocks = terms.kv_tokens // _BLOCK + 2 * terms.max_num_seqs
-        scheduler.enable_prefix_caching = terms.prefix_caching
+        scheduler.max_num_seqs = config.max_num_seqs
+        scheduler.max_num_batched_tokens = max(settings["step tokens"], config.max_num_seqs)
+        scheduler.num_kv_blocks = config.kv_tokens // _BLOCK_SIZE + 2 * config.max_num_seqs
+        scheduler.enable_prefix_caching = config.prefix_caching
         properties = {
-            "INFERENCE_NUM_THREADS": terms.threads,
-            "INFERENCE_PRECISION_HINT": setting["arithmetic"],
-            # Its default is 8 bits, and ours is 16.
-            "KV_CACHE_PRECISION": "bf16" if setting["arithmetic"] == "bf16" else "f16",
+            "INFERENCE_NUM_THREADS": config.threads,
+            "INFERENCE_PRECISION_HINT": settings["arithmetic"],
+            # OpenVINO's default is 8 bits, and ours is 16.
+            "KV_CACHE_PRECISION": "bf16" if settings["arithmetic"] == "bf16" else "f16",
         }
-        if terms.bits:
-            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = setting["input groups"]
+        if config.bits:
+            properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = settings["input groups"]
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
-            terms.folder, scheduler, "CPU", properties
+            config.folder, scheduler, "CPU", properties
         )
 
     def reset(self) -> None:
-        if self.terms.prefix_caching and self._submitted:  # Only a new pipeline has an empty cache.
-            self.load(self._setting)
-            self.submit(0, Job([0] * min(_BLOCK - 1, self.terms.max_len - 1), 1))
-            while self._open:
+        # Only a new pipeline has an empty cache. A request shorter than a block warms it up.
+        if self.config.prefix_caching and self._num_submitted:
+            self.load(self._settings)
+            self.submit(0, Job([0] * min(_BLOCK_SIZE - 1, self.config.max_len - 1), 1))
+            while self._handles:
                 self.step()
 
     def submit(self, index: int, job: Job) -> None:
@@ -106,24 +109,24 @@ class OpenVino(Peer):
 
         config = openvino_genai.GenerationConfig(max_new_tokens=job.output_len, ignore_eos=True)
         ids = openvino.Tensor(np.array([job.prompt], np.int64))
-        self._submitted += 1
-        self._open[index] = [
-            self._pipeline.add_request(self._submitted, ids, config),
-            job.output_len,
-        ]
+        self._num_submitted += 1
+        self._handles[index] = self._pipeline.add_request(self._num_submitted, ids, config)
+        self._num_remaining[index] = job.output_len
 
     def step(self) -> list[Update]:
         self._pipeline.step()
-        now, updates = time.perf_counter(), []
+        now = time.perf_counter()
         drained = not self._pipeline.has_non_finished_requests()
-        for index, entry in list(self._open.items()):
+        updates = []
+        for index, handle in list(self._handles.items()):
             tokens = []
-            while entry[0].can_read():
-                tokens += [token for one in entry[0].read().values() for token in one.generated_ids]
-            entry[1] -= len(tokens)
-            finished = drained or entry[1] <= 0
+            while handle.can_read():
+                for output in handle.read().values():
+                    tokens += output.generated_ids
+            self._num_remaining[index] -= len(tokens)
+            finished = drained or self._num_remaining[index] <= 0
             if tokens or finished:
                 updates.append(Update(index, now, tokens, finished))
             if finished:
-                del self._open[index]
+                del self._handles[index]
         return updates
