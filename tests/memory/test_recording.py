@@ -139,7 +139,7 @@ def planted(folder, leak):
 def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
     files = [tmp_path / name for name in ("a.pkl", "b.pkl", "leaky.pkl")]
     for file, extra in zip(files, [{}, {}, planted(tmp_path, "torch.ones(1000)")], strict=True):
-        minivllm("profile", *small(tiny()), *WORKLOAD, "--snapshot", file, **extra)
+        spawn("profile", *small(tiny()), *WORKLOAD, "--snapshot", file, **extra)
     gates = ["--max-growth", "0", "--max-peak-growth", "0"]
     assert record_of("memdiff", *files[:2], *gates)["outcome"] == "passed"
     record = record_of("memdiff", *files[1:], *gates, status=1)
@@ -172,7 +172,7 @@ def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
 
 def test_the_leak_check_fails_the_command(tiny, tmp_path):
     extra = planted(tmp_path, "torch.ones(9000)")
-    run = minivllm("profile", *small(tiny()), *WORKLOAD, "--leak-check", status=1, **extra)
+    run = spawn("profile", *small(tiny()), *WORKLOAD, "--leak-check", status=1, **extra)
     assert "sitecustomize.py:5 leaky grew most (+281.2 KiB)" in run.stdout
 
 
@@ -186,7 +186,9 @@ def test_memdiff_loads_no_torch_and_its_reports_keep_text_as_text(tmp_path):
     files = saved(tmp_path, snapshot(), snapshot(block(8, 'm.py:1:<b x="\x1b[2J">|')))
     record, page = tmp_path / "diff.json", tmp_path / "diff.html"
     run = spawn("memdiff", *files, "--output-json", record, PYTHONPROFILEIMPORTTIME="1")
-    assert "| torch" not in run.stderr and "| numpy" not in run.stderr and "\x1b" not in run.stdout
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    slow = {"torch", "transformers", "numpy", "pandas", "scipy", "ruamel.yaml"}
+    assert "typer" in imported and not imported & slow and "\x1b" not in run.stdout
     minivllm("report", record, "-o", page)
     assert "&lt;b x=&#34;\\x1b[2J" in page.read_text() and "<b " not in page.read_text()
     assert "&gt;\\|" in minivllm("report", record, "--format", "markdown").stdout
