@@ -51,7 +51,7 @@ class Loader:
         spec = self.spec
         tables: dict[int, Tensor] = {}  # Layers with the same RoPE share its table.
         for index in indices:
-            rope = spec.own_ropes.get(index, spec.rope)
+            rope = spec.layers[index].rope
             if rope and id(rope) not in tables:
                 tables[id(rope)] = rope_table(rope, spec.heads.size, max_len).to(self.ops.device)
             yield self.layer(index, tables.get(id(rope)))
@@ -68,7 +68,7 @@ class Loader:
         key_norm = norm(names.key_norm, spec.heads.size) if spec.qk_norm else None
         return Layer(
             qkv=QKV(norm(names.attention_norm), linears["qkv"], query_norm, key_norm, rope),
-            window=spec.windows.get(index),
+            window=spec.layers[index].cache.window,
             attention_out=linears["attention_out"],
             attention_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
             mlp_norm=norm(names.mlp_norm),

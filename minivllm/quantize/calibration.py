@@ -17,7 +17,7 @@ from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.options import MIN_CALIBRATION_TOKENS, QuantizeOptions
-from minivllm.runtime.inputs import InputBuffer
+from minivllm.runtime.inputs import make_batch
 from minivllm.text.corpus import encode_start, read_corpus
 from minivllm.text.tokenizer import Tokenizer
 from minivllm_kernels.interface import Backend, Batch, KVCache, Linear
@@ -66,14 +66,14 @@ class Activations:
     @classmethod
     def embed(cls, decoder: Decoder, tokens: list[int], cache: KVCache) -> Activations:
         blocks = tuple(range(ceil_div(len(tokens), _BLOCK_SIZE)))
-        inputs = InputBuffer(decoder.ops.device, _BLOCK_SIZE, len(tokens), 1, len(blocks))
-        batch = inputs.load([Span(0, 0, tuple(tokens), blocks)])
+        batch = make_batch(decoder.ops.device, _BLOCK_SIZE, [Span(0, 0, tuple(tokens), (blocks,))])
         return cls(decoder, batch, cache, decoder.embed(batch))
 
     def after(self, *layers: Layer) -> Activations:
         decoder = replace(self.decoder, layers=list(layers))
-        hidden = decoder.forward(self.batch, [self.cache] * len(layers), hidden=self.hidden.clone())
-        return replace(self, hidden=hidden)
+        batches = [self.batch] * len(layers)
+        caches = [self.cache] * len(layers)
+        return replace(self, hidden=decoder.forward(batches, caches, None, self.hidden.clone()))
 
 
 def shared_cache(ops: Backend, spec: ModelSpec, dtype: torch.dtype) -> KVCache:

@@ -18,8 +18,8 @@ from minivllm.quantize.sensitivity import Evaluator
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
-from minivllm.runtime.executor import on_device
-from minivllm.runtime.startup import choose_precision, open_backend
+from minivllm.runtime.memory import on_device
+from minivllm.runtime.resolve import choose_precision, open_backend
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.progress import progress
 

@@ -18,6 +18,7 @@ from unittest import mock
 import pytest
 import torch
 
+from minivllm.records.reader import validate_records
 from minivllm_cli.app import run_command
 
 COMMAND = [sys.executable, "-m", "minivllm_cli"]
@@ -77,8 +78,11 @@ def _captured(name, descriptor):
         text.write(file.read())
 
 
-def record_of(*arguments, **options):
-    return json.loads(minivllm(*arguments, "--output-json", "-", **options).stdout)
+def record_of(*arguments, run=minivllm, **options):
+    """The record that a command writes, which must fit its schema."""
+    record = json.loads(run(*arguments, "--output-json", "-", **options).stdout)
+    validate_records(record, "The command's output")
+    return record
 
 
 def small(folder):

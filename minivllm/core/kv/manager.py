@@ -1,0 +1,217 @@
+"""Gives each request the blocks for its tokens: new, cached, swapped, or shared with a fork.
+
+A request has a block table in each cache group, and all groups draw on one pool. Each operation
+here succeeds for every group, or changes none.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from minivllm.core.kv.block_pool import BlockPool
+from minivllm.core.kv.eviction import EvictionPolicy, LRUPolicy
+from minivllm.core.kv.group import GroupManager, Lookup
+from minivllm.core.kv.swap import SwapTable
+from minivllm.core.request import Request, RequestBlocks
+from minivllm.core.step import NULL_BLOCK, BlockTransfers
+from minivllm_kernels.shapes import NO_WINDOW, ceil_div
+
+
+@dataclass
+class KVCacheManager:
+    num_blocks: int
+    block_size: int
+    prefix_caching: bool = True
+    eviction_class: type[EvictionPolicy] = LRUPolicy
+    num_swap_blocks: int = 0
+    windows: Sequence[int | None] = (None,)  # The sliding window of each cache group.
+    token_budget: int = 0  # The most tokens in a step, which a window must leave room for.
+    attention_parity: float = 4096  # The context length at which attention doubles a token's cost.
+
+    def __post_init__(self) -> None:
+        self.reset()
+        # The longest request that the pool can hold. If every group has a window, any can fit.
+        self.capacity = bisect_right(range(1, NO_WINDOW), self.num_blocks, key=self.peak_blocks)
+
+    def reset(self) -> None:
+        self.swap = SwapTable(self.num_swap_blocks)
+        self.pool = BlockPool(self.eviction_class(self.num_blocks), on_evict=self.swap.swap_out)
+        shared = self.block_size, self.token_budget, self.prefix_caching, self.pool, self.swap
+        self.groups = [GroupManager(i, window, *shared) for i, window in enumerate(self.windows)]
+        self._copy_sources: dict[int, int] = {}  # By target: a step may allocate a block twice.
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return ceil_div(num_tokens, self.block_size)
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        return sum(group.peak_blocks(num_tokens) for group in self.groups)
+
+    def admit(self, request: Request) -> bool:
+        """Gives a waiting request its cached prefix and new blocks, if all its tokens will fit.
+
+        Were prompts admitted chunk by chunk, two long ones could keep preempting each other.
+        """
+        cached = self.find_cached_prefix(request)
+        num_cached_blocks = len(cached[0])
+        hits: list[Lookup] = []
+        num_required = 0
+        for group, lookups in zip(self.groups, cached, strict=True):
+            needed = group.needed(lookups, num_cached_blocks)
+            num_skipped_tokens = (num_cached_blocks - len(needed)) * self.block_size
+            num_required += group.peak_blocks(len(request.tokens) - num_skipped_tokens)
+            hits += needed
+        num_already_held = sum(hit.block in self.pool.ref_counts for hit in hits)
+        if num_required - num_already_held > self.pool.num_free:
+            return False
+
+        # Allocating evicts, so every hit is claimed before any block is allocated.
+        for hit in hits:
+            if request.scheduled_time is None:  # A preempted request's own blocks do not count.
+                hit.prefix.num_hits += 1
+            if hit.block is None:
+                self.swap.pin(hit.prefix)
+            else:
+                self.pool.hold(hit.block)
+        request.blocks = [group.take_hits(cached[group.index]) for group in self.groups]
+        request.num_computed_tokens = num_cached_blocks * self.block_size
+        return self.allocate_slots(request)
+
+    def allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
+        """Gives a request unshared blocks for the tokens that it has yet to compute."""
+        num_tokens = len(request.tokens) + num_draft_tokens
+        num_new = [group.num_new_blocks(request, num_tokens) for group in self.groups]
+        shared = [request.blocks[g.index] for g in self.groups if g.must_copy_last(request)]
+        if sum(num_new) + len(shared) > self.pool.num_free:
+            return False
+        for blocks in shared:  # Copy on write.
+            copy = self.pool.allocate()
+            self._copy_sources[copy] = blocks.table[-1]
+            self.pool.release(blocks.table[-1])
+            blocks.table = (*blocks.table[:-1], copy)
+        for blocks, count in zip(request.blocks, num_new, strict=True):
+            blocks.table += tuple(self.pool.allocate() for _ in range(count))
+        request.num_slots = self.block_size * min(len(blocks.table) for blocks in request.blocks)
+        return True
+
+    def cache_full_blocks(self, request: Request) -> None:
+        """Makes the request's full blocks findable, now that their KV is computed."""
+        num_full_blocks = request.num_computed_tokens // self.block_size
+        if self.prefix_caching and num_full_blocks > len(request.blocks[0].prefixes):
+            for group in self.groups:
+                group.cache_full_blocks(request)
+
+    def free_behind_windows(self, request: Request) -> None:
+        for group in self.groups:
+            if group.window:
+                group.free_behind_window(request)
+
+    def fork(self, parent: Request, child: Request) -> None:
+        """Shares the parent's blocks with a child that differs at most in its last token."""
+        num_shared = min(parent.num_computed_tokens, len(child.tokens) - 1)
+        child.num_computed_tokens = num_shared
+        for blocks in parent.blocks:
+            table = blocks.table[: self.blocks_for(num_shared)]
+            prefixes = blocks.prefixes[: num_shared // self.block_size]
+            child.blocks.append(RequestBlocks(table, blocks.num_freed, prefixes))
+            for block in child.blocks[-1].held:
+                self.pool.hold(block)
+        parent.num_slots = 0  # The parent's last block may now need a copy too.
+
+    def preempt(self, request: Request) -> None:
+        """The blocks stay cached, and are swapped out only if their space is taken."""
+        if self.num_swap_blocks:
+            for group in self.groups:
+                group.cache_full_blocks(request)
+        self.free(request)
+
+    def free(self, request: Request) -> None:
+        """The blocks can be reused even if a step is in flight, since plans run in order."""
+        recompute_cost = 1 + request.num_computed_tokens / (2 * self.attention_parity)
+        tables = [blocks.table for blocks in request.blocks]
+        by_position = zip_longest(*tables, fillvalue=NULL_BLOCK)
+        # The last blocks go first, so that a prefix is evicted from its end.
+        for position in reversed(list(by_position)):
+            for block in position:
+                if block != NULL_BLOCK:
+                    self.pool.release(block, recompute_cost)
+        request.blocks = []
+        request.num_slots = 0
+        request.num_computed_tokens = 0
+        request.draft_state.num_computed_tokens = 0
+        request.draft_tokens = ()
+        request.in_flight = None
+
+    def max_cached_blocks(self, request: Request) -> int:
+        """Logits are not cached, so a token whose logits are needed is always recomputed."""
+        num_reusable = len(request.tokens) - 1
+        wants_logprobs = request.params.prompt_logprobs is not None
+        if wants_logprobs and request.num_prompt_logprobs < request.num_prompt - 1:
+            num_reusable = request.num_prompt_logprobs
+        return num_reusable // self.block_size
+
+    def find_cached_prefix(self, request: Request) -> list[list[Lookup]]:
+        """For each group, the blocks of the longest prefix that all groups can continue from."""
+        num_blocks = self.max_cached_blocks(request)
+        cached = []
+        for group in self.groups:
+            cached.append(group.look_up(request, num_blocks))
+            num_blocks = len(cached[-1])
+        # A miss within a window rules out the prefix, but a shorter one has other windows.
+        while not all(
+            lookup.is_hit
+            for group in self.groups
+            for lookup in reversed(group.needed(cached[group.index], num_blocks))
+        ):
+            num_blocks -= 1
+        return [lookups[:num_blocks] for lookups in cached]
+
+    def add_cached_blocks(self, request: Request, indices: range) -> dict[int, list[int]]:
+        """Caches blocks at these indices of a prompt, for the caller to fill before any step.
+
+        Returns each index's block in every group, or NULL_BLOCK where none is needed or free.
+        """
+        cached = self.find_cached_prefix(request)
+        if len(cached[0]) < indices.start:  # The blocks before them have been evicted.
+            return {}
+        held = [hit.block for lookups in cached for hit in lookups if hit.block is not None]
+        for block in held:  # Otherwise the new blocks could evict those that they follow.
+            self.pool.hold(block)
+        parents = [lookups[-1].prefix if lookups else None for lookups in cached]
+        added: dict[int, list[int]] = {}
+        for index in range(len(cached[0]), indices.stop):
+            for group in self.groups:
+                prefix = group.prefix(request, index, parents[group.index])
+                is_needed = index >= group.num_behind_window(indices.stop * self.block_size)
+                if is_needed and self.pool.num_free:
+                    block = self.pool.allocate()
+                    held.append(block)
+                    added.setdefault(index, [NULL_BLOCK] * len(self.groups))[group.index] = block
+                    prefix = self.pool.cache(block, prefix)
+                parents[group.index] = prefix
+        for block in reversed(held):
+            self.pool.release(block)
+        return added
+
+    def take_transfers(self) -> BlockTransfers:
+        """The copies that have been decided since the last call."""
+        swap_out, swap_in = self.swap.take_transfers()
+        copies = tuple((source, target) for target, source in self._copy_sources.items())
+        self._copy_sources = {}
+        return BlockTransfers(swap_out, copies, swap_in)
+
+    def clear_cache(self) -> None:
+        self.pool.clear_cache()
+        self.swap.clear()
+
+    def count_blocks(self, live: Iterable[Request]) -> dict[str, int]:
+        """Blocks by state. An orphan is held, but by no live request: it has leaked."""
+        owned = {block for request in live for blocks in request.blocks for block in blocks.held}
+        return {
+            "total_blocks": self.num_blocks,
+            "owned_blocks": len(owned),
+            "cached_blocks": self.pool.num_cached,
+            "free_blocks": self.pool.num_free - self.pool.num_cached,
+            "orphaned_blocks": len(self.pool.ref_counts.keys() - owned),
+            "swapped_blocks": len(self.swap),
+        }

@@ -1,0 +1,145 @@
+"""The life of a request: `add_request`, then `step` until it finishes, or `abort`."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from minivllm.config.resolved import ResolvedConfig
+from minivllm.core.engine import EngineCore
+from minivllm.core.executor import Executor
+from minivllm.core.request import Event
+from minivllm.core.request_factory import RequestFactory
+from minivllm.engine.generation import Generation
+from minivllm.engine.length_history import LengthHistory
+from minivllm.engine.prompts import EncodedPrompt, PromptEncoder
+from minivllm.engine.request_state import RequestState, StepOutput
+from minivllm.errors import GenerationError, InputError
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.sampling_params import SamplingParams
+from minivllm.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Listener = Callable[[StepOutput], None]
+
+
+@dataclass(eq=False)
+class LLMEngine:
+    """Owns every open request, and releases each exactly once. `create_engine` makes one.
+
+    It is for one thread at a time. `LLM` adds a lock, and the server a thread and queues.
+    """
+
+    config: ResolvedConfig
+    checkpoint: Checkpoint
+    encoder: PromptEncoder
+    factory: RequestFactory
+    core: EngineCore
+    closed: bool = False
+    _open: dict[int, tuple[RequestState, Listener]] = field(default_factory=dict)  # By root id.
+    _history: LengthHistory = field(default_factory=LengthHistory)  # Lengths not yet saved.
+
+    def prepare(self, prompt: EncodedPrompt, params: SamplingParams, index: int = 0) -> Generation:
+        """Checks a request, and starts nothing. Any thread may call this."""
+        root = self.factory.create(prompt.tokens, params, prompt.encode_images)
+        return Generation(index, root, prompt.text, self.tokenizer)
+
+    def add_request(self, state: RequestState, listener: Listener) -> None:
+        """`listener` gets each output, the last of which is `finished`, unless this is aborted."""
+        self._open[state.root.id] = state, listener
+        self.core.add(state.root)
+
+    def step(self) -> None:
+        """Runs one batch, and tells the listeners. If it raises, `reset` or stop using it."""
+        events = self.core.step()
+        with self.core.observer.phase("detokenise"):
+            for event in events:
+                # An earlier event of this step may have ended the prompt.
+                if event.request.root_id in self._open:
+                    self._deliver(event)
+
+    def abort(self, state: RequestState) -> None:
+        """Frees all that a prompt holds. It does nothing if the prompt is no longer open."""
+        if self._open.pop(state.root.id, None):
+            for request in state.sequences():
+                self.core.abort(request)
+
+    def reset(self, error: Exception | None = None) -> None:
+        """Fails every open request, and empties the cache. It trusts no state of the scheduler."""
+        error = error or GenerationError("The engine was reset.")
+        self.core.reset()
+        while self._open:
+            _, (state, listener) = self._open.popitem()
+            listener(StepOutput(state.root, self.core.clock(), finished=True, error=error))
+
+    def close(self) -> None:
+        self.closed = True
+        self.save_history()
+        self.core.close()
+        self.encoder = replace(self.encoder, image_encoder=None)  # It holds weights too.
+
+    def _deliver(self, event: Event) -> None:
+        request = event.request
+        state, listener = self._open[request.root_id]
+        output = StepOutput(request, event.time)
+        if event.error:
+            output.error = GenerationError(event.error)
+        elif request.grammar and request.grammar.error:
+            output.error = InputError(f"The schema cannot be followed: {request.grammar.error}.")
+        else:
+            output.chunk = state.update(event)
+
+        if output.chunk and output.chunk.finish_reason and not event.finish_reason:
+            self.core.abort(request)  # A stop string ended it, which the scheduler cannot see.
+        if output.error:
+            self.abort(state)
+        elif state.finished:
+            del self._open[request.root_id]
+            for length in state.output_lengths():
+                self._history.add(state.root.num_prompt, length)
+        output.finished = request.root_id not in self._open
+        if output.chunk or output.finished:
+            listener(output)
+
+    @property
+    def num_open_requests(self) -> int:
+        return len(self._open)
+
+    @property
+    def executor(self) -> Executor:
+        return self.core.executor
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.encoder.tokenizer
+
+    def describe(self) -> str:
+        return f"{self.config.backend} back end ({self.executor.describe()})"
+
+    def memory_stats(self) -> dict[str, int]:
+        scheduler = self.core.scheduler
+        block_bytes = self.executor.block_bytes
+        return {
+            "weight_bytes": self.executor.weight_bytes,
+            "kv_cache_bytes": scheduler.kv.num_blocks * block_bytes,
+            "block_bytes": block_bytes,
+            **scheduler.kv.count_blocks(
+                [*scheduler.running.values(), *scheduler.retained.values()]
+            ),
+            "running_requests": len(scheduler.running),
+            "waiting_requests": len(scheduler.waiting),
+        }
+
+    def hide_stored_kv(self) -> None:
+        """For a benchmark's repeat, which must not hit what an earlier one put in the KV store."""
+        if self.core.connector:
+            self.core.connector.namespace = secrets.token_bytes(32)
+
+    def save_history(self) -> None:
+        if self.config.length_history and self._history.lengths:
+            try:
+                self._history.move_to(Path(self.config.length_history))
+            except (OSError, InputError) as error:  # The outputs matter more than their lengths.
+                logger.warning("The length history was not saved: %s", error)
