@@ -1,4 +1,4 @@
-"""minivllm bench, bench throughput and bench latency"""
+"""`minivllm bench throughput` and `bench latency`, and the flags that other modes share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,15 +9,16 @@ from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson, all_but
 from minivllm_cli.output import Output
 
 DEFAULT_REPEATS = 3
 ARRIVAL_OPTIONS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
+MODEL_OPTIONS = ("model", "dtype", "quantization", "group_size", "kv_cache_dtype")
 
 WorkloadFlags = Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload")]
 BatchFlags = Annotated[
-    dict[str, Any], Flags(WorkloadOptions, "Workload", ("num_prompts", *ARRIVAL_OPTIONS))
+    dict[str, Any], Flags(WorkloadOptions, "Workload", omit=("num_prompts", *ARRIVAL_OPTIONS))
 ]
 Repeats = Annotated[
     int, typer.Option(min=1, max=10000, metavar="N", help="Timed runs, after a warm-up.")
@@ -25,7 +26,8 @@ Repeats = Annotated[
 Goodput = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="ttft:MS ...", help="Count requests within these limits: ttft, tpot, e2el."
+        metavar="ttft:MS ...",
+        help="Latency objectives in ms, of ttft, tpot and e2el: --goodput ttft:500 tpot:50.",
     ),
 ]
 Baselines = Annotated[
@@ -33,6 +35,13 @@ Baselines = Annotated[
     typer.Option(metavar="NAME,..", help="Also run transformers, openvino, llama.cpp or vllm."),
 ]
 Label = Annotated[str | None, typer.Option(metavar="TEXT", help="A name for this run in reports.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Describe the workload and stop.")]
+Warmups = Annotated[int, typer.Option(min=0, metavar="N", help="Untimed runs that come first.")]
+
+
+def only_engine_flags(*names: str) -> Flags:
+    """For a command that uses only some of the engine's options."""
+    return Flags(EngineConfig, "Engine", omit=all_but(EngineConfig, set(names)))
 
 
 def input_files(workload: dict[str, Any], config: Path | None) -> list[Path | None]:
@@ -47,24 +56,14 @@ def throughput(
     baseline: Baselines = None,
     goodput: Goodput = None,
     label: Label = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Describe the workload and stop.")
-    ] = False,
+    dry_run: DryRun = False,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Measure throughput and latency, with requests all at once or arriving over time."""
-    if mode := context.invoked_subcommand:
-        extras = [
-            baseline,
-            goodput,
-            label,
-            dry_run,
-            config,
-            output_json,
-            repeats != DEFAULT_REPEATS,
-        ]
-        if workload or engine or any(extras):
+    """Measure throughput and latency, with requests sent all at once or arriving over time."""
+    if mode := context.invoked_subcommand:  # This function is also the callback of `bench` itself.
+        flags = [workload, engine, baseline, goodput, label, dry_run, config, output_json]
+        if any(flags) or repeats != DEFAULT_REPEATS:
             raise InputError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
         return
     from minivllm_bench.peers.baselines import choose_baselines
@@ -90,13 +89,13 @@ def latency(
     engine: EngineFlags,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Requests in the batch.")] = 1,
     num_iters: Repeats = 10,
-    num_iters_warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Runs left out.")] = 2,
+    num_iters_warmup: Warmups = 2,
     baseline: Baselines = None,
     label: Label = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Time one batch from start to end, again and again."""
+    """Measure the end-to-end latency of one batch of requests."""
     from minivllm_bench.peers.baselines import choose_baselines
     from minivllm_bench.suites.throughput import Benchmark, run_latency
 
@@ -104,8 +103,8 @@ def latency(
     benchmark = Benchmark(
         EngineConfig.load(config, **engine),
         WorkloadOptions(**workload, num_prompts=batch_size),
-        num_iters,
-        num_iters_warmup,
+        repeats=num_iters,
+        warmups=num_iters_warmup,
         baselines=choose_baselines(baseline or []),
         label=label,
     )

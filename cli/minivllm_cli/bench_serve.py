@@ -1,4 +1,4 @@
-"""minivllm bench serve"""
+"""`minivllm bench serve`"""
 
 import os
 from typing import Annotated, Any
@@ -25,30 +25,31 @@ def serve(
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Load an OpenAI-compatible server. With --goodput, find the highest rate that meets it."""
+    """Benchmark an OpenAI-compatible server. With --goodput, find the highest rate that passes."""
     client.setdefault("api_key", os.environ.get(API_KEY_VARIABLE) or None)
-    options = ClientOptions(**client)
-    if options.base_url and (unused := sorted(engine.keys() - {"model", "seed"})):
-        raise InputError(
-            f"--{unused[0].replace('_', '-')} cannot change a server that is running. "
-            "Drop it, or drop --base-url."
-        )
+    client_options = ClientOptions(**client)
+    startup_options = engine.keys() - {"model", "seed"}
+    if client_options.base_url and startup_options:
+        flag = "--" + min(startup_options).replace("_", "-")
+        raise InputError(f"{flag} cannot change a running server. Drop it, or drop --base-url.")
     require_extra("aiohttp")
     from minivllm_bench.suites.serving.benchmark import run_serving
     from minivllm_bench.suites.throughput import Benchmark
 
-    output, settings = (
-        Output(output_json, input_files(workload, config)),
-        EngineConfig.load(config, **engine),
-    )
-    objectives = parse_objectives(goodput or [])
+    output = Output(output_json, input_files(workload, config))
     benchmark = Benchmark(
-        settings, WorkloadOptions(**workload), repeats, objectives=objectives, label=label
+        EngineConfig.load(config, **engine),
+        WorkloadOptions(**workload),
+        repeats,
+        objectives=parse_objectives(goodput or []),
+        label=label,
     )
-    search = bool(objectives) and not workload.keys() & {"request_rate", "trace_times"}
-    record = run_serving(
-        benchmark, options, settings.model if "model" in engine or config else None, search
-    )
+    checkpoint = benchmark.config.model if "model" in engine or config else None
+    has_arrival_times = "request_rate" in workload or "trace_times" in workload
+    search_rate = bool(benchmark.objectives) and not has_arrival_times
+    record = run_serving(benchmark, client_options, checkpoint, search_rate)
     output.deliver(record)
-    unmet = search and record["rate_search"]["max_request_rate"] is None
-    raise typer.Exit(2 if not record["completed"] else 1 if record["failed"] or unmet else 0)
+    if not record["completed"]:
+        raise typer.Exit(2)
+    if record["failed"] or (search_rate and record["rate_search"]["max_request_rate"] is None):
+        raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""minivllm bench sweep"""
+"""`minivllm bench sweep`"""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson
 from minivllm_cli.output import Output
 
-_PICTURES = (".png", ".svg", ".pdf")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def sweep(
@@ -26,7 +26,7 @@ def sweep(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the plot as .png, .svg or .pdf.")
     ] = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Discard saved runs.")] = False,
+    restart: Annotated[bool, typer.Option("--restart", help="Do not resume saved runs.")] = False,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
@@ -36,15 +36,18 @@ def sweep(
     output = Output(output_json)
     if plot:
         check_writable(plot)
-        if plot.suffix.lower() not in _PICTURES:
-            raise InputError(f"--plot must end in one of {', '.join(_PICTURES)}.")
-    plan = Sweep(config, engine, workload, repeats, parse_objectives(goodput or []), label)
-    keeps = output.file is not None and (output.file.is_file() or not output.file.exists())
-    state = output.file if output.file and keeps else cache_folder("sweeps") / f"{plan.key}.json"
-    if state.exists() and state.stat().st_size and not restart:
-        plan.resume(read_json(state), str(state))
+        if plot.suffix.lower() not in PLOT_SUFFIXES:
+            raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    benchmark = Sweep(config, engine, workload, repeats, parse_objectives(goodput or []), label)
+    # Runs are saved in the output file. If that is a pipe or there is none, they go in the cache.
+    if output.file and (output.file.is_file() or not output.file.exists()):
+        saved = output.file
+    else:
+        saved = cache_folder("sweeps") / f"{benchmark.key}.json"
+    if saved.exists() and saved.stat().st_size and not restart:
+        benchmark.resume(read_json(saved), saved)
 
-    record = plan.run(lambda partial: write_atomically(state, dump_record(partial)))
+    record = benchmark.run(save=lambda so_far: write_atomically(saved, dump_record(so_far)))
     output.deliver(record)
     if plot:
         from minivllm_reports.plots import picture
@@ -53,6 +56,7 @@ def sweep(
         write_atomically(plot, picture(view(record).charts[0], plot.suffix[1:].lower()))
     if not record["complete"]:
         raise typer.Exit(2)
-    if not keeps:
-        state.unlink(missing_ok=True)
-    raise typer.Exit(1 if any(point["run"]["failed"] for point in record["points"]) else 0)
+    if saved != output.file:
+        saved.unlink(missing_ok=True)
+    if any(point["run"]["failed"] for point in record["points"]):
+        raise typer.Exit(1)

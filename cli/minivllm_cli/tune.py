@@ -1,12 +1,11 @@
-"""minivllm tune block-size, tune scheduler and tune cache"""
+"""`minivllm tune block-size`, `tune scheduler` and `tune cache`"""
 
-from __future__ import annotations
+# ruff: noqa: RUF009  `option` returns a dataclass field, not a shared default.
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -15,231 +14,202 @@ from minivllm.config.config_file import check_updatable, update_config
 from minivllm.config.engine_config import MAX_BLOCK_SIZE, POLICY
 from minivllm.errors import InputError
 from minivllm.records.record import Record
-from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word
-from minivllm_bench.tune.method import Method
+from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word, option
+from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, WorkloadFlags, input_files
-from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, HtmlFile, OutputJson, all_but
+from minivllm_cli.bench import (
+    ARRIVAL_OPTIONS,
+    Goodput,
+    WorkloadFlags,
+    input_files,
+    only_engine_flags,
+)
+from minivllm_cli.flags import EngineFlags, Flags, all_but
 from minivllm_cli.output import Output
 
-if TYPE_CHECKING:
-    from minivllm_bench.tune.population import Origin
+logger = logging.getLogger("minivllm.tune")
 
-LARGEST_SIMULATED_BLOCK, MOST_VALUES = 65536, 64
-_FOR_CACHE = {"model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed"}
-
-MethodFlags = Annotated[dict[str, Any], Flags(Method, "Method")]
-Histogram = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE",
-        help="Lines of a length or range and a count, or a length history.",
-        rich_help_panel="Workload",
-    ),
-]
-WriteConfig = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Put the recommendation in this YAML file, for --config."),
-]
+MAX_SIMULATED_BLOCK_SIZE = 65536
+MAX_TOKEN_BUDGET = 1 << 20
+MAX_VALUES = 64
+_BUDGET = integer(1, MAX_TOKEN_BUDGET)
+_FILE = Kind("a path", Path, Path, "FILE")
 
 
-@dataclass(frozen=True)
-class _Job:
-    """Everything is checked and read before the slow work starts."""
+@dataclass(frozen=True, kw_only=True)
+class TuneFiles:
+    """The files that the tuners read and write. Each field is a flag."""
 
-    config: EngineConfig
-    method: Method
-    origin: Origin
-    output: Output
-    write_config: Path | None
+    config: Path | None = option(None, _FILE, "Your engine options, as YAML. Flags override it.")
+    histogram: Path | None = option(
+        None, _FILE, "Take the workload from lines of `length,count`, or from a --length-history."
+    )
+    write_config: Path | None = option(None, _FILE, "Put the recommendation in this YAML file.")
+    html: Path | None = option(None, _FILE, "Write a page with plots here.")
+    output_json: Path | None = option(None, _FILE, "Write a record here; - for standard output.")
+
+
+FileFlags = Annotated[dict[str, Any], Flags(TuneFiles, "Files")]
+TuneFlags = Annotated[dict[str, Any], Flags(TuneOptions, "Simulation")]
+
+
+class TuneCommand:
+    """Checks every option and reads every file, before the slow work starts."""
+
+    def __init__(
+        self,
+        workload: dict[str, Any],
+        tuning: dict[str, Any],
+        files: dict[str, Any],
+        engine: dict[str, Any],
+        needs_prefixes: bool = False,
+    ) -> None:
+        from minivllm_bench.tune import built_in
+        from minivllm_bench.tune.dataset import load_dataset
+
+        self.options = TuneOptions(**tuning)
+        self.files = TuneFiles(**files)
+        config = EngineConfig.load(self.files.config, **engine)
+        self._output = self._open_output(workload)
+        workload_options = WorkloadOptions(**workload)
+        default_trace = built_in.conversations if needs_prefixes else built_in.chat
+        self.dataset = load_dataset(config, workload_options, self.files.histogram, default_trace)
+        self.config = config.on_one_device()
+        if self.config != config:
+            logger.warning("This tunes one device, and ignores parallel sizes and --kv-store.")
+
+    def _open_output(self, workload: dict[str, Any]) -> Output:
+        files = self.files
+        config = files.config
+        if files.write_config:
+            check_updatable(files.write_config)
+            if config and config.resolve() == files.write_config.resolve():
+                config = None  # This is the one input that may also be an output.
+        cost_model, saved_cost_model = (
+            Path(name) if name else None
+            for name in (self.options.cost_model, self.options.save_cost_model)
+        )
+        inputs = [*input_files(workload, config), files.histogram, cost_model]
+        return Output(files.output_json, inputs, files.html, [files.write_config, saved_cost_model])
 
     def finish(self, record: Record) -> None:
-        known = {field.name for field in fields(EngineConfig)}
-        chosen = {name: value for name, value in record["recommended"].items() if name in known}
+        try:
+            if self.files.write_config:
+                self._write_config(record, self.files.write_config)
+        finally:
+            self._output.deliver(record)
+
+    def _write_config(self, record: Record, path: Path) -> None:
         # An option that keeps its value stays unset, to follow the device's default.
         present = record.get("present", {})
-        chosen = {name: value for name, value in chosen.items() if value != present.get(name)}
-        try:
-            if self.write_config:
-                update_config(self.write_config, chosen)
-                what = ", ".join(f"{name}: {value}" for name, value in chosen.items())
-                record["notes"].append(f"Wrote {what or 'no change'} to {self.write_config}.")
-        finally:
-            self.output.deliver(record)
+        changes = {
+            name: value
+            for name, value in record["recommended"].items()
+            if name in asdict(self.config) and value != present.get(name)
+        }
+        update_config(path, changes)
+        summary = ", ".join(f"{name}: {value}" for name, value in changes.items())
+        record["notes"].append(f"Wrote {summary or 'no change'} to {path}.")
 
 
-def _start(
-    workload: dict[str, Any],
-    engine: dict[str, Any],
-    method_flags: dict[str, Any],
-    *,
-    config: Path | None,
-    histogram: Path | None,
-    output_json: Path | None,
-    html: Path | None,
-    write_config: Path | None,
-    needs_prefixes: bool = False,
-) -> _Job:
-    from minivllm_bench.tune import built_in
-    from minivllm_bench.tune.population import open_origin
-
-    method, options = Method(**method_flags), EngineConfig.load(config, **engine)
-    loaded, saved = (
-        Path(one) if one else None for one in (method.cost_model, method.save_cost_model)
-    )
-    # The config may be read and then written, but only by --write-config.
-    rewritten = write_config and config and write_config.resolve() == config.resolve()
-    sources = [*input_files(workload, None if rewritten else config), histogram, loaded]
-    output = Output(output_json, sources, html, [write_config, saved])
-    if write_config:
-        check_updatable(write_config)
-    default = built_in.conversations if needs_prefixes else built_in.chat
-    origin = open_origin(
-        WorkloadOptions(**workload), histogram, options.model, options.seed, default
-    )
-    if options != options.on_one_device():
-        logging.getLogger("minivllm").warning("This tunes one device, with no KV store.")
-    return _Job(options.on_one_device(), method, origin, output, write_config)
-
-
-def _values(flag: str, text: str, kind: Kind) -> list[Any]:
-    words = text.replace(",", " ").split() if kind is not SIZE else text.split(",")
-    if not 0 < len(words) <= MOST_VALUES:
-        raise InputError(f"{flag} takes from 1 to {MOST_VALUES} values, with commas between them.")
+def _parse_list(flag: str, text: str, kind: Kind) -> list[Any]:
+    # Spaces also separate values, except sizes such as "4 GiB".
+    words = text.split(",") if kind is SIZE else text.replace(",", " ").split()
+    if not 0 < len(words) <= MAX_VALUES:
+        raise InputError(f"{flag} takes from 1 to {MAX_VALUES} values, with commas between them.")
     return list(dict.fromkeys(check(flag, number_or_word(word), kind) for word in words))
+
+
+def _list_flag(help: str, metavar: str = "N,..") -> Any:
+    return typer.Option(metavar=metavar, help=help)
 
 
 def block_size(
     workload: WorkloadFlags,
-    method: MethodFlags,
+    tuning: TuneFlags,
+    files: FileFlags,
     engine: EngineFlags,
-    candidates: Annotated[
-        str, typer.Option(metavar="N,..", help="Block sizes to compare.")
-    ] = "8,16,24,32,48,64,128,256",
-    histogram: Histogram = None,
-    write_config: WriteConfig = None,
-    html: HtmlFile = None,
-    config: ConfigFile = None,
-    output_json: OutputJson = None,
+    candidates: Annotated[str, _list_flag("Block sizes to compare.")] = "8,16,24,32,48,64,128,256",
 ) -> None:
     """Choose the KV block size for a workload."""
     from minivllm_bench.tune.block_size import tune_block_size
-    from minivllm_bench.tune.study import Study
+    from minivllm_bench.tune.tuner import Tuner
 
-    sizes = sorted(_values("--candidates", candidates, integer(1, LARGEST_SIMULATED_BLOCK)))
-    job = _start(
-        workload,
-        engine,
-        method,
-        config=config,
-        histogram=histogram,
-        output_json=output_json,
-        html=html,
-        write_config=write_config,
-    )
-    if sizes[0] > MAX_BLOCK_SIZE and (write_config or job.method.measure):
+    sizes = sorted(_parse_list("--candidates", candidates, integer(1, MAX_SIMULATED_BLOCK_SIZE)))
+    command = TuneCommand(workload, tuning, files, engine)
+    if sizes[0] > MAX_BLOCK_SIZE and (command.files.write_config or command.options.measure):
         raise InputError(
             f"The engine's blocks hold at most {MAX_BLOCK_SIZE} tokens. "
             "Larger ones can only be simulated, with --no-measure and no --write-config."
         )
-    job.finish(tune_block_size(Study(job.config, job.origin, job.method, sizes), sizes))
+    tuner = Tuner(command.config, command.dataset, command.options, block_sizes=sizes)
+    command.finish(tune_block_size(tuner, sizes))
 
 
 def scheduler(
     workload: WorkloadFlags,
-    method: MethodFlags,
+    tuning: TuneFlags,
+    files: FileFlags,
     engine: EngineFlags,
-    seqs: Annotated[
-        str, typer.Option(metavar="N,..", help="Values of max_num_seqs to try.")
-    ] = "4,8,16,32,64,128,256",
+    seqs: Annotated[str, _list_flag("Values of --max-num-seqs to try.")] = "4,8,16,32,64,128,256",
     budgets: Annotated[
         str | None,
-        typer.Option(metavar="N,..", help="Token budgets to try; 1/16 to 4 times yours if unset."),
+        _list_flag("Values of --max-num-batched-tokens to try; 1/16 to 4 times yours if unset."),
     ] = None,
     policies: Annotated[
-        str, typer.Option(metavar="NAME,..", help="Scheduling policies to try.")
+        str, _list_flag("Values of --scheduling-policy to try.", "NAME,..")
     ] = "fcfs,sjf,ljf,throughput",
     goodput: Goodput = None,
     attainment: Annotated[
-        float,
-        typer.Option(metavar="X", help="The percentage of requests that must meet --goodput."),
+        float, typer.Option(metavar="X", help="Percent of requests that must meet --goodput.")
     ] = 90,
-    histogram: Histogram = None,
-    write_config: WriteConfig = None,
-    html: HtmlFile = None,
-    config: ConfigFile = None,
-    output_json: OutputJson = None,
 ) -> None:
-    """Choose max_num_seqs, the token budget and the policy, for throughput or for goodput."""
+    """Choose the batch limits and the scheduling policy, for throughput or for goodput."""
     from minivllm_bench.tune.scheduler import tune_scheduler
-    from minivllm_bench.tune.study import Study
+    from minivllm_bench.tune.tuner import Tuner
 
-    share = check("--attainment", attainment, number(1, 100, above=True)) / 100
+    min_attainment = check("--attainment", attainment, number(1, 100, above=True)) / 100
     objectives = parse_objectives(goodput or [])
-    axes: dict[str, Sequence[Any]] = {
-        "max_num_batched_tokens": _values("--budgets", budgets, integer(1, 1 << 20))
-        if budgets
-        else (),
-        "max_num_seqs": _values("--seqs", seqs, integer(1, 1 << 16)),
-        "scheduling_policy": _values("--policies", policies, POLICY),
+    axes = {
+        "max_num_batched_tokens": _parse_list("--budgets", budgets, _BUDGET) if budgets else [],
+        "max_num_seqs": _parse_list("--seqs", seqs, integer(1, 1 << 16)),
+        "scheduling_policy": _parse_list("--policies", policies, POLICY),
     }
-    job = _start(
-        workload,
-        engine,
-        method,
-        config=config,
-        histogram=histogram,
-        output_json=output_json,
-        html=html,
-        write_config=write_config,
-    )
-    study = Study(job.config, job.origin, job.method, objectives=objectives)
+    command = TuneCommand(workload, tuning, files, engine)
+    tuner = Tuner(command.config, command.dataset, command.options, objectives=objectives)
     if not budgets:
-        scaled = {study.token_budget * 2**power // 16 for power in range(7)}
-        axes["max_num_batched_tokens"] = sorted(one for one in scaled if 0 < one <= 1 << 20)
-    job.finish(tune_scheduler(study, axes, share))
+        scaled = {int(tuner.token_budget * 2**power) for power in range(-4, 3)}
+        axes["max_num_batched_tokens"] = sorted(n for n in scaled if 0 < n <= MAX_TOKEN_BUDGET)
+    command.finish(tune_scheduler(tuner, axes, min_attainment))
+
+
+_CACHE_OPTIONS = ("model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed")
+_REPLAY_FLAGS = Flags(TuneOptions, "Simulation", omit=all_but(TuneOptions, {"sample", "measure"}))
 
 
 def cache(
-    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", ARRIVAL_OPTIONS)],
-    method: Annotated[
-        dict[str, Any], Flags(Method, "Method", all_but(Method, {"sample", "measure"}))
-    ],
-    engine: Annotated[
-        dict[str, Any], Flags(EngineConfig, "Engine", all_but(EngineConfig, _FOR_CACHE))
-    ],
-    sizes: Annotated[
-        str | None, typer.Option(metavar="SIZE,..", help="Cache sizes, such as 1GiB,4GiB.")
-    ] = None,
+    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", omit=ARRIVAL_OPTIONS)],
+    tuning: Annotated[dict[str, Any], _REPLAY_FLAGS],
+    files: Annotated[dict[str, Any], Flags(TuneFiles, "Files", omit=("histogram",))],
+    engine: Annotated[dict[str, Any], only_engine_flags(*_CACHE_OPTIONS)],
+    sizes: Annotated[str | None, _list_flag("Cache sizes to try: 1GiB,4GiB.", "SIZE,..")] = None,
     block_size: Annotated[
         int | None,
         typer.Option(
             min=1,
-            max=LARGEST_SIMULATED_BLOCK,
+            max=MAX_SIMULATED_BLOCK_SIZE,
             metavar="N",
-            help="The trace's own, or the engine's, if unset.",
+            help="Tokens in a KV block; the trace's, or else the engine's, if unset.",
         ),
     ] = None,
-    write_config: WriteConfig = None,
-    html: HtmlFile = None,
-    config: ConfigFile = None,
-    output_json: OutputJson = None,
 ) -> None:
-    """Show the prefix cache's hit rate against its size, for each eviction policy."""
+    """Simulate the prefix cache's hit rate against its size, for each eviction policy."""
     from minivllm_bench.tune.cache import tune_cache
 
-    if method.get("measure"):
-        raise InputError("tune cache only simulates: a hit rate does not depend on the machine.")
-    pools = _values("--sizes", sizes, SIZE) if sizes else []
-    job = _start(
-        workload,
-        engine,
-        method,
-        config=config,
-        histogram=None,
-        output_json=output_json,
-        html=html,
-        write_config=write_config,
-        needs_prefixes=True,
-    )
-    job.finish(tune_cache(job.config, job.origin, block_size, pools, job.method.sample_size))
+    if tuning.get("measure"):
+        raise InputError("A hit rate does not depend on the machine. Drop --measure.")
+    cache_bytes = _parse_list("--sizes", sizes, SIZE) if sizes else []
+    command = TuneCommand(workload, tuning, files, engine, needs_prefixes=True)
+    sample_size = command.options.sample_size
+    record = tune_cache(command.config, command.dataset, block_size, cache_bytes, sample_size)
+    command.finish(record)

@@ -1,4 +1,4 @@
-"""minivllm tune parallel"""
+"""`minivllm tune parallel`"""
 
 from typing import Annotated, Any
 
@@ -7,32 +7,30 @@ import typer
 from minivllm import EngineConfig
 from minivllm.config.config_file import check_updatable, update_config
 from minivllm_bench.tune.deployment import Deployment
-from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
+from minivllm_cli.bench import MODEL_OPTIONS, only_engine_flags
+from minivllm_cli.flags import Flags
 from minivllm_cli.output import Output
-from minivllm_cli.tune import WriteConfig
+from minivllm_cli.tune import TuneFiles
 
-_USED = {"model", "dtype", "quantization", "group_size", "kv_cache_dtype", "sliding_window"}
-_USED |= {"max_num_seqs", "gpu_memory_utilization"}
+_DEPLOYMENT_FLAGS = Flags(Deployment, "Deployment", defaults={"device_memory": "80GB"})
+_MEMORY_OPTIONS = ("sliding_window", "max_num_seqs", "gpu_memory_utilization")
 
 
 def parallel(
-    deployment: Annotated[
-        dict[str, Any], Flags(Deployment, "Deployment", defaults={"device_memory": "80GB"})
-    ],
-    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", all_but(EngineConfig, _USED))],
-    write_config: WriteConfig = None,
-    config: ConfigFile = None,
-    output_json: OutputJson = None,
+    deployment: Annotated[dict[str, Any], _DEPLOYMENT_FLAGS],
+    files: Annotated[dict[str, Any], Flags(TuneFiles, "Files", omit=("histogram", "html"))],
+    engine: Annotated[dict[str, Any], only_engine_flags(*MODEL_OPTIONS, *_MEMORY_OPTIONS)],
 ) -> None:
-    """Rank the tensor, pipeline and data sizes for some devices, by estimate."""
+    """Estimate the best tensor, pipeline and data parallel sizes for a number of devices."""
     from minivllm_bench.tune.parallel import tune_parallel
 
-    output = Output(output_json, [config, write_config])
-    if write_config:
-        check_updatable(write_config)
-    record = tune_parallel(EngineConfig.load(config, **engine), Deployment(**deployment))
+    paths = TuneFiles(**files)
+    output = Output(paths.output_json, [paths.config, paths.write_config])
+    if paths.write_config:
+        check_updatable(paths.write_config)
+    record = tune_parallel(EngineConfig.load(paths.config, **engine), Deployment(**deployment))
     output.deliver(record)
     if not record["recommended"]:
         raise typer.Exit(1)
-    if write_config:
-        update_config(write_config, record["recommended"])
+    if paths.write_config:
+        update_config(paths.write_config, record["recommended"])

@@ -14,10 +14,11 @@ import pytest
 from minivllm import EngineConfig
 from minivllm.utils.progress import silent
 from minivllm_bench.driver.loop import Job
-from minivllm_bench.suites.serving import client
+from minivllm_bench.suites.rate_search import highest_rate
 from minivllm_bench.suites.serving.benchmark import run_serving
+from minivllm_bench.suites.serving.client import ClientRun, ResponseStream
+from minivllm_bench.suites.serving.endpoint import Endpoint, ServedModel
 from minivllm_bench.suites.serving.options import ClientOptions
-from minivllm_bench.suites.serving.rate_search import highest_rate
 from minivllm_bench.suites.throughput import Benchmark
 from minivllm_bench.workloads.options import WorkloadOptions
 from support.commands import free_port, minivllm, record_of, small
@@ -51,10 +52,9 @@ def scripted(*events):
 
 def timings(*events, jobs=1, concurrency=None):
     with scripted(*events) as url:
-        endpoint = client.Endpoint(url, {}, 10, lambda job: {}, True, True)
-        return asyncio.run(
-            client.load(endpoint, [Job([1, 2], 3)] * jobs, concurrency, silent)
-        ).timings
+        run = ClientRun(Endpoint(url, ClientOptions(timeout=10), ServedModel("scripted")))
+        asyncio.run(run.send_all([Job([1, 2], 3)] * jobs, concurrency, silent))
+        return run.timings
 
 
 def delta(finish=None, **fields):
@@ -77,6 +77,15 @@ def test_a_role_is_no_token_and_reasoning_is_one():
     )
     first, second, third = timing.token_times
     assert timing.error is None and first >= 0.1 and first < second == third
+
+
+def test_counts_in_each_chunk_place_the_tokens():
+    def chunk(total, finish=None):
+        return usage(total) | delta(finish, content="a")
+
+    [timing] = timings(chunk(2), 0.1, chunk(3, "length"))
+    first, second, third = timing.token_times
+    assert timing.error is None and first == second < third
 
 
 def test_a_wait_in_the_client_counts():
@@ -127,8 +136,13 @@ def test_counts_equal_the_servers_and_no_repeat_is_cached(server, endpoint):
 
 
 def test_a_slow_client_is_warned_of(server, monkeypatch):
-    take = client._Stream.take
-    monkeypatch.setattr(client._Stream, "take", lambda *given: (time.sleep(0.04), take(*given)))
+    add_event = ResponseStream.add_event
+
+    def add_event_slowly(*arguments):
+        time.sleep(0.04)
+        add_event(*arguments)
+
+    monkeypatch.setattr(ResponseStream, "add_event", add_event_slowly)
     assert any("client may be the bottleneck" in line for line in run(server)["warnings"])
 
 

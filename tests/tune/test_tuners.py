@@ -8,13 +8,13 @@ from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.driver.loop import Job
 from minivllm_bench.own_engine import OwnEngine
 from minivllm_bench.tune import built_in, cost_model
-from minivllm_bench.tune.block_size import _by_measurement, tune_block_size
+from minivllm_bench.tune.block_size import _choose_by_measurement, tune_block_size
 from minivllm_bench.tune.cache import tune_cache
 from minivllm_bench.tune.cost_model import Attention
-from minivllm_bench.tune.method import Method
-from minivllm_bench.tune.population import open_origin
+from minivllm_bench.tune.dataset import load_dataset
+from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.scheduler import tune_scheduler
-from minivllm_bench.tune.study import Study
+from minivllm_bench.tune.tuner import Tuner
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_reports.render import render
 from minivllm_reports.views import view
@@ -27,7 +27,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def study(tiny, tmp_path):
+def make_tuner(tiny, tmp_path):
     """With costs that are easy to add up: a step takes 1 s, and 0.1 s for each token past 1."""
 
     def make(workload, sizes=(), objectives=None, attention=None, **options):
@@ -37,26 +37,26 @@ def study(tiny, tmp_path):
         costs = cost_model.assumed(config, Checkpoint(config.model))
         costs = replace(costs, decode=line, prefill=line, head=none, attention=rates)
         replace(costs, request_seconds=1e-12).save(tmp_path / "costs.json")
-        origin = open_origin(WorkloadOptions(**workload), None, config.model, 0, built_in.chat)
-        method = Method(measure=False, cost_model=tmp_path / "costs.json")
-        return Study(config, origin, method, sizes, objectives)
+        dataset = load_dataset(config, WorkloadOptions(**workload), None, built_in.chat)
+        tuning = TuneOptions(measure=False, cost_model=tmp_path / "costs.json")
+        return Tuner(config, dataset, tuning, sizes, objectives)
 
     return make
 
 
-def test_a_simulation_by_hand(study):
+def test_a_simulation_by_hand(make_tuner):
     jobs = [Job([1] * 11, 3), Job([2] * 21, 2, arrival=100)]
-    metrics = study({"input_len": 1}).predict({"max_num_batched_tokens": 16}, jobs)
+    metrics = make_tuner({"input_len": 1}).predict({"max_num_batched_tokens": 16}, jobs)
     assert metrics["duration"] == pytest.approx(100 + 2.5 + 1.4 + 1)
     assert metrics["mean_ttft_ms"] == pytest.approx(1000 * (2 + 3.9) / 2)
     held = 2 * 11 + 12 + 13 + 2.5 * 16 + 1.4 * 21 + 22
     assert metrics["kv_use"] == pytest.approx(held / (4 * 16 + 4.9 * 32))
 
 
-def test_the_simulation_schedules_as_the_real_engine_does(study, tiny):
+def test_the_simulation_schedules_as_the_real_engine_does(make_tuner, tiny):
     workload = {"input_len": "40:90", "output_len": "20:60", "num_prompts": 12, "prefix_len": 32}
     options = {"num_kv_blocks": 20, "max_num_batched_tokens": 50}
-    simulated = study(workload, **options)
+    simulated = make_tuner(workload, **options)
     jobs = simulated.jobs(simulated.sample(10**6))
     real = OwnEngine(lambda *_: None)
     real.start({"model": tiny(), "device": "cpu", **options})
@@ -75,10 +75,10 @@ def test_the_simulation_schedules_as_the_real_engine_does(study, tiny):
     ],
     ids=["level, so least waste", "faster kernels", "a tight pool"],
 )
-def test_what_decides_the_block_size(study, blocks, attention, best):
+def test_what_decides_the_block_size(make_tuner, blocks, attention, best):
     workload = {"input_len": 10, "output_len": 10, "num_prompts": 32}
     record = tune_block_size(
-        study(workload, [8, 128], None, attention, num_kv_blocks=blocks), [8, 128]
+        make_tuner(workload, [8, 128], None, attention, num_kv_blocks=blocks), [8, 128]
     )
     assert record["recommended"]["block_size"] == best
     assert record["recommended"]["num_kv_blocks"] == blocks * 16 // best
@@ -89,40 +89,41 @@ def test_what_decides_the_block_size(study, blocks, attention, best):
 @pytest.mark.parametrize(
     ("behind", "best", "words"),
     [
-        ({8: False, 16: False, 32: True}, 8, "8 and 16 measured within noise"),
+        ({8: False, 16: False, 32: True}, 8, "8 and 16, which measured within noise"),
         ({8: True, 16: True, 32: False}, 32, "8 and 16 measured slower"),
+        ({8: True, 64: False}, 8, "your present size measured faster"),
     ],
 )
 def test_measurement_has_the_last_word(behind, best, words):
-    ranked = [{"block_size": size, "waste_at_finish": size / 100} for size in (16, 32, 8)]
+    wastes = {size: size / 100 for size in (16, 32, 8)}
     rows = [{"options": {"block_size": size}, "behind": slow} for size, slow in behind.items()]
-    choice, reason = _by_measurement(ranked, ranked, {"finalists": rows})
-    assert choice["block_size"] == best and words in reason
+    choice, reason = _choose_by_measurement(rows, wastes)
+    assert choice == best and words in reason
 
 
-def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(study):
+def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(make_tuner):
     workload = {"input_len": 200, "output_len": 20, "num_prompts": 60}
     axes = {"max_num_batched_tokens": [32, 512], "max_num_seqs": [1, 64]}
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 32}
-    best = tune_scheduler(study(workload, **options), axes, 0.9)["recommended"]
+    best = tune_scheduler(make_tuner(workload, **options), axes, 0.9)["recommended"]
     assert (best["max_num_seqs"], best["max_num_batched_tokens"]) == (64, 512)
 
     # A prompt computed whole holds up every other request's next token for 20 s.
-    record = tune_scheduler(study(workload, objectives={"tpot": 4200}), axes, 0.9)
+    record = tune_scheduler(make_tuner(workload, objectives={"tpot": 4200}), axes, 0.9)
     best = record["recommended"]
     assert best["max_num_batched_tokens"] == 32
     assert record["present"]["max_request_rate"] < best["max_request_rate"] < 1 / 22
     assert "highest rate" in render([view(record)], "html")
-    hopeless = tune_scheduler(study(workload, objectives={"tpot": 900}), axes, 0.9)
+    hopeless = tune_scheduler(make_tuner(workload, objectives={"tpot": 900}), axes, 0.9)
     assert hopeless["recommended"]["max_request_rate"] is None
     assert "No rate meets" in hopeless["warnings"][-1]
 
 
 def cache_record(model, trace, **options):
-    origin = open_origin(WorkloadOptions(trace=trace), None, model, 0, built_in.conversations)
     config = EngineConfig(model=model)
+    dataset = load_dataset(config, WorkloadOptions(trace=trace), None, built_in.conversations)
     return tune_cache(
-        config, origin, options.get("block_size"), options.get("sizes", [1 << 60]), None
+        config, dataset, options.get("block_size"), options.get("sizes", [1 << 60]), None
     )
 
 

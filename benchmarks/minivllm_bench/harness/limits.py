@@ -1,19 +1,19 @@
-"""The probes of the machine's limits, as a worker."""
+"""Measures the machine's memory bandwidth and arithmetic rate, in a worker process."""
 
 from typing import Any
 
 from minivllm.profiling.limits import Probes
-from minivllm_bench.driver.adapter import RpcHandler
+from minivllm_bench.harness.worker_process import MinivllmHandler
 
 
-class LimitProbe(RpcHandler):
-    """Runs in a worker of its own, so that its buffer is in no engine's peak memory."""
+class LimitProbe(MinivllmHandler):
+    """The probe has its own worker, so that its buffer is in no engine's peak memory."""
 
-    def start(self, **terms: Any) -> None:
-        self._probes = Probes(**terms)
+    def start(self, **options: Any) -> None:
+        self._probes = Probes(**options)
 
     def limits(self) -> dict[str, Any]:
         return self._probes.limits()
 
-    def pace(self) -> dict[str, float]:
+    def current_speed(self) -> dict[str, float]:
         return self._probes.pace()

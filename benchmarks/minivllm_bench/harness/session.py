@@ -1,4 +1,4 @@
-"""One engine, started in its worker, and the runs that it makes of a workload."""
+"""The steps that benchmarks share: start engines, prepare a workload, warm up and measure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.utils.progress import progress
 from minivllm_bench.driver.loop import Job, Timing
 from minivllm_bench.harness.worker_process import WorkerProcess
@@ -14,25 +15,24 @@ from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
 from minivllm_bench.workloads.workload import Source, Workload
 
-Repeat = dict[str, Any]  # One run: `metrics`, `machine`, `steps` and `requests`.
+Repeat = dict[str, Any]  # One timed run: `metrics`, `machine`, `steps`, `ranks` and `requests`.
 
+OWN_ENGINE = "minivllm_bench.own_engine:OwnEngine"
 MAX_WARMUP_JOBS = 256
 MAX_WARMUP_ARRIVAL = 10.0  # Seconds.
 
 
 @dataclass(frozen=True)
-class Task:
-    """A workload made ready to run, with how to judge it."""
+class PreparedWorkload:
+    """A workload with its prompts generated, and the latency objectives of its goodput."""
 
     workload: Workload
     jobs: list[Job]
     objectives: Mapping[str, float] = field(default_factory=dict)
 
     def describe(self) -> str:
-        totals = self.workload.requests.summary()
-        return "{requests:,} request(s), {input_tokens:,} tokens in, {output_tokens:,} out,".format(
-            **totals
-        )
+        template = "{requests:,} request(s), {input_tokens:,} tokens in, {output_tokens:,} out,"
+        return template.format(**self.workload.requests.summary())
 
     def shares_prefixes(self, length: int) -> bool:
         starts = [tuple(job.prompt[:length]) for job in self.jobs if len(job.prompt) > length]
@@ -40,103 +40,110 @@ class Task:
 
     @property
     def warmup_jobs(self) -> list[Job]:
-        """The start of the run itself. A fuller one would leave its memory in the result."""
+        """The start of the run itself. A heavier warm-up would raise the run's peak memory."""
         return [job for job in self.jobs[:MAX_WARMUP_JOBS] if job.arrival <= MAX_WARMUP_ARRIVAL]
 
     @property
     def trial_jobs(self) -> list[Job]:
-        """For choosing a peer's setting: without the waits, which would hide its speed."""
+        """Jobs for choosing a peer's settings. All arrive at once, or waits would hide speed."""
         return [job._replace(arrival=0.0) for job in self.jobs[:MAX_WARMUP_JOBS]]
+
+
+Task = PreparedWorkload
 
 
 @contextmanager
 def start_engine(
-    config: EngineConfig, name: str = "minivllm", python: str | None = None
+    config: EngineConfig,
+    name: str = "minivllm",
+    python: str | None = None,
+    handler: str = OWN_ENGINE,
 ) -> Iterator[WorkerProcess]:
-    with WorkerProcess(name, "minivllm_bench.own_engine:OwnEngine", python) as engine:
-        # Only what was chosen: an older build does not know newer options.
+    with WorkerProcess(name, handler, python) as engine:
+        # Defaults are not sent, since an older build does not know newer options.
         engine.info = engine.call("start", options=config.changes())
         yield engine
-        if config.has_workers:  # Ray's processes would outlast a worker that is only killed.
-            engine.call("close")
+        engine.call("close")  # Ray's processes would outlast a worker that is only killed.
 
 
-def sharing_gpu(config: EngineConfig, engines: int) -> EngineConfig:
-    """Engines that take turns are all loaded at once, so each gets a part of a GPU's memory."""
+def share_gpu_memory(config: EngineConfig, num_engines: int) -> EngineConfig:
+    """Divides the default share of a GPU's memory among engines that are loaded at once."""
     if config.gpu_memory_utilization != EngineConfig.gpu_memory_utilization:
         return config
-    return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / engines)
+    return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / num_engines)
 
 
 def prepare(
     source: Source, engines: Sequence[WorkerProcess], objectives: Mapping[str, float]
-) -> Task:
-    """A task that every one of our engines can run."""
+) -> PreparedWorkload:
+    """Makes the requests, within the length limit and the vocabulary of every engine."""
     on_cpu = any(engine.info["options"]["device"] == "cpu" for engine in engines)
     max_len = min(engine.info["max_len"] for engine in engines)
+    vocab_size = min(engine.info["vocab_size"] for engine in engines)
     workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
     workload.check_fits(max_len)
-    return Task(workload, workload.jobs(min(one.info["vocab_size"] for one in engines)), objectives)
+    return PreparedWorkload(workload, workload.jobs(vocab_size), objectives)
 
 
-def warm_up(worker: WorkerProcess, task: Task, count: int = 1) -> None:
-    for _ in range(count):
-        measure(worker, replace(task, jobs=task.warmup_jobs), "warm-up")
+def warm_up(worker: WorkerProcess, prepared: PreparedWorkload) -> None:
+    measure(worker, replace(prepared, jobs=prepared.warmup_jobs), "warm-up")
 
 
 @contextmanager
 def start_probe(options: dict[str, Any]) -> Iterator[WorkerProcess]:
-    """Once the block ends, its `info` has the machine's limits: the better of before and after."""
-    with WorkerProcess("Measuring the limits", "minivllm_bench.harness.limits:LimitProbe") as probe:
-        probe.call(
-            "start",
-            **{name: options[name] for name in ("device", "threads", "dtype", "arithmetic")},
-        )
+    """On exit, the probe's `info` has the machine's limits: the better of before and after."""
+    with WorkerProcess("The hardware probe", "minivllm_bench.harness.limits:LimitProbe") as probe:
+        names = ("device", "threads", "dtype", "arithmetic")
+        probe.call("start", **{name: options[name] for name in names})
         before = probe.call("limits")
         yield probe
-        probe.info = {key: max(value, before[key]) for key, value in probe.call("limits").items()}
+        after = probe.call("limits")
+        probe.info = {key: max(before[key], after[key]) for key in before}
 
 
 def measure(
-    worker: WorkerProcess, task: Task, label: str, probe: WorkerProcess | None = None
+    worker: WorkerProcess,
+    prepared: PreparedWorkload,
+    label: str,
+    probe: WorkerProcess | None = None,
 ) -> Repeat:
-    before = probe.call("pace") if probe else {}
-    with progress(f"{worker.name}: {label}") as report, noise.watch(worker.pid) as machine:
-        concurrency = task.workload.options.max_concurrency
-        run = worker.call("run", report, jobs=task.jobs, max_concurrency=concurrency)
-    after = probe.call("pace") if probe else {}
-    machine |= {name: (rate + after[name]) / 2 for name, rate in before.items()}
+    """Runs the workload once. A probe adds the machine's speed, just before and after."""
+    max_concurrency = prepared.workload.options.max_concurrency
+    before = probe.call("current_speed") if probe else {}
+    with progress(f"{worker.name}: {label}") as report, noise.watch(worker.pid) as counters:
+        run = worker.call("run", report, jobs=prepared.jobs, max_concurrency=max_concurrency)
+    after = probe.call("current_speed") if probe else {}
     timings = [Timing(**request) for request in run["requests"]]
     return {
-        "metrics": summarise(timings, run["duration"], task.objectives) | run["counters"],
-        "machine": machine,
+        "metrics": summarise(timings, run["duration"], prepared.objectives) | run["counters"],
+        "machine": counters | {key: (before[key] + after[key]) / 2 for key in before},
         "steps": run["steps"],
         "ranks": run.get("ranks", []),
         "requests": run["requests"],
     }
 
 
-def take_turns(
+def measure_interleaved(
     workers: Sequence[WorkerProcess],
-    task: Task,
-    repeats: int,
+    prepared: PreparedWorkload,
+    num_repeats: int,
     probe: WorkerProcess | None = None,
-    dropped: dict[str, str] | None = None,
+    peer_errors: dict[str, str] | None = None,
 ) -> list[list[Repeat]]:
-    """Each worker's repeats. The order reverses each round, so a steady drift favours none.
+    """Each worker's repeats. The order reverses every round, so a steady drift favours none.
 
-    Given `dropped`, any but the first that breaks is named there, and the others go on.
+    With `peer_errors`, a worker after the first that fails is entered there, and the rest go on.
     """
-    results: list[list[Repeat]] = [[] for _ in workers]
-    for round in range(repeats):
-        for index, worker in list(enumerate(workers))[:: -1 if round % 2 else 1]:
+    repeats: dict[WorkerProcess, list[Repeat]] = {worker: [] for worker in workers}
+    for index in range(num_repeats):
+        label = f"run {index + 1} of {num_repeats}"
+        for worker in reversed(workers) if index % 2 else workers:
+            if peer_errors and worker.name in peer_errors:
+                continue
             try:
-                if worker.name not in (dropped or ()):
-                    results[index].append(
-                        measure(worker, task, f"run {round + 1} of {repeats}", probe)
-                    )
-            except ValueError as error:
-                if dropped is None or index == 0:
+                repeats[worker].append(measure(worker, prepared, label, probe))
+            except InputError as error:
+                if peer_errors is None or worker is workers[0]:
                     raise
-                dropped[worker.name] = str(error)
-    return results
+                peer_errors[worker.name] = str(error)
+    return list(repeats.values())

@@ -1,4 +1,4 @@
-"""Two configurations, or two builds, measured in turns."""
+"""`bench ab`: two configurations, or two builds, measured in interleaved runs."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,39 +18,36 @@ logger = logging.getLogger("minivllm.bench")
 
 @dataclass(frozen=True)
 class Side:
-    name: str
+    name: str  # A or B.
     label: str
     config: EngineConfig
-    python: str | None = None  # Of an environment that holds another build.
+    python: str | None = None  # The interpreter of an environment that holds another build.
 
 
 def run_ab(
     sides: Sequence[Side],
     workload: WorkloadOptions,
-    repeats: int,
+    num_repeats: int,
     objectives: Mapping[str, float],
     gate: Gate,
 ) -> Record:
     source = Source(workload, sides[0].config.model, sides[0].config.seed)
-    with ExitStack() as running:
-        engines = [
-            running.enter_context(
-                session.start_engine(session.sharing_gpu(side.config, 2), side.name, side.python)
-            )
-            for side in sides
-        ]
-        task = session.prepare(source, engines, objectives)
-        logger.info("Running %s %d times on each side.", task.describe(), repeats)
+    with ExitStack() as stack:
+        engines = []
+        for side in sides:
+            config = session.share_gpu_memory(side.config, len(sides))
+            starting = session.start_engine(config, side.name, side.python)
+            engines.append(stack.enter_context(starting))
+        prepared = session.prepare(source, engines, objectives)
+        logger.info("Running %s %d times on each side.", prepared.describe(), num_repeats)
         for engine in engines:
-            session.warm_up(engine, task)
-        measured = session.take_turns(engines, task, repeats)
+            session.warm_up(engine, prepared)
+        repeats_by_side = session.measure_interleaved(engines, prepared, num_repeats)
 
-    runs = [
-        new_record(
-            "bench.throughput", **results.describe_run(engine.info, task, own, None, side.label)
-        )
-        for side, engine, own in zip(sides, engines, measured, strict=True)
-    ]
+    runs = []
+    for side, engine, repeats in zip(sides, engines, repeats_by_side, strict=True):
+        run = results.describe_run(engine.info, prepared, repeats, limits=None, label=side.label)
+        runs.append(new_record("bench.throughput", **run))
     a, b = (samples_of(run, side.name) for run, side in zip(runs, sides, strict=True))
     record = compare(a, b, gate, paired=True)
     if sides[0].python != sides[1].python and a.versions["build"] == b.versions["build"]:

@@ -27,25 +27,25 @@ DECODE_BATCH = 16
 
 
 def fill_cache(blocks: Tensor) -> Tensor:
-    """With bytes that are a small, normal number in every type, scales included."""
+    """Fills KV blocks with a byte that is a small, normal number in every type, scales included."""
     blocks.view(torch.uint8).fill_(0x34)
     return blocks
 
 
 @dataclass(frozen=True)
-class Case:
-    """Each builder makes fresh operands, so that copies of a case can outgrow the caches."""
+class KernelCase:
+    """`fused` and `unfused` each make fresh operands, and return a call that uses them."""
 
     operation: str
     shape: str
     flops: int
-    bytes: int  # The least that must move, which torch's form exceeds.
-    ours: Callable[[], Call]
+    bytes: int  # The least that must be read and written. The unfused form moves more.
+    fused: Callable[[], Call]
     unfused: Callable[[torch.dtype], Call]
 
 
 @dataclass(frozen=True)
-class Cases:
+class CaseBuilder:
     spec: ModelSpec
     ops: Backend
     dtype: torch.dtype
@@ -53,161 +53,97 @@ class Cases:
     block_size: int
     scheme: Scheme | None
 
-    def all(self, token_counts: list[int]) -> Iterator[Case]:
-        for build, tokens in itertools.product(
-            (self.qkv, self.project_add, self.add_norm, self.mlp), token_counts
-        ):
-            yield build(tokens)
+    def all_cases(self, token_counts: list[int]) -> Iterator[KernelCase]:
+        for build in (self._qkv, self._project_add, self._add_norm, self._project_activate):
+            yield from map(build, token_counts)
         for context in CONTEXTS:
-            yield self.attention("prefill attention", [context], decode=False)
-        for mixed, context in itertools.product((False, True), CONTEXTS):
-            steps = range(1, DECODE_BATCH + 1) if mixed else [DECODE_BATCH] * DECODE_BATCH
-            lengths = [context * step // DECODE_BATCH for step in steps]
-            yield self.attention("decode attention", lengths, decode=True)
+            yield self._attention([context], decode=False)
+        for context in CONTEXTS:
+            yield self._attention([context] * DECODE_BATCH, decode=True)
+        for context in CONTEXTS:
+            mixed_lengths = [context * (i + 1) // DECODE_BATCH for i in range(DECODE_BATCH)]
+            yield self._attention(mixed_lengths, decode=True)
 
-    @property
-    def _activations(self) -> torch.dtype:
-        return self.ops.activation_dtype(self.dtype)
+    def _qkv(self, num_tokens: int) -> KernelCase:
+        spec = self.spec
+        heads = spec.heads
+        shape = ((heads.query + 2 * heads.kv) * heads.size, spec.hidden_size)
 
-    def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.ops.device).uniform_(-0.05, 0.05)
-
-    def _linear(self, shape: tuple[int, int], gated: bool = False) -> Linear:
-        weight, scheme = self._random(self.dtype, *shape), self.scheme
-        rounded = self.ops.quantise(weight, scheme.format, scheme.group) if scheme else weight
-        return self.ops.pack(rounded, None, self.dtype, gated)
-
-    def _norm(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, float]:
-        width = self.spec.hidden_size
-        bias = self._random(dtype, width) if self.spec.layer_norm else None
-        return self._random(dtype, width) + 1, bias, self.spec.norm_eps
-
-    def _torch_norm(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        weight, bias, eps = self._norm(dtype)
-        if bias is None:
-            return lambda x: F.rms_norm(x, weight.shape, weight, eps)
-        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
-
-    def _product(
-        self, operation: str, tokens: int, shape: tuple[int, int], outputs: int, *builders: Any
-    ) -> Case:
-        moved = (
-            math.prod(shape) * (self.scheme.bits if self.scheme else 8 * self.dtype.itemsize) // 8
-            + tokens * (shape[1] + outputs) * self._activations.itemsize
-        )
-        return Case(
-            operation,
-            f"{tokens} token{'s' * (tokens > 1)}",
-            2 * tokens * math.prod(shape),
-            moved,
-            *builders,
-        )
-
-    def _paged(self, lengths: list[int], decode: bool) -> tuple[KVCache, Batch]:
-        """A filled cache with its blocks in no order, as after some use."""
-        counts = [ceil_div(length, self.block_size) for length in lengths]
-        blocks = iter(random.Random(0).sample(range(sum(counts)), sum(counts)))
-        spans = [
-            Span(
-                0,
-                length - 1 if decode else 0,
-                (0,) * (1 if decode else length),
-                (tuple(itertools.islice(blocks, count)),),
-            )
-            for length, count in zip(lengths, counts, strict=True)
-        ]
-        [cache] = self.ops.allocate_cache(
-            1, sum(counts), self.block_size, self.spec.heads, self.cache_dtype
-        )
-        fill_cache(cache.blocks)
-        return cache, make_batch(self.ops.device, self.block_size, spans)
-
-    def qkv(self, tokens: int) -> Case:
-        spec, heads = self.spec, self.spec.heads
-        shape = (heads.query + 2 * heads.kv) * heads.size, spec.hidden_size
-
-        def ours() -> Call:
-            rope = self._random(torch.float32, tokens, heads.size) if spec.rope else None
-            linear = self._linear(shape)
-            qkv = QKV(self.ops.pack_norm(*self._norm(self.dtype)), linear, None, None, rope)
-            x = self._random(self._activations, tokens, spec.hidden_size)
-            return partial(self.ops.norm_qkv, x, qkv, *self._paged([tokens], decode=False))
+        def fused() -> Call:
+            rope = self._random(torch.float32, num_tokens, heads.size) if spec.rope else None
+            norm = self.ops.pack_norm(*self._norm_weights(self.dtype))
+            qkv = QKV(norm, self._linear(shape), None, None, rope)
+            x = self._random(self._activation_dtype, num_tokens, spec.hidden_size)
+            return partial(self.ops.norm_qkv, x, qkv, *self._paged([num_tokens], decode=False))
 
         def unfused(dtype: torch.dtype) -> Call:
-            x, weight = self._random(dtype, tokens, spec.hidden_size), self._random(dtype, *shape)
-            norm, (cos, sin) = (
-                self._torch_norm(dtype),
-                self._random(dtype, 2, tokens, 1, heads.size),
-            )
-            cache = self._random(dtype, 2, tokens, heads.kv, heads.size)
+            x = self._random(dtype, num_tokens, spec.hidden_size)
+            weight = self._random(dtype, *shape)
+            norm = self._torch_norm(dtype)
+            cos, sin = self._random(dtype, 2, num_tokens, 1, heads.size)
+            cache = self._random(dtype, 2, num_tokens, heads.kv, heads.size)
 
             def run() -> Tensor:
-                projected = F.linear(norm(x), weight).view(tokens, -1, heads.size)
-                rotated = projected[:, : -heads.kv]
+                qkv = F.linear(norm(x), weight).view(num_tokens, -1, heads.size)
+                qk = qkv[:, : -heads.kv]
                 if spec.rope:
-                    low, high = rotated.chunk(2, -1)
-                    rotated = rotated * cos + torch.cat([-high, low], -1) * sin
-                cache[0], cache[1] = rotated[:, heads.query :], projected[:, -heads.kv :]
-                return rotated[:, : heads.query]
+                    low, high = qk.chunk(2, -1)
+                    qk = qk * cos + torch.cat([-high, low], -1) * sin
+                cache[0] = qk[:, heads.query :]
+                cache[1] = qkv[:, -heads.kv :]
+                return qk[:, : heads.query]
 
             return run
 
-        return self._product("norm + QKV + RoPE + cache", tokens, shape, shape[0], ours, unfused)
+        work = self._matmul_work(num_tokens, shape, output_size=shape[0])
+        return KernelCase("norm + QKV + RoPE + cache", _tokens(num_tokens), *work, fused, unfused)
 
-    def project_add(self, tokens: int) -> Case:
-        shape = self.spec.hidden_size, self.spec.mlp_size
+    def _project_add(self, num_tokens: int) -> KernelCase:
+        shape = (self.spec.hidden_size, self.spec.mlp_size)
 
-        def ours() -> Call:
-            hidden, x = (self._random(self._activations, tokens, width) for width in shape)
-            return partial(
-                self.ops.project,
-                x,
-                self._linear(shape),
-                hidden,
-            )
+        def fused() -> Call:
+            residual, x = (self._random(self._activation_dtype, num_tokens, size) for size in shape)
+            return partial(self.ops.project, x, self._linear(shape), residual)
 
         def unfused(dtype: torch.dtype) -> Call:
-            hidden, x = (self._random(dtype, tokens, width) for width in shape)
+            residual, x = (self._random(dtype, num_tokens, size) for size in shape)
             weight = self._random(dtype, *shape)
-            return lambda: hidden.add_(F.linear(x, weight))
+            return lambda: residual.add_(F.linear(x, weight))
 
-        return self._product("projection + residual", tokens, shape, 2 * shape[0], ours, unfused)
+        # The residual is both read and written.
+        work = self._matmul_work(num_tokens, shape, output_size=2 * shape[0])
+        return KernelCase("projection + residual", _tokens(num_tokens), *work, fused, unfused)
 
-    def add_norm(self, tokens: int) -> Case:
-        width = self.spec.hidden_size
+    def _add_norm(self, num_tokens: int) -> KernelCase:
+        shape = (num_tokens, self.spec.hidden_size)
 
-        def ours() -> Call:
-            hidden, update = self._random(self._activations, 2, tokens, width)
-            return partial(
-                self.ops.add_norm, hidden, update, self.ops.pack_norm(*self._norm(self.dtype))
-            )
+        def fused() -> Call:
+            residual, update = self._random(self._activation_dtype, 2, *shape)
+            norm = self.ops.pack_norm(*self._norm_weights(self.dtype))
+            return partial(self.ops.add_norm, residual, update, norm)
 
         def unfused(dtype: torch.dtype) -> Call:
-            (hidden, update), norm = self._random(dtype, 2, tokens, width), self._torch_norm(dtype)
-            return lambda: norm(hidden.add_(update))
+            residual, update = self._random(dtype, 2, *shape)
+            norm = self._torch_norm(dtype)
+            return lambda: norm(residual.add_(update))
 
-        moved = 4 * tokens * width * self._activations.itemsize
-        return Case(
-            "residual + norm",
-            f"{tokens} token{'s' * (tokens > 1)}",
-            5 * tokens * width,
-            moved,
-            ours,
-            unfused,
-        )
+        flops = 5 * math.prod(shape)
+        num_bytes = 4 * math.prod(shape) * self._activation_dtype.itemsize
+        return KernelCase("residual + norm", _tokens(num_tokens), flops, num_bytes, fused, unfused)
 
-    def mlp(self, tokens: int) -> Case:
+    def _project_activate(self, num_tokens: int) -> KernelCase:
         spec = self.spec
-        shape = (1 + spec.gated) * spec.mlp_size, spec.hidden_size
+        shape = (2 * spec.mlp_size if spec.gated else spec.mlp_size, spec.hidden_size)
         activate = ACTIVATIONS[spec.activation]
 
-        def ours() -> Call:
+        def fused() -> Call:
             linear = self._linear(shape, spec.gated)
-            x = self._random(self._activations, tokens, spec.hidden_size)
+            x = self._random(self._activation_dtype, num_tokens, spec.hidden_size)
             return partial(self.ops.project_activate, x, linear, spec.activation)
 
         def unfused(dtype: torch.dtype) -> Call:
-            x, weight = self._random(dtype, tokens, spec.hidden_size), self._random(dtype, *shape)
+            x = self._random(dtype, num_tokens, spec.hidden_size)
+            weight = self._random(dtype, *shape)
 
             def run() -> Tensor:
                 gate, *up = F.linear(x, weight).split(spec.mlp_size, -1)
@@ -215,36 +151,87 @@ class Cases:
 
             return run
 
-        return self._product("projection + activation", tokens, shape, spec.mlp_size, ours, unfused)
+        work = self._matmul_work(num_tokens, shape, output_size=spec.mlp_size)
+        return KernelCase("projection + activation", _tokens(num_tokens), *work, fused, unfused)
 
-    def attention(self, operation: str, lengths: list[int], decode: bool) -> Case:
-        """Against torch's attention over one contiguous cache, padded to the longest sequence."""
-        heads, count, longest = self.spec.heads, len(lengths), max(lengths)
-        tokens, width = count if decode else longest, heads.query * heads.size
-        ragged = min(lengths) < longest
+    def _attention(self, lengths: list[int], decode: bool) -> KernelCase:
+        """torch attends over one contiguous cache, padded to the longest sequence."""
+        heads = self.spec.heads
+        max_len = max(lengths)
+        is_ragged = min(lengths) < max_len
+        num_queries = len(lengths) if decode else max_len
+        query_size = heads.query * heads.size
 
-        def ours() -> Call:
-            queries = self._random(self._activations, tokens, width)
-            return partial(
-                self.ops.attention,
-                queries,
-                *self._paged(lengths, decode),
-                self.spec.attention_scale,
-            )
+        def fused() -> Call:
+            queries = self._random(self._activation_dtype, num_queries, query_size)
+            cache, batch = self._paged(lengths, decode)
+            return partial(self.ops.attention, queries, cache, batch, self.spec.attention_scale)
 
         def unfused(dtype: torch.dtype) -> Call:
-            keys, values = self._random(dtype, 2, count, heads.kv, longest, heads.size)
+            keys, values = self._random(dtype, 2, len(lengths), heads.kv, max_len, heads.size)
             attend = partial(F.scaled_dot_product_attention, key=keys, value=values)
             if not decode:
-                queries = self._random(dtype, 1, heads.query, longest, heads.size)
+                queries = self._random(dtype, 1, heads.query, max_len, heads.size)
                 return partial(attend, queries, is_causal=True, enable_gqa=True)
-            # A group's heads as the rows of one query: torch then reads each key once, as we do.
-            queries = self._random(dtype, count, heads.kv, heads.group, heads.size)
-            mask = (torch.arange(longest) < torch.tensor(lengths)[:, None])[:, None, None]
-            return partial(attend, queries, attn_mask=mask.to(self.ops.device) if ragged else None)
+            # A group's heads are the rows of one query, so torch reads each key once, as we do.
+            queries = self._random(dtype, len(lengths), heads.kv, heads.group, heads.size)
+            mask = (torch.arange(max_len) < torch.tensor(lengths)[:, None])[:, None, None]
+            mask = mask.to(self.ops.device)
+            return partial(attend, queries, attn_mask=mask if is_ragged else None)
 
-        pairs = sum(lengths) if decode else longest * (longest + 1) // 2
-        moved = 2 * sum(lengths) * heads.kv * heads.size * self.cache_dtype.itemsize
-        moved += 2 * tokens * width * self._activations.itemsize
-        shape = f"{count} × {f'{min(lengths)}–' * ragged}{longest}"
-        return Case(operation, shape, 4 * pairs * width, moved, ours, unfused)
+        num_scores = sum(lengths) if decode else max_len * (max_len + 1) // 2
+        num_bytes = 2 * sum(lengths) * heads.kv * heads.size * self.cache_dtype.itemsize
+        num_bytes += 2 * num_queries * query_size * self._activation_dtype.itemsize
+        operation = "decode attention" if decode else "prefill attention"
+        length_range = f"{min(lengths)}–{max_len}" if is_ragged else max_len
+        shape = f"{len(lengths)} × {length_range}"
+        return KernelCase(operation, shape, 4 * num_scores * query_size, num_bytes, fused, unfused)
+
+    def _matmul_work(
+        self, num_tokens: int, shape: tuple[int, int], output_size: int
+    ) -> tuple[int, int]:
+        """The FLOPs and bytes of a matmul whose weight has this shape, [outputs, inputs]."""
+        bits = self.scheme.bits if self.scheme else 8 * self.dtype.itemsize
+        activation_bytes = num_tokens * (shape[1] + output_size) * self._activation_dtype.itemsize
+        return 2 * num_tokens * math.prod(shape), math.prod(shape) * bits // 8 + activation_bytes
+
+    @property
+    def _activation_dtype(self) -> torch.dtype:
+        return self.ops.activation_dtype(self.dtype)
+
+    def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.ops.device).uniform_(-0.05, 0.05)
+
+    def _linear(self, shape: tuple[int, int], gated: bool = False) -> Linear:
+        weight: Any = self._random(self.dtype, *shape)
+        if self.scheme:
+            weight = self.ops.quantise(weight, self.scheme.format, self.scheme.group)
+        return self.ops.pack(weight, None, self.dtype, gated)
+
+    def _norm_weights(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, float]:
+        bias = self._random(dtype, self.spec.hidden_size) if self.spec.layer_norm else None
+        return self._random(dtype, self.spec.hidden_size) + 1, bias, self.spec.norm_eps
+
+    def _torch_norm(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        weight, bias, eps = self._norm_weights(dtype)
+        if bias is None:
+            return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def _paged(self, lengths: list[int], decode: bool) -> tuple[KVCache, Batch]:
+        """A filled cache and a batch on it. Blocks are shuffled, as they are after some use."""
+        num_blocks = sum(ceil_div(length, self.block_size) for length in lengths)
+        shuffled = iter(random.Random(0).sample(range(num_blocks), num_blocks))
+        spans = []
+        for length in lengths:
+            table = tuple(itertools.islice(shuffled, ceil_div(length, self.block_size)))
+            start = length - 1 if decode else 0
+            spans.append(Span(0, start, tokens=(0,) * (length - start), block_tables=(table,)))
+        heads = self.spec.heads
+        [cache] = self.ops.allocate_cache(1, num_blocks, self.block_size, heads, self.cache_dtype)
+        fill_cache(cache.blocks)
+        return cache, make_batch(self.ops.device, self.block_size, spans)
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count} tokens"

@@ -1,4 +1,4 @@
-"""Every combination of some options' values, measured in rounds and saved after each run."""
+"""`bench sweep`: every combination of some options' values, saved after each run."""
 
 import hashlib
 import itertools
@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from minivllm.errors import InputError
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
-from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_bench.workloads.workload import Source
 
@@ -26,12 +26,14 @@ MAX_POINTS = 1000
 
 @dataclass
 class Point:
-    values: dict[str, Any]  # Of the options that vary.
+    """One combination of values."""
+
+    values: dict[str, Any]  # Only the options that vary.
     config: EngineConfig
     workload: WorkloadOptions
-    key: str  # Equal only where a saved run still measures the same thing.
-    run: Record = field(default_factory=lambda: {"repeats": []})
+    key: str  # A hash of all that a saved run depends on: options, files, code and hardware.
     error: str | None = None
+    run: Record = field(default_factory=lambda: {"repeats": []})
 
     @property
     def name(self) -> str:
@@ -44,110 +46,92 @@ class Sweep:
         config_file: Path | None,
         engine: Mapping[str, list[Any]],
         workload: Mapping[str, list[Any]],
-        repeats: int,
+        num_repeats: int,
         objectives: Mapping[str, float],
         label: str | None,
     ) -> None:
-        self._repeats, self._objectives, self._label = repeats, objectives, label
-        lists = {
-            name: list(dict.fromkeys(values)) for name, values in {**engine, **workload}.items()
-        }
-        if (count := math.prod(map(len, lists.values()))) > MAX_POINTS:
-            raise InputError(f"That is {count:,} combinations, and the limit is {MAX_POINTS:,}.")
-        self._varied = [name for name, values in lists.items() if len(values) > 1]
-        self._sources: dict[tuple[Any, ...], Source] = {}
-        self.points = []
-        machine = [hardware(None), versions(), dict(objectives)]
-        for combination in itertools.product(*lists.values()):
-            given = dict(zip(lists, combination, strict=True))
-            config = EngineConfig.load(config_file, **{name: given[name] for name in engine})
-            options = WorkloadOptions(**{name: given[name] for name in workload})
-            key = _digest([asdict(config), asdict(options), _file_state(options), machine])
-            self.points.append(
-                Point({name: _shown(given[name]) for name in self._varied}, config, options, key)
-            )
-        self._source(self.points[0])
+        """`engine` and `workload` hold a list of values for each option that was given."""
+        self._num_repeats = num_repeats
+        self._objectives = objectives
+        self._label = label
+        axes = {name: dict.fromkeys(values) for name, values in {**engine, **workload}.items()}
+        self._varied = [name for name, values in axes.items() if len(values) > 1]
+        count = math.prod(map(len, axes.values()))
+        if count > MAX_POINTS:
+            raise InputError(f"The sweep has {count:,} combinations. Give at most {MAX_POINTS:,}.")
 
-    @property
-    def key(self) -> str:
-        return _digest([point.key for point in self.points])
+        environment = [hardware(None), versions(), dict(objectives)]
+        self._points = []
+        for combination in itertools.product(*axes.values()):
+            values = dict(zip(axes, combination, strict=True))
+            config = EngineConfig.load(config_file, **{name: values[name] for name in engine})
+            options = WorkloadOptions(**{name: values[name] for name in workload})
+            key = _digest([asdict(config), asdict(options), _file_stamp(options), environment])
+            varied = {name: _json_value(values[name]) for name in self._varied}
+            self._points.append(Point(varied, config, options, key))
+        self.key = _digest([point.key for point in self._points])
+        self._open_source = cache(Source)
+        self._source(self._points[0])  # A mistake in a file is found before any engine starts.
 
-    def resume(self, saved: Record, name: str) -> None:
-        """Take over the runs of an earlier sweep, none of which may be lost."""
+    def resume(self, saved: Record, path: Path) -> None:
+        """Takes over the runs of an earlier sweep, and refuses if any would be lost."""
+        advice = "Choose another file, or replace it with --restart."
         if saved.get("kind") != "bench.sweep":
-            raise InputError(
-                f"{name} is not a sweep. Choose another file, or replace it with --restart."
-            )
+            raise InputError(f"{path} is not a sweep. {advice}")
         runs = {point["key"]: point["run"] for point in saved["points"] if point["run"]["repeats"]}
-        if runs.keys() - {point.key for point in self.points}:
-            raise InputError(
-                f"{name} holds runs with other options, code or hardware. "
-                "Choose another file, or replace it with --restart."
-            )
-        for point in self.points:
+        if runs.keys() - {point.key for point in self._points}:
+            raise InputError(f"{path} holds runs with other options, code or hardware. {advice}")
+        for point in self._points:
             point.run = runs.get(point.key, point.run)
-        done = sum(len(run["repeats"]) for run in runs.values())
-        logger.info("Resuming with %d run(s) from %s; --restart measures them again.", done, name)
+        count = sum(len(run["repeats"]) for run in runs.values())
+        logger.info("Resuming with %d run(s) from %s; --restart measures them again.", count, path)
 
     def run(self, save: Callable[[Record], None]) -> Record:
-        """Each round measures every point once, so that drift falls on all alike."""
-        for round in range(self._repeats):
-            for point in self.points[:: -1 if round % 2 else 1]:
-                if point.error or len(point.run["repeats"]) > round:
+        """Each round measures every point once, in alternating order, so drift favours none."""
+        for index in range(self._num_repeats):
+            for point in reversed(self._points) if index % 2 else self._points:
+                if point.error or len(point.run["repeats"]) > index:
                     continue
                 try:
-                    # A fresh engine, so that no point inherits another's memory.
-                    with session.start_engine(point.config) as engine:
-                        self._measure(point, engine, round)
-                except ValueError as error:
+                    self._measure(point, f"Round {index + 1} of {self._num_repeats}")
+                except InputError as error:
                     point.error = str(error)
                     logger.warning("%s: %s", point.name, error)
-                save(self.record())
-        return self.record()
+                save(self._record())
+        return self._record()
 
-    def _measure(self, point: Point, engine: WorkerProcess, round: int) -> None:
-        task = session.prepare(self._source(point), [engine], self._objectives)
-        session.warm_up(engine, task)
-        repeats = [*point.run["repeats"], session.measure(engine, task, point.name)]
-        point.run = results.describe_run(engine.info, task, repeats, None, point.name)
-        speed = repeats[-1]["metrics"]["output_throughput"]
-        logger.info(
-            "Round %d of %d, %s: %.1f output tok/s", round + 1, self._repeats, point.name, speed
-        )
+    def _measure(self, point: Point, round_name: str) -> None:
+        # Each run has a fresh engine, so that no point inherits another's memory.
+        with session.start_engine(point.config) as engine:
+            prepared = session.prepare(self._source(point), [engine], self._objectives)
+            session.warm_up(engine, prepared)
+            repeats = [*point.run["repeats"], session.measure(engine, prepared, point.name)]
+        point.run = results.describe_run(engine.info, prepared, repeats, None, point.name)
+        throughput = repeats[-1]["metrics"]["output_throughput"]
+        logger.info("%s, %s: %.1f output tok/s", round_name, point.name, throughput)
 
     def _source(self, point: Point) -> Source:
-        key = point.workload, point.config.model, point.config.seed
-        if key not in self._sources:
-            self._sources[key] = Source(*key)
-        return self._sources[key]
+        return self._open_source(point.workload, point.config.model, point.config.seed)
 
-    def record(self) -> Record:
+    def _record(self) -> Record:
+        keys = ("name", "values", "key", "error", "run")
         return new_record(
             "bench.sweep",
             label=self._label,
-            complete=all(len(point.run["repeats"]) >= self._repeats for point in self.points),
+            complete=all(len(point.run["repeats"]) >= self._num_repeats for point in self._points),
             varied=self._varied,
-            points=[
-                {
-                    "name": one.name,
-                    "values": one.values,
-                    "key": one.key,
-                    "error": one.error,
-                    "run": one.run,
-                }
-                for one in self.points
-            ],
+            points=[{key: getattr(point, key) for key in keys} for point in self._points],
         )
 
 
-def _shown(value: Any) -> Any:
-    return "none" if value is None else "inf" if value == math.inf else value
+def _json_value(value: Any) -> Any:
+    return {None: "none", math.inf: "inf"}.get(value, value)
 
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _file_state(options: WorkloadOptions) -> tuple[int, int] | None:
+def _file_stamp(options: WorkloadOptions) -> tuple[int, int] | None:
     path = Path(options.trace or options.prompts or "")
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None

@@ -1,4 +1,4 @@
-"""The throughput and latency benchmarks: a workload, repeated, beside any peers."""
+"""`bench throughput` and `bench latency`: repeated runs of a workload, beside any baselines."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
@@ -17,7 +18,7 @@ from minivllm_bench.workloads.workload import Source
 
 logger = logging.getLogger("minivllm.bench")
 
-_LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
+LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
 @dataclass(frozen=True)
@@ -30,74 +31,80 @@ class Benchmark:
     baselines: Sequence[Baseline] = ()
     label: str | None = None
 
+    def open_source(self) -> Source:
+        return Source(self.workload, self.config.model, self.config.seed)
 
-def run_throughput(benchmark: Benchmark, kind: str = "bench.throughput") -> Record:
-    config = benchmark.config
-    source = Source(benchmark.workload, config.model, config.seed)
-    absent = {one.name: hint for one in benchmark.baselines if (hint := one.install_hint())}
-    for hint in absent.values():
-        logger.warning(hint)
-    present = [baseline for baseline in benchmark.baselines if baseline.name not in absent]
 
-    with ExitStack() as running:
-        engine = running.enter_context(
-            session.start_engine(session.sharing_gpu(config, 1 + len(present)))
-        )
-        task = session.prepare(source, [engine], benchmark.objectives)
-        logger.info("Running %s on the %s.", task.describe(), engine.info["setting"])
-        session.warm_up(engine, task, benchmark.warmups)
-        peers, broken = [], {}
-        for baseline in present:
+def run_throughput(benchmark: Benchmark) -> Record:
+    source = benchmark.open_source()
+    installed = []
+    install_hints = {}
+    for baseline in benchmark.baselines:
+        if hint := baseline.install_hint():
+            logger.warning(hint)
+            install_hints[baseline.name] = hint
+        else:
+            installed.append(baseline)
+
+    with ExitStack() as stack:
+        config = session.share_gpu_memory(benchmark.config, 1 + len(installed))
+        engine = stack.enter_context(session.start_engine(config))
+        prepared = session.prepare(source, [engine], benchmark.objectives)
+        logger.info("Running %s on the %s.", prepared.describe(), engine.info["setting"])
+        for _ in range(benchmark.warmups):
+            session.warm_up(engine, prepared)
+        peers = []
+        peer_errors = {}
+        for baseline in installed:
             try:
-                peers.append(running.enter_context(start_peer(baseline, engine.info, task)))
-            except ValueError as error:
+                peers.append(stack.enter_context(start_peer(baseline, engine.info, prepared)))
+            except InputError as error:
                 logger.warning("%s", error)
-                broken[baseline.name] = str(error)
+                peer_errors[baseline.name] = str(error)
         with session.start_probe(engine.info["options"]) as probe:
-            ours, *theirs = session.take_turns(
-                [engine, *peers], task, benchmark.repeats, probe, broken
+            our_repeats, *repeats_by_peer = session.measure_interleaved(
+                [engine, *peers], prepared, benchmark.repeats, probe, peer_errors
             )
 
     return new_record(
-        kind,
-        **results.describe_run(engine.info, task, ours, probe.info, benchmark.label),
+        "bench.throughput",
+        **results.describe_run(engine.info, prepared, our_repeats, probe.info, benchmark.label),
         warmups=benchmark.warmups,
         baselines=[
-            results.describe_peer(peer.name, peer.info, repeats, ours)
-            for peer, repeats in zip(peers, theirs, strict=True)
-            if peer.name not in broken
+            results.describe_peer(peer.name, peer.info, repeats, our_repeats)
+            for peer, repeats in zip(peers, repeats_by_peer, strict=True)
+            if peer.name not in peer_errors
         ],
-        absent_baselines=absent,
-        broken_baselines=broken,
+        absent_baselines=install_hints,
+        broken_baselines=peer_errors,
     )
 
 
 def run_latency(benchmark: Benchmark) -> Record:
-    """One batch at a time, with the keys of `vllm bench latency` added."""
-    record = run_throughput(benchmark, "bench.latency")
-    if record["num_prompts"] > (most := record["options"]["max_num_seqs"]):
-        record["warnings"].append(f"max_num_seqs is {most}, so the requests were not one batch.")
-    seconds = [repeat["metrics"]["duration"] for repeat in record["repeats"]]
-    percentiles = np.percentile(seconds, _LATENCY_PERCENTILES).tolist()
+    """A throughput run of one batch, with the keys of `vllm bench latency` added."""
+    record = run_throughput(benchmark)
+    if record["num_prompts"] > record["options"]["max_num_seqs"]:
+        record["warnings"].append("The requests did not run as one batch. Raise --max-num-seqs.")
+    latencies = [repeat["metrics"]["duration"] for repeat in record["repeats"]]
     return record | {
-        "avg_latency": float(np.mean(seconds)),
-        "latencies": seconds,
-        "percentiles": dict(zip(map(str, _LATENCY_PERCENTILES), percentiles, strict=True)),
+        "kind": "bench.latency",
+        "avg_latency": float(np.mean(latencies)),
+        "latencies": latencies,
+        "percentiles": {str(p): float(np.percentile(latencies, p)) for p in LATENCY_PERCENTILES},
     }
 
 
 def describe_workload(benchmark: Benchmark) -> Record:
-    """What a run would be asked to do, without loading the model."""
+    """The record of `--dry-run`, which loads no weights."""
     config = benchmark.config
-    source = Source(benchmark.workload, config.model, config.seed)
+    source = benchmark.open_source()
     max_len = config.max_model_len or Checkpoint(config.model).spec.max_positions
-    workload = source.workload(
-        DEFAULT_PROMPTS["gpu" if "cuda" in config.device else "cpu"], max_len
-    )
+    default_count = DEFAULT_PROMPTS["gpu" if "cuda" in config.device else "cpu"]
+    workload = source.workload(default_count, max_len)
     warnings = []
     try:
         workload.check_fits(max_len)
-    except ValueError as error:
+    except InputError as error:
         warnings.append(str(error))
     return new_record(
         "bench.workload", model_id=config.model, warnings=warnings, workload=workload.describe()

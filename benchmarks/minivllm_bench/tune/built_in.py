@@ -1,4 +1,4 @@
-"""Made-up chat traffic, for a first look with no trace at hand."""
+"""Synthetic chat traffic, for a user who has no trace at hand."""
 
 import itertools
 
@@ -6,41 +6,47 @@ import numpy as np
 
 from minivllm_bench.workloads.traces import Trace
 
-REQUESTS, CONVERSATIONS = 1000, 1000
-SYSTEM_PROMPTS, PREFIX_BLOCK = 20, 64
-_ADVICE = "Give --trace FILE for figures about your own traffic."
-
-
-def _lengths(random: np.random.Generator, median: int, spread: float, count: int) -> np.ndarray:
-    return np.clip(
-        random.lognormal(np.log(median), spread, count), 4, 4 * median * 2**spread
-    ).astype(np.int64)
+NUM_CHATS = 1000
+NUM_SYSTEM_PROMPTS = 20
+MAX_TURNS = 12
+PREFIX_BLOCK = 64  # Tokens that each prefix id stands for.
+_ADVICE = "Give --trace FILE to tune for your own traffic."
 
 
 def chat(seed: int) -> Trace:
-    random = np.random.default_rng(seed % 2**64)
-    inputs, outputs = _lengths(random, 96, 1.0, REQUESTS), _lengths(random, 96, 0.7, REQUESTS)
-    note = f"Using a built-in chat-like distribution: log-normal, about 96 in and 96 out. {_ADVICE}"
-    return Trace("built-in", "chat-like", inputs, outputs, notes=[note])
+    """Independent requests, which share no prefix."""
+    rng = np.random.default_rng(seed % 2**64)
+    input_lens = _lengths(rng, NUM_CHATS, sigma=1.0)
+    output_lens = _lengths(rng, NUM_CHATS, sigma=0.7)
+    note = f"Using built-in chat traffic: log-normal, about 96 tokens in and 96 out. {_ADVICE}"
+    return Trace("built-in", "chat-like", input_lens, output_lens, notes=[note])
 
 
 def conversations(seed: int) -> Trace:
-    """Each turn repeats the turns before it, after one of a few system prompts."""
-    random, ids, turns = np.random.default_rng(seed % 2**64), itertools.count(), []
-    systems = [[next(ids) for _ in range(random.integers(1, 9))] for _ in range(SYSTEM_PROMPTS)]
-    for start in range(CONVERSATIONS):
-        blocks, time = systems[min(random.zipf(1.5), SYSTEM_PROMPTS) - 1], float(start)
-        for _ in range(min(random.geometric(0.3), 12)):
-            blocks = blocks + [next(ids) for _ in range(random.integers(1, 6))]
-            turns.append((time, blocks))
-            time += random.lognormal(np.log(30), 1.0)
-    prefix_ids = [blocks for _, blocks in sorted(turns)]
+    """Each turn's prompt is one of a few system prompts, the turns before it, and new tokens."""
+    rng = np.random.default_rng(seed % 2**64)
+    new_id = itertools.count()
+    systems = [[next(new_id) for _ in range(rng.integers(1, 9))] for _ in range(NUM_SYSTEM_PROMPTS)]
+    turns = []
+    for chat_index in range(NUM_CHATS):
+        ids = systems[min(rng.zipf(1.5), NUM_SYSTEM_PROMPTS) - 1]
+        arrival = float(chat_index)
+        for _ in range(min(rng.geometric(0.3), MAX_TURNS)):
+            ids = ids + [next(new_id) for _ in range(rng.integers(1, 6))]
+            turns.append((arrival, ids))
+            arrival += rng.lognormal(np.log(30), 1.0)
+    prefix_ids = [ids for _, ids in sorted(turns)]
     return Trace(
-        "built-in",
-        "conversations",
-        np.array([len(blocks) * PREFIX_BLOCK + 1 for blocks in prefix_ids]),
-        _lengths(random, 96, 0.7, len(turns)),
+        name="built-in",
+        format="conversations",
+        input_lens=np.array([len(ids) * PREFIX_BLOCK + 1 for ids in prefix_ids]),
+        output_lens=_lengths(rng, len(turns), sigma=0.7),
         prefix_ids=prefix_ids,
         prefix_block=PREFIX_BLOCK,
         notes=[f"Using built-in conversations that share system prompts and turns. {_ADVICE}"],
     )
+
+
+def _lengths(rng: np.random.Generator, count: int, sigma: float, median: int = 96) -> np.ndarray:
+    lengths = rng.lognormal(np.log(median), sigma, count)
+    return np.clip(lengths, 4, 4 * median * 2**sigma).astype(np.int64)

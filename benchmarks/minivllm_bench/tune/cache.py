@@ -1,9 +1,8 @@
-"""tune cache: a workload's prompts, one at a time, through the real scheduler and block pool."""
+"""`tune cache`: replays prompts, one at a time, through the real scheduler and block pool."""
 
 import itertools
-import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from statistics import mean
 
 from minivllm.config.engine_config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
 from minivllm.core.kv.eviction import EVICTION_CLASSES
@@ -18,145 +17,147 @@ from minivllm.records.record import Record, new_record
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils.progress import progress
 from minivllm_bench.tune.cost_model import assumed
-from minivllm_bench.tune.population import Origin
+from minivllm_bench.tune.dataset import Dataset
 from minivllm_bench.workloads.options import MAX_LENGTH
 from minivllm_bench.workloads.traces import Trace
+from minivllm_kernels.shapes import ceil_div
 
-MOST_BLOCKS = 400_000  # Replayed for each point, unless --sample asks for more.
-DEFAULT_SIZES = 5
-WORTH_CHANGING = 0.002
+MAX_REPLAYED_BLOCKS = 400_000  # For each cache size and policy, unless --sample is given.
+MAX_DEFAULT_SIZES = 6
+MIN_GAIN = 0.002  # In hit rate. The present policy is kept unless another gains more.
 
-# Only which blocks are equal matters, so a block is replayed as two tokens, whatever its size.
-# One more token stands for the partial block at the end.
-_STAND_IN = 2
-_PARAMS = SamplingParams(temperature=0, max_tokens=1)
+# Hits depend only on which blocks are equal. So, for speed, each block is replayed as two tokens,
+# and one more token stands for the partial block at a request's end.
+REPLAY_BLOCK_SIZE = 2
+_ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
-@dataclass(frozen=True)
-class _Replay:
-    prompts: list[list[int]]
-    reusable: list[int]  # Each prompt's blocks that can be hits: never that of its last token.
-    block_size: int
-    input_tokens: int
-    attention_parity: float
+class Replay:
+    def __init__(self, trace: Trace, block_size: int, attention_parity: float) -> None:
+        self._prompts = list(_replay_prompts(trace, block_size))
+        self._block_size = block_size
+        self._input_lens = trace.input_lens.tolist()
+        self._attention_parity = attention_parity * REPLAY_BLOCK_SIZE / block_size
+        self.max_request_blocks = ceil_div(max(map(len, self._prompts)), REPLAY_BLOCK_SIZE)
+        self.max_hit_rate, self.num_distinct_blocks = self._run("lru", num_blocks=MAX_LENGTH)
 
-    def hit_rate(self, policy: str, blocks: int) -> tuple[float, int]:
-        """Also gives how many blocks were used."""
-        parity = self.attention_parity * _STAND_IN / self.block_size
+    def hit_rate(self, policy: str, num_blocks: int) -> float:
+        if num_blocks >= self.num_distinct_blocks:  # Nothing would be evicted.
+            return self.max_hit_rate
+        return self._run(policy, num_blocks)[0]
+
+    def default_sizes(self) -> list[int]:
+        """Powers of two, from a cache for a few requests to one for a third of all blocks."""
+        smallest = 2 * self.max_request_blocks
+        powers = range(smallest.bit_length(), (self.num_distinct_blocks // 3).bit_length())
+        stride = ceil_div(len(powers), MAX_DEFAULT_SIZES) or 1
+        return [2**power for power in powers[::-stride]] or [smallest]
+
+    def _run(self, policy: str, num_blocks: int) -> tuple[float, int]:
+        """The share of prompt tokens that hit, and the number of blocks that were used."""
         kv = KVCacheManager(
-            blocks, _STAND_IN, True, EVICTION_CLASSES[policy], attention_parity=parity
+            num_blocks,
+            REPLAY_BLOCK_SIZE,
+            eviction_class=EVICTION_CLASSES[policy],
+            attention_parity=self._attention_parity,
         )
-        scheduler, hits = Scheduler(kv, 1, MAX_LENGTH), 0
-        for index, (tokens, reusable) in enumerate(zip(self.prompts, self.reusable, strict=True)):
-            if kv.blocks_for(len(tokens)) <= blocks:
-                request = Request(index, index, tokens[:], len(tokens), 0, _PARAMS)
-                scheduler.add(request, 0)
-                scheduler.update(scheduler.schedule(0), StepResult({index: [0]}), 0)
-                hits += min(reusable, request.num_cached_tokens // _STAND_IN)
-        return hits * self.block_size / self.input_tokens, kv.pool.num_touched
+        scheduler = Scheduler(kv, max_num_seqs=1, token_budget=MAX_LENGTH)
+        num_hits = 0
+        for i, tokens in enumerate(self._prompts):
+            if kv.blocks_for(len(tokens)) > num_blocks:
+                continue
+            request = Request(i, i, tokens.copy(), len(tokens), max_len=0, params=_ONE_TOKEN)
+            scheduler.add(request, now=0)
+            scheduler.update(scheduler.schedule(now=0), StepResult({i: [0]}), now=0)
+            # The last prompt token is always recomputed, so its block is never a hit.
+            max_hits = (self._input_lens[i] - 1) // self._block_size
+            num_hits += min(max_hits, request.num_cached_tokens // REPLAY_BLOCK_SIZE)
+        return num_hits * self._block_size / sum(self._input_lens), kv.pool.num_touched
+
+
+def _replay_prompts(trace: Trace, block_size: int) -> Iterator[list[int]]:
+    """Each request with its output, in tokens that are equal where its real blocks are."""
+    ids_by_content: dict[object, int] = {}
+    unshared_ids = itertools.count(-1, -1)
+    for row, input_len in enumerate(trace.input_lens):
+        ends = range(block_size, input_len + 1, block_size)
+        if trace.prompts:
+            contents: list[object] = [tuple(trace.prompts[row][e - block_size : e]) for e in ends]
+        else:
+            prefix_ids = trace.prefix_ids[row] if trace.prefix_ids else ()
+            indices = (int((end - 1) // trace.prefix_block) for end in ends)
+            contents = [prefix_ids[index] for index in indices if index < len(prefix_ids)]
+        ids = [ids_by_content.setdefault(content, len(ids_by_content)) for content in contents]
+        num_full_blocks = (input_len + trace.output_lens[row] - 1) // block_size
+        ids += [next(unshared_ids) for _ in range(num_full_blocks - len(ids))]
+        yield [token for token in ids for _ in range(REPLAY_BLOCK_SIZE)] + [0]
 
 
 def tune_cache(
     config: EngineConfig,
-    origin: Origin,
+    dataset: Dataset,
     block_size: int | None,
-    sizes: Sequence[int],
-    sample: int | None,
+    cache_bytes: Sequence[int],
+    sample_size: int | None,
 ) -> Record:
-    checkpoint, notes = Checkpoint(config.model), []
-    spec = checkpoint.spec
-    population = origin.population(config.max_model_len or spec.max_positions)
-    whole = population.workload.requests
-    if not (whole.prefix_ids or whole.prompts):
+    requests = dataset.workload.requests
+    if not (requests.prefix_ids or requests.prompts):
         raise InputError(
             "These requests share no prefix, so no cache would hit. "
             "Give a Mooncake or ShareGPT --trace, --prompts, or --prefix-len."
         )
-    if block_size is None and whole.format in ("Mooncake", "conversations"):
-        block_size = max(1, round(whole.prefix_block))
-        notes.append(
-            f"Blocks are of {block_size} tokens, as the trace's ids are; see --block-size."
-        )
-    size = block_size or resolve_block_size(config)
-    block_bytes = spec.block_bytes(size, ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype])
-    if sizes and min(sizes) < block_bytes:
+    notes = []
+    if block_size is None and requests.format in ("Mooncake", "conversations"):
+        block_size = max(1, round(requests.prefix_block))
+        notes.append(f"Using the trace's block size of {block_size}; --block-size changes it.")
+    block_size = block_size or resolve_block_size(config)
+    checkpoint = Checkpoint(config.model)
+    itemsize = ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype]
+    block_bytes = checkpoint.spec.block_bytes(block_size, itemsize)
+    if cache_bytes and min(cache_bytes) < block_bytes:
         raise InputError(
-            f"A cache of {min(sizes):,} bytes is less than one block. Add a unit: 4GiB."
+            f"A cache of {min(cache_bytes):,} bytes is less than one block. Add a unit: 4GiB."
         )
-    trace = population.sample(
-        2 * MAX_LENGTH, sample, lambda ins, outs: (ins + outs) / size / MOST_BLOCKS
-    ).requests
-    if len(trace) < len(whole):
-        notes.append(f"Replayed the first {len(trace):,} of {len(whole):,} requests; see --sample.")
-    replay = _Replay(
-        list(_stand_ins(trace, size)),
-        ((trace.input_lens - 1) // size).tolist(),
-        *(size, int(trace.input_lens.sum()), spec.attention_parity),
-    )
+    costs = (requests.input_lens + requests.output_lens) / block_size / MAX_REPLAYED_BLOCKS
+    trace = dataset.sample(2 * MAX_LENGTH, sample_size, costs).requests
+    if len(trace) < len(requests):
+        counts = f"{len(trace):,} of {len(requests):,}"
+        notes.append(f"Replayed the first {counts} requests; --sample sets how many.")
 
-    longest = max(map(len, replay.prompts)) // _STAND_IN + 1
-    points: list[Record] = []
+    # From here on, sizes are in blocks. The present one is 0 if the user has set none.
+    present_size = config.num_kv_blocks or (config.kv_cache_memory or 0) // block_bytes
     with progress("Replaying") as report:
-        ceiling, all_blocks = replay.hit_rate("lru", MAX_LENGTH)
-        own = config.kv_cache_memory or (config.num_kv_blocks or 0) * block_bytes
-        wanted = {one // block_bytes for one in sizes} or _spaced(longest, all_blocks)
-        pools = sorted({*wanted, own // block_bytes} - {0})
-        for blocks in pools:
-            rates = {}
-            for policy in EVICTION_POLICIES:
-                rates[policy] = (
-                    ceiling if blocks >= all_blocks else replay.hit_rate(policy, blocks)[0]
-                )
-                report(
-                    len(points) * len(EVICTION_POLICIES) + len(rates),
-                    len(pools) * len(EVICTION_POLICIES),
-                )
-            points.append(
-                {"bytes": blocks * block_bytes, "tokens": blocks * size, "hit_rates": rates}
-            )
-    if pools[0] < longest:
+        replay = Replay(trace, block_size, checkpoint.spec.attention_parity)
+        asked_sizes = [size // block_bytes for size in cache_bytes] or replay.default_sizes()
+        sizes = sorted({*asked_sizes, present_size} - {0})
+        hit_rates: dict[int, dict[str, float]] = {size: {} for size in sizes}
+        for done, (size, policy) in enumerate(itertools.product(sizes, EVICTION_POLICIES), 1):
+            hit_rates[size][policy] = replay.hit_rate(policy, size)
+            report(done, len(sizes) * len(EVICTION_POLICIES))
+    if sizes[0] < replay.max_request_blocks:
         notes.append("A request that is longer than a cache counts as a miss there.")
 
-    judged = [one for one in points if one["bytes"] == own // block_bytes * block_bytes] or points
-    means = {p: statistics.mean(one["hit_rates"][p] for one in judged) for p in EVICTION_POLICIES}
-    best = max(means, key=lambda one: means[one] + WORTH_CHANGING * (one == config.eviction_policy))
-    where = "at your pool's size" if len(judged) < len(points) else "averaged over these sizes"
+    def describe_size(num_blocks: int) -> Record:
+        return {"bytes": num_blocks * block_bytes, "tokens": num_blocks * block_size}
+
     return new_record(
         "tune.cache",
-        recommended={"eviction_policy": best, "reason": f"No other hits clearly more, {where}."},
+        recommended=_recommend(hit_rates, config.eviction_policy, present_size),
         model_id=config.model,
-        workload=population.describe(),
-        block_size=size,
+        workload=dataset.describe(),
+        block_size=block_size,
         simulated_requests=len(trace),
-        unbounded={
-            "bytes": all_blocks * block_bytes,
-            "tokens": all_blocks * size,
-            "hit_rate": ceiling,
-        },
-        sizes=points,
+        unbounded=describe_size(replay.num_distinct_blocks) | {"hit_rate": replay.max_hit_rate},
+        sizes=[describe_size(size) | {"hit_rates": hit_rates[size]} for size in sizes],
         notes=notes,
         warnings=[],
     )
 
 
-def _spaced(smallest: int, largest: int) -> list[int]:
-    """Powers of two, from a cache that holds a few requests to one that holds a third of all."""
-    powers = range((2 * smallest).bit_length(), max(largest // 3, 1).bit_length())
-    stride = max(1, -(-len(powers) // (DEFAULT_SIZES + 1)))
-    return [1 << power for power in powers[::-stride]] or [2 * smallest]
-
-
-def _stand_ins(trace: Trace, size: int) -> Iterator[list[int]]:
-    names: dict[object, int] = {}
-    unique = itertools.count(-1, -1)
-    for row, (inputs, outputs) in enumerate(zip(trace.input_lens, trace.output_lens, strict=True)):
-        ends = range(size, inputs + 1, size)
-        if trace.prompts:
-            keys: list[object] = [tuple(trace.prompts[row][end - size : end]) for end in ends]
-        else:
-            ids = trace.prefix_ids[row] if trace.prefix_ids else ()
-            covered = (int((end - 1) // trace.prefix_block) for end in ends)
-            keys = [ids[index] for index in covered if index < len(ids)]
-        blocks = [names.setdefault(key, len(names)) for key in keys]
-        blocks += [next(unique) for _ in range((inputs + outputs - 1) // size - len(blocks))]
-        yield [*(token for token in blocks for _ in range(_STAND_IN)), 0]
+def _recommend(hit_rates: dict[int, dict[str, float]], present: str, present_size: int) -> Record:
+    sizes = [present_size] if present_size else list(hit_rates)
+    scores = {name: mean(hit_rates[size][name] for size in sizes) for name in EVICTION_POLICIES}
+    scores[present] += MIN_GAIN
+    where = "at your KV pool's size" if present_size else "averaged over these sizes"
+    reason = f"No other policy has a clearly higher hit rate, {where}."
+    return {"eviction_policy": max(scores, key=scores.__getitem__), "reason": reason}

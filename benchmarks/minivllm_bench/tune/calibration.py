@@ -1,10 +1,11 @@
-"""Fits a cost model by timing the real engine's steps and kernels. It runs in a worker."""
+"""Fits a cost model by timing the real engine's steps and kernels, in a worker process."""
 
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -18,173 +19,161 @@ from minivllm.runtime.executor import local_runner
 from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.memory import on_device
 from minivllm.sampling_params import SamplingParams
-from minivllm.utils.logs import configure_logging, explain
-from minivllm_bench.driver.adapter import RpcHandler
-from minivllm_bench.suites.kernel_cases import fill_cache
-from minivllm_bench.suites.kernels import COLD_BYTES, call_timer, wait_for
-from minivllm_bench.tune.cost_model import (
-    FILE_COPY_RATE,
-    HOST_COPY_RATE,
-    Attention,
-    CostModel,
-    shape_of,
-)
+from minivllm_bench.harness.worker_process import MinivllmHandler
+from minivllm_bench.suites.kernel_cases import Call, fill_cache
+from minivllm_bench.suites.kernels import COLD_BYTES, Timer, make_timer, time_call
+from minivllm_bench.tune import cost_model
+from minivllm_bench.tune.cost_model import FILE_COPY_RATE, HOST_COPY_RATE, Attention
 from minivllm_bench.tune.simulator import scheduling_seconds
 from minivllm_kernels.interface import Draw, KVCache
 from minivllm_kernels.memory import reserve
 from minivllm_kernels.shapes import ceil_div
 
-SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 12.0, 2, 8
-LONGEST_STEP = 0.3  # Seconds. A step this long is bound by arithmetic, and larger ones scale.
-SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
-CONTEXT, BATCH, CHUNK = 512, 16, 32
-MOST_CALLS = 64
+TARGET_SECONDS = 12.0
+MIN_ROUNDS = 2
+MAX_ROUNDS = 8
+MAX_STEP_SECONDS = 0.3  # A step this long is compute-bound, so larger ones take proportional time.
+CURVE_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+PROMPT_LEN = 32  # Prefill is timed on prompts this short, so that attention is a small part.
+ATTENTION_CONTEXT = 512
+ATTENTION_BATCH = 16
 
-Timer = Callable[[], float]
 
-
-class Calibrator(RpcHandler):
+class Calibrator(MinivllmHandler):
     @torch.inference_mode()
     def fit(self, options: dict[str, Any], block_sizes: list[int]) -> dict[str, Any]:
-        configure_logging()
-        self._engine = engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
+        engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
+        config = engine.config
+        self._engine = engine
+        self._spec = engine.checkpoint.spec
         self._runner = local_runner(engine.executor)
-        self._ops, config, spec = self._runner.decoder.ops, engine.config, engine.checkpoint.spec
-        rows = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self._ops = self._runner.decoder.ops
+        self._timers: dict[tuple[str, int], Timer] = {}  # By what is timed, and at which size.
+
+        block_sizes = sorted({*block_sizes, config.block_size})
+        token_budget = config.max_num_batched_tokens
+        max_rows = min(config.max_num_seqs, token_budget)
         with on_device(self._ops.device):
-            timers = {
-                **dict(self._curve("decode", self._decode, rows)),
-                **dict(self._curve("prefill", self._prefill, config.max_num_batched_tokens)),
-                **dict(self._curve("head", self._head, rows)),
-                **dict(self._attention(sorted({*block_sizes, config.block_size}))),
-            }
-            seconds = self._take_turns(timers)
+            self._add_curve("decode", self._decode, max_rows, MAX_STEP_SECONDS)
+            self._add_curve("prefill", self._prefill, token_budget, MAX_STEP_SECONDS)
+            self._add_curve("head", self._head, max_rows, MAX_STEP_SECONDS / 4)
+            self._add_attention(block_sizes)
+            seconds = self._run_timers()
 
-        def curve(name: str, less: float = 0.0) -> list[list[float]]:
-            points = [(size, one) for (kind, size), one in seconds.items() if kind == name]
-            return [[size, max(one / 2, one - size * less)] for size, one in points]
-
-        attention = {
-            size: Attention(*(seconds[name, size] for name in Attention._fields))
-            for kind, size in seconds
-            if kind == "pair"
-        }
+        # The cost model adds attention by itself, so its part is taken out of the prefill curve.
+        token_attention = seconds["pair"][config.block_size] * PROMPT_LEN / 2
+        prefill = [
+            [num_tokens, max(total - num_tokens * token_attention, total / 2)]
+            for num_tokens, total in seconds["prefill"].items()
+        ]
         on_cpu = config.device == "cpu"
-        model = CostModel(
+        model = cost_model.CostModel(
             model_id=config.model,
-            shape=shape_of(spec),
+            shape=cost_model.shape_of(self._spec),
             setting=engine.describe(),
             hardware=hardware(None if on_cpu else engine.executor.describe()),
             kv_cache_dtype=config.kv_cache_dtype,
             kv_bytes=engine.memory_stats()["kv_cache_bytes"],
-            token_budget=config.max_num_batched_tokens,
-            decode=curve("decode"),
-            prefill=curve("prefill", less=attention[config.block_size].pair * CHUNK / 2),
-            head=curve("head"),
-            attention=attention,
+            token_budget=token_budget,
+            decode=[list(point) for point in seconds["decode"].items()],
+            prefill=prefill,
+            head=[list(point) for point in seconds["head"].items()],
+            attention={
+                size: Attention(*(seconds[name][size] for name in Attention._fields))
+                for size in block_sizes
+            },
             request_seconds=scheduling_seconds(),
             copy_bytes_per_second=FILE_COPY_RATE if on_cpu else HOST_COPY_RATE,
         )
         return asdict(model)
 
-    def explain(self, error: Exception) -> str:
-        return explain(error)
-
-    def _take_turns(self, timers: dict[tuple[str, int], Timer]) -> dict[tuple[str, int], float]:
-        """In rounds, so that a slow moment touches every figure alike."""
-        samples: dict[tuple[str, int], list[float]] = {key: [] for key in timers}
+    def _run_timers(self) -> dict[str, dict[int, float]]:
+        """Median seconds by name and size. Timers are interleaved, so drift affects all alike."""
+        samples = defaultdict(list)
         start = time.perf_counter()
-        for done in range(1, MOST_ROUNDS + 1):
-            for key, timer in timers.items():
+        for num_rounds in range(1, MAX_ROUNDS + 1):
+            for key, timer in self._timers.items():
                 samples[key].append(timer())
-            spent = (time.perf_counter() - start) / SECONDS
-            self._report(
-                round(100 * min(max(spent, done / MOST_ROUNDS), done / FEWEST_ROUNDS, 1)), 100
-            )
-            if done >= FEWEST_ROUNDS and spent >= 1:
+            time_share = (time.perf_counter() - start) / TARGET_SECONDS
+            done = min(max(time_share, num_rounds / MAX_ROUNDS), num_rounds / MIN_ROUNDS, 1)
+            self._report(round(100 * done), 100)
+            if done == 1:
                 break
-        return {key: statistics.median(values) for key, values in samples.items()}
+        seconds: dict[str, dict[int, float]] = defaultdict(dict)
+        for (name, size), values in samples.items():
+            seconds[name][size] = median(values)
+        return seconds
 
-    def _curve(
-        self, name: str, build: Callable[[int], Callable[[], object]], largest: int
-    ) -> Iterator[tuple[tuple[str, int], Timer]]:
-        for size in (one for one in SIZES if one <= largest):
-            timer = partial(self._time, build(size))
-            timer()  # Compiles, and touches new memory.
-            yield (name, size), timer
-            if size >= 32 and timer() > LONGEST_STEP / (4 if name == "head" else 1):
+    def _add_curve(
+        self, name: str, build: Callable[[int], Call], max_size: int, max_seconds: float
+    ) -> None:
+        for size in CURVE_SIZES:
+            if size > max_size:
+                break
+            timer = partial(time_call, build(size), self._ops.device)
+            timer()  # The first call compiles kernels and touches new memory.
+            self._timers[name, size] = timer
+            if size >= 32 and timer() > max_seconds:
                 break
 
-    def _time(self, work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        wait_for(self._ops.device)
-        return time.perf_counter() - start
+    def _decode(self, num_requests: int) -> Call:
+        return self._step([1] * num_requests, SamplingMetadata(SamplingParams(temperature=0)))
 
-    def _step(self, lengths: list[int], sampling: SamplingMetadata | None) -> Callable[[], object]:
+    def _prefill(self, num_tokens: int) -> Call:
+        prompt_len = min(PROMPT_LEN, self._engine.factory.max_len)
+        starts = range(0, num_tokens, prompt_len)
+        return self._step([min(prompt_len, num_tokens - start) for start in starts], sampling=None)
+
+    def _step(self, lengths: list[int], sampling: SamplingMetadata | None) -> Call:
+        """A step of new requests with these lengths, each on its own blocks while they last."""
         kv = self._engine.core.scheduler.kv
-        width = kv.blocks_for(CHUNK)
-        num_blocks = self._engine.config.num_kv_blocks
-        spans = tuple(
-            Span(
-                i,
-                0,
-                (0,) * length,
-                self._runner.kv.layout.spread(
-                    (i * width + j) % num_blocks for j in range(kv.blocks_for(length))
-                ),
-                sampling,
-            )
-            for i, length in enumerate(lengths)
-        )
-        return partial(self._runner.execute, StepPlan(spans))
+        spans = []
+        for i, length in enumerate(lengths):
+            first = i * kv.blocks_for(PROMPT_LEN)
+            blocks = range(first, first + kv.blocks_for(length))
+            table = [block % self._engine.config.num_kv_blocks for block in blocks]
+            spans.append(Span(i, 0, (0,) * length, self._runner.kv.layout.spread(table), sampling))
+        return partial(self._runner.execute, StepPlan(tuple(spans)))
 
-    def _decode(self, requests: int) -> Callable[[], object]:
-        return self._step([1] * requests, SamplingMetadata(SamplingParams(temperature=0)))
+    def _head(self, num_rows: int) -> Call:
+        hidden = self._activations(num_rows, self._spec.hidden_size)
+        return lambda: self._ops.sample(self._runner.decoder.logits(hidden), [Draw()] * num_rows)
 
-    def _prefill(self, tokens: int) -> Callable[[], object]:
-        chunk = min(CHUNK, self._engine.factory.max_len)
-        return self._step([min(chunk, tokens - done) for done in range(0, tokens, chunk)], None)
-
-    def _head(self, rows: int) -> Callable[[], object]:
-        decoder = self._runner.decoder
-        hidden = self._activations(rows, decoder.spec.hidden_size)
-        return lambda: self._ops.sample(decoder.logits(hidden), [Draw()] * rows)
-
-    def _activations(self, rows: int, width: int) -> torch.Tensor:
+    def _activations(self, num_rows: int, size: int) -> torch.Tensor:
         dtype = self._ops.activation_dtype(DTYPES[self._engine.config.dtype])
-        return torch.randn(rows, width, dtype=dtype, device=self._ops.device)
+        return torch.randn(num_rows, size, dtype=dtype, device=self._ops.device)
 
-    def _attention(self, block_sizes: list[int]) -> Iterator[tuple[tuple[str, int], Timer]]:
-        """One layer's kernel, over a pool too large for the caches, laid out for each size."""
-        spec, device = self._engine.checkpoint.spec, self._ops.device
+    def _add_attention(self, block_sizes: list[int]) -> None:
+        """One layer's kernel at each block size, over memory too large for the CPU's caches."""
+        heads = self._spec.heads
         dtype = CACHE_DTYPES[self._engine.config.kv_cache_dtype]
-        needed = BATCH * spec.heads.block_bytes(CONTEXT + max(block_sizes), dtype.itemsize) * 2
-        memory = fill_cache(reserve(max(COLD_BYTES, needed), device).view(dtype))
+        sequence_bytes = heads.block_bytes(ATTENTION_CONTEXT + max(block_sizes), dtype.itemsize)
+        num_bytes = max(COLD_BYTES, 2 * ATTENTION_BATCH * sequence_bytes)
+        memory = fill_cache(reserve(num_bytes, self._ops.device).view(dtype))
         for size in block_sizes:
-            width = spec.heads.block_bytes(size, dtype.itemsize) // dtype.itemsize
-            blocks = memory[: (len(memory) // width - 1) * width].view(-1, width)
-            cache = KVCache(blocks, size, spec.heads)
-            yield ("alone", size), self._attend(cache, 1, 1)
-            yield ("batched", size), self._attend(cache, BATCH, 1)
-            yield ("pair", size), self._attend(cache, 1, CONTEXT)
+            block_len = heads.block_bytes(size, dtype.itemsize) // dtype.itemsize
+            num_blocks = len(memory) // block_len - 1
+            cache = KVCache(memory[: num_blocks * block_len].view(-1, block_len), size, heads)
+            self._timers["alone", size] = self._attention(cache, 1, decode=True)
+            self._timers["batched", size] = self._attention(cache, ATTENTION_BATCH, decode=True)
+            self._timers["pair", size] = self._attention(cache, 1, decode=False)
 
-    def _attend(self, cache: KVCache, sequences: int, queries: int) -> Timer:
-        """Gives the seconds, over all layers, for each pair of a query and a key."""
-        spec, ops = self._engine.checkpoint.spec, self._ops
-        table = ceil_div(CONTEXT, cache.block_size)
-        copies = min(len(cache.blocks) // (table * sequences), MOST_CALLS if queries == 1 else 3)
-        stride = len(cache.blocks) // (copies * sequences)
-        rows = self._activations(sequences * queries, spec.heads.query * spec.heads.size)
-        calls: list[Callable[[], Any]] = []
-        for copy in range(copies):
-            firsts = ((copy * sequences + index) * stride for index in range(sequences))
-            spans = [
-                Span(0, CONTEXT - queries, (0,) * queries, (tuple(range(first, first + table)),))
-                for first in firsts
-            ]
-            batch = make_batch(ops.device, cache.block_size, spans)
-            calls.append(partial(ops.attention, rows, cache, batch, 1.0))
-        timer = call_timer(calls, ops.device, ops.capabilities.graphs == "cuda")
-        pairs = sequences * (CONTEXT if queries == 1 else CONTEXT * (CONTEXT + 1) // 2)
-        return lambda: timer() * spec.num_layers / pairs
+    def _attention(self, cache: KVCache, batch_size: int, decode: bool) -> Timer:
+        """The timer gives the seconds for each pair of a query and a key, over all layers."""
+        num_queries = 1 if decode else ATTENTION_CONTEXT
+        queries = self._activations(batch_size * num_queries, cache.heads.query * cache.heads.size)
+        table_len = ceil_div(ATTENTION_CONTEXT, cache.block_size)
+        # The sequences of all calls lie evenly across the cache, and share no block.
+        num_calls = min(len(cache.blocks) // (table_len * batch_size), 64 if decode else 3)
+        stride = len(cache.blocks) // (num_calls * batch_size)
+        calls: list[Call] = []
+        for call in range(num_calls):
+            spans = []
+            for sequence in range(call * batch_size, (call + 1) * batch_size):
+                table = tuple(range(sequence * stride, sequence * stride + table_len))
+                spans.append(Span(0, ATTENTION_CONTEXT - num_queries, (0,) * num_queries, (table,)))
+            batch = make_batch(self._ops.device, cache.block_size, spans)
+            calls.append(partial(self._ops.attention, queries, cache, batch, 1.0))
+        timer = make_timer(calls, self._ops)
+        pairs_per_sequence = ATTENTION_CONTEXT if decode else sum(range(ATTENTION_CONTEXT + 1))
+        return lambda: timer() * self._spec.num_layers / (batch_size * pairs_per_sequence)

@@ -1,34 +1,27 @@
-"""Ranks the ways to spread a model over some devices. It is arithmetic, and measures nothing."""
+"""`tune parallel`: ranks the ways to divide a model among devices, by a roofline estimate."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from typing import NamedTuple
 
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.loader.scheme import Scheme, weight_bytes
+from minivllm.loader.scheme import weight_bytes
 from minivllm.model.shard import ParallelLayout, Shard
-from minivllm.model.spec import ModelSpec
 from minivllm.profiling.roofline import Load, WorkModel
 from minivllm.records.record import Record, new_record
 from minivllm_bench.tune.deployment import Deployment
+from minivllm_kernels.shapes import ceil_div
+
+BLOCK_SIZE = 16
+SPEED_KEYS = ("batch", "output_throughput", "ttft_ms", "tpot_ms", "link_share")
 
 
 def tune_parallel(config: EngineConfig, deployment: Deployment) -> Record:
-    checkpoint = Checkpoint.configured(config)
-    dtype = checkpoint.declared_dtype if config.dtype == "auto" else config.dtype
-    itemsize = ITEM_BYTES.get(dtype, 4)
-    estimator = _Estimator(
-        checkpoint.spec,
-        config,
-        deployment,
-        checkpoint.scheme(config),
-        itemsize,
-        ITEM_BYTES.get(config.kv_cache_dtype, itemsize),
-    )
-    rows = [estimator.of(layout) for layout in _layouts(checkpoint.spec, deployment.devices)]
-    rows.sort(
-        key=lambda row: (-(row["output_throughput"] or 0), row["weight_bytes"] * (not row["fits"]))
-    )
+    estimator = LayoutEstimator(config, deployment)
+    rows = [estimator.estimate(layout) for layout in estimator.layouts()]
+    # The fastest layouts come first. Those that do not fit follow, the nearest to fitting first.
+    rows.sort(key=lambda row: -row["output_throughput"] if row["fits"] else row["weight_bytes"])
     return new_record(
         "tune.parallel",
         model_id=config.model,
@@ -39,97 +32,112 @@ def tune_parallel(config: EngineConfig, deployment: Deployment) -> Record:
     )
 
 
-def _layouts(spec: ModelSpec, devices: int) -> Iterator[ParallelLayout]:
-    for spread in (False, True) if spec.experts else (False,):
-        for tensor in ParallelLayout(expert_parallel=spread).tensor_sizes(spec)[spread:]:
-            for pipeline in range(1, min(spec.num_layers, devices // tensor) + 1):
-                if devices % (tensor * pipeline) == 0:
-                    yield ParallelLayout(tensor, pipeline, spread)
+class StageSeconds(NamedTuple):
+    total: float
+    link: float  # The part that is spent communicating.
 
 
-@dataclass(frozen=True)
-class _Estimator:
-    spec: ModelSpec
-    config: EngineConfig
-    given: Deployment
-    scheme: Scheme | None
-    itemsize: int
-    cache_itemsize: int
+class LayoutEstimator:
+    def __init__(self, config: EngineConfig, deployment: Deployment) -> None:
+        checkpoint = Checkpoint.configured(config)
+        dtype = checkpoint.declared_dtype if config.dtype == "auto" else config.dtype
+        self._config = config
+        self._deployment = deployment
+        self._spec = checkpoint.spec
+        self._scheme = checkpoint.scheme(config)
+        self._itemsize = ITEM_BYTES.get(dtype, 4)
+        self._cache_itemsize = ITEM_BYTES.get(config.kv_cache_dtype, self._itemsize)
+        request_len = deployment.input_len + deployment.output_len
+        held = [min(request_len, layer.cache.window or request_len) for layer in self._spec.layers]
+        self._request_kv_tokens = sum(held) // len(held)
 
-    def of(self, layout: ParallelLayout) -> Record:
-        """Prompts and decoding take turns, and the slowest stage sets the pace of both."""
-        given, replicas = self.given, self.given.devices // layout.world_size
-        stages = [
-            layout.shard(self.spec, stage * layout.tensor) for stage in range(layout.pipeline)
-        ]
-        weights = [weight_bytes(shard.spec, self.itemsize, self.scheme) for shard in stages]
-        usable = self.config.gpu_memory_utilization * given.device_memory
-        kv_tokens = min(
-            max(0, int(16 * (usable - own) / shard.spec.block_bytes(16, self.cache_itemsize)))
-            for shard, own in zip(stages, weights, strict=True)
-        )
-        total = given.input_len + given.output_len
-        held = [min(total, layer.cache.window or total) for layer in self.spec.layers]
-        length = sum(held) // len(held)
-        batch = min(
-            -(-given.concurrency // replicas), self.config.max_num_seqs, kv_tokens // length
-        )
-        options = {
-            "tensor_parallel_size": layout.tensor,
-            "pipeline_parallel_size": layout.pipeline,
-            "data_parallel_size": replicas,
-            "enable_expert_parallel": layout.expert_parallel,
-        }
-        row = {
-            "options": options,
-            "weight_bytes": max(weights),
+    def layouts(self) -> Iterator[ParallelLayout]:
+        """Every layout whose replicas use all the devices."""
+        num_devices = self._deployment.devices
+        for expert_parallel in (False, True) if self._spec.experts else (False,):
+            for tensor in ParallelLayout(expert_parallel=expert_parallel).tensor_sizes(self._spec):
+                if expert_parallel and tensor == 1:
+                    continue
+                for pipeline in range(1, self._spec.num_layers + 1):
+                    if num_devices % (tensor * pipeline) == 0:
+                        yield ParallelLayout(tensor, pipeline, expert_parallel)
+
+    def estimate(self, layout: ParallelLayout) -> Record:
+        num_replicas = self._deployment.devices // layout.world_size
+        first_ranks = range(0, layout.world_size, layout.tensor)
+        stages = [layout.shard(self._spec, rank) for rank in first_ranks]
+        kv_tokens = min(map(self._kv_tokens, stages))
+        demand = ceil_div(self._deployment.concurrency, num_replicas)
+        batch = min(demand, self._config.max_num_seqs, kv_tokens // self._request_kv_tokens)
+        return {
+            "options": {
+                "tensor_parallel_size": layout.tensor,
+                "pipeline_parallel_size": layout.pipeline,
+                "data_parallel_size": num_replicas,
+                "enable_expert_parallel": layout.expert_parallel,
+            },
+            "weight_bytes": max(map(self._weight_bytes, stages)),
             "kv_tokens": kv_tokens,
             "fits": batch > 0,
+            **(self._speed(stages, batch, num_replicas) if batch else dict.fromkeys(SPEED_KEYS)),
         }
-        if not batch:
-            return row | dict.fromkeys(
-                ("batch", "output_throughput", "ttft_ms", "tpot_ms", "link_share")
-            )
 
-        prompt, in_flight = given.input_len, min(batch, layout.pipeline)
-        step = -(-batch // in_flight)
-        context = step * min(prompt + given.output_len // 2, length)
-        prefill = [
-            self._seconds(shard, Load(prompt, 1, 0, prompt, prompt * min(prompt, 2 * length) // 2))
-            for shard in stages
-        ]
-        decode = [self._seconds(shard, Load(step, step, 0, context, context)) for shard in stages]
-        ttft, token = (sum(map(sum, times)) for times in (prefill, decode))
-        token = max(token, in_flight * max(map(sum, decode)))
-        prompts = ttft + (batch - 1) * max(map(sum, prefill))
-        open_at_once = min(given.concurrency, replicas * batch)
-        return row | {
+    def _weight_bytes(self, stage: Shard) -> int:
+        return weight_bytes(stage.spec, self._itemsize, self._scheme)
+
+    def _kv_tokens(self, stage: Shard) -> int:
+        usable_bytes = self._config.gpu_memory_utilization * self._deployment.device_memory
+        block_bytes = stage.spec.block_bytes(BLOCK_SIZE, self._cache_itemsize)
+        return max(0, int(BLOCK_SIZE * (usable_bytes - self._weight_bytes(stage)) / block_bytes))
+
+    def _speed(self, stages: list[Shard], batch: int, num_replicas: int) -> Record:
+        """A replica prefills its batch, then decodes it. The slowest stage limits both phases."""
+        input_len = self._deployment.input_len
+        output_len = self._deployment.output_len
+        num_pairs = input_len * min(input_len, 2 * self._request_kv_tokens) // 2
+        load = Load(tokens=input_len, sampled=1, scored=0, context=input_len, pairs=num_pairs)
+        prefill = [self._stage_seconds(stage, load).total for stage in stages]
+        ttft = sum(prefill)
+        batch_prefill = ttft + (batch - 1) * max(prefill)
+
+        num_micro_batches = min(batch, len(stages))
+        size = ceil_div(batch, num_micro_batches)
+        context = size * min(input_len + output_len // 2, self._request_kv_tokens)
+        load = Load(tokens=size, sampled=size, scored=0, context=context, pairs=context)
+        decode, links = zip(*(self._stage_seconds(stage, load) for stage in stages), strict=True)
+        tpot = max(sum(decode), num_micro_batches * max(decode))
+
+        num_running = min(self._deployment.concurrency, num_replicas * batch)
+        return {
             "batch": batch,
-            "output_throughput": open_at_once
-            * given.output_len
-            / (prompts + given.output_len * token),
+            "output_throughput": num_running * output_len / (batch_prefill + output_len * tpot),
             "ttft_ms": 1000 * ttft,
-            "tpot_ms": 1000 * token,
-            "link_share": sum(link for _, link in decode) / sum(map(sum, decode)),
+            "tpot_ms": 1000 * tpot,
+            "link_share": sum(links) / sum(decode),
         }
 
-    def _seconds(self, shard: Shard, load: Load) -> tuple[float, float]:
-        """On the device, and on its links. A sum goes round a ring twice."""
-        given, spec, ranks = self.given, shard.spec, shard.layout.tensor
-        entry = weight_bytes(spec, self.itemsize, self.scheme) / spec.parameters
-        work = WorkModel(spec, entry, entry, self.cache_itemsize)
-        parts = work.essential(load if shard.is_last else load._replace(sampled=0)).values()
+    def _stage_seconds(self, stage: Shard, load: Load) -> StageSeconds:
+        deployment = self._deployment
+        weight_itemsize = self._weight_bytes(stage) / stage.spec.parameters
+        work = WorkModel(stage.spec, weight_itemsize, weight_itemsize, self._cache_itemsize)
+        operations = work.essential(load if stage.is_last else load._replace(sampled=0))
         compute = sum(
-            max(flops / given.tflops / 1e12, size / given.memory_bandwidth / 1e9)
-            for flops, size in parts
+            max(flops / deployment.tflops / 1e12, num_bytes / deployment.memory_bandwidth / 1e9)
+            for flops, num_bytes in operations.values()
         )
+        link = self._link_seconds(stage, load)
+        return StageSeconds(compute + link, link)
 
-        def hop(size: float) -> float:
-            return given.link_latency / 1e6 + size / given.link_bandwidth / 1e9
+    def _link_seconds(self, stage: Shard, load: Load) -> float:
+        def send(num_bytes: float) -> float:
+            latency = self._deployment.link_latency / 1e6
+            return latency + num_bytes / self._deployment.link_bandwidth / 1e9
 
-        stream = load.tokens * spec.hidden_size * self.itemsize
-        link = (2 * spec.num_layers + shard.is_first) * 2 * (ranks - 1) * hop(stream / ranks)
-        link += (
-            (ranks - 1) * hop(4 * load.sampled * spec.vocab_size) if shard.is_last else hop(stream)
-        )
-        return compute, link
+        num_ranks = stage.layout.tensor
+        hidden_bytes = load.tokens * stage.spec.hidden_size * self._itemsize
+        # Each layer has two all-reduces, and the embedding one. Each goes twice round a ring.
+        num_all_reduces = 2 * stage.spec.num_layers + (1 if stage.is_first else 0)
+        seconds = num_all_reduces * 2 * (num_ranks - 1) * send(hidden_bytes / num_ranks)
+        if stage.is_last:  # The float32 logits are gathered.
+            return seconds + (num_ranks - 1) * send(4 * load.sampled * stage.spec.vocab_size)
+        return seconds + send(hidden_bytes)

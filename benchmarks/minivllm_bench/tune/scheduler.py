@@ -1,141 +1,140 @@
-"""tune scheduler"""
+"""`tune scheduler`: searches the token budget, max_num_seqs and the policy, one at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import Report, progress
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.suites.rate_search import at_rate, bisect_rate
 from minivllm_bench.tune.confirm import confirm
-from minivllm_bench.tune.population import at_rate
-from minivllm_bench.tune.study import Options, Study
+from minivllm_bench.tune.tuner import Overrides, Tuner
 
-THROUGHPUT_EFFORT, GOODPUT_EFFORT = 120_000, 30_000
-PASSES = 2
-WORTH_CHANGING = 1.02
-LOWEST_LOAD, BISECTIONS = 1 / 64, 7  # Rates are found to about 3%.
-_KEPT = (
+MAX_WORK = 120_000
+MAX_WORK_FOR_GOODPUT = 30_000  # A search for a rate simulates each candidate many times.
+NUM_PASSES = 2
+MIN_GAIN = 1.02  # An option changes only for this factor or more.
+MIN_LOAD = 1 / 64  # The lowest rate that is tried, as a share of the throughput.
+RATE_PRECISION = MIN_LOAD ** -(0.5**7)  # Seven bisections of that range, or about 3%.
+RECORDED_METRICS = (
     *("output_throughput", "request_goodput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms"),
-    *("p99_tpot_ms", "preemptions"),
+    *("p99_tpot_ms", "preemptions", "attainment"),
 )
 
 
-class _Trials:
-    """Simulations of one sample, each made once."""
+class SchedulerSearch:
+    """Simulates candidates on one sample of the dataset, and remembers each result."""
 
-    def __init__(self, study: Study, attainment: float) -> None:
-        self._study, self._attainment = study, attainment
-        self.sample = study.sample(GOODPUT_EFFORT if study.objectives else THROUGHPUT_EFFORT)
-        self._jobs = study.jobs(self.sample)
-        self._results: dict[tuple[Any, ...], dict[str, Any]] = {}
+    def __init__(self, tuner: Tuner, min_attainment: float) -> None:
+        self._tuner = tuner
+        self._min_attainment = min_attainment
+        self.seeks_rate = bool(tuner.objectives) and not tuner.dataset.has_arrival_times
+        self.sample = tuner.sample(MAX_WORK_FOR_GOODPUT if tuner.objectives else MAX_WORK)
+        self._jobs = tuner.jobs(self.sample)
+        self._results: dict[tuple[Any, ...], Record] = {}
 
-    def run(self, options: Options, rate: float | None = None) -> dict[str, Any]:
-        """At the workload's own times, unless a rate is given."""
-        key = rate, *options.values()
+    def run(
+        self, start: Overrides, axes: Mapping[str, Sequence[Any]], report: Report
+    ) -> tuple[Overrides, list[Overrides]]:
+        """A coordinate search. Returns the best candidate, and all that were tried."""
+        best = start
+        best_score = self._score(start, to_beat=0)
+        tried = [start]
+        for name in list(axes) * NUM_PASSES:
+            to_beat = best_score * MIN_GAIN
+            for value in axes[name]:
+                candidate = {**best, name: value}
+                if candidate in tried:
+                    continue
+                tried.append(candidate)
+                score = self._score(candidate, to_beat)
+                if score >= to_beat and score > best_score:
+                    best = candidate
+                    best_score = score
+                    to_beat = score * 1.001  # Now that the option changes, a small gain will do.
+                report(len(tried), NUM_PASSES * sum(map(len, axes.values())))
+        return best, tried
+
+    def metrics(self, candidate: Overrides, rate: float | None = None) -> Record:
+        """Requests arrive at this rate, or with None at the workload's own times."""
+        key = (rate, *candidate.values())
         if key not in self._results:
-            metrics = self._study.predict(
-                options, self._jobs if rate is None else self._timed(rate)
-            )
-            good = metrics["request_goodput"]
-            attained = None if good is None else good / metrics["request_throughput"]
-            self._results[key] = metrics | {"attainment": attained}
+            arrivals = at_rate(self.sample, rate).requests.arrivals
+            times = [0.0] * len(self._jobs) if arrivals is None else arrivals.tolist()
+            jobs = [job._replace(arrival=time) for job, time in zip(self._jobs, times, strict=True)]
+            metrics = self._tuner.predict(candidate, jobs)
+            goodput = metrics["request_goodput"]
+            attainment = None if goodput is None else goodput / metrics["request_throughput"]
+            self._results[key] = metrics | {"attainment": attainment}
         return self._results[key]
 
-    def _timed(self, rate: float) -> list[Job]:
-        times = at_rate(self.sample, rate).requests.arrivals if rate < float("inf") else None
-        arrivals = [0.0] * len(self._jobs) if times is None else times.tolist()
-        return [job._replace(arrival=one) for job, one in zip(self._jobs, arrivals, strict=True)]
-
-    def meets(self, options: Options, rate: float) -> bool:
-        return self.run(options, rate)["attainment"] >= self._attainment - 1e-9
-
-    def highest_rate(self, options: Options, to_beat: float = 0) -> float:
-        """0 if no rate meets the objectives, or none above `to_beat`."""
-        if to_beat and not self.meets(options, to_beat):
+    def highest_rate(self, candidate: Overrides, to_beat: float = 0) -> float:
+        """The highest rate that meets the objectives, or 0 if none from `to_beat` up does."""
+        passes = partial(self._meets_objectives, candidate)
+        if not self._tuner.objectives or (to_beat and not passes(to_beat)):
             return 0
-        # A short sample can meet them at a rate that the engine could not keep up.
-        high = self.run(options, float("inf"))["request_throughput"]
-        low = to_beat or high * LOWEST_LOAD
-        if high < low or not self.meets(options, low):
+        # A short sample can pass above the throughput, while its queue grows.
+        high = self.metrics(candidate, math.inf)["request_throughput"]
+        low = to_beat or high * MIN_LOAD
+        if high < low or not passes(low):
             return 0
-        if self.meets(options, high):
-            return high
-        while high / low > LOWEST_LOAD ** -(0.5**BISECTIONS):
-            middle = (low * high) ** 0.5
-            low, high = (middle, high) if self.meets(options, middle) else (low, middle)
-        return low
+        return high if passes(high) else bisect_rate(passes, low, high, RATE_PRECISION)
+
+    def _meets_objectives(self, candidate: Overrides, rate: float) -> bool:
+        return self.metrics(candidate, rate)["attainment"] >= self._min_attainment - 1e-9
+
+    def _score(self, candidate: Overrides, to_beat: float) -> float:
+        if self.seeks_rate:
+            return self.highest_rate(candidate, to_beat)
+        metrics = self.metrics(candidate)
+        return metrics["request_goodput"] if self._tuner.objectives else self._tuner.score(metrics)
 
 
-def tune_scheduler(study: Study, axes: Mapping[str, Sequence[Any]], attainment: float) -> Record:
-    config, objectives = study.config, study.objectives
+def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: float) -> Record:
+    """`axes` has the values to try for each option."""
     present = {
-        "max_num_seqs": config.max_num_seqs,
-        "max_num_batched_tokens": study.token_budget,
-        "scheduling_policy": config.scheduling_policy,
+        "max_num_seqs": tuner.config.max_num_seqs,
+        "max_num_batched_tokens": tuner.token_budget,
+        "scheduling_policy": tuner.config.scheduling_policy,
     }
-    trials, seeks_rate = _Trials(study, attainment), bool(objectives) and not study.population.timed
-
-    def worth(options: Options, to_beat: float) -> float:
-        if seeks_rate:
-            return trials.highest_rate(options, to_beat)
-        metrics = trials.run(options)
-        return metrics["request_goodput"] if objectives else study.merit(metrics)
-
+    search = SchedulerSearch(tuner, attainment)
     with progress("Simulating") as report:
-        best, tried = _search(present, axes, worth, report)
-        present_rate, best_rate = (
-            trials.highest_rate(one) if objectives else 0 for one in (present, best)
-        )
-        # Near the limit a sample can pass one rate and fail a lower, which is no gain.
-        if seeks_rate and best_rate < present_rate * WORTH_CHANGING:
-            best, best_rate = present, present_rate
-        rate = best_rate if seeks_rate and best_rate else None
-        candidates = [
-            {**one, **{name: trials.run(one, rate)[name] for name in (*_KEPT, "attainment")}}
-            for one in tried
+        best, tried = search.run(present, axes, report)
+        present_rate = search.highest_rate(present)
+        # Near its limit, a sample can pass one rate and fail a lower one. That is no real gain.
+        if search.seeks_rate and search.highest_rate(best) < present_rate * MIN_GAIN:
+            best = present
+        best_rate = search.highest_rate(best) or None
+        rate = best_rate if search.seeks_rate else None
+        rows = [
+            {**tested, **{name: search.metrics(tested, rate)[name] for name in RECORDED_METRICS}}
+            for tested in tried
         ]
-    if objectives and not best_rate:
-        study.warnings.append("No rate meets these objectives. Loosen them, or lower --attainment.")
+    if tuner.objectives and not best_rate:
+        tuner.warnings.append("No rate meets --goodput. Loosen it, or lower --attainment.")
     if best["scheduling_policy"] in ("sjf", "ljf", "throughput"):
-        study.notes.append("That policy reads max_tokens, which here is each output's true length.")
+        tuner.notes.append("That policy reads max_tokens, which here is the true output length.")
 
     reason = "It is the best that was simulated."
     if best == present:
-        reason = f"No change is predicted to gain {WORTH_CHANGING - 1:.0%}."
+        reason = f"No change is predicted to gain {MIN_GAIN - 1:.0%}."
     measured = None
-    if study.method.measure:
-        finalists = [best] if best == present else [best, present]
-        measured = confirm(study, at_rate(trials.sample, rate), finalists)
-        if measured["finalists"][0]["behind"] and not objectives:
-            best, reason = present, "The simulation's choice measured slower than these."
+    if tuner.options.measure:
+        shortlist = [best] if best == present else [best, present]
+        measured = confirm(tuner, at_rate(search.sample, rate), shortlist)
+        if measured["finalists"][0]["behind"] and not tuner.objectives:
+            best = present
+            reason = "The best simulated options measured slower than your present ones."
     return new_record(
         "tune.scheduler",
-        recommended={**best, "reason": reason, "max_request_rate": best_rate or None},
+        recommended={**best, "reason": reason, "max_request_rate": best_rate},
         present={**present, "max_request_rate": present_rate or None},
-        objectives_ms=dict(objectives),
+        objectives_ms=dict(tuner.objectives),
         attainment=attainment,
         request_rate=rate,
-        candidates=candidates,
-        simulated_requests=len(trials.sample.requests),
+        candidates=rows,
+        simulated_requests=len(search.sample.requests),
         measured=measured,
-        **study.describe(),
+        **tuner.describe(),
     )
-
-
-def _search(
-    start: Options,
-    axes: Mapping[str, Sequence[Any]],
-    worth: Callable[[Options, float], float],
-    report: Report,
-) -> tuple[Options, list[Options]]:
-    """One option at a time, taking its best value if that gains enough. Also gives all it tried."""
-    best, most, tried = start, worth(start, 0), [start]
-    for name in [*axes] * PASSES:
-        to_beat = most * WORTH_CHANGING
-        for options in [{**best, name: value} for value in axes[name]]:
-            if options not in tried:
-                tried.append(options)
-                if (own := worth(options, to_beat)) >= to_beat and own > most:
-                    best, most, to_beat = options, own, own * 1.001
-                report(len(tried), PASSES * sum(map(len, axes.values())))
-    return best, tried

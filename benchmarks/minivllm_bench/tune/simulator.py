@@ -1,4 +1,4 @@
-"""The real scheduler, with a cost model for its executor and a clock that only that model moves."""
+"""Runs the real scheduler on a virtual clock, which advances by each step's predicted time."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +17,14 @@ from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import MAX_LENGTH
 
 _ANY_TOKEN = [0]
+_ANY_VOCAB_SIZE = 1 << 62
 
 
 class VirtualExecutor(Executor):
-    """Computes nothing, and lets the time pass that a step would take."""
+    """Computes nothing, but advances the clock by the time that the step would take."""
 
-    def __init__(self, cost: Callable[[StepPlan], float]) -> None:
-        self._cost = cost
+    def __init__(self, step_seconds: Callable[[StepPlan], float]) -> None:
+        self._step_seconds = step_seconds
         self._now = 0.0
 
     def now(self) -> float:
@@ -33,17 +34,17 @@ class VirtualExecutor(Executor):
         self._now += seconds
 
     def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
-        self._now += self._cost(plan)
+        self._now += self._step_seconds(plan)
         result = StepResult({span.request_id: _ANY_TOKEN for span in plan.spans if span.sampling})
         return lambda: result
 
 
 class CoreTarget:
-    """Lets the timing loop drive an `EngineCore`. Jobs and requests both count up from 0."""
+    """Lets the timing loop drive an `EngineCore`. A request's id is its job's index."""
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._factory = RequestFactory(core.scheduler.kv, 1 << 62, max_model_len=2 * MAX_LENGTH)
+        self._factory = RequestFactory(core.scheduler.kv, _ANY_VOCAB_SIZE, 2 * MAX_LENGTH)
 
     def submit(self, index: int, job: Job) -> None:
         self._core.add(self._factory.create(job.prompt, job_params(job)))
@@ -57,15 +58,16 @@ class CoreTarget:
 
 def simulate(
     scheduler: Scheduler,
-    cost: Callable[[StepPlan], float],
+    step_seconds: Callable[[StepPlan], float],
     jobs: Sequence[Job],
     max_concurrency: int | None = None,
     objectives: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
-    """The metrics that `bench` would report, by the loop and the arithmetic that it uses."""
-    executor = VirtualExecutor(cost)
+    """The metrics that `bench` would report, from the same timing loop and the same formulas."""
+    executor = VirtualExecutor(step_seconds)
     core = EngineCore(scheduler, executor, clock=executor.now)
-    core.observer = meter = KvMeter(core)
+    meter = KvMeter(core)
+    core.observer = meter
     clock = Clock(executor.now, executor.sleep)
     timings, duration = drive(CoreTarget(core), jobs, max_concurrency, clock=clock)
     return summarise(timings, duration, objectives) | {
@@ -77,7 +79,7 @@ def simulate(
 
 
 def scheduling_seconds(num_requests: int = 64, num_steps: int = 200) -> float:
-    """What the scheduler and the timing loop take for one request in one step."""
+    """The real time that the scheduler and the timing loop take for one request in one step."""
     kv = KVCacheManager(num_blocks=num_requests * num_steps, block_size=16)
     scheduler = Scheduler(kv, max_num_seqs=num_requests, token_budget=num_requests)
     jobs = [Job([index], num_steps) for index in range(num_requests)]

@@ -1,1 +1,1 @@
-"""Loads any OpenAI-compatible server. It imports no torch."""
+"""`bench serve`: a load generator for any OpenAI-compatible server. It imports no torch."""

@@ -1,11 +1,10 @@
-"""`bench serve`: a workload, repeated against a server."""
+"""Runs a workload against a server: a warm-up, any search for a rate, and the timed repeats."""
 
 import asyncio
 import logging
 import secrets
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -15,192 +14,161 @@ from minivllm.records.record import Record, new_record
 from minivllm.server.options import require_server
 from minivllm.utils.progress import progress
 from minivllm_bench.harness import results
-from minivllm_bench.harness.session import Repeat, Task
-from minivllm_bench.harness.worker_process import WorkerProcess
+from minivllm_bench.harness.session import PreparedWorkload, Repeat, start_engine
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
-from minivllm_bench.suites.serving.client import Endpoint, load
+from minivllm_bench.suites.rate_search import MIN_LOAD, at_rate, highest_rate
+from minivllm_bench.suites.serving.client import ClientRun
+from minivllm_bench.suites.serving.endpoint import Endpoint, common_words, find_served_model
 from minivllm_bench.suites.serving.options import ClientOptions
-from minivllm_bench.suites.serving.rate_search import WIDEST, highest_rate
-from minivllm_bench.suites.serving.target import discover, endpoint_for
 from minivllm_bench.suites.throughput import Benchmark
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
-from minivllm_bench.workloads.workload import Source, Workload, random_arrivals
+from minivllm_bench.workloads.workload import Workload
 
 logger = logging.getLogger("minivllm.bench")
 
+OWN_SERVER = "minivllm_bench.suites.serving.own_server:OwnServer"
 TIMED = (
     "From each request's scheduled arrival to the chunk with its last token, at the client: "
     "the network, the server's queue, tokenising and detokenising. Not the warm-up."
 )
-BUSY_CLIENT = 0.7  # Of one core.
-LATE_CLIENT_MS = 25
-FEW_FOR_A_SEARCH = 100
+MAX_CLIENT_CPU_SHARE = 0.7
+MAX_CLIENT_LAG_MS = 25
+MIN_SEARCH_REQUESTS = 100
+TRIAL_METRICS = ("failed", "request_throughput", "p90_ttft_ms", "p90_tpot_ms", "p90_e2el_ms")
 
 
 def run_serving(
-    benchmark: Benchmark, client: ClientOptions, model: str | None, search: bool
+    benchmark: Benchmark, client: ClientOptions, checkpoint: str | None, search_rate: bool
 ) -> Record:
-    """`model` is set if the user named one."""
-    config = benchmark.config
-    source = Source(benchmark.workload, config.model, config.seed)
-    with ExitStack() as running:
-        own: dict[str, Any] = {}
+    """`checkpoint` is the user's --model, if they gave one."""
+    source = benchmark.open_source()
+    with ExitStack() as stack:
+        server = None
         if not client.base_url:
             require_server()
-            worker = running.enter_context(
-                WorkerProcess("minivllm", "minivllm_bench.suites.serving.own_server:OwnServer")
-            )
-            own = worker.call("start", options=config.changes()) | {"pid": worker.pid}
-        url = client.base_url or own["url"]
-        served = discover(url, client, model)
-        on_gpu = own and own["options"]["device"] != "cpu"
-        workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], served.max_len)
-        workload.check_fits(served.max_len)
-        decode = source.decode if workload.requests.prompts else None
-        endpoint = endpoint_for(url, client, served, decode)
-        runner = _Runner(endpoint, served.vocab_size, benchmark, own.get("pid"))
-        logger.info("Sending %s to %s.", Task(workload, []).describe(), endpoint.url)
-        for _ in range(benchmark.warmups):
-            runner.warm_up(workload)
-        found = None
-        if search:
-            workload, found = runner.search(workload, client.attainment)
-        count = benchmark.repeats
-        repeats = [runner.run(workload, f"Run {done + 1} of {count}") for done in range(count)]
-        if own:
-            worker.call("close")
+            server = stack.enter_context(start_engine(benchmark.config, handler=OWN_SERVER))
+        server_info = server.info if server else {}
+        url = client.base_url or server_info["url"]
+        model = find_served_model(url, client, checkpoint)
+        on_gpu = server and server_info["options"]["device"] != "cpu"
+        workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], model.max_len)
+        workload.check_fits(model.max_len)
+        decode = source.decode if workload.requests.prompts else common_words
+        endpoint = Endpoint(url, client, model, decode)
+        generator = LoadGenerator(endpoint, benchmark, server.pid if server else None)
 
-    options, middle = workload.options, results.typical(repeats)
+        logger.info("Sending %s to %s.", PreparedWorkload(workload, []).describe(), endpoint.url)
+        for _ in range(benchmark.warmups):
+            generator.warm_up(workload)
+        rate_search = None
+        if search_rate:
+            workload, rate_search = generator.search_rate(workload)
+        count = benchmark.repeats
+        repeats = [generator.run(workload, f"Run {i + 1} of {count}") for i in range(count)]
+
     return new_record(
         "bench.serve",
         label=benchmark.label,
-        model_id=served.name,
+        model_id=model.name,
         base_url=client.base_url,
-        setting=own.get("setting") or served.owner or "a server",
+        setting=server_info.get("setting") or model.owner or "a server",
         client={name: value for name, value in asdict(client).items() if name != "api_key"},
         num_prompts=len(workload.requests),
-        request_rate=options.request_rate or "inf",
-        burstiness=options.burstiness,
-        max_concurrency=options.max_concurrency,
+        request_rate=workload.options.request_rate or "inf",
+        burstiness=workload.options.burstiness,
+        max_concurrency=workload.options.max_concurrency,
         seed=workload.seed,
-        **middle["metrics"],
+        **results.typical(repeats)["metrics"],
         objectives_ms=dict(benchmark.objectives),
-        rate_search=found,
+        rate_search=rate_search,
         limits=None,
-        warnings=results.failures(repeats)
-        + noise.warnings_for(repeats)
-        + _warnings(workload, repeats, search),
+        warnings=_warnings(workload, repeats, search_rate),
         timed=TIMED,
-        token_count_source="; ".join(sorted(runner.count_sources)),
-        options=own.get("options", {}),
+        token_count_source="; ".join(sorted(generator.token_count_sources)),
+        options=server_info.get("options", {}),
         versions=versions(),
-        hardware=own.get("hardware", {}),
+        hardware=server_info.get("hardware", {}),
         workload=workload.describe(),
-        repeats=[
-            results.stored(repeat) | {"token_seed": repeat["token_seed"]} for repeat in repeats
-        ],
+        repeats=[results.stored(run) | {"token_seed": run["token_seed"]} for run in repeats],
     )
 
 
 @dataclass
-class _Runner:
+class LoadGenerator:
     endpoint: Endpoint
-    vocab_size: int
     benchmark: Benchmark
-    server_pid: int | None
-
-    def __post_init__(self) -> None:
-        self.count_sources: set[str] = set()
+    server_pid: int | None  # Known only for a server that we started.
+    token_count_sources: set[str] = field(default_factory=set)
 
     def warm_up(self, workload: Workload) -> None:
-        repeat = self.run(workload, "Warm-up", warming=True)
+        repeat = self.run(workload, "Warm-up", is_warmup=True)
         if not repeat["metrics"]["completed"]:
             raise InputError(f"Every request failed. The first: {repeat['requests'][0]['error']}")
 
-    def run(self, workload: Workload, label: str, warming: bool = False) -> Repeat:
-        # We cannot empty a server's cache, so no run's random tokens may be any earlier run's.
+    def run(self, workload: Workload, label: str, is_warmup: bool = False) -> Repeat:
+        # A server's prefix cache cannot be emptied from here, so each run draws new tokens.
         token_seed = secrets.randbits(48)
-        task = Task(workload, replace(workload, seed=token_seed).jobs(self.vocab_size))
-        jobs, concurrency = (
-            task.warmup_jobs if warming else task.jobs,
-            workload.options.max_concurrency,
-        )
-        with ExitStack() as watching:
-            machine = (
-                watching.enter_context(noise.watch(self.server_pid)) if self.server_pid else {}
-            )
-            run = asyncio.run(
-                load(self.endpoint, jobs, concurrency, watching.enter_context(progress(label)))
-            )
-        self.count_sources |= run.count_sources
-        health = {
-            "client_cpu_share": run.cpu_share,
-            "p99_client_loop_lag_ms": 1000 * float(np.percentile(run.loop_lags or [0], 99)),
-        }
+        jobs = replace(workload, seed=token_seed).jobs(self.endpoint.model.vocab_size)
+        if is_warmup:
+            jobs = PreparedWorkload(workload, jobs).warmup_jobs
+        run = ClientRun(self.endpoint)
+        with ExitStack() as stack:
+            counters = stack.enter_context(noise.watch(self.server_pid)) if self.server_pid else {}
+            report = stack.enter_context(progress(label))
+            asyncio.run(run.send_all(jobs, workload.options.max_concurrency, report))
+        self.token_count_sources |= run.token_count_sources
+        metrics = summarise(run.timings, run.duration, self.benchmark.objectives)
+        metrics["client_cpu_share"] = run.cpu_share
+        metrics["p99_client_loop_lag_ms"] = 1000 * float(np.percentile(run.loop_lags or [0], 99))
         return {
-            "metrics": summarise(run.timings, run.duration, self.benchmark.objectives) | health,
-            "machine": machine,
+            "metrics": metrics,
+            "machine": counters,
             "requests": [asdict(timing) for timing in run.timings],
             "token_seed": token_seed,
         }
 
-    def search(self, workload: Workload, wanted: float) -> tuple[Workload, Record]:
-        """Also returns the workload at the rate that was found, or else at the lowest tried."""
-        trials: list[Record] = []
-
-        def at(rate: float) -> Workload:
-            options = replace(workload.options, request_rate=rate)
-            arrivals = random_arrivals(options, workload.seed, len(workload.requests))
-            return replace(
-                workload, options=options, requests=replace(workload.requests, arrivals=arrivals)
-            )
+    def search_rate(self, workload: Workload) -> tuple[Workload, Record]:
+        """The workload at the highest passing rate, or else the lowest tried, and the trials."""
+        min_attainment = self.endpoint.options.attainment
+        trials = []
 
         def passes(rate: float) -> bool:
-            metrics = self.run(at(rate), f"Trying {rate:.3g} requests a second")["metrics"]
-            good = round(metrics["request_goodput"] * metrics["duration"]) / len(workload.requests)
-            shown = {
-                key: metrics[key]
-                for key in (
-                    "failed",
-                    "request_throughput",
-                    "p90_ttft_ms",
-                    "p90_tpot_ms",
-                    "p90_e2el_ms",
-                )
-            }
-            trials.append(
-                {"request_rate": rate, "attainment": good, "passed": good >= wanted, **shown}
-            )
-            logger.info("At %.3g requests a second, %.0f%% met the objectives.", rate, 100 * good)
-            return good >= wanted
+            metrics = self.run(at_rate(workload, rate), f"Trying {rate:.3g} req/s")["metrics"]
+            num_good = round(metrics["request_goodput"] * metrics["duration"])
+            attainment = num_good / len(workload.requests)
+            passed = attainment >= min_attainment
+            trial = {"request_rate": rate, "attainment": attainment, "passed": passed}
+            trials.append(trial | {name: metrics[name] for name in TRIAL_METRICS})
+            logger.info("At %.3g req/s, %.0f%% of requests met --goodput.", rate, 100 * attainment)
+            return passed
 
-        throughput = self.run(workload, "All at once")["metrics"]["request_throughput"]
-        rate = highest_rate(passes, throughput) if throughput else None
-        found = {
-            "max_request_rate": rate,
+        throughput = self.run(workload, "Sending all at once")["metrics"]["request_throughput"]
+        max_rate = highest_rate(passes, throughput) if throughput else None
+        search = {
+            "max_request_rate": max_rate,
             "request_throughput": throughput,
-            "attainment": wanted,
+            "attainment": min_attainment,
             "trials": trials,
         }
-        return at(rate or throughput / WIDEST or 1), found
+        return at_rate(workload, max_rate or throughput * MIN_LOAD or 1), search
 
 
-def _warnings(workload: Workload, repeats: list[Repeat], searched: bool) -> list[str]:
+def _warnings(workload: Workload, repeats: list[Repeat], searched_rate: bool) -> list[str]:
     def worst(name: str) -> float:
         return max(repeat["metrics"][name] or 0 for repeat in repeats)
 
-    found = []
-    cpu, late = worst("client_cpu_share"), worst("p99_client_loop_lag_ms")
-    if (cpu > BUSY_CLIENT and worst("duration") > noise.SHORTEST_SECONDS) or late > LATE_CLIENT_MS:
-        found.append(
-            f"The client may be the bottleneck: it used {cpu:.0%} of a core, and ran up to "
-            f"{late:.0f} ms late. Give it a machine of its own, or split the load."
+    warnings = results.failures(repeats) + noise.warnings_for(repeats)
+    cpu_share = worst("client_cpu_share")
+    lag_ms = worst("p99_client_loop_lag_ms")
+    is_busy = cpu_share > MAX_CLIENT_CPU_SHARE and worst("duration") > noise.SHORTEST_SECONDS
+    if is_busy or lag_ms > MAX_CLIENT_LAG_MS:
+        warnings.append(
+            f"The client may be the bottleneck: it used {cpu_share:.0%} of a core, and ran up to "
+            f"{lag_ms:.0f} ms late. Give it a machine of its own, or split the load."
         )
     if workload.requests.prompts:
-        found.append("Each run sends the same prompts, so the server may answer from its cache.")
-    if searched and len(workload.requests) < FEW_FOR_A_SEARCH:
-        found.append(
-            f"With under {FEW_FOR_A_SEARCH} requests, the rate is rough. Raise --num-prompts."
-        )
-    return found
+        warnings.append("Each run sends the same prompts, so the server may answer from its cache.")
+    if searched_rate and len(workload.requests) < MIN_SEARCH_REQUESTS:
+        warnings.append(f"The rate is rough. Raise --num-prompts to {MIN_SEARCH_REQUESTS} or more.")
+    return warnings

@@ -1,188 +1,158 @@
-"""Sends jobs to a server on their schedule, and notes when each token comes."""
-
-from __future__ import annotations
+"""Sends requests to a server at their arrival times, and records when each token comes."""
 
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 
 from minivllm.errors import InputError
 from minivllm.utils.progress import Report
 from minivllm_bench.driver.loop import Job, Timing
+from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message, open_session
+from minivllm_kernels.shapes import ceil_div
 
-Json = dict[str, Any]
-
-WATCH_SECONDS = 0.05
-_TOKEN_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    url: str
-    headers: dict[str, str]
-    timeout: float  # For the next byte.
-    body: Callable[[Job], Json]
-    sends_ids: bool
-    exact: bool  # An output of another length than was asked for has failed.
+LAG_PROBE_SECONDS = 0.05
+_DELTA_TEXT_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # From JSON of the wrong shape.
 
 
 @dataclass
-class Run:
+class ClientRun:
+    """One pass over some jobs. Times are in seconds from its start."""
+
+    endpoint: Endpoint
     timings: list[Timing] = field(default_factory=list)
     duration: float = 0.0
-    cpu_share: float = 0.0  # Of one core, which is all that the client can use.
-    loop_lags: list[float] = field(default_factory=list)  # How late the client woke from sleeps.
-    count_sources: set[str] = field(default_factory=set)
+    cpu_share: float = 0.0  # The client's use of one core, which is all that it can use.
+    loop_lags: list[float] = field(default_factory=list)  # How late the event loop woke up.
+    token_count_sources: set[str] = field(default_factory=set)
+    _num_done: int = 0
 
+    async def send_all(self, jobs: Sequence[Job], concurrency: int | None, report: Report) -> None:
+        options = self.endpoint.options
+        bodies = [self.endpoint.body(job) for job in jobs]
+        # For each free concurrency slot, the time at which it became free.
+        self._free_slots = asyncio.Queue[float]()
+        for _ in range(min(concurrency or len(jobs), len(jobs))):
+            self._free_slots.put_nowait(0.0)
+        self._start = time.perf_counter()
+        cpu_start = time.process_time()
+        async with open_session(options.api_key, options.timeout) as session:
+            monitor = asyncio.create_task(self._monitor(report, len(jobs)))
+            async with asyncio.TaskGroup() as tasks:
+                for job, body in zip(jobs, bodies, strict=True):
+                    await asyncio.sleep(max(0, job.arrival - self._now()))
+                    admitted = max(job.arrival, await self._free_slots.get())
+                    timing = Timing(len(job.prompt), job.output_len, job.arrival, admitted, 0)
+                    self.timings.append(timing)
+                    tasks.create_task(self._send(session, body, timing))
+            monitor.cancel()
+        self.cpu_share = (time.process_time() - cpu_start) / self._now()
 
-def open_session(headers: dict[str, str], timeout: float) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers=headers,
-        timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
-        read_bufsize=1 << 20,
-    )
+    def _now(self) -> float:
+        return time.perf_counter() - self._start
 
-
-async def load(
-    endpoint: Endpoint, jobs: Sequence[Job], concurrency: int | None, report: Report
-) -> Run:
-    bodies = [json.dumps(endpoint.body(job)).encode() for job in jobs]
-    run, places = Run(), asyncio.Queue[float]()  # When each free place became free.
-    for _ in range(min(concurrency or len(jobs), len(jobs))):
-        places.put_nowait(0.0)
-    start, cpu, done = time.perf_counter(), time.process_time(), 0
-
-    def now() -> float:
-        return time.perf_counter() - start
-
-    async def send(timing: Timing, body: bytes) -> None:
-        nonlocal done
-        timing.submitted = now()
-        try:
-            await _exchange(session, endpoint, body, _Stream(timing, now), run)
-        except (
-            aiohttp.ClientError,
-            TimeoutError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
-            timing.error = (
-                str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            )
-        places.put_nowait(now())
-        run.duration, done = now(), done + 1
-
-    async def watch() -> None:
+    async def _monitor(self, report: Report, num_jobs: int) -> None:
         while True:
-            due = now() + WATCH_SECONDS
-            await asyncio.sleep(WATCH_SECONDS)
-            run.loop_lags.append(now() - due)
-            report(done, len(jobs))
+            due = self._now() + LAG_PROBE_SECONDS
+            await asyncio.sleep(LAG_PROBE_SECONDS)
+            self.loop_lags.append(self._now() - due)
+            report(self._num_done, num_jobs)
 
-    async with open_session(endpoint.headers, endpoint.timeout) as session:
-        watcher = asyncio.create_task(watch())
-        async with asyncio.TaskGroup() as sending:
-            for job, body in zip(jobs, bodies, strict=True):
-                await asyncio.sleep(max(0, job.arrival - now()))
-                admitted = max(job.arrival, await places.get())
-                run.timings.append(
-                    Timing(len(job.prompt), job.output_len, job.arrival, admitted, 0)
-                )
-                sending.create_task(send(run.timings[-1], body))
-        watcher.cancel()
-    run.cpu_share = (time.process_time() - cpu) / now()
-    return run
-
-
-async def _exchange(
-    session: aiohttp.ClientSession, endpoint: Endpoint, body: bytes, stream: _Stream, run: Run
-) -> None:
-    async with session.post(endpoint.url, data=body, allow_redirects=False) as response:
-        if response.status != 200:
-            raise InputError(f"HTTP {response.status}: {message_of(await response.read())}")
-        async for line in response.content:
-            if line.startswith((b"data:", b"error:")):
-                stream.take(line.partition(b":")[2].strip())
-    run.count_sources.add(stream.settle(endpoint))
-
-
-def message_of(body: bytes) -> str:
-    try:
-        error = (content := json.loads(body)).get("error", content)
-        text = str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, KeyError, AttributeError):
-        text = body.decode(errors="replace")
-    return " ".join(text.split())[:300]
+    async def _send(self, session: aiohttp.ClientSession, body: bytes, timing: Timing) -> None:
+        stream = ResponseStream(self.endpoint)
+        timing.submitted = self._now()
+        try:
+            async with session.post(self.endpoint.url, data=body, allow_redirects=False) as reply:
+                if reply.status != 200:
+                    raise InputError(f"HTTP {reply.status}: {error_message(await reply.read())}")
+                async for line in reply.content:
+                    if line.startswith((b"data:", b"error:")):
+                        stream.add_event(line.partition(b":")[2].strip(), self._now())
+            self.token_count_sources.add(stream.finish(timing, self._now()))
+        except InputError as error:
+            timing.error = str(error)
+        except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
+            timing.error = f"{type(error).__name__}: {error}"
+        self.duration = self._now()
+        self._free_slots.put_nowait(self.duration)
+        self._num_done += 1
 
 
 @dataclass
-class _Stream:
-    """A chunk may hold any number of tokens, so the server's own counts decide."""
+class ResponseStream:
+    """One response's events. A chunk may hold any number of tokens, so `usage` counts them."""
 
-    timing: Timing
-    now: Callable[[], float]
-    chunks: list[tuple[float, int | None]] = field(default_factory=list)  # With the tokens so far.
+    endpoint: Endpoint
+    # For each chunk that has tokens: its time, and the tokens so far if the server said.
+    chunks: list[tuple[float, int | None]] = field(default_factory=list)
     usage: Json = field(default_factory=dict)
-    ended: bool = False
+    has_finish_reason: bool = False
 
-    def take(self, payload: bytes) -> None:
+    def add_event(self, payload: bytes, now: float) -> None:
         if payload == b"[DONE]":
             return
         event = json.loads(payload)
         if event.get("error") or not ("choices" in event or "usage" in event):
-            raise InputError(f"An error in the stream: {message_of(payload)}")
-        before, usage = self.usage.get("completion_tokens") or 0, event.get("usage") or {}
-        self.usage = usage or self.usage
+            raise InputError(f"An error in the stream: {error_message(payload)}")
+        usage = event.get("usage") or {}
         for choice in event.get("choices") or ():
-            self.ended |= bool(choice.get("finish_reason"))
-            delta, count = choice.get("delta"), usage.get("completion_tokens")
-            # A chunk with only a role is no token. One with empty text is: half a character.
-            has_text = any(map(delta.get, _TOKEN_KEYS)) if delta is not None else choice.get("text")
-            silent = not choice.get("finish_reason") and (
-                delta is None or (self.chunks and "content" in delta)
-            )
-            if has_text or (silent if count is None else count > before):
-                self.chunks.append((self.now(), count))
+            self.has_finish_reason |= bool(choice.get("finish_reason"))
+            if self._has_tokens(choice, usage.get("completion_tokens")):
+                self.chunks.append((now, usage.get("completion_tokens")))
+        self.usage = usage or self.usage
 
-    def settle(self, endpoint: Endpoint) -> str:
-        """Gives each token a time. Returns where their count came from."""
-        timing, chunks = self.timing, self.chunks or [(self.now(), None)]
-        if not self.ended:
+    def _has_tokens(self, choice: Json, num_tokens: int | None) -> bool:
+        delta = choice.get("delta")
+        texts = [choice.get("text")] if delta is None else map(delta.get, _DELTA_TEXT_KEYS)
+        if any(texts):
+            return True
+        if num_tokens is not None:
+            return num_tokens > (self.usage.get("completion_tokens") or 0)
+        if choice.get("finish_reason"):
+            return False
+        # Empty text is a token that is part of a character, but a chat's first chunk is its role.
+        return delta is None or (bool(self.chunks) and "content" in delta)
+
+    def finish(self, timing: Timing, now: float) -> str:
+        """Fills in and checks the timing. Returns what its tokens were counted by."""
+        if not self.has_finish_reason:
             raise InputError("The stream ended with no finish_reason.")
-        count, counts = self.usage.get("completion_tokens"), [total for _, total in chunks]
-        if count is None:
-            count, source = len(self.chunks), "chunks, as the server gave no usage"
-        elif None not in counts and counts[-1] == count:
-            source = "the server's usage in each chunk"
-        else:
-            source = "the server's usage at the end"
-        if source.endswith("each chunk"):
-            for when, total in chunks:
-                timing.token_times += [when] * ((total or 0) - len(timing.token_times))
-        else:
-            spread = (-(-index * (len(chunks) - 1) // max(1, count - 1)) for index in range(count))
-            timing.token_times = [chunks[index][0] for index in spread]
-        read = self.usage.get("prompt_tokens", timing.input_len)
-        # A server may add a BOS to ids.
-        if endpoint.sends_ids and read - timing.input_len not in (0, 1):
+        timing.token_times, source = self._token_times(now)
+
+        num_prompt = self.usage.get("prompt_tokens", timing.input_len)
+        if self.endpoint.is_chat:
+            timing.input_len = num_prompt
+        elif num_prompt - timing.input_len not in (0, 1):  # A server may add a BOS token.
             raise InputError(
-                f"Sent {timing.input_len} prompt tokens and the server counted {read}."
+                f"Sent {timing.input_len} prompt tokens and the server counted {num_prompt}."
             )
-        timing.input_len = timing.input_len if endpoint.sends_ids else read
-        timing.cached_tokens = (self.usage.get("prompt_tokens_details") or {}).get(
-            "cached_tokens"
-        ) or 0
-        if count == 0 or (endpoint.exact and count != timing.asked_len):
+        details = self.usage.get("prompt_tokens_details") or {}
+        timing.cached_tokens = details.get("cached_tokens") or 0
+
+        num_tokens = len(timing.token_times)
+        if not num_tokens or (self.endpoint.options.ignore_eos and num_tokens != timing.asked_len):
             raise InputError(
-                f"Asked for {timing.asked_len} tokens and got {count}, by {source}. "
+                f"Asked for {timing.asked_len} tokens and got {num_tokens}, by {source}. "
                 "If the server has no ignore_eos, add --no-ignore-eos."
             )
         return source
+
+    def _token_times(self, now: float) -> tuple[list[float], str]:
+        times = [chunk_time for chunk_time, _ in self.chunks]
+        totals = [total for _, total in self.chunks if total is not None]
+        num_tokens = self.usage.get("completion_tokens")
+        if num_tokens is None:
+            return times, "chunks, as the server gave no usage"
+        if totals and len(totals) == len(times) and totals[-1] == num_tokens:
+            token_times: list[float] = []
+            for chunk_time, total in zip(times, totals, strict=True):
+                token_times += [chunk_time] * (total - len(token_times))
+            return token_times, "the server's usage in each chunk"
+        # Only the total is known, so the tokens are spread evenly from the first chunk to the last.
+        times = times or [now]
+        indices = [ceil_div(i * (len(times) - 1), num_tokens - 1 or 1) for i in range(num_tokens)]
+        return [times[index] for index in indices], "the server's usage at the end"

@@ -1,4 +1,4 @@
-"""Our own server, as a worker: it ends when the benchmark does, however that ends."""
+"""minivllm's server in a worker process, which ends with the benchmark, however that ends."""
 
 import threading
 from dataclasses import asdict
@@ -9,36 +9,29 @@ from minivllm.errors import InputError
 from minivllm.records.environment import hardware
 from minivllm.server.main import Server
 from minivllm.server.options import ServerOptions
-from minivllm.utils.logs import configure_logging, explain
-from minivllm_bench.driver.adapter import RpcHandler
+from minivllm_bench.harness.worker_process import MinivllmHandler
+
+MAX_QUEUE = 10**7  # A benchmark may queue any number of requests, and a refusal would be a failure.
 
 
-class OwnServer(RpcHandler):
+class OwnServer(MinivllmHandler):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
-        configure_logging()
-        # A benchmark may queue any number, and a refusal would count as a failure.
-        server = Server(EngineConfig.load(**options), ServerOptions(port=0, max_queue=10**7))
-        self._server = server
-        self._thread = thread = threading.Thread(target=server.run_until_stopped, daemon=True)
-        thread.start()
-        while not server.ready.wait(0.1):
-            if not thread.is_alive():
-                raise InputError(
-                    "The server did not start. Set MINIVLLM_LOG_LEVEL=DEBUG to see why."
-                )
-        engine = server.service.engine
+        config = EngineConfig.load(**options)
+        self._server = Server(config, ServerOptions(port=0, max_queue=MAX_QUEUE))
+        self._thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
+        self._thread.start()
+        while not self._server.ready.wait(0.1):
+            if not self._thread.is_alive():
+                raise InputError("The server did not start. MINIVLLM_LOG_LEVEL=DEBUG shows why.")
+        engine = self._server.service.engine
+        gpu = None if engine.config.device == "cpu" else engine.executor.describe()
         return {
-            "url": server.url,
+            "url": self._server.url,
             "setting": engine.describe(),
             "options": asdict(engine.config),
-            "hardware": hardware(
-                None if engine.config.device == "cpu" else engine.executor.describe()
-            ),
+            "hardware": hardware(gpu),
         }
 
     def close(self) -> None:
         self._server.should_exit = True
         self._thread.join()
-
-    def explain(self, error: Exception) -> str:
-        return explain(error)

@@ -1,0 +1,165 @@
+"""What `tune block-size` and `tune scheduler` share: predicting how engine options perform."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from minivllm.cache_spec import CacheLayout
+from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
+from minivllm.engine.create import create_scheduler
+from minivllm.engine.length_history import resolve_block_size
+from minivllm.errors import InputError
+from minivllm.loader.checkpoint import Checkpoint
+from minivllm.records.record import Record
+from minivllm.utils.units import format_size
+from minivllm_bench.driver.loop import Job
+from minivllm_bench.tune.cost_lookup import find_cost_model, mismatch_warnings
+from minivllm_bench.tune.dataset import Dataset
+from minivllm_bench.tune.options import TuneOptions
+from minivllm_bench.tune.simulator import simulate
+from minivllm_bench.workloads.workload import Workload
+
+Overrides = Mapping[str, Any]  # The engine options that a candidate changes.
+
+
+class Tuner:
+    """A model, its cost model, a dataset, and a KV pool whose bytes every candidate gets."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        dataset: Dataset,
+        options: TuneOptions,
+        block_sizes: Sequence[int] = (),
+        objectives: Mapping[str, float] | None = None,
+    ) -> None:
+        self.block_size = resolve_block_size(config)
+        # A tuner's requests must not enter the history of what was really served.
+        self.config = replace(config, block_size=self.block_size, length_history=None)
+        self.dataset = dataset
+        self.options = options
+        self.objectives = objectives or {}
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        checkpoint = Checkpoint(config.model)
+        self.spec = checkpoint.spec
+        self._check_lengths()
+        if config.speculative_model:
+            self.warnings.append("Speculative decoding is not simulated, so its gain is left out.")
+
+        self._block_sizes = sorted({*block_sizes, self.block_size})
+        runnable = {size for size in self._block_sizes if size <= MAX_BLOCK_SIZE}
+        self._costs, self._costs_source = find_cost_model(config, checkpoint, options, runnable)
+        self.warnings += mismatch_warnings(self._costs, config, options, runnable)
+        if options.save_cost_model:
+            self._costs.save(Path(options.save_cost_model))
+        self.token_budget = config.max_num_batched_tokens or self._costs.token_budget
+        self._kv_bytes = self._choose_pool_bytes()
+
+    def num_kv_blocks(self, block_size: int) -> int:
+        return self._kv_bytes // self._cache_layout(block_size).all_groups_bytes
+
+    def sample(self, max_work: int) -> Workload:
+        """Requests that fit the pool at every block size, and that are quick to simulate.
+
+        A simulation's work is about one unit for each output token, and one for each KV block.
+        """
+        max_len = min(self.num_kv_blocks(size) * size for size in self._block_sizes)
+        if not max_len:
+            raise InputError(
+                f"The KV pool is smaller than one block of {self._block_sizes[-1]} tokens. "
+                "Raise its size, or drop that block size."
+            )
+        requests = self.dataset.workload.requests
+        num_blocks = (requests.input_lens + requests.output_lens) / self._block_sizes[0]
+        costs = (requests.output_lens + num_blocks) / max_work
+        sample = self.dataset.sample(max_len, self.options.sample_size, costs)
+
+        num_requests = self.dataset.lengths.total()
+        if num_too_long := self.dataset.num_longer_than(max_len):
+            self.warnings.append(
+                f"{num_too_long:,} request(s) do not fit the KV pool, and were not simulated. "
+                "Raise --kv-cache-memory."
+            )
+        if len(sample.requests) < num_requests - num_too_long:
+            which = "the first" if self.dataset.order_matters else "a random sample of"
+            note = (
+                f"Simulated {which} {len(sample.requests):,} of {num_requests:,} requests; "
+                "--sample sets how many. Totals and waste cover all of them."
+            )
+            if not self.dataset.has_arrival_times:
+                note += " Latencies and pool use are for the whole sample arriving at once."
+            self.notes.append(note)
+        return sample
+
+    def jobs(self, sample: Workload) -> list[Job]:
+        # Python shares the integers up to 256, so random prompts of them take little memory.
+        return sample.jobs(self.spec.vocab_size if sample.requests.prompts else 256)
+
+    def predict(self, overrides: Overrides, jobs: Sequence[Job]) -> dict[str, Any]:
+        changes = dict(overrides)
+        block_size = changes.pop("block_size", self.block_size)  # It may be past a config's limit.
+        config = EngineConfig.load(self.config, **changes)
+        layout = self._cache_layout(block_size)
+        num_kv_blocks = self.num_kv_blocks(block_size)
+        token_budget = config.max_num_batched_tokens or self.token_budget
+        scheduler = create_scheduler(config, self.spec, layout, num_kv_blocks, token_budget)
+        rates = self._costs.rates(block_size)
+        step_seconds = partial(self._costs.seconds, rates=rates, block_bytes=layout.block_bytes)
+        max_concurrency = self.dataset.workload.options.max_concurrency
+        return simulate(scheduler, step_seconds, jobs, max_concurrency, self.objectives)
+
+    def score(self, metrics: Mapping[str, Any]) -> float:
+        """Higher is better. When arrivals set the throughput, only latency tells options apart."""
+        if self.dataset.has_arrival_times:
+            return 1 / metrics["mean_e2el_ms"]
+        return metrics["output_throughput"]
+
+    def describe(self) -> Record:
+        return {
+            "model_id": self.config.model,
+            "workload": self.dataset.describe(),
+            "kv_cache_bytes": self._kv_bytes,
+            "judged_by": "mean_e2el_ms" if self.dataset.has_arrival_times else "output_throughput",
+            "cost_model": {
+                "source": self._costs_source,
+                "setting": self._costs.setting,
+                "hardware": self._costs.hardware,
+            },
+            "options": asdict(self.config),
+            "notes": self.notes,
+            "warnings": self.warnings,
+        }
+
+    def _check_lengths(self) -> None:
+        max_len = self.config.max_model_len or self.spec.max_positions
+        if num_too_long := self.dataset.num_longer_than(max_len):
+            problem = (
+                f"{num_too_long:,} of {self.dataset.lengths.total():,} requests are past the "
+                f"model's limit of {max_len:,} tokens"
+            )
+            if self.options.measure:
+                raise InputError(f"{problem}. Add --clip-lengths, --scale-lengths or --no-measure.")
+            self.notes.append(f"{problem}, and are simulated at their full length.")
+
+    def _cache_layout(self, block_size: int) -> CacheLayout:
+        dtype = self.config.kv_cache_dtype
+        itemsize = ITEM_BYTES[self._costs.kv_cache_dtype if dtype == "auto" else dtype]
+        return self.spec.cache_layout(self.config, block_size, itemsize)
+
+    def _choose_pool_bytes(self) -> int:
+        if self.config.num_kv_blocks:
+            return self.config.num_kv_blocks * self._cache_layout(self.block_size).all_groups_bytes
+        if self.config.kv_cache_memory is not None:
+            return self.config.kv_cache_memory
+        needed = max(map(self._bytes_for_longest_request, self._block_sizes))
+        if self.options.measure or needed <= self._costs.kv_bytes:
+            return self._costs.kv_bytes
+        self.notes.append(f"Raised the KV pool to {format_size(needed)} for the longest request.")
+        return needed
+
+    def _bytes_for_longest_request(self, block_size: int) -> int:
+        num_blocks = max(self.dataset.lengths) // block_size + 1
+        return num_blocks * self._cache_layout(block_size).all_groups_bytes
