@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from minivllm import EngineConfig
+from minivllm import LLM, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.driver.loop import Job
 from minivllm_bench.own_engine import OwnEngine
@@ -12,7 +12,9 @@ from minivllm_bench.tune.block_size import _choose_by_measurement, tune_block_si
 from minivllm_bench.tune.cache import tune_cache
 from minivllm_bench.tune.cost_model import Attention
 from minivllm_bench.tune.dataset import load_dataset
+from minivllm_bench.tune.deployment import Deployment
 from minivllm_bench.tune.options import TuneOptions
+from minivllm_bench.tune.parallel import tune_parallel
 from minivllm_bench.tune.scheduler import tune_scheduler
 from minivllm_bench.tune.tuner import Tuner
 from minivllm_bench.workloads.options import WorkloadOptions
@@ -30,8 +32,8 @@ def own_cache(tmp_path, monkeypatch):
 def make_tuner(tiny, tmp_path):
     """With costs that are easy to add up: a step takes 1 s, and 0.1 s for each token past 1."""
 
-    def make(workload, sizes=(), objectives=None, attention=None, **options):
-        config = EngineConfig(model=tiny(), **options)
+    def make(workload, sizes=(), objectives=None, attention=None, family="llama", **options):
+        config = EngineConfig(model=tiny(family), **options)
         line, none = [[1, 1.0], [1001, 101.0]], [[1, 1e-12], [2, 1e-12]]
         rates = {size: Attention(*[rate] * 3) for size, rate in (attention or {16: 1e-12}).items()}
         costs = cost_model.assumed(config, Checkpoint(config.model))
@@ -53,17 +55,53 @@ def test_a_simulation_by_hand(make_tuner):
     assert metrics["kv_use"] == pytest.approx(held / (4 * 16 + 4.9 * 32))
 
 
-def test_the_simulation_schedules_as_the_real_engine_does(make_tuner, tiny):
+@pytest.mark.parametrize(("family", "num_kv_blocks"), [("llama", 20), ("gemma3", 14)])
+def test_the_simulation_schedules_as_the_real_engine_does(make_tuner, tiny, family, num_kv_blocks):
     workload = {"input_len": "40:90", "output_len": "20:60", "num_prompts": 12, "prefix_len": 32}
-    options = {"num_kv_blocks": 20, "max_num_batched_tokens": 50}
-    simulated = make_tuner(workload, **options)
+    options = {"num_kv_blocks": num_kv_blocks, "max_num_batched_tokens": 50}
+    options["ageing_seconds"] = 1e9  # Ageing reads the clock, and the two clocks differ.
+    simulated = make_tuner(workload, family=family, **options)
     jobs = simulated.jobs(simulated.sample(10**6))
     real = OwnEngine(lambda *_: None)
-    real.start({"model": tiny(), "device": "cpu", **options})
+    real.start({"model": tiny(family), "device": "cpu", **options})
     run, predicted = real.run(jobs, None), simulated.predict({}, jobs)
     assert run["counters"]["preemptions"] == predicted["preemptions"] > 0
     hits = sum(one["cached_tokens"] for one in run["requests"])
     assert hits == round(predicted["prefix_cache_hit_rate"] * predicted["total_input_tokens"]) > 0
+    assert run["counters"]["peak_kv_usage"] == predicted["peak_kv_usage"]
+
+
+def test_a_mixed_model_is_tuned_on_requests_that_fit_only_by_its_windows(make_tuner, tiny):
+    # Eight blocks in each group are 128 tokens, but the windowed group needs only three.
+    options = {"num_kv_blocks": 8, "max_num_batched_tokens": 16}
+    workload = {"input_len": 190, "output_len": 10, "num_prompts": 2}
+    tuner = make_tuner(workload, family="gemma3", **options)
+    real = OwnEngine(lambda *_: None).start({"model": tiny("gemma3"), "device": "cpu", **options})
+    assert tuner.max_request_len(16, 16) == real["max_len"] - 1 == 13 * 16
+
+    record = tune_scheduler(tuner, {"max_num_batched_tokens": [8, 16, 64]}, 0.9)
+    assert record["simulated_requests"] == 2 and not record["warnings"]
+    assert [row["max_num_batched_tokens"] for row in record["candidates"]] == [16, 8]
+    assert "from 64 up were not tried" in record["notes"][0]
+
+
+def test_the_pool_is_raised_only_for_the_layers_that_keep_a_long_request(make_tuner):
+    workload = {"input_len": 2**24 - 2, "output_len": 1, "num_prompts": 1}
+    tuner = make_tuner(workload, family="gemma3", max_num_batched_tokens=16)
+    assert tuner.num_kv_blocks(16) == (2**20 + 4) // 2  # Two groups, and one needs three blocks.
+
+
+@pytest.mark.service
+def test_a_pipeline_is_estimated_to_hold_the_kv_that_the_engine_gives_it(tiny):
+    # Each stage has one of the two layers, but its blocks have room for both cache groups.
+    config = EngineConfig(model=tiny("gemma3"), gpu_memory_utilization=1)
+    record = tune_parallel(config, Deployment(devices=2, device_memory="2MiB"))
+    [row] = [row for row in record["layouts"] if row["options"]["pipeline_parallel_size"] == 2]
+    free_bytes = 2**21 - row["weight_bytes"]
+    with LLM(
+        config.model, device="cpu", pipeline_parallel_size=2, kv_cache_memory=free_bytes
+    ) as llm:
+        assert row["kv_tokens"] // 16 == llm.config.num_kv_blocks
 
 
 @pytest.mark.parametrize(

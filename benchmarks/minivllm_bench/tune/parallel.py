@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import NamedTuple
 
+from minivllm.cache_spec import CacheLayout, group_layers
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
@@ -47,9 +48,14 @@ class LayoutEstimator:
         self._scheme = checkpoint.scheme(config)
         self._itemsize = ITEM_BYTES.get(dtype, 4)
         self._cache_itemsize = ITEM_BYTES.get(config.kv_cache_dtype, self._itemsize)
+        groups = group_layers([layer.cache for layer in self._spec.layers])
+        self._cache_layout = CacheLayout(groups, BLOCK_SIZE, self._cache_itemsize)
+        # The tokens that each layer keeps of one request. A sliding window caps them.
         request_len = deployment.input_len + deployment.output_len
-        held = [min(request_len, layer.cache.window or request_len) for layer in self._spec.layers]
-        self._request_kv_tokens = sum(held) // len(held)
+        windows = [layer.cache.window or request_len for layer in self._spec.layers]
+        self._held_tokens = [min(request_len, window) for window in windows]
+        held_by_group = [self._held_tokens[group.layers[0]] for group in groups]
+        self._request_kv_tokens = sum(held_by_group) // len(groups)
 
     def layouts(self) -> Iterator[ParallelLayout]:
         """Every layout whose replicas use all the devices."""
@@ -86,15 +92,18 @@ class LayoutEstimator:
         return weight_bytes(stage.spec, self._itemsize, self._scheme)
 
     def _kv_tokens(self, stage: Shard) -> int:
+        """The tokens that fit in every cache group, as the engine lays its blocks out."""
         usable_bytes = self._config.gpu_memory_utilization * self._deployment.device_memory
-        block_bytes = stage.spec.block_bytes(BLOCK_SIZE, self._cache_itemsize)
+        block_bytes = self._cache_layout.for_stage(stage.layers, stage.spec.heads).all_groups_bytes
         return max(0, int(BLOCK_SIZE * (usable_bytes - self._weight_bytes(stage)) / block_bytes))
 
     def _speed(self, stages: list[Shard], batch: int, num_replicas: int) -> Record:
         """A replica prefills its batch, then decodes it. The slowest stage limits both phases."""
         input_len = self._deployment.input_len
         output_len = self._deployment.output_len
-        num_pairs = input_len * min(input_len, 2 * self._request_kv_tokens) // 2
+        num_layers = self._spec.num_layers
+        pairs_by_layer = [input_len * min(input_len, 2 * held) // 2 for held in self._held_tokens]
+        num_pairs = sum(pairs_by_layer) // num_layers
         load = Load(tokens=input_len, sampled=1, scored=0, context=input_len, pairs=num_pairs)
         prefill = [self._stage_seconds(stage, load).total for stage in stages]
         ttft = sum(prefill)
@@ -102,7 +111,8 @@ class LayoutEstimator:
 
         num_micro_batches = min(batch, len(stages))
         size = ceil_div(batch, num_micro_batches)
-        context = size * min(input_len + output_len // 2, self._request_kv_tokens)
+        context_by_layer = [min(input_len + output_len // 2, held) for held in self._held_tokens]
+        context = size * sum(context_by_layer) // num_layers
         load = Load(tokens=size, sampled=size, scored=0, context=context, pairs=context)
         decode, links = zip(*(self._stage_seconds(stage, load) for stage in stages), strict=True)
         tpot = max(sum(decode), num_micro_batches * max(decode))

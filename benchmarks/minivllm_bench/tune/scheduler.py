@@ -99,8 +99,9 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
         "scheduling_policy": tuner.config.scheduling_policy,
     }
     search = SchedulerSearch(tuner, attainment)
+    budgets = _budgets_that_fit(tuner, axes["max_num_batched_tokens"], search.sample.longest)
     with progress("Simulating") as report:
-        best, tried = search.run(present, axes, report)
+        best, tried = search.run(present, {**axes, "max_num_batched_tokens": budgets}, report)
         present_rate = search.highest_rate(present)
         # Near its limit, a sample can pass one rate and fail a lower one. That is no real gain.
         if search.seeks_rate and search.highest_rate(best) < present_rate * MIN_GAIN:
@@ -138,3 +139,14 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
         measured=measured,
         **tuner.describe(),
     )
+
+
+def _budgets_that_fit(tuner: Tuner, budgets: Sequence[int], request_len: int) -> list[int]:
+    """A windowed layer holds its window and one step's tokens, so a larger budget needs more KV."""
+    fitting = [n for n in budgets if tuner.max_request_len(tuner.block_size, n) >= request_len]
+    if too_large := set(budgets) - set(fitting):
+        tuner.notes.append(
+            f"Token budgets from {min(too_large):,} up were not tried: "
+            "with them, the longest request would not fit the KV pool."
+        )
+    return fitting

@@ -8,6 +8,7 @@ from typing import Any
 
 from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.engine.create import create_scheduler
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
@@ -20,6 +21,7 @@ from minivllm_bench.tune.dataset import Dataset
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.simulator import simulate
 from minivllm_bench.workloads.workload import Workload
+from minivllm_kernels.shapes import ceil_div
 
 Overrides = Mapping[str, Any]  # The engine options that a candidate changes.
 
@@ -61,12 +63,16 @@ class Tuner:
     def num_kv_blocks(self, block_size: int) -> int:
         return self._kv_bytes // self._cache_layout(block_size).all_groups_bytes
 
+    def max_request_len(self, block_size: int, token_budget: int) -> int:
+        """The most tokens that the KV pool can hold for one request."""
+        return self._sizing_pool(block_size, token_budget, self.num_kv_blocks(block_size)).capacity
+
     def sample(self, max_work: int) -> Workload:
         """Requests that fit the pool at every block size, and that are quick to simulate.
 
         A simulation's work is about one unit for each output token, and one for each KV block.
         """
-        max_len = min(self.num_kv_blocks(size) * size for size in self._block_sizes)
+        max_len = min(self.max_request_len(size, self.token_budget) for size in self._block_sizes)
         if not max_len:
             raise InputError(
                 f"The KV pool is smaller than one block of {self._block_sizes[-1]} tokens. "
@@ -161,5 +167,14 @@ class Tuner:
         return needed
 
     def _bytes_for_longest_request(self, block_size: int) -> int:
-        num_blocks = max(self.dataset.lengths) // block_size + 1
-        return num_blocks * self._cache_layout(block_size).all_groups_bytes
+        layout = self._cache_layout(block_size)
+        kv = self._sizing_pool(block_size, self.token_budget, num_kv_blocks=1)
+        num_blocks = kv.peak_blocks(max(self.dataset.lengths) + 1)
+        return ceil_div(num_blocks, len(layout.groups)) * layout.all_groups_bytes
+
+    def _sizing_pool(self, size: int, token_budget: int, num_kv_blocks: int) -> KVCacheManager:
+        """An empty pool, for asking what fits. A window that all layers share is not counted."""
+        groups = self._cache_layout(size).groups
+        windows = [group.spec.window for group in groups] if len(groups) > 1 else [None]
+        num_blocks = num_kv_blocks * len(groups)
+        return KVCacheManager(num_blocks, size, windows=windows, token_budget=token_budget)
