@@ -1,1 +1,1 @@
-"""Where a run's time goes, and how near the machine's limits it comes."""
+"""The profiler: where a run's time goes, and how near it comes to the machine's limits."""

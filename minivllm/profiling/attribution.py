@@ -1,4 +1,4 @@
-"""Says which operation each kernel belongs to."""
+"""Says which of the decoder's operations each kernel belongs to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,34 +6,36 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minivllm.profiling.kernel_times import Kernels
-from minivllm.profiling.spans import OPERATIONS, Intervals
+from minivllm.profiling.intervals import OPERATIONS, Indices, Intervals
+from minivllm.profiling.kernel_times import KernelTimes
 
 
 class Attribution(NamedTuple):
-    operation: NDArray[np.int64]  # For each kernel.
-    opens_call: NDArray[np.bool_]  # Whether it is the first of one call of that operation.
+    operation: Indices  # For each kernel, an index into OPERATIONS.
+    starts_call: NDArray[np.bool_]  # Whether the kernel is the first in a call of its operation.
 
 
 def attribute(
-    kernels: Kernels, operations: Intervals, rehearsals: Sequence[tuple[float, float]]
+    kernels: KernelTimes, operations: Intervals, eager_runs: Sequence[tuple[float, float]]
 ) -> Attribution:
     """A kernel belongs to the operation that launched it.
 
-    A graph is launched whole, with no operations called. But a rehearsal, the same step run
-    without the graph, launches the same kernels in the same order, and lends them its names.
+    Replaying a graph calls no operation. But an eager run of the same step launches the same
+    kernels in the same order, so a graph's kernels take their operations from that run's.
     """
-    call = operations.holding(kernels.launched)
+    call = operations.index_at(kernels.launched)
     operation = np.append(operations.label, OPERATIONS.index("other"))[call]
-    opens_call = (np.diff(call, prepend=-2) != 0) | (call < 0)
+    starts_call = (np.diff(call, prepend=-1) != 0) | (call < 0)
 
-    parts = [slice(*np.searchsorted(kernels.launched, window)) for window in rehearsals]
-    by_names = {kernels.name[part].tobytes(): part for part in parts}
-    # A library may choose another kernel inside a graph, so the count alone will also do.
-    by_count = {len(call[part]): part for part in parts}
+    runs = [slice(*np.searchsorted(kernels.launched, start_end)) for start_end in eager_runs]
+    runs_by_names = {kernels.name[run].tobytes(): run for run in runs}
+    # A library may choose another kernel inside a graph, so an equal count is also a match.
+    runs_by_count = {run.stop - run.start: run for run in runs}
     _, firsts, counts = np.unique(kernels.launched, return_index=True, return_counts=True)
-    for first, count in zip(firsts[counts > 1], counts[counts > 1], strict=True):
+    is_graph = counts > 1
+    for first, count in zip(firsts[is_graph], counts[is_graph], strict=True):
         graph = slice(first, first + count)
-        if pattern := by_names.get(kernels.name[graph].tobytes()) or by_count.get(int(count)):
-            operation[graph], opens_call[graph] = operation[pattern], opens_call[pattern]
-    return Attribution(operation, opens_call)
+        if run := runs_by_names.get(kernels.name[graph].tobytes(), runs_by_count.get(count)):
+            operation[graph] = operation[run]
+            starts_call[graph] = starts_call[run]
+    return Attribution(operation, starts_call)

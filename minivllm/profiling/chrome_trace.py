@@ -1,108 +1,103 @@
-"""A recording in the Trace Event format, which Perfetto and chrome://tracing open."""
+"""Writes a trace in the Trace Event format, which Perfetto and chrome://tracing open."""
 
 import json
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
-from minivllm.profiling.recorder import Recording
-from minivllm.profiling.spans import OPERATIONS, PHASES
-from minivllm.profiling.summary import step_windows
+from minivllm.profiling.intervals import OPERATIONS, PHASES
+from minivllm.profiling.tracer import Trace
 
-MAX_KERNELS = 300_000  # About 70 MB. Later steps keep their phases, lanes and counters.
+MAX_KERNELS = 300_000  # About 70 MB. Later steps keep their phases, requests and counters.
 
-_ENGINE, _REQUESTS, _RANKS = 1, 2, 3
-_STEPS, _KERNELS = 1, 2
-
-Entry = dict[str, Any]
+Track = dict[str, int]  # A row of the viewer, which the format calls a thread of a process.
 
 
-def chrome_trace(run: Recording) -> str:
-    trace = _Trace(run)
-    entries = [*trace.names(), *trace.steps(), *trace.kernels(), *trace.lanes(), *trace.ranks()]
-    return json.dumps({"displayTimeUnit": "ms", "traceEvents": entries}, separators=(",", ":"))
+def to_chrome_trace(trace: Trace) -> str:
+    writer = _EventWriter(trace.start)
+    steps_track = writer.track("Engine", "steps")
+    _write_steps(writer, trace, steps_track)
+    _write_kernels(writer, trace, steps_track)
+    _write_requests(writer, trace)
+    for rank, timeline in enumerate(trace.rank_timelines):
+        track = writer.track("Ranks", f"rank {rank}")
+        for name, start, end in timeline:
+            writer.slice(track, "rank", name, trace.start + start, trace.start + end)
+    document = {"displayTimeUnit": "ms", "traceEvents": writer.events}
+    return json.dumps(document, separators=(",", ":"))
 
 
-class _Trace:
-    def __init__(self, run: Recording) -> None:
-        self._run = run
+class _EventWriter:
+    def __init__(self, origin: float) -> None:
+        self.events: list[dict[str, Any]] = []
+        self._origin = origin
+        self._pids: dict[str, int] = {}
+        self._num_tracks = 0
+
+    def track(self, process: str, name: str) -> Track:
+        if process not in self._pids:
+            self._pids[process] = len(self._pids) + 1
+            self._add("M", "process_name", pid=self._pids[process], args={"name": process})
+        self._num_tracks += 1  # Perfetto wants thread ids that are unique across processes.
+        track = {"pid": self._pids[process], "tid": self._num_tracks}
+        self._add("M", "thread_name", **track, args={"name": name})
+        return track
+
+    def slice(
+        self, track: Track, category: str, name: str, start: float, end: float, **fields: Any
+    ) -> None:
+        timestamp = self._micros(start)
+        duration = self._micros(end) - timestamp
+        self._add("X", name, cat=category, ts=timestamp, dur=duration, **track, **fields)
+
+    def counter(self, track: Track, name: str, time: float, values: dict[str, float]) -> None:
+        self._add("C", name, pid=track["pid"], ts=self._micros(time), args=values)
+
+    def _add(self, kind: str, name: str, **fields: Any) -> None:
+        self.events.append({"ph": kind, "name": name, **fields})
 
     def _micros(self, time: float) -> float:
         # Eighths are exact in binary, so rounding cannot push a slice past its parent's end.
-        return round(8e6 * (time - self._run.start)) / 8
-
-    def _slice(self, name: str, kind: str, start: float, end: float, **more: Any) -> Entry:
-        ts, stop = self._micros(start), self._micros(end)
-        entry = {"ph": "X", "name": name, "cat": kind, "ts": ts, "dur": stop - ts}
-        return entry | {"pid": _ENGINE, "tid": _STEPS} | more
-
-    def names(self) -> Iterator[Entry]:
-        for pid, name in ((_ENGINE, "Engine"), (_REQUESTS, "Requests")):
-            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
-        threads = [(_ENGINE, _STEPS, "steps"), (_ENGINE, _KERNELS, "kernels")]
-        threads += [
-            (_REQUESTS, _lane_number(one.id), f"request {one.id}") for one in self._run.lanes
-        ]
-        for pid, tid, name in threads:
-            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}
-
-    def steps(self) -> Iterator[Entry]:
-        run = self._run
-        for index, (step, start, end) in enumerate(zip(run.steps, *step_windows(run), strict=True)):
-            facts = {"step": index, "tokens": step.load.tokens, "requests": step.batch_size}
-            yield self._slice(f"{step.load.phase} step", "step", start, end, args=facts)
-            counters = {
-                "KV use": {"%": 100 * step.kv_usage},
-                "Batch size": {"requests": step.batch_size},
-                "Waiting": {"requests": step.waiting},
-            }
-            for name, value in counters.items():
-                at = self._micros(start)
-                yield {"ph": "C", "name": name, "pid": _ENGINE, "ts": at, "args": value}
-        for label, start, end in zip(*run.phases, strict=True):
-            yield self._slice(PHASES[label], "phase", start, end)
-
-    def kernels(self) -> Iterator[Entry]:
-        run, kernels = self._run, self._run.kernels
-        last = min([run.end, *kernels.launched[MAX_KERNELS : MAX_KERNELS + 1]])
-        for label, start, end in zip(*run.operations, strict=True):
-            if start < last:
-                yield self._slice(OPERATIONS[label], "operation", start, end)
-        reached = run.start
-        for index in range(int((kernels.launched < last).sum())):
-            # A GPU may start a kernel as the last one drains, and a lane's slices cannot overlap.
-            start = max(kernels.start[index], reached)
-            reached = max(kernels.end[index], start)
-            operation = OPERATIONS[run.attribution.operation[index]]
-            name = kernels.names[kernels.name[index]]
-            yield self._slice(
-                name, "kernel", start, reached, tid=_KERNELS, args={"operation": operation}
-            )
-
-    def lanes(self) -> Iterator[Entry]:
-        for lane in self._run.lanes:
-            end = lane.ended or self._run.end
-            times = [lane.added, lane.scheduled or end, lane.first_token or end, end]
-            facts = {"input_len": lane.input_len, "output_len": lane.output_len}
-            place = {"pid": _REQUESTS, "tid": _lane_number(lane.id), "args": facts}
-            for name, (start, stop) in zip(
-                ("queued", "prefill", "decode"), pairwise(times), strict=True
-            ):
-                if stop > start:
-                    yield self._slice(name, "request", start, stop, **place)
-
-    def ranks(self) -> Iterator[Entry]:
-        """A gap between steps is a bubble, and so is a hand-over's wait."""
-        run = self._run
-        first = _lane_number(max((lane.id for lane in run.lanes), default=0) + 1)
-        if run.rank_timelines:
-            yield {"ph": "M", "name": "process_name", "pid": _RANKS, "args": {"name": "Ranks"}}
-        for rank, timeline in enumerate(run.rank_timelines):
-            place = {"pid": _RANKS, "tid": first + rank}
-            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"rank {rank}"}}
-            for name, start, end in timeline:
-                yield self._slice(name, "rank", run.start + start, run.start + end, **place)
+        return round(8e6 * (time - self._origin)) / 8
 
 
-def _lane_number(request_id: int) -> int:
-    return request_id + _KERNELS + 1  # Perfetto wants thread ids unique across processes.
+def _write_steps(writer: _EventWriter, trace: Trace, track: Track) -> None:
+    _, ends = trace.step_windows()
+    for index, step in enumerate(trace.steps):
+        args = {"step": index, "tokens": step.load.tokens, "requests": step.batch_size}
+        writer.slice(track, "step", f"{step.load.phase} step", step.start, ends[index], args=args)
+        writer.counter(track, "KV use", step.start, {"%": 100 * step.kv_usage})
+        writer.counter(track, "Batch size", step.start, {"requests": step.batch_size})
+        writer.counter(track, "Waiting", step.start, {"requests": step.num_waiting})
+    for label, start, end in zip(*trace.phases, strict=True):
+        writer.slice(track, "phase", PHASES[label], start, end)
+
+
+def _write_kernels(writer: _EventWriter, trace: Trace, steps_track: Track) -> None:
+    kernels = trace.kernels
+    cutoff = min([trace.end, *kernels.launched[MAX_KERNELS : MAX_KERNELS + 1]])
+    for label, start, end in zip(*trace.operations, strict=True):
+        if start < cutoff:
+            writer.slice(steps_track, "operation", OPERATIONS[label], start, end)
+    track = writer.track("Engine", "kernels")
+    end = trace.start
+    for index in range((kernels.launched < cutoff).sum()):
+        # A GPU may start a kernel before the last one ends, but a track's slices cannot overlap.
+        start = max(kernels.start[index], end)
+        end = max(kernels.end[index], start)
+        args = {"operation": OPERATIONS[trace.attribution.operation[index]]}
+        writer.slice(track, "kernel", kernels.names[kernels.name[index]], start, end, args=args)
+
+
+def _write_requests(writer: _EventWriter, trace: Trace) -> None:
+    for request in trace.requests:
+        track = writer.track("Requests", f"request {request.id}")
+        args = {"input_len": request.input_len, "output_len": request.output_len}
+        ended = request.ended or trace.end
+        scheduled = request.scheduled or ended
+        first_token = request.first_token or ended
+        for name, start, end in (
+            ("queued", request.added, scheduled),
+            ("prefill", scheduled, first_token),
+            ("decode", first_token, ended),
+        ):
+            if end > start:
+                writer.slice(track, "request", name, start, end, args=args)

@@ -1,6 +1,4 @@
-"""When each kernel ran, from whoever knows: our C code, torch.profiler, or the host's clock."""
-
-from __future__ import annotations
+"""When each kernel ran, by the C kernels' clock, torch.profiler, or the host's clock."""
 
 import json
 import tempfile
@@ -8,36 +6,36 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.profiler import ProfilerActivity
 
-from minivllm.profiling.spans import Annotate, Intervals
+from minivllm.profiling.intervals import Annotate, Indices, Intervals, Times
 from minivllm_kernels.cpu import jobs
 from minivllm_kernels.interface import Backend
 
-_PREFIX = "minivllm."
+_ANNOTATION_PREFIX = "minivllm."
 
 
-class Kernels(NamedTuple):
-    """In order of launch, on the host's clock. The kernels of one graph share their launch."""
+class KernelTimes(NamedTuple):
+    """In order of launch, on the host's clock. The kernels of a graph share one launch time."""
 
     names: Sequence[str]
-    name: NDArray[np.int64]
-    launched: NDArray[np.float64]
-    start: NDArray[np.float64]
-    end: NDArray[np.float64]
+    name: Indices  # Into `names`.
+    launched: Times
+    start: Times
+    end: Times
 
     @classmethod
-    def from_rows(cls, names: Sequence[str], rows: Any) -> Kernels:
-        name, *times = np.asarray(rows, np.float64).reshape(-1, 4).T
-        return cls(names, name.astype(np.int64), *times)
+    def from_rows(cls, names: Sequence[str], rows: Any) -> Self:
+        name, launched, start, end = np.asarray(rows, np.float64).reshape(-1, 4).T
+        return cls(names, name.astype(np.int64), launched, start, end)
 
 
 class KernelTimer:
-    """For torch on a CPU, where an operation's own span is all there is to know."""
+    """The default, for torch on a CPU, counts each operation as one kernel."""
 
     source = "the host's clock around each operation"
     annotate: Annotate | None = None
@@ -45,22 +43,23 @@ class KernelTimer:
     def start(self) -> None:
         pass
 
-    def wait(self) -> None:
-        """Until the device has done all that it was given."""
+    def synchronize(self) -> None:
+        """Waits until the device has run every kernel that was launched."""
 
     def stop(self) -> None:
         pass
 
-    def kernels(self, phases: Intervals, operations: Intervals) -> Kernels:
+    def kernels(self, phases: Intervals, operations: Intervals) -> KernelTimes:
         _, start, end = operations
-        return Kernels(["torch"], np.zeros(len(start), np.int64), start, start, end)
+        return KernelTimes(["torch"], np.zeros(len(start), np.int64), start, start, end)
 
 
 class NativeTimer(KernelTimer):
     source = "the C kernels' own clock"
 
     def __init__(self, ops: Any) -> None:
-        self._ops, self._log = ops, bytearray()
+        self._ops = ops
+        self._log = bytearray()
 
     def start(self) -> None:
         self._ops.log = self._log
@@ -68,45 +67,33 @@ class NativeTimer(KernelTimer):
     def stop(self) -> None:
         self._ops.log = None
 
-    def kernels(self, phases: Intervals, operations: Intervals) -> Kernels:
-        return Kernels.from_rows(jobs.NAMES, np.frombuffer(self._log))
+    def kernels(self, phases: Intervals, operations: Intervals) -> KernelTimes:
+        return KernelTimes.from_rows(jobs.NAMES, np.frombuffer(self._log))
 
 
 class CudaTimer(KernelTimer):
     source = "torch.profiler"
 
     def __init__(self, device: torch.device, device_times: bool) -> None:
-        self._device, self.annotate = device, self._annotate
-        activities = torch.profiler.ProfilerActivity
-        self._profiler = (
-            torch.profiler.profile(activities=[activities.CPU, activities.CUDA])
-            if device_times
-            else None
-        )
-
-    @contextmanager
-    def _annotate(self, label: str) -> Iterator[None]:
-        with torch.profiler.record_function(_PREFIX + label):
-            torch.cuda.nvtx.range_push(label)
-            try:
-                yield
-            finally:
-                torch.cuda.nvtx.range_pop()
+        self.annotate = _annotate_for_gpu
+        self._device = device
+        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+        self._profiler = torch.profiler.profile(activities=activities) if device_times else None
 
     def start(self) -> None:
         if self._profiler:
             self._profiler.start()
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)
 
     def stop(self) -> None:
         if self._profiler:
             self._profiler.stop()
 
-    def kernels(self, phases: Intervals, operations: Intervals) -> Kernels:
+    def kernels(self, phases: Intervals, operations: Intervals) -> KernelTimes:
         if not self._profiler:
-            return Kernels.from_rows([], [])
+            return KernelTimes.from_rows([], [])
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "trace.json")
             self._profiler.export_chrome_trace(str(path))
@@ -114,15 +101,24 @@ class CudaTimer(KernelTimer):
         return read_device_trace(events, sorted([*phases.start, *operations.start]))
 
 
-def read_device_trace(events: list[dict[str, Any]], span_starts: Sequence[float]) -> Kernels:
-    """Each of our spans is in both clocks, so the last one before a launch ties them together."""
-    ranges = sorted(
+@contextmanager
+def _annotate_for_gpu(label: str) -> Iterator[None]:
+    with torch.profiler.record_function(_ANNOTATION_PREFIX + label), torch.cuda.nvtx.range(label):
+        yield
+
+
+def read_device_trace(events: list[dict[str, Any]], host_starts: Sequence[float]) -> KernelTimes:
+    """Moves the kernels of torch.profiler's trace to the host's clock.
+
+    Each annotated interval has a start on both clocks, and the last before a launch aligns them.
+    """
+    trace_starts = sorted(
         event["ts"]
         for event in events
-        if event.get("cat") == "user_annotation" and event["name"].startswith(_PREFIX)
+        if event.get("cat") == "user_annotation" and event["name"].startswith(_ANNOTATION_PREFIX)
     )
-    if len(ranges) != len(span_starts):
-        return Kernels.from_rows([], [])
+    if len(trace_starts) != len(host_starts):
+        return KernelTimes.from_rows([], [])
     launches = {
         event["args"]["correlation"]: event["ts"]
         for event in events
@@ -130,15 +126,14 @@ def read_device_trace(events: list[dict[str, Any]], span_starts: Sequence[float]
     }
     names: dict[str, int] = {}
     rows = []
-    for event in events:
-        launch = (
-            launches.get(event["args"]["correlation"]) if event.get("cat") == "kernel" else None
-        )
-        if launch is not None and (index := bisect_right(ranges, launch) - 1) >= 0:
-            times = (launch, event["ts"], event["ts"] + event["dur"])
-            own = [span_starts[index] + (micros - ranges[index]) / 1e6 for micros in times]
-            rows.append((names.setdefault(event["name"], len(names)), *own))
-    return Kernels.from_rows(list(names), sorted(rows, key=lambda row: row[1:3]))
+    for kernel in (event for event in events if event.get("cat") == "kernel"):
+        launch = launches.get(kernel["args"]["correlation"])
+        index = -1 if launch is None else bisect_right(trace_starts, launch) - 1
+        if index >= 0:
+            micros = launch, kernel["ts"], kernel["ts"] + kernel["dur"]
+            times = [host_starts[index] + (time - trace_starts[index]) / 1e6 for time in micros]
+            rows.append((names.setdefault(kernel["name"], len(names)), *times))
+    return KernelTimes.from_rows(list(names), sorted(rows, key=lambda row: row[1:3]))
 
 
 def kernel_timer(ops: Backend, device_times: bool) -> KernelTimer:

@@ -1,11 +1,9 @@
-"""The least work that a step needs, and how near the machine's limit a run came."""
-
-from __future__ import annotations
+"""The roofline model: the least work that a step needs, and the least time that it can take."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from minivllm.config.engine_config import ITEM_BYTES
 from minivllm.core.step import StepPlan
@@ -13,34 +11,32 @@ from minivllm.engine.llm_engine import LLMEngine
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.shapes import NO_WINDOW
 
+if TYPE_CHECKING:  # Reports use this module, and load no torch.
+    from minivllm.runtime.model_runner import ModelRunner
 
-class Work(NamedTuple):
-    phase: str  # "decode" if every span is one token that is followed by a sample.
-    flops: int
-    bytes: int
+Work = tuple[int, int]  # FLOPs, and bytes read or written.
 
 
 class Load(NamedTuple):
-    """What a step's work depends on."""
+    """The sizes of a step that its work depends on."""
 
     tokens: int
-    sampled: int
-    scored: int  # Prompt positions whose logits are wanted.
-    context: int  # Tokens of KV that are read.
-    pairs: int  # Of a query and a key. These two are means over the layers.
+    sampled: int  # Rows of logits that are sampled from.
+    scored: int  # Rows of logits for prompt log-probabilities.
+    context: int  # Tokens whose KV is read, as a mean over the layers.
+    pairs: int  # Query-key pairs in attention, as a mean over the layers.
 
     @classmethod
-    def of(cls, plan: StepPlan, spec: ModelSpec) -> Load:
-        layers = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
+    def of(cls, plan: StepPlan, spec: ModelSpec) -> Self:
+        layers_by_window = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
         tokens = sampled = scored = context = pairs = 0
         for span in plan.spans:
-            count = len(span.tokens)
-            tokens += count
-            sampled += (span.sampling is not None) + span.num_draft_tokens
+            tokens += len(span.tokens)
+            sampled += span.num_draft_tokens + (1 if span.sampling else 0)
             scored += len(span.prompt_logprobs.targets) if span.prompt_logprobs else 0
-            for window, alike in layers.items():
-                context += alike * (min(span.start, window - 1) + count)
-                pairs += alike * (_pairs(span.start + count, window) - _pairs(span.start, window))
+            for window, num_layers in layers_by_window.items():
+                context += num_layers * (min(span.start, window - 1) + len(span.tokens))
+                pairs += num_layers * (_pairs(span.end, window) - _pairs(span.start, window))
         return cls(tokens, sampled, scored, context // spec.num_layers, pairs // spec.num_layers)
 
     @property
@@ -48,14 +44,15 @@ class Load(NamedTuple):
         return "decode" if self.tokens == self.sampled else "prefill"
 
 
-def _pairs(tokens: int, window: int) -> int:
-    growing = min(tokens, window)
-    return growing * (growing + 1) // 2 + (tokens - growing) * window
+def _pairs(num_tokens: int, window: int) -> int:
+    """Each token sees one key more than the last did, until the window is full."""
+    num_growing = min(num_tokens, window)
+    return num_growing * (num_growing + 1) // 2 + (num_tokens - num_growing) * window
 
 
 @dataclass(frozen=True)
 class WorkModel:
-    """Each weight and each KV entry moves once. Sizes are of one entry, in bytes."""
+    """Counts a step's work, if each weight and KV entry moves once. Sizes are of one element."""
 
     spec: ModelSpec
     weight_bytes: float
@@ -64,86 +61,102 @@ class WorkModel:
     activation_bytes: int = 4
 
     @classmethod
-    def of_engine(cls, engine: LLMEngine) -> WorkModel:
-        spec, entry = engine.checkpoint.spec, ITEM_BYTES[engine.config.kv_cache_dtype]
-        return cls(
-            spec,
-            *engine.executor.ranks[-1].weight_itemsizes,
-            entry + spec.heads.scales_bytes(1, entry) / (2 * spec.heads.kv * spec.heads.size),
-            4 if engine.config.backend == "cpu" else ITEM_BYTES[engine.config.dtype],
-        )
+    def of_engine(cls, engine: LLMEngine) -> Self:
+        spec = engine.checkpoint.spec
+        weight_bytes, head_bytes = engine.executor.ranks[-1].weight_itemsizes
+        itemsize = ITEM_BYTES[engine.config.kv_cache_dtype]
+        scale_bytes = spec.heads.scales_bytes(1, itemsize) / (2 * spec.heads.kv * spec.heads.size)
+        activation_bytes = engine.executor.first_rank_rpc(_activation_itemsize)
+        return cls(spec, weight_bytes, head_bytes, itemsize + scale_bytes, activation_bytes)
 
-    def of(self, plan: StepPlan) -> Work:
-        """The work that no engine can avoid."""
+    def of(self, plan: StepPlan) -> tuple[str, int, int]:
+        """A step's phase, and the FLOPs and bytes that no engine can avoid."""
         load = Load.of(plan, self.spec)
-        return Work(load.phase, *map(sum, zip(*self.essential(load).values(), strict=True)))
+        return load.phase, *_total(self.essential(load).values())
 
-    def essential(self, load: Load) -> dict[str, tuple[int, int]]:
-        """FLOPs and bytes of the matrix products and of attention."""
-        spec, heads, layers = self.spec, self.spec.heads, self.spec.num_layers
-        attended, kv = heads.query * heads.size, 2 * heads.kv * heads.size
+    def essential(self, load: Load) -> dict[str, Work]:
+        """The work of each matmul and of attention, over all layers."""
+        spec = self.spec
+        query_width = spec.num_layers * spec.heads.query * spec.heads.size
+        kv_width = spec.num_layers * 2 * spec.heads.kv * spec.heads.size
+        mlp_width = spec.num_layers * spec.mlp_size
 
-        def product(rows: int, width: int, size: float = self.weight_bytes) -> tuple[int, int]:
-            entries = width * spec.hidden_size
-            return 2 * rows * entries, round(entries * size) if rows else 0
+        def matmul(num_rows: int, width: int, itemsize: float = self.weight_bytes) -> Work:
+            num_weights = width * spec.hidden_size if num_rows else 0
+            return 2 * num_rows * num_weights, round(num_weights * itemsize)
 
         mlp = {
-            "mlp_in": product(load.tokens, layers * (1 + spec.gated) * spec.mlp_size),
-            "mlp_out": product(load.tokens, layers * spec.mlp_size),
+            "mlp_in": matmul(load.tokens, 2 * mlp_width if spec.gated else mlp_width),
+            "mlp_out": matmul(load.tokens, mlp_width),
         }
-        if experts := spec.experts:  # Were choices even, this many experts would be read.
-            busy = experts.count * (1 - (1 - experts.chosen / experts.count) ** load.tokens)
-            flops, size = map(sum, zip(*mlp.values(), strict=True))
-            mlp = {"experts": (flops * experts.chosen, round(size * busy))}
+        if experts := spec.experts:
+            # If tokens chose their experts at random, this many experts would be read.
+            num_read = experts.count * (1 - (1 - experts.chosen / experts.count) ** load.tokens)
+            flops, num_bytes = _total(mlp.values())
+            mlp = {"experts": (flops * experts.chosen, round(num_bytes * num_read))}
+        kv_bytes = round(load.context * kv_width * self.cache_bytes)
         return mlp | {
-            "qkv": product(load.tokens, layers * (attended + kv)),
-            "attention": (
-                4 * load.pairs * attended * layers,
-                round(load.context * kv * layers * self.cache_bytes),
-            ),
-            "attention_out": product(load.tokens, layers * attended),
-            "logits": product(load.sampled + load.scored, spec.vocab_size, self.head_bytes),
+            "qkv": matmul(load.tokens, query_width + kv_width),
+            "attention": (4 * load.pairs * query_width, kv_bytes),
+            "attention_out": matmul(load.tokens, query_width),
+            "logits": matmul(load.sampled + load.scored, spec.vocab_size, self.head_bytes),
         }
 
-    def by_operation(self, load: Load) -> dict[str, tuple[int, int]]:
-        """Adds the operations that only pass over activations."""
-        hidden = load.tokens * self.spec.hidden_size
-        normed, logits = hidden * self.spec.num_layers, load.sampled * self.spec.vocab_size
+    def by_operation(self, load: Load) -> dict[str, Work]:
+        """The essential work, and that of the operations which only pass over activations."""
+        num_embedded = load.tokens * self.spec.hidden_size
+        num_normed = num_embedded * self.spec.num_layers
+        num_logits = load.sampled * self.spec.vocab_size
         return self.essential(load) | {
-            "embed": (0, round(hidden * (self.head_bytes + self.activation_bytes))),
-            "add_norm": (5 * normed, 4 * normed * self.activation_bytes),
-            "sample": (logits, 4 * logits),
+            "embed": (0, round(num_embedded * (self.head_bytes + self.activation_bytes))),
+            "add_norm": (5 * num_normed, 4 * num_normed * self.activation_bytes),
+            "sample": (num_logits, 4 * num_logits),
         }
 
 
-def floor_seconds(flops: float, size: float, limits: Mapping[str, Any]) -> tuple[float, str]:
-    """The least time that this work can take, and the resource that sets it."""
+def _activation_itemsize(runner: "ModelRunner") -> int:
+    from minivllm.loader.weights import DTYPES
+
+    return runner.decoder.ops.activation_dtype(DTYPES[runner.config.dtype]).itemsize
+
+
+def _total(works: Iterable[Work]) -> Work:
+    flops, num_bytes = zip(*works, strict=True)
+    return sum(flops), sum(num_bytes)
+
+
+def floor_seconds(flops: float, num_bytes: float, limits: Mapping[str, Any]) -> tuple[float, str]:
+    """The least time that this work can take, and the resource that bounds it."""
     return max(
         (flops / limits["flops_per_second"], "arithmetic"),
-        (size / limits["bytes_per_second"], "bandwidth"),
+        (num_bytes / limits["bytes_per_second"], "bandwidth"),
     )
 
 
+def achieved(works: Sequence[Work], seconds: float, limits: Mapping[str, Any]) -> dict[str, Any]:
+    """The rates of some steps, and their share of the limit. Each step has its own bound."""
+    floors = {"arithmetic": 0.0, "bandwidth": 0.0}
+    for flops, num_bytes in works:
+        floor, resource = floor_seconds(flops, num_bytes, limits)
+        floors[resource] += floor
+    flops, num_bytes = _total(works)
+    return {
+        "flops_per_second": flops / seconds,
+        "bytes_per_second": num_bytes / seconds,
+        "share": sum(floors.values()) / seconds,
+        "bound_by": max(floors, key=floors.__getitem__),
+    }
+
+
 def shares(
-    steps: Iterable[tuple[str, int, int, float]], limits: Mapping[str, Any]
+    steps: Sequence[tuple[str, int, int, float]], limits: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """By phase, from each step's work and seconds. Each step has its own floor."""
-    steps, phases = list(steps), {}
-    for phase in ("prefill", "decode"):
-        own = [step[1:] for step in steps if step[0] == phase]
-        if not own:
-            continue
-        flops, size, seconds = map(sum, zip(*own, strict=True))
-        floors = {"arithmetic": 0.0, "bandwidth": 0.0}
-        for step_flops, step_bytes, _ in own:
-            floor, resource = floor_seconds(step_flops, step_bytes, limits)
-            floors[resource] += floor
-        phases[phase] = {
-            "steps": len(own),
-            "seconds": seconds,
-            "flops_per_second": flops / seconds,
-            "bytes_per_second": size / seconds,
-            "share": sum(floors.values()) / seconds,
-            "bound_by": max(floors, key=floors.__getitem__),
-        }
-    return phases
+    """What prefill and decode each achieved, from every step's phase, FLOPs, bytes and seconds."""
+    by_phase = {}
+    for name in ("prefill", "decode"):
+        works = [(flops, num_bytes) for phase, flops, num_bytes, _ in steps if phase == name]
+        total = sum(seconds for phase, _, _, seconds in steps if phase == name)
+        if works:
+            by_phase[name] = {"steps": len(works), "seconds": total}
+            by_phase[name] |= achieved(works, total, limits)
+    return by_phase

@@ -1,4 +1,4 @@
-"""`profile`: from a running engine to a record and a trace."""
+"""`minivllm.profile`: traces an engine for the length of a `with` block, and makes a record."""
 
 import os
 import sys
@@ -11,11 +11,11 @@ from typing import Any
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.llm import LLM
-from minivllm.profiling import chrome_trace as chrome
+from minivllm.profiling.chrome_trace import MAX_KERNELS, to_chrome_trace
 from minivllm.profiling.limits import Probes
-from minivllm.profiling.recorder import Recorder, Recording
 from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.summary import summarise
+from minivllm.profiling.tracer import Trace, Tracer
 from minivllm.profiling.verdict import largest_gap
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, dump_record, new_record
@@ -24,39 +24,44 @@ from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, number
 
 PathName = str | os.PathLike[str]
+_NO_LOCK = nullcontext()
 
 
 class Profile:
     """What `profile` yields. It is filled in when the block ends."""
 
-    def __init__(self) -> None:
-        self._result: tuple[Record, Recording] | None = None
+    _result: tuple[Record, Trace] | None = None
 
     @property
     def record(self) -> Record:
         """The figures, as `minivllm report` reads them."""
-        return self._finished()[0]
+        record, _ = self._finished()
+        return record
 
     def save(self, path: PathName) -> None:
         write_atomically(Path(path), dump_record(self.record))
 
     def save_chrome_trace(self, path: PathName) -> None:
-        write_atomically(Path(path), chrome.chrome_trace(self._finished()[1]))
+        _, trace = self._finished()
+        write_atomically(Path(path), to_chrome_trace(trace))
 
     def __str__(self) -> str:
         if self._result is None:
             return "A profile that has not ended."
         lines = []
         for name, stage in self.record["stages"].items():
-            kernels = {row["operation"]: row["seconds"] for row in stage["kernels"]}
-            lines.append(f"{name}: {stage['steps']:,} step(s), {stage['seconds']:.3f} s")
-            for title, parts in (("phases", stage["phases"]), ("kernels", kernels)):
-                shares = (f"{key} {value / stage['seconds']:.1%}" for key, value in parts.items())
-                lines.append(f"  {title}: {', '.join(shares)}")
-        gap = self.record["largest_gap"]
-        return "\n".join([*lines, *self.record["warnings"], *([gap["text"]] if gap else [])])
+            total = stage["seconds"]
+            phases = (f"{phase} {time / total:.1%}" for phase, time in stage["phases"].items())
+            kernels = (f"{row['operation']} {row['share']:.1%}" for row in stage["kernels"])
+            lines.append(f"{name}: {stage['steps']:,} step(s), {total:.3f} s")
+            lines.append(f"  phases: {', '.join(phases)}")
+            lines.append(f"  kernels: {', '.join(kernels)}")
+        lines += self.record["warnings"]
+        if gap := self.record["largest_gap"]:
+            lines.append(gap["text"])
+        return "\n".join(lines)
 
-    def _finished(self) -> tuple[Record, Recording]:
+    def _finished(self) -> tuple[Record, Trace]:
         if self._result is None:
             raise InputError("The profile has not ended. Read it after its `with` block.")
         return self._result
@@ -80,7 +85,7 @@ def profile(
         raise InputError("profile() takes the LLM to watch, as in `with profile(llm) as result:`.")
     paths = [Path(path).resolve() for path in (output_json, chrome_trace) if path]
     if len(set(paths)) < len(paths):
-        raise InputError("output_json and chrome_trace name one file. Name a file for each.")
+        raise InputError("output_json and chrome_trace are the same file. Name a file for each.")
     for path in paths:
         check_writable(path)
     result = Profile()
@@ -100,45 +105,48 @@ def profile_engine(
     result: Profile,
     limits: Mapping[str, Any] | None = None,
     device_times: bool = True,
-    between_steps: AbstractContextManager[object] | None = None,
+    step_lock: AbstractContextManager[object] = _NO_LOCK,
 ) -> Iterator[None]:
-    """Fills in `result` when the block ends, also if it raises."""
-    for name in () if limits is None else ("bytes_per_second", "flops_per_second"):
-        check(f"limits[{name!r}]", (limits or {}).get(name), number(0, above=True))
-    recorder, before = Recorder(engine, device_times), limits or measure_limits(engine)
-    with between_steps or nullcontext():
-        recorder.start()
+    """Fills in `result` when the block ends, even if it raises."""
+    if limits is not None:
+        for name in ("bytes_per_second", "flops_per_second"):
+            check(f"limits[{name!r}]", limits.get(name), number(0, above=True))
+    tracer = Tracer(engine, device_times)
+    peaks = {"method": "the caller", **limits} if limits else measure_limits(engine)
+    with step_lock:
+        work = WorkModel.of_engine(engine)
+        tracer.start()
     try:
         yield
     finally:
-        with between_steps or nullcontext():
-            recorder.stop()
+        with step_lock:
+            tracer.stop()
         if not (isinstance(sys.exception(), KeyboardInterrupt) or engine.executor.failure):
-            after = limits or measure_limits(engine)
-            best = {key: max(value, before[key]) for key, value in after.items()}
-            run = recorder.recording()
-            record = _record(engine, run, {"method": "the caller"} | best)
-            result._result = record | {"ranks": recorder.ranks}, run
+            if not limits:  # Other processes can only lower a rate, so the higher one is kept.
+                peaks = {key: max(peaks[key], rate) for key, rate in measure_limits(engine).items()}
+            trace = tracer.trace()
+            result._result = _record(engine, trace, summarise(trace, work, peaks), peaks), trace
 
 
 def measure_limits(engine: LLMEngine) -> dict[str, Any]:
-    return engine.executor.first_rank_rpc(_rank_limits)
+    return engine.executor.first_rank_rpc(_measure_on_rank)
 
 
-def _rank_limits(runner: ModelRunner) -> dict[str, Any]:
+def _measure_on_rank(runner: ModelRunner) -> dict[str, Any]:
     config = runner.config
     return Probes(config.device, config.threads, config.dtype, config.arithmetic).limits()
 
 
-def _record(engine: LLMEngine, run: Recording, limits: dict[str, Any]) -> Record:
-    config, summary = engine.config, summarise(run, WorkModel.of_engine(engine), limits)
+def _record(engine: LLMEngine, trace: Trace, summary: Record, limits: dict[str, Any]) -> Record:
+    config = engine.config
+    num_kernels = len(trace.kernels.start)
     warnings = []
-    if not run.steps:
+    if not trace.steps:
         warnings.append("The engine took no step while it was profiled.")
-    elif not (len(run.kernels.start) or config.has_workers):
+    elif not (num_kernels or config.has_workers):
         warnings.append(
-            "No kernel was timed. Device times may be off, another profiler may have the GPU's "
-            "counters, or torch.profiler may have missed steps that ran on another thread."
+            "No kernel was timed. Either --no-device-times is set, another profiler has the GPU's "
+            "counters, or the steps ran on another thread than the one that started the profile."
         )
     for name, stage in summary["stages"].items():
         if any(row["operation"] == "other" and row["share"] > 0.1 for row in stage["kernels"]):
@@ -148,12 +156,13 @@ def _record(engine: LLMEngine, run: Recording, limits: dict[str, Any]) -> Record
         model_id=config.model,
         backend=config.backend,
         setting=engine.describe(),
-        largest_gap=None if config.has_workers else largest_gap(summary),
+        largest_gap=largest_gap(summary),
         warnings=warnings,
         limits=limits,
         **summary,
-        trace_has_all_kernels=len(run.kernels.start) <= chrome.MAX_KERNELS,
+        trace_has_all_kernels=num_kernels <= MAX_KERNELS,
         options=asdict(config),
         versions=versions(),
         hardware=hardware(None if config.device == "cpu" else engine.executor.describe()),
+        ranks=trace.ranks,
     )

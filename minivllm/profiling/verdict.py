@@ -1,9 +1,9 @@
-"""The largest gap between a profile and the machine's limit, in plain words."""
+"""Finds where a profile loses the most time against the machine's limit, and says so."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-OPERATION_WORDS = {
+_OPERATION_WORDS = {
     "embed": "the embedding",
     "qkv": "the QKV projection",
     "attention": "attention",
@@ -17,13 +17,13 @@ OPERATION_WORDS = {
     "sample": "sampling",
     "other": "kernels outside any operation",
 }
-_HOST_WORDS = {
+_HOST_PHASE_WORDS = {
     "schedule": "scheduling",
     "draft": "drafting",
     "prepare": "preparing inputs",
     "detokenise": "detokenising",
 }
-_RESOURCES = {"arithmetic": "arithmetic", "bandwidth": "memory bandwidth"}
+_RESOURCE_WORDS = {"arithmetic": "arithmetic", "bandwidth": "memory bandwidth"}
 
 
 def largest_gap(summary: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -31,35 +31,31 @@ def largest_gap(summary: Mapping[str, Any]) -> dict[str, Any] | None:
     stages = summary["stages"]
     if not any(stage["kernels"] for stage in stages.values()):
         return None
-    busy = sum(stage["seconds"] for stage in stages.values())
-    seconds, what, stage, why = max(
-        (gap, what, name, why) for name, one in stages.items() for gap, what, why in _gaps(one)
-    )
+    seconds, what, why, stage = max((*gap, name) for name in stages for gap in _gaps(stages[name]))
+    share = seconds / sum(stages[name]["seconds"] for name in stages)
     text = (
         f"The largest gap to the limit is in {stage}: {why}. "
-        f"Closing it would save {_time(seconds)}, or {seconds / busy:.0%} of the engine's time."
+        f"Closing it would save {_format_time(seconds)}, or {share:.0%} of the engine's time."
     )
-    return {"stage": stage, "what": what, "seconds": seconds, "share": seconds / busy, "text": text}
+    return {"stage": stage, "what": what, "seconds": seconds, "share": share, "text": text}
 
 
 def _gaps(stage: Mapping[str, Any]) -> Iterator[tuple[float, str, str]]:
+    """For each part of a stage: the seconds that it lost, its name, and the reason in words."""
     for row in stage["kernels"]:
-        words, seconds, share = (
-            OPERATION_WORDS[row["operation"]],
-            row["seconds"],
-            row["share_of_limit"],
-        )
-        why = f"{words} took {_time(seconds)}"
+        share = row["share_of_limit"]
+        why = f"{_OPERATION_WORDS[row['operation']]} took {_format_time(row['seconds'])}"
         if share is not None:
-            why += f", at {share:.0%} of what this machine's {_RESOURCES[row['bound_by']]} allows"
-        yield seconds * (1 - (share or 0)), row["operation"], why
-    if between := stage["between_kernels_seconds"]:
-        why = f"{_time(between)} passed between kernels, in launching them"
-        yield between, "between_kernels", why
-    for phase, words in _HOST_WORDS.items():
+            resource = _RESOURCE_WORDS[row["bound_by"]]
+            why += f", at {share:.0%} of what this machine's {resource} allows"
+        yield row["seconds"] * (1 - (share or 0)), row["operation"], why
+    if seconds := stage["between_kernels_seconds"]:
+        why = f"{_format_time(seconds)} passed between kernels, in launching them"
+        yield seconds, "between_kernels", why
+    for phase, words in _HOST_PHASE_WORDS.items():
         seconds = stage["phases"].get(phase, 0)
-        yield seconds, phase, f"{words} took {_time(seconds)}, with no kernel running"
+        yield seconds, phase, f"{words} took {_format_time(seconds)}, with no kernel running"
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"

@@ -7,8 +7,8 @@ import torch
 
 from minivllm import SamplingParams, profile
 from minivllm.profiling.attribution import attribute
+from minivllm.profiling.intervals import OPERATIONS, Intervals
 from minivllm.profiling.kernel_times import read_device_trace
-from minivllm.profiling.spans import OPERATIONS, Intervals
 from minivllm.profiling.verdict import largest_gap
 from minivllm_reports.render import render
 from minivllm_reports.views import view
@@ -52,15 +52,15 @@ def test_calls_and_work_by_hand(tiny, backend):
     assert record["largest_gap"]["text"] in str(result)
 
 
-def test_the_trace_nests_and_has_lanes_and_counters(tiny, tmp_path):
+def test_the_trace_nests_and_has_request_tracks_and_counters(tiny, tmp_path):
     llm, path = load(tiny(), max_num_seqs=1, num_kv_blocks=10), tmp_path / "trace.json"
     with profile(llm, chrome_trace=path, limits=LIMITS):
         llm.generate(PROMPTS, PARAMS)
     events = json.loads(path.read_text())["traceEvents"]
     slices = [event for event in events if event["ph"] == "X"]
-    for lane in {(event["pid"], event["tid"]) for event in slices}:
+    for track in {(event["pid"], event["tid"]) for event in slices}:
         open_ends = [float("inf")]
-        own = [event for event in slices if (event["pid"], event["tid"]) == lane]
+        own = [event for event in slices if (event["pid"], event["tid"]) == track]
         for event in sorted(own, key=lambda event: (event["ts"], -event["dur"])):
             open_ends = [end for end in open_ends if end > event["ts"]]
             assert 0 <= event["ts"] <= event["ts"] + event["dur"] <= open_ends[-1]
@@ -100,7 +100,7 @@ def test_an_empty_block_and_a_stream_that_outlives_the_block(tiny):
     assert "took no step" in page and 'alt="Roofline"' in page
 
 
-def test_a_graphs_kernels_take_their_names_from_a_rehearsal():
+def test_a_graphs_kernels_take_their_names_from_an_eager_run():
     def annotation(time):
         return {"cat": "user_annotation", "name": "minivllm.x", "ts": time}
 
@@ -128,7 +128,7 @@ def test_a_graphs_kernels_take_their_names_from_a_rehearsal():
     assert [OPERATIONS[i] for i in found.operation] == ["mlp_in", "mlp_in", "mlp_out"] * 2 + [
         "other"
     ]
-    assert found.opens_call.tolist() == [True, False, True] * 2 + [True]
+    assert found.starts_call.tolist() == [True, False, True] * 2 + [True]
 
 
 def test_the_largest_gap_is_not_the_slowest_kernel():
@@ -155,7 +155,7 @@ def test_the_command_counts_waiting_for_arrivals_as_idle(tiny, tmp_path):
     page = tmp_path / "profile.html"
     record = record_of("profile", *small(tiny()), *lengths, "--request-rate", "1", "--html", page)
     assert record["requests"][1]["added"] >= 1 and record["idle_seconds"] > 0
-    assert [lane["output_len"] for lane in record["requests"]] == [2, 2]
+    assert [request["output_len"] for request in record["requests"]] == [2, 2]
     assert "request 3" in page.read_text()
 
 
