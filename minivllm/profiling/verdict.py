@@ -11,6 +11,7 @@ _OPERATION_WORDS = {
     "add_norm": "the residual norm",
     "mlp_in": "the MLP's first projection",
     "mlp_out": "the MLP's second projection",
+    "experts": "the mixture of experts",
     "take_rows": "picking the rows to sample",
     "logits": "the output head",
     "log_softmax": "computing log-probabilities",

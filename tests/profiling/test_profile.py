@@ -9,6 +9,7 @@ from minivllm import SamplingParams, profile
 from minivllm.profiling.attribution import attribute
 from minivllm.profiling.intervals import OPERATIONS, Intervals
 from minivllm.profiling.kernel_times import read_device_trace
+from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.verdict import largest_gap
 from minivllm_reports.render import render
 from minivllm_reports.views import view
@@ -50,6 +51,20 @@ def test_calls_and_work_by_hand(tiny, backend):
     assert all(record["phases"].values())
     assert sum(record["phases"].values()) < record["wall_seconds"]
     assert record["largest_gap"]["text"] in str(result)
+
+
+def test_a_mixture_of_experts_is_profiled(tiny):
+    llm = load(tiny("mixtral"))
+    with profile(llm, limits=LIMITS) as result:
+        llm.generate(PROMPTS, PARAMS)
+    calls = {row["operation"]: row["calls"] for row in result.record["stages"]["decode"]["kernels"]}
+    assert calls["experts"] == 6 and "mlp_in" not in calls
+
+
+@pytest.mark.parametrize(("backend", "itemsize"), [("cpu", 4), ("reference", 2)])
+def test_activations_are_as_wide_as_the_back_end_keeps_them(tiny, backend, itemsize):
+    llm = load(tiny(), backend, dtype="bfloat16")
+    assert WorkModel.of_engine(llm._engine).activation_bytes == itemsize
 
 
 def test_the_trace_nests_and_has_request_tracks_and_counters(tiny, tmp_path):
