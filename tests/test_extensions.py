@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from minivllm import LLM, EngineConfig, SamplingParams
-from minivllm_bench.diagnostics.doctor.examination import examine
+from minivllm_bench.diagnostics.doctor.checks import run_checks
 from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from minivllm_bench.suites import kernel_cases
@@ -46,6 +46,7 @@ def test_with_nothing_installed_the_names_are_refused():
         EngineConfig(backend="tiled")
 
 
+@pytest.mark.network
 def test_the_kernel_runs_and_shows_in_the_tools(installed, tiny, monkeypatch):
     config = EngineConfig(model=str(tiny("gemma3")), backend="tiled", device="cpu", threads=1)
     record = verify(config, VerifyOptions(max_tokens=300))  # Three tiles, and a window.
@@ -56,10 +57,11 @@ def test_the_kernel_runs_and_shows_in_the_tools(installed, tiny, monkeypatch):
     monkeypatch.setattr("minivllm_bench.suites.kernels.MOST_COPIES", 1)
     timed = run_kernels(config, [1], 1)
     assert timed["backend"] == "tiled" and "decode attention" in [
-        one["operation"] for one in timed["kernels"]
+        row["operation"] for row in timed["kernels"]
     ]
 
 
+@pytest.mark.network
 def test_doctor_checks_it_and_names_a_broken_one(installed, tmp_path, monkeypatch):
     (info := tmp_path / "broken-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
@@ -68,13 +70,14 @@ def test_doctor_checks_it_and_names_a_broken_one(installed, tmp_path, monkeypatc
         "[minivllm.families]\nllama = os:getcwd\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    record = examine(EngineConfig(backend="tiled", device="cpu"), with_model=False)
-    states = {one["name"]: bool(one["error"]) for one in record["extensions"]}
+    record = run_checks(EngineConfig(backend="tiled", device="cpu"), with_model=False)
+    states = {row["name"]: bool(row["error"]) for row in record["extensions"]}
     sound, broken = ["tiled", "seed_oss", "short-prompts"], ["bad", "plain", "llama"]
     assert states == dict.fromkeys(sound, False) | dict.fromkeys(broken, True)
     assert all(check["passed"] for check in record["kernels"]) and not record["healthy"]
 
 
+@pytest.mark.network
 def test_the_family_matches_transformers(installed, tmp_path):
     config = transformers.AutoConfig.for_model(
         "seed_oss", vocab_size=VOCAB, head_dim=16, **TINY["llama"][1]
@@ -83,6 +86,7 @@ def test_the_family_matches_transformers(installed, tmp_path):
     assert_logprobs_match(load(tmp_path), tmp_path)
 
 
+@pytest.mark.network
 def test_the_policy_orders_requests(installed, tiny):
     llm = LLM(tiny(), scheduling_policy="short-prompts", max_num_seqs=1)
     chunks = llm.stream(

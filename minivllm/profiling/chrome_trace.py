@@ -4,14 +4,14 @@ import json
 from typing import Any
 
 from minivllm.profiling.intervals import OPERATIONS, PHASES
-from minivllm.profiling.tracer import Trace
+from minivllm.profiling.tracer import EngineTrace
 
 MAX_KERNELS = 300_000  # About 70 MB. Later steps keep their phases, requests and counters.
 
 Track = dict[str, int]  # A row of the viewer, which the format calls a thread of a process.
 
 
-def to_chrome_trace(trace: Trace) -> str:
+def to_chrome_trace(trace: EngineTrace) -> str:
     writer = _EventWriter(trace.start)
     steps_track = writer.track("Engine", "steps")
     _write_steps(writer, trace, steps_track)
@@ -59,7 +59,7 @@ class _EventWriter:
         return round(8e6 * (time - self._origin)) / 8
 
 
-def _write_steps(writer: _EventWriter, trace: Trace, track: Track) -> None:
+def _write_steps(writer: _EventWriter, trace: EngineTrace, track: Track) -> None:
     _, ends = trace.step_windows()
     for index, step in enumerate(trace.steps):
         args = {"step": index, "tokens": step.load.tokens, "requests": step.batch_size}
@@ -71,7 +71,7 @@ def _write_steps(writer: _EventWriter, trace: Trace, track: Track) -> None:
         writer.slice(track, "phase", PHASES[label], start, end)
 
 
-def _write_kernels(writer: _EventWriter, trace: Trace, steps_track: Track) -> None:
+def _write_kernels(writer: _EventWriter, trace: EngineTrace, steps_track: Track) -> None:
     kernels = trace.kernels
     cutoff = min([trace.end, *kernels.launched[MAX_KERNELS : MAX_KERNELS + 1]])
     for label, start, end in zip(*trace.operations, strict=True):
@@ -87,7 +87,7 @@ def _write_kernels(writer: _EventWriter, trace: Trace, steps_track: Track) -> No
         writer.slice(track, "kernel", kernels.names[kernels.name[index]], start, end, args=args)
 
 
-def _write_requests(writer: _EventWriter, trace: Trace) -> None:
+def _write_requests(writer: _EventWriter, trace: EngineTrace) -> None:
     for request in trace.requests:
         track = writer.track("Requests", f"request {request.id}")
         args = {"input_len": request.input_len, "output_len": request.output_len}

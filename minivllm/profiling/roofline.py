@@ -14,6 +14,7 @@ from minivllm_kernels.shapes import NO_WINDOW
 if TYPE_CHECKING:  # Reports use this module, and load no torch.
     from minivllm.runtime.model_runner import ModelRunner
 
+Limits = Mapping[str, Any]  # The machine's `flops_per_second` and `bytes_per_second`.
 Work = tuple[int, int]  # FLOPs, and bytes read or written.
 
 
@@ -125,7 +126,7 @@ def _total(works: Iterable[Work]) -> Work:
     return sum(flops), sum(num_bytes)
 
 
-def floor_seconds(flops: float, num_bytes: float, limits: Mapping[str, Any]) -> tuple[float, str]:
+def floor_seconds(flops: float, num_bytes: float, limits: Limits) -> tuple[float, str]:
     """The least time that this work can take, and the resource that bounds it."""
     return max(
         (flops / limits["flops_per_second"], "arithmetic"),
@@ -133,7 +134,7 @@ def floor_seconds(flops: float, num_bytes: float, limits: Mapping[str, Any]) -> 
     )
 
 
-def achieved(works: Sequence[Work], seconds: float, limits: Mapping[str, Any]) -> dict[str, Any]:
+def achieved(works: Sequence[Work], seconds: float, limits: Limits) -> dict[str, Any]:
     """The rates of some steps, and their share of the limit. Each step has its own bound."""
     floors = {"arithmetic": 0.0, "bandwidth": 0.0}
     for flops, num_bytes in works:
@@ -148,9 +149,7 @@ def achieved(works: Sequence[Work], seconds: float, limits: Mapping[str, Any]) -
     }
 
 
-def shares(
-    steps: Sequence[tuple[str, int, int, float]], limits: Mapping[str, Any]
-) -> dict[str, Any]:
+def shares(steps: Sequence[tuple[str, int, int, float]], limits: Limits) -> dict[str, Any]:
     """What prefill and decode each achieved, from every step's phase, FLOPs, bytes and seconds."""
     by_phase = {}
     for name in ("prefill", "decode"):

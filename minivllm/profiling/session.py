@@ -15,7 +15,7 @@ from minivllm.profiling.chrome_trace import MAX_KERNELS, to_chrome_trace
 from minivllm.profiling.limits import Probes
 from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.summary import summarise
-from minivllm.profiling.tracer import Trace, Tracer
+from minivllm.profiling.tracer import EngineTrace, Tracer
 from minivllm.profiling.verdict import largest_gap
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, dump_record, new_record
@@ -30,7 +30,7 @@ _NO_LOCK = nullcontext()
 class Profile:
     """What `profile` yields. It is filled in when the block ends."""
 
-    _result: tuple[Record, Trace] | None = None
+    _result: tuple[Record, EngineTrace] | None = None
 
     @property
     def record(self) -> Record:
@@ -61,7 +61,7 @@ class Profile:
             lines.append(gap["text"])
         return "\n".join(lines)
 
-    def _finished(self) -> tuple[Record, Trace]:
+    def _finished(self) -> tuple[Record, EngineTrace]:
         if self._result is None:
             raise InputError("The profile has not ended. Read it after its `with` block.")
         return self._result
@@ -137,7 +137,7 @@ def _measure_on_rank(runner: ModelRunner) -> dict[str, Any]:
     return Probes(config.device, config.threads, config.dtype, config.arithmetic).limits()
 
 
-def _record(engine: LLMEngine, trace: Trace, summary: Record, limits: dict[str, Any]) -> Record:
+def _record(engine: LLMEngine, trace: EngineTrace, summary: Record, limits: Record) -> Record:
     config = engine.config
     num_kernels = len(trace.kernels.start)
     warnings = []

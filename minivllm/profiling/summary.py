@@ -1,21 +1,21 @@
 """Adds a trace up by phase and by operation, for each stage: prefill steps and decode steps."""
 
 import timeit
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from minivllm.profiling.intervals import OPERATIONS, PHASES, IntervalLog
-from minivllm.profiling.roofline import WorkModel, achieved
-from minivllm.profiling.tracer import Trace
+from minivllm.profiling.roofline import Limits, WorkModel, achieved
+from minivllm.profiling.tracer import EngineTrace
 
 _TIMES = ("added", "scheduled", "first_token", "ended")
 _NO_RATES = dict.fromkeys(("flops_per_second", "bytes_per_second", "share", "bound_by"))
 
 
-def summarise(trace: Trace, work: WorkModel, limits: Mapping[str, Any]) -> dict[str, Any]:
+def summarise(trace: EngineTrace, work: WorkModel, limits: Limits) -> dict[str, Any]:
     has_drafts = PHASES.index("draft") in trace.phases.label
     phase_names = [name for name in PHASES if has_drafts or name != "draft"]
     stages = {}
@@ -55,11 +55,7 @@ def summarise(trace: Trace, work: WorkModel, limits: Mapping[str, Any]) -> dict[
 
 
 def _stage(
-    trace: Trace,
-    steps: list[int],
-    phase_names: list[str],
-    work: WorkModel,
-    limits: Mapping[str, Any],
+    trace: EngineTrace, steps: list[int], phase_names: list[str], work: WorkModel, limits: Limits
 ) -> dict[str, Any]:
     label, start, end = trace.phases
     in_stage = np.isin(trace.step_at(start), steps)
@@ -79,7 +75,7 @@ def _stage(
 
 
 def _operation_rows(
-    trace: Trace, steps: list[int], stage_seconds: float, work: WorkModel, limits: Mapping[str, Any]
+    trace: EngineTrace, steps: list[int], stage_seconds: float, work: WorkModel, limits: Limits
 ) -> Iterator[dict[str, Any]]:
     kernels = trace.kernels
     durations = kernels.end - kernels.start
@@ -107,7 +103,7 @@ def _operation_rows(
         }
 
 
-def _idle_seconds(trace: Trace) -> float:
+def _idle_seconds(trace: EngineTrace) -> float:
     """The time with no request in the engine and no phase running."""
     busy = [(request.added, request.ended or trace.end) for request in trace.requests]
     busy += zip(trace.phases.start.tolist(), trace.phases.end.tolist(), strict=True)
@@ -119,7 +115,7 @@ def _idle_seconds(trace: Trace) -> float:
     return idle
 
 
-def _timer_seconds(trace: Trace) -> float:
+def _timer_seconds(trace: EngineTrace) -> float:
     """The profiler's overhead: the number of timers, times the cost of one."""
     log = IntervalLog(PHASES)
 

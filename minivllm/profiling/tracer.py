@@ -46,7 +46,7 @@ class RequestTimes:
 
 
 @dataclass(frozen=True)
-class Trace:
+class EngineTrace:
     start: float
     end: float
     steps: list[StepStats]
@@ -127,12 +127,12 @@ class Tracer(Observer):
                 self._timer.synchronize()
                 self._eager_runs.append((start, perf_counter()))
 
-    def trace(self) -> Trace:
+    def trace(self) -> EngineTrace:
         phases = self._phases.intervals()
         operations = self._operations.intervals()
         kernels = self._timer.kernels(phases, operations)
         rank_timelines = [rank.pop("timeline", []) for rank in self._ranks]
-        return Trace(
+        return EngineTrace(
             start=self._start,
             end=self._end,
             steps=self._steps,

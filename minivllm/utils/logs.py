@@ -1,4 +1,4 @@
-"""Logging for our own processes. As a library, minivllm configures none."""
+"""Logging and error messages for our own processes. As a library, minivllm configures neither."""
 
 import logging
 import os
@@ -21,7 +21,8 @@ def configure_logging() -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("minivllm")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(level.upper())
     if level != "debug":
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -33,7 +34,7 @@ def debugging() -> bool:
 
 
 def explain(error: BaseException) -> str:
-    """An error in a line. Ours already name their cause; for others, say how to learn more."""
+    """An error in one line. Ours name their cause, and the others say how to learn more."""
     line = str(error).strip().partition("\n")[0]
     if type(error) in (InputError, MemoryError, GenerationError) and line:
         return line

@@ -9,6 +9,7 @@ from support.commands import spawn
 from support.models import edited_copy
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.native
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 # Triton cannot compile in a process whose other tests have it interpret.
 record_of = partial(commands.record_of, run=spawn)
@@ -20,11 +21,17 @@ def test_every_variant_compiles_and_no_attention_spills(shape):
     record = record_of("build", "--model", SHAPES / shape, "--target", ",".join(TARGETS))
     assert [built["target"] for built in record["targets"]] == list(TARGETS)
     for built in record["targets"]:
-        assert {one["kernel"] for one in built["variants"]} == KERNELS
-        attention = [one for one in built["variants"] if one["kernel"] == "attention_kernel"]
+        assert {variant["kernel"] for variant in built["variants"]} == KERNELS
+        attention = [
+            variant for variant in built["variants"] if variant["kernel"] == "attention_kernel"
+        ]
         assert len(attention) == 3
-        for one in attention:
-            assert one["spill_bytes"] == 0 and one["registers"] > 0 and one["matrix_instruction"]
+        for variant in attention:
+            assert (
+                variant["spill_bytes"] == 0
+                and variant["registers"] > 0
+                and variant["matrix_instruction"]
+            )
 
 
 def test_other_families_and_types_compile(tiny):
@@ -37,7 +44,7 @@ def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
     wide = edited_copy(tiny(), tmp_path, head_dim=4096)
     run = spawn("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
     assert "FAILED" in run.stdout and "bytes of shared memory" in run.stdout
-    assert "must be one of" in spawn("build", "--target", "sm_1", status=2).stderr
+    assert "must be variant of" in spawn("build", "--target", "sm_1", status=2).stderr
 
 
 @pytest.mark.parametrize(("weights", "cache"), [("int4", "fp8"), ("fp8", "int8")])
@@ -45,14 +52,18 @@ def test_quantised_kernels_compile(weights, cache):
     flags = ["--model", SHAPES / "llama-1b", "--quantization", weights, "--kv-cache-dtype", cache]
     targets = list(TARGETS)[weights == "fp8" :: 2]  # Each kernel is built for each between the two.
     for built in record_of("build", *flags, "--target", ",".join(targets))["targets"]:
-        products = [one for one in built["variants"] if one["kernel"] == "product_kernel"]
-        assert products and all(one["matrix_instruction"] for one in products)
+        matmuls = [
+            variant for variant in built["variants"] if variant["kernel"] == "product_kernel"
+        ]
+        assert matmuls and all(variant["matrix_instruction"] for variant in matmuls)
 
 
 def test_experts_and_windows_compile_for_every_target(tiny):
     flags = ["--model", tiny("mixtral"), "--dtype", "bfloat16", "--target", ",".join(TARGETS)]
     for built in record_of("build", *flags)["targets"]:
-        grouped = [one for one in built["variants"] if one["constants"].get("EXPERTS") == 4]
+        grouped = [
+            variant for variant in built["variants"] if variant["constants"].get("EXPERTS") == 4
+        ]
         assert grouped and all(
-            one["matrix_instruction"] and not one["spill_bytes"] for one in grouped
+            variant["matrix_instruction"] and not variant["spill_bytes"] for variant in grouped
         )

@@ -2,7 +2,9 @@ import sys
 
 import pytest
 
+from minivllm import EngineConfig
 from minivllm.utils import host
+from minivllm_bench.diagnostics.doctor.checks import run_checks
 from support.commands import minivllm, record_of, small
 from support.models import edited_copy, load
 
@@ -14,6 +16,7 @@ def sabotaged(folder, code):
     return {"PYTHONPATH": ":".join([str(folder), *sys.path])}
 
 
+@pytest.mark.service
 def test_a_healthy_machine_and_the_pool_that_the_engine_would_make(tiny):
     record = record_of("doctor", *small(tiny()), "--kv-cache-memory", "100KiB")
     assert record["healthy"] and record["backend"]["name"] == "cpu"
@@ -23,6 +26,25 @@ def test_a_healthy_machine_and_the_pool_that_the_engine_would_make(tiny):
     assert "less than one sequence of 512" in record["findings"][-1]["what"]
 
 
+@pytest.mark.service
+@pytest.mark.parametrize("num_stages", [1, 2])
+def test_the_pool_is_the_engines_with_cache_groups_and_stages(tiny, num_stages):
+    folder = tiny("gemma3")
+    options = {"kv_cache_memory": "100KiB", "pipeline_parallel_size": num_stages, "threads": 1}
+    record = run_checks(EngineConfig(model=folder, device="cpu", **options), with_model=True)
+    with load(folder, num_kv_blocks=None, **options) as llm:
+        assert record["model"]["kv_tokens"] == llm.config.num_kv_blocks * 16
+
+
+@pytest.mark.service
+@pytest.mark.parametrize(("backend", "warns"), [("cpu", True), ("reference", False)])
+def test_a_forced_instruction_set_is_named_where_it_is_used(backend, warns):
+    flags = ["--device", "cpu", "--backend", backend]
+    record = record_of("doctor", *flags, MINIVLLM_CPU_ISA="portable")
+    assert any("forces the portable" in finding["what"] for finding in record["findings"]) == warns
+
+
+@pytest.mark.service
 def test_a_model_that_does_not_fit(tiny, tmp_path):
     huge = edited_copy(tiny(), tmp_path, intermediate_size=10**7, num_hidden_layers=1000)
     run = minivllm("doctor", *small(huge), status=1)
@@ -32,6 +54,7 @@ def test_a_model_that_does_not_fit(tiny, tmp_path):
 BACKEND = "from minivllm_kernels.cpu.backend import CpuBackend as C\n"
 
 
+@pytest.mark.service
 @pytest.mark.parametrize(
     ("code", "what"),
     [
@@ -46,8 +69,8 @@ BACKEND = "from minivllm_kernels.cpu.backend import CpuBackend as C\n"
 )
 def test_what_is_broken_is_named_with_a_fix(tmp_path, code, what):
     record = record_of("doctor", "--device", "cpu", status=1, **sabotaged(tmp_path, code))
-    [found] = [finding for finding in record["findings"] if finding["severity"] == "problem"]
-    assert what in found["what"] and "install" in found["fix"].lower()
+    [problem] = [finding for finding in record["findings"] if finding["severity"] == "problem"]
+    assert what in problem["what"] and "install" in problem["fix"].lower()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minivllm import SamplingParams, profile
+from minivllm.core.kv.manager import KVCacheManager
 from minivllm.profiling.attribution import attribute
 from minivllm.profiling.intervals import OPERATIONS, Intervals
 from minivllm.profiling.kernel_times import read_device_trace
@@ -75,8 +76,8 @@ def test_the_trace_nests_and_has_request_tracks_and_counters(tiny, tmp_path):
     slices = [event for event in events if event["ph"] == "X"]
     for track in {(event["pid"], event["tid"]) for event in slices}:
         open_ends = [float("inf")]
-        own = [event for event in slices if (event["pid"], event["tid"]) == track]
-        for event in sorted(own, key=lambda event: (event["ts"], -event["dur"])):
+        on_track = [event for event in slices if (event["pid"], event["tid"]) == track]
+        for event in sorted(on_track, key=lambda event: (event["ts"], -event["dur"])):
             open_ends = [end for end in open_ends if end > event["ts"]]
             assert 0 <= event["ts"] <= event["ts"] + event["dur"] <= open_ends[-1]
             open_ends.append(event["ts"] + event["dur"])
@@ -138,12 +139,11 @@ def test_a_graphs_kernels_take_their_names_from_an_eager_run():
     kernels = read_device_trace(events, [1.0, 2.0, 3.0])
     assert kernels.start[:3] == pytest.approx([1.000015, 1.000016, 1.000017])
     labels = np.array([OPERATIONS.index("mlp_in"), OPERATIONS.index("mlp_out")])
-    spans = Intervals(labels, np.array([2.0, 3.0]), np.array([2.0001, 3.0001]))
-    found = attribute(kernels, spans, [(2.0, 3.0001)])
-    assert [OPERATIONS[i] for i in found.operation] == ["mlp_in", "mlp_in", "mlp_out"] * 2 + [
-        "other"
-    ]
-    assert found.starts_call.tolist() == [True, False, True] * 2 + [True]
+    operations = Intervals(labels, np.array([2.0, 3.0]), np.array([2.0001, 3.0001]))
+    attribution = attribute(kernels, operations, eager_runs=[(2.0, 3.0001)])
+    names = [OPERATIONS[index] for index in attribution.operation]
+    assert names == ["mlp_in", "mlp_in", "mlp_out"] * 2 + ["other"]
+    assert attribution.starts_call.tolist() == [True, False, True] * 2 + [True]
 
 
 def test_the_largest_gap_is_not_the_slowest_kernel():
@@ -172,6 +172,18 @@ def test_the_command_counts_waiting_for_arrivals_as_idle(tiny, tmp_path):
     assert record["requests"][1]["added"] >= 1 and record["idle_seconds"] > 0
     assert [request["output_len"] for request in record["requests"]] == [2, 2]
     assert "request 3" in page.read_text()
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_leak_check_counts_the_blocks_of_its_own_engine_only(tiny, monkeypatch, leaks):
+    other = load(tiny())
+    other._engine.core.scheduler.kv.pool.allocate()
+    if leaks:
+        monkeypatch.setattr(KVCacheManager, "free", lambda self, request: None)
+    work = ["--input-len", 20, "--output-len", 2, "--num-prompts", 1, "--num-kv-blocks", 64]
+    flags = ["--leak-check", "--max-growth", "1GiB"]
+    record = record_of("profile", *small(tiny()), *work, *flags, status=1 if leaks else 0)
+    assert bool(record["leak_check"]["warnings"]) == leaks
 
 
 def test_clashing_outputs_are_refused_before_the_run(tmp_path):

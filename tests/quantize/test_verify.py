@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
 from minivllm.loader.loader import Loader
-from minivllm.runtime.model_runner import LocalExecutor
+from minivllm.runtime.model_runner import ModelRunner
 from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
+from minivllm_bench.diagnostics.verify.verdict import failures
 from support.commands import minivllm, small
 from support.models import TINY, edited_copy, expected_logprobs, save_random
 
@@ -42,9 +43,8 @@ def corrupted(source, folder, key, value):
 def test_a_sound_model_passes(tiny, name):
     record = verified(tiny(name), determinism=True)
     assert record["failures"] == [] and record["top1_agreement"] == 1
-    assert [(one["identical"], one["not_tried"]) for one in record["determinism"]] == [
-        (True, None)
-    ] * 3
+    results = [(check["identical"], check["not_tried"]) for check in record["determinism"]]
+    assert results == [(True, None)] * 3
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,24 @@ def test_a_sound_model_passes(tiny, name):
 def test_limits_suit_the_precision(tiny, engine):
     assert verified(tiny(), engine)["failures"] == []
     assert "mean KL" in verified(tiny(), engine, max_kl=1e-9)["failures"][0]
+
+
+@pytest.mark.parametrize(("backend", "max_error"), [("cpu", 0.001), ("reference", 0.04)])
+def test_narrow_weights_loosen_the_limit_only_if_sums_are_narrow(tiny, backend, max_error):
+    engine = {"backend": backend, "dtype": "bfloat16", "kv_cache_dtype": "float32"}
+    assert verified(tiny(), engine, max_tokens=10)["limits"]["max_error"] == max_error
+
+
+def test_each_limit_that_is_exceeded_is_named():
+    figures = {"kl": 0.2, "perplexity_change": 0.05, "top1_agreement": 0.8}
+    met = {"max_kl": 0.2, "max_perplexity_change": 0.05, "min_top1": 0.8}
+    assert not list(failures(None, figures, met, []))
+    exceeded = {"max_kl": 0.1, "max_perplexity_change": 0, "min_top1": 0.9}
+    assert list(failures(None, figures, exceeded, [])) == [
+        "The mean KL is 0.2, above the limit of 0.1.",
+        "The change in perplexity is 0.05, above the limit of 0.",
+        "Top-1 agreement is 0.8, below the limit of 0.9.",
+    ]
 
 
 def test_perplexity_is_that_of_transformers(tiny, tmp_path):
@@ -102,7 +120,7 @@ def test_an_overflow_is_traced_to_where_it_starts(tiny, tmp_path):
 
 
 def test_bits_that_depend_on_the_batch_fail(tiny, monkeypatch):
-    sound = LocalExecutor.execute
+    sound = ModelRunner.execute
 
     def unsteady(self, plan):
         result = sound(self, plan)
@@ -112,8 +130,15 @@ def test_bits_that_depend_on_the_batch_fail(tiny, monkeypatch):
             }
         return result
 
-    monkeypatch.setattr(LocalExecutor, "execute", unsteady)
-    assert verified(tiny(), determinism=True)["failures"] == ["A batched request gives other bits."]
+    monkeypatch.setattr(ModelRunner, "execute", unsteady)
+    [failure] = verified(tiny(), determinism=True)["failures"]
+    assert failure == "A request's log-probabilities change when it is batched."
+
+
+def test_its_requests_stay_out_of_the_length_history(tiny, tmp_path):
+    history = tmp_path / "lengths.json"
+    assert verified(tiny(), {"length_history": str(history)}, determinism=True)["failures"] == []
+    assert not history.exists()
 
 
 def test_the_command_gates_and_plots(tiny, tmp_path):
@@ -137,7 +162,5 @@ def test_zero_points_that_are_off_by_one_stand_out_among_4_bit_layers(tiny, tmp_
 
     monkeypatch.setattr(Loader, "layer", shifted)
     record = verified(tmp_path, {"quantization": "int4", "backend": "reference"})
-    assert (
-        fault_of(record) == (5, "attention_out", "diverges")
-        and record["first_fault"]["error"] < 0.5
-    )
+    assert fault_of(record) == (5, "attention_out", "diverges")
+    assert record["first_fault"]["error"] < 0.5

@@ -1,4 +1,4 @@
-"""Compiles every Triton variant that a model needs, by running one layer of it on no memory."""
+"""Compiles the Triton kernels that a model needs, by running one layer of it on meta tensors."""
 
 import os
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ from minivllm.runtime.resolve import choose_precision
 from minivllm.utils.progress import progress, silent
 from minivllm_kernels.gpu.targets import TARGETS
 
-# Tokens of each sequence: split and fused, neither, and a prompt.
+# The sequence lengths of a small decode step, a large one and a prefill. Each has its own kernels.
 _STEPS = ([1], [1] * 1024, [64])
 
 
-class _Shapes(DummyWeights):
+class _MetaWeights(DummyWeights):
     def read(self, name: str, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device="meta")
 
@@ -37,48 +37,50 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     if not find_spec("triton"):
         raise InputError("Triton is not installed. Run `pip install triton`.")
     os.environ.pop("TRITON_INTERPRET", None)  # An interpreted kernel cannot be compiled.
-    size, checkpoint, present = resolve_block_size(config), Checkpoint(config.model), _present()
-    if not targets and present not in TARGETS:
-        raise InputError(
-            f"No GPU here is one that we build for. Give --target: {', '.join(TARGETS)}."
-        )
     from minivllm_kernels.gpu.compiler import Compiler
 
-    (layout := ParallelLayout.of(config)).check(checkpoint.spec)
-    shard = layout.shard(checkpoint.spec, 0).spec
-    spec = replace(shard, num_layers=1, predicts=True)
-    stored, scheme = DTYPES.get(checkpoint.declared_dtype, torch.float32), checkpoint.scheme(config)
-    built: list[Record] = []
-    for target in targets or [str(present)]:
-        compiler = Compiler(target, warm=target == present)
-        _, dtype, cache_dtype = choose_precision(config, compiler, stored, scheme)
-        shapes = _Shapes(dtype, 0, torch.device("cpu"))
-        decoder = Loader(spec, shapes, compiler, dtype, scheme).load(2, silent)
-        caches = compiler.allocate_cache(1, 1, size, spec.heads, cache_dtype)
+    block_size = resolve_block_size(config)
+    checkpoint = Checkpoint(config.model)
+    local_target = _local_target()
+    if not targets and local_target not in TARGETS:
+        raise InputError(f"This machine has no supported GPU. Give --target: {', '.join(TARGETS)}.")
+    layout = ParallelLayout.of(config)
+    layout.check(checkpoint.spec)
+    spec = replace(layout.shard(checkpoint.spec, rank=0).spec, num_layers=1, predicts=True)
+    stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
+    scheme = checkpoint.scheme(config)
+
+    results: list[Record] = []
+    for target in targets or [local_target]:
+        is_local = target == local_target
+        compiler = Compiler(target, warm=is_local)
+        _, dtype, cache_dtype = choose_precision(config, compiler, stored_dtype, scheme)
+        weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
+        decoder = Loader(spec, weights, compiler, dtype, scheme).load(2, silent)
+        caches = compiler.allocate_cache(1, 1, block_size, spec.heads, cache_dtype)
         with progress(f"Compiling for {target}") as report:
             for done, lengths in enumerate(_STEPS):
                 report(done, len(_STEPS))
                 spans = [Span(0, 0, (0,) * length, ((0,) * length,)) for length in lengths]
-                decoder.logits(decoder.forward([make_batch(compiler.device, size, spans)], caches))
+                batch = make_batch(compiler.device, block_size, spans)
+                decoder.logits(decoder.forward([batch], caches))
         variants = [variant._asdict() for variant in compiler.variants.values()]
-        built.append({"target": target, "cache_warmed": target == present, "variants": variants})
+        results.append({"target": target, "cache_warmed": is_local, "variants": variants})
     return new_record(
         "build",
         model_id=config.model,
         dtype=dtype_name(dtype),
-        quantization=scheme and scheme.method,
+        quantization=scheme.method if scheme else None,
         kv_cache_dtype=dtype_name(cache_dtype),
-        block_size=size,
-        failed=sum(bool(variant["error"]) for one in built for variant in one["variants"]),
-        targets=built,
+        block_size=block_size,
+        failed=sum(1 for result in results for variant in result["variants"] if variant["error"]),
+        targets=results,
         versions=versions(),
     )
 
 
-def _present() -> str | None:
+def _local_target() -> str:
     if not torch.cuda.is_available():
-        return None
-    card = torch.cuda.get_device_properties(0)
-    return (
-        card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    )
+        return "none"
+    gpu = torch.cuda.get_device_properties(0)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"

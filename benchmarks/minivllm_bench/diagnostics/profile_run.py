@@ -1,12 +1,10 @@
-"""A workload under the profiler, and under the memory recorder."""
+"""The work of `minivllm profile`: a workload under the profiler, and under the memory recorder."""
 
 import logging
 import pickle
 import tempfile
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from minivllm.config.engine_config import EngineConfig
@@ -27,7 +25,7 @@ from minivllm_bench.workloads.workload import Source
 
 logger = logging.getLogger("minivllm.bench")
 
-TABLE_CHURN = 2048  # Bytes a run by which Python's dicts and lists drift as they resize.
+RESIZE_BYTES_PER_RUN = 2048  # Python's dicts and lists grow this much by resizing, with no leak.
 
 
 @dataclass(frozen=True)
@@ -39,61 +37,59 @@ class Extras:
     device_times: bool = True
 
 
-class _Runner:
+class _WorkloadRunner:
     def __init__(self, config: EngineConfig, source: Source) -> None:
-        self.engine = create_engine(config)
-        max_len, on_cpu = self.engine.factory.max_len, self.engine.config.device == "cpu"
-        workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
-        workload.check_fits(max_len)
-        self.task = Task(workload, workload.jobs(self.engine.checkpoint.spec.vocab_size))
-        logger.info("Running %s on the %s.", self.task.describe(), self.engine.describe())
+        self.engine = engine = create_engine(config)
+        self.on_cpu = engine.config.device == "cpu"
+        max_len = engine.factory.max_len
+        self.workload = source.workload(DEFAULT_PROMPTS["cpu" if self.on_cpu else "gpu"], max_len)
+        self.workload.check_fits(max_len)
+        self.task = Task(self.workload, self.workload.jobs(engine.factory.vocab_size))
+        logger.info("Running %s on the %s.", self.task.describe(), engine.describe())
 
     def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
-        """Returns the seconds that it took. Like a benchmark's, each run starts with no cache."""
+        """Returns the seconds taken. As in a benchmark, each run starts with an empty cache."""
         jobs = jobs or self.task.jobs
-        total = sum(len(job.prompt) + job.output_len for job in jobs)
-        self.engine.core.scheduler.kv.clear_cache()  # A reset would also hide what has leaked.
+        num_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
+        self.engine.core.scheduler.kv.clear_cache()  # `reset` would also free any leaked blocks.
         self.engine.hide_stored_kv()
+        target = EngineTarget(self.engine)
+        limit = self.workload.options.max_concurrency
         with progress(label) as report:
-            timings, seconds = drive(
-                EngineTarget(self.engine),
-                jobs,
-                self.task.workload.options.max_concurrency,
-                lambda done: report(done, total),
-            )
+            timings, seconds = drive(target, jobs, limit, lambda done: report(done, num_tokens))
         if errors := [timing.error for timing in timings if timing.error]:
             raise GenerationError(f"{len(errors):,} request(s) failed. The first: {errors[0]}")
         return seconds
 
 
 def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) -> Record:
-    """Recording memory slows a run, so time and memory each get runs of their own."""
+    """Recording memory slows a run, so time and memory are measured in separate runs."""
     source = Source(options, config.model, config.seed)
-    Checkpoint(config.model)  # A wrong name is reported without the wait for torch.
+    Checkpoint(config.model)  # A wrong name is reported before the wait for torch.
+    from minivllm import memory_snapshot
     from minivllm.profiling.session import Profile, profile_engine
-    from minivllm.snapshots.recorder import memory_snapshot
 
-    device = config.preferred_device
-    recording = partial(memory_snapshot, device=device, native_frames=False)
-    # From before the model loads, so that its weights and its pool have frames too.
-    with recording(extras.snapshot) if extras.snapshot else nullcontext() as recorder:
-        runner = _Runner(config, source)
-        if recorder:
+    if extras.snapshot:
+        # The recording starts before the model loads, so that its weights and pool have stacks.
+        device = config.preferred_device
+        with memory_snapshot(extras.snapshot, device=device, native_frames=False) as recorder:
+            runner = _WorkloadRunner(config, source)
             if runner.engine.config.has_workers:
-                recorder.take()  # Its workers record from here on.
+                recorder.take()  # Workers start to record at the first snapshot.
             runner.run("Recording memory")
-        else:
-            runner.run("Warming up", runner.task.warmup_jobs)
+    else:
+        runner = _WorkloadRunner(config, source)
+        runner.run("Warming up", runner.task.warmup_jobs)
 
-    # torch.profiler's cost cannot be counted, but a GPU is steady enough to measure it.
-    plain = None if runner.engine.config.device == "cpu" else runner.run("Running unprofiled")
+    # torch.profiler's overhead cannot be counted, but a GPU is steady enough to measure it.
+    plain_seconds = None if runner.on_cpu else runner.run("Running without the profiler")
     result = Profile()
     with profile_engine(runner.engine, result, device_times=extras.device_times):
         seconds = runner.run("Profiling")
     record = result.record
-    record |= {"workload": runner.task.workload.describe(), "leak_check": None}
-    if plain is not None:
-        extra = max(seconds - plain, record["overhead"]["seconds"])
+    record.update(workload=runner.workload.describe(), leak_check=None)
+    if plain_seconds is not None:
+        extra = max(seconds - plain_seconds, record["overhead"]["seconds"])
         record["overhead"] = {"seconds": extra, "share": extra / seconds, "method": "plain run"}
     if extras.chrome_trace:
         result.save_chrome_trace(extras.chrome_trace)
@@ -104,30 +100,35 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) 
     return record
 
 
-def _check_leaks(runner: _Runner, gate: Gate, rounds: int) -> Record:
+def _check_leaks(runner: _WorkloadRunner, gate: Gate, num_rounds: int) -> Record:
+    from minivllm import memory_snapshot
     from minivllm.runtime.model_runner import ModelRunner
-    from minivllm.snapshots.recorder import memory_snapshot
 
-    device = runner.engine.config.device
-    # Or a batch size that is new in a late run would look like a leak.
-    runner.engine.executor.collective_rpc(ModelRunner.capture_graphs, slow=True)
+    engine = runner.engine
+    # Otherwise a graph that a late run captures would look like a leak.
+    engine.executor.collective_rpc(ModelRunner.capture_graphs, slow=True)
+    recording = memory_snapshot(
+        device=engine.config.device, native_frames=False, python_heap=True, max_events=10_000
+    )
     with tempfile.TemporaryDirectory() as folder:
         # Snapshots wait on disk, since in memory they would be the largest leak.
-        files = [Path(folder, f"run {index + 1}") for index in range(rounds)]
-        with memory_snapshot(
-            device=device, native_frames=False, python_heap=True, max_events=10_000
-        ) as recorder:
+        files = [Path(folder, f"run {index + 1}") for index in range(num_rounds)]
+        with recording as recorder:
             runner.run("Leak check: warming up", runner.task.warmup_jobs)
             for file in files:
-                runner.run(f"Leak check: {file.name} of {rounds}")
+                runner.run(f"Leak check: {file.name} of {num_rounds}")
                 recorder.save(file)
-        taken = [pickle.loads(file.read_bytes()) | {"device_traces": []} for file in files]
-    snapshots = [parse(one, file.name) for one, file in zip(taken, files, strict=True)]
+        # Only what is held at the end of each run matters, so the event traces are dropped.
+        contents = {file.name: pickle.loads(file.read_bytes()) for file in files}
+    snapshots = [parse(data | {"device_traces": []}, name) for name, data in contents.items()]
     record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
-    record["warnings"] = [line for line in record["warnings"] if "KV block" in line]
     for site in record["sites"]:
-        if site["function"] == OBJECTS and site["delta_bytes"] < TABLE_CHURN * (rounds - 1):
+        is_small = site["delta_bytes"] < RESIZE_BYTES_PER_RUN * (num_rounds - 1)
+        if site["function"] == OBJECTS and is_small:
             site["steady"] = False
-    if any(engine["orphaned_blocks"] for engine in record["after"]["engines"]):
+    # memdiff's own warnings are advice on taking snapshots, which does not apply here.
+    record["warnings"] = []
+    if num_leaked := engine.memory_stats()["orphaned_blocks"]:
+        record["warnings"].append(f"{num_leaked:,} KV block(s) are held by no live request.")
         record["outcome"] = "failed"
     return record

@@ -1,12 +1,15 @@
-"""The checks that load torch and run kernels. They run in a worker, which may crash."""
+"""The checks that load torch and run kernels. They run in a worker, since they may crash.
+
+Whatever needs torch is imported inside a method, so that a broken install becomes a finding.
+"""
 
 import logging
 import os
-from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.policies import POLICIES, Policy
 from minivllm.model.families import FAMILIES
+from minivllm.records.record import Record
 from minivllm.utils import entry_points
 from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warning
@@ -14,81 +17,64 @@ from minivllm_bench.driver.adapter import RpcHandler
 
 
 class EngineChecks(RpcHandler):
-    def libraries(self) -> dict[str, Any]:
+    def libraries(self) -> Record:
         configure_logging()
-        logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # It becomes a finding.
+        logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # `backend` reports these.
         import torch
         from transformers import AutoTokenizer  # noqa: F401  A broken install fails here.
 
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return {
-            "gpu_runtime": (torch.version.cuda and f"CUDA {torch.version.cuda}")
-            or (torch.version.hip and f"ROCm {torch.version.hip}"),
-            "gpus": [
-                {
-                    "name": card.name,
-                    "memory_bytes": card.total_memory,
-                    "capability": f"{card.major}.{card.minor}",
-                }
-                for card in (cards if torch.cuda.is_available() else ())
-            ],
-        }
+        gpus = []
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+            gpu = torch.cuda.get_device_properties(index)
+            version = f"{gpu.major}.{gpu.minor}"
+            gpus.append({"name": gpu.name, "memory_bytes": gpu.total_memory, "capability": version})
+        runtimes = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+        runtime = next((f"{name} {version}" for name, version in runtimes.items() if version), None)
+        return {"gpu_runtime": runtime, "gpus": gpus}
 
-    def extensions(self) -> list[dict[str, Any]]:
+    def extensions(self) -> list[Record]:
         from minivllm_kernels.choose import BUILT_IN
         from minivllm_kernels.interface import Backend
 
-        return entry_points.survey(
-            {
-                "backends": (Backend, {"auto", *BUILT_IN}),
-                "families": (None, FAMILIES),
-                "policies": (Policy, POLICIES),
-            }
-        )
+        return [
+            *entry_points.check_group("backends", BUILT_IN, Backend),
+            *entry_points.check_group("families", FAMILIES),
+            *entry_points.check_group("policies", POLICIES, Policy),
+        ]
 
-    def backend(self, options: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
+    def backend(self, options: Record) -> tuple[Record, list[Finding]]:
         from minivllm.runtime.resolve import open_backend
         from minivllm_kernels.choose import obstacle_to, tuned_for
 
         self._config = config = EngineConfig.load(**options)
         self._ops = ops = open_backend(config)
-        tuned, found = tuned_for(ops.device), []
-        obstacle = obstacle_to(tuned, ops.device)
+        findings = []
+        fastest = tuned_for(ops.device)
         if config.backend != "auto":
             why = "it was asked for"
-        elif obstacle:
-            why = f"the {tuned} back end cannot run"
-            found.append(from_error(obstacle))
+        elif obstacle := obstacle_to(fastest, ops.device):
+            why = f"the {fastest} back end cannot run"
+            findings.append(from_error(obstacle))
         elif config.device != "auto":
             why = f"it is the fastest on {ops.device}, which was asked for"
+        elif ops.device.type == "cpu":
+            why = "torch sees no GPU, and it is the fastest on a CPU"
         else:
-            why = f"torch sees {'no' if ops.device.type == 'cpu' else 'a'} GPU, and it is the "
-            why += f"fastest on a {'CPU' if ops.device.type == 'cpu' else 'GPU'}"
-        if hasattr(ops, "isa") and (forced := os.environ.get("MINIVLLM_CPU_ISA")):
-            found.append(
-                warning(
-                    f"MINIVLLM_CPU_ISA forces the {forced} kernels.", "Unset it for the fastest."
-                )
-            )
-        chosen = {"name": ops.name, "device": str(ops.device), "kernels": ops.describe()}
-        return chosen | {"why": why}, found
+            why = "torch sees a GPU, and it is the fastest on a GPU"
+        kernels = ops.describe()
+        isa = os.environ.get("MINIVLLM_CPU_ISA")
+        if isa and isa in kernels:  # A back end with no instruction sets ignores the variable.
+            what = f"MINIVLLM_CPU_ISA forces the {isa} kernels."
+            findings.append(warning(what, "Unset it to use the fastest."))
+        facts = {"name": ops.name, "device": str(ops.device), "kernels": kernels, "why": why}
+        return facts, findings
 
-    def kernels(self) -> list[dict[str, Any]]:
-        import torch
+    def kernels(self) -> list[Record]:
+        from minivllm_bench.diagnostics.doctor.kernel_checks import check_kernels
 
-        from minivllm.runtime.memory import on_device
-        from minivllm_bench.diagnostics.doctor.kernel_checks import TOLERANCE, check_kernels
+        return check_kernels(self._ops, self._report)
 
-        dtypes, rows = list(TOLERANCE), []
-        if self._ops.describe() == "interpreted":
-            dtypes.remove(torch.bfloat16)  # Triton's interpreter cannot multiply it.
-        with on_device(self._ops.device):
-            for done, dtype in enumerate(dtypes):
-                self._report(done, len(dtypes))
-                rows += check_kernels(self._ops, dtype)
-        return rows
-
-    def fit(self) -> tuple[dict[str, Any], list[Finding]]:
+    def fit(self) -> tuple[Record, list[Finding]]:
         from minivllm_bench.diagnostics.doctor.fit import check_fit
 
         return check_fit(self._config, self._ops)

@@ -1,4 +1,4 @@
-"""Something that a user should know, and what to do about it."""
+"""A finding is something that a user should know, with its fix. Only a problem fails `doctor`."""
 
 Finding = dict[str, str]
 
@@ -11,7 +11,7 @@ def warning(what: str, fix: str) -> Finding:
     return {"severity": "warning", "what": what, "fix": fix}
 
 
-def from_error(message: str) -> Finding:
+def from_error(error: Exception | str) -> Finding:
     """Our errors name their cause in one sentence, and the way out in the rest."""
-    what, stop, fix = message.partition(". ")
-    return problem(what + stop.strip(), fix or "Set MINIVLLM_LOG_LEVEL=DEBUG to see more.")
+    what, full_stop, fix = str(error).partition(". ")
+    return problem(what + full_stop.strip(), fix or "Set MINIVLLM_LOG_LEVEL=DEBUG to see more.")

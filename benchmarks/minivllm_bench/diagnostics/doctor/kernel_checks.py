@@ -1,104 +1,106 @@
-"""Every operation of a back end against the reference, on the same values."""
-
-from collections.abc import Callable
-from typing import Any
+"""Runs each operation of a back end and of the reference on the same inputs, and compares."""
 
 import torch
 from torch import Tensor
 
 from minivllm.core.step import Span
+from minivllm.loader.weights import dtype_name
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
+from minivllm.records.record import Record
 from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.memory import on_device
+from minivllm.utils.progress import Report
 from minivllm_kernels.interface import QKV, Backend, Draw, Linear, Norm, Router
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
-# Of the largest expected value. The sizes are no multiples of a vector, to reach the edge cases.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
-_WIDTH, _VOCAB, _HEADS, _BLOCK_SIZE = 136, 300, Heads(6, 2, 64), 16
+OPERATIONS = (
+    *("embed", "norm_qkv", "attention", "project", "add_norm", "project_activate", "experts"),
+    *("take_rows", "log_softmax", "sample"),
+)
+# The largest error, over the largest expected value. bfloat16's allows for rounded inputs.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+# These two are not multiples of a vector's width, so that the kernels' edge cases run.
+_WIDTH = 136
+_VOCAB = 300
+_HEADS = Heads(query=6, kv=2, size=64)
+_BLOCK_SIZE = 16
 
 
-class _Side:
-    """One back end, given values that are exact in the type under test."""
+@torch.inference_mode()
+def check_kernels(ops: Backend, report: Report) -> list[Record]:
+    dtypes = list(TOLERANCES)
+    if ops.describe() == "interpreted":
+        dtypes.remove(torch.bfloat16)  # Triton's interpreter cannot multiply bfloat16.
+    rows = []
+    with on_device(ops.device):
+        for done, dtype in enumerate(dtypes):
+            report(done, len(dtypes))
+            rows += [_check_operation(ops, operation, dtype) for operation in OPERATIONS]
+    return rows
 
-    def __init__(self, ops: Backend, exact: torch.dtype, stored: torch.dtype) -> None:
-        self._ops, self._exact, self._stored = ops, exact, stored
+
+def _check_operation(ops: Backend, operation: str, dtype: torch.dtype) -> Record:
+    tolerance = TOLERANCES[dtype]
+    row = {"operation": operation, "dtype": dtype_name(dtype), "tolerance": tolerance}
+    reference = ReferenceBackend(torch.device("cpu"), threads=1)
+    try:
+        outputs = getattr(_TestCases(ops, dtype, dtype), operation)()
+        expected_outputs = getattr(_TestCases(reference, dtype, torch.float32), operation)()
+        errors = [
+            (actual.float().cpu() - expected).abs().max() / expected.abs().max()
+            for actual, expected in zip(outputs, expected_outputs, strict=True)
+        ]
+        error = torch.stack(errors).max()
+        if not error.isfinite():
+            raise ArithmeticError("the result is not finite")
+    except Exception as failure:  # A compiler or a driver can raise nearly anything.
+        message = f"{type(failure).__name__}: " + " ".join(str(failure).split())[:200]
+        return row | {"error": None, "failure": message, "passed": False}
+    return row | {"error": float(error), "failure": None, "passed": float(error) <= tolerance}
+
+
+class _TestCases:
+    """A method for each operation. Its inputs are seeded, and exact in the type under test."""
+
+    def __init__(self, ops: Backend, tested_dtype: torch.dtype, dtype: torch.dtype) -> None:
+        self._ops = ops
+        self._tested_dtype = tested_dtype
+        self._dtype = dtype
         self._generator = torch.Generator().manual_seed(0)
-
-    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=self._generator) * scale
-        return values.to(self._exact).to(self._stored)
-
-    def _x(self, rows: int, width: int = _WIDTH) -> Tensor:
-        dtype = self._ops.activation_dtype(self._stored)
-        return self._random(rows, width).to(self._ops.device, dtype)
-
-    def _linear(self, outputs: int, gated: bool = False) -> Linear:
-        weight = self._random(outputs, _WIDTH, scale=_WIDTH**-0.5)
-        return self._ops.pack_linear(weight, self._random(outputs), gated)
-
-    def _norm(self, bias: bool = False) -> Norm:
-        return self._ops.pack_norm(
-            self._random(_WIDTH), self._random(_WIDTH) if bias else None, 1e-5
-        )
-
-    def _logits(self) -> Tensor:
-        return self._random(4, _VOCAB, scale=3).to(self._ops.device, torch.float32)
 
     def embed(self) -> list[Tensor]:
         ids = torch.tensor([0, 33, _VOCAB - 1], dtype=torch.int32, device=self._ops.device)
         return [self._ops.embed(ids, self._ops.pack_linear(self._random(_VOCAB, _WIDTH), None))]
 
+    def norm_qkv(self) -> list[Tensor]:
+        return [queries for queries, _ in self._prefill_and_decode()]
+
+    def attention(self) -> list[Tensor]:
+        return [attended for _, attended in self._prefill_and_decode()]
+
     def project(self) -> list[Tensor]:
         linear = self._linear(75)
         return [self._ops.project(self._x(rows), linear, self._x(rows, 75)) for rows in (1, 19)]
 
-    def project_activate(self) -> list[Tensor]:
-        return [
-            self._ops.project_activate(self._x(19), self._linear(150, gated=True), "silu"),
-            self._ops.project_activate(self._x(1), self._linear(75), "gelu_tanh"),
-        ]
-
     def add_norm(self) -> list[Tensor]:
-        return [
-            self._ops.add_norm(self._x(5), self._x(5), self._norm(bias)) for bias in (False, True)
-        ]
+        rms_norm = self._ops.add_norm(self._x(5), self._x(5), self._norm())
+        return [rms_norm, self._ops.add_norm(self._x(5), self._x(5), self._norm(has_bias=True))]
 
-    def norm_qkv(self) -> list[Tensor]:
-        return self._two_steps()[::2]
-
-    def attention(self) -> list[Tensor]:
-        return self._two_steps()[1::2]
-
-    def _two_steps(self) -> list[Tensor]:
-        """Queries and attention for two prompts, and then for a token after each."""
-        ops, heads = self._ops, _HEADS
-        [cache] = ops.allocate_cache(1, 4, _BLOCK_SIZE, heads, self._stored)
-        rope = rope_table(RopeSpec("default", 1e4, {}), heads.size, 64).to(ops.device)
-        linear = self._linear((heads.query + 2 * heads.kv) * heads.size)
-        qkv = QKV(self._norm(), linear, None, None, rope)
-        results = []
-        for spans in (
-            [Span(0, 0, (0,) * 37, ((3, 0, 2),)), Span(1, 0, (0,) * 5, ((1,),))],
-            [Span(0, 37, (0,), ((3, 0, 2),)), Span(1, 5, (0,), ((1,),))],
-        ):
-            batch = make_batch(ops.device, _BLOCK_SIZE, spans)
-            queries = ops.norm_qkv(self._x(len(batch.token_ids)), qkv, cache, batch)
-            windows = [
-                ops.attention(queries, cache, batch, 1 / heads.size, one) for one in (None, 20)
-            ]
-            results += [queries, torch.cat(windows)]
-        return results
+    def project_activate(self) -> list[Tensor]:
+        gated = self._ops.project_activate(self._x(19), self._linear(150, gated=True), "silu")
+        return [gated, self._ops.project_activate(self._x(1), self._linear(75), "gelu_tanh")]
 
     def experts(self) -> list[Tensor]:
-        """Whole logits in the router, so that rounding cannot change who is chosen."""
-        ops, x = self._ops, self._x(19)
+        pack = self._ops.pack_linear
+        # The router's logits are whole numbers, so that rounding cannot change its choice.
+        x = self._x(19)
         x[:, :4] = torch.rand(19, 4, generator=self._generator).argsort().to(x)
-        router = Router(ops.pack_linear(torch.eye(4, _WIDTH, dtype=self._stored), None), 2, True)
-        first = ops.pack_linear(self._random(4 * 2 * 40, _WIDTH, scale=0.1), None, True, 4)
-        second = ops.pack_linear(self._random(4 * _WIDTH, 40, scale=0.1), None, False, 4)
-        return [ops.experts(x, router, first, second, "silu")]
+        router = Router(pack(torch.eye(4, _WIDTH, dtype=self._dtype), None), 2, True)
+        mlp_in = pack(self._random(4 * 2 * 40, _WIDTH, scale=0.1), None, gated=True, experts=4)
+        mlp_out = pack(self._random(4 * _WIDTH, 40, scale=0.1), None, experts=4)
+        return [self._ops.experts(x, router, mlp_in, mlp_out, "silu")]
 
     def take_rows(self) -> list[Tensor]:
         return [self._ops.take_rows(self._x(5), [0, 3, 4])]
@@ -107,36 +109,48 @@ class _Side:
         return [self._ops.log_softmax(self._logits())]
 
     def sample(self) -> list[Tensor]:
-        draws = [Draw(), Draw(1, 5, 1, 0, 0.4), Draw(0.8, 0, 0.9, 0, 0.7), Draw(1, 0, 1, 0.1, 0.2)]
+        draws = [
+            Draw(temperature=0),
+            Draw(temperature=1, top_k=5, uniform=0.4),
+            Draw(temperature=0.8, top_p=0.9, uniform=0.7),
+            Draw(temperature=1, min_p=0.1, uniform=0.2),
+        ]
         tokens = torch.tensor(self._ops.sample(self._logits(), draws))
-        return [(tokens[:, None] == torch.arange(_VOCAB)).float()]
+        return [(tokens[:, None] == torch.arange(_VOCAB)).float()]  # One-hot rows.
 
+    def _prefill_and_decode(self) -> list[tuple[Tensor, Tensor]]:
+        """Each step's queries, and its attention without and with a window."""
+        ops = self._ops
+        [cache] = ops.allocate_cache(1, 4, _BLOCK_SIZE, _HEADS, self._dtype)
+        rope = rope_table(RopeSpec("default", 1e4, {}), _HEADS.size, 64).to(ops.device)
+        linear = self._linear((_HEADS.query + 2 * _HEADS.kv) * _HEADS.size)
+        qkv = QKV(self._norm(), linear, query_norm=None, key_norm=None, rope=rope)
+        prefill = [Span(0, 0, (0,) * 37, ((3, 0, 2),)), Span(1, 0, (0,) * 5, ((1,),))]
+        decode = [Span(span.request_id, span.end, (0,), span.block_tables) for span in prefill]
+        results = []
+        for spans in (prefill, decode):
+            batch = make_batch(ops.device, _BLOCK_SIZE, spans)
+            queries = ops.norm_qkv(self._x(len(batch.token_ids)), qkv, cache, batch)
+            full = ops.attention(queries, cache, batch, 1 / _HEADS.size, None)
+            windowed = ops.attention(queries, cache, batch, 1 / _HEADS.size, 20)
+            results.append((queries, torch.cat([full, windowed])))
+        return results
 
-CHECKS: tuple[Callable[[_Side], list[Tensor]], ...] = (
-    *(_Side.embed, _Side.norm_qkv, _Side.attention, _Side.project, _Side.add_norm),
-    *(_Side.project_activate, _Side.experts, _Side.take_rows, _Side.log_softmax, _Side.sample),
-)
+    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=self._generator) * scale
+        return values.to(self._tested_dtype).to(self._dtype)
 
+    def _x(self, rows: int, width: int = _WIDTH) -> Tensor:
+        dtype = self._ops.activation_dtype(self._dtype)
+        return self._random(rows, width).to(self._ops.device, dtype)
 
-@torch.inference_mode()
-def check_kernels(ops: Backend, dtype: torch.dtype) -> list[dict[str, Any]]:
-    reference, rows = ReferenceBackend(torch.device("cpu"), 1), []
-    # bfloat16 arithmetic rounds the inputs of bfloat16 matrices, which that tolerance allows for.
-    for check in CHECKS:
-        row: dict[str, Any] = {"operation": check.__name__, "error": None, "failure": None}
-        row |= {"dtype": str(dtype).removeprefix("torch."), "tolerance": TOLERANCE[dtype]}
-        try:
-            actual = check(_Side(ops, dtype, dtype))
-            expected = check(_Side(reference, dtype, torch.float32))
-            pairs = zip(actual, expected, strict=True)
-            errors = [
-                (ours.float().cpu() - due).abs().max() / due.abs().max() for ours, due in pairs
-            ]
-            error = torch.stack(errors).max()
-            if not error.isfinite():
-                raise ArithmeticError("the result is not finite")
-            row["error"] = float(error)
-        except Exception as failure:  # A compiler or a driver can raise nearly anything.
-            row["failure"] = f"{type(failure).__name__}: " + " ".join(str(failure).split())[:200]
-        rows.append(row | {"passed": row["error"] is not None and row["error"] <= TOLERANCE[dtype]})
-    return rows
+    def _linear(self, outputs: int, gated: bool = False) -> Linear:
+        weight = self._random(outputs, _WIDTH, scale=_WIDTH**-0.5)
+        return self._ops.pack_linear(weight, self._random(outputs), gated)
+
+    def _norm(self, has_bias: bool = False) -> Norm:
+        weight = self._random(_WIDTH)
+        return self._ops.pack_norm(weight, self._random(_WIDTH) if has_bias else None, 1e-5)
+
+    def _logits(self) -> Tensor:
+        return self._random(4, _VOCAB, scale=3).to(self._ops.device, torch.float32)

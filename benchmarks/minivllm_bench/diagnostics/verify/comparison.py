@@ -1,18 +1,20 @@
-"""Runs both sides on one text, and judges the difference."""
+"""Runs the engine and transformers on one text, and makes a record of their differences."""
 
-import math
 from contextlib import closing
 from copy import copy
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.core.step import Span
 from minivllm.engine.create import create_engine
+from minivllm.engine.length_history import resolve_block_size
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
@@ -26,93 +28,85 @@ from minivllm.runtime.memory import on_device
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.text.corpus import read_corpus
 from minivllm.utils.progress import progress
-from minivllm_bench.diagnostics.verify import verdict
+from minivllm_bench.diagnostics.verify.compared_ops import ComparedOps
 from minivllm_bench.diagnostics.verify.determinism import check_determinism
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
-from minivllm_bench.diagnostics.verify.reference import Point, Reference, run_reference
-from minivllm_bench.diagnostics.verify.tap import Tap
+from minivllm_bench.diagnostics.verify.reference import run_reference
+from minivllm_bench.diagnostics.verify.verdict import Errors, failures, finite_or_none, first_fault
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
-DECODED_TOKENS = 8  # The last go through one at a time, as outputs do.
-# AWQ and SmoothQuant move scales between these results and the matrices that take them.
-_RESCALED = ("attention_norm", "qkv", "attention", "mlp_norm", "mlp_in")
-_RESCALING = "The quantiser may have rescaled activations, so fewer operations are compared."
-_SAME_WEIGHTS = (
-    "transformers ran this checkpoint's own weights, widened. "
-    "Give --reference to see what quantising cost."
-)
+DECODED_TOKENS = 8  # The text's last tokens run one at a time, through the decode kernels.
+# AWQ and SmoothQuant move scales between these outputs and the matrices that read them.
+_RESCALED_OPERATIONS = ("attention_norm", "qkv", "attention", "mlp_norm", "mlp_in")
+_SAME_WEIGHTS_NOTE = "Both sides ran the quantised weights. To see their loss, give --reference."
 
 
 def verify(config: EngineConfig, options: VerifyOptions) -> Record:
     if config.load_format == "dummy":
-        raise InputError("transformers cannot make the same dummy weights. Verify a saved model.")
-    other = Checkpoint(options.reference) if options.reference else None
-    with closing(create_engine(replace(config, kv_store=None))) as engine:
-        return _compare(engine, other, options)
+        raise InputError("transformers cannot load our dummy weights. Drop --load-format dummy.")
+    reference = Checkpoint(options.reference) if options.reference else None
+    # These requests are not real traffic, so they stay out of the KV store and the length history.
+    block_size = resolve_block_size(config)
+    config = replace(config, kv_store=None, length_history=None, block_size=block_size)
+    with closing(create_engine(config)) as engine:
+        return _compare(engine, reference or engine.checkpoint, options)
 
 
-def _compare(engine: LLMEngine, other: Checkpoint | None, options: VerifyOptions) -> Record:
-    ours, config = engine.checkpoint, engine.config
-    if other and _shape(other) != _shape(ours):
-        raise InputError(f"{other.name} has another shape than {ours.name}. Give its original.")
-    text, pool = (
-        Path(options.text or DEFAULT_TEXT),
-        config.num_kv_blocks * config.block_size,
-    )
-    wanted = min(options.max_tokens, engine.factory.max_len - 1, pool)
-    tokens = read_corpus(text, engine.tokenizer, ours.spec.vocab_size, wanted)
-    if len(tokens) < 2:
-        raise InputError(f"{text} has fewer than two tokens. Give more text.")
+def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -> Record:
+    config = engine.config
+    checkpoint = engine.checkpoint
+    if _shape(reference) != _shape(checkpoint):
+        raise InputError(f"{reference.name} is not shaped as the model. Name the model's original.")
+    tokens = _read_tokens(engine, options)
+    spans = _split_into_steps(engine, tokens)
 
-    # Two checkpoints that were quantised alike are taken for copies of one.
-    same_weights = (other or ours).stored_scheme == ours.stored_scheme is not None
-    rescaled = other and not same_weights and _are_rescaled(ours, other)
-    scheme = ours.scheme(config) or (other or ours).stored_scheme
-    limits = options.limits(config, None if same_weights else scheme)
-    with (
-        torch.inference_mode(),
-        on_device(torch.device("cpu" if config.has_workers else config.device)),
-        progress("Comparing") as report,
-    ):
-        reference, passes = run_reference(other or ours, tokens, config.sliding_window), []
-        for guided in () if config.has_workers else (False, True):
-            report(1 + guided, 4)
-            passes.append(_trace(engine, reference, tokens, guided, _RESCALED if rescaled else ()))
+    notes = []
+    scheme = checkpoint.scheme(config) or reference.stored_scheme
+    skipped: tuple[str, ...] = ()
+    if checkpoint.stored_scheme and checkpoint.stored_scheme == reference.stored_scheme:
+        scheme = None  # Two checkpoints that were quantised alike count as copies of one.
+        if not options.reference:
+            notes.append(_SAME_WEIGHTS_NOTE)
+    elif _is_rescaled(checkpoint, reference):
+        skipped = _RESCALED_OPERATIONS
+        notes.append("The quantiser may have rescaled activations, so fewer are compared.")
+    limits = options.limits(config, scheme)
+
+    accumulated: Errors = {}
+    isolated: Errors = {}
+    with torch.inference_mode(), progress("Comparing with transformers") as report:
+        expected = run_reference(reference, tokens, config.sliding_window)
+        if config.has_workers:
+            notes.append("The model ran in worker processes, so only its logits are compared.")
+        else:
+            runner = local_runner(engine.executor)
+            compared_ops = partial(ComparedOps, runner.decoder, expected, skipped)
+            report(1, 4)
+            accumulated = _operation_errors(runner, spans, compared_ops(isolate=False))
+            report(2, 4)
+            isolated = _operation_errors(runner, spans, compared_ops(isolate=True))
         report(3, 4)
-        figures = _compare_logits(engine, reference, tokens)
-    built_up, own = passes or ({}, {})
-    found = verdict.first_fault(
-        built_up, own, reference, limits["max_error"] or 0, not options.max_error
-    )
-    finite = not (found and found["kind"] != "diverges")
-    determinism = check_determinism(engine, tokens) if options.determinism and finite else None
-    failures = verdict.failures(found, figures, limits, determinism or [])
-    notes = [_SAME_WEIGHTS] * (same_weights and not other) + [_RESCALING] * bool(rescaled)
-    notes += ["Across ranks, only the logits are compared."] * bool(config.has_workers)
+        figures = _compare_logits(engine, spans, tokens, expected[None, "logits"])
+
+    adaptive = not options.max_error
+    fault = first_fault(accumulated, isolated, expected, limits["max_error"] or 0, adaptive)
+    is_finite = fault is None or fault["kind"] == "diverges"
+    determinism = check_determinism(engine, tokens) if options.determinism and is_finite else None
+    messages = list(failures(fault, figures, limits, determinism or []))
     return new_record(
         "verify",
         model_id=config.model,
-        reference_id=(other or ours).name,
+        reference_id=reference.name,
         setting=engine.describe(),
         text=options.text,
         tokens=len(tokens),
-        outcome="failed" if failures else "passed",
-        failures=failures,
-        first_fault=found,
+        outcome="failed" if messages else "passed",
+        failures=messages,
+        first_fault=fault,
         limits=limits,
         **figures,
         weight_bytes=engine.executor.weight_bytes,
-        layers=[
-            {
-                "layer": layer,
-                "error": _finite(built_up[layer, "output"]) if layer is not None else None,
-                "operations": {
-                    name: _finite(error) for (at, name), error in own.items() if at == layer
-                },
-            }
-            for layer in (*range(ours.spec.num_layers), None)
-            if own
-        ],
+        layers=_layer_rows(checkpoint.spec.num_layers, accumulated, isolated) if isolated else [],
         determinism=determinism,
         notes=notes,
         options=asdict(config),
@@ -125,62 +119,72 @@ def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
     return spec.family, spec.num_layers, spec.vocab_size, spec.heads, spec.matrices
 
 
-def _are_rescaled(*pair: Checkpoint) -> bool:
-    methods = {one.stored_scheme.method for one in pair if one.stored_scheme}
-    if "compressed-tensors" not in methods or "awq" in methods:
+def _is_rescaled(checkpoint: Checkpoint, reference: Checkpoint) -> bool:
+    methods = {side.stored_scheme.method for side in (checkpoint, reference) if side.stored_scheme}
+    if "awq" in methods or "compressed-tensors" not in methods:
         return "awq" in methods
-    # Its config does not say. But one norm that differs is damage, and several are a method.
-    spec, (ours, theirs) = pair[0].spec, map(StoredWeights, pair)
-    norms = [
-        spec.names.layer.format(i) + spec.names.attention_norm + ".weight"
-        for i in range(spec.num_layers)
-    ]
-    return (
-        sum(
-            not ours.tensor(name).float().allclose(theirs.tensor(name).float(), rtol=0.01)
-            for name in norms
-        )
-        > 1
-    )
+    # compressed-tensors does not say. One changed norm is damage, but several mean rescaling.
+    names = checkpoint.spec.names
+    actual, expected = map(StoredWeights, (checkpoint, reference))
+    num_changed = 0
+    for layer in range(checkpoint.spec.num_layers):
+        key = f"{names.layer.format(layer)}{names.attention_norm}.weight"
+        if not actual.tensor(key).float().allclose(expected.tensor(key).float(), rtol=0.01):
+            num_changed += 1
+    return num_changed > 1
 
 
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def _read_tokens(engine: LLMEngine, options: VerifyOptions) -> list[int]:
+    path = Path(options.text or DEFAULT_TEXT)
+    pool_tokens = engine.config.num_kv_blocks * engine.config.block_size
+    max_tokens = min(options.max_tokens, engine.factory.max_len - 1, pool_tokens)
+    tokens = read_corpus(path, engine.tokenizer, engine.factory.vocab_size, max_tokens)
+    if len(tokens) < 2:
+        raise InputError(f"{path} has fewer than two tokens. Give more text.")
+    return tokens
 
 
-def _spans(engine: LLMEngine, tokens: list[int]) -> list[Span]:
-    """The text in the chunks that the engine would cut."""
-    scheduler, prompt = engine.core.scheduler, max(1, len(tokens) - DECODED_TOKENS)
-    layout = engine.checkpoint.spec.cache_layout(engine.config, engine.config.block_size, 1)
-    blocks = layout.spread(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
-    starts = [*range(0, prompt, scheduler.token_budget), *range(prompt, len(tokens) + 1)]
-    return [Span(0, start, tuple(tokens[start:end]), blocks) for start, end in pairwise(starts)]
+def _split_into_steps(engine: LLMEngine, tokens: list[int]) -> list[Span]:
+    """The text in the chunks that the scheduler would cut, on blocks that are not in order."""
+    scheduler = engine.core.scheduler
+    layout = engine.checkpoint.spec.cache_layout(engine.config, scheduler.kv.block_size, itemsize=1)
+    tables = layout.spread(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
+    prompt_len = max(1, len(tokens) - DECODED_TOKENS)
+    cuts = [*range(0, prompt_len, scheduler.token_budget), *range(prompt_len, len(tokens) + 1)]
+    return [Span(0, start, tuple(tokens[start:end]), tables) for start, end in pairwise(cuts)]
 
 
-def _trace(
-    engine: LLMEngine,
-    reference: Reference,
-    tokens: list[int],
-    guided: bool,
-    rescaled: tuple[str, ...],
-) -> dict[Point, float]:
-    runner = copy(local_runner(engine.executor))
-    tap: Any = Tap(runner.decoder, reference, guided, rescaled)
-    runner.decoder = replace(uncompiled(runner.decoder), ops=tap)
-    for span in _spans(engine, tokens):
-        tap.rows = slice(span.start, span.end)
-        runner.logits(runner.inputs.load([span]))
-    return tap.errors(len(tokens))
+def _operation_errors(runner: ModelRunner, spans: list[Span], ops: Any) -> Errors:
+    runner = copy(runner)
+    runner.decoder = replace(uncompiled(runner.decoder), ops=ops)
+    with on_device(ops.device):
+        for span in spans:
+            ops.rows = slice(span.start, span.end)
+            runner.logits(runner.inputs.load([span]))
+    return {location: total / spans[-1].end for location, total in ops.total_errors.items()}
+
+
+def _compare_logits(
+    engine: LLMEngine, spans: list[Span], tokens: list[int], expected: Tensor
+) -> Record:
+    divergence = Divergence()
+    for span in spans:
+        logits = engine.executor.collective_rpc(_span_logits, span)[-1]  # The last stage has them.
+        next_tokens = tokens[span.start + 1 : span.end + 1]
+        divergence.add(torch.from_numpy(logits), expected[span.start :], next_tokens)
+    return divergence.summary()
 
 
 def _span_logits(runner: ModelRunner, span: Span) -> Any:
     return runner.span_logits(span).float().cpu().numpy()
 
 
-def _compare_logits(engine: LLMEngine, reference: Reference, tokens: list[int]) -> Record:
-    divergence = Divergence()
-    for span in _spans(engine, tokens):
-        following = tokens[span.start + 1 : span.end + 1]
-        logits = engine.executor.collective_rpc(_span_logits, span)[-1]  # The last stage has them.
-        divergence.add(torch.from_numpy(logits), reference.logits[span.start :], following)
-    return divergence.summary()
+def _layer_rows(num_layers: int, accumulated: Errors, isolated: Errors) -> list[Record]:
+    """A row for each layer, and a last one for the embedding and the head."""
+    rows: dict[int | None, Record] = {}
+    for layer in (*range(num_layers), None):
+        error = None if layer is None else finite_or_none(accumulated[layer, "output"])
+        rows[layer] = {"layer": layer, "error": error, "operations": {}}
+    for (layer, operation), error in isolated.items():
+        rows[layer]["operations"][operation] = finite_or_none(error)
+    return list(rows.values())

@@ -1,4 +1,4 @@
-"""What `verify` checks, and the limits that suit each precision. Each field is a flag."""
+"""The options of `verify`, and the default limits for each precision. Each field is a flag."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.loader.scheme import Scheme
 from minivllm.utils.options import SWITCH, integer, number, option, text, validate
 
-# For the coarsest type in use: an operation's relative error, and the mean KL. Each is at least
-# twice what the default model gives.
+# The default `max_error` and `max_kl`, by the coarsest type in use. Each is at least twice what
+# the default model gives.
 _LIMITS = {
     "float32": (0.001, 1e-5),
     "float16": (0.02, 0.002),
@@ -22,38 +22,39 @@ _POSITIVE = number(0, above=True)
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions:
     reference: str | None = option(
-        None, text("NAME"), "The model that transformers runs, such as a quantised one's original."
+        None, text("NAME"), "Another model for transformers, such as the unquantised original."
     )
-    text: str | None = option(None, text("FILE"), "Text, or JSON Lines; a sample of ours if unset.")
+    text: str | None = option(None, text("FILE"), "Text or JSON Lines; a built-in sample if unset.")
     max_tokens: int = option(1024, integer(2, 1 << 17), "Most tokens of the text to use.")
     determinism: bool = option(
-        False, SWITCH, "Also compare the bits of a request alone, batched, chunked and cached."
+        False, SWITCH, "Also check that batching, chunking and caching change no bit of the output."
     )
     max_error: float | None = option(
-        None, _POSITIVE, "Limit on one operation's relative error; by the precision if unset."
+        None, _POSITIVE, "Fail above this error in any operation; chosen by precision if unset."
     )
     max_kl: float | None = option(
-        None, _POSITIVE, "Limit on the mean KL; by the precision if unset."
+        None, _POSITIVE, "Fail above this mean KL divergence; chosen by precision if unset."
     )
     min_top1: float | None = option(
-        None, number(0, 1), "Least share of likeliest tokens that agree."
+        None, number(0, 1), "Fail if the likeliest token agrees less often than this, from 0 to 1."
     )
     max_perplexity_change: float | None = option(
-        None, number(0), "Limit on the rise in perplexity: 0.01 is 1%."
+        None, number(0), "Fail if perplexity rises by more than this: 0.01 is 1%."
     )
 
     def __post_init__(self) -> None:
         validate(self)
 
     def limits(self, config: EngineConfig, scheme: Scheme | None) -> dict[str, float | None]:
-        """`scheme` is None if both sides have the same weights."""
-        exact_weights = config.backend == "cpu" and config.arithmetic == "float32"
-        types = [config.kv_cache_dtype, config.arithmetic, scheme and scheme.format]
-        types.append(None if exact_weights and config.kv_cache_dtype == "float32" else config.dtype)
-        error, kl = max(_LIMITS[name] for name in types if name in _LIMITS)
+        """`config` is resolved. `scheme` is None if both sides have the same weights."""
+        types = [config.kv_cache_dtype, config.arithmetic, scheme.format if scheme else None]
+        # With float32 arithmetic and KV, narrow weights are widened exactly and add no error.
+        if not config.arithmetic == config.kv_cache_dtype == "float32":
+            types.append(config.dtype)
+        max_error, max_kl = max(_LIMITS[name] for name in types if name in _LIMITS)
         return {
-            "max_error": self.max_error or error,
-            "max_kl": self.max_kl or kl,
+            "max_error": self.max_error or max_error,
+            "max_kl": self.max_kl or max_kl,
             "min_top1": self.min_top1,
             "max_perplexity_change": self.max_perplexity_change,
         }

@@ -1,7 +1,6 @@
-"""What transformers computes in float32, at each point that the engine can be compared at."""
+"""Runs transformers in float32, and keeps the output of each operation that the engine has too."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,110 +12,100 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import StoredWeights
 
-Point = tuple[int | None, str]  # A layer, or None outside them, and what was computed there.
+Location = tuple[int | None, str]  # A layer, or None outside the layers, and an operation.
+Activations = dict[Location, Tensor]  # Each is [tokens, features].
 
-_ATTENTION = "minivllm_verify"
-
-
-@dataclass(frozen=True)
-class Reference:
-    values: dict[Point, Tensor]  # Each is [tokens, features].
-    logits: Tensor
+_ATTENTION_NAME = "minivllm_verify"
 
 
-def run_reference(checkpoint: Checkpoint, tokens: list[int], window: int | None) -> Reference:
-    """`window` is one that the user asked for, which transformers knows nothing of."""
-    spec, names = checkpoint.spec, checkpoint.spec.names
-    values: dict[Point, Tensor] = {}
+def run_reference(checkpoint: Checkpoint, tokens: list[int], window: int | None) -> Activations:
+    """`window` is the user's --sliding-window, which the model's config does not have."""
+    spec = checkpoint.spec
+    names = spec.names
+    activations: Activations = {}
 
-    def note(point: Point, value: Any) -> None:
-        value = value[0] if isinstance(value, tuple) else value
-        rows = value.reshape(len(tokens), -1).clone()
-        # Q, K and V may come from three modules.
-        values[point] = torch.cat([values[point], rows], 1) if point in values else rows
+    def save(location: Location, value: Tensor | tuple[Tensor, ...]) -> None:
+        tensor = value[0] if isinstance(value, tuple) else value
+        # Q, K and V may come from three modules, whose outputs are joined.
+        earlier = activations.get(location, torch.empty(len(tokens), 0))
+        activations[location] = torch.cat([earlier, tensor.reshape(len(tokens), -1)], dim=1)
 
-    def attend(
-        module: Any, queries: Tensor, keys: Any, values: Any, mask: Any, **options: Any
-    ) -> Any:
-        gain = (
-            options["scaling"] / spec.attention_scale if spec.family == "opt" else 1
-        )  # It scales first.
-        note((module.layer_idx, "rope"), queries.transpose(1, 2) * gain)
+    def attend(module: Any, query: Tensor, key: Any, value: Any, mask: Any, **options: Any) -> Any:
+        # OPT scales its queries before attention, and the engine scales them in it.
+        scale = options["scaling"] / spec.attention_scale if spec.family == "opt" else 1
+        save((module.layer_idx, "rope"), query.transpose(1, 2) * scale)
         if window:
-            mask = (
-                torch.ones(len(tokens), len(tokens), dtype=torch.bool)
-                .tril()
-                .triu(1 - window)[None, None]
-            )
-        return sdpa_attention_forward(module, queries, keys, values, mask, **options)
+            mask = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool)
+            mask = mask.tril().triu(1 - window)
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
 
-    model = _load(checkpoint, attend)
+    model = _load_model(checkpoint, attend)
     modules = {names.without_root(name): module for name, module in model.named_modules()}
 
-    def watch(name: str, layer: int | None, before: str | None, after: str | None) -> None:
-        if before:
-            modules[name].register_forward_pre_hook(lambda _, inputs: note((layer, before), inputs))
-        if after:
-            modules[name].register_forward_hook(lambda _, __, output: note((layer, after), output))
+    def save_input(module: str, location: Location) -> None:
+        modules[module].register_forward_pre_hook(lambda _, inputs: save(location, inputs))
 
-    for index in range(spec.num_layers):
-        prefix = names.layer.format(index)
-        watch(prefix.rstrip("."), index, "input", "output")
-        watch(prefix + names.attention_norm, index, None, "attention_norm")
+    def save_output(module: str, location: Location) -> None:
+        modules[module].register_forward_hook(lambda _, __, output: save(location, output))
+
+    save_input(names.layer.format(0).rstrip("."), (None, "embed"))
+    for layer in range(spec.num_layers):
+        prefix = names.layer.format(layer)
         for name in names.qkv:
-            watch(prefix + name, index, None, "qkv")
-        watch(prefix + names.attention_out, index, "attention", "attention_out")
-        watch(prefix + names.mlp_norm, index, None, "mlp_norm")
+            save_output(prefix + name, (layer, "qkv"))
+        save_input(prefix + names.attention_out, (layer, "attention"))
+        save_output(prefix + names.attention_out, (layer, "attention_out"))
         if spec.experts:
-            watch(prefix + "mlp", index, None, "experts")
+            save_output(prefix + "mlp", (layer, "experts"))
         else:
-            watch(prefix + names.mlp_out, index, "mlp_in", "mlp_out")
-        for place in ("attention_out_norm", "mlp_out_norm") if names.mlp_out_norm else ():
-            watch(prefix + getattr(names, place), index, None, place)
-    watch(names.final_norm, None, None, "final_norm")
-    logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
-    return Reference(
-        values | {(None, "embed"): values[0, "input"], (None, "logits"): logits}, logits
-    )
+            save_input(prefix + names.mlp_out, (layer, "mlp_in"))
+            save_output(prefix + names.mlp_out, (layer, "mlp_out"))
+        for norm in ("attention_norm", "attention_out_norm", "mlp_norm", "mlp_out_norm"):
+            if name := getattr(names, norm):
+                save_output(prefix + name, (layer, norm))
+        save_output(prefix.rstrip("."), (layer, "output"))
+    save_output(names.final_norm, (None, "final_norm"))
+    activations[None, "logits"] = model(torch.tensor([tokens]), use_cache=False).logits[0]
+    return activations
 
 
-def _load(checkpoint: Checkpoint, attend: Callable[..., Any]) -> Any:
-    transformers.AttentionInterface.register(_ATTENTION, attend)
-    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+def _load_model(checkpoint: Checkpoint, attend: Callable[..., Any]) -> Any:
+    transformers.AttentionInterface.register(_ATTENTION_NAME, attend)
+    AttentionMaskInterface.register(_ATTENTION_NAME, sdpa_mask)
     transformers.logging.disable_progress_bar()
-    checkpoint.weight_files()
+    checkpoint.weight_files()  # This downloads any that are missing.
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    options = {"config": config, "dtype": torch.float32, "attn_implementation": _ATTENTION}
-    classes = (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if "vision_config" in checkpoint.config
-        else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    model_class = classes[type(config)]
+    options = {"config": config, "dtype": torch.float32, "attn_implementation": _ATTENTION_NAME}
+    if "vision_config" in checkpoint.config:
+        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    else:
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not checkpoint.stored_scheme:
         return model_class.from_pretrained(checkpoint.folder, **options)
-    config.__dict__.pop("quantization_config", None)
-    return model_class.from_pretrained(None, state_dict=_expanded(checkpoint), **options)
+    vars(config).pop("quantization_config", None)
+    return model_class.from_pretrained(None, state_dict=_dequantise(checkpoint), **options)
 
 
-def _expanded(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """transformers needs another package for each layout, so our reader widens the codes for it."""
-    spec, names, weights = checkpoint.spec, checkpoint.spec.names, StoredWeights(checkpoint)
-    table = spec.vocab_size, spec.hidden_size
-    shapes = {names.embedding: table, names.head: table} | {
-        names.layer.format(index) + module: (rows, matrix.inputs)
-        for index in range(spec.num_layers)
+def _dequantise(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """transformers needs another package for each quantised format, so our loader reads them."""
+    spec = checkpoint.spec
+    names = spec.names
+    weights = StoredWeights(checkpoint)
+    tables = dict.fromkeys([names.embedding, names.head], (spec.vocab_size, spec.hidden_size))
+    shapes = tables | {
+        names.layer.format(layer) + module: (rows, matrix.inputs)
+        for layer in range(spec.num_layers)
         for matrix in spec.matrices.values()
         for module, rows in matrix.modules.items()
     }
-    state = {}
+    state_dict = {}
     for name, key in weights.keys().items():
-        module, _, part = name.rpartition(".")
-        is_matrix = part in ("weight", "qweight", "weight_packed") and module in shapes
+        module, _, suffix = name.rpartition(".")
+        is_matrix = suffix in ("weight", "qweight", "weight_packed") and module in shapes
         if is_matrix and (matrix := weights.quantised(module, *shapes[module])):
-            transposed = names.transposed and module not in (names.embedding, names.head)
-            wide = matrix.expand()
-            state[key.removesuffix(part) + "weight"] = wide.T if transposed else wide
-        elif part in ("weight", "bias"):
-            state[key] = weights.tensor(name).float()
-    return state
+            weight = matrix.expand()
+            is_transposed = names.transposed and module not in tables
+            state_dict[key.removesuffix(suffix) + "weight"] = weight.T if is_transposed else weight
+        elif suffix in ("weight", "bias"):
+            state_dict[key] = weights.tensor(name).float()
+    return state_dict

@@ -1,84 +1,93 @@
-"""Which operation is at fault, and which limits were passed."""
+"""Finds the first operation that is wrong, and words each limit that was exceeded."""
 
 import math
 import statistics
-from collections import defaultdict
+from collections.abc import Iterator
 
 from minivllm.records.record import Record
-from minivllm_bench.diagnostics.verify.reference import Point, Reference
+from minivllm_bench.diagnostics.verify.reference import Activations, Location
 
-ATTENTION_SLACK = 2  # It reads our own keys and values, and a softmax enlarges their error.
-NORM_LIMIT = 0.04  # Norms are never quantised.
-# Attention apart, sound layers of SmolLM2 and GPT-2 stay within 2.3 times the median, and a 4-bit
-# zero point that is off by one gives about 3.
-OUTLIER, LEAST_LAYERS, LEAST_SHARE = 2.7, 8, 0.2
-# With activations rescaled, an operation also answers for those that could not be compared.
-_SPANS = {"rope": "attention_norm", "attention_out": "qkv", "mlp_out": "mlp_norm"}
+Errors = dict[Location, float]  # The mean relative error of a token, in the order of running.
+
+ATTENTION_SLACK = 2  # Attention reads the engine's own KV, and its softmax enlarges that error.
+MAX_NORM_ERROR = 0.04  # Norms are never quantised.
+# An operation is an outlier at this multiple of its median over the layers. Sound layers of SmolLM2
+# and GPT-2 stay within 2.3, attention apart. A 4-bit zero point that is off by one gives about 3.
+OUTLIER_RATIO = 2.7
+MIN_OUTLIER_LAYERS = 8
+MIN_OUTLIER_SHARE = 0.2  # An error under this share of the limit is never an outlier.
+# If rescaled operations were skipped, the error of each key may come from as early as its value.
+_EARLIEST_CAUSE = {"rope": "attention_norm", "attention_out": "qkv", "mlp_out": "mlp_norm"}
 
 
 def first_fault(
-    built_up: dict[Point, float],
-    own: dict[Point, float],
-    reference: Reference,
-    limit: float,
-    strict: bool,
+    accumulated: Errors, isolated: Errors, expected: Activations, max_error: float, adaptive: bool
 ) -> Record | None:
-    """If `strict`, an operation that stands out from its kind gets a lower limit."""
-    alike: dict[str, list[float]] = defaultdict(list)
-    for (_, operation), error in own.items():
-        alike[operation] += [error] if math.isfinite(error) else []
-    for (layer, operation), error in own.items():
-        allowed = limit
-        if strict and len(alike[operation]) >= LEAST_LAYERS:
-            allowed = min(
-                allowed, max(LEAST_SHARE * allowed, OUTLIER * statistics.median(alike[operation]))
-            )
+    """With `adaptive`, norms and outliers are held to a lower limit than `max_error`."""
+    for (layer, operation), error in isolated.items():
+        limit = _adapted_limit(operation, isolated, max_error) if adaptive else max_error
         if operation == "attention":
-            allowed *= ATTENTION_SLACK
-        if strict and operation.endswith("norm"):
-            allowed = min(allowed, NORM_LIMIT)
-        if not reference.values[layer, operation].isfinite().all():
+            limit *= ATTENTION_SLACK
+        if not expected[layer, operation].isfinite().all():
             kind = "is not finite in transformers"
-        elif not math.isfinite(error + built_up[layer, operation]):
+        elif not math.isfinite(error + accumulated[layer, operation]):
             kind = "is not finite"
-        elif error > allowed:
+        elif error > limit:
             kind = "diverges"
         else:
             continue
-        unseen = operation in _SPANS and (layer, _SPANS[operation]) not in own
+        earliest = _EARLIEST_CAUSE.get(operation)
         return {
             "layer": layer,
             "operation": operation,
-            "since": _SPANS[operation] if unseen else None,
+            "since": None if (layer, earliest) in isolated else earliest,
             "kind": kind,
-            "error": error if math.isfinite(error) else None,
-            "limit": allowed,
+            "error": finite_or_none(error),
+            "limit": limit,
         }
     return None
 
 
+def _adapted_limit(operation: str, isolated: Errors, limit: float) -> float:
+    by_layer = [error for (_, name), error in isolated.items() if name == operation]
+    by_layer = list(filter(math.isfinite, by_layer))
+    if len(by_layer) >= MIN_OUTLIER_LAYERS:
+        outlier_limit = max(OUTLIER_RATIO * statistics.median(by_layer), MIN_OUTLIER_SHARE * limit)
+        limit = min(limit, outlier_limit)
+    return min(limit, MAX_NORM_ERROR) if operation.endswith("norm") else limit
+
+
+def finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
 def failures(
     fault: Record | None, figures: Record, limits: Record, determinism: list[Record]
-) -> list[str]:
-    found = [_describe(fault)] if fault else []
+) -> Iterator[str]:
+    if fault:
+        yield _describe(fault)
     if figures["kl"] is None:
-        return [*found, "The logits are not finite."]
-    for key, limit, name in (
-        ("kl", "max_kl", "The mean KL"),
-        ("perplexity_change", "max_perplexity_change", "The change in perplexity"),
-        ("top1_agreement", "min_top1", "Top-1 agreement"),
-    ):
-        value = math.inf if figures[key] is None else figures[key]
-        sign = -1 if limit.startswith("min") else 1
-        if limits[limit] is not None and sign * value > sign * limits[limit]:
-            found.append(f"{name} is {value:.3g}, past {limits[limit]:g}.")
-    differing = [one["way"] for one in determinism if not one["identical"]]
-    return found + [f"A {way} request gives other bits." for way in differing]
+        yield "The logits are not finite."
+        return
+    if figures["kl"] > limits["max_kl"]:
+        yield f"The mean KL is {figures['kl']:.3g}, above the limit of {limits['max_kl']:g}."
+    change = math.inf if figures["perplexity_change"] is None else figures["perplexity_change"]
+    max_change = limits["max_perplexity_change"]
+    if max_change is not None and change > max_change:
+        yield f"The change in perplexity is {change:.3g}, above the limit of {max_change:g}."
+    agreement = figures["top1_agreement"]
+    if agreement < (limits["min_top1"] or 0):
+        yield f"Top-1 agreement is {agreement:.3g}, below the limit of {limits['min_top1']:g}."
+    for check in determinism:
+        if not check["identical"]:
+            yield f"A request's log-probabilities change when it is {check['way']}."
 
 
 def _describe(fault: Record) -> str:
-    text = fault["operation"] + ("" if fault["layer"] is None else f" of layer {fault['layer']}")
-    text += f" {fault['kind']}"
+    layer = "" if fault["layer"] is None else f" of layer {fault['layer']}"
+    text = f"{fault['operation']}{layer} {fault['kind']}"
     if fault["kind"] == "diverges":
-        text += f": its error is {fault['error']:.3g}, past {fault['limit']:.3g}"
-    return text + (f". The cause may be as early as {fault['since']}." if fault["since"] else ".")
+        text += f": its error is {fault['error']:.3g}, above the limit of {fault['limit']:.3g}"
+    if fault["since"]:
+        text += f". The cause may be as early as {fault['since']}"
+    return text + "."
