@@ -1,4 +1,4 @@
-"""The entry point. It imports next to nothing, so that an early Ctrl-C is clean too."""
+"""The entry point. It imports late, so that even an early Ctrl-C prints no traceback."""
 
 import sys
 

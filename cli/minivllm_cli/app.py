@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import traceback
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -33,7 +34,8 @@ from minivllm_cli import (
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_reports.document import visible
 
-BAD_INPUT, READER_GONE = 2, 141
+BAD_INPUT = 2
+BROKEN_PIPE = 141  # The status that a shell reports after SIGPIPE.
 
 
 def _command(function: Command) -> Command:
@@ -46,8 +48,9 @@ def _command(function: Command) -> Command:
             expanded(**arguments)
             sys.stdout.flush()
         except BrokenPipeError:
+            # Python flushes standard output again as it exits, which must not fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(READER_GONE) from None
+            raise typer.Exit(BROKEN_PIPE) from None
 
     return guarded
 
@@ -66,6 +69,7 @@ app.command("verify")(_command(verify.verify))
 app.command("doctor")(_command(doctor.doctor))
 app.command("build")(_command(build.build))
 app.command("report")(_command(report.report))
+
 bench_app = typer.Typer()
 app.add_typer(bench_app, name="bench")
 bench_app.callback(invoke_without_command=True)(_command(bench.throughput))
@@ -99,7 +103,7 @@ def root(
 
 
 def run_command(words: list[str]) -> int:
-    """Returns the exit status."""
+    """Runs a command line, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -117,14 +121,16 @@ def run_command(words: list[str]) -> int:
 def _spread_goodput(words: list[str]) -> list[str]:
     """Click gives a flag one value, and vLLM's users write `--goodput ttft:500 tpot:50`."""
     spread: list[str] = []
-    for word in words:
-        follows = spread[-2:-1] == ["--goodput"] or (spread and spread[-1].startswith("--goodput="))
-        spread += ["--goodput", word] if follows and re.match(r"\w+:", word) else [word]
+    for previous, word in pairwise(["", *words]):
+        follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
+        if follows_goodput and re.match(r"\w+:", word):
+            spread.append("--goodput")
+        spread.append(word)
     return spread
 
 
 def _message(error: Any) -> str:
-    # Known by its shape: some versions of Typer raise Click's classes, and some their own.
+    # A usage error is known by its method, since its class differs between versions of Typer.
     if not hasattr(error, "format_message"):
         return explain(error)
     command = error.ctx.command_path if getattr(error, "ctx", None) else "minivllm"

@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature, isfunction, signature
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any
 
 import typer
 
@@ -13,101 +13,102 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 
 Command = Callable[..., None]
+Field = dataclasses.Field[Any]
+
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
-    """Marks a parameter that stands for a flag for each field of `options`.
+    """Marks a command's parameter as a group of flags, one for each field of `options`.
 
-    The command gets a dict of those that were given, so that a file can supply the rest.
+    The command gets a dict of only the flags that the user set, so that a file can supply the rest.
     """
 
     options: Any
-    panel: str
+    panel: str  # The heading in --help.
     omit: tuple[str, ...] = ()
-    defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Shown in the help.
+    defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As --help shows them.
     lists: bool = False  # Each flag takes comma-separated values, and gives a list.
 
-    def fields(self) -> list[dataclasses.Field[Any]]:
-        return [
-            field
-            for field in dataclasses.fields(self.options)
-            if field.metadata["kind"].flag_type and field.name not in self.omit
-        ]
+    def fields(self) -> list[Field]:
+        fields = dataclasses.fields(self.options)
+        return [field for field in fields if _flag_type(field) and field.name not in self.omit]
 
-    def parameter(self, field: dataclasses.Field[Any]) -> inspect.Parameter:
-        kind, name = field.metadata["kind"], field.name.replace("_", "-")
-        switch = kind.flag_type is bool and not self.lists
+    def parameter(self, field: Field) -> Parameter:
+        """The parameter from which Typer makes this field's flag."""
+        name = field.name.replace("_", "-")
+        flag = f"--{name}"
+        flag_type = _flag_type(field)
+        metavar = field.metadata["kind"].metavar
+        if self.lists:
+            flag_type = str
+            metavar = f"{metavar or 'BOOL'},.."
+        elif flag_type is bool:
+            flag += f"/--no-{name}"
+        elif isfunction(flag_type):  # `take` applies the function.
+            flag_type = str
+        help = self._help(field)
+        option = typer.Option(flag, help=help, metavar=metavar, rich_help_panel=self.panel)
+        annotation = Annotated[flag_type | None, option]  # type: ignore[valid-type]
+        return Parameter(field.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def _help(self, field: Field) -> str:
         default = self.defaults.get(field.name, field.default)
-        if isinstance(default, bool):
-            default = "on" if default else None
-        plain = self.lists or inspect.isfunction(kind.flag_type)
-        flag = typer.Option(
-            f"--{name}/--no-{name}" if switch else f"--{name}",
-            help=field.metadata["help"] + ("" if default is None else f" Default: {default}."),
-            metavar=None if switch else (kind.metavar or "BOOL") + ",.." * self.lists,
-            rich_help_panel=self.panel,
-            show_default=False,
-        )
-        annotation = Annotated[(str if plain else kind.flag_type) | None, flag]  # type: ignore[valid-type]
-        return inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-        )
+        if default is None or default is False:
+            return field.metadata["help"]
+        return f"{field.metadata['help']} Default: {'on' if default is True else default}."
 
     def take(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        given = {}
+        """Removes this group's flags from a command's arguments, and returns those that are set."""
+        values = {}
         for field in self.fields():
-            if (value := arguments.pop(field.name)) not in (None, []):
-                read = field.metadata["kind"].flag_type
-                if self.lists:
-                    value = _split(value, field)
-                elif inspect.isfunction(read):
-                    value = read(value)
-                given[field.name] = value
-        return given
+            value = arguments.pop(field.name)
+            if value in (None, []):
+                continue
+            if self.lists:
+                value = [_parse_item(word.strip(), field) for word in value.split(",")]
+            elif isfunction(_flag_type(field)):
+                value = _flag_type(field)(value)
+            values[field.name] = value
+        return values
 
 
 def all_but(options: Any, kept: set[str]) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(options) if field.name not in kept)
 
 
-def _split(values: str, field: dataclasses.Field[Any]) -> list[Any]:
-    def convert(word: str) -> Any:
-        kind = field.metadata["kind"].flag_type
-        if word.lower() == "none":
-            return field.default
-        try:
-            return _SWITCHES[word.lower()] if kind is bool else kind(word)
-        except (KeyError, ValueError):
-            return word  # The option's own check says what is wrong with it.
-
-    return [convert(word.strip()) for word in values.split(",")]
+def _flag_type(field: Field) -> Any:
+    return field.metadata["kind"].flag_type
 
 
-_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+def _parse_item(word: str, field: Field) -> Any:
+    if word.lower() == "none":
+        return field.default
+    try:
+        return _BOOLEANS[word.lower()] if _flag_type(field) is bool else _flag_type(field)(word)
+    except (KeyError, ValueError):
+        return word  # The option's own check will say what is wrong with it.
 
 
 def expand_flags(command: Command) -> Command:
-    parameters: list[inspect.Parameter] = []
-    groups = {}
-    for parameter in inspect.signature(command, eval_str=True).parameters.values():
-        marker = (
-            get_args(parameter.annotation)[1]
-            if get_origin(parameter.annotation) is Annotated
-            else None
-        )
-        if isinstance(marker, Flags):
-            groups[parameter.name] = marker
-            parameters += map(marker.parameter, marker.fields())
-        else:
-            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    """The command as Typer needs it, with a parameter for each flag of each group."""
+    parameters: list[Parameter] = []
+    groups: dict[str, Flags] = {}
+    for parameter in signature(command, eval_str=True).parameters.values():
+        match getattr(parameter.annotation, "__metadata__", ()):
+            case [Flags() as group]:
+                groups[parameter.name] = group
+                parameters += map(group.parameter, group.fields())
+            case _:
+                parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
     def expanded(**arguments: Any) -> None:
-        given = {name: group.take(arguments) for name, group in groups.items()}
-        command(**arguments, **given)
+        grouped = {name: group.take(arguments) for name, group in groups.items()}
+        command(**arguments, **grouped)
 
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
 
@@ -119,23 +120,14 @@ def with_model(engine: dict[str, Any], model: str | None) -> dict[str, Any]:
     return engine if model is None else engine | {"model": model}
 
 
-ModelName = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")]
+ModelName = Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")]
 EngineFlags = Annotated[dict[str, Any], Flags(EngineConfig, "Engine")]
+_CONFIG_HELP = "A YAML file of engine options. Flags override it."
 ConfigFile = Annotated[
     Path | None,
-    typer.Option(
-        "--config",
-        metavar="FILE",
-        help="A YAML file of engine options. Flags override it.",
-        rich_help_panel="Engine",
-    ),
+    typer.Option("--config", metavar="FILE", help=_CONFIG_HELP, rich_help_panel="Engine"),
 ]
-OutputJson = Annotated[
-    Path | None,
-    typer.Option(
-        "--output-json", metavar="FILE", help="Write a record here; - for standard output."
-    ),
-]
-HtmlFile = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Write a page with plots here.")
-]
+_JSON_HELP = "Write the results as JSON. - is standard output."
+OutputJson = Annotated[Path | None, typer.Option("--output-json", metavar="FILE", help=_JSON_HELP)]
+_HTML_HELP = "Write the results as a web page, with plots."
+HtmlFile = Annotated[Path | None, typer.Option("--html", metavar="FILE", help=_HTML_HELP)]

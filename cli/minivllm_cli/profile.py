@@ -12,31 +12,27 @@ from minivllm_cli.bench import WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, HtmlFile, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
 
-DEFAULT_LEAK_ROUNDS, DEFAULT_LEAK_LIMIT = 3, "64KiB"
+DEFAULT_LEAK_ROUNDS = 3
+DEFAULT_MAX_GROWTH = "64KiB"
+
+_CHROME_TRACE = typer.Option(metavar="FILE", help="Write a timeline that ui.perfetto.dev opens.")
+_SNAPSHOT = typer.Option(metavar="FILE", help="Write a memory snapshot for `minivllm memdiff`.")
+_LEAK_CHECK = typer.Option("--leak-check", help="Repeat the workload, and fail if memory grows.")
+_LEAK_ROUNDS = typer.Option(min=3, max=100, metavar="N", help="Runs that --leak-check compares.")
+_MAX_GROWTH = typer.Option(metavar="SIZE|X%", help="The growth in memory that --leak-check allows.")
+_DEVICE_TIMES = typer.Option(help="Time GPU kernels with torch.profiler. Turn it off under Nsight.")
 
 
 def profile(
     workload: WorkloadFlags,
     engine: EngineFlags,
-    chrome_trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto here.")
-    ] = None,
+    chrome_trace: Annotated[Path | None, _CHROME_TRACE] = None,
     html: HtmlFile = None,
-    snapshot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a memory snapshot for memdiff here.")
-    ] = None,
-    leak_check: Annotated[
-        bool, typer.Option("--leak-check", help="Repeat the workload, and report what grows.")
-    ] = False,
-    leak_rounds: Annotated[
-        int, typer.Option(min=3, max=100, metavar="N", help="Runs that the leak check compares.")
-    ] = DEFAULT_LEAK_ROUNDS,
-    max_growth: Annotated[
-        str, typer.Option(metavar="SIZE|X%", help="Growth past this fails the leak check.")
-    ] = DEFAULT_LEAK_LIMIT,
-    device_times: Annotated[
-        bool, typer.Option(help="Time a GPU's kernels. Turn it off under Nsight.")
-    ] = True,
+    snapshot: Annotated[Path | None, _SNAPSHOT] = None,
+    leak_check: Annotated[bool, _LEAK_CHECK] = False,
+    leak_rounds: Annotated[int, _LEAK_ROUNDS] = DEFAULT_LEAK_ROUNDS,
+    max_growth: Annotated[str, _MAX_GROWTH] = DEFAULT_MAX_GROWTH,
+    device_times: Annotated[bool, _DEVICE_TIMES] = True,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
@@ -44,15 +40,12 @@ def profile(
     from minivllm_bench.diagnostics.profile_run import Extras, run_profile
     from minivllm_bench.memdiff.gates import Gate
 
-    if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_LEAK_LIMIT):
+    if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_MAX_GROWTH):
         raise InputError("--leak-rounds and --max-growth need --leak-check.")
     output = Output(output_json, input_files(workload, config), html, [chrome_trace, snapshot])
-    gate = Gate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
-    record = run_profile(
-        EngineConfig.load(config, **engine),
-        WorkloadOptions(**workload),
-        Extras(chrome_trace, snapshot, gate, leak_rounds, device_times),
-    )
+    leak_gate = Gate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
+    extras = Extras(chrome_trace, snapshot, leak_gate, leak_rounds, device_times)
+    record = run_profile(EngineConfig.load(config, **engine), WorkloadOptions(**workload), extras)
     output.deliver(record)
     if record["leak_check"]:
         raise typer.Exit(GATE_STATUS.get(record["leak_check"]["outcome"], 0))

@@ -12,30 +12,29 @@ from minivllm.utils.files import new_folder
 from minivllm_cli.flags import ConfigFile, Flags, ModelName, OutputJson, all_but, with_model
 from minivllm_cli.output import Output
 
-_USED = {"model", "dtype", "device", "threads"}
+_ENGINE_OPTIONS = {"model", "dtype", "device", "threads"}
+_OUTPUT = typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the checkpoint.")
+_OMITTED = all_but(EngineConfig, _ENGINE_OPTIONS)
 
 
 def quantize(
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the checkpoint."),
-    ],
+    output: Annotated[Path, _OUTPUT],
     settings: Annotated[dict[str, Any], Flags(QuantizeOptions, "Quantisation")],
-    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", all_but(EngineConfig, _USED))],
+    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", _OMITTED)],
     model_name: ModelName = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Write a quantised checkpoint, and measure what each layer's rounding costs."""
+    """Write a quantised checkpoint, and measure the accuracy that each layer loses."""
     options = QuantizeOptions(**settings)
-    given = EngineConfig.load(config, **with_model(engine, model_name))
-    source = EngineConfig(**{name: getattr(given, name) for name in _USED})
-    results = Output(
-        output_json, [config, Path(options.calibration) if options.calibration else None]
-    )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the draft is removed.
-    with new_folder(output) as draft:
+    requested = EngineConfig.load(config, **with_model(engine, model_name))
+    source = EngineConfig(**{name: getattr(requested, name) for name in _ENGINE_OPTIONS})
+    calibration_file = Path(options.calibration) if options.calibration else None
+    results = Output(output_json, [config, calibration_file])
+    # SIGTERM then raises as Ctrl-C does, so that an unfinished folder is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with new_folder(output) as folder:
         from minivllm.quantize.pipeline import quantize
 
-        record = quantize(source, options, draft)
+        record = quantize(source, options, folder)
     results.deliver(record | {"output": str(output)})

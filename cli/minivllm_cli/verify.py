@@ -27,7 +27,7 @@ def verify(
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Run a model beside transformers in float32, and name the first operation that diverges."""
+    """Compare a model's outputs with transformers', and name the first operation that diverges."""
     options = VerifyOptions(**settings)
     engine_config = EngineConfig.load(config, **with_model(engine, model_name))
     output = Output(output_json, [config, Path(options.text) if options.text else None], html)

@@ -26,7 +26,7 @@ from minivllm_kernels.choose import select_device
 
 DEFAULT_MAX_EVENTS = 1_000_000
 
-_RECORDING = threading.Lock()
+_RECORDING_LOCK = threading.Lock()
 # In a worker process, the recording stays open from one of the driver's calls to the next.
 _WORKER_RECORDING = ExitStack()
 _WORKER_RECORDERS: list["MemoryRecorder"] = []
@@ -54,33 +54,37 @@ class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
     def __init__(
-        self, device: torch.device, history: CpuHistory | _CudaHistory, options: dict[str, Any]
+        self, device_type: str, history: CpuHistory | _CudaHistory, options: dict[str, Any]
     ) -> None:
-        self._device = device.type
+        self._device_type = device_type
         self._options = options
-        self._recorded_executors = weakref.WeakSet[Executor]()  # Those that have workers.
+        self._recorded_executors = weakref.WeakSet[Executor]()  # Their workers record too.
         self._history = history
         self._open = False
 
     def take(self) -> dict[str, Any]:
-        """The snapshot as plain data: PyTorch's keys, and the accounts of every live engine."""
+        """The snapshot as plain data: PyTorch's keys, and each live engine's `memory_stats`."""
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
         gc.collect()  # Garbage that waits in a cycle is no leak.
-        python = heap.python_segments() if self._options["python_heap"] else []
+        python_segments = heap.python_segments() if self._options["python_heap"] else []
         engines = [engine.memory_stats() for engine in _live_engines()]
         snapshot = self._history.snapshot()
-        snapshot["segments"] += python
+        snapshot["segments"] += python_segments
         self._include_workers()
-        for rank in self._call_workers(_take_on_worker):
-            _add_as_device(snapshot, rank)
+        for rank_snapshot in self._call_workers(_take_on_worker):
+            _add_as_device(snapshot, rank_snapshot)
         snapshot[ACCOUNTS_KEY] = {
             "schema_version": ACCOUNTS_VERSION,
-            "device": self._device,
+            "device": self._device_type,
             "trace_is_cut": self._history.is_cut,
             "engines": engines,
         }
         return snapshot
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot of this moment, for `minivllm memdiff` or PyTorch's viewer."""
+        write_atomically(Path(path), pickle.dumps(self.take(), protocol=4))
 
     def _include_workers(self) -> None:
         """Workers that start inside the block record from its next snapshot on."""
@@ -94,23 +98,22 @@ class MemoryRecorder:
         alive = [executor for executor in self._recorded_executors if not executor.failure]
         return [rank for executor in alive for rank in executor.collective_rpc(function, slow=True)]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot of this moment, for `minivllm memdiff` or PyTorch's viewer."""
-        write_atomically(Path(path), pickle.dumps(self.take(), protocol=4))
-
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        with ExitStack() as started:
+        if not _RECORDING_LOCK.acquire(blocking=False):
+            raise InputError("Memory is being recorded already. Call that recorder's save().")
+        with ExitStack() as cleanup:
+            cleanup.callback(_RECORDING_LOCK.release)
             gc.collect()
             self._history.start()
-            started.callback(self._history.stop)
+            cleanup.callback(self._history.stop)
             if self._options["python_heap"] and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
-                started.callback(tracemalloc.stop)
+                cleanup.callback(tracemalloc.stop)
             self._include_workers()
-            started.callback(self._call_workers, _stop_on_worker)
+            cleanup.callback(self._call_workers, _stop_on_worker)
             self._open = True
-            started.callback(setattr, self, "_open", False)
+            cleanup.callback(setattr, self, "_open", False)
             yield
 
 
@@ -132,11 +135,11 @@ def _stop_on_worker(runner: ModelRunner) -> None:
     _WORKER_RECORDING.close()
 
 
-def _add_as_device(snapshot: dict[str, Any], rank: dict[str, Any]) -> None:
+def _add_as_device(snapshot: dict[str, Any], rank_snapshot: dict[str, Any]) -> None:
     """Each rank becomes one more device, after those of this process."""
-    number = len(snapshot["device_traces"])
-    snapshot["segments"] += [segment | {"device": number} for segment in rank["segments"]]
-    snapshot["device_traces"].append(max(rank["device_traces"], key=len, default=[]))
+    device = len(snapshot["device_traces"])
+    snapshot["segments"] += [segment | {"device": device} for segment in rank_snapshot["segments"]]
+    snapshot["device_traces"].append(max(rank_snapshot["device_traces"], key=len, default=[]))
 
 
 @contextmanager
@@ -154,24 +157,19 @@ def memory_snapshot(
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
     max_events = check("max_events", max_events, integer(1))
-    chosen = select_device(str(device))
-    on_cpu = chosen.type == "cpu"
+    device_type = select_device(str(device)).type
+    on_cpu = device_type == "cpu"
     history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
-    recorder = MemoryRecorder(chosen, history, options)
+    recorder = MemoryRecorder(device_type, history, options)
     if path is not None:
         check_writable(Path(path))
-    if not _RECORDING.acquire(blocking=False):
-        raise InputError("Memory is being recorded already. Call that recorder's save().")
-    try:
-        with recorder._recording():
-            try:
-                yield recorder
-            except Exception:  # A snapshot is most wanted after running out of memory.
-                if path is not None:
-                    recorder.save(path)
-                raise
+    with recorder._recording():
+        try:
+            yield recorder
+        except Exception:  # A snapshot is most wanted after running out of memory.
             if path is not None:
                 recorder.save(path)
-    finally:
-        _RECORDING.release()
+            raise
+        if path is not None:
+            recorder.save(path)

@@ -1,15 +1,22 @@
 import json
+import math
+import re
 import signal
 import subprocess
-import sys
+from pathlib import Path
 
 import pytest
+import typer
 
 from minivllm import SamplingParams
 from minivllm.text.prompt_file import parse_prompts
+from minivllm_cli.app import app
 from minivllm_reports.document import visible
-from support.commands import COMMAND, minivllm, record_of, small
+from release.surface import commands
+from support.commands import COMMAND, minivllm, record_of, small, spawn
 from support.models import BOS, byte_tokenizer, edited_copy, load
+
+SLOW_IMPORTS = {"torch", "transformers", "numpy", "pandas", "pydantic", "scipy", "ruamel"}
 
 
 def test_text_goes_to_stdout_in_order_and_speed_to_stderr(tiny):
@@ -105,13 +112,31 @@ def test_stopping_early_is_clean(tiny, tmp_path, how, status):
     assert [path.name for path in tmp_path.iterdir()] == ["p.txt"]
 
 
-@pytest.mark.parametrize("arguments", [[], ["run"], ["bench"], ["bench", "sweep"], ["report"]])
-def test_help_loads_no_torch(arguments):
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments, "--help"]
-    run = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "Usage" in run.stdout and "typer" in imported
-    assert not imported & {"torch", "transformers", "numpy"}
+def output_without_slow_imports(*arguments):
+    """What Typer imports is left out: some of its versions parse every flag with pydantic."""
+    run = spawn(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    imported = set()
+    typer_depth = math.inf
+    # A module is listed after those that it imports, and is indented less.
+    for indent, module in reversed(re.findall(r"(?m)\|( +)(\S+)$", run.stderr)):
+        if len(indent) <= typer_depth:
+            imported.add(module)
+            typer_depth = len(indent) if module.startswith("typer") else math.inf
+    assert {"typer", "minivllm.config"} <= imported
+    assert not imported & SLOW_IMPORTS
+    return run.stdout
+
+
+@pytest.mark.parametrize("command", commands(typer.main.get_command(app)))
+def test_help_loads_no_torch(command):
+    _, *words = command.split()
+    assert f"Usage: {command}" in output_without_slow_imports(*words, "--help")
+
+
+def test_memdiff_loads_no_torch():
+    folder = Path(__file__).parents[1] / "release" / "1"
+    snapshots = folder / "before.pkl.gz", folder / "after.pkl.gz"
+    assert "train.py:3" in output_without_slow_imports("memdiff", *snapshots)
 
 
 def test_exported_numbers_are_numbers():
