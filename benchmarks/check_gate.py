@@ -1,8 +1,6 @@
 """Counts how often the gate fails a build against itself, and how often it catches a slowdown.
 
-    python benchmarks/check_gate.py compare -- --input-len 32 --output-len 8 --num-prompts 4
-
-The slow build is this one, with every step of its engine stretched by a fifth.
+python benchmarks/check_gate.py compare -- --input-len 32 --output-len 8 --num-prompts 4
 """
 
 import argparse
@@ -12,86 +10,72 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
-BUILDS = ["same", "same", "slow"] * 10
+# As a sitecustomize.py, this makes every step take a fifth longer.
 SLOWDOWN = """
 import time
-from minivllm.core.engine import EngineCore
+from minivllm.core.scheduler import Scheduler
 
-step = EngineCore.step
+schedule = Scheduler.schedule
+update = Scheduler.update
 
-def slow_step(self):
-    start = time.perf_counter()
-    execute = self.executor.runner.execute
+def timed_schedule(self, now, depth):
+    self.step_start = now
+    return schedule(self, now, depth)
 
-    def slow_execute(plan):
-        result = execute(plan)
-        end = start + 1.2 * (time.perf_counter() - start)
-        while time.perf_counter() < end:
-            pass
-        return result
+def slow_update(self, plan, result, now):
+    end = now + 0.2 * (now - self.step_start)
+    while time.perf_counter() < end:
+        pass
+    return update(self, plan, result, end)
 
-    self.executor.runner.execute = slow_execute
-    try:
-        return step(self)
-    finally:
-        del self.executor.runner.execute
-
-EngineCore.step = slow_step
+Scheduler.schedule = timed_schedule
+Scheduler.update = slow_update
 """
 
 
-def minivllm(python: str, *arguments: str) -> str:
+def bench(*arguments: str | Path, python: str | Path = sys.executable) -> str:
     command = [python, "-m", "minivllm_cli", "bench", *arguments, "--output-json", "-"]
     run = subprocess.run(command, capture_output=True, text=True)
-    if run.returncode > 1:
+    if run.returncode > 1:  # Status 1 is only a failed gate.
         sys.exit(run.stderr)
     return run.stdout
 
 
-def slow_python(folder: Path) -> str:
+def write_slow_python(folder: Path) -> Path:
     (folder / "sitecustomize.py").write_text(SLOWDOWN)
+    command = shlex.join(["env", f"PYTHONPATH={folder}", sys.executable])
     script = folder / "python"
-    script.write_text(
-        "#!/bin/sh\n"
-        f'PYTHONPATH={shlex.quote(str(folder))} exec {shlex.quote(sys.executable)} "$@"\n'
-    )
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     script.chmod(0o755)
-    return str(script)
+    return script
 
 
-def by_ab(slow: str, flags: list[str], folder: Path) -> Iterator[tuple[str, str]]:
-    for build in BUILDS:
-        other = ["--b", f"python={slow}"] if build == "slow" else []
-        yield build, minivllm(sys.executable, "ab", *flags, *other)
-
-
-def by_compare(slow: str, flags: list[str], folder: Path) -> Iterator[tuple[str, str]]:
-    """Each run is judged against the last run of the unchanged build."""
-    before, after = folder / "a.json", folder / "b.json"
-    before.write_text(minivllm(sys.executable, *flags))
-    for build in BUILDS:
-        after.write_text(minivllm(slow if build == "slow" else sys.executable, *flags))
-        yield build, minivllm(sys.executable, "compare", str(before), str(after))
-        if build == "same":
-            after.replace(before)
-
-
-def main() -> None:
-    modes = {"compare": by_compare, "ab": by_ab}
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("mode", choices=modes)
-    parser.add_argument("flags", nargs="*", help="for minivllm bench, after --")
-    arguments = parser.parse_args()
-    counts: dict[str, Counter[str]] = {"same": Counter(), "slow": Counter()}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for build, record in modes[arguments.mode](slow_python(folder), arguments.flags, folder):
-            counts[build][json.loads(record)["outcome"]] += 1
-            print(json.dumps(counts), flush=True)
+def count_outcomes(mode: str, flags: list[str], rounds: int, folder: Path) -> None:
+    pythons = {"same": sys.executable, "slow": write_slow_python(folder)}
+    counts = {build: Counter() for build in pythons}
+    before = folder / "before.json"
+    after = folder / "after.json"
+    if mode == "compare":
+        before.write_text(bench(*flags))
+    for build in ["same", "same", "slow"] * rounds:
+        if mode == "ab":
+            side_b = ["--b", f"python={pythons['slow']}"] if build == "slow" else []
+            record = bench("ab", *flags, *side_b)
+        else:
+            after.write_text(bench(*flags, python=pythons[build]))
+            record = bench("compare", before, after)
+            if build == "same":  # Each run is judged against the unchanged build's latest.
+                after.replace(before)
+        counts[build][json.loads(record)["outcome"]] += 1
+        print(json.dumps(counts), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("mode", choices=["compare", "ab"])
+    parser.add_argument("flags", nargs="*", help="for minivllm bench, after --")
+    with tempfile.TemporaryDirectory() as scratch:
+        count_outcomes(**vars(parser.parse_args()), folder=Path(scratch))

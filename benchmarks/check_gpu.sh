@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The whole GPU check, offline and on dummy weights. It needs a card of 80 GB.
+# The whole GPU check, offline and on dummy weights. It needs a GPU with 80 GB.
 # Usage: benchmarks/check_gpu.sh [FOLDER for the records]
 set -uo pipefail
 out=$(mkdir -p "${1:-gpu-results}" && cd "${1:-gpu-results}" && pwd)
@@ -28,11 +28,12 @@ step minivllm_cli bench "${model[@]}" "${mixed[@]}" --repeats 2 \
 python - "$out" <<'PYTHON' || failed=1
 import json, pathlib, sys
 
-one, mixed = (json.loads(pathlib.Path(sys.argv[1], f"gpu-{name}.json").read_text()) for name in ("one-stream", "mixed"))
-share = one["limits"]["decode"]["share"]
+one_stream = json.loads(pathlib.Path(sys.argv[1], "gpu-one-stream.json").read_text())
+mixed = json.loads(pathlib.Path(sys.argv[1], "gpu-mixed.json").read_text())
+share = one_stream["limits"]["decode"]["share"]
 ratio = mixed["baselines"][0]["speedup"]["output_throughput"]["value"]
-print(f"Decode reaches {share:.0%} of memory bandwidth. The target is 80%.")
-print(f"256 mixed requests run {ratio:.1f} times as fast as transformers. The target is 5.")
+print(f"Decode reaches {share:.0%} of memory bandwidth. Under 80% fails.")
+print(f"256 mixed requests run {ratio:.1f} times as fast as transformers. Under 5 fails.")
 sys.exit(share < 0.8 or ratio < 5)
 PYTHON
 exit $failed

@@ -1,24 +1,23 @@
-"""Measures what the profiler costs, and how much of a run its phases account for.
-
-Decode steps of one stream are its worst case. Short runs with it on and off take turns.
-"""
+"""Measures the profiler's overhead on its worst case, the decode steps of one stream."""
 
 import statistics
-import sys
 import time
 import timeit
+from typing import Annotated
 
-from minivllm import LLM, SamplingParams, profile
+import typer
+
+from minivllm import LLM, EngineConfig, SamplingParams, profile
 from minivllm.core.observer import Observer
 from minivllm_bench.stats.intervals import paired_ratio
 
-PAIRS, STEPS = 100, 8
+STEPS_PER_RUN = 8
 HOOKS_PER_STEP = 6
 
 
-def main() -> None:
-    llm = LLM(*sys.argv[1:])
-    params = SamplingParams(max_tokens=STEPS, ignore_eos=True)
+def main(model: Annotated[str, typer.Argument()] = EngineConfig.model, rounds: int = 100) -> None:
+    llm = LLM(model)
+    params = SamplingParams(max_tokens=STEPS_PER_RUN, ignore_eos=True)
 
     def run() -> float:
         start = time.perf_counter()
@@ -27,25 +26,26 @@ def main() -> None:
 
     with profile(llm) as first:
         run()
-    off, on, covered, stated = [], [], [], []
-    for _ in range(PAIRS):
-        run()  # Wakes the threads, which slept while the last profile was added up.
+    off, on, covered, reported = [], [], [], []
+    for _ in range(rounds):
+        run()  # This wakes the threads, which slept while the last profile was added up.
         before = run()
         with profile(llm, limits=first.record["limits"]) as result:
             on.append(run())
         run()
         off.append((before + run()) / 2)
         covered.append(sum(result.record["phases"].values()) / on[-1])
-        stated.append(result.record["overhead"]["share"])
+        reported.append(result.record["overhead"]["share"])
 
-    cost = [f"{ratio - 1:+.1%}" for ratio in paired_ratio(off, on)]
-    hook = min(timeit.repeat("with o.phase(''): pass", globals={"o": Observer()}, number=10**5))
-    step = statistics.median(off) / STEPS
-    print(f"{llm.backend}; a step takes {1000 * step:.1f} ms")
-    print("On:  {} ({} to {})".format(*cost), f"| it states {statistics.median(stated):.1%}")
-    print(f"Off: {HOOKS_PER_STEP * hook / 10**5 / step:.3%} of a step is in hooks that do nothing")
+    cost, low, high = (f"{ratio - 1:+.1%}" for ratio in paired_ratio(off, on))
+    hook = timeit.Timer("with observer.phase('sample'): pass", globals={"observer": Observer()})
+    hook_seconds = min(hook.repeat(number=10**5)) / 10**5
+    step_seconds = statistics.median(off) / STEPS_PER_RUN
+    print(f"{llm.backend}; a step takes {1000 * step_seconds:.1f} ms")
+    print(f"On:  {cost} ({low} to {high}); the profiler reports {statistics.median(reported):.1%}")
+    print(f"Off: {HOOKS_PER_STEP * hook_seconds / step_seconds:.3%} of a step is in empty hooks")
     print(f"The phases cover {statistics.median(covered):.1%} of the wall time")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""Times a first token with and without a hit in the KV store, on a Redis of its own.
+"""Times a first token with and without a hit in the KV store, on a Redis server that it starts.
 
 python benchmarks/check_store.py [PROMPT TOKENS]
 """
@@ -17,14 +17,15 @@ ROUNDS = 7
 
 
 def first_token(llm: LLM, tokens: list[int]) -> tuple[float, int]:
+    """The milliseconds to the first token, and the number of prompt tokens that were cached."""
     start = time.perf_counter()
     [output] = llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1))
     return 1000 * (time.perf_counter() - start), output.num_cached_tokens
 
 
-def main(length: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def main(prompt_len: int) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
     command = ["redis-server", "--port", str(port), "--bind", "127.0.0.1", "--save", ""]
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -33,12 +34,12 @@ def main(length: int) -> None:
         try:
             url = f"redis://127.0.0.1:{port}"
             engines = {"no store": LLM(), "a miss": LLM(kv_store=url), "a hit": LLM(kv_store=url)}
-            results: dict[str, list[tuple[float, int]]] = {name: [] for name in engines}
+            results = {name: [] for name in engines}
             for seed in range(ROUNDS + 1):
-                tokens = random.Random(seed).choices(range(1000), k=length)
+                tokens = random.Random(seed).choices(range(1000), k=prompt_len)
                 for name, llm in engines.items():
                     results[name].append(first_token(llm, tokens))
-                    time.sleep(0.3)  # For the upload.
+                    time.sleep(0.3)  # The KV is uploaded in the background.
         finally:
             server.kill()
     for name, (_warm_up, *runs) in results.items():
