@@ -33,7 +33,7 @@ class StepStats(NamedTuple):
 
 
 @dataclass
-class RequestTimes:
+class TracedRequest:
     """A time is None if the profile or the request ended before it."""
 
     id: int
@@ -50,7 +50,7 @@ class EngineTrace:
     start: float
     end: float
     steps: list[StepStats]
-    requests: list[RequestTimes]
+    requests: list[TracedRequest]
     phases: Intervals
     operations: Intervals
     kernels: KernelTimes
@@ -83,7 +83,7 @@ class Tracer(Observer):
         self._phases = IntervalLog(PHASES, self._timer.annotate)
         self._operations = IntervalLog(OPERATIONS, self._timer.annotate)
         self._steps: list[StepStats] = []
-        self._requests: dict[int, RequestTimes] = {}
+        self._requests: dict[int, TracedRequest] = {}
         self._ranks: list[dict[str, Any]] = []
         self._eager_runs: list[tuple[float, float]] = []
         self._step_start: float | None = None
@@ -159,7 +159,7 @@ class Tracer(Observer):
             self._timer.synchronize()  # Otherwise a GPU's time would be counted as sampling.
 
     def on_add(self, request: Request) -> None:
-        self._requests[request.id] = RequestTimes(request.id, request.num_prompt, perf_counter())
+        self._requests[request.id] = TracedRequest(request.id, request.num_prompt, perf_counter())
 
     def on_abort(self, request: Request) -> None:
         if times := self._requests.get(request.id):
@@ -174,7 +174,7 @@ class Tracer(Observer):
         for span in plan.spans:
             request_id = span.request_id
             if request_id not in self._requests:  # The request was added before the profile began.
-                self._requests[request_id] = RequestTimes(request_id, span.end, added=self._start)
+                self._requests[request_id] = TracedRequest(request_id, span.end, added=self._start)
             times = self._requests[request_id]
             times.scheduled = times.scheduled or start
         for event in events:

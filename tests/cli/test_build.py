@@ -44,7 +44,7 @@ def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
     wide = edited_copy(tiny(), tmp_path, head_dim=4096)
     run = spawn("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)
     assert "FAILED" in run.stdout and "bytes of shared memory" in run.stdout
-    assert "must be variant of" in spawn("build", "--target", "sm_1", status=2).stderr
+    assert "must be one of" in spawn("build", "--target", "sm_1", status=2).stderr
 
 
 @pytest.mark.parametrize(("weights", "cache"), [("int4", "fp8"), ("fp8", "int8")])
