@@ -86,7 +86,7 @@ def scrape_metrics(url: str) -> dict[str, float]:
 
 def bench_serve(url: str, workload: WorkloadOptions) -> Record:
     benchmark = Benchmark(EngineConfig(), workload, repeats=1, warmups=0)
-    return run_serving(benchmark, ClientOptions(base_url=url), model=None, search=False)
+    return run_serving(benchmark, ClientOptions(base_url=url), None, False)
 
 
 def take_turns(first: Client, second: Client, rounds: int) -> list[list[Record]]:
