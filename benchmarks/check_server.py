@@ -30,7 +30,7 @@ from minivllm_bench.suites.serving.benchmark import run_serving
 from minivllm_bench.suites.serving.options import ClientOptions
 from minivllm_bench.suites.throughput import Benchmark
 from minivllm_bench.workloads.options import WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 COMPLETIONS = "/v1/completions"
@@ -174,7 +174,9 @@ def overhead(rounds: int = 10, num_prompts: int | None = None) -> None:
     config = EngineConfig()
     workload = WorkloadOptions(num_prompts=num_prompts)
     with server() as (url, _), session.start_engine(config) as engine:
-        task = session.prepare(Source(workload, config.model, seed=0), [engine], objectives={})
+        task = session.prepare(
+            WorkloadSource(workload, config.model, seed=0), [engine], objectives={}
+        )
         sides = take_turns(
             lambda: session.measure(engine, task, "offline")["metrics"],
             lambda: bench_serve(url, workload),

@@ -9,7 +9,7 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.utils.options import (
     SWITCH,
-    Kind,
+    OptionType,
     integer,
     number,
     option,
@@ -43,9 +43,11 @@ def _logit_bias(value: Any) -> dict[int, float]:
     }
 
 
-_STRINGS = Kind("a string or a list of strings, none empty", _stop_strings, list[str], "TEXT")
-_IDS = Kind("a list of token ids", lambda ids: list(map(_TOKEN_ID, ids)), list[int], "ID")
-_BIASES = Kind("token ids with finite numbers, as {ID: X} or ID=X", _logit_bias, list[str], "ID=X")
+_STRINGS = OptionType("a string or a list of strings, none empty", _stop_strings, list[str], "TEXT")
+_IDS = OptionType("a list of token ids", lambda ids: list(map(_TOKEN_ID, ids)), list[int], "ID")
+_BIASES = OptionType(
+    "token ids with finite numbers, as {ID: X} or ID=X", _logit_bias, list[str], "ID=X"
+)
 
 
 @dataclass(kw_only=True)

@@ -17,6 +17,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that have a marker")
+
+
+def pytest_configure(config):
+    if config.option.quick:
+        config.option.markexpr = "not (slow or network or service or native)"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name) is the folder of a random model that transformers saved."""

@@ -54,7 +54,7 @@ def test_the_kernel_runs_and_shows_in_the_tools(installed, tiny, monkeypatch):
         "tiled back end (tiles of"
     )
     monkeypatch.setattr(kernel_cases, "CONTEXTS", [200])
-    monkeypatch.setattr("minivllm_bench.suites.kernels.MOST_COPIES", 1)
+    monkeypatch.setattr("minivllm_bench.suites.kernels.MAX_COPIES", 1)
     timed = run_kernels(config, [1], 1)
     assert timed["backend"] == "tiled" and "decode attention" in [
         row["operation"] for row in timed["kernels"]

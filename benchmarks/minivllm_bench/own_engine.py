@@ -20,10 +20,10 @@ from minivllm.engine.request_state import StepOutput
 from minivllm.profiling.roofline import WorkModel
 from minivllm.records.environment import versions
 from minivllm.sampling_params import SamplingParams
-from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.driver.adapter import EngineAdapter
 from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.harness.kv_meter import KvMeter
+from minivllm_bench.harness.worker_process import MinivllmHandler
 
 
 def job_params(job: Job) -> SamplingParams:
@@ -57,9 +57,8 @@ class EngineTarget:
         self._updates.append(update._replace(error=str(output.error)) if output.error else update)
 
 
-class OwnEngine(EngineAdapter):
+class OwnEngine(MinivllmHandler, EngineAdapter):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
-        configure_logging()
         self._engine = engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
         self._target = EngineTarget(engine)
         self._work = WorkModel.of_engine(engine)
@@ -122,6 +121,3 @@ class OwnEngine(EngineAdapter):
             "kv_use": self._meter.use,
             "kv_use_if_reserved": self._meter.use_if_reserved(engine.config.max_model_len),
         }
-
-    def explain(self, error: Exception) -> str:
-        return explain(error)

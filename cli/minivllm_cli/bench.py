@@ -9,12 +9,11 @@ from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson, all_but
+from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
 
 DEFAULT_REPEATS = 3
 ARRIVAL_OPTIONS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
-MODEL_OPTIONS = ("model", "dtype", "quantization", "group_size", "kv_cache_dtype")
 
 WorkloadFlags = Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload")]
 BatchFlags = Annotated[
@@ -37,11 +36,6 @@ Baselines = Annotated[
 Label = Annotated[str | None, typer.Option(metavar="TEXT", help="A name for this run in reports.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Describe the workload and stop.")]
 Warmups = Annotated[int, typer.Option(min=0, metavar="N", help="Untimed runs that come first.")]
-
-
-def only_engine_flags(*names: str) -> Flags:
-    """For a command that uses only some of the engine's options."""
-    return Flags(EngineConfig, "Engine", omit=all_but(EngineConfig, set(names)))
 
 
 def input_files(workload: dict[str, Any], config: Path | None) -> list[Path | None]:

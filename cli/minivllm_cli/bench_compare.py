@@ -19,7 +19,7 @@ from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
 
 if TYPE_CHECKING:
-    from minivllm_bench.stats.compare import Gate
+    from minivllm_bench.stats.compare import RegressionGate
     from minivllm_bench.suites.ab import Side
 
 MaxRegression = Annotated[
@@ -28,7 +28,8 @@ MaxRegression = Annotated[
 GatedMetrics = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME,..", help="Gate on these metrics, in place of throughput and mean latencies."
+        metavar="NAME,..",
+        help="Gate on these metrics, in place of throughput and mean latencies.",
     ),
 ]
 _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build installed there."
@@ -104,8 +105,8 @@ def _split_pairs(argument: str) -> list[str]:
     return shlex.split(re.sub(r",(?=\s*[\w-]+=)", " ", argument))
 
 
-def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
-    from minivllm_bench.stats.compare import Gate
+def _gate(max_regression: str, metrics: list[str] | None) -> RegressionGate:
+    from minivllm_bench.stats.compare import RegressionGate
 
     # The % sign is required, since a bare 0.5 could mean 50% or 0.5%.
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", max_regression.strip())
@@ -114,7 +115,7 @@ def _gate(max_regression: str, metrics: list[str] | None) -> Gate:
             f"--max-regression must be a percentage such as 5%, not {max_regression!r}."
         )
     names = " ".join(metrics or []).replace(",", " ").split()
-    return Gate(max_regression=float(match[1] or 0) / 100, metrics=names)
+    return RegressionGate(max_regression=float(match[1] or 0) / 100, metrics=names)
 
 
 def _finish(record: Record, output: Output) -> None:

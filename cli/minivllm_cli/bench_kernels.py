@@ -6,8 +6,8 @@ import typer
 
 from minivllm import EngineConfig
 from minivllm.utils.options import check, integer, number_or_word
-from minivllm_cli.bench import MODEL_OPTIONS, Repeats, only_engine_flags
-from minivllm_cli.flags import ConfigFile, OutputJson
+from minivllm_cli.bench import Repeats
+from minivllm_cli.flags import MODEL_OPTIONS, ConfigFile, OutputJson, only_engine_flags
 from minivllm_cli.output import Output
 
 _KERNEL_OPTIONS = ("load_format", "arithmetic", "device", "backend", "threads", "block_size")

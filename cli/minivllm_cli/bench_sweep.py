@@ -50,10 +50,10 @@ def sweep(
     record = benchmark.run(save=lambda so_far: write_atomically(saved, dump_record(so_far)))
     output.deliver(record)
     if plot:
-        from minivllm_reports.plots import picture
+        from minivllm_reports.plots import chart_image
         from minivllm_reports.views import view
 
-        write_atomically(plot, picture(view(record).charts[0], plot.suffix[1:].lower()))
+        write_atomically(plot, chart_image(view(record).charts[0], plot.suffix[1:].lower()))
     if not record["complete"]:
         raise typer.Exit(2)
     if saved != output.file:

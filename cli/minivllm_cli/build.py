@@ -6,17 +6,17 @@ import typer
 
 from minivllm import EngineConfig
 from minivllm.utils.options import check, choice
-from minivllm_cli.flags import ConfigFile, Flags, OutputJson, all_but
+from minivllm_cli.flags import MODEL_OPTIONS, ConfigFile, OutputJson, only_engine_flags
 from minivllm_cli.output import Output
 from minivllm_kernels.gpu.targets import TARGETS
 
-_MODEL_OPTIONS = {"model", "load_format", "dtype", "quantization", "group_size"}
-_OMITTED = all_but(EngineConfig, _MODEL_OPTIONS | {"kv_cache_dtype", "block_size"})
 _TARGET_HELP = f"GPUs to compile for: {', '.join(TARGETS)}. This machine's if unset."
 
 
 def build(
-    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", _OMITTED)],
+    engine: Annotated[
+        dict[str, Any], only_engine_flags(*MODEL_OPTIONS, "load_format", "block_size")
+    ],
     target: Annotated[list[str] | None, typer.Option(metavar="NAME,..", help=_TARGET_HELP)] = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,

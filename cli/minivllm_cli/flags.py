@@ -12,6 +12,8 @@ import typer
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 
+MODEL_OPTIONS = ("model", "dtype", "quantization", "group_size", "kv_cache_dtype")
+
 Command = Callable[..., None]
 Field = dataclasses.Field[Any]
 
@@ -74,7 +76,12 @@ class Flags:
         return values
 
 
-def all_but(options: Any, kept: set[str]) -> tuple[str, ...]:
+def only_engine_flags(*names: str) -> Flags:
+    """For a command that uses only some of the engine's options."""
+    return Flags(EngineConfig, "Engine", omit=fields_except(EngineConfig, set(names)))
+
+
+def fields_except(options: Any, kept: set[str]) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(options) if field.name not in kept)
 
 

@@ -39,8 +39,8 @@ def memdiff(
     output_json: OutputJson = None,
 ) -> None:
     """Compare PyTorch memory snapshots, and find the code whose memory grew."""
-    from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
-    from minivllm_bench.memdiff.gates import Gate
+    from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
+    from minivllm_bench.memdiff.gates import GrowthGate
     from minivllm_bench.memdiff.reader import read_snapshot
     from minivllm_bench.memdiff.sites import GROUPINGS
 
@@ -50,14 +50,16 @@ def memdiff(
         ("--max-growth", "allocated_bytes", max_growth),
         ("--max-peak-growth", "peak_bytes", max_peak_growth),
     ]
-    gates = [Gate.parse(flag, metric, limit) for flag, metric, limit in limits if limit is not None]
+    gates = [
+        GrowthGate.parse(flag, metric, limit) for flag, metric, limit in limits if limit is not None
+    ]
     grouping = check("--group-by", group_by, choice(*GROUPINGS))
     output = Output(output_json, snapshots, html)
     loaded = []
     for index, path in enumerate(snapshots, 1):
         with progress(f"Reading snapshot {index} of {len(snapshots)}") as report:
             loaded.append(read_snapshot(path, report))
-    options = Comparison(grouping, own_code=own_code or [], device=device, gates=gates, top=top)
+    options = DiffOptions(grouping, own_code=own_code or [], device=device, gates=gates, top=top)
     record = compare_snapshots(loaded, options)
     output.deliver(record)
     raise typer.Exit(GATE_STATUS.get(record["outcome"], 0))

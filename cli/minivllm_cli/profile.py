@@ -37,14 +37,16 @@ def profile(
     output_json: OutputJson = None,
 ) -> None:
     """Show where a workload's time and memory go, by phase and by kernel."""
-    from minivllm_bench.diagnostics.profile_run import Extras, run_profile
-    from minivllm_bench.memdiff.gates import Gate
+    from minivllm_bench.diagnostics.profile_run import ProfileOptions, run_profile
+    from minivllm_bench.memdiff.gates import GrowthGate
 
     if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_MAX_GROWTH):
         raise InputError("--leak-rounds and --max-growth need --leak-check.")
     output = Output(output_json, input_files(workload, config), html, [chrome_trace, snapshot])
-    leak_gate = Gate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
-    extras = Extras(chrome_trace, snapshot, leak_gate, leak_rounds, device_times)
+    leak_gate = (
+        GrowthGate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
+    )
+    extras = ProfileOptions(chrome_trace, snapshot, leak_gate, leak_rounds, device_times)
     record = run_profile(EngineConfig.load(config, **engine), WorkloadOptions(**workload), extras)
     output.deliver(record)
     if record["leak_check"]:

@@ -9,18 +9,24 @@ import typer
 from minivllm import EngineConfig
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.utils.files import new_folder
-from minivllm_cli.flags import ConfigFile, Flags, ModelName, OutputJson, all_but, with_model
+from minivllm_cli.flags import (
+    ConfigFile,
+    Flags,
+    ModelName,
+    OutputJson,
+    only_engine_flags,
+    with_model,
+)
 from minivllm_cli.output import Output
 
 _ENGINE_OPTIONS = {"model", "dtype", "device", "threads"}
 _OUTPUT = typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the checkpoint.")
-_OMITTED = all_but(EngineConfig, _ENGINE_OPTIONS)
 
 
 def quantize(
     output: Annotated[Path, _OUTPUT],
     settings: Annotated[dict[str, Any], Flags(QuantizeOptions, "Quantisation")],
-    engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", _OMITTED)],
+    engine: Annotated[dict[str, Any], only_engine_flags(*_ENGINE_OPTIONS)],
     model_name: ModelName = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,

@@ -14,17 +14,11 @@ from minivllm.config.engine_config import MAX_BLOCK_SIZE, POLICY
 from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm.errors import InputError
 from minivllm.records.record import Record
-from minivllm.utils.options import SIZE, Kind, check, integer, number, number_or_word, option
+from minivllm.utils.options import SIZE, OptionType, check, integer, number, number_or_word, option
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import (
-    ARRIVAL_OPTIONS,
-    Goodput,
-    WorkloadFlags,
-    input_files,
-    only_engine_flags,
-)
-from minivllm_cli.flags import EngineFlags, Flags, all_but
+from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, WorkloadFlags, input_files
+from minivllm_cli.flags import EngineFlags, Flags, fields_except, only_engine_flags
 from minivllm_cli.output import Output
 
 logger = logging.getLogger("minivllm.tune")
@@ -33,7 +27,7 @@ MAX_SIMULATED_BLOCK_SIZE = 65536
 MAX_TOKEN_BUDGET = 1 << 20
 MAX_VALUES = 64
 _BUDGET = integer(1, MAX_TOKEN_BUDGET)
-_FILE = Kind("a path", Path, Path, "FILE")
+_FILE = OptionType("a path", Path, Path, "FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +106,7 @@ class TuneCommand:
         record["notes"].append(f"Wrote {summary or 'no change'} to {path}.")
 
 
-def _parse_list(flag: str, text: str, kind: Kind) -> list[Any]:
+def _parse_list(flag: str, text: str, kind: OptionType) -> list[Any]:
     # Spaces also separate values, except sizes such as "4 GiB".
     words = text.split(",") if kind is SIZE else text.replace(",", " ").split()
     if not 0 < len(words) <= MAX_VALUES:
@@ -184,7 +178,9 @@ def scheduler(
 
 
 _CACHE_OPTIONS = ("model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed")
-_REPLAY_FLAGS = Flags(TuneOptions, "Simulation", omit=all_but(TuneOptions, {"sample", "measure"}))
+_REPLAY_FLAGS = Flags(
+    TuneOptions, "Simulation", omit=fields_except(TuneOptions, {"sample", "measure"})
+)
 
 
 def cache(

@@ -7,8 +7,7 @@ import typer
 from minivllm import EngineConfig
 from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm_bench.tune.deployment import Deployment
-from minivllm_cli.bench import MODEL_OPTIONS, only_engine_flags
-from minivllm_cli.flags import Flags
+from minivllm_cli.flags import MODEL_OPTIONS, Flags, only_engine_flags
 from minivllm_cli.output import Output
 from minivllm_cli.tune import TuneFiles
 

@@ -20,20 +20,20 @@ def select_backend(name: str, device_name: str, threads: int) -> Backend:
     """The back end called `name`. `auto` warns if it has to fall back on the reference."""
     device = select_device("cpu" if name == "cpu" and device_name == "auto" else device_name)
     if name == "auto":
-        if reason := obstacle_to(tuned_for(device), device):
+        if reason := why_unavailable(preferred_backend(device), device):
             logger.warning("Running on the slow reference back end. %s", reason)
         return fastest_backend(device, threads)
-    if reason := obstacle_to(name, device):
+    if reason := why_unavailable(name, device):
         raise InputError(reason)
     return _create(name, device, threads)
 
 
 def fastest_backend(device: torch.device, threads: int) -> Backend:
-    name = tuned_for(device)
-    return _create("reference" if obstacle_to(name, device) else name, device, threads)
+    name = preferred_backend(device)
+    return _create("reference" if why_unavailable(name, device) else name, device, threads)
 
 
-def tuned_for(device: torch.device) -> str:
+def preferred_backend(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
@@ -68,7 +68,7 @@ def select_device(name: str) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def obstacle_to(name: str, device: torch.device) -> str | None:
+def why_unavailable(name: str, device: torch.device) -> str | None:
     """Why a back end cannot run here and the way out, or None if it can."""
     if name == "cpu" and device.type != "cpu":
         return f"The cpu back end cannot run on {device}. Use --device cpu."

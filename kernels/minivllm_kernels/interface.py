@@ -122,7 +122,7 @@ class Batch:
     num_single: int  # This many leading sequences have one query each.
 
 
-class Draw(NamedTuple):
+class RowSampling(NamedTuple):
     """The sampling parameters of one row of logits. The filters apply in this order."""
 
     temperature: float = 0.0  # 0 takes the first largest logit.
@@ -284,7 +284,7 @@ class Backend(ABC):
         """Log-probabilities of each row of float32 logits."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: list[RowSampling]) -> list[int]:
         """A token for each row of float32 logits, or NO_TOKEN where the largest is not finite.
 
         Tokens that tie with the last one that a filter keeps are kept too.

@@ -40,7 +40,7 @@ class Quantised:
     g_idx: Tensor  # int64 [inputs], on the CPU
     rotated: bool = False  # If so, it stores hadamard_rotate(weight) / HADAMARD_SIZE.
 
-    def expand(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """Dequantises to float32 [outputs, inputs]."""
         g_idx = self.g_idx.to(self.qweight.device)
         weight = dequantize(self.format, self.qweight, self.scales[:, g_idx], self.zeros[:, g_idx])

@@ -16,12 +16,12 @@ from minivllm_kernels.interface import (
     Activation,
     Backend,
     Batch,
-    Draw,
     KVCache,
     Linear,
     Norm,
     QuantState,
     Router,
+    RowSampling,
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import (
@@ -209,7 +209,7 @@ class ReferenceBackend(Backend):
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: list[RowSampling]) -> list[int]:
         max_logits, tokens = logits.max(-1)
         if any(draw.temperature for draw in draws):
             params = self._upload(draws, torch.float32)

@@ -15,7 +15,7 @@ from minivllm.utils.entry_points import choice_or_extension
 from minivllm.utils.options import (
     SIZE,
     SWITCH,
-    Kind,
+    OptionType,
     choice,
     integer,
     number,
@@ -55,9 +55,11 @@ def _store_url(value: Any) -> str:
     return str(require(is_tcp and re.fullmatch(r"/?\d*", parts.path) and not parts.query, value))
 
 
-_STORE = Kind("a URL such as redis://127.0.0.1:6379", lambda url: _store_url(str(url)), str, "URL")
+_STORE = OptionType(
+    "a URL such as redis://127.0.0.1:6379", lambda url: _store_url(str(url)), str, "URL"
+)
 _RANKS = integer(1, 1024)
-GROUP_SIZE = Kind("a multiple of 16", _group_size, int, "N")
+GROUP_SIZE = OptionType("a multiple of 16", _group_size, int, "N")
 
 
 def _gibibytes(value: Any) -> float:
@@ -66,8 +68,8 @@ def _gibibytes(value: Any) -> float:
     return number(0, 1 << 40).convert(value)
 
 
-_GIBIBYTES = Kind("a size such as 512MiB, or a number of GiB", _gibibytes, str, "SIZE")
-_BLOCK_SIZE = Kind(
+_GIBIBYTES = OptionType("a size such as 512MiB, or a number of GiB", _gibibytes, str, "SIZE")
+_BLOCK_SIZE = OptionType(
     f"a whole number from 1 to {MAX_BLOCK_SIZE}, or auto",
     lambda value: value if value == "auto" else integer(1, MAX_BLOCK_SIZE).convert(value),
     number_or_word,

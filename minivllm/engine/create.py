@@ -25,12 +25,12 @@ from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompts import PromptEncoder
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.loader.scheme import AT_LOAD
+from minivllm.loader.scheme import ONLINE_FORMATS
 from minivllm.model.shard import ParallelLayout
 from minivllm.model.spec import ModelSpec
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils import entry_points
-from minivllm.utils.progress import Report, progress
+from minivllm.utils.progress import ProgressCallback, progress
 
 # Whatever needs torch is imported late, so that a mistake in the options is reported at once.
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def _start_executor(
     block_size: int,
     draft: Checkpoint | None,
     replica: int | None,
-    report: Report,
+    report: ProgressCallback,
 ) -> tuple[Executor, ResolvedConfig]:
     if config.has_workers:
         from minivllm.distributed.executor import DistributedExecutor
@@ -202,13 +202,13 @@ def _start_draft_model(config: ResolvedConfig, target: ModelSpec, draft: Checkpo
 
     # It takes the target's resolved options, and so its device, types and number of blocks.
     max_len = min(draft.spec.max_positions, config.max_model_len)
-    own = replace(
+    options = replace(
         config, model=draft.name, max_model_len=max_len, swap_space=0, sliding_window=None
     )
-    if config.quantization not in AT_LOAD or draft.stored_scheme:
+    if config.quantization not in ONLINE_FORMATS or draft.stored_scheme:
         arithmetic = "auto" if config.arithmetic == "int8" else config.arithmetic
-        own = replace(own, quantization=None, group_size=None, arithmetic=arithmetic)
+        options = replace(options, quantization=None, group_size=None, arithmetic=arithmetic)
     with progress("Loading the draft model") as report:
-        runner = start_runner(own, draft, config.block_size, report)
+        runner = start_runner(options, draft, config.block_size, report)
     cost = draft.spec.parameters / target.parameters  # A decode step reads each weight once.
     return DraftModelProposer(runner, cost, min(draft.spec.vocab_size, target.vocab_size))

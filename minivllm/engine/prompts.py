@@ -76,7 +76,7 @@ class PromptEncoder:
         self._check_takes_images(image_sources)
         self._check_length(text)
         if self.image_encoder:
-            self.image_encoder.check_marks(text, len(image_sources))
+            self.image_encoder.check_placeholders(text, len(image_sources))
         tokens = self.require_tokenizer().encode(text, add_special_tokens)
         if not (image_sources and self.image_encoder):
             return EncodedPrompt(text, tokens)

@@ -10,7 +10,7 @@ from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import check, integer
 from minivllm_kernels.shapes import Format
 
-AT_LOAD: tuple[Format, ...] = ("int8", "int4", "fp8")  # These need no quantised checkpoint.
+ONLINE_FORMATS: tuple[Format, ...] = ("int8", "int4", "fp8")  # These need no quantised checkpoint.
 GROUP_SIZES = (128, 64, 32)
 BYTES_PER_GROUP = 4  # A scale and its zero point.
 
@@ -65,14 +65,14 @@ def choose_scheme(
                 "Drop --quantization and --group-size, or use the 16-bit original."
             )
         return stored
-    if requested in AT_LOAD:
+    if requested in ONLINE_FORMATS:
         if requested == "int4" and not group_size:
             group_size = default_group_size(spec)
         return Scheme(requested, requested, group_size, skip_embeddings=spec.fragile_head)
     if requested:
         raise InputError(
             f"The checkpoint is not quantised with {requested}. Make one with `minivllm quantize`, "
-            f"or quantise as it loads with --quantization {', '.join(AT_LOAD)}."
+            f"or quantise as it loads with --quantization {', '.join(ONLINE_FORMATS)}."
         )
     if group_size:
         raise InputError("--group-size needs --quantization.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.model.spec import RopeSpec
-from minivllm.utils.options import Kind, check, integer, number
+from minivllm.utils.options import OptionType, check, integer, number
 from minivllm_kernels.shapes import Activation
 
 Config = Mapping[str, Any]
@@ -19,7 +19,9 @@ _REQUIRED_BY_ROPE_TYPE = {
     "longrope": ("factor", ORIGINAL_LEN),
 }
 _POSITIVE = number(0, above=True)
-_FACTORS = Kind("a list of numbers above 0", lambda values: list(map(_POSITIVE.convert, values)))
+_FACTORS = OptionType(
+    "a list of numbers above 0", lambda values: list(map(_POSITIVE.convert, values))
+)
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",

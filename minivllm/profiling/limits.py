@@ -20,7 +20,7 @@ PEAK_SECONDS = 0.4
 SAMPLE_SECONDS = 0.03
 
 
-class Probes:
+class RooflineProbes:
     """Microbenchmarks on the device's fastest kernels, whichever back end is being judged."""
 
     def __init__(self, device: str, threads: int, dtype: str, arithmetic: str) -> None:
@@ -34,7 +34,7 @@ class Probes:
 
         if ops.capabilities.native_timers:
             stream = partial(ops.stream, data)
-            multiply = ops.multiply
+            multiply = ops.probe_flops
             self._method = f"streaming reads and {ops.arithmetic} multiply-adds ({ops.describe()})"
         else:
             if on_cpu:
@@ -51,7 +51,7 @@ class Probes:
         peaks = {name: max(_rates(probe, PEAK_SECONDS)) for name, probe in self._probes.items()}
         return peaks | {"method": self._method}
 
-    def pace(self) -> dict[str, float]:
+    def current_speed(self) -> dict[str, float]:
         """The machine's speed at this moment, under whatever else is running."""
         probes = self._probes.items()
         return {name: harmonic_mean(_rates(probe, SAMPLE_SECONDS)) for name, probe in probes}

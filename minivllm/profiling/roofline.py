@@ -18,7 +18,7 @@ Limits = Mapping[str, Any]  # The machine's `flops_per_second` and `bytes_per_se
 Work = tuple[int, int]  # FLOPs, and bytes read or written.
 
 
-class Load(NamedTuple):
+class StepShape(NamedTuple):
     """The sizes of a step that its work depends on."""
 
     tokens: int
@@ -72,10 +72,10 @@ class WorkModel:
 
     def of(self, plan: StepPlan) -> tuple[str, int, int]:
         """A step's phase, and the FLOPs and bytes that no engine can avoid."""
-        load = Load.of(plan, self.spec)
+        load = StepShape.of(plan, self.spec)
         return load.phase, *_total(self.essential(load).values())
 
-    def essential(self, load: Load) -> dict[str, Work]:
+    def essential(self, load: StepShape) -> dict[str, Work]:
         """The work of each matmul and of attention, over all layers."""
         spec = self.spec
         query_width = spec.num_layers * spec.heads.query * spec.heads.size
@@ -103,7 +103,7 @@ class WorkModel:
             "logits": matmul(load.sampled + load.scored, spec.vocab_size, self.head_bytes),
         }
 
-    def by_operation(self, load: Load) -> dict[str, Work]:
+    def by_operation(self, load: StepShape) -> dict[str, Work]:
         """The essential work, and that of the operations which only pass over activations."""
         num_embedded = load.tokens * self.spec.hidden_size
         num_normed = num_embedded * self.spec.num_layers
@@ -149,7 +149,9 @@ def achieved(works: Sequence[Work], seconds: float, limits: Limits) -> dict[str,
     }
 
 
-def shares(steps: Sequence[tuple[str, int, int, float]], limits: Limits) -> dict[str, Any]:
+def achieved_by_phase(
+    steps: Sequence[tuple[str, int, int, float]], limits: Limits
+) -> dict[str, Any]:
     """What prefill and decode each achieved, from every step's phase, FLOPs, bytes and seconds."""
     by_phase = {}
     for name in ("prefill", "decode"):

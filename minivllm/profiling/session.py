@@ -12,7 +12,7 @@ from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
 from minivllm.llm import LLM
 from minivllm.profiling.chrome_trace import MAX_KERNELS, to_chrome_trace
-from minivllm.profiling.limits import Probes
+from minivllm.profiling.limits import RooflineProbes
 from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.summary import summarise
 from minivllm.profiling.tracer import EngineTrace, Tracer
@@ -134,7 +134,7 @@ def measure_limits(engine: LLMEngine) -> dict[str, Any]:
 
 def _measure_on_rank(runner: ModelRunner) -> dict[str, Any]:
     config = runner.config
-    return Probes(config.device, config.threads, config.dtype, config.arithmetic).limits()
+    return RooflineProbes(config.device, config.threads, config.dtype, config.arithmetic).limits()
 
 
 def _record(engine: LLMEngine, trace: EngineTrace, summary: Record, limits: Record) -> Record:

@@ -17,7 +17,7 @@ from minivllm.errors import InputError
 from minivllm.profiling.attribution import Attribution, attribute
 from minivllm.profiling.intervals import OPERATIONS, PHASES, Indices, IntervalLog, Intervals, Times
 from minivllm.profiling.kernel_times import KernelTimer, KernelTimes, kernel_timer
-from minivllm.profiling.roofline import Load
+from minivllm.profiling.roofline import StepShape
 from minivllm.profiling.timed_ops import TimedOps
 from minivllm.runtime.executor import local_runner
 from minivllm.runtime.memory import on_device
@@ -26,7 +26,7 @@ from minivllm.runtime.model_runner import ModelRunner
 
 class StepStats(NamedTuple):
     start: float
-    load: Load
+    load: StepShape
     batch_size: int
     num_waiting: int
     kv_usage: float
@@ -168,7 +168,7 @@ class Tracer(Observer):
     def on_step(self, plan: StepPlan, events: list[Event]) -> None:
         start = self._step_start or self._start
         self._step_start = None
-        load = Load.of(plan, self._spec)
+        load = StepShape.of(plan, self._spec)
         num_waiting = len(self._core.scheduler.waiting)
         self._steps.append(StepStats(start, load, len(plan.spans), num_waiting, self._kv_usage))
         for span in plan.spans:

@@ -10,7 +10,7 @@ from minivllm.model.decoder import Layer
 from minivllm.quantize.calibration import SEQ_LEN, Activations, shared_cache
 from minivllm.quantize.divergence import Divergence
 from minivllm.quantize.patches import Patch, PatchedWeights
-from minivllm.utils.progress import Report, silent
+from minivllm.utils.progress import ProgressCallback, silent
 
 
 class Evaluator:
@@ -41,7 +41,7 @@ class Evaluator:
             layers[index] = self._original[index]
         return self._compare(self._embedded, layers)
 
-    def sensitivities(self, report: Report) -> list[float]:
+    def sensitivities(self, report: ProgressCallback) -> list[float]:
         """For each layer, the KL on the first sequence with only that layer quantised."""
         state = self._embedded[0]
         kls = []
@@ -59,7 +59,7 @@ class Evaluator:
         return divergence
 
     def choose_unquantised(
-        self, kls: list[float], max_kl: float | None, report: Report
+        self, kls: list[float], max_kl: float | None, report: ProgressCallback
     ) -> list[int]:
         """Bisects for the fewest of the most sensitive layers that bring the KL within `max_kl`."""
         if max_kl is None:

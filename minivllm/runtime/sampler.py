@@ -11,13 +11,13 @@ from torch import Tensor
 
 from minivllm.core.step import SamplingMetadata, Span, StepResult
 from minivllm.outputs import Logprob, Logprobs
-from minivllm_kernels.interface import NO_TOKEN, Backend, Draw
+from minivllm_kernels.interface import NO_TOKEN, Backend, RowSampling
 
 NOT_FINITE = (
     "The model's logits are not finite. Its weights may be damaged; "
     "if float16 overflowed, try --dtype bfloat16 --kv-cache-dtype bfloat16."
 )
-_GREEDY = Draw()
+_GREEDY = RowSampling()
 
 Row = tuple[SamplingMetadata, int]  # How to sample a row of logits, and the new token's position.
 
@@ -126,7 +126,7 @@ def _apply_bitmask(logits: Tensor, bitmask: bytes) -> None:
         logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
 
 
-def _draw(sampling: SamplingMetadata, position: int, vocab_size: int) -> Draw:
+def _draw(sampling: SamplingMetadata, position: int, vocab_size: int) -> RowSampling:
     params = sampling.params
     if params.greedy:
         return _GREEDY
@@ -134,4 +134,4 @@ def _draw(sampling: SamplingMetadata, position: int, vocab_size: int) -> Draw:
     digest = hashlib.blake2b(b"%d:%d" % (sampling.seed, position), digest_size=3).digest()
     uniform = int.from_bytes(digest) / 2**24
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
-    return Draw(params.temperature, top_k, params.top_p, params.min_p, uniform)
+    return RowSampling(params.temperature, top_k, params.top_p, params.min_p, uniform)

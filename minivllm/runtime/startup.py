@@ -24,7 +24,7 @@ from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.runtime.swap import FileSwap, HostSwap, SwapSpace
 from minivllm.sampling_params import SamplingParams
-from minivllm.utils.progress import Report
+from minivllm.utils.progress import ProgressCallback
 from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.shapes import ceil_div
 
@@ -35,7 +35,7 @@ def start_runner(
     config: EngineConfig,
     checkpoint: Checkpoint,
     block_size: int,
-    report: Report,
+    report: ProgressCallback,
     draft_spec: ModelSpec | None = None,
 ) -> ModelRunner:
     startup = Startup(config, checkpoint, block_size)
@@ -74,7 +74,7 @@ class Startup:
         self._layout = layout.for_stage(shard.layers, self._spec.heads) if shard else layout
         self._swap = self._open_swap(config.swap_blocks(layout.block_bytes))
 
-    def load(self, report: Report) -> Decoder:
+    def load(self, report: ProgressCallback) -> Decoder:
         is_quantised = self._checkpoint.stored_scheme and self._config.load_format != "dummy"
         rounding = None if is_quantised else self._scheme
         loader = Loader(self._spec, self.weights, self.ops, self.dtype, rounding)

@@ -19,7 +19,7 @@ from minivllm.errors import InputError
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory
-from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION
+from minivllm.snapshots.schema import METADATA_KEY, METADATA_VERSION
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, integer
 from minivllm_kernels.choose import select_device
@@ -74,8 +74,8 @@ class MemoryRecorder:
         self._include_workers()
         for rank_snapshot in self._call_workers(_take_on_worker):
             _add_as_device(snapshot, rank_snapshot)
-        snapshot[ACCOUNTS_KEY] = {
-            "schema_version": ACCOUNTS_VERSION,
+        snapshot[METADATA_KEY] = {
+            "schema_version": METADATA_VERSION,
             "device": self._device_type,
             "trace_is_cut": self._history.is_cut,
             "engines": engines,

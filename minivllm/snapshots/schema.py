@@ -1,7 +1,7 @@
 """What our snapshots add to PyTorch's. docs/memory.md gives the meanings."""
 
-ACCOUNTS_KEY = "minivllm"
-ACCOUNTS_VERSION = 1
+METADATA_KEY = "minivllm"
+METADATA_VERSION = 1
 OBJECTS = "(Python objects)"  # In place of a function's name, which tracemalloc does not keep.
 ENGINE_COUNTS = (
     *("weight_bytes", "kv_cache_bytes", "block_bytes", "total_blocks"),

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any, Literal
 
 from minivllm.errors import InputError
-from minivllm.utils.options import Kind, choice
+from minivllm.utils.options import OptionType, choice
 
 Group = Literal["backends", "families", "policies"]
 
@@ -29,7 +29,7 @@ def load(group: Group, name: str, base: type | None = None) -> Any:
     return loaded
 
 
-def choice_or_extension(group: Group, *built_in: str) -> Kind:
+def choice_or_extension(group: Group, *built_in: str) -> OptionType:
     built_in_kind = choice(*built_in)
 
     def convert(value: Any) -> str:
@@ -40,7 +40,7 @@ def choice_or_extension(group: Group, *built_in: str) -> Kind:
                 return value
             raise
 
-    return Kind(f"{built_in_kind.wants}, or an installed extension", convert, str, "NAME")
+    return OptionType(f"{built_in_kind.expected}, or an installed extension", convert, str, "NAME")
 
 
 def check_group(

@@ -15,16 +15,16 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class OptionType:
     """What an option takes. `convert` gives the canonical value, or raises on a wrong one."""
 
-    wants: str  # Completes "x must be ...".
+    expected: str  # Completes "x must be ...".
     convert: Callable[[Any], Any]
     flag_type: Any = str  # How the command line reads it: a type, or a function of the word.
     metavar: str | None = None
 
 
-def option(default: T, kind: Kind, help: str) -> T:
+def option(default: T, kind: OptionType, help: str) -> T:
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 
 
@@ -37,11 +37,11 @@ def validate(options: Any) -> None:
             object.__setattr__(options, field.name, canonical)  # The dataclass may be frozen.
 
 
-def check(name: str, value: Any, kind: Kind) -> Any:
+def check(name: str, value: Any, kind: OptionType) -> Any:
     try:
         return kind.convert(value)
     except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{name} must be {kind.wants}, not {reprlib.repr(value)}.") from None
+        raise InputError(f"{name} must be {kind.expected}, not {reprlib.repr(value)}.") from None
 
 
 def refuse_unknown(names: Iterable[object], known: Iterable[str], what: str) -> None:
@@ -60,16 +60,18 @@ def require(condition: object, value: T) -> T:
     return value
 
 
-def integer(low: int | None = None, high: int | None = None) -> Kind:
+def integer(low: int | None = None, high: int | None = None) -> OptionType:
     convert = partial(_validate_number, int, ge=low, le=high)
-    return Kind("a whole number" + _range_text(low, high), convert, int, "N")
+    return OptionType("a whole number" + _range_text(low, high), convert, int, "N")
 
 
-def number(low: float | None = None, high: float | None = None, *, above: bool = False) -> Kind:
+def number(
+    low: float | None = None, high: float | None = None, *, above: bool = False
+) -> OptionType:
     """With `above`, `low` itself is refused."""
     bounds = {"gt" if above else "ge": low, "le": high}
     convert = partial(_validate_number, float, allow_inf_nan=False, **bounds)
-    return Kind("a number" + _range_text(low, high, above), convert, float, "X")
+    return OptionType("a number" + _range_text(low, high, above), convert, float, "X")
 
 
 def _validate_number(kind: type, value: Any, **constraints: Any) -> Any:
@@ -94,26 +96,28 @@ def _range_text(low: float | None, high: float | None, above: bool = False) -> s
     return f" above {low} and at most {high}" if above else f" from {low} to {high}"
 
 
-def choice(*names: str, **aliases: str) -> Kind:
+def choice(*names: str, **aliases: str) -> OptionType:
     def convert(value: Any) -> str:
         name = str(value).lower().removeprefix("torch.")
         name = aliases.get(name, name)
         return require(name in names, name)
 
-    return Kind("one of " + ", ".join(names), convert, str, "NAME")
+    return OptionType("one of " + ", ".join(names), convert, str, "NAME")
 
 
-def text(metavar: str = "TEXT") -> Kind:
+def text(metavar: str = "TEXT") -> OptionType:
     def convert(value: Any) -> str:
         is_scalar = value is not None and not isinstance(value, list | dict)
         return require(is_scalar and str(value), str(value))
 
-    return Kind("text that is not empty", convert, str, metavar)
+    return OptionType("text that is not empty", convert, str, metavar)
 
 
 def number_or_word(word: str) -> int | str:
     return int(word) if word.strip().lstrip("-").isdecimal() else word
 
 
-SWITCH = Kind("true or false", lambda value: bool(require(value in (True, False), value)), bool)
-SIZE = Kind("a size such as 512MiB or 2GiB", parse_size, str, "SIZE")
+SWITCH = OptionType(
+    "true or false", lambda value: bool(require(value in (True, False), value)), bool
+)
+SIZE = OptionType("a size such as 512MiB or 2GiB", parse_size, str, "SIZE")

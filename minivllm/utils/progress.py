@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Report = Callable[[int, int], None]  # Takes the number done, and the total.
+ProgressCallback = Callable[[int, int], None]  # Takes the number done, and the total.
 
 SECONDS_BETWEEN_LINES = 10.0
 SECONDS_BETWEEN_FRAMES = 0.2
@@ -16,7 +16,7 @@ def silent(done: int, total: int) -> None:
 
 
 @contextmanager
-def progress(label: str, enabled: bool = True) -> Iterator[Report]:
+def progress(label: str, enabled: bool = True) -> Iterator[ProgressCallback]:
     def print_line(done: int, total: int) -> None:
         print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
 
@@ -28,7 +28,7 @@ def progress(label: str, enabled: bool = True) -> Iterator[Report]:
         yield _throttle(print_line, SECONDS_BETWEEN_LINES)
 
 
-def _bar(label: str) -> Iterator[Report]:
+def _bar(label: str) -> Iterator[ProgressCallback]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -50,7 +50,7 @@ def _bar(label: str) -> Iterator[Report]:
         yield _throttle(draw, SECONDS_BETWEEN_FRAMES)
 
 
-def _throttle(report: Report, interval: float) -> Report:
+def _throttle(report: ProgressCallback, interval: float) -> ProgressCallback:
     due = time.monotonic() + interval
 
     def throttled(done: int, total: int) -> None:

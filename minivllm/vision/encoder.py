@@ -40,7 +40,7 @@ class ImageEncoder:
         if device.type != "cpu":
             _ = self._tower  # Loads it now: once the KV pool is allocated, there may be no room.
 
-    def check_marks(self, text: str, images: int) -> None:
+    def check_placeholders(self, text: str, images: int) -> None:
         """Checks that the text has one placeholder for each image."""
         placeholder = self._tokenizer.inner.convert_ids_to_tokens(self._checkpoint.spec.image_token)
         count = text.count(placeholder)

@@ -7,12 +7,12 @@ from importlib.resources import files
 from jinja2 import Environment
 
 from minivllm_reports.document import Chart, Document, visible
-from minivllm_reports.plots import picture
+from minivllm_reports.plots import chart_image
 
 
 def html(documents: Sequence[Document]) -> str:
     def image(chart: Chart) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(picture(chart, "svg")).decode()
+        return "data:image/svg+xml;base64," + base64.b64encode(chart_image(chart, "svg")).decode()
 
     environment = Environment(autoescape=True, finalize=lambda value: visible(str(value)))
     template = files("minivllm_reports").joinpath("page.html").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Charts as pictures, through matplotlib."""
+"""Charts as images, through matplotlib."""
 
 import io
 import textwrap
@@ -14,7 +14,7 @@ _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#
 _MARKERS = "osD^vP*"
 
 
-def picture(chart: Chart, format: str) -> bytes:
+def chart_image(chart: Chart, format: str) -> bytes:
     height = 1.3 + 0.32 * len(chart.series) if chart.kind == "bars" else 3.8
     # Dollar signs in a label are text, not mathematics.
     style = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})

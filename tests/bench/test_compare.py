@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from minivllm_bench.stats.compare import Gate, compare
+from minivllm_bench.stats.compare import RegressionGate, compare
 from minivllm_bench.stats.intervals import linear_ratio, paired_ratio, unpaired_ratio
 from minivllm_bench.stats.result_files import read_samples
 from minivllm_bench.stats.samples import Samples
@@ -84,7 +84,7 @@ def test_constant_samples_give_a_point_and_one_sample_gives_no_interval(ratio):
     ],
 )
 def test_verdicts(metric, b, verdict, outcome):
-    record = compare(side(STEADY, metric), side(b, metric), Gate(0.05))
+    record = compare(side(STEADY, metric), side(b, metric), RegressionGate(0.05))
     assert (record["metrics"][0]["verdict"], record["outcome"]) == (verdict, outcome)
 
 
@@ -93,7 +93,9 @@ def test_the_gate_on_simulated_noise():
 
     def failures(slowdown):
         pairs = random.lognormal(0, 0.04, (200, 2, 6)) * [[1], [1 / slowdown]]
-        return sum(compare(side(a), side(b), Gate(0.05))["outcome"] == "failed" for a, b in pairs)
+        return sum(
+            compare(side(a), side(b), RegressionGate(0.05))["outcome"] == "failed" for a, b in pairs
+        )
 
     assert failures(1) <= 2 and failures(1.2) >= 190
 
@@ -101,17 +103,19 @@ def test_the_gate_on_simulated_noise():
 def test_pairing_sees_through_a_drifting_machine():
     a = [100, 70, 130, 85, 115]
     b = [0.8 * value + noise for value, noise in zip(a, (1, -1, 0, 1, -1), strict=True)]
-    assert compare(side(a), side(b), Gate(0.05))["outcome"] == "undecided"
-    assert compare(side(a), side(b), Gate(0.05), paired=True)["outcome"] == "failed"
+    assert compare(side(a), side(b), RegressionGate(0.05))["outcome"] == "undecided"
+    assert compare(side(a), side(b), RegressionGate(0.05), paired=True)["outcome"] == "failed"
 
 
 def test_differences_are_named_and_only_the_workload_refuses():
     a = side(STEADY, hardware={"cpu": "x"})
-    record = compare(a, side([80, 81], hardware={"cpu": "y"}, model={"model": "n"}), Gate(0.05))
+    record = compare(
+        a, side([80, 81], hardware={"cpu": "y"}, model={"model": "n"}), RegressionGate(0.05)
+    )
     text = plain_text(view(record))
     assert record["outcome"] == "failed"
     assert "hardware: cpu x → y" in text and "model: model m → n" in text
-    record = compare(a, side([80, 81], workload={"requests": 5}), Gate(0.05))
+    record = compare(a, side([80, 81], workload={"requests": 5}), RegressionGate(0.05))
     assert (record["outcome"], record["metrics"][0]["gate"]) == ("refused", None)
 
 
@@ -135,7 +139,7 @@ def probed(speeds, machine_speed, method="probe"):
     ],
 )
 def test_a_slower_machine_is_no_regression_and_a_faster_one_hides_none(b, change, outcome):
-    record = compare(probed(STEADY, 1), b, Gate(0.05))
+    record = compare(probed(STEADY, 1), b, RegressionGate(0.05))
     assert (record["metrics"][0]["change"], record["outcome"]) == (
         pytest.approx(change, abs=1e-9),
         outcome,
@@ -143,21 +147,28 @@ def test_a_slower_machine_is_no_regression_and_a_faster_one_hides_none(b, change
 
 
 def test_the_verdict_does_not_depend_on_the_gate():
-    record = compare(side(STEADY), side([70, 71, 69]), Gate(0.5))
+    record = compare(side(STEADY), side([70, 71, 69]), RegressionGate(0.5))
     assert (record["metrics"][0]["verdict"], record["outcome"]) == ("worse", "passed")
 
 
 def test_goodput_that_collapses_fails_and_unlike_limits_refuse():
-    a, gate = side(STEADY, "request_goodput"), Gate(0.05, ["request_goodput"])
+    a, gate = side(STEADY, "request_goodput"), RegressionGate(0.05, ["request_goodput"])
     assert compare(a, side([0, 0, 0.1], "request_goodput"), gate)["outcome"] == "failed"
     other = side(STEADY, "request_goodput", objectives={"ttft": 1})
     assert compare(a, other, gate)["outcome"] == "refused"
 
 
 def test_failed_requests_or_a_missing_metric_never_pass():
-    assert compare(side(STEADY), side(STEADY, failed=1), Gate(0.05))["outcome"] == "failed"
-    assert compare(side(STEADY, failed=1), side(STEADY), Gate(0.05))["outcome"] == "refused"
-    assert compare(side(STEADY), side(STEADY), Gate(0.05, ["p99_itl_ms"]))["outcome"] == "refused"
+    assert (
+        compare(side(STEADY), side(STEADY, failed=1), RegressionGate(0.05))["outcome"] == "failed"
+    )
+    assert (
+        compare(side(STEADY, failed=1), side(STEADY), RegressionGate(0.05))["outcome"] == "refused"
+    )
+    assert (
+        compare(side(STEADY), side(STEADY), RegressionGate(0.05, ["p99_itl_ms"]))["outcome"]
+        == "refused"
+    )
 
 
 def write(path, content):
@@ -170,10 +181,11 @@ def test_one_vllm_run_cannot_tell_but_a_folder_of_them_can(tmp_path):
     for index, speed in enumerate((25, 25.2, 24.9)):
         a = write(tmp_path / "a" / f"{index}.json", SERVE | {"output_throughput": speed})
         b = write(tmp_path / "b" / f"{index}.json", SERVE | {"output_throughput": speed / 2})
-    single = compare(read_samples(a), read_samples(b), Gate(0.05))
+    single = compare(read_samples(a), read_samples(b), RegressionGate(0.05))
     assert (single["outcome"], single["metrics"][0]["change"]) == ("undecided", pytest.approx(-0.5))
     assert (
-        compare(read_samples(a.parent), read_samples(b.parent), Gate(0.05))["outcome"] == "failed"
+        compare(read_samples(a.parent), read_samples(b.parent), RegressionGate(0.05))["outcome"]
+        == "failed"
     )
 
 
@@ -192,7 +204,9 @@ def test_vllms_latency_and_throughput_files(tmp_path):
         ({"request_rate": 2}, ["request_rate"]),
     ):
         other = read_samples(write(tmp_path / "s.json", serve | change))
-        assert list(compare(samples, other, Gate(0.05))["differences"]["workload"]) == unlike
+        assert (
+            list(compare(samples, other, RegressionGate(0.05))["differences"]["workload"]) == unlike
+        )
 
 
 def test_appended_results_pool_only_if_they_are_alike(tmp_path):

@@ -6,7 +6,7 @@ from minivllm.core.step import SamplingMetadata, Span, StepPlan
 from minivllm.model.families import read_spec
 from minivllm.profiling import roofline
 from minivllm_bench.driver.loop import Clock, Job, Update, drive
-from minivllm_bench.harness.results import typical
+from minivllm_bench.harness.results import median_repeat
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.tune.simulator import CoreTarget
@@ -113,8 +113,8 @@ def repeats(*durations, failed=(), **machine):
 
 
 def test_the_headline_is_the_median_run_unless_one_failed():
-    assert typical(repeats(9, 1, 5))["metrics"]["duration"] == 5
-    assert typical(repeats(9, 1, 5, failed=[1]))["metrics"]["duration"] == 1
+    assert median_repeat(repeats(9, 1, 5))["metrics"]["duration"] == 5
+    assert median_repeat(repeats(9, 1, 5, failed=[1]))["metrics"]["duration"] == 1
 
 
 @pytest.mark.parametrize(
@@ -154,6 +154,6 @@ def test_work_and_shares_by_hand():
 
     limits = {"flops_per_second": 100, "bytes_per_second": 10}
     steps = [("prefill", 300, 10, 4), ("decode", 100, 20, 4), ("decode", 100, 5, 2)]
-    shares = roofline.shares(steps, limits)
+    shares = roofline.achieved_by_phase(steps, limits)
     assert (shares["prefill"]["share"], shares["prefill"]["bound_by"]) == (3 / 4, "arithmetic")
     assert (shares["decode"]["share"], shares["decode"]["bound_by"]) == (3 / 6, "bandwidth")

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from minivllm_bench.workloads.options import WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 from support.models import BOS
 
 
 def build(model="", seed=0, max_len=10**6, **options):
-    return Source(WorkloadOptions(**options), str(model), seed).workload(16, max_len)
+    return WorkloadSource(WorkloadOptions(**options), str(model), seed).workload(16, max_len)
 
 
 def test_ranges_include_both_ends_and_counts_are_exact():

@@ -52,9 +52,7 @@ def test_quantised_kernels_compile(weights, cache):
     flags = ["--model", SHAPES / "llama-1b", "--quantization", weights, "--kv-cache-dtype", cache]
     targets = list(TARGETS)[weights == "fp8" :: 2]  # Each kernel is built for each between the two.
     for built in record_of("build", *flags, "--target", ",".join(targets))["targets"]:
-        matmuls = [
-            variant for variant in built["variants"] if variant["kernel"] == "product_kernel"
-        ]
+        matmuls = [variant for variant in built["variants"] if variant["kernel"] == "matmul_kernel"]
         assert matmuls and all(variant["matrix_instruction"] for variant in matmuls)
 
 

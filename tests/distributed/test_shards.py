@@ -86,13 +86,15 @@ def test_slices_of_codes_join_to_the_whole(tiny, tmp_path, method):
         ShardWeights(whole, ParallelLayout(4, 2).shard(checkpoint.spec, rank))
         for rank in range(4, 8)
     ]
-    inputs = [one.quantised("h.0.attn.c_proj", 64, 16).expand() for one in shards]
-    assert torch.cat(inputs, 1).equal(whole.quantised("h.1.attn.c_proj", 64, 64).expand())
-    outputs = [one.quantised("h.0.attn.c_attn", 48, 64).expand().view(3, 16, 64) for one in shards]
+    inputs = [one.quantised("h.0.attn.c_proj", 64, 16).dequantize() for one in shards]
+    assert torch.cat(inputs, 1).equal(whole.quantised("h.1.attn.c_proj", 64, 64).dequantize())
+    outputs = [
+        one.quantised("h.0.attn.c_attn", 48, 64).dequantize().view(3, 16, 64) for one in shards
+    ]
     assert (
         torch.cat(outputs, 1)
         .flatten(0, 1)
-        .equal(whole.quantised("h.1.attn.c_attn", 192, 64).expand())
+        .equal(whole.quantised("h.1.attn.c_attn", 192, 64).dequantize())
     )
 
 

@@ -96,7 +96,7 @@ def test_rotated_matrices_follow_hadamards_definition(integer_ops, inputs, group
     hadamard = torch.block_diag(*[(-1.0) ** torch.tensor(ones)] * (inputs // 64))
     matrix, stored = random_matrix("int8", 70, sequential_groups(inputs, group))
     matrix, weight = replace(matrix, rotated=True), stored @ hadamard
-    assert_near(matrix.expand(), weight)
+    assert_near(matrix.dequantize(), weight)
 
     whole = torch.randint(-127, 128, (19, inputs)).float()
     whole[:, ::2], whole[0], whole[1] = 127, 127, -127

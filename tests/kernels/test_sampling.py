@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from minivllm_kernels.interface import NO_TOKEN, Draw
+from minivllm_kernels.interface import NO_TOKEN, RowSampling
 
 POINTS = 2000
 
@@ -14,13 +14,13 @@ POINTS = 2000
 @pytest.mark.parametrize(
     "draw",
     [
-        Draw(1.0),
-        Draw(0.6, top_k=5),
-        Draw(1.5, top_p=0.7),
-        Draw(1.0, min_p=0.2),
-        Draw(2.0, top_k=30, top_p=0.8, min_p=0.3),
-        Draw(1.0, top_p=1e-6),
-        Draw(1.0, top_k=1),
+        RowSampling(1.0),
+        RowSampling(0.6, top_k=5),
+        RowSampling(1.5, top_p=0.7),
+        RowSampling(1.0, min_p=0.2),
+        RowSampling(2.0, top_k=30, top_p=0.8, min_p=0.3),
+        RowSampling(1.0, top_p=1e-6),
+        RowSampling(1.0, top_k=1),
     ],
     ids=str,
 )
@@ -43,10 +43,13 @@ def test_the_distribution_is_that_of_transformers(ops, draw):
 
 def test_greedy_takes_the_first_largest_beside_a_sampled_row(ops):
     logits = torch.tensor([[0, 3, 3, -math.inf], [-math.inf, -math.inf, 0, -math.inf]])
-    assert ops.sample(logits.to(ops.device), [Draw(), Draw(1.0, uniform=0.9)]) == [1, 2]
+    assert ops.sample(logits.to(ops.device), [RowSampling(), RowSampling(1.0, uniform=0.9)]) == [
+        1,
+        2,
+    ]
 
 
-@pytest.mark.parametrize("draw", [Draw(), Draw(1.0, top_p=0.5, uniform=0.3)])
+@pytest.mark.parametrize("draw", [RowSampling(), RowSampling(1.0, top_p=0.5, uniform=0.3)])
 def test_logits_that_are_not_finite_give_no_token(ops, draw):
     logits = torch.zeros(4, 37)
     logits[0, 36], logits[1, 5], logits[2], logits[3, 9] = math.nan, math.inf, -math.inf, 50

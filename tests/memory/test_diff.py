@@ -1,6 +1,6 @@
 import pytest
 
-from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.memdiff.gates import GrowthGate
 from minivllm_reports.views import view
 from support.commands import real_data, record_of
 from support.snapshots import block, changes, diff, event, frames, segment, snapshot
@@ -183,7 +183,7 @@ def test_only_a_site_that_keeps_rising_is_steady():
     ],
 )
 def test_gates(before, after, limit, outcome):
-    gate = Gate.parse("--max-growth", "allocated_bytes", limit)
+    gate = GrowthGate.parse("--max-growth", "allocated_bytes", limit)
     roots = (snapshot(block(size), block(8, state="inactive")) for size in (before, after))
     assert diff(*roots, gates=[gate])["outcome"] == outcome
 
@@ -191,7 +191,7 @@ def test_gates(before, after, limit, outcome):
 @pytest.mark.parametrize("limit", ["", "-5%", "0.05", "ten", "nan%", "1" * 400 + "GiB"])
 def test_an_unclear_limit_is_refused(limit):
     with pytest.raises(ValueError, match="--max-growth must be a size"):
-        Gate.parse("--max-growth", "allocated_bytes", limit)
+        GrowthGate.parse("--max-growth", "allocated_bytes", limit)
 
 
 SPIKE = [event("alloc", 1, 70), event("free_completed", 1, 70)]
@@ -220,5 +220,7 @@ def two_devices(first, second, traces=(SPIKE, SPIKE)):
     ],
 )
 def test_a_peak_passes_only_if_it_is_known_on_every_device(after, outcome, reason):
-    [gate] = diff(two_devices(100, 100), after, gates=[Gate.parse("", "peak_bytes", "1%")])["gates"]
+    [gate] = diff(two_devices(100, 100), after, gates=[GrowthGate.parse("", "peak_bytes", "1%")])[
+        "gates"
+    ]
     assert gate["outcome"] == outcome and reason in gate["reason"]

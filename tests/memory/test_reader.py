@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
+from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
 from minivllm_bench.memdiff.parse import parse
 from minivllm_bench.memdiff.reader import MAX_SNAPSHOT_BYTES, read_snapshot
 from minivllm_reports.render import render
@@ -34,7 +34,7 @@ CLEAN = pickle.dumps(sample())
 
 
 def check_usable(read):
-    record = compare_snapshots([parse(sample(), "clean"), read], Comparison())
+    record = compare_snapshots([parse(sample(), "clean"), read], DiffOptions())
     assert (
         sum(site["after_bytes"] for site in record["sites"]) == record["after"]["allocated_bytes"]
     )

@@ -8,8 +8,8 @@ from torch.cuda import _memory_viz
 
 from minivllm import EngineConfig, SamplingParams, memory_snapshot
 from minivllm.runtime import sampler
-from minivllm_bench.diagnostics.profile_run import Extras, run_profile
-from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.diagnostics.profile_run import ProfileOptions, run_profile
+from minivllm_bench.memdiff.gates import GrowthGate
 from minivllm_bench.workloads.options import WorkloadOptions
 from support.commands import minivllm, record_of, small, spawn
 from support.models import load, random_prompt
@@ -97,7 +97,7 @@ def test_a_short_trace_says_that_it_lost_its_start():
         for _ in range(50):
             torch.ones(8)
         taken = recorder.take()
-    [gate] = diff(taken, taken, gates=[Gate.parse("", "peak_bytes", "5%")])["gates"]
+    [gate] = diff(taken, taken, gates=[GrowthGate.parse("", "peak_bytes", "5%")])["gates"]
     assert gate["outcome"] == "refused" and "lost its start" in gate["reason"]
 
 
@@ -162,7 +162,7 @@ def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
 
     monkeypatch.setattr(sampler, "sample", leaky)
     config = EngineConfig(model=tiny(), device="cpu", num_kv_blocks=64)
-    extras = Extras(leak_gate=Gate.parse("", "allocated_bytes", "64KiB"))
+    extras = ProfileOptions(leak_gate=GrowthGate.parse("", "allocated_bytes", "64KiB"))
     workload = WorkloadOptions(input_len=20, output_len=4, num_prompts=3)
     found = run_profile(config, workload, extras)["leak_check"]
     steady = [site["line"] for site in found["sites"] if site["steady"]]

@@ -122,7 +122,7 @@ def test_awq_words_by_hand(tiny, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     matrix = StoredWeights(Checkpoint(str(folder))).quantised("m", 8, 2)
     assert matrix.qweight[:, 0].tolist() == matrix.zeros[:, 0].tolist() == list(range(8))
-    assert matrix.expand().T.tolist() == [[0] * 8, [-column for column in range(8)]]
+    assert matrix.dequantize().T.tolist() == [[0] * 8, [-column for column in range(8)]]
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block"])

@@ -108,9 +108,9 @@ def test_both_methods_beat_rounding_on_inputs_of_uneven_size():
     hessian = fitted.T @ fitted
     scales = awq.search_channel_scales(weight, hessian, hessian.diag(), 32)
     rounded = [
-        round_to_nearest(weight, "int4", 32).expand(),
-        gptq(weight, hessian, Scheme("gptq", "int4", 32)).expand(),
-        awq.clip_and_round(weight * scales, hessian / scales / scales[:, None], 32).expand()
+        round_to_nearest(weight, "int4", 32).dequantize(),
+        gptq(weight, hessian, Scheme("gptq", "int4", 32)).dequantize(),
+        awq.clip_and_round(weight * scales, hessian / scales / scales[:, None], 32).dequantize()
         / scales,
     ]
     nearest, *others = ((fresh @ (matrix - weight).T).square().mean() for matrix in rounded)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from minivllm.records.reader import read_records
 from minivllm_reports.document import Chart, Document, Series, Table
-from minivllm_reports.plots import picture
+from minivllm_reports.plots import chart_image
 from minivllm_reports.quantities import change, number
 from minivllm_reports.render import render
 from minivllm_reports.views import view
@@ -100,7 +100,7 @@ def test_numbers_keep_about_three_digits(value, text):
 def test_a_line_of_one_point_is_visible():
     def blue_pixels(*x):
         chart = Chart("lines", "t", "x", "y", [Series("s", x, x)])
-        pixels = np.asarray(Image.open(io.BytesIO(picture(chart, "png"))).convert("RGB"))
+        pixels = np.asarray(Image.open(io.BytesIO(chart_image(chart, "png"))).convert("RGB"))
         return (pixels == (0x0B, 0x6B, 0xCB)).all(axis=2).sum()
 
     assert blue_pixels(1.5) > blue_pixels() + 50

@@ -2,7 +2,7 @@
 
 import pickle
 
-from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
+from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
 from minivllm_bench.memdiff.parse import parse
 
 NATIVE = [{"filename": "??", "line": 0, "name": "torch::unwind::unwind()"}]
@@ -40,7 +40,7 @@ def snapshot(*blocks, trace=()):
 
 def diff(*roots, **options):
     parsed = [parse(root, f"s{index}") for index, root in enumerate(roots)]
-    return compare_snapshots(parsed, Comparison(**options))
+    return compare_snapshots(parsed, DiffOptions(**options))
 
 
 def changes(record, key="delta_bytes"):

@@ -15,13 +15,13 @@ from minivllm.records.record import Record
 from minivllm.snapshots.schema import OBJECTS
 from minivllm.utils.progress import progress
 from minivllm_bench.driver.loop import Job, drive
-from minivllm_bench.harness.session import Task
-from minivllm_bench.memdiff.diff import Comparison, compare_snapshots
-from minivllm_bench.memdiff.gates import Gate
+from minivllm_bench.harness.session import PreparedWorkload
+from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
+from minivllm_bench.memdiff.gates import GrowthGate
 from minivllm_bench.memdiff.parse import parse
 from minivllm_bench.own_engine import EngineTarget
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS, WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -29,22 +29,22 @@ RESIZE_BYTES_PER_RUN = 2048  # Python's dicts and lists grow this much by resizi
 
 
 @dataclass(frozen=True)
-class Extras:
+class ProfileOptions:
     chrome_trace: Path | None = None
     snapshot: Path | None = None
-    leak_gate: Gate | None = None
+    leak_gate: GrowthGate | None = None
     leak_rounds: int = 3
     device_times: bool = True
 
 
 class _WorkloadRunner:
-    def __init__(self, config: EngineConfig, source: Source) -> None:
+    def __init__(self, config: EngineConfig, source: WorkloadSource) -> None:
         self.engine = engine = create_engine(config)
         self.on_cpu = engine.config.device == "cpu"
         max_len = engine.factory.max_len
         self.workload = source.workload(DEFAULT_PROMPTS["cpu" if self.on_cpu else "gpu"], max_len)
         self.workload.check_fits(max_len)
-        self.task = Task(self.workload, self.workload.jobs(engine.factory.vocab_size))
+        self.task = PreparedWorkload(self.workload, self.workload.jobs(engine.factory.vocab_size))
         logger.info("Running %s on the %s.", self.task.describe(), engine.describe())
 
     def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
@@ -62,9 +62,9 @@ class _WorkloadRunner:
         return seconds
 
 
-def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) -> Record:
+def run_profile(config: EngineConfig, options: WorkloadOptions, extras: ProfileOptions) -> Record:
     """Recording memory slows a run, so time and memory are measured in separate runs."""
-    source = Source(options, config.model, config.seed)
+    source = WorkloadSource(options, config.model, config.seed)
     Checkpoint(config.model)  # A wrong name is reported before the wait for torch.
     from minivllm import memory_snapshot
     from minivllm.profiling.session import Profile, profile_engine
@@ -100,7 +100,7 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: Extras) 
     return record
 
 
-def _check_leaks(runner: _WorkloadRunner, gate: Gate, num_rounds: int) -> Record:
+def _check_leaks(runner: _WorkloadRunner, gate: GrowthGate, num_rounds: int) -> Record:
     from minivllm import memory_snapshot
     from minivllm.runtime.model_runner import ModelRunner
 
@@ -121,7 +121,7 @@ def _check_leaks(runner: _WorkloadRunner, gate: Gate, num_rounds: int) -> Record
         # Only what is held at the end of each run matters, so the event traces are dropped.
         contents = {file.name: pickle.loads(file.read_bytes()) for file in files}
     snapshots = [parse(data | {"device_traces": []}, name) for name, data in contents.items()]
-    record = compare_snapshots(snapshots, Comparison(own_code=["minivllm"], gates=[gate]))
+    record = compare_snapshots(snapshots, DiffOptions(own_code=["minivllm"], gates=[gate]))
     for site in record["sites"]:
         is_small = site["delta_bytes"] < RESIZE_BYTES_PER_RUN * (num_rounds - 1)
         if site["function"] == OBJECTS and is_small:

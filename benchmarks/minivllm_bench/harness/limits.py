@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minivllm.profiling.limits import Probes
+from minivllm.profiling.limits import RooflineProbes
 from minivllm_bench.harness.worker_process import MinivllmHandler
 
 
@@ -10,10 +10,10 @@ class LimitProbe(MinivllmHandler):
     """The probe has its own worker, so that its buffer is in no engine's peak memory."""
 
     def start(self, **options: Any) -> None:
-        self._probes = Probes(**options)
+        self._probes = RooflineProbes(**options)
 
     def limits(self) -> dict[str, Any]:
         return self._probes.limits()
 
     def current_speed(self) -> dict[str, float]:
-        return self._probes.pace()
+        return self._probes.current_speed()

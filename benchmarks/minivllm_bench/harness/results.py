@@ -6,7 +6,7 @@ from typing import Any
 from minivllm.profiling import roofline
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record
-from minivllm_bench.harness.session import Repeat, Task
+from minivllm_bench.harness.session import PreparedWorkload, Repeat
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.intervals import paired_ratio
 
@@ -16,7 +16,7 @@ TIMED = (
 )
 
 
-def typical(repeats: Sequence[Repeat]) -> Repeat:
+def median_repeat(repeats: Sequence[Repeat]) -> Repeat:
     """The repeat of median duration, so that the headline figures all belong to one real run.
 
     Only the repeats with the most failures are candidates, so that no failure is hidden.
@@ -30,7 +30,7 @@ def typical(repeats: Sequence[Repeat]) -> Repeat:
 
 def describe_run(
     engine: dict[str, Any],
-    task: Task,
+    task: PreparedWorkload,
     repeats: Sequence[Repeat],
     limits: dict[str, Any] | None,
     label: str | None,
@@ -38,11 +38,11 @@ def describe_run(
     """`engine` is what our engine reported when it started."""
     options = engine["options"]
     workload = task.workload
-    median = typical(repeats)
+    median = median_repeat(repeats)
     ranks = median.get("ranks", [])
     if limits and not ranks:  # The limits are those of one device, which several ranks can pass.
         steps = [step for repeat in repeats for step in repeat.get("steps", ())]
-        limits = limits | roofline.shares(steps, limits)
+        limits = limits | roofline.achieved_by_phase(steps, limits)
     return {
         "label": label,
         "model_id": options["model"],
@@ -58,21 +58,21 @@ def describe_run(
         "objectives_ms": dict(task.objectives),
         "ranks": ranks,
         "limits": limits,
-        "warnings": failures(repeats) + noise.warnings_for(repeats),
+        "warnings": failure_warnings(repeats) + noise.warnings_for(repeats),
         "timed": TIMED,
         "token_count_source": "token ids from the engine",
         "options": options,
         "versions": engine["versions"],
         "hardware": hardware(None if options["device"] == "cpu" else engine["kernels"]),
         "workload": workload.describe(),
-        "repeats": [stored(repeat) for repeat in repeats],
+        "repeats": [for_record(repeat) for repeat in repeats],
     }
 
 
 def describe_peer(
     name: str, info: dict[str, Any], repeats: Sequence[Repeat], ours: Sequence[Repeat]
 ) -> Record:
-    metrics = typical(repeats)["metrics"]
+    metrics = median_repeat(repeats)["metrics"]
     request_pairs = zip(ours[0]["requests"], repeats[0]["requests"], strict=True)
     agreements = [a["first_token"] == b["first_token"] for a, b in request_pairs]
     return {
@@ -81,9 +81,9 @@ def describe_peer(
         **metrics,
         # Rounding flips a few near-ties. A wrong conversion or a wrong prompt flips nearly all.
         "first_token_agreement": sum(agreements) / len(agreements),
-        "warnings": failures(repeats) + noise.warnings_for(repeats),
+        "warnings": failure_warnings(repeats) + noise.warnings_for(repeats),
         "speedup": {} if metrics["failed"] else _speedups(ours, repeats),
-        "repeats": [stored(repeat) for repeat in repeats],
+        "repeats": [for_record(repeat) for repeat in repeats],
     }
 
 
@@ -102,14 +102,14 @@ def _speedups(our_repeats: Sequence[Repeat], peer_repeats: Sequence[Repeat]) -> 
     return speedups
 
 
-def failures(repeats: Sequence[Repeat]) -> list[str]:
+def failure_warnings(repeats: Sequence[Repeat]) -> list[str]:
     """A warning about the failed requests, if there are any."""
     requests = [request for repeat in repeats for request in repeat["requests"]]
     errors = [request["error"] for request in requests if request["error"]]
     return [f"{len(errors):,} request(s) failed. The first: {errors[0]}"] if errors else []
 
 
-def stored(repeat: Repeat) -> Repeat:
+def for_record(repeat: Repeat) -> Repeat:
     """A repeat as a record keeps it: without its steps, and with token times to the microsecond."""
     requests = [
         request | {"token_times": [round(time, 6) for time in request["token_times"]]}

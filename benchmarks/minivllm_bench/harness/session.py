@@ -13,7 +13,7 @@ from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
-from minivllm_bench.workloads.workload import Source, Workload
+from minivllm_bench.workloads.workload import Workload, WorkloadSource
 
 Repeat = dict[str, Any]  # One timed run: `metrics`, `machine`, `steps`, `ranks` and `requests`.
 
@@ -49,9 +49,6 @@ class PreparedWorkload:
         return [job._replace(arrival=0.0) for job in self.jobs[:MAX_WARMUP_JOBS]]
 
 
-Task = PreparedWorkload
-
-
 @contextmanager
 def start_engine(
     config: EngineConfig,
@@ -74,7 +71,7 @@ def share_gpu_memory(config: EngineConfig, num_engines: int) -> EngineConfig:
 
 
 def prepare(
-    source: Source, engines: Sequence[WorkerProcess], objectives: Mapping[str, float]
+    source: WorkloadSource, engines: Sequence[WorkerProcess], objectives: Mapping[str, float]
 ) -> PreparedWorkload:
     """Makes the requests, within the length limit and the vocabulary of every engine."""
     on_cpu = any(engine.info["options"]["device"] == "cpu" for engine in engines)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from minivllm.errors import InputError
 from minivllm.utils.logs import configure_logging, debugging, explain
-from minivllm.utils.progress import Report, silent
+from minivllm.utils.progress import ProgressCallback, silent
 from minivllm_bench.driver.adapter import RpcHandler
 
 _WORKER_SCRIPT = str(Path(__file__).parents[1] / "worker.py")
@@ -21,7 +21,7 @@ _WORKER_SCRIPT = str(Path(__file__).parents[1] / "worker.py")
 class MinivllmHandler(RpcHandler):
     """The base class of handlers that can import minivllm. They log and fail as the CLI does."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ProgressCallback) -> None:
         super().__init__(report)
         configure_logging()
 
@@ -38,14 +38,14 @@ class WorkerProcess:
         handler: str,
         python: str | None = None,
         environment: dict[str, str] | None = None,
-        foreign: bool = False,
+        is_peer: bool = False,
     ) -> None:
-        """A peer's worker is `foreign`: its output is hidden, and its Python may lack minivllm."""
+        """A peer's output is hidden, and its Python may lack minivllm."""
         self.name = name
         self.info: dict[str, Any] = {}
-        self._log = tempfile.TemporaryFile() if foreign and not debugging() else None  # noqa: SIM115
+        self._log = tempfile.TemporaryFile() if is_peer and not debugging() else None  # noqa: SIM115
         # Another build of minivllm runs its own worker.py.
-        script = ["-m", "minivllm_bench.worker"] if python and not foreign else [_WORKER_SCRIPT]
+        script = ["-m", "minivllm_bench.worker"] if python and not is_peer else [_WORKER_SCRIPT]
         try:
             self._process = subprocess.Popen(
                 [python or sys.executable, "-P", *script, handler],
@@ -60,7 +60,7 @@ class WorkerProcess:
             raise InputError(f"{name}: {python} does not run: {error.strerror}.") from error
         self.pid = self._process.pid
 
-    def call(self, method: str, report: Report = silent, /, **arguments: Any) -> Any:
+    def call(self, method: str, report: ProgressCallback = silent, /, **arguments: Any) -> Any:
         """Raises InputError if the method fails or the worker dies."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):  # A dead worker is reported below.

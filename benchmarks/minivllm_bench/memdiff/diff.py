@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
-from minivllm_bench.memdiff.gates import RECORD_HISTORY, Gate, Totals
+from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 
@@ -24,11 +24,11 @@ _COMPARED = (
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DiffOptions:
     group_by: str = "line"
     own_code: Sequence[str] = ()
     device: int | None = None
-    gates: Sequence[Gate] = ()
+    gates: Sequence[GrowthGate] = ()
     top: int = 10  # Sites that a report shows.
 
 
@@ -44,7 +44,7 @@ class _Usage:
         return max(*self.at_end.values(), *self.at_peak.values())
 
 
-def compare_snapshots(snapshots: Sequence[Snapshot], options: Comparison) -> Record:
+def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Record:
     """Compares the first snapshot with the last. Those between show which sites grow steadily."""
     if options.device is not None:
         snapshots = [_one_device(snapshot, options.device) for snapshot in snapshots]

@@ -19,14 +19,14 @@ _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*%")
 
 
 @dataclass(frozen=True)
-class Gate:
+class GrowthGate:
     metric: str  # A key of the totals.
     limit: str  # As the user wrote it.
     size: int = 0
     fraction: Fraction | None = None  # Of the first snapshot. If set, it replaces `size`.
 
     @classmethod
-    def parse(cls, flag: str, metric: str, limit: str) -> Gate:
+    def parse(cls, flag: str, metric: str, limit: str) -> GrowthGate:
         if match := _PERCENTAGE.fullmatch(limit.strip()):
             return cls(metric, limit, fraction=Fraction(match[1]) / 100)
         # A bare 0.05 is more likely a fraction than a twentieth of a byte.

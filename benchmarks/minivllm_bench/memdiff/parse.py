@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.snapshots.schema import ACCOUNTS_KEY, ACCOUNTS_VERSION, ENGINE_COUNTS
+from minivllm.snapshots.schema import ENGINE_COUNTS, METADATA_KEY, METADATA_VERSION
 from minivllm_bench.memdiff.fields import Entry, MalformedError, as_entries, get_int, get_str
 from minivllm_bench.memdiff.replay import LiveBlocks, replay
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
@@ -42,7 +42,7 @@ class _Parser:
         traces = root.get("device_traces") or []
         if not isinstance(traces, list | tuple) or len(traces) > MAX_DEVICES:
             raise MalformedError("device_traces should be a list for each device")
-        metadata = _metadata(root[ACCOUNTS_KEY]) if ACCOUNTS_KEY in root else None
+        metadata = _metadata(root[METADATA_KEY]) if METADATA_KEY in root else None
         indices = {*self._devices, *(index for index, trace in enumerate(traces) if trace)}
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
@@ -116,7 +116,7 @@ class _Parser:
 def _metadata(stored: Any) -> dict[str, Any]:
     [metadata] = as_entries([stored], "minivllm parts")
     version = get_int(metadata, "schema_version", "its minivllm part")
-    if version != ACCOUNTS_VERSION:
+    if version != METADATA_VERSION:
         raise MalformedError(f"its schema_version is {version}. Upgrade minivllm")
     return {
         "device": get_str(metadata, "device", "its minivllm part"),

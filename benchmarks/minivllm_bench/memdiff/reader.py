@@ -22,7 +22,7 @@ import psutil
 
 from minivllm.errors import InputError
 from minivllm.utils.files import GZIP_MAGIC, ZIP_MAGIC
-from minivllm.utils.progress import Report, silent
+from minivllm.utils.progress import ProgressCallback, silent
 from minivllm.utils.units import format_size
 from minivllm_bench.memdiff.parse import parse
 from minivllm_bench.memdiff.snapshot import Snapshot
@@ -44,7 +44,7 @@ _OTHER_FORMATS = {
 }
 
 
-def read_snapshot(path: Path, report: Report = silent) -> Snapshot:
+def read_snapshot(path: Path, report: ProgressCallback = silent) -> Snapshot:
     """`report` gets the bytes read so far, and the size of the file."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -55,7 +55,7 @@ def read_snapshot(path: Path, report: Report = silent) -> Snapshot:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _read_in_child(file: Any, path: Path, report: Report) -> Snapshot:
+def _read_in_child(file: Any, path: Path, report: ProgressCallback) -> Snapshot:
     size = path.stat().st_size
     start = file.peek(32)
     _check_format(path, size, start)

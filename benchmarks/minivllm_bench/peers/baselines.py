@@ -18,7 +18,7 @@ from minivllm.errors import InputError
 from minivllm.utils.files import cache_folder
 from minivllm.utils.options import refuse_unknown
 from minivllm.utils.progress import progress
-from minivllm_bench.harness.session import Task
+from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.peers.base import PeerConfig
 
@@ -96,7 +96,9 @@ def choose_baselines(words: Sequence[str]) -> list[Baseline]:
 
 
 @contextmanager
-def start_peer(baseline: Baseline, ours: dict[str, Any], task: Task) -> Iterator[WorkerProcess]:
+def start_peer(
+    baseline: Baseline, ours: dict[str, Any], task: PreparedWorkload
+) -> Iterator[WorkerProcess]:
     """`ours` is what our engine reported when it started."""
     _check_comparable(baseline, ours)
     config = _peer_config(baseline, ours, task)
@@ -127,7 +129,7 @@ def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
         )
 
 
-def _peer_config(baseline: Baseline, ours: dict[str, Any], task: Task) -> PeerConfig:
+def _peer_config(baseline: Baseline, ours: dict[str, Any], task: PreparedWorkload) -> PeerConfig:
     options = ours["options"]
     lengths = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)
     max_concurrency = task.workload.options.max_concurrency or len(lengths)
@@ -161,7 +163,7 @@ def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
         "VLLM_HOST_IP": "127.0.0.1",
     }
     return WorkerProcess(
-        baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, foreign=True
+        baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, is_peer=True
     )
 
 

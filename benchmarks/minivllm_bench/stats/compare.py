@@ -49,7 +49,7 @@ MAX_NO_DIFFERENCE = 0.05  # An interval that holds 0 is "no difference" only if 
 
 
 @dataclass(frozen=True)
-class Gate:
+class RegressionGate:
     max_regression: float
     metrics: Sequence[str] = ()  # If empty, the metrics of GATED that both sides have.
 
@@ -57,7 +57,7 @@ class Gate:
         refuse_unknown(self.metrics, METRICS, "metric")
 
 
-def compare(a: Samples, b: Samples, gate: Gate, paired: bool = False) -> Record:
+def compare(a: Samples, b: Samples, gate: RegressionGate, paired: bool = False) -> Record:
     shared = [name for name in METRICS if name in a.metrics and name in b.metrics]
     gated = list(gate.metrics) or [name for name in GATED if name in shared]
     refusal = _refusal(a, b, gated, shared)

@@ -19,7 +19,7 @@ MAX_LATENCY_SPREAD = 0.1
 MAX_DRIFT = 0.05
 MAX_OTHER_LOAD = 0.05  # As a share of the cores that we may use.
 MAX_THROTTLED_SHARE = 0.01
-SHORTEST_SECONDS = 0.5  # The kernel counts CPU time in ticks, which says nothing of shorter runs.
+MIN_SECONDS = 0.5  # The kernel counts CPU time in ticks, which says nothing of shorter runs.
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def _timing_warnings(repeats: Sequence[dict[str, Any]]) -> list[str]:
 
 def _machine_warnings(counters: Counter[str]) -> list[str]:
     warnings = []
-    if counters["seconds"] >= SHORTEST_SECONDS:
+    if counters["seconds"] >= MIN_SECONDS:
         load = counters["other_cpu_seconds"] / counters["core_seconds"]
         if load > MAX_OTHER_LOAD:
             warnings.append(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from minivllm.config.engine_config import EngineConfig
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
-from minivllm_bench.stats.compare import Gate, compare
+from minivllm_bench.stats.compare import RegressionGate, compare
 from minivllm_bench.stats.samples import samples_of
 from minivllm_bench.workloads.options import WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -29,9 +29,9 @@ def run_ab(
     workload: WorkloadOptions,
     num_repeats: int,
     objectives: Mapping[str, float],
-    gate: Gate,
+    gate: RegressionGate,
 ) -> Record:
-    source = Source(workload, sides[0].config.model, sides[0].config.seed)
+    source = WorkloadSource(workload, sides[0].config.model, sides[0].config.seed)
     with ExitStack() as stack:
         engines = []
         for side in sides:

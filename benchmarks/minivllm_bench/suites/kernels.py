@@ -12,7 +12,7 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.weights import DTYPES, dtype_name
-from minivllm.profiling.limits import Probes
+from minivllm.profiling.limits import RooflineProbes
 from minivllm.profiling.roofline import floor_seconds
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, new_record
@@ -29,7 +29,7 @@ Timer = Callable[[], float]  # Takes one sample, in seconds.
 # In a model, other layers evict an operand from the processor's caches before it is used again.
 # So a timer cycles through copies of the operands, up to this many bytes.
 COLD_BYTES = 128 << 20
-MOST_COPIES = 128
+MAX_COPIES = 128
 MAX_CPU_FLOPS_PER_PASS = 10**10  # Work that is this heavy gains nothing from a cache.
 GPU_PASSES = 10
 PAUSE_SECONDS = 0.01  # Lets the threads of the previous timer stop spinning.
@@ -46,7 +46,9 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored_dtype, scheme)
     builder = CaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
     with on_device(ops.device), progress("Timing kernels") as report:
-        limits = Probes(str(ops.device), ops.threads, dtype_name(dtype), ops.arithmetic).limits()
+        limits = RooflineProbes(
+            str(ops.device), ops.threads, dtype_name(dtype), ops.arithmetic
+        ).limits()
         cases = list(builder.all_cases(token_counts))
         rows = []
         for case in cases:
@@ -73,7 +75,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
 def _time_case(
     case: KernelCase, ops: Backend, dtype: torch.dtype, num_repeats: int, limits: Record
 ) -> Record:
-    num_copies = min(ceil_div(COLD_BYTES, case.bytes), MOST_COPIES)
+    num_copies = min(ceil_div(COLD_BYTES, case.bytes), MAX_COPIES)
     torch_dtypes = [dtype]
     if ops.device.type == "cpu":
         num_copies = min(num_copies, ceil_div(MAX_CPU_FLOPS_PER_PASS, case.flops))

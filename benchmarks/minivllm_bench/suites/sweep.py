@@ -14,10 +14,12 @@ from typing import Any
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.environment import hardware, versions
+from minivllm.records.reader import validate
 from minivllm.records.record import Record, new_record
+from minivllm.records.schemas.bench import SweepRecord
 from minivllm_bench.harness import results, session
 from minivllm_bench.workloads.options import WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -70,7 +72,7 @@ class Sweep:
             varied = {name: _json_value(values[name]) for name in self._varied}
             self._points.append(Point(varied, config, options, key))
         self.key = _digest([point.key for point in self._points])
-        self._open_source = cache(Source)
+        self._open_source = cache(WorkloadSource)
         self._source(self._points[0])  # A mistake in a file is found before any engine starts.
 
     def resume(self, saved: Record, path: Path) -> None:
@@ -78,6 +80,7 @@ class Sweep:
         advice = "Choose another file, or replace it with --restart."
         if saved.get("kind") != "bench.sweep":
             raise InputError(f"{path} is not a sweep. {advice}")
+        validate(saved, SweepRecord, str(path), advice)
         runs = {point["key"]: point["run"] for point in saved["points"] if point["run"]["repeats"]}
         if runs.keys() - {point.key for point in self._points}:
             raise InputError(f"{path} holds runs with other options, code or hardware. {advice}")
@@ -110,7 +113,7 @@ class Sweep:
         throughput = repeats[-1]["metrics"]["output_throughput"]
         logger.info("%s, %s: %.1f output tok/s", round_name, point.name, throughput)
 
-    def _source(self, point: Point) -> Source:
+    def _source(self, point: Point) -> WorkloadSource:
         return self._open_source(point.workload, point.config.model, point.config.seed)
 
     def _record(self) -> Record:

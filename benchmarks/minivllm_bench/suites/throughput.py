@@ -14,7 +14,7 @@ from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
 from minivllm_bench.peers.baselines import Baseline, start_peer
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS, WorkloadOptions
-from minivllm_bench.workloads.workload import Source
+from minivllm_bench.workloads.workload import WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -31,8 +31,8 @@ class Benchmark:
     baselines: Sequence[Baseline] = ()
     label: str | None = None
 
-    def open_source(self) -> Source:
-        return Source(self.workload, self.config.model, self.config.seed)
+    def open_source(self) -> WorkloadSource:
+        return WorkloadSource(self.workload, self.config.model, self.config.seed)
 
 
 def run_throughput(benchmark: Benchmark) -> Record:

@@ -25,7 +25,7 @@ from minivllm_bench.suites.kernels import COLD_BYTES, Timer, make_timer, time_ca
 from minivllm_bench.tune import cost_model
 from minivllm_bench.tune.cost_model import FILE_COPY_RATE, HOST_COPY_RATE, Attention
 from minivllm_bench.tune.simulator import scheduling_seconds
-from minivllm_kernels.interface import Draw, KVCache
+from minivllm_kernels.interface import KVCache, RowSampling
 from minivllm_kernels.memory import reserve
 from minivllm_kernels.shapes import ceil_div
 
@@ -137,7 +137,9 @@ class Calibrator(MinivllmHandler):
 
     def _head(self, num_rows: int) -> Call:
         hidden = self._activations(num_rows, self._spec.hidden_size)
-        return lambda: self._ops.sample(self._runner.decoder.logits(hidden), [Draw()] * num_rows)
+        return lambda: self._ops.sample(
+            self._runner.decoder.logits(hidden), [RowSampling()] * num_rows
+        )
 
     def _activations(self, num_rows: int, size: int) -> torch.Tensor:
         dtype = self._ops.activation_dtype(DTYPES[self._engine.config.dtype])

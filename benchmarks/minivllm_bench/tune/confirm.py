@@ -44,7 +44,7 @@ def confirm(tuner: Tuner, sample: Workload, candidates: Sequence[Overrides]) -> 
             session.warm_up(engine, prepared)
         runs = session.measure_interleaved(engines, prepared, NUM_REPEATS)
 
-    if failures := [line for repeats in runs for line in results.failures(repeats)]:
+    if failures := [line for repeats in runs for line in results.failure_warnings(repeats)]:
         raise InputError(failures[0])
     warnings = next(filter(None, map(noise.warnings_for, runs)), [])  # One candidate's are enough.
     tuner.warnings += [line.replace("Add repeats", "Raise --measure-seconds") for line in warnings]
@@ -54,7 +54,7 @@ def confirm(tuner: Tuner, sample: Workload, candidates: Sequence[Overrides]) -> 
     for overrides, repeats, scores in zip(candidates, runs, all_scores, strict=True):
         ratio = paired_ratio(best_scores, scores)
         predicted = tuner.predict(overrides, jobs)
-        measured = results.typical(repeats)["metrics"]
+        measured = results.median_repeat(repeats)["metrics"]
         rows.append(
             {
                 "options": dict(overrides),

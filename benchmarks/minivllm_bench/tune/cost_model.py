@@ -24,9 +24,13 @@ from minivllm.utils.files import cache_folder, write_atomically
 from minivllm_kernels.shapes import round_up
 
 KIND = "cost_model"
-ASSUMED_BANDWIDTH, ASSUMED_RATE = 25e9, 170e9  # A small CPU, at what the kernels get from it.
-ASSUMED_POOL, ASSUMED_BUDGET = 2 << 30, 512
-FILE_COPY_RATE, HOST_COPY_RATE = 2e9, 2e10  # Bytes a second, to a CPU's swap and to a GPU's.
+# With no measurement, the machine is taken for a small CPU.
+ASSUMED_BANDWIDTH = 25e9
+ASSUMED_FLOPS = 170e9
+ASSUMED_POOL = 2 << 30
+ASSUMED_BUDGET = 512
+FILE_COPY_RATE = 2e9  # Bytes a second to a CPU's swap.
+HOST_COPY_RATE = 2e10  # Bytes a second to a GPU's swap.
 
 Curve = list[list[float]]  # Points of [size, seconds], by size.
 
@@ -56,16 +60,18 @@ class CostModel:
     copy_bytes_per_second: float  # To and from swap. It is assumed.
 
     def rates(self, block_size: int) -> Attention:
-        return self.attention[min(self.attention, key=lambda one: abs(math.log(one / block_size)))]
+        nearest = min(self.attention, key=lambda size: abs(math.log(size / block_size)))
+        return self.attention[nearest]
 
     def seconds(self, plan: StepPlan, rates: Attention, block_bytes: int) -> float:
-        tokens = sampled = singles = context = pairs = 0
+        tokens = sampled = decodes = context = pairs = 0
         for span in plan.spans:
             start, count = span.start, len(span.tokens)
             tokens += count
-            sampled += span.sampling is not None
+            if span.sampling:
+                sampled += 1
             if count == 1:
-                singles += 1
+                decodes += 1
                 context += start
             else:
                 pairs += count * start + count * (count + 1) // 2
@@ -73,7 +79,8 @@ class CostModel:
             seconds = interpolate(self.decode, tokens)
         else:
             seconds = interpolate(self.prefill, tokens) + interpolate(self.head, sampled)
-        seconds += context * (rates.batched + (rates.alone - rates.batched) / (singles or 1))
+        # Each request that decodes beside the others brings the rate nearer to the batched one.
+        seconds += context * (rates.batched + (rates.alone - rates.batched) / (decodes or 1))
         seconds += pairs * rates.pair + len(plan.spans) * self.request_seconds
         return seconds + sum(map(len, plan.transfers)) * block_bytes / self.copy_bytes_per_second
 
@@ -146,7 +153,7 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
 
     def curve(entries: int) -> Curve:
         def seconds(rows: int) -> float:
-            return max(entries * entry / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_RATE)
+            return max(entries * entry / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_FLOPS)
 
         return [[rows, seconds(rows)] for rows in (1, 2, 4, 8, 16, 64)]
 
@@ -154,7 +161,7 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         # Scores fill vectors of 16 tokens from one block, and each block starts a new stream.
         slowdown = (1 + round_up(size, 16) / size) / 2 + 2 / size
         read = slowdown * spec.block_bytes(16, ITEM_BYTES[cache_dtype]) / 16 / ASSUMED_BANDWIDTH
-        pair = 4 * heads.query * heads.size * spec.num_layers / ASSUMED_RATE
+        pair = 4 * heads.query * heads.size * spec.num_layers / ASSUMED_FLOPS
         return Attention(read, read, slowdown * pair)
 
     head = spec.vocab_size * spec.hidden_size

@@ -18,7 +18,7 @@ from minivllm_bench.suites.rate_search import at_rate
 from minivllm_bench.tune.histogram import Histogram, read_histogram
 from minivllm_bench.workloads.options import MAX_LENGTH, WorkloadOptions
 from minivllm_bench.workloads.traces import Trace
-from minivllm_bench.workloads.workload import Source, Workload
+from minivllm_bench.workloads.workload import Workload, WorkloadSource
 
 NUM_SYNTHETIC_REQUESTS = 512
 MAX_DRAWN_REQUESTS = 1_000_000  # From a histogram, whose counts may be far larger.
@@ -131,7 +131,7 @@ def load_dataset(
         trace = default_trace(config.seed)
         options = replace(options, clip_lengths=True)
     try:
-        source = Source(options, config.model, config.seed, trace)
+        source = WorkloadSource(options, config.model, config.seed, trace)
     except InputError as trace_error:  # --trace also takes a histogram that has a header.
         if not options.trace or options.num_prompts or options.trace_times:
             raise
@@ -157,7 +157,7 @@ def _from_histogram(
     output_lens = np.clip(np.rint(lengths * share).astype(np.int64), 1, lengths - 1)
     note = f"Took each length as prompt and output together, and {share:.0%} of it as output."
     trace = Trace(name, "histogram", lengths - output_lens, output_lens, notes=[note])
-    source = Source(options, config.model, config.seed, trace)
+    source = WorkloadSource(options, config.model, config.seed, trace)
     workload = source.workload(len(trace), _max_model_len(config))
     # The workload counted rows, but a row here is many requests. Clipped rows are the last.
     num_scaled = int(counts.sum()) if workload.scaled else 0

@@ -9,7 +9,7 @@ from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
 from minivllm.model.shard import ParallelLayout, Shard
-from minivllm.profiling.roofline import Load, WorkModel
+from minivllm.profiling.roofline import StepShape, WorkModel
 from minivllm.records.record import Record, new_record
 from minivllm_bench.tune.deployment import Deployment
 from minivllm_kernels.shapes import ceil_div
@@ -104,7 +104,7 @@ class LayoutEstimator:
         num_layers = self._spec.num_layers
         pairs_by_layer = [input_len * min(input_len, 2 * held) // 2 for held in self._held_tokens]
         num_pairs = sum(pairs_by_layer) // num_layers
-        load = Load(tokens=input_len, sampled=1, scored=0, context=input_len, pairs=num_pairs)
+        load = StepShape(tokens=input_len, sampled=1, scored=0, context=input_len, pairs=num_pairs)
         prefill = [self._stage_seconds(stage, load).total for stage in stages]
         ttft = sum(prefill)
         batch_prefill = ttft + (batch - 1) * max(prefill)
@@ -113,7 +113,7 @@ class LayoutEstimator:
         size = ceil_div(batch, num_micro_batches)
         context_by_layer = [min(input_len + output_len // 2, held) for held in self._held_tokens]
         context = size * sum(context_by_layer) // num_layers
-        load = Load(tokens=size, sampled=size, scored=0, context=context, pairs=context)
+        load = StepShape(tokens=size, sampled=size, scored=0, context=context, pairs=context)
         decode, links = zip(*(self._stage_seconds(stage, load) for stage in stages), strict=True)
         tpot = max(sum(decode), num_micro_batches * max(decode))
 
@@ -126,7 +126,7 @@ class LayoutEstimator:
             "link_share": sum(links) / sum(decode),
         }
 
-    def _stage_seconds(self, stage: Shard, load: Load) -> StageSeconds:
+    def _stage_seconds(self, stage: Shard, load: StepShape) -> StageSeconds:
         deployment = self._deployment
         weight_itemsize = self._weight_bytes(stage) / stage.spec.parameters
         work = WorkModel(stage.spec, weight_itemsize, weight_itemsize, self._cache_itemsize)
@@ -138,7 +138,7 @@ class LayoutEstimator:
         link = self._link_seconds(stage, load)
         return StageSeconds(compute + link, link)
 
-    def _link_seconds(self, stage: Shard, load: Load) -> float:
+    def _link_seconds(self, stage: Shard, load: StepShape) -> float:
         def send(num_bytes: float) -> float:
             latency = self._deployment.link_latency / 1e6
             return latency + num_bytes / self._deployment.link_bandwidth / 1e9

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from minivllm.records.record import Record, new_record
-from minivllm.utils.progress import Report, progress
+from minivllm.utils.progress import ProgressCallback, progress
 from minivllm_bench.suites.rate_search import at_rate, bisect_rate
 from minivllm_bench.tune.confirm import confirm
 from minivllm_bench.tune.tuner import Overrides, Tuner
@@ -35,7 +35,7 @@ class SchedulerSearch:
         self._results: dict[tuple[Any, ...], Record] = {}
 
     def run(
-        self, start: Overrides, axes: Mapping[str, Sequence[Any]], report: Report
+        self, start: Overrides, axes: Mapping[str, Sequence[Any]], report: ProgressCallback
     ) -> tuple[Overrides, list[Overrides]]:
         """A coordinate search. Returns the best candidate, and all that were tried."""
         best = start

@@ -173,8 +173,8 @@ class Tuner:
         return ceil_div(num_blocks, len(layout.groups)) * layout.all_groups_bytes
 
     def _sizing_pool(self, size: int, token_budget: int, num_kv_blocks: int) -> KVCacheManager:
-        """An empty pool, for asking what fits. A window that all layers share is not counted."""
+        """An empty pool, for asking what fits."""
         groups = self._cache_layout(size).groups
-        windows = [group.spec.window for group in groups] if len(groups) > 1 else [None]
+        windows = [group.spec.window for group in groups]
         num_blocks = num_kv_blocks * len(groups)
         return KVCacheManager(num_blocks, size, windows=windows, token_budget=token_budget)

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.utils.options import SWITCH, Kind, integer, number, option, require, text, validate
+from minivllm.utils.options import (
+    SWITCH,
+    OptionType,
+    integer,
+    number,
+    option,
+    require,
+    text,
+    validate,
+)
 
 DEFAULT_INPUT_LEN = (512, 512)
 DEFAULT_OUTPUT_LEN = (128, 128)
@@ -30,9 +39,9 @@ def _rate(value: Any) -> float | None:
     return None if value == math.inf else float(number(0, above=True).convert(value))
 
 
-_LENGTHS = Kind("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
-COUNT = Kind(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
-_RATE = Kind("a number above 0, or inf", _rate, float, "X")
+_LENGTHS = OptionType("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
+COUNT = OptionType(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
+_RATE = OptionType("a number above 0, or inf", _rate, float, "X")
 _POSITIVE = number(0, above=True)
 
 

@@ -110,7 +110,7 @@ class Workload:
         }
 
 
-class Source:
+class WorkloadSource:
     """Reads the workload's file at once, so that a mistake in it is found before a model loads."""
 
     def __init__(

@@ -21,11 +21,11 @@ from minivllm_kernels.interface import (
     Backend,
     Batch,
     Capabilities,
-    Draw,
     KVCache,
     Linear,
     Norm,
     Router,
+    RowSampling,
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, round_to_nearest
@@ -322,7 +322,7 @@ class CpuBackend(Backend):
         self._launch(jobs.LOG_SOFTMAX, logits_ptr, NULL, out.data_ptr(), *out.shape)
         return out
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: list[RowSampling]) -> list[int]:
         params = array("f", [value for draw in draws for value in draw])
         tokens = array("i", [0] * len(draws))
         logits_ptr = float_ptr(logits, len(draws), logits.shape[1])
@@ -330,7 +330,7 @@ class CpuBackend(Backend):
         self._launch(jobs.SAMPLE, logits_ptr, params_ptr, tokens_ptr, *logits.shape)
         return tokens.tolist()
 
-    def stream(self, data: Tensor) -> int:
+    def probe_bandwidth(self, data: Tensor) -> int:
         """Bandwidth probe: reads nearly all of a float32 buffer, and returns the bytes read."""
         sums = self.empty(4 * self.threads, 1)  # One for each task.
         floats_per_step = len(sums) * self._lanes * jobs.PROBE_ACCUMULATORS
@@ -339,7 +339,7 @@ class CpuBackend(Backend):
         self._launch(jobs.PROBE_BANDWIDTH, data_ptr, sums.data_ptr(), len(sums), steps)
         return steps * floats_per_step * data.itemsize
 
-    def multiply(self, steps: int = 1 << 20) -> int:
+    def probe_flops(self, steps: int = 1 << 20) -> int:
         """FLOPS probe: keeps every multiplier busy for a moment, and returns the operations."""
         sums = self.empty(4 * self.threads, 1)
         kernel = jobs.PROBE_INT8_OPS if self._int8_inputs else jobs.PROBE_FLOPS

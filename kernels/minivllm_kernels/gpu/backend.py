@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
-from minivllm_kernels.gpu.matmul import product_kernel
+from minivllm_kernels.gpu.matmul import matmul_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
 from minivllm_kernels.interface import QKV, Activation, Batch, Capabilities, KVCache, Linear, Norm
@@ -70,7 +70,7 @@ class TritonBackend(ReferenceBackend):
         quant = linear.packing
         scales, zeros = (quant.scales, quant.zeros) if quant else (None, None)
         self.launch(
-            product_kernel,
+            matmul_kernel,
             grid=(m_tiles, ceil_div(outputs, tile_n)),
             args=(x, linear.weight, scales, zeros, linear.bias, starts, out, tokens),
             FORMAT=quant.format if quant else None,

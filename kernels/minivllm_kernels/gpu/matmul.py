@@ -8,7 +8,7 @@ from minivllm_kernels.gpu.quantised import dequantize_tile
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def product_kernel(
+def matmul_kernel(
     x,  # [num_tokens, WIDTH]
     weight,  # [EXPERTS * OUTPUTS, WIDTH]
     scales,  # [EXPERTS * OUTPUTS, groups]. For plain weights it is None, as are zeros and FORMAT.

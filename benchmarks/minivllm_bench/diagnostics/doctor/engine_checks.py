@@ -11,14 +11,12 @@ from minivllm.core.policies import POLICIES, Policy
 from minivllm.model.families import FAMILIES
 from minivllm.records.record import Record
 from minivllm.utils import entry_points
-from minivllm.utils.logs import configure_logging, explain
 from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warning
-from minivllm_bench.driver.adapter import RpcHandler
+from minivllm_bench.harness.worker_process import MinivllmHandler
 
 
-class EngineChecks(RpcHandler):
+class EngineChecks(MinivllmHandler):
     def libraries(self) -> Record:
-        configure_logging()
         logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # `backend` reports these.
         import torch
         from transformers import AutoTokenizer  # noqa: F401  A broken install fails here.
@@ -44,15 +42,15 @@ class EngineChecks(RpcHandler):
 
     def backend(self, options: Record) -> tuple[Record, list[Finding]]:
         from minivllm.runtime.resolve import open_backend
-        from minivllm_kernels.choose import obstacle_to, tuned_for
+        from minivllm_kernels.choose import preferred_backend, why_unavailable
 
         self._config = config = EngineConfig.load(**options)
         self._ops = ops = open_backend(config)
         findings = []
-        fastest = tuned_for(ops.device)
+        fastest = preferred_backend(ops.device)
         if config.backend != "auto":
             why = "it was asked for"
-        elif obstacle := obstacle_to(fastest, ops.device):
+        elif obstacle := why_unavailable(fastest, ops.device):
             why = f"the {fastest} back end cannot run"
             findings.append(from_error(obstacle))
         elif config.device != "auto":
@@ -78,6 +76,3 @@ class EngineChecks(RpcHandler):
         from minivllm_bench.diagnostics.doctor.fit import check_fit
 
         return check_fit(self._config, self._ops)
-
-    def explain(self, error: Exception) -> str:
-        return explain(error)

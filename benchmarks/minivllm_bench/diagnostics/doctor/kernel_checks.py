@@ -10,8 +10,8 @@ from minivllm.model.spec import RopeSpec
 from minivllm.records.record import Record
 from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.memory import on_device
-from minivllm.utils.progress import Report
-from minivllm_kernels.interface import QKV, Backend, Draw, Linear, Norm, Router
+from minivllm.utils.progress import ProgressCallback
+from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router, RowSampling
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
@@ -29,7 +29,7 @@ _BLOCK_SIZE = 16
 
 
 @torch.inference_mode()
-def check_kernels(ops: Backend, report: Report) -> list[Record]:
+def check_kernels(ops: Backend, report: ProgressCallback) -> list[Record]:
     dtypes = list(TOLERANCES)
     if ops.describe() == "interpreted":
         dtypes.remove(torch.bfloat16)  # Triton's interpreter cannot multiply bfloat16.
@@ -110,10 +110,10 @@ class _TestCases:
 
     def sample(self) -> list[Tensor]:
         draws = [
-            Draw(temperature=0),
-            Draw(temperature=1, top_k=5, uniform=0.4),
-            Draw(temperature=0.8, top_p=0.9, uniform=0.7),
-            Draw(temperature=1, min_p=0.1, uniform=0.2),
+            RowSampling(temperature=0),
+            RowSampling(temperature=1, top_k=5, uniform=0.4),
+            RowSampling(temperature=0.8, top_p=0.9, uniform=0.7),
+            RowSampling(temperature=1, min_p=0.1, uniform=0.2),
         ]
         tokens = torch.tensor(self._ops.sample(self._logits(), draws))
         return [(tokens[:, None] == torch.arange(_VOCAB)).float()]  # One-hot rows.

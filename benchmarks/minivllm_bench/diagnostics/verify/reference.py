@@ -103,7 +103,7 @@ def _dequantise(checkpoint: Checkpoint) -> dict[str, Tensor]:
         module, _, suffix = name.rpartition(".")
         is_matrix = suffix in ("weight", "qweight", "weight_packed") and module in shapes
         if is_matrix and (matrix := weights.quantised(module, *shapes[module])):
-            weight = matrix.expand()
+            weight = matrix.dequantize()
             is_transposed = names.transposed and module not in tables
             state_dict[key.removesuffix(suffix) + "weight"] = weight.T if is_transposed else weight
         elif suffix in ("weight", "bias"):

@@ -79,7 +79,7 @@ def run_serving(
         burstiness=workload.options.burstiness,
         max_concurrency=workload.options.max_concurrency,
         seed=workload.seed,
-        **results.typical(repeats)["metrics"],
+        **results.median_repeat(repeats)["metrics"],
         objectives_ms=dict(benchmark.objectives),
         rate_search=rate_search,
         limits=None,
@@ -90,7 +90,7 @@ def run_serving(
         versions=versions(),
         hardware=server_info.get("hardware", {}),
         workload=workload.describe(),
-        repeats=[results.stored(run) | {"token_seed": run["token_seed"]} for run in repeats],
+        repeats=[results.for_record(run) | {"token_seed": run["token_seed"]} for run in repeats],
     )
 
 
@@ -158,10 +158,10 @@ def _warnings(workload: Workload, repeats: list[Repeat], searched_rate: bool) ->
     def worst(name: str) -> float:
         return max(repeat["metrics"][name] or 0 for repeat in repeats)
 
-    warnings = results.failures(repeats) + noise.warnings_for(repeats)
+    warnings = results.failure_warnings(repeats) + noise.warnings_for(repeats)
     cpu_share = worst("client_cpu_share")
     lag_ms = worst("p99_client_loop_lag_ms")
-    is_busy = cpu_share > MAX_CLIENT_CPU_SHARE and worst("duration") > noise.SHORTEST_SECONDS
+    is_busy = cpu_share > MAX_CLIENT_CPU_SHARE and worst("duration") > noise.MIN_SECONDS
     if is_busy or lag_ms > MAX_CLIENT_LAG_MS:
         warnings.append(
             f"The client may be the bottleneck: it used {cpu_share:.0%} of a core, and ran up to "

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from minivllm.errors import InputError
-from minivllm.utils.progress import Report
+from minivllm.utils.progress import ProgressCallback
 from minivllm_bench.driver.loop import Job, Timing
 from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message, open_session
 from minivllm_kernels.shapes import ceil_div
@@ -31,7 +31,9 @@ class ClientRun:
     token_count_sources: set[str] = field(default_factory=set)
     _num_done: int = 0
 
-    async def send_all(self, jobs: Sequence[Job], concurrency: int | None, report: Report) -> None:
+    async def send_all(
+        self, jobs: Sequence[Job], concurrency: int | None, report: ProgressCallback
+    ) -> None:
         options = self.endpoint.options
         bodies = [self.endpoint.body(job) for job in jobs]
         # For each free concurrency slot, the time at which it became free.
@@ -55,7 +57,7 @@ class ClientRun:
     def _now(self) -> float:
         return time.perf_counter() - self._start
 
-    async def _monitor(self, report: Report, num_jobs: int) -> None:
+    async def _monitor(self, report: ProgressCallback, num_jobs: int) -> None:
         while True:
             due = self._now() + LAG_PROBE_SECONDS
             await asyncio.sleep(LAG_PROBE_SECONDS)

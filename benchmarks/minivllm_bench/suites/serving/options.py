@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from minivllm.utils.options import (
     SWITCH,
-    Kind,
+    OptionType,
     choice,
     integer,
     number,
@@ -31,8 +31,8 @@ def _json_object(value: Any) -> Any:
     return require(isinstance(content, dict), content)
 
 
-_URL = Kind("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
-_JSON = Kind("a JSON object", _json_object, str, "JSON")
+_URL = OptionType("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
+_JSON = OptionType("a JSON object", _json_object, str, "JSON")
 
 
 @dataclass(frozen=True, kw_only=True)
