@@ -4,10 +4,12 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, TypeVar
 
 from minivllm.config.engine_config import EngineConfig
@@ -24,7 +26,8 @@ from minivllm.runtime.model_runner import ModelRunner
 from minivllm.worker.communicator import RankInfo
 
 T = TypeVar("T")
-Dispatched = Future[list[Future[Any]]]  # Once a call has gone out, each rank's pending answer.
+Call = Callable[[], list[Future[Any]]]  # Sends to the ranks, and returns their pending answers.
+Dispatched = SimpleQueue[list[Future[Any]] | Exception]  # It gets what its call returned or raised.
 
 DIAGNOSIS_SECONDS = 2.0  # To learn who failed first, since a death breaks the others' collectives.
 POLL_SECONDS = 0.25
@@ -44,9 +47,9 @@ class DistributedExecutor(Executor):
         pool_class = RayPool if config.distributed_executor_backend == "ray" else ProcessPool
         pool: WorkerPool = pool_class(config, self._layout.world_size, replica)
         self.workers = pool.workers
-        # Ctrl-C strikes only the main thread, so a call from this one reaches every rank or none.
-        self._dispatcher = ThreadPoolExecutor(1, "dispatcher")
-        self._shut_down = weakref.finalize(self, _shut_down, pool, self._dispatcher)
+        self._calls: SimpleQueue[tuple[Call, Dispatched] | None] = SimpleQueue()
+        Thread(target=_dispatch, args=(self._calls,), name="dispatcher", daemon=True).start()
+        self._shut_down = weakref.finalize(self, _shut_down, pool, self._calls)
         try:
             self.config = self._start(config, block_size)
         except BaseException:
@@ -138,12 +141,16 @@ class DistributedExecutor(Executor):
         if self.failure:
             raise GenerationError(self.failure)
         calls = list(zip(self.workers, args_by_rank, strict=False))
-        return self._dispatcher.submit(lambda: [rank.call(method, *args) for rank, args in calls])
+        dispatched = Dispatched()
+        self._calls.put((lambda: [rank.call(method, *args) for rank, args in calls], dispatched))
+        return dispatched
 
     def _wait(self, dispatched: Dispatched, slow: bool = False) -> list[Any]:
         if self.failure:
             raise GenerationError(self.failure)
-        futures = dispatched.result()
+        futures = dispatched.get()
+        if isinstance(futures, Exception):
+            raise futures
         # The timeout is counted in polls, so that a suspended driver does not blame its workers.
         num_polls = math.ceil(self._timeout / POLL_SECONDS)
         poll_seconds = None if slow else self._timeout / num_polls
@@ -197,6 +204,19 @@ def _write_blocks(runner: ModelRunner, blocks: Sequence[GroupBlocks], values: li
     runner.kv.write(blocks, values)
 
 
-def _shut_down(pool: WorkerPool, dispatcher: ThreadPoolExecutor) -> None:
+def _dispatch(calls: SimpleQueue[tuple[Call, Dispatched] | None]) -> None:
+    """Ctrl-C strikes only the main thread, so a call from this one reaches every rank or none.
+
+    A thread pool would not do: Ctrl-C inside its `submit` can leave a lock held for good.
+    """
+    while item := calls.get():
+        call, dispatched = item
+        try:
+            dispatched.put(call())
+        except Exception as error:
+            dispatched.put(error)
+
+
+def _shut_down(pool: WorkerPool, calls: SimpleQueue[Any]) -> None:
     pool.kill()
-    dispatcher.shutdown(wait=False, cancel_futures=True)
+    calls.put(None)
