@@ -10,6 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = [pytest.mark.native, pytest.mark.network]
+
 
 def call(*command, cwd=None, **environment):
     run = subprocess.run(

@@ -33,7 +33,7 @@ class RooflineProbes:
         data = reserve(mib << 20, ops.device).view(torch.float32).fill_(1)
 
         if ops.capabilities.native_timers:
-            stream = partial(ops.stream, data)
+            stream = partial(ops.probe_bandwidth, data)
             multiply = ops.probe_flops
             self._method = f"streaming reads and {ops.arithmetic} multiply-adds ({ops.describe()})"
         else:

@@ -27,6 +27,7 @@ def result(tiny, tmp_path_factory):
     return path, json.loads(path.read_text()), run.stdout
 
 
+@pytest.mark.slow
 def test_the_record_has_vllms_keys_and_exact_counts(result):
     _, record, table = result
     assert (record["completed"], record["failed"]) == (5, 0)
@@ -85,6 +86,7 @@ def test_report_writes_each_format(result, tmp_path, suffix):
     assert (tmp_path / f"r.{suffix}").read_text().count("Peak KV in use") >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BASELINES)
 def test_a_peer_runs_the_same_requests_on_the_same_model(tiny, tmp_path, name):
     if hint := BASELINES[name].install_hint():
@@ -116,6 +118,7 @@ def test_a_peer_runs_the_same_requests_on_the_same_model(tiny, tmp_path, name):
     assert record["avg_latency"] == pytest.approx(sum(record["latencies"]) / 2)
 
 
+@pytest.mark.slow
 def test_failed_requests_fail_the_run_and_a_missing_peer_gets_a_hint(tiny, tmp_path):
     weights = load_file(tiny() / "model.safetensors")
     weights["model.norm.weight"][0] = math.nan
@@ -131,6 +134,7 @@ def test_failed_requests_fail_the_run_and_a_missing_peer_gets_a_hint(tiny, tmp_p
     assert "pip install vllm" in record["absent_baselines"]["vllm"]
 
 
+@pytest.mark.slow
 def test_ab_runs_each_side_with_its_own_options(tiny):
     record = record_of(
         *("bench", "ab", *small(tiny()), *BRIEF, "--repeats", 2, "--max-regression", "100%"),
@@ -141,6 +145,7 @@ def test_ab_runs_each_side_with_its_own_options(tiny):
     assert [row["name"] for row in record["metrics"] if row["gate"]] == ["output_throughput"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_leaves_no_process(tiny, tmp_path):
     path = tmp_path / "s.json"
     arguments = ["bench", "sweep", *small(tiny()), *BRIEF, "--block-size", "8,24"]

@@ -93,6 +93,7 @@ def test_debug_shows_the_traceback(tiny, tmp_path):
     assert "Traceback" in run.stderr and "'mamba' is not supported" in run.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close the pipe", 141)])
 def test_stopping_early_is_clean(tiny, tmp_path, how, status):
     (tmp_path / "p.txt").write_text("x\n" * 2000)
@@ -127,6 +128,7 @@ def output_without_slow_imports(*arguments):
     return run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", commands(typer.main.get_command(app)))
 def test_help_loads_no_torch(command):
     _, *words = command.split()

@@ -12,6 +12,8 @@ from support.models import edited_copy, load, random_prompt
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True, logprobs=2)
 PROMPT = random_prompt(100)
 
+pytestmark = pytest.mark.service
+
 
 def answer(folder, store, prompt=PROMPT, **options):
     with load(folder, kv_store=store.url, **{"kv_store_timeout": 20} | options) as llm:

@@ -20,6 +20,8 @@ from support.models import SMOL, assert_logprobs_match, edited_copy, load, rando
 PROMPTS = ["Why is the sky blue?", "def fibonacci(n):", "The harbour master kept a ledger. " * 9]
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
+pytestmark = pytest.mark.service
+
 
 def spread(folder, tensor=1, pipeline=1, **options):
     sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
@@ -27,6 +29,7 @@ def spread(folder, tensor=1, pipeline=1, **options):
 
 
 @pytest.mark.parametrize("backend", ["mp", pytest.param("ray", marks=WITH_RAY)])
+@pytest.mark.network
 def test_the_default_model_gives_the_greedy_tokens_of_one_process(backend):
     options = {"kv_cache_dtype": "float32"}
     with load(SMOL, **options) as alone:
@@ -77,7 +80,7 @@ def test_gptq_in_activation_order(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["int8", "awq", "gptq"])
-def test_slices_of_codes_join_to_the_whole(tiny, tmp_path, method):
+def test_slices_of_quantised_weights_join_to_the_whole(tiny, tmp_path, method):
     config = EngineConfig(model=str(tiny("gpt2-64")), device="cpu", threads=1)
     quantize(config, QuantizeOptions(method=method, calibration_tokens=512), tmp_path)
     checkpoint = Checkpoint(str(tmp_path))

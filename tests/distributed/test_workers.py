@@ -26,6 +26,8 @@ from support.servers import fetch, serving
 ENDLESS = SamplingParams(max_tokens=500, ignore_eos=True)
 SHAPE_8B = os.path.join(os.path.dirname(__file__), "..", "..", "benchmarks", "shapes", "llama-8b")
 
+pytestmark = pytest.mark.service
+
 
 def gone(processes):
     return not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in processes)

@@ -101,6 +101,7 @@ def test_cpu_graphs_give_the_bits_of_eager_steps(tiny):
     assert replayed == eager
 
 
+@pytest.mark.slow
 def test_compiled_pieces_give_the_tokens_of_eager(tiny):
     backend = "triton" if torch.cuda.is_available() else "reference"
     torch._dynamo.utils.counters.clear()

@@ -185,6 +185,7 @@ def test_without_the_c_kernels_auto_warns_and_cpu_refuses(tiny, monkeypatch, cap
         load(tiny())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_generate(tiny):
     script = f"""

@@ -61,6 +61,7 @@ def test_a_model_accepts_all_that_it_drafts_for_itself(tiny):
     assert stats.draft_tokens == stats.accepted_tokens == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_other_back_ends_give_the_same_greedy_tokens(tiny, backend):
     params = replace(PARAMS, temperature=0, max_tokens=14, logprobs=None)
@@ -168,6 +169,7 @@ def test_drafts_lose_no_block_and_cache_no_wrong_one(random, block_size, blocks,
         assert output(one) == solo_output(prompt, one.max_len - len(prompt), one.seed)
 
 
+@pytest.mark.slow
 def test_bench_reports_acceptance_and_a_foreign_draft_model_is_refused(tiny, tmp_path):
     flags = ["--input-len", 8, "--output-len", 200, "--num-prompts", 1, "--repeats", 1]
     record = record_of("bench", *small(tiny()), *flags, "--speculative-model", "ngram")

@@ -31,7 +31,9 @@ def hosted_params(names):
     ]
 
 
-@pytest.fixture(params=[*NATIVE, "triton", *hosted_params(HOSTED)])
+@pytest.fixture(
+    params=[*NATIVE, pytest.param("triton", marks=pytest.mark.slow), *hosted_params(HOSTED)]
+)
 def ops(request, monkeypatch, host_command):
     return open_backend(request, monkeypatch, host_command)
 

@@ -146,7 +146,7 @@ def attend(
         spans = [Span(0, done[key], (0,) * count, (tables[key],)) for key, count in step.items()]
         done |= {key: done[key] + count for key, count in step.items()}
         for span in spans if window else ():  # As if the blocks behind the window had been reused.
-            gone = span.blocks[: max(0, span.start + 1 - window) // block_size]
+            gone = span.block_tables[0][: max(0, span.start + 1 - window) // block_size]
             cache.blocks.view(torch.uint8)[list(gone)] = 255
         batch = inputs.load(spans, padding)[0]
         queries = ops.norm_qkv(side.x(len(batch.positions), width), qkv, cache, batch)

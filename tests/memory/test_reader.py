@@ -41,6 +41,7 @@ def check_usable(read):
     assert "Total" in render([view(record)], "markdown")
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.lists(
@@ -140,6 +141,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_file_that_is_no_snapshot_is_exit_2(tmp_path, name):
     content, message = REFUSED[name]

@@ -27,6 +27,7 @@ def by_line(record, key="delta_bytes"):
     return {site["line"]: site[key] for site in record["sites"] if site[key] and site["line"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_users_own_code_is_recorded(device):
     older = torch.zeros(MIB, device=device)
@@ -43,6 +44,7 @@ def test_a_users_own_code_is_recorded(device):
     assert kept.item() == 1
 
 
+@pytest.mark.slow
 def test_training_resizing_and_odd_tensors():
     with memory_snapshot(device="cpu") as recorder:
         before = recorder.take()
@@ -60,6 +62,7 @@ def test_training_resizing_and_odd_tensors():
     assert len(odd) + len(shared) + len(sparse) == 15
 
 
+@pytest.mark.slow
 def test_what_a_kept_graph_saved_before_the_block_is_counted():
     weight, kept = torch.ones(MIB, requires_grad=True), []
     taken = []
@@ -70,6 +73,7 @@ def test_what_a_kept_graph_saved_before_the_block_is_counted():
     assert diff(*taken)["delta"]["allocated_bytes"] == 4 * MIB + 4
 
 
+@pytest.mark.slow
 def test_the_python_heap_is_recorded_on_request():
     with memory_snapshot(device="cpu", python_heap=True) as recorder:
         before = recorder.take()
@@ -136,6 +140,7 @@ def planted(folder, leak):
     return {"PYTHONPATH": ":".join([str(folder), *sys.path])}
 
 
+@pytest.mark.slow
 def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
     files = [tmp_path / name for name in ("a.pkl", "b.pkl", "leaky.pkl")]
     for file, extra in zip(files, [{}, {}, planted(tmp_path, "torch.ones(1000)")], strict=True):
@@ -152,6 +157,7 @@ def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
     assert "cudaMalloc" in _memory_viz.trace(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leak", [lambda: None, lambda: bytearray(36000)], ids=["clean", "bytes"])
 def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
     kept, sample = [None] * 100, sampler.sample
@@ -170,6 +176,7 @@ def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
     assert (found["outcome"], steady) == expected
 
 
+@pytest.mark.slow
 def test_the_leak_check_fails_the_command(tiny, tmp_path):
     extra = planted(tmp_path, "torch.ones(9000)")
     run = spawn("profile", *small(tiny()), *WORKLOAD, "--leak-check", status=1, **extra)

@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
 
 def drawing(colour, shape="ellipse"):
     image = Image.new("RGB", (300, 140), "white")
-    getattr(ImageDraw.RowSampling(image), shape)((170, 20, 270, 120), fill=colour)
+    getattr(ImageDraw.Draw(image), shape)((170, 20, 270, 120), fill=colour)
     return image
 
 

@@ -58,6 +58,7 @@ def repacked(source, folder, settings, pack):
 LAYOUTS = [("awq", 4), ("gptq", 4), ("gptq", 8), ("gptq_v2", 4), ("gptq_v2", 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "bits", "ordered"),
     [*((*case, False) for case in LAYOUTS), ("gptq", 4, True), ("gptq_v2", 8, True)],

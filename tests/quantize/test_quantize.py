@@ -203,6 +203,7 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
     assert "is not an empty folder" in minivllm(*words, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 def test_experts_are_quantised_too(tiny, tmp_path, backend):
     quantize_to(tiny("mixtral"), tmp_path / "out")

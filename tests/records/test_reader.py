@@ -14,7 +14,7 @@ import pytest
 from minivllm import InputError, load_records
 from minivllm.engine.length_history import LengthHistory
 from minivllm.records.reader import SCHEMAS, read_records, validate_records
-from minivllm_bench.stats.compare import GrowthGate, compare
+from minivllm_bench.stats.compare import RegressionGate, compare
 from minivllm_bench.stats.result_files import read_samples
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_reports.render import render
@@ -145,7 +145,7 @@ def test_a_damaged_benchmark_is_compared_and_loaded_or_refused(tmp_path):
     for path in rng.sample(list(all_paths(record)), 30):
         file = saved(tmp_path, edited(record, path, rng.choice(WRONG_VALUES)))
         with suppress(InputError):
-            assert report(compare(read_samples(file), baseline, GrowthGate(0.05)))
+            assert report(compare(read_samples(file), baseline, RegressionGate(0.05)))
             assert len(load_records(file))
 
 

@@ -99,6 +99,7 @@ def test_a_record_opens_whole(path):
     assert len(minivllm("report", path, "--format", "csv").stdout.splitlines()) > 1
 
 
+@pytest.mark.slow
 def test_a_stored_benchmark_is_compared_with_a_new_one(as_frozen, tmp_path):
     minivllm("bench", *small("models/llama"), *WORK, "--output-json", tmp_path / "new.json")
     sides = "records/bench.throughput.json", tmp_path / "new.json"
@@ -142,6 +143,7 @@ def test_a_quantised_checkpoint_gives_the_same_tokens(as_frozen, method):
     assert output.outputs[0].token_ids == EXPECTED["quantised"][method]
 
 
+@pytest.mark.service
 @pytest.mark.parametrize("stored", STORES, ids=lambda one: str(one["options"]))
 def test_a_kv_store_is_hit_and_filled_alike(as_frozen, store, stored):
     config = EngineConfig(device="cpu", threads=1, num_kv_blocks=64, **stored["options"])
@@ -174,6 +176,7 @@ def release_python(tmp_path_factory):
     return root / "venv" / "bin" / "python"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["ours", "the release's"])
 def test_bench_ab_runs_against_the_release(release_python, tmp_path, driver):
     pythons = [sys.executable, release_python]

@@ -135,6 +135,7 @@ def test_counts_equal_the_servers_and_no_repeat_is_cached(server, endpoint):
         assert server.metric("prefix_cache_hits_total") == before[1]
 
 
+@pytest.mark.slow
 def test_a_slow_client_is_warned_of(server, monkeypatch):
     add_event = ResponseStream.add_event
 
@@ -170,6 +171,7 @@ def test_it_needs_no_torch_and_its_records_are_gated(server, tmp_path):
     assert "Cannot reach" in minivllm("bench", "serve", "--base-url", nobody, status=2).stderr
 
 
+@pytest.mark.slow
 def test_with_no_url_it_starts_ours_and_finds_the_rate(tiny, tmp_path):
     flags = [
         *small(tiny()),

@@ -116,6 +116,7 @@ def test_the_key_guards_every_route_but_two(tiny, caplog):
     assert "secret" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_drains_on_sigterm(tiny, tmp_path):
     folder = edited_copy(tiny(), tmp_path, max_position_embeddings=100_000)
     flags = ["--port", "0", "--drain-timeout", "3", *small(folder)]

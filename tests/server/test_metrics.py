@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
+import pytest
+
 from support.commands import eventually, free_port, require_programs
 from support.servers import fetch, serving
 
@@ -34,6 +36,7 @@ def test_counts_worked_by_hand(tiny):
         eventually(lambda: {name: server.metric(name) for name in expected} == expected)
 
 
+@pytest.mark.service
 def test_prometheus_answers_every_query_of_the_dashboard(server, tmp_path):
     require_programs("prometheus")
     scrape = {

@@ -209,6 +209,7 @@ def test_a_histogram_of_billions_is_exact(tiny, tmp_path):
         assert record["candidates"][0]["waste_at_finish"] == 1 - 60_000_000_005 / 96_000_000_080
 
 
+@pytest.mark.slow
 def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
     config, costs = tmp_path / "c.yaml", tmp_path / "costs.json"
     config.write_text(f"model: {tiny()}  # Mine\ndevice: cpu\nthreads: 1\n")
