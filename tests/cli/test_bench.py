@@ -45,6 +45,7 @@ def test_the_record_has_vllms_keys_and_exact_counts(result):
     assert all(word in table for word in ("cpu back end", "TTFT", "TPOT", "Peak memory"))
 
 
+@pytest.mark.slow
 def test_no_repeat_gains_from_the_one_before(result):
     rates = [repeat["metrics"]["prefix_cache_hit_rate"] for repeat in result[1]["repeats"]]
     assert rates == [4 * 32 / 200] * 3
@@ -58,6 +59,7 @@ def test_a_record_is_a_trace_of_the_same_work(result, tiny):
     assert again["workload"]["fingerprint"] == record["workload"]["fingerprint"]
 
 
+@pytest.mark.slow
 def test_compare_exits_by_its_outcome_and_loads_no_torch(result, tmp_path):
     path, record, _ = result
 
@@ -176,6 +178,7 @@ def test_an_interrupted_sweep_resumes_and_leaves_no_process(tiny, tmp_path):
     assert (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_kernels_covers_each_operation(tiny):
     record = record_of("bench", "kernels", *small(tiny()), "--tokens", "2", "--repeats", 1)
     rows = {(row["operation"], row["shape"]): row for row in record["kernels"]}

@@ -165,6 +165,7 @@ def test_the_largest_gap_is_not_the_slowest_kernel():
     )
 
 
+@pytest.mark.slow
 def test_the_command_counts_waiting_for_arrivals_as_idle(tiny, tmp_path):
     lengths = ["--input-len", "8", "--output-len", "2", "--num-prompts", "2"]
     page = tmp_path / "profile.html"
@@ -175,6 +176,7 @@ def test_the_command_counts_waiting_for_arrivals_as_idle(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("leaks", [False, True])
+@pytest.mark.slow
 def test_the_leak_check_counts_the_blocks_of_its_own_engine_only(tiny, monkeypatch, leaks):
     other = load(tiny())
     other._engine.core.scheduler.kv.pool.allocate()

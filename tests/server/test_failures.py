@@ -152,6 +152,7 @@ def test_an_empty_key_is_refused():
     assert "api_key must be" in minivllm("serve", status=2, MINIVLLM_API_KEY="").stderr
 
 
+@pytest.mark.slow
 def test_a_live_server_is_profiled_and_compared(tiny, tmp_path):
     with serving(tiny(), enable_debug_routes=True) as server, ThreadPoolExecutor() as pool:
         taken = pool.submit(server.post, "/debug/profile?seconds=0.5", {})
