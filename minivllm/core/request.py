@@ -86,6 +86,7 @@ class Request:
 
     # The KV cache manager keeps these.
     blocks: list[RequestBlocks] = field(default_factory=list)  # One for each cache group.
+    block_tables: tuple[BlockTable, ...] = ()  # Their tables, ready for the next span.
     num_slots: int = 0  # The request can reach this length with no new or copied block.
 
     # Speculative decoding keeps these.

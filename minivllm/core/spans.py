@@ -7,13 +7,13 @@ from minivllm.core.step import PromptLogprobsQuery, SamplingMetadata, Span
 def next_span(request: Request, budget: int) -> Span:
     """The request's uncomputed tokens and then its draft tokens, up to `budget` in all."""
     start = request.num_computed_tokens
-    end = min(len(request.tokens), start + budget)
-    block_tables = tuple([blocks.table for blocks in request.blocks])
-    span = Span(request.id, start, tuple(request.tokens[start:end]), block_tables)
+    tokens = tuple(request.tokens[start : start + budget])
+    end = start + len(tokens)
+    span = Span(request.id, start, tokens, request.block_tables)
     if end == len(request.tokens):
         span.sampling = request.fixed_sampling or _sampling_metadata(request)
     if request.draft_tokens:
-        draft_tokens = tuple(request.draft_tokens[: budget - len(span.tokens)])
+        draft_tokens = tuple(request.draft_tokens[: budget - len(tokens)])
         span.tokens += draft_tokens
         span.num_draft_tokens = len(draft_tokens)
     if request.params.prompt_logprobs is not None:

@@ -69,4 +69,4 @@ def _sampling(request: Request) -> SamplingMetadata:
 
 
 def _span(request: Request, start: int, tokens: list[int]) -> Span:
-    return Span(request.id, start, tuple(tokens), (request.blocks[0].table,))
+    return Span(request.id, start, tuple(tokens), request.block_tables)

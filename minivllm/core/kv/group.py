@@ -56,14 +56,17 @@ class GroupManager:
         has_space = request.num_computed_tokens < len(table) * self.block_size
         return has_space and self.pool.ref_counts[table[-1]] > 1
 
-    def free_behind_window(self, request: Request) -> None:
+    def free_behind_window(self, request: Request) -> bool:
+        """Returns whether any block was freed."""
         blocks = request.blocks[self.index]
         num_behind = self.num_behind_window(request.num_computed_tokens)
-        if num_behind > blocks.num_freed:
-            for block in blocks.table[blocks.num_freed : num_behind]:
-                self.pool.release(block)
-            blocks.table = (NULL_BLOCK,) * num_behind + blocks.table[num_behind:]
-            blocks.num_freed = num_behind
+        if num_behind <= blocks.num_freed:
+            return False
+        for block in blocks.table[blocks.num_freed : num_behind]:
+            self.pool.release(block)
+        blocks.table = (NULL_BLOCK,) * num_behind + blocks.table[num_behind:]
+        blocks.num_freed = num_behind
+        return True
 
     def cache_full_blocks(self, request: Request) -> None:
         blocks = request.blocks[self.index]

@@ -39,6 +39,7 @@ class KVCacheManager:
         self.pool = BlockPool(self.eviction_class(self.num_blocks), on_evict=self.swap.swap_out)
         shared = self.block_size, self.token_budget, self.prefix_caching, self.pool, self.swap
         self.groups = [GroupManager(i, window, *shared) for i, window in enumerate(self.windows)]
+        self._windowed_groups = [group for group in self.groups if group.window]
         self._copy_sources: dict[int, int] = {}  # By target: a step may allocate a block twice.
 
     def blocks_for(self, num_tokens: int) -> int:
@@ -91,7 +92,8 @@ class KVCacheManager:
             blocks.table = (*blocks.table[:-1], copy)
         for blocks, count in zip(request.blocks, num_new, strict=True):
             blocks.table += tuple(self.pool.allocate() for _ in range(count))
-        request.num_slots = self.block_size * min(len(blocks.table) for blocks in request.blocks)
+        request.block_tables = tuple(blocks.table for blocks in request.blocks)
+        request.num_slots = self.block_size * min(map(len, request.block_tables))
         return True
 
     def cache_full_blocks(self, request: Request) -> None:
@@ -102,9 +104,9 @@ class KVCacheManager:
                 group.cache_full_blocks(request)
 
     def free_behind_windows(self, request: Request) -> None:
-        for group in self.groups:
-            if group.window:
-                group.free_behind_window(request)
+        for group in self._windowed_groups:
+            if group.free_behind_window(request):
+                request.block_tables = tuple(blocks.table for blocks in request.blocks)
 
     def fork(self, parent: Request, child: Request) -> None:
         """Shares the parent's blocks with a child that differs at most in its last token."""
