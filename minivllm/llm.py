@@ -21,7 +21,7 @@ from minivllm.engine.shared_engine import SharedEngine
 from minivllm.errors import InputError
 from minivllm.outputs import BeamSearchOutput, RequestOutput, StreamChunk
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
-from minivllm.text.tokenizer import Message
+from minivllm.text.chat import Message
 from minivllm.utils.progress import progress
 
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -104,14 +104,7 @@ class ChatInput(RequestBody):
     add_generation_prompt: Switch | None = None
 
     def prompts(self) -> list[Json]:
-        # Templates know the developer role by its older name.
-        messages = [
-            message | {"role": "system"}
-            if isinstance(message, dict) and message.get("role") == "developer"
-            else message
-            for message in self.messages
-        ]
-        return [{"messages": messages}]
+        return [{"messages": self.messages}]
 
     def encoding_options(self) -> Json:
         for name, value in self.chat_template_kwargs.items():

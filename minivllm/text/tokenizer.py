@@ -1,15 +1,13 @@
 """A model's tokenizer and chat template, through transformers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.records.record import read_json
-
-Message = Mapping[str, Any]
-
-IMAGE_PART = {"type": "image"}  # Replaces an image in a message. Compare it with `is`.
+from minivllm.text.chat import Message, prepare_messages
 
 # AutoTokenizer takes over a second to import. For these pairs of model type and declared class
 # it picks the declared class, so we import that directly.
@@ -83,6 +81,16 @@ class Tokenizer:
 
         return decode
 
+    def token_bytes(self, token: int) -> bytes:
+        from minivllm.text.vocabulary import token_bytes
+
+        return token_bytes(self.inner.backend_tokenizer, token)
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = self.inner.backend_tokenizer.get_added_tokens_decoder()
+        return frozenset(token for token, entry in added.items() if entry.special)
+
     def encode_chat(self, messages: Sequence[Message], **options: Any) -> tuple[str, list[int]]:
         text = self.render_chat(messages, False, **options)
         # The template writes BOS itself if the model wants one.
@@ -90,40 +98,11 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], in_parts: bool, /, **options: Any) -> str:
         """The options are `apply_chat_template`'s. A vision template needs content `in_parts`."""
-        from jinja2 import TemplateError
-
-        if not (self.has_chat_template or options.get("chat_template")):
+        template = options.get("chat_template") or self.inner.chat_template
+        if not template:
             raise InputError("This model has no chat template. Pass one, or use a plain prompt.")
-        if not isinstance(messages, Sequence) or not messages:
-            raise InputError("A conversation is a list of at least one message.")
-        prepared = list(map(_with_content_parts if in_parts else _with_text_content, messages))
+        prepared = prepare_messages(messages, str(template), in_parts)
         try:
             return self.inner.apply_chat_template(prepared, tokenize=False, **options)
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"The chat template refused the conversation: {error}") from error
-
-
-def _with_content_parts(message: Message) -> Message:
-    match message:
-        case {"role": str(), "content": [_, *_] as content}:
-            text_parts = [part for part in content if part is not IMAGE_PART]
-            _with_text_content({**message, "content": text_parts})  # Raises if one is not text.
-            content = [part if part is IMAGE_PART else _text_part(part["text"]) for part in content]
-        case _:
-            content = [_text_part(_with_text_content(message).get("content") or "")]
-    return {**message, "content": content}
-
-
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
-
-def _with_text_content(message: Message) -> Message:
-    match message:
-        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": list()}:
-            return message
-        case {"role": str(), "content": list(content)}:
-            texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-            if all(isinstance(text, str) for text in texts):
-                return {**message, "content": "\n".join(map(str, texts))}
-    raise InputError('A message needs a role and text, as in {"role": "user", "content": "Hi"}.')

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from minivllm.errors import InputError
-from minivllm.text.tokenizer import IMAGE_PART
+from minivllm.text.chat import IMAGE_PART
 from minivllm.utils.units import format_size
 
 MAX_IMAGES = 8

@@ -1,0 +1,46 @@
+"""Prepares a conversation for a chat template. Every entry point comes through here."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minivllm.errors import InputError
+
+Message = Mapping[str, Any]
+
+IMAGE_PART = {"type": "image"}  # Replaces an image in a message. Compare it with `is`.
+_NO_TEXT = 'A message needs a role and text, as in {"role": "user", "content": "Hi"}.'
+
+
+def prepare_messages(messages: Any, template: str, in_parts: bool) -> list[Message]:
+    """From what OpenAI's clients send to what templates expect.
+
+    A vision model's template takes each content `in_parts`, and any other takes a string.
+    """
+    if not isinstance(messages, Sequence) or not messages:
+        raise InputError("A conversation is a list of at least one message.")
+    return [_prepare(message, template, in_parts) for message in messages]
+
+
+def _prepare(message: Any, template: str, in_parts: bool) -> Message:
+    is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    if not (is_message and ("content" in message or message.get("tool_calls"))):
+        raise InputError(_NO_TEXT)
+    # Clients send every field, unused ones as null or []. Templates ask only if a key is there.
+    prepared = {key: value for key, value in message.items() if value not in (None, [])}
+    if prepared["role"] == "developer" and "developer" not in template:
+        prepared["role"] = "system"  # Most templates know that role by its older name.
+    parts = _content_parts(prepared.get("content", ""))
+    prepared["content"] = parts if in_parts else "\n".join(part["text"] for part in parts)
+    return prepared
+
+
+def _content_parts(content: Any) -> list[Mapping[str, str]]:
+    parts = []
+    for part in content if isinstance(content, list | tuple) else [{"text": content}]:
+        if part is IMAGE_PART:
+            parts.append(part)
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            raise InputError(_NO_TEXT)
+    return parts
