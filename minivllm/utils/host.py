@@ -7,14 +7,31 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def _read_limits(name: str) -> list[int]:
-    """The numbers in a cgroup file. `max`, -1 and a missing file all mean no limit."""
+def _cgroup_folders(controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of its ancestors, any of which may set a limit."""
+    folders = [CGROUP, CGROUP / controller]  # The roots of version 2, and of version 1.
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = CGROUP / controller if controllers else CGROUP
+            own = Path(path.lstrip("/"))
+            folders += [root / group for group in (own, *own.parents)]
+    return folders
+
+
+def _read_limits(*files: Path) -> list[int]:
+    """The numbers in cgroup files. `max`, -1 and a missing file all mean no limit."""
+    return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
     try:
-        return [int(word) for word in (CGROUP / name).read_text().split() if word.isdigit()]
+        return path.read_text()
     except OSError:
-        return []
+        return ""
 
 
 def affinity_cores() -> int | None:
@@ -22,17 +39,22 @@ def affinity_cores() -> int | None:
 
 
 def container_cores() -> float | None:
-    v1 = _read_limits("cpu/cpu.cfs_quota_us") + _read_limits("cpu/cpu.cfs_period_us")
-    match _read_limits("cpu.max") or v1:
-        case [quota, period]:
-            return quota / period
-    return None
+    limits = []
+    for folder in _cgroup_folders("cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match _read_limits(*(folder / name for name in files)):
+            case [quota, period]:
+                limits.append(quota / period)
+    return min(limits, default=None)
 
 
 def container_memory() -> int | None:
-    limits = _read_limits("memory.max") or _read_limits("memory/memory.limit_in_bytes")
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = _read_limits(
+        *(folder / name for folder in _cgroup_folders("memory") for name in names)
+    )
     # cgroup v1 writes "no limit" as a huge number.
-    return next((limit for limit in limits if limit < 1 << 60), None)
+    return min((limit for limit in limits if limit < 1 << 60), default=None)
 
 
 def usable_cores() -> int:

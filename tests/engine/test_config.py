@@ -54,7 +54,7 @@ def test_keywords_override_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("blok_size: 8", "Unknown engine option 'blok_size'. Did you mean 'block_size'"),
+        ("blok_size: 8", "Unknown option 'blok_size'. Did you mean 'block_size'"),
         ("block_size: 257", "block_size must be a whole number from 1 to 256, or auto, not 257"),
         ("block_size: true", "block_size must be"),
         ("block_size: 8\nblock-size: 9", "set again on line 2"),
@@ -89,6 +89,43 @@ def test_container_limits_are_followed(tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("1000\n")
     assert (host.usable_cores(), host.available_memory()) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        (
+            "0::/slurm/job/step",
+            {
+                "cpu.max": "max 100000",
+                "slurm/cpu.max": "150000 100000",
+                "slurm/job/cpu.max": "400000 100000",
+                "slurm/job/memory.max": "5000",
+                "slurm/job/step/memory.max": "9000",
+                "slurm/other/memory.max": "10",
+            },
+        ),
+        (
+            "5:memory:/a/b\n4:cpu,cpuacct:/c/d\n1:name=systemd:/e",
+            {
+                "memory/memory.limit_in_bytes": str(2**63 - 4096),
+                "memory/a/memory.limit_in_bytes": "5000",
+                "cpu/c/d/cpu.cfs_quota_us": "-1",
+                "cpu/c/d/cpu.cfs_period_us": "100000",
+                "cpu/c/cpu.cfs_quota_us": "150000",
+                "cpu/c/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_the_tightest_limit_on_the_cgroups_path_holds(tmp_path, monkeypatch, membership, limits):
+    for name, content in (limits | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "membership")
+    assert (host.container_cores(), host.container_memory()) == (1.5, 5000)
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
