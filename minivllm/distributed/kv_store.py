@@ -72,6 +72,7 @@ class RedisStore:
         self._num_queued = 0
         self._num_written = 0
         self._down_until = 0.0
+        self._read_only_until = 0.0
 
     def fetch(self, keys: list[bytes], into: list[bytes]) -> Future[None] | None:
         return self._reader.submit(self._read, keys, into) if self._is_up else None
@@ -79,7 +80,7 @@ class RedisStore:
     def has_room(self, num_blocks: int) -> bool:
         backlog = self._num_queued - self._num_written
         fits = (backlog + num_blocks) * self._block_bytes <= MAX_QUEUED_BYTES
-        return self._is_up and (fits or not backlog)
+        return self._takes_writes and (fits or not backlog)
 
     def put(self, keys: list[bytes], values: list[bytes]) -> Future[bool]:
         self._num_queued += len(keys)
@@ -94,6 +95,10 @@ class RedisStore:
     @property
     def _is_up(self) -> bool:
         return time.monotonic() >= self._down_until
+
+    @property
+    def _takes_writes(self) -> bool:
+        return self._is_up and time.monotonic() >= self._read_only_until
 
     def _read(self, keys: list[bytes], into: list[bytes]) -> None:
         deadline = time.monotonic() + self.timeout
@@ -116,14 +121,20 @@ class RedisStore:
             self._pause(error)
 
     def _write(self, keys: list[bytes], values: list[bytes]) -> bool:
+        from redis.exceptions import ResponseError
+
         try:
             pipeline = self._client.pipeline(transaction=False)
             for count, (key, data) in enumerate(zip(keys, values, strict=True), 1):
-                if not self._is_up:
+                if not self._takes_writes:
                     return False
                 pipeline.set(_redis_key(key), _checksum(key, data) + data, ex=EXPIRY_SECONDS)
                 if count % self._batch_size == 0 or count == len(keys):
                     pipeline.execute()
+        except ResponseError as error:  # A full or read-only server still answers reads.
+            self._warn("refuses writes, so it is only read", error)
+            self._read_only_until = time.monotonic() + PAUSE_SECONDS
+            return False
         except Exception as error:
             self._pause(error)
             return False
@@ -133,11 +144,14 @@ class RedisStore:
 
     def _pause(self, error: Exception) -> None:
         if self._is_up:
-            cause = str(error)[-120:].rstrip(".") or type(error).__name__
-            logger.warning(
-                "The KV store at %s is left alone for %d s (%s).", self._url, PAUSE_SECONDS, cause
-            )
+            self._warn("is left alone", error)
         self._down_until = time.monotonic() + PAUSE_SECONDS
+
+    def _warn(self, state: str, error: Exception) -> None:
+        cause = str(error)[-120:].rstrip(".") or type(error).__name__
+        logger.warning(
+            "The KV store at %s %s for %d s (%s).", self._url, state, PAUSE_SECONDS, cause
+        )
 
 
 def _redis_key(key: bytes) -> bytes:

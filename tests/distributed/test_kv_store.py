@@ -127,3 +127,13 @@ def test_stopping_the_store_in_mid_run_costs_only_a_recompute(tiny, store, how):
 def test_bad_addresses_are_refused(url, message):
     with pytest.raises(ValueError, match=message):
         EngineConfig(kv_store=url)
+
+
+def test_a_full_store_that_refuses_writes_still_gives_hits(tiny, store, caplog):
+    _, expected = answer(tiny(), store)
+    store.config_set("maxmemory", 1)
+    with load(tiny(), kv_store=store.url, kv_store_timeout=20) as llm:
+        llm.generate(random_prompt(100, seed=9), PARAMS)
+        eventually(lambda: "refuses writes" in caplog.text)
+        [output] = llm.generate(PROMPT, PARAMS)
+    assert (output.num_cached_tokens, output.outputs, store.dbsize()) == (96, expected, 6)
