@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
+from minivllm.config.server_options import API_KEY_VARIABLE
 from minivllm.errors import InputError
-from minivllm.server.options import API_KEY_VARIABLE, require_extra
+from minivllm.server.options import require_extra
 from minivllm_bench.suites.serving.options import ClientOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats, WorkloadFlags, input_files

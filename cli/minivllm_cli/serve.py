@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from minivllm import EngineConfig
-from minivllm.server.options import API_KEY_VARIABLE, ServerOptions, require_server
+from minivllm.config.engine_config import EngineConfig, read_config_file
+from minivllm.config.server_options import API_KEY_VARIABLE, ServerOptions
+from minivllm.server.options import require_server
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, ModelName, with_model
 
 _SERVER_FLAGS = Flags(ServerOptions, "Server", defaults={"max_body_size": "8MiB"})
@@ -19,9 +20,10 @@ def serve(
     config: ConfigFile = None,
 ) -> None:
     """Serve a model over HTTP, with an OpenAI-compatible API."""
+    stored = read_config_file(config)[1] if config else {}
     # An empty variable is refused like an empty flag, since it must not leave the server open.
-    settings.setdefault("api_key", os.environ.get(API_KEY_VARIABLE))
-    options = ServerOptions(**settings)
+    stored.setdefault("api_key", os.environ.get(API_KEY_VARIABLE))
+    options = ServerOptions(**stored | settings)
     engine_config = EngineConfig.load(config, **with_model(engine, model_name))
     require_server()
 

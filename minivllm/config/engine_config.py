@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from minivllm.config.server_options import ServerOptions
+from minivllm.config.vllm_keywords import as_engine_options
 from minivllm.config.yaml_file import read_options
 from minivllm.errors import InputError
 from minivllm.utils.entry_points import choice_or_extension
@@ -280,10 +282,27 @@ class EngineConfig:
         if isinstance(base, EngineConfig):
             stored = asdict(base.requested)  # Resolved values may not suit the new options.
         else:
-            stored = {} if base is None else read_options(Path(base), cls.load)
+            stored = {} if base is None else read_config_file(Path(base))[0]
         if options.keys() & _POOL_SIZES:
             stored = {name: value for name, value in stored.items() if name not in _POOL_SIZES}
         return cls(**stored | options)
+
+
+def read_config_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine's options and the server's. One file describes a deployment to every command."""
+    return _split(**read_options(path, _split))
+
+
+def _split(**options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    server_names = [field.name for field in fields(ServerOptions)]
+    server = {name: options.pop(name) for name in server_names if name in options}
+    engine = as_engine_options(options)
+    refuse_unknown(
+        engine, [*(field.name for field in fields(EngineConfig)), *server_names], "option"
+    )
+    EngineConfig(**engine)
+    ServerOptions(**server)
+    return engine, server
 
 
 _POOL_SIZES = {"kv_cache_memory", "num_kv_blocks"}

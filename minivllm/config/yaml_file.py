@@ -15,7 +15,10 @@ Validator = Callable[..., object]  # Takes a file's options as keywords, and rai
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYS = {"model", "speculative_model", "kv_store", "ray_address", "length_history", "swap_dir"}
+_TEXT_KEYS = {
+    *("model", "speculative_model", "kv_store", "ray_address", "length_history", "swap_dir"),
+    *("host", "served_model_name", "api_key", "chat_template"),
+}
 
 
 def read_options(path: Path, check: Validator) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from minivllm.core.request import Event, Request
+from minivllm.engine.logprobs import LogprobsDecoder
 from minivllm.engine.request_state import RequestState
 from minivllm.errors import InputError
-from minivllm.outputs import CompletionOutput, Logprobs, RequestOutput, StreamChunk
+from minivllm.outputs import CompletionOutput, Logprob, RequestOutput, StreamChunk
 from minivllm.text.detokenizer import Detokenizer
 from minivllm.text.stop_strings import StopStrings
 from minivllm.text.tokenizer import Tokenizer
@@ -30,13 +31,17 @@ class Generation(RequestState):
         }
         completions = [sample.completion for sample in self._samples.values()]
         self.output = RequestOutput(str(root.id), prompt, root.tokens.copy(), completions)
+        self._prompt_decoder = None
         if root.params.prompt_logprobs is not None:
             self.output.prompt_logprobs = [None]  # Nothing predicts the first token.
+            if self._tokenizer:
+                self._prompt_decoder = LogprobsDecoder(self._tokenizer, [], skip_special=False)
+                self._prompt_decoder.decode({root.tokens[0]: Logprob(0.0, 1)})
 
     def update(self, event: Event) -> StreamChunk | None:
-        if self._tokenizer:
-            for logprobs in (*event.prompt_logprobs, *event.logprobs):
-                _decode_logprobs(logprobs, self._tokenizer)
+        if self._prompt_decoder:
+            for logprobs in event.prompt_logprobs:
+                self._prompt_decoder.decode(logprobs)
         if self.output.prompt_logprobs is not None:
             self.output.prompt_logprobs += event.prompt_logprobs
         self.output.num_cached_tokens = self.root.num_cached_tokens
@@ -71,6 +76,10 @@ class _Sample:
         if tokenizer:
             decode = tokenizer.decoder(params.skip_special_tokens)
             self._detokenizer = Detokenizer(decode, request.tokens)
+        self._logprobs_decoder = None
+        if tokenizer and params.logprobs is not None:
+            skip_special = params.skip_special_tokens
+            self._logprobs_decoder = LogprobsDecoder(tokenizer, request.tokens, skip_special)
 
     def append(self, event: Event) -> tuple[str, list[int]]:
         """Returns the new text and tokens. Any tokens after a stop string are dropped."""
@@ -82,6 +91,9 @@ class _Sample:
             if completion.logprobs is not None and completion.cumulative_logprob is not None:
                 completion.logprobs.append(event.logprobs[index])
                 completion.cumulative_logprob += event.logprobs[index][token].logprob
+            if self._logprobs_decoder:
+                is_last = bool(event.finish_reason) and index == len(event.tokens) - 1
+                self._logprobs_decoder.decode(event.logprobs[index], is_last)
             text += self._detokenize(token)
             if self._stops.matched:
                 break
@@ -107,8 +119,3 @@ class _Sample:
     def _check_stops(self, text: str) -> str:
         may_stop = len(self.completion.token_ids) > self.request.params.min_tokens
         return self._stops.add(text, may_stop)
-
-
-def _decode_logprobs(logprobs: Logprobs, tokenizer: Tokenizer) -> None:
-    for token, entry in logprobs.items():
-        entry.decoded_token = tokenizer.decode([token])

@@ -19,6 +19,7 @@ from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.sampling_params import SamplingParams
 from minivllm.text.tokenizer import Tokenizer
+from minivllm.utils.logs import explain
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,12 @@ class LLMEngine:
     def add_request(self, state: RequestState, listener: Listener) -> None:
         """`listener` gets each output, the last of which is `finished`, unless this is aborted."""
         self._open[state.root.id] = state, listener
-        self.core.add(state.root)
+        try:
+            self.core.add(state.root)
+        except Exception as error:  # An extension's policy ranks the request, and may fail on it.
+            self.abort(state)
+            failure = GenerationError(explain(error))
+            listener(StepOutput(state.root, self.core.clock(), finished=True, error=failure))
 
     def step(self) -> None:
         """Runs one batch, and tells the listeners. If it raises, `reset` or stop using it."""
@@ -89,7 +95,10 @@ class LLMEngine:
         elif request.grammar and request.grammar.error:
             output.error = InputError(f"The schema cannot be followed: {request.grammar.error}.")
         else:
-            output.chunk = state.update(event)
+            try:
+                output.chunk = state.update(event)
+            except Exception as error:  # A fault in one prompt's text must not fail the others.
+                output.error = GenerationError(explain(error))
 
         if output.chunk and output.chunk.finish_reason and not event.finish_reason:
             self.core.abort(request)  # A stop string ended it, which the scheduler cannot see.

@@ -17,6 +17,7 @@ from minivllm.runtime.graphs import Forward, Launcher
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.memory import on_device, process_memory
+from minivllm.utils.logs import explain
 from minivllm_kernels.interface import Batch
 
 LOGPROB_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
@@ -131,7 +132,12 @@ class ModelRunner:
             return logits if sampled_rows else None
         hidden = self.hidden_states(batches, None, embeddings)
         for span, rows in logprob_rows:
-            self._prompt_logprobs(hidden[rows], span, result)
+            try:
+                self._prompt_logprobs(hidden[rows], span, result)
+            except Exception as error:
+                if self.config.has_workers:  # The other ranks wait in this rank's collectives.
+                    raise
+                result.errors[span.request_id] = explain(error)
         if not sampled_rows:
             return None
         return self.decoder.logits(self.decoder.ops.take_rows(hidden, sampled_rows))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from minivllm.core.step import SamplingMetadata, Span, StepResult
 from minivllm.outputs import Logprob, Logprobs
+from minivllm.utils.logs import explain
 from minivllm_kernels.interface import NO_TOKEN, Backend, RowSampling
 
 NOT_FINITE = (
@@ -25,7 +26,8 @@ Row = tuple[SamplingMetadata, int]  # How to sample a row of logits, and the new
 def sample_spans(ops: Backend, logits: Tensor, spans: Sequence[Span], result: StepResult) -> None:
     """A span that samples has a row for its last real token, and one after each draft token."""
     spans = [span for span in spans if span.sampling]
-    tokens, logprobs = sample(ops, logits, [row for span in spans for row in _rows(span)])
+    rows = [row for span in spans for row in _rows(span)]
+    tokens, logprobs, errors = sample(ops, logits, rows)
     first = 0
     for span in spans:
         # Draft tokens are accepted for as long as they are what was sampled in their place.
@@ -34,8 +36,8 @@ def sample_spans(ops: Backend, logits: Tensor, spans: Sequence[Span], result: St
             if tokens[last] != draft_token:
                 break
             last += 1
-        if tokens[last] == NO_TOKEN:
-            result.errors[span.request_id] = NOT_FINITE
+        if errors and (failed := errors.keys() & range(first, last + 1)):
+            result.errors[span.request_id] = errors[min(failed)]
         else:
             result.tokens[span.request_id] = tokens[first : last + 1]
             if first in logprobs:
@@ -45,8 +47,8 @@ def sample_spans(ops: Backend, logits: Tensor, spans: Sequence[Span], result: St
 
 def sample(
     ops: Backend, logits: Tensor, rows: Sequence[Row]
-) -> tuple[list[int], dict[int, Logprobs]]:
-    """A token for each row, and log-probabilities for the rows that ask. It changes `logits`."""
+) -> tuple[list[int], dict[int, Logprobs], dict[int, str]]:
+    """A token for each row, and by row any log-probabilities and errors. It changes `logits`."""
     # Log-probabilities are the model's own, before penalties and temperature.
     rows_by_num_top = defaultdict(list)
     for row, (sampling, _) in enumerate(rows):
@@ -57,21 +59,28 @@ def sample(
         for num_top, indices in rows_by_num_top.items()
     }
 
-    for row, (sampling, _) in enumerate(rows):
-        has_penalty = sampling.output_tokens or sampling.prompt_tokens
-        if has_penalty or sampling.banned_tokens or sampling.params.logit_bias:
-            _apply_penalties(logits[row], sampling)
-        if sampling.grammar_bitmask:
-            _apply_bitmask(logits[row], sampling.grammar_bitmask)
     vocab_size = logits.shape[1]
-    tokens = ops.sample(logits, [_draw(*row, vocab_size) for row in rows])
+    draws = [_GREEDY] * len(rows)
+    errors = {}
+    for row, (sampling, position) in enumerate(rows):
+        try:
+            has_penalty = sampling.output_tokens or sampling.prompt_tokens
+            if has_penalty or sampling.banned_tokens or sampling.params.logit_bias:
+                _apply_penalties(logits[row], sampling)
+            if sampling.grammar_bitmask:
+                _apply_bitmask(logits[row], sampling.grammar_bitmask)
+            draws[row] = _draw(sampling, position, vocab_size)
+        except Exception as error:  # One request's settings must not fail the whole batch.
+            errors[row] = explain(error)
+    tokens = ops.sample(logits, draws)
+    errors |= {row: NOT_FINITE for row, token in enumerate(tokens) if token == NO_TOKEN}
 
     logprobs: dict[int, Logprobs] = {}
     for num_top, indices in rows_by_num_top.items():
         sampled = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in indices]
         entries = top_logprobs(raw_logprobs[num_top], sampled, num_top)
         logprobs.update(zip(indices, entries, strict=True))
-    return tokens, logprobs
+    return tokens, logprobs, errors
 
 
 def top_logprobs(logprobs: Tensor, tokens: Sequence[int], num_top: int) -> list[Logprobs]:

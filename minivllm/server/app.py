@@ -10,10 +10,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from minivllm.errors import InputError
 from minivllm.server import protocol, responses
-from minivllm.server.errors import ApiError
+from minivllm.server.connections import RequestLogMiddleware
+from minivllm.server.errors import ApiError, as_api_error
 from minivllm.server.http import (
     ApiKeyMiddleware,
     EventStream,
@@ -25,7 +26,6 @@ from minivllm.server.http import (
 from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.protocol import Json
 from minivllm.server.service import Service
-from minivllm.utils.logs import debugging
 
 Route = Callable[[Request], Awaitable[Response]]
 
@@ -67,10 +67,11 @@ class Routes:
         admission = service.admit(body, request.state.body_size, arrival)
         handle = await while_connected(request.receive, admission)
         response = response_class(service, body, handle)
+        request.state.usage = response.usage
         if body.stream:
             timeout = service.options.client_timeout
             return EventStream(
-                response.events(), timeout, handle.close, service.registry.count_error
+                response.events(), timeout, handle.close, partial(_note_error, service)
             )
         try:
             await while_connected(request.receive, handle.wait())
@@ -144,9 +145,14 @@ class Routes:
 
 
 def create_app(service: Service, extra_routes: dict[str, Route]) -> FastAPI:
+    on_error = partial(_note_error, service)
+
     async def handle_error(request: Request, error: Exception) -> Response:
-        api_error = _as_api_error(request, error)
-        service.registry.count_error(api_error)
+        if isinstance(error, HTTPException):
+            message = f"{error.detail}: {request.method} {request.url.path[:200]}."
+            error = ApiError(error.status_code, message)
+        api_error = as_api_error(error)
+        on_error(request.scope, api_error)
         return error_response(api_error)
 
     async def guarded(route: Route, request: Request) -> Response:
@@ -162,18 +168,12 @@ def create_app(service: Service, extra_routes: dict[str, Route]) -> FastAPI:
         app.add_route(path, partial(guarded, route), [method])
     app.add_exception_handler(HTTPException, handle_error)
     if key := service.options.api_key:
-        app.add_middleware(ApiKeyMiddleware, key=key, on_error=service.registry.count_error)
+        app.add_middleware(ApiKeyMiddleware, key=key, on_error=on_error)
+    errors_only = service.options.disable_uvicorn_access_log
+    app.add_middleware(RequestLogMiddleware, errors_only=errors_only)  # The last is the outermost.
     return app
 
 
-def _as_api_error(request: Request, error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, InputError):
-        return ApiError(400, str(error))
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.url.path[:200]}."
-        return ApiError(error.status_code, message)
-    # The error's own message is not logged, since it might quote a prompt.
-    logger.error("%s failed with %s.", request.url.path, type(error).__name__, exc_info=debugging())
-    return ApiError(500, f"The request failed with {type(error).__name__}.")
+def _note_error(service: Service, scope: Scope, error: ApiError) -> None:
+    service.registry.count_error(error)
+    scope["state"]["error"] = error

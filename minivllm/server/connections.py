@@ -80,7 +80,9 @@ class RequestLogMiddleware:
         path = ascii(scope["path"][:200])[1:-1]
         line = f"{scope['method']} {path} {status} in {seconds:.3f} s, id {request_id}"
         if "usage" in state:
-            line += ", {prompt_tokens} tokens in, {completion_tokens} out".format(**state["usage"]())
+            line += ", {prompt_tokens} tokens in, {completion_tokens} out".format(
+                **state["usage"]()
+            )
         if error:  # Its message is left out, since that may quote a prompt.
             line += f", {error.code or error.kind}"
             line += f" in {error.param!a}" if error.param else ""

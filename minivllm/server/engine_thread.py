@@ -41,7 +41,7 @@ class EngineThread:
     def __init__(self, engine: LLMEngine, metrics: EngineMetrics) -> None:
         self.engine = engine
         self.failure: str | None = None  # Once this is set, the engine takes no more steps.
-        self._metrics = metrics
+        self.metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outbox: list[tuple[Submission, StepOutput]] = []
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -95,7 +95,7 @@ class EngineThread:
                 self._run_commands()
                 if not self.engine.core.idle:
                     self.engine.step()
-                self._metrics.observe_scheduler(self.engine.core.scheduler)
+                self.metrics.observe_scheduler(self.engine.core.scheduler)
             except Exception as error:
                 self.failure = f"The engine has stopped. {explain(error)}"
                 logger.error("%s", self.failure, exc_info=debugging())
@@ -134,7 +134,7 @@ class EngineThread:
         if output.chunk:
             previous_time = submission.last_token_times.get(output.request.id)
             submission.last_token_times[output.request.id] = output.time
-            self._metrics.observe_tokens(output, submission.arrival, previous_time)
+            self.metrics.observe_tokens(output, submission.arrival, previous_time)
         self._outbox.append((submission, output))
 
 

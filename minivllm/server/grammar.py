@@ -7,7 +7,7 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from minivllm.server.errors import ApiError
 from minivllm.server.options import MAX_SCHEMA_CHARACTERS
@@ -37,6 +37,35 @@ class SchemaGrammar:
         return " ".join(message.split())[:300] or None
 
 
+class _Vocabulary:
+    """The model's tokens, as llguidance takes them. Its own reader knows only some decoders."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_id: int) -> None:
+        self.eos_token_id = eos_id
+        # A tokenizer may have more tokens than the model has rows, or fewer.
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self.special_token_ids = [token for token in tokenizer.special_ids if token < vocab_size]
+        self._tokenizer = tokenizer
+        special = tokenizer.special_ids
+        self._ids = {content: id for id, content in enumerate(self.tokens) if id not in special}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens for text that the schema forces. They must spell exactly that text."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.inner.backend_tokenizer.encode(text.decode(), add_special_tokens=False).ids
+        are_plain = all(id < len(self.tokens) and id not in tokenizer.special_ids for id in ids)
+        if are_plain and b"".join(self.tokens[id] for id in ids) == text:
+            return ids
+        # The tokenizer took it for the start of a text and added a space, or found a special token.
+        ids = []
+        while end := next((end for end in range(len(text), 0, -1) if text[:end] in self._ids), 0):
+            ids.append(self._ids[text[:end]])
+            text = text[end:]
+        return ids
+
+
 class GrammarCompiler:
     """Indexing the vocabulary takes a second, so it waits for the first request that needs it."""
 
@@ -47,11 +76,11 @@ class GrammarCompiler:
         self._indexed: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def vocabulary(self) -> LLTokenizer:
+    def _index(self) -> LLTokenizer:
         with self._lock:
             if self._indexed is None:
-                source = self._tokenizer.inner.backend_tokenizer.to_str()
-                self._indexed = LLTokenizer(source, self._vocab_size, self._eos_ids or None)
+                tokens = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_ids[0])
+                self._indexed = LLTokenizer(TokenizerWrapper(tokens), eos_token=self._eos_ids)
             return self._indexed
 
     def compile(self, schema: Any) -> SchemaGrammar:
@@ -62,7 +91,7 @@ class GrammarCompiler:
             problem = "the model has no end-of-sequence token"
         else:
             definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
-            grammar = SchemaGrammar(LLMatcher(self.vocabulary(), definition, log_level=0))
+            grammar = SchemaGrammar(LLMatcher(self._index(), definition, log_level=0))
             grammar.bitmask()  # Some faults show only once a mask is computed.
             if not grammar.error:
                 return grammar

@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from minivllm.server.errors import ApiError, ClientGone
-from minivllm.server.options import MAX_CONTAINERS, MAX_DEPTH, ServerOptions
+from minivllm.config.server_options import ServerOptions
+from minivllm.server.errors import ApiError, ClientGone, as_api_error
+from minivllm.server.options import MAX_CONTAINERS, MAX_DEPTH
 from minivllm.utils.units import format_size
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class EventStream(Response):
         events: AsyncGenerator[list[Json], None],
         timeout: float,
         on_close: Callable[[], None],
-        on_error: Callable[[ApiError], None],
+        on_error: Callable[[Scope, ApiError], None],
     ) -> None:
         self._events = events
         self._timeout = timeout
@@ -118,18 +119,21 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error: ApiError | None = ClientGone()
         try:
-            with suppress(ClientGone, TimeoutError):
+            with suppress(ClientGone):
                 error = await while_connected(receive, self._send_all(send))
         finally:
             self._on_close()
             if error:
-                self._on_error(error)
+                self._on_error(scope, error)
 
     async def _send_all(self, send: Send) -> ApiError | None:
         async def write(payloads: list[str], more: bool) -> None:
             body = "".join(f"data: {payload}\n\n" for payload in payloads).encode()
-            async with asyncio.timeout(self._timeout):
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            try:
+                async with asyncio.timeout(self._timeout):
+                    await send({"type": "http.response.body", "body": body, "more_body": more})
+            except TimeoutError:
+                raise ClientGone from None
 
         headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -141,7 +145,10 @@ class EventStream(Response):
             async with aclosing(self._events) as batches:
                 async for events in batches:
                     await write(list(map(to_json, events)), more=True)
-        except ApiError as error:  # The status has gone out, so only an event can tell of it.
+        except ClientGone:
+            raise
+        except Exception as failure:  # The status has gone out, so only an event can tell of it.
+            error = as_api_error(failure)
             await write([to_json(error.body), "[DONE]"], more=False)
             return error
         await write(["[DONE]"], more=False)
@@ -151,7 +158,7 @@ class EventStream(Response):
 class ApiKeyMiddleware:
     """Plain ASGI: Starlette's own middleware would hide a closed socket from the routes."""
 
-    def __init__(self, app: ASGIApp, key: str, on_error: Callable[[ApiError], None]) -> None:
+    def __init__(self, app: ASGIApp, key: str, on_error: Callable[[Scope, ApiError], None]) -> None:
         self._app = app
         self._key = key.encode(errors="surrogateescape")
         self._on_error = on_error
@@ -163,6 +170,6 @@ class ApiKeyMiddleware:
             if not (hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"):
                 message = "Send the API key as `Authorization: Bearer KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
-                self._on_error(error)
+                self._on_error(scope, error)
                 app = error_response(error)
         await app(scope, receive, send)

@@ -11,11 +11,12 @@ from pathlib import Path
 import uvicorn
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.config.server_options import ServerOptions
 from minivllm.engine.create import create_engine
 from minivllm.errors import InputError
 from minivllm.server.app import create_app
+from minivllm.server.connections import protocol_with_header_timeout
 from minivllm.server.errors import ApiError
-from minivllm.server.options import ServerOptions
 from minivllm.server.service import Service
 from minivllm.utils.files import read_text
 from minivllm.utils.logs import debugging
@@ -23,6 +24,7 @@ from minivllm.utils.logs import debugging
 logger = logging.getLogger(__name__)
 
 MAX_TEMPLATE_BYTES = 1 << 20
+STATS_SECONDS = 10
 GRACE_SECONDS = 5  # For clients to be told that their requests were cut off.
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle socket, or they would race its closing.
 
@@ -44,6 +46,7 @@ class Server(uvicorn.Server):
             log_level="debug" if debugging() else "critical",
             access_log=False,
             lifespan="off",
+            http=protocol_with_header_timeout(options.client_timeout),
             ws="none",
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -73,7 +76,16 @@ class Server(uvicorn.Server):
             logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
         backend = service.engine.describe()
         logger.info("Serving %s at %s, on the %s.", service.model_name, self.url, backend)
+        if not service.options.disable_log_stats:
+            self._stats_task = asyncio.create_task(self._log_stats())
         self.ready.set()
+
+    async def _log_stats(self) -> None:
+        while True:
+            await asyncio.sleep(STATS_SECONDS)
+            for thread in self.service.threads:
+                if line := thread.metrics.throughput_line():
+                    logger.info("%s", line)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service = self.service

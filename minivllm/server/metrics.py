@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from operator import sub
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -43,12 +45,30 @@ class EngineMetrics:
         )
         self._ended = {reason: ended.labels(*labels, reason) for reason in ("stop", "length")}
         self._preemptions_seen = 0
+        self._replica = replica
+        self._counts_logged = self._counts()
 
         stats = engine.memory_stats()
         make(Gauge, "weight_bytes", "Memory for the weights.").set(stats["weight_bytes"])
         make(Gauge, "kv_cache_bytes", "Size of the KV pool.").set(stats["kv_cache_bytes"])
         gpu = make(Gauge, "gpu_reserved_bytes", "GPU memory that torch holds in this process.")
         gpu.set_function(lambda: process_memory(engine.config.device)["gpu_reserved_bytes"])
+
+    def throughput_line(self) -> str | None:
+        """The rates since the last call, in vLLM's manner. None if the engine did nothing."""
+        before, self._counts_logged = self._counts_logged, self._counts()
+        seconds, prompt, cached, generated = map(sub, self._counts_logged, before)
+        if not (generated or _value(self._running)):
+            return None
+        return (
+            f"Engine {self._replica}: {prompt / seconds:,.1f} prompt tok/s "
+            f"({cached / max(prompt, 1):.0%} cached), {generated / seconds:,.1f} output tok/s, "
+            f"{_value(self._running):.0f} running, {_value(self._waiting):.0f} waiting, "
+            f"{_value(self._usage):.1%} of the KV pool in use"
+        )
+
+    def _counts(self) -> list[float]:
+        return [time.monotonic(), *map(_value, (self._prompt, self._hits, self._generated))]
 
     def observe_scheduler(self, scheduler: Scheduler) -> None:
         self._running.set(len(scheduler.running))
@@ -75,6 +95,10 @@ class EngineMetrics:
         if chunk.finish_reason:
             self._e2e.observe(now - arrival)
             self._ended[chunk.finish_reason].inc()
+
+
+def _value(metric: Any) -> float:
+    return metric.collect()[0].samples[0].value
 
 
 class Registry(CollectorRegistry):

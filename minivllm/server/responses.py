@@ -5,10 +5,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 
-from minivllm.outputs import Logprob, Logprobs, StreamChunk
+from minivllm.outputs import Logprob, Logprobs, RequestOutput, StreamChunk
 from minivllm.server.protocol import Json
 from minivllm.server.service import RequestHandle, Service
 
@@ -40,7 +40,7 @@ class ResponseBuilder(ABC):
             for sample in output.outputs:
                 content = sample.text, sample.token_ids, sample.finish_reason
                 choices.append(self._choice(StreamChunk(index, *content, output, sample.index)))
-        return self._header | {"choices": choices, "usage": self._usage()}
+        return self._header | {"choices": choices, "usage": self.usage()}
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
         options = self._request.stream_options
@@ -49,10 +49,10 @@ class ResponseBuilder(ABC):
             for chunk in chunks:
                 events.append(self._header | {"choices": [self._choice(chunk)]})
                 if options.get("include_usage") and options.get("continuous_usage_stats"):
-                    events[-1]["usage"] = self._usage()
+                    events[-1]["usage"] = self.usage()
             yield events
         if options.get("include_usage"):
-            yield [self._header | {"choices": [], "usage": self._usage()}]
+            yield [self._header | {"choices": [], "usage": self.usage()}]
 
     @abstractmethod
     def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
@@ -70,13 +70,7 @@ class ResponseBuilder(ABC):
         ending = {"finish_reason": chunk.finish_reason, "stop_reason": stop_reason}
         return {"index": choice} | content | ending
 
-    def _token_bytes(self, token: int, text: str) -> bytes:
-        """A token that holds part of a character has no text of its own."""
-        if "\ufffd" in text and self._service.grammars:
-            return self._service.grammars.vocabulary().decode_bytes([token])
-        return text.encode()
-
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         outputs = self._handle.outputs
         prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         cached_tokens = sum(output.num_cached_tokens for output in outputs)
@@ -100,31 +94,42 @@ class CompletionResponse(ResponseBuilder):
 
     def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
         output = chunk.output
-        text = chunk.text
-        entries: list[Logprobs | None] = list(logprobs or ())
-        if self._request.echo and not self._tokens_sent[choice]:
-            text = (output.prompt or self._decode(output.prompt_token_ids)) + text
-            entries[:0] = output.prompt_logprobs or ()
+        echoes = self._request.echo and not self._tokens_sent[choice]
+        prompt = (output.prompt or self._decode(output.prompt_token_ids)) if echoes else ""
         if logprobs is None:
-            return {"text": text, "logprobs": None}
-        return {
-            "text": text,
-            "logprobs": self._logprobs(choice, entries, output.prompt_token_ids[0]),
-        }
-
-    def _logprobs(self, choice: int, entries: Sequence[Logprobs | None], first_token: int) -> Json:
+            return {"text": prompt + chunk.text, "logprobs": None}
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in entries:
-            token = next(iter(entry)) if entry else first_token  # Nothing predicts the first token.
-            text = _text(token, entry[token]) if entry else self._decode([token])
-            columns["tokens"].append(text)
-            columns["token_logprobs"].append(_finite(entry[token]) if entry else None)
-            columns["top_logprobs"].append(_by_text(entry) if entry else None)
-            columns["text_offset"].append(self._text_offsets[choice])
-            # In UTF-8, every byte that is not 10xxxxxx starts a character.
-            token_bytes = self._token_bytes(token, text)
-            self._text_offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in token_bytes)
-        return columns
+        if echoes:
+            self._add_prompt(columns, output, prompt)
+            self._text_offsets[choice] = len(prompt)
+        for entry in logprobs:
+            token = next(iter(entry))
+            text = _text(token, entry[token])
+            _add_row(columns, text, entry, self._text_offsets[choice])
+            if not self._is_left_out(token):
+                self._text_offsets[choice] += len(text)
+        return {"text": prompt + chunk.text, "logprobs": columns}
+
+    def _add_prompt(self, columns: Json, output: RequestOutput, prompt: str) -> None:
+        """A tokenizer may add a BOS and a first space, which the prompt's text does not have."""
+        offset = 0
+        for token, entry in zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=True):
+            # Nothing predicts the first token, so it has no entry.
+            text = _text(token, entry[token]) if entry else self._decode([token]).rstrip("\ufffd")
+            if not prompt.startswith(text, offset):
+                text = text.removeprefix(" ")
+            _add_row(columns, text, entry, offset)
+            if prompt.startswith(text, offset) or not self._is_special(token):
+                offset = min(offset + len(text), len(prompt))
+
+    def _is_left_out(self, token: int) -> bool:
+        return self._is_special(token) and self._request.model_extra.get(
+            "skip_special_tokens", True
+        )
+
+    def _is_special(self, token: int) -> bool:
+        tokenizer = self._service.engine.tokenizer
+        return tokenizer is not None and token in tokenizer.special_ids
 
     def _decode(self, tokens: list[int]) -> str:
         tokenizer = self._service.engine.tokenizer
@@ -151,8 +156,11 @@ class ChatResponse(ResponseBuilder):
 
     def _token(self, token: int, logprob: Logprob) -> Json:
         text = _text(token, logprob)
-        token_bytes = list(self._token_bytes(token, text))
-        return {"token": text, "logprob": _finite(logprob), "bytes": token_bytes}
+        tokenizer = self._service.engine.tokenizer
+        content = tokenizer.token_bytes(token) if tokenizer else text.encode()
+        if content == b" " + text.encode():  # A decoder drops the space at the start of a text.
+            content = content[1:]
+        return {"token": text, "logprob": _finite(logprob), "bytes": list(content)}
 
 
 class GenerateResponse(ResponseBuilder):
@@ -182,12 +190,21 @@ def _likeliest_first(entry: Logprobs) -> list[tuple[int, Logprob]]:
     return sorted(entry.items(), key=lambda item: -item[1].logprob)
 
 
-def _by_text(entry: Logprobs) -> dict[str, float]:
-    """Where two tokens have the same text, the likelier one's value stays."""
-    values: dict[str, float] = {}
-    for token, logprob in _likeliest_first(entry):
-        values.setdefault(_text(token, logprob), _finite(logprob))
-    return values
+def _add_row(columns: Json, text: str, entry: Logprobs | None, offset: int) -> None:
+    """Adds one token to the `logprobs` of a completion."""
+    logprob = top_logprobs = None
+    if entry:
+        actual = next(iter(entry))
+        logprob = _finite(entry[actual])
+        top_logprobs = dict[str, float]()
+        for token, candidate in _likeliest_first(entry):
+            # Where two tokens have the same text, the likelier one's value stays.
+            key = text if token == actual else _text(token, candidate)
+            top_logprobs.setdefault(key, _finite(candidate))
+    columns["tokens"].append(text)
+    columns["token_logprobs"].append(logprob)
+    columns["top_logprobs"].append(top_logprobs)
+    columns["text_offset"].append(offset)
 
 
 def _text(token: int, logprob: Logprob) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+from minivllm.config.server_options import ServerOptions
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompts import EncodedPrompt, naming_prompt
@@ -19,7 +20,6 @@ from minivllm.server.engine_thread import EngineThread, Submission
 from minivllm.server.errors import ApiError
 from minivllm.server.grammar import GrammarCompiler
 from minivllm.server.metrics import EngineMetrics, Registry
-from minivllm.server.options import ServerOptions
 from minivllm.server.protocol import GenerationRequest, Json
 from minivllm.server.router import ReplicaRouter
 from minivllm.vision.images import take_images

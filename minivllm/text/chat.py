@@ -35,7 +35,7 @@ def _prepare(message: Any, template: str, in_parts: bool) -> Message:
 
 
 def _content_parts(content: Any) -> list[Mapping[str, str]]:
-    parts = []
+    parts: list[Mapping[str, str]] = []
     for part in content if isinstance(content, list | tuple) else [{"text": content}]:
         if part is IMAGE_PART:
             parts.append(part)

@@ -28,6 +28,11 @@ class Detokenizer:
         self._pending = []
         return text
 
+    def peek(self, token: int) -> str:
+        """What `add` would return for a token, which is not added."""
+        text = self._decode([*self._context, *self._pending, token])[len(self._context_text) :]
+        return "" if text.endswith(_PARTIAL_CHARACTER) else text
+
     def flush(self) -> str:
         """The text that is left at the end, even if it is half a character."""
         text = self._pending_text() if self._pending else ""

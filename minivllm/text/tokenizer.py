@@ -1,6 +1,6 @@
 """A model's tokenizer and chat template, through transformers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any

@@ -13,6 +13,8 @@ from minivllm.utils.units import parse_size
 
 T = TypeVar("T")
 
+MAX_DIGITS = 80  # A seed of 256 bits fits, and Python can still print any sum of such numbers.
+
 
 @dataclasses.dataclass(frozen=True)
 class OptionType:
@@ -38,6 +40,8 @@ def validate(options: Any) -> None:
 
 
 def check(name: str, value: Any, kind: OptionType) -> Any:
+    if isinstance(value, int) and abs(value) >= 10**MAX_DIGITS:
+        raise InputError(f"{name} may have at most {MAX_DIGITS} digits.")
     try:
         return kind.convert(value)
     except (TypeError, ValueError, OverflowError):

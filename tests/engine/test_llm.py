@@ -41,7 +41,9 @@ def test_outputs_have_vllms_shape(llm):
     assert outputs[0].finished and first.finish_reason == "length"
     chosen = [entry[token] for token, entry in zip(first.token_ids, first.logprobs, strict=True)]
     assert first.cumulative_logprob == pytest.approx(sum(one.logprob for one in chosen))
-    assert chosen[0].decoded_token == llm.get_tokenizer().decode(first.token_ids[:1])
+    assert "".join(one.decoded_token for one in chosen) == llm.get_tokenizer().decode(
+        first.token_ids
+    )
     assert all({1, 2} <= {one.rank for one in entry.values()} for entry in first.logprobs)
     assert llm.generate([]) == []
 

@@ -125,7 +125,8 @@ def test_chat_log_probabilities_have_each_tokens_own_bytes(server):
         logprobs=True, top_logprobs=3, max_tokens=30, temperature=1, seed=0
     ).choices
     entries = [one for one in choice.logprobs.content if one.token not in ("<s>", "</s>", "<pad>")]
-    assert any(one.token == "\ufffd" for one in entries)
+    assert any(one.token == "" and one.bytes[0] > 127 for one in entries)  # Inside a character.
+    assert "".join(one.token for one in entries) == choice.message.content
     assert (
         bytes(byte for one in entries for byte in one.bytes).decode(errors="replace")
         == choice.message.content

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 from copy import deepcopy
 
 import pytest
@@ -161,6 +162,27 @@ def byte_tokenizer():
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(["<s>", "</s>", "<pad>"])
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def sentencepiece_tokenizer(decoder):
+    """Words carry a leading space, as in Llama 2. It has one more token than the tiny models."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(160, 256)] + [*map(chr, range(33, 127)), "▁"]
+    words = [f"▁{letter}" for letter in string.ascii_letters]
+    vocab = [*pieces, *words, *(f"▁▁{i}" for i in range(BOS - len(pieces) - len(words)))]
+    merges = [tuple(word) for word in words]
+    model = models.BPE({piece: i for i, piece in enumerate(vocab)}, merges, byte_fallback=True)
+    inner = Tokenizer(model)
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = {
+        "llama": decoders.Sequence([*steps, decoders.Strip(" ", 1)]),
+        "metaspace": decoders.Metaspace(prepend_scheme="first", split=False),
+    }[decoder]
+    inner.add_special_tokens(["<s>", "</s>", "<pad>", "<image>"])
     inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE

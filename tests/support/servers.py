@@ -12,8 +12,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from minivllm import EngineConfig
+from minivllm.config.server_options import ServerOptions
 from minivllm.server.main import Server
-from minivllm.server.options import ServerOptions
 from support.commands import eventually
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.config.server_options import ServerOptions
 from minivllm.errors import InputError
 from minivllm.records.environment import hardware
 from minivllm.server.main import Server
-from minivllm.server.options import ServerOptions
 from minivllm_bench.harness.worker_process import MinivllmHandler
 
 MAX_QUEUE = 10**7  # A benchmark may queue any number of requests, and a refusal would be a failure.
@@ -17,7 +17,10 @@ MAX_QUEUE = 10**7  # A benchmark may queue any number of requests, and a refusal
 class OwnServer(MinivllmHandler):
     def start(self, options: dict[str, Any]) -> dict[str, Any]:
         config = EngineConfig.load(**options)
-        self._server = Server(config, ServerOptions(port=0, max_queue=MAX_QUEUE))
+        settings = ServerOptions(
+            port=0, max_queue=MAX_QUEUE, disable_uvicorn_access_log=True, disable_log_stats=True
+        )
+        self._server = Server(config, settings)
         self._thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
         self._thread.start()
         while not self._server.ready.wait(0.1):

@@ -1,0 +1,33 @@
+"""The server's options. Each field is a flag of `serve`, and a key of its YAML file."""
+
+from dataclasses import dataclass
+
+from minivllm.utils.options import SIZE, SWITCH, integer, number, option, text, validate
+
+API_KEY_VARIABLE = "MINIVLLM_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", text("ADDRESS"), "Where to listen; 0.0.0.0 for every network.")
+    port: int = option(8000, integer(0, 65535), "0 takes any free port.")
+    served_model_name: str | None = option(None, text("NAME"), "What clients call the model.")
+    api_key: str | None = option(
+        None, text("KEY"), f"Clients must send it as a bearer token. Safer in {API_KEY_VARIABLE}."
+    )
+    chat_template: str | None = option(None, text("FILE"), "A Jinja file, in place of the model's.")
+    max_queue: int = option(1024, integer(0), "Most sequences that wait beyond --max-num-seqs.")
+    max_body_size: int = option(8 << 20, SIZE, "Most bytes in a request.")
+    client_timeout: float = option(
+        60.0,
+        number(0, above=True),
+        "Seconds that a client may take to send, or go without reading.",
+    )
+    drain_timeout: int = option(30, integer(1), "Seconds that open requests get after SIGTERM.")
+    log_requests: bool = option(False, SWITCH, "Log each request's body, prompts included.")
+    disable_uvicorn_access_log: bool = option(False, SWITCH, "Log only the requests that fail.")
+    disable_log_stats: bool = option(False, SWITCH, "Log no line of throughput every 10 seconds.")
+    enable_debug_routes: bool = option(False, SWITCH, "Add /debug/profile and /debug/snapshot.")
+
+    def __post_init__(self) -> None:
+        validate(self)
