@@ -32,6 +32,7 @@ from minivllm_cli import (
     verify,
 )
 from minivllm_cli.flags import Command, expand_flags
+from minivllm_cli.help import HelpCommand, HelpGroup
 from minivllm_reports.document import visible
 
 BAD_INPUT = 2
@@ -55,38 +56,46 @@ def _command(function: Command) -> Command:
     return guarded
 
 
+def _add_command(group: typer.Typer, name: str, function: Command) -> None:
+    group.command(name, cls=HelpCommand)(_command(function))
+
+
 app = typer.Typer(
+    cls=HelpGroup,
+    rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-app.command("run")(_command(run.run))
-app.command("serve")(_command(serve.serve))
-app.command("profile")(_command(profile.profile))
-app.command("memdiff")(_command(memdiff.memdiff))
-app.command("quantize")(_command(quantize.quantize))
-app.command("verify")(_command(verify.verify))
-app.command("doctor")(_command(doctor.doctor))
-app.command("build")(_command(build.build))
-app.command("report")(_command(report.report))
+_add_command(app, "run", run.run)
+_add_command(app, "serve", serve.serve)
+_add_command(app, "profile", profile.profile)
+_add_command(app, "memdiff", memdiff.memdiff)
+_add_command(app, "quantize", quantize.quantize)
+_add_command(app, "verify", verify.verify)
+_add_command(app, "doctor", doctor.doctor)
+_add_command(app, "build", build.build)
+_add_command(app, "report", report.report)
 
-bench_app = typer.Typer()
+bench_app = typer.Typer(cls=HelpGroup)
 app.add_typer(bench_app, name="bench")
 bench_app.callback(invoke_without_command=True)(_command(bench.throughput))
-bench_app.command("throughput")(_command(bench.throughput))
-bench_app.command("latency")(_command(bench.latency))
-bench_app.command("serve")(_command(bench_serve.serve))
-bench_app.command("sweep")(_command(bench_sweep.sweep))
-bench_app.command("kernels")(_command(bench_kernels.kernels))
-bench_app.command("compare")(_command(bench_compare.compare))
-bench_app.command("ab")(_command(bench_compare.ab))
+_add_command(bench_app, "throughput", bench.throughput)
+_add_command(bench_app, "latency", bench.latency)
+_add_command(bench_app, "serve", bench_serve.serve)
+_add_command(bench_app, "sweep", bench_sweep.sweep)
+_add_command(bench_app, "kernels", bench_kernels.kernels)
+_add_command(bench_app, "compare", bench_compare.compare)
+_add_command(bench_app, "ab", bench_compare.ab)
 
-tune_app = typer.Typer(help="Choose engine options for a workload.", no_args_is_help=True)
+tune_app = typer.Typer(
+    cls=HelpGroup, help="Choose engine options for a workload.", no_args_is_help=True
+)
 app.add_typer(tune_app, name="tune")
-tune_app.command("block-size")(_command(tune.block_size))
-tune_app.command("scheduler")(_command(tune.scheduler))
-tune_app.command("parallel")(_command(tune_parallel.parallel))
-tune_app.command("cache")(_command(tune.cache))
+_add_command(tune_app, "block-size", tune.block_size)
+_add_command(tune_app, "scheduler", tune.scheduler)
+_add_command(tune_app, "parallel", tune_parallel.parallel)
+_add_command(tune_app, "cache", tune.cache)
 
 
 @app.callback(invoke_without_command=True)

@@ -59,7 +59,7 @@ class Flags:
         default = self.defaults.get(field.name, field.default)
         if default is None or default is False:
             return field.metadata["help"]
-        return f"{field.metadata['help']} Default: {'on' if default is True else default}."
+        return f"{field.metadata['help']}  [default: {'on' if default is True else default}]"
 
     def take(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Removes this group's flags from a command's arguments, and returns those that are set."""

@@ -132,7 +132,9 @@ def output_without_slow_imports(*arguments):
 @pytest.mark.parametrize("command", commands(typer.main.get_command(app)))
 def test_help_loads_no_torch(command):
     _, *words = command.split()
-    assert f"Usage: {command}" in output_without_slow_imports(*words, "--help")
+    text = output_without_slow_imports(*words, "--help")
+    assert f"Usage: {command}" in text
+    assert not re.search(r"(?m)…|\w\.\.\.$", text)  # Nothing is cut short.
 
 
 def test_memdiff_loads_no_torch():
