@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from minivllm_kernels.shapes import Heads, ceil_div, round_up
+from minivllm_kernels.shapes import NO_WINDOW, Heads, ceil_div, round_up
 
 MAX_PADDING = 0.1  # The share of a spec's memory that may be unused, to have fewer groups.
 
@@ -80,30 +80,38 @@ class CacheLayout:
         )
         return replace(self, groups=groups)
 
-    def spread(self, table: Iterable[int]) -> tuple[tuple[int, ...], ...]:
-        """A table for each group, from one of ids below `num_kv_blocks`. None shares a block."""
+    def tables_for_groups(self, table: Iterable[int]) -> tuple[tuple[int, ...], ...]:
+        """A table for each group, from one of ids below `num_kv_blocks`. No two share a block."""
         num_groups = len(self.groups)
         blocks = [range(num_groups * block, num_groups * (block + 1)) for block in table]
         return tuple(zip(*blocks, strict=True))
 
 
-def group_layers(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
-    """Groups layers with equal specs, in groups of about one size, since blocks have one size.
+def group_layers(stages: Sequence[Sequence[CacheSpec]]) -> tuple[CacheGroup, ...]:
+    """Groups layers with equal specs, given the layers of each pipeline stage.
 
-    Ten local layers and two global ones become six groups of two.
+    Blocks have one size, so groups have about one size on every stage. Ten local layers and two
+    global ones become six groups of two.
     """
-    layers_by_spec: dict[CacheSpec, list[int]] = {}
-    for layer, spec in enumerate(specs):
-        layers_by_spec.setdefault(spec, []).append(layer)
-    counts = [len(layers) for layers in layers_by_spec.values()]
-    group_size = max(
-        size
-        for size in range(1, max(counts) + 1)
-        if all(round_up(count, size) - count <= MAX_PADDING * count for count in counts)
-    )
+    specs = [spec for stage in stages for spec in stage]
+    # Each stage has every group, so the stage with most layers of a spec decides its groups.
+    counts = {spec: max(stage.count(spec) for stage in stages) for spec in specs}
+    largest_stage = max(map(len, stages))
+
+    def is_compact(group_size: int) -> bool:
+        padded = {spec: round_up(count, group_size) for spec, count in counts.items()}
+        fits_specs = all(padded[spec] <= (1 + MAX_PADDING) * counts[spec] for spec in counts)
+        return fits_specs and sum(padded.values()) <= (1 + MAX_PADDING) * largest_stage
+
+    group_size = next(filter(is_compact, range(max(counts.values()), 0, -1)), None)
+    if group_size is None:  # The stages differ too much, so all layers keep what any one needs.
+        widest = max(specs, key=lambda spec: spec.window or NO_WINDOW)
+        return (CacheGroup(widest, tuple(range(len(specs)))),)
+
     groups = []
-    for spec, layers in layers_by_spec.items():
-        num_groups = ceil_div(len(layers), group_size)
-        # Layers are dealt out in turn, so that each pipeline stage has its share of every group.
+    for spec, count in counts.items():
+        layers = [layer for layer in range(len(specs)) if specs[layer] == spec]
+        num_groups = ceil_div(count, group_size)
+        # Layers are dealt out in turn, so that each stage has its share of every group.
         groups += [CacheGroup(spec, tuple(layers[i::num_groups])) for i in range(num_groups)]
     return tuple(groups)

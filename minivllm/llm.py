@@ -15,8 +15,8 @@ from minivllm.engine.beam_search import BeamSearch
 from minivllm.engine.create import create_engine
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.prompt_state import PromptState
 from minivllm.engine.prompts import Prompt, naming_prompt
-from minivllm.engine.request_state import RequestState
 from minivllm.engine.shared_engine import SharedEngine
 from minivllm.errors import InputError
 from minivllm.outputs import BeamSearchOutput, RequestOutput, StreamChunk
@@ -59,7 +59,7 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any is refused, none is started."""
-        generations = self._prepare(prompts, sampling_params, {}, priority)
+        generations = self._prepare(prompts, sampling_params, priority=priority)
         self._run_to_end(generations, "Generating", use_tqdm)
         return [generation.output for generation in generations]
 
@@ -92,7 +92,7 @@ class LLM:
 
     def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Stream:
         """Yields text as it is made. Closing the stream aborts its requests."""
-        return self._stream(self._prepare(prompts, sampling_params, {}))
+        return self._stream(self._prepare(prompts, sampling_params))
 
     def beam_search(
         self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = True
@@ -105,7 +105,7 @@ class LLM:
         searches = []
         for index, prompt in enumerate(prompt_list):
             with naming_prompt(index, len(prompt_list)):
-                encoded = engine.encoder.encode(prompt, {})
+                encoded = engine.encoder.encode(prompt, options={})
                 searches.append(BeamSearch(engine.core, engine.factory, encoded, replace(params)))
         self._run_to_end(searches, "Searching", use_tqdm)
         return [search.output(engine.tokenizer) for search in searches]
@@ -163,7 +163,7 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         params: Params,
-        template_options: dict[str, Any],
+        template_options: dict[str, Any] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[Generation]:
         prompt_list = _as_list(prompts)
@@ -179,11 +179,11 @@ class LLM:
             with naming_prompt(index, count):
                 if priority is not None:
                     sampling = replace(sampling, priority=priority[index])
-                encoded = self._engine.encoder.encode(prompt, template_options)
+                encoded = self._engine.encoder.encode(prompt, template_options or {})
                 generations.append(self._engine.prepare(encoded, sampling, index))
         return generations
 
-    def _run_to_end(self, states: Sequence[RequestState], label: str, use_tqdm: bool) -> None:
+    def _run_to_end(self, states: Sequence[PromptState], label: str, use_tqdm: bool) -> None:
         num_finished = 0
         with progress(label, use_tqdm) as report, closing(self._shared.run(states)) as outputs:
             for output in outputs:

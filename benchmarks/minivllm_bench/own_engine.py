@@ -15,8 +15,8 @@ from minivllm.core.request import Request
 from minivllm.core.scheduler import SchedulerStats
 from minivllm.engine.create import create_engine
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt
-from minivllm.engine.request_state import StepOutput
 from minivllm.profiling.roofline import WorkModel
 from minivllm.records.environment import versions
 from minivllm.sampling_params import SamplingParams
@@ -51,7 +51,7 @@ class EngineTarget:
         self._engine.step()
         return self._updates
 
-    def _on_output(self, index: int, output: StepOutput) -> None:
+    def _on_output(self, index: int, output: PromptUpdate) -> None:
         tokens = output.chunk.token_ids if output.chunk else []
         update = job_update(index, output.request, output.time, tokens)
         self._updates.append(update._replace(error=str(output.error)) if output.error else update)

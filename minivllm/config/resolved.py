@@ -1,6 +1,7 @@
 """The options that an engine really runs with, as against those that were asked for."""
 
-from dataclasses import asdict
+from dataclasses import FrozenInstanceError, asdict
+from functools import partial
 from typing import Any, Self
 
 from minivllm.config.engine_config import EngineConfig
@@ -10,8 +11,10 @@ class ResolvedConfig(EngineConfig):
     """Every `auto` and default has its value for this model and device.
 
     The one exception is `arithmetic`, which stays `auto` on a back end that offers no choice. This
-    class adds no field, so it compares, prints and serialises as an `EngineConfig`.
+    class adds no field, so it compares and serialises as an `EngineConfig`.
     """
+
+    __slots__ = ("_requested",)  # As a slot, it stays out of `vars`.
 
     block_size: int
     threads: int
@@ -28,7 +31,13 @@ class ResolvedConfig(EngineConfig):
     @property
     def requested(self) -> EngineConfig:
         # A copy that `dataclasses.replace` made is a new request, with its values as they stand.
-        return vars(self).get("_requested") or EngineConfig(**asdict(self))
+        return getattr(self, "_requested", None) or EngineConfig(**asdict(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(self.of, **asdict(self)), (self.requested,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, EngineConfig) and asdict(self) == asdict(other)

@@ -75,7 +75,7 @@ class Request:
 
     # The scheduler keeps these.
     arrival: float = 0.0
-    rank: float = 0.0  # The place in the queue that the scheduling policy gave it.
+    rank: float = 0.0  # Its place in the queue, from the policy. A worker's rank is unrelated.
     scheduled_time: float | None = None  # When it first ran.
     in_flight: Span | None = None  # The span that is scheduled and has no result yet.
     num_computed_tokens: int = 0

@@ -16,6 +16,10 @@ from minivllm.sampling_params import SamplingParams
 EncodeImages = Callable[[], tuple[ImageFeature, ...]]
 
 
+def no_images() -> tuple[ImageFeature, ...]:
+    return ()
+
+
 @dataclass
 class RequestFactory:
     """Changes nothing in the engine, so any thread may call it."""
@@ -36,7 +40,7 @@ class RequestFactory:
         return min(self.max_model_len, self.kv.capacity + 1)
 
     def create(
-        self, prompt: Iterable[int], params: SamplingParams, encode_images: EncodeImages = tuple
+        self, prompt: Iterable[int], params: SamplingParams, encode_images: EncodeImages = no_images
     ) -> Request:
         """The request for a prompt's first sample. Its `forks` are the other `n` - 1."""
         params = replace(params)  # The copy is validated, and safe from the caller's later edits.
@@ -105,6 +109,6 @@ class RequestFactory:
             )
         if length > self.kv.capacity:
             raise InputError(
-                f"The prompt needs {self.kv.peak_blocks(length)} KV blocks and the pool has "
-                f"{self.kv.num_blocks}. Raise --kv-cache-memory or shorten the prompt."
+                f"The prompt has {length} tokens, and the KV pool holds {self.kv.capacity}. "
+                "Raise --kv-cache-memory or shorten the prompt."
             )

@@ -1,7 +1,7 @@
 """Continuous batching: each step lets requests catch up with their tokens, under one budget.
 
 Chunked prefill, prefix caching and decoding all follow from that one rule. Every request fits the
-KV pool alone, and one is always left running, so every step makes progress.
+KV pool alone, so the last one running is never preempted, and every step makes progress.
 """
 
 from dataclasses import dataclass
@@ -54,12 +54,12 @@ class Scheduler:
         self._allocate_or_preempt()
         spans: list[Span] = []
         budget = self.token_budget
-        free_slots = self.max_num_seqs
+        free_seqs = self.max_num_seqs
         max_batch_size = ceil_div(len(self.running), depth)
 
         # Running requests go first, in order of admission.
         for request in self.running.values():
-            free_slots -= 1 + len(request.forks)
+            free_seqs -= 1 + len(request.forks)
             if budget and not request.in_flight and len(spans) < max_batch_size:
                 request.in_flight = next_span(request, budget)
                 spans.append(request.in_flight)
@@ -67,8 +67,8 @@ class Scheduler:
             request.draft_tokens = ()
 
         # Waiting requests get what is left.
-        while budget and (admitted := self._admit_next(free_slots, now)):
-            free_slots -= 1 + len(admitted.forks)
+        while budget and (admitted := self._admit_next(free_seqs, now)):
+            free_seqs -= 1 + len(admitted.forks)
             admitted.in_flight = next_span(admitted, budget)
             spans.append(admitted.in_flight)
             budget -= len(admitted.in_flight.tokens)
@@ -91,14 +91,14 @@ class Scheduler:
 
             request.num_computed_tokens += len(span.tokens) - span.num_draft_tokens
             self.kv.cache_full_blocks(request)
-            if request.forks and span.sampling:  # The prompt is computed, so others can share it.
+            if request.forks and span.reaches_end:  # The prompt is computed, so forks can share it.
                 for child in self._take_forks(request):
                     self.fork(request, child, now)
             self.kv.free_behind_windows(request)
 
             prompt_logprobs = result.prompt_logprobs.get(request.id, ())
             request.num_prompt_logprobs += len(prompt_logprobs)
-            tokens = self._append(request, result.tokens[request.id]) if span.sampling else []
+            tokens = self._append(request, result.tokens[request.id]) if span.reaches_end else []
             if tokens or prompt_logprobs:
                 logprobs = result.logprobs.get(request.id, ())[: len(tokens)]
                 event = Event(request, now, tokens, logprobs, prompt_logprobs)
@@ -149,12 +149,12 @@ class Scheduler:
         self.waiting.add(victim)
         self.stats.preemptions += 1
 
-    def _admit_next(self, free_slots: int, now: float) -> Request | None:
-        while self.waiting and free_slots > 0:
+    def _admit_next(self, free_seqs: int, now: float) -> Request | None:
+        while self.waiting and free_seqs > 0:
             for request in self.waiting.candidates(now):
                 # A request with more forks than `max_num_seqs` starts once nothing else runs.
-                has_slots = len(request.forks) < free_slots or not self.running
-                if has_slots and self.kv.admit(request):
+                has_room = len(request.forks) < free_seqs or not self.running
+                if has_room and self.kv.admit(request):
                     self.waiting.remove_admitted(request, now)
                     self._start(request, now)
                     return request

@@ -48,7 +48,7 @@ class Span:
     start: int  # The position of the first token.
     tokens: tuple[int, ...]
     block_tables: tuple[BlockTable, ...]  # One for each cache group.
-    sampling: SamplingMetadata | None = None  # Set if the span reaches the request's last token.
+    sampling: SamplingMetadata | None = None  # Set only if the span `reaches_end`.
     prompt_logprobs: PromptLogprobsQuery | None = None
     num_draft_tokens: int = 0  # The span ends in this many draft tokens, to be verified.
     images: tuple[ImageFeature, ...] = ()
@@ -56,6 +56,11 @@ class Span:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def reaches_end(self) -> bool:
+        """Whether the request has caught up after this span, so that a token is sampled."""
+        return self.sampling is not None
 
     @property
     def draft_tokens(self) -> tuple[int, ...]:

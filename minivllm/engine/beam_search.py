@@ -10,8 +10,8 @@ from typing import NamedTuple
 from minivllm.core.engine import EngineCore
 from minivllm.core.request import Event, Request
 from minivllm.core.request_factory import EncodeImages, RequestFactory
+from minivllm.engine.prompt_state import PromptState
 from minivllm.engine.prompts import EncodedPrompt
-from minivllm.engine.request_state import RequestState
 from minivllm.outputs import BeamSearchOutput, BeamSearchSequence, FinishReason, Logprobs
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ class _Candidate(NamedTuple):
         return [*self.parent.tokens[:-1], self.token]
 
 
-class BeamSearch(RequestState):
+class BeamSearch(PromptState):
     def __init__(
         self,
         core: EngineCore,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from minivllm.core.request import Event, Request
 from minivllm.engine.logprobs import LogprobsDecoder
-from minivllm.engine.request_state import RequestState
+from minivllm.engine.prompt_state import PromptState
 from minivllm.errors import InputError
 from minivllm.outputs import CompletionOutput, Logprob, RequestOutput, StreamChunk
 from minivllm.text.detokenizer import Detokenizer
@@ -12,7 +12,7 @@ from minivllm.text.stop_strings import StopStrings
 from minivllm.text.tokenizer import Tokenizer
 
 
-class Generation(RequestState):
+class Generation(PromptState):
     """The `n` samples of one prompt. `index` is the prompt's place among its caller's."""
 
     def __init__(
@@ -39,11 +39,12 @@ class Generation(RequestState):
                 self._prompt_decoder.decode({root.tokens[0]: Logprob(0.0, 1)})
 
     def update(self, event: Event) -> StreamChunk | None:
-        if self._prompt_decoder:
+        if (scored := self.output.prompt_logprobs) is not None:
             for logprobs in event.prompt_logprobs:
-                self._prompt_decoder.decode(logprobs)
-        if self.output.prompt_logprobs is not None:
-            self.output.prompt_logprobs += event.prompt_logprobs
+                scored.append(logprobs)
+                if self._prompt_decoder:
+                    is_last = len(scored) == len(self.output.prompt_token_ids)
+                    self._prompt_decoder.decode(logprobs, is_last)
         self.output.num_cached_tokens = self.root.num_cached_tokens
         if not event.tokens:
             return None

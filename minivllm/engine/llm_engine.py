@@ -1,4 +1,7 @@
-"""The life of a request: `add_request`, then `step` until it finishes, or `abort`."""
+"""The life of a prompt: `add_request`, then `step` until it finishes, or `abort`.
+
+The scheduler's `Request` is one sequence. A prompt has one for each of its samples or beams.
+"""
 
 import logging
 import secrets
@@ -13,8 +16,8 @@ from minivllm.core.request import Event
 from minivllm.core.request_factory import RequestFactory
 from minivllm.engine.generation import Generation
 from minivllm.engine.length_history import LengthHistory
+from minivllm.engine.prompt_state import PromptState, PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt, PromptEncoder
-from minivllm.engine.request_state import RequestState, StepOutput
 from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.sampling_params import SamplingParams
@@ -23,12 +26,12 @@ from minivllm.utils.logs import explain
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[StepOutput], None]
+Listener = Callable[[PromptUpdate], None]
 
 
 @dataclass(eq=False)
 class LLMEngine:
-    """Owns every open request, and releases each exactly once. `create_engine` makes one.
+    """Owns every open prompt, and releases each exactly once. `create_engine` makes one.
 
     It is for one thread at a time. `LLM` adds a lock, and the server a thread and queues.
     """
@@ -39,7 +42,7 @@ class LLMEngine:
     factory: RequestFactory
     core: EngineCore
     closed: bool = False
-    _open: dict[int, tuple[RequestState, Listener]] = field(default_factory=dict)  # By root id.
+    _open: dict[int, tuple[PromptState, Listener]] = field(default_factory=dict)  # By root id.
     _history: LengthHistory = field(default_factory=LengthHistory)  # Lengths not yet saved.
 
     def prepare(self, prompt: EncodedPrompt, params: SamplingParams, index: int = 0) -> Generation:
@@ -47,7 +50,7 @@ class LLMEngine:
         root = self.factory.create(prompt.tokens, params, prompt.encode_images)
         return Generation(index, root, prompt.text, self.tokenizer)
 
-    def add_request(self, state: RequestState, listener: Listener) -> None:
+    def add_request(self, state: PromptState, listener: Listener) -> None:
         """`listener` gets each output, the last of which is `finished`, unless this is aborted."""
         self._open[state.root.id] = state, listener
         try:
@@ -55,7 +58,7 @@ class LLMEngine:
         except Exception as error:  # An extension's policy ranks the request, and may fail on it.
             self.abort(state)
             failure = GenerationError(explain(error))
-            listener(StepOutput(state.root, self.core.clock(), finished=True, error=failure))
+            listener(PromptUpdate(state.root, self.core.clock(), finished=True, error=failure))
 
     def step(self) -> None:
         """Runs one batch, and tells the listeners. If it raises, `reset` or stop using it."""
@@ -66,7 +69,7 @@ class LLMEngine:
                 if event.request.root_id in self._open:
                     self._deliver(event)
 
-    def abort(self, state: RequestState) -> None:
+    def abort(self, state: PromptState) -> None:
         """Frees all that a prompt holds. It does nothing if the prompt is no longer open."""
         if self._open.pop(state.root.id, None):
             for request in state.sequences():
@@ -78,7 +81,7 @@ class LLMEngine:
         self.core.reset()
         while self._open:
             _, (state, listener) = self._open.popitem()
-            listener(StepOutput(state.root, self.core.clock(), finished=True, error=error))
+            listener(PromptUpdate(state.root, self.core.clock(), finished=True, error=error))
 
     def close(self) -> None:
         self.closed = True
@@ -89,7 +92,7 @@ class LLMEngine:
     def _deliver(self, event: Event) -> None:
         request = event.request
         state, listener = self._open[request.root_id]
-        output = StepOutput(request, event.time)
+        output = PromptUpdate(request, event.time)
         if event.error:
             output.error = GenerationError(event.error)
         elif request.grammar and request.grammar.error:
@@ -101,14 +104,14 @@ class LLMEngine:
                 output.error = GenerationError(explain(error))
 
         if output.chunk and output.chunk.finish_reason and not event.finish_reason:
-            self.core.abort(request)  # A stop string ended it, which the scheduler cannot see.
+            self.core.abort(request)  # It ends at a stop string, which the scheduler cannot see.
         if output.error:
             self.abort(state)
         elif state.finished:
             del self._open[request.root_id]
             for length in state.output_lengths():
                 self._history.add(state.root.num_prompt, length)
-        output.finished = request.root_id not in self._open
+        output.finished = bool(output.error) or state.finished
         if output.chunk or output.finished:
             listener(output)
 
@@ -129,10 +132,10 @@ class LLMEngine:
 
     def memory_stats(self) -> dict[str, int]:
         scheduler = self.core.scheduler
-        block_bytes = self.executor.block_bytes
+        block_bytes = self.executor.block_bytes * len(scheduler.kv.groups)
         return {
             "weight_bytes": self.executor.weight_bytes,
-            "kv_cache_bytes": scheduler.kv.num_blocks * block_bytes,
+            "kv_cache_bytes": self.config.num_kv_blocks * block_bytes,
             "block_bytes": block_bytes,
             **scheduler.kv.count_blocks(
                 [*scheduler.running.values(), *scheduler.retained.values()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minivllm.core.request_factory import EncodeImages
+from minivllm.core.request_factory import EncodeImages, no_images
 from minivllm.errors import InputError
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.vision.images import open_images, take_images
@@ -25,7 +25,7 @@ SPLIT_WORD_TOKENS = 64  # Cutting a text in the middle of a word adds fewer toke
 class EncodedPrompt(NamedTuple):
     text: str | None
     tokens: Iterable[int]
-    encode_images: EncodeImages = tuple
+    encode_images: EncodeImages = no_images
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 from minivllm.engine.llm_engine import LLMEngine
-from minivllm.engine.request_state import RequestState, StepOutput
+from minivllm.engine.prompt_state import PromptState, PromptUpdate
 from minivllm.errors import GenerationError, InputError
 
 CLOSED = "This LLM has been closed. Make a new one."
@@ -19,7 +19,7 @@ class SharedEngine:
         self._engine = engine
         self.lock = threading.RLock()
         self._is_changing = False
-        self._pending_aborts: deque[RequestState] = deque()
+        self._pending_aborts: deque[PromptState] = deque()
 
     @property
     def engine(self) -> LLMEngine:
@@ -27,20 +27,21 @@ class SharedEngine:
             raise InputError(CLOSED)
         return self._engine
 
-    def run(self, states: Sequence[RequestState]) -> Generator[StepOutput, None, None]:
+    def run(self, states: Sequence[PromptState]) -> Generator[PromptUpdate, None, None]:
         """Yields the outputs of these requests. Closing the generator aborts what is left."""
-        engine = self.engine
-        outputs: deque[StepOutput] = deque()
+        outputs: deque[PromptUpdate] = deque()
         try:
-            with self._changing():
-                for state in states:
-                    engine.add_request(state, outputs.append)
+            with self.lock:  # `close` either comes first, or fails these requests.
+                engine = self.engine
+                with self._locked_change():
+                    for state in states:
+                        engine.add_request(state, outputs.append)
             num_unfinished = len(states)
             while num_unfinished:
                 while not outputs:
-                    with self._changing():
+                    with self._locked_change():
                         if not outputs:  # Another thread may have stepped while this one waited.
-                            self.engine.step()
+                            engine.step()
                 output = outputs.popleft()
                 if output.error:
                     raise output.error
@@ -48,9 +49,9 @@ class SharedEngine:
                     num_unfinished -= 1
                 yield output
         finally:
-            with self._changing():
-                self._pending_aborts += states
-                engine.save_history()
+            with self._locked_change():
+                self._pending_aborts += states  # Aborting a finished request does nothing.
+                self._engine.save_history()
 
     def close(self) -> None:
         with self.lock:
@@ -59,8 +60,8 @@ class SharedEngine:
                 self._engine.close()
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Surrounds every change to the engine, and applies aborts once the change is complete.
+    def _locked_change(self) -> Iterator[None]:
+        """Locks the engine for one change, then applies aborts. A failed change resets it.
 
         The garbage collector may close a dropped stream in the middle of a step on this thread.
         Its aborts then wait for that step's end.

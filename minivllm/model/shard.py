@@ -6,17 +6,11 @@ from dataclasses import dataclass, replace
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
-from minivllm.model.spec import ModelSpec
+from minivllm.model.spec import ModelSpec, partition
 from minivllm_kernels.shapes import Heads, ceil_div
 
 # The MLP is cut at a multiple of the largest of these that fits, to keep quantised groups whole.
 MLP_ALIGNMENTS = (128, 64, 32, 16, 8)
-
-
-def partition(total: int, num_parts: int, index: int) -> range:
-    """Part `index` of `range(total)`. The earlier parts take the remainder."""
-    size, extra = divmod(total, num_parts)
-    return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,12 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm_kernels.shapes import Activation, Heads
 
 
+def partition(total: int, num_parts: int, index: int) -> range:
+    """Part `index` of `range(total)`. The earlier parts take the remainder."""
+    size, extra = divmod(total, num_parts)
+    return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     kind: str
@@ -121,7 +127,10 @@ class ModelSpec:
         specs = [layer.cache for layer in self.layers]
         if config.draft_model:  # Both models use one block table, so neither may free from it.
             specs = [CacheSpec(self.heads)] * self.num_layers
-        return CacheLayout(group_layers(specs), block_size, itemsize)
+        num_stages = config.pipeline_parallel_size
+        stages = [partition(self.num_layers, num_stages, stage) for stage in range(num_stages)]
+        groups = group_layers([specs[layers.start : layers.stop] for layers in stages])
+        return CacheLayout(groups, block_size, itemsize)
 
     def block_bytes(self, block_size: int, itemsize: int) -> int:
         """The keys and values of `block_size` tokens, over all layers."""

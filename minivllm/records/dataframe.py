@@ -69,8 +69,8 @@ def load_records(paths: PathName | Iterable[PathName]) -> pd.DataFrame:
                 ]
     if not rows:
         raise InputError(f"Nothing to load: {omissions[0]}. Give records of `minivllm bench`.")
-    for omission in omissions:
-        warnings.warn(f"Left out: {omission}.", stacklevel=2)
+    if omissions:
+        warnings.warn(f"Left out: {'; '.join(omissions)}.", stacklevel=2)
 
     frame = pd.json_normalize(rows)
     frame["created"] = pd.to_datetime(frame["created"], utc=True)

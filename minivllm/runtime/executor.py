@@ -17,6 +17,7 @@ class LocalExecutor(Executor):
         self.ranks = [runner.summary()]
 
     def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """With one plan in flight there is no queue: the returned call does the work."""
         self.runner.observer = self.observer
         return partial(self.runner.execute, plan)
 

@@ -62,8 +62,7 @@ class ModelRunner:
     def logits(
         self, batches: list[Batch], rows: list[int] | None = None, embeddings: Tensor | None = None
     ) -> Tensor:
-        """With an empty list of rows, the step only writes KV, and the result is junk."""
-        if rows == []:
+        if rows == []:  # Nothing is sampled, so the head is skipped. A graph must return a tensor.
             return self.hidden_states(batches, [0], embeddings)
         return self.decoder.logits(self.hidden_states(batches, rows, embeddings))
 

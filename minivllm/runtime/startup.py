@@ -157,7 +157,9 @@ class Startup:
         lengths = [
             min((self._token_budget + i) // num_seqs, self._max_len) for i in range(num_seqs)
         ]
-        tables = self._layout.spread([0] * ceil_div(max(lengths), self._layout.block_size))
+        tables = self._layout.tables_for_groups(
+            [0] * ceil_div(max(lengths), self._layout.block_size)
+        )
         sampling = SamplingMetadata(SamplingParams(top_p=0.9, logprobs=1))
         spans = tuple(
             Span(i, 0, (0,) * length, tables, sampling) for i, length in enumerate(lengths)

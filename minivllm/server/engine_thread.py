@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
-from minivllm.engine.request_state import StepOutput
+from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.server.errors import ApiError
 from minivllm.server.metrics import EngineMetrics
 from minivllm.utils.logs import debugging, explain
@@ -33,7 +33,7 @@ class Submission:
 
     generations: list[Generation]
     arrival: float
-    outputs: asyncio.Queue[StepOutput] = field(default_factory=asyncio.Queue)
+    outputs: asyncio.Queue[PromptUpdate] = field(default_factory=asyncio.Queue)
     last_token_times: dict[int, float] = field(default_factory=dict)  # By request id.
 
 
@@ -43,7 +43,7 @@ class EngineThread:
         self.failure: str | None = None  # Once this is set, the engine takes no more steps.
         self.metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._outbox: list[tuple[Submission, StepOutput]] = []
+        self._outbox: list[tuple[Submission, PromptUpdate]] = []
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._last_iteration = time.monotonic()
         self._stopping = False
@@ -130,7 +130,7 @@ class EngineThread:
         for generation in submission.generations:
             self.engine.abort(generation)
 
-    def _on_output(self, submission: Submission, output: StepOutput) -> None:
+    def _on_output(self, submission: Submission, output: PromptUpdate) -> None:
         if output.chunk:
             previous_time = submission.last_token_times.get(output.request.id)
             submission.last_token_times[output.request.id] = output.time
@@ -138,6 +138,6 @@ class EngineThread:
         self._outbox.append((submission, output))
 
 
-def _deliver(outputs: list[tuple[Submission, StepOutput]]) -> None:
+def _deliver(outputs: list[tuple[Submission, PromptUpdate]]) -> None:
     for submission, output in outputs:
         submission.outputs.put_nowait(output)

@@ -86,14 +86,19 @@ class GrammarCompiler:
     def compile(self, schema: Any) -> SchemaGrammar:
         source = json.dumps(schema)
         if len(source) > MAX_SCHEMA_CHARACTERS:
-            problem = f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters"
-        elif not self._eos_ids:
-            problem = "the model has no end-of-sequence token"
-        else:
+            raise _unusable(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters")
+        if not self._eos_ids:
+            raise _unusable("the model has no end-of-sequence token")
+        try:
             definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
-            grammar = SchemaGrammar(LLMatcher(self._index(), definition, log_level=0))
-            grammar.bitmask()  # Some faults show only once a mask is computed.
-            if not grammar.error:
-                return grammar
-            problem = grammar.error.rstrip(".")
-        raise ApiError(400, f"The schema cannot be used: {problem}.", "response_format")
+        except ValueError as error:  # Python's JSON allows NaN and lone surrogates.
+            raise _unusable(str(error)) from None
+        grammar = SchemaGrammar(LLMatcher(self._index(), definition, log_level=0))
+        grammar.bitmask()  # Some faults show only once a mask is computed.
+        if grammar.error:
+            raise _unusable(grammar.error.rstrip("."))
+        return grammar
+
+
+def _unusable(problem: str) -> ApiError:
+    return ApiError(400, f"The schema cannot be used: {problem}.", "response_format")

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from minivllm.core.scheduler import Scheduler
 from minivllm.engine.llm_engine import LLMEngine
-from minivllm.engine.request_state import StepOutput
+from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.runtime.memory import process_memory
 from minivllm.server.errors import ApiError
 
@@ -78,7 +78,7 @@ class EngineMetrics:
         self._preemptions_seen = scheduler.stats.preemptions
 
     def observe_tokens(
-        self, output: StepOutput, arrival: float, previous_time: float | None
+        self, output: PromptUpdate, arrival: float, previous_time: float | None
     ) -> None:
         request, chunk, now = output.request, output.chunk, output.time
         assert chunk

@@ -69,9 +69,9 @@ class RequestBody(BaseModel):
             parsed = cls.model_validate({k: v for k, v in body.items() if v is not None})
         except ValidationError as failure:
             error = failure.errors()[0]
-            name = str(error["loc"][0]) if error["loc"] else "The body"
+            name = str(error["loc"][0]) if error["loc"] else None
             fault = _FAULTS.get(error["type"], "is not valid").format(**error.get("ctx", {}))
-            raise ApiError(400, f"{name} {fault}.", name) from None
+            raise ApiError(400, f"{name or 'The body'} {fault}.", name) from None
         for name, value in (parsed.model_extra or {}).items():
             if not parsed._accepts_extra(name, value):
                 raise ApiError(400, f"{name[:80]} is not supported. Leave it out.", name[:80])
@@ -163,7 +163,10 @@ class GenerationRequest(RequestBody):
         try:
             params = SamplingParams(**options | route_options)
         except InputError as error:  # Its message starts with the field's name.
-            raise ApiError(400, str(error), str(error).split()[0]) from None
+            message = str(error)
+            if self.max_completion_tokens is not None:
+                message = message.replace("max_tokens", "max_completion_tokens")
+            raise ApiError(400, message, message.split()[0]) from None
         has_stops = params.ignore_eos or params.min_tokens or params.stop or params.stop_token_ids
         if has_stops and self.json_schema() is not None:
             message = "response_format ends the output. Drop stops, ignore_eos and min_tokens."

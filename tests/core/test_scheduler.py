@@ -55,7 +55,7 @@ def test_colliding_hashes_give_true_hits_and_no_false_ones(monkeypatch):
 
 def test_a_request_that_can_never_fit_is_refused_and_the_next_runs():
     engine = fake_engine(blocks=4)
-    with pytest.raises(ValueError, match="needs 5 KV blocks and the pool has 4"):
+    with pytest.raises(ValueError, match="has 17 tokens, and the KV pool holds 16"):
         submit(engine, [1] * 17)
     small = submit(engine, [1, 2])
     drain(engine)

@@ -51,14 +51,15 @@ def test_fetched_blocks_join_those_in_a_small_pool_and_in_swap(tiny, store):
         llm._engine.core.scheduler.kv.pool.audit()
 
 
-def test_a_store_that_lost_a_hot_prefix_gets_it_again(tiny, store, monkeypatch):
-    with load(tiny(), kv_store=store.url, kv_store_timeout=20) as llm:
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3-uneven"])
+def test_a_store_that_lost_a_hot_prefix_gets_it_again(tiny, store, monkeypatch, name):
+    with load(tiny(name), kv_store=store.url, kv_store_timeout=20) as llm:
         llm.generate(PROMPT, PARAMS)
         eventually(lambda: store.dbsize() == 6)
         store.flushall()
         monkeypatch.setattr(connector, "REUPLOAD_SECONDS", 0)
-        llm.generate(PROMPT, PARAMS)
-    assert answer(tiny(), store)[0] == 96
+        [expected] = llm.generate(PROMPT, PARAMS)
+    assert answer(tiny(name), store) == (96, expected.outputs)
 
 
 def test_other_weights_precisions_and_layouts_never_hit(tiny, store, tmp_path):

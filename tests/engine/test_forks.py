@@ -90,7 +90,7 @@ def test_run_prints_each_sample_and_each_beam(tiny):
 
 def test_neighbouring_slots_are_copied_together():
     swap, writes = HostSwap(8, 256), []
-    layout = CacheLayout(group_layers([CacheSpec(Heads(1, 1, 8))] * 2), block_size=4, itemsize=2)
+    layout = CacheLayout(group_layers([[CacheSpec(Heads(1, 1, 8))] * 2]), block_size=4, itemsize=2)
     ops = ReferenceBackend(torch.device(TRITON_DEVICE), 1)
     memory = KVMemory(ops, layout, 6, torch.float16, swap)
     caches = memory.caches

@@ -1,7 +1,10 @@
+import copy
 import gc
+import json
+import pickle
 import runpy
 import weakref
-from dataclasses import asdict
+from dataclasses import FrozenInstanceError, asdict
 from pathlib import Path
 
 import psutil
@@ -88,3 +91,13 @@ def test_an_arithmetic_that_was_asked_for_outlives_other_changes():
     assert (
         EngineConfig.load(EngineConfig(arithmetic="float32"), dtype="bf16").arithmetic == "float32"
     )
+
+
+def test_a_running_engines_config_is_still_a_plain_frozen_dataclass(tiny):
+    config = LLM(tiny(), num_kv_blocks=8).config
+    assert EngineConfig(**json.loads(json.dumps(vars(config)))) == config
+    with pytest.raises(FrozenInstanceError):
+        config.note = "mine"
+    for duplicate in (pickle.loads(pickle.dumps(config)), copy.deepcopy(config)):
+        assert duplicate == config
+        assert EngineConfig.load(duplicate).dtype == "auto"

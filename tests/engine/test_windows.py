@@ -3,7 +3,8 @@
 import pytest
 
 from minivllm import BeamSearchParams, SamplingParams
-from minivllm.cache_spec import CacheSpec, group_layers
+from minivllm.cache_spec import CacheLayout, CacheSpec, group_layers
+from minivllm.model.spec import partition
 from minivllm_kernels.shapes import Heads
 from support.fakes import drain, fake_engine, output, solo_output, submit
 from support.models import assert_logprobs_match, edited_copy, load, random_prompt
@@ -95,7 +96,7 @@ def test_local_layers_free_their_blocks_beside_global_ones_with_the_same_bits(ti
     for llm in (one_table, grouped):
         outputs.append(llm.generate(random_prompt(8192 - 39), params)[0].outputs)
         peak_blocks = llm._engine.core.scheduler.stats.peak_blocks
-        peak_bytes.append(peak_blocks * llm.memory_stats()["block_bytes"])
+        peak_bytes.append(peak_blocks * llm._engine.executor.block_bytes)
     assert outputs[0] == outputs[1]
     assert peak_bytes[0] == 8192 * 12 * 2 * 3 * 16 * 4  # Tokens, layers, K and V, heads, bytes.
     assert peak_bytes[1] < 0.3 * peak_bytes[0]
@@ -138,7 +139,37 @@ def test_a_hit_needs_every_global_block_and_the_local_ones_in_its_window():
 def test_layers_form_few_groups_of_about_one_size(num_local, num_global, sizes):
     heads = Heads(4, 2, 8)
     specs = [CacheSpec(heads, 512)] * num_local + [CacheSpec(heads)] * num_global
-    groups = group_layers(specs)
+    groups = group_layers([specs])
     assert [len(group.layers) for group in groups] == sizes
     assert sorted(layer for group in groups for layer in group.layers) == list(range(len(specs)))
     assert all(specs[layer] == group.spec for group in groups for layer in group.layers)
+
+
+@pytest.mark.parametrize("num_layers", [3, 18, 26, 34, 48, 62])
+@pytest.mark.parametrize("num_stages", [1, 2, 3])
+def test_no_pipeline_stage_pays_much_more_for_a_token_than_the_largest_one_must(
+    num_layers, num_stages
+):
+    heads = Heads(4, 2, 8)
+    specs = [CacheSpec(heads, None if layer % 6 == 2 else 512) for layer in range(num_layers)]
+    stages = [partition(num_layers, num_stages, stage) for stage in range(num_stages)]
+    groups = group_layers([[specs[layer] for layer in stage] for stage in stages])
+    layout = CacheLayout(groups, block_size=1, itemsize=1)
+    layer_bytes = heads.block_bytes(block_size=1, itemsize=1)
+    for stage in stages:
+        assert layout.for_stage(stage, heads).all_groups_bytes <= 1.1 * len(stages[0]) * layer_bytes
+    for group in groups:
+        assert group.spec.window is None or all(specs[layer].window for layer in group.layers)
+    if (num_layers, num_stages) in {(48, 2), (62, 2), (18, 3)}:
+        assert len(groups) > 1
+
+
+def test_memory_stats_counts_blocks_as_num_kv_blocks_does(tiny):
+    llm = load(tiny("gemma3-uneven"), num_kv_blocks=8)
+    stream = llm.stream(random_prompt(40), SamplingParams(max_tokens=9, ignore_eos=True))
+    next(stream)
+    stats = llm.memory_stats()
+    assert len(llm._engine.core.scheduler.kv.groups) > 1
+    assert stats["total_blocks"] == 8 and stats["kv_cache_bytes"] == 8 * stats["block_bytes"]
+    # The prompt filled three blocks in each group. Any that has left a window is cached.
+    assert (stats["owned_blocks"] + stats["cached_blocks"], stats["free_blocks"]) == (3, 5)

@@ -132,7 +132,8 @@ class Calibrator(MinivllmHandler):
             first = i * kv.blocks_for(PROMPT_LEN)
             blocks = range(first, first + kv.blocks_for(length))
             table = [block % self._engine.config.num_kv_blocks for block in blocks]
-            spans.append(Span(i, 0, (0,) * length, self._runner.kv.layout.spread(table), sampling))
+            tables = self._runner.kv.layout.tables_for_groups(table)
+            spans.append(Span(i, 0, (0,) * length, tables, sampling))
         return partial(self._runner.execute, StepPlan(tuple(spans)))
 
     def _head(self, num_rows: int) -> Call:

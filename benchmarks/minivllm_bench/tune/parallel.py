@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import NamedTuple
 
-from minivllm.cache_spec import CacheLayout, group_layers
+from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
@@ -48,14 +48,10 @@ class LayoutEstimator:
         self._scheme = checkpoint.scheme(config)
         self._itemsize = ITEM_BYTES.get(dtype, 4)
         self._cache_itemsize = ITEM_BYTES.get(config.kv_cache_dtype, self._itemsize)
-        groups = group_layers([layer.cache for layer in self._spec.layers])
-        self._cache_layout = CacheLayout(groups, BLOCK_SIZE, self._cache_itemsize)
         # The tokens that each layer keeps of one request. A sliding window caps them.
         request_len = deployment.input_len + deployment.output_len
         windows = [layer.cache.window or request_len for layer in self._spec.layers]
         self._held_tokens = [min(request_len, window) for window in windows]
-        held_by_group = [self._held_tokens[group.layers[0]] for group in groups]
-        self._request_kv_tokens = sum(held_by_group) // len(groups)
 
     def layouts(self) -> Iterator[ParallelLayout]:
         """Every layout whose replicas use all the devices."""
@@ -72,9 +68,13 @@ class LayoutEstimator:
         num_replicas = self._deployment.devices // layout.world_size
         first_ranks = range(0, layout.world_size, layout.tensor)
         stages = [layout.shard(self._spec, rank) for rank in first_ranks]
-        kv_tokens = min(map(self._kv_tokens, stages))
+        staged = EngineConfig(pipeline_parallel_size=layout.pipeline)
+        cache = self._spec.cache_layout(staged, BLOCK_SIZE, self._cache_itemsize)
+        kv_tokens = min(self._kv_tokens(stage, cache) for stage in stages)
+        held_by_group = [max(self._held_tokens[i] for i in group.layers) for group in cache.groups]
+        request_kv_tokens = sum(held_by_group) // len(cache.groups)
         demand = ceil_div(self._deployment.concurrency, num_replicas)
-        batch = min(demand, self._config.max_num_seqs, kv_tokens // self._request_kv_tokens)
+        batch = min(demand, self._config.max_num_seqs, kv_tokens // request_kv_tokens)
         return {
             "options": {
                 "tensor_parallel_size": layout.tensor,
@@ -91,10 +91,10 @@ class LayoutEstimator:
     def _weight_bytes(self, stage: Shard) -> int:
         return weight_bytes(stage.spec, self._itemsize, self._scheme)
 
-    def _kv_tokens(self, stage: Shard) -> int:
+    def _kv_tokens(self, stage: Shard, cache: CacheLayout) -> int:
         """The tokens that fit in every cache group, as the engine lays its blocks out."""
         usable_bytes = self._config.gpu_memory_utilization * self._deployment.device_memory
-        block_bytes = self._cache_layout.for_stage(stage.layers, stage.spec.heads).all_groups_bytes
+        block_bytes = cache.for_stage(stage.layers, stage.spec.heads).all_groups_bytes
         return max(0, int(BLOCK_SIZE * (usable_bytes - self._weight_bytes(stage)) / block_bytes))
 
     def _speed(self, stages: list[Shard], batch: int, num_replicas: int) -> Record:

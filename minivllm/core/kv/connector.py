@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from minivllm.core.executor import Executor
 from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.request import Request
-from minivllm.core.step import NULL_BLOCK, Span, StepPlan
+from minivllm.core.step import Span, StepPlan
 
 MAX_KNOWN_KEYS = 100_000
 REUPLOAD_SECONDS = 60  # After this long, the store may have lost a block, so it is sent again.
@@ -89,11 +89,10 @@ class KVConnector:
         if not (span.end == request.num_prompt or (is_prompt_chunk and any(self.kv.windows))):
             return
         keys = self._keys(request, span.end // self.kv.block_size)
-        by_position = zip(*span.block_tables, strict=False)
         new = {
             key: blocks
-            for key, blocks in zip(keys, by_position, strict=False)
-            if NULL_BLOCK not in blocks and not self._is_stored(key)
+            for index, key in enumerate(keys)
+            if not self._is_stored(key) and (blocks := self.kv.find_blocks(request, index))
         }
         if new and self.store.has_room(len(new)):
             values = self.executor.read_blocks(list(new.values()))

@@ -1,4 +1,4 @@
-"""The blocks of one cache group. Here alone does it matter what kind of layer they are for."""
+"""The blocks of one cache group: which of them its layers need, and which they can free."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -87,6 +87,13 @@ class GroupManager:
                 break
             lookups.append(Lookup(cached or prefix, cached is not None, block))
         return lookups
+
+    def find_block(self, request: Request, index: int) -> int | None:
+        """A request's block `index`. One that has left the window may still be cached."""
+        blocks = request.blocks[self.index]
+        if index < blocks.num_freed:
+            return self.pool.find(blocks.prefixes[index])
+        return blocks.table[index]
 
     def needed(self, lookups: list[Lookup], num_blocks: int) -> list[Lookup]:
         """Those of the first `num_blocks` that the token after them attends to."""

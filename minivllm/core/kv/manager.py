@@ -15,7 +15,9 @@ from minivllm.core.kv.group import GroupManager, Lookup
 from minivllm.core.kv.swap import SwapTable
 from minivllm.core.request import Request, RequestBlocks
 from minivllm.core.step import NULL_BLOCK, BlockTransfers
-from minivllm_kernels.shapes import NO_WINDOW, ceil_div
+from minivllm_kernels.shapes import ceil_div
+
+MAX_TOKENS = 2**31 - 1  # A position is an int32.
 
 
 @dataclass
@@ -32,7 +34,8 @@ class KVCacheManager:
     def __post_init__(self) -> None:
         self.reset()
         # The longest request that the pool can hold. If every group has a window, any can fit.
-        self.capacity = bisect_right(range(1, NO_WINDOW), self.num_blocks, key=self.peak_blocks)
+        lengths = range(1, MAX_TOKENS)
+        self.capacity = bisect_right(lengths, self.num_blocks, key=self.peak_blocks)
 
     def reset(self) -> None:
         self.swap = SwapTable(self.num_swap_blocks)
@@ -40,7 +43,8 @@ class KVCacheManager:
         shared = self.block_size, self.token_budget, self.prefix_caching, self.pool, self.swap
         self.groups = [GroupManager(i, window, *shared) for i, window in enumerate(self.windows)]
         self._windowed_groups = [group for group in self.groups if group.window]
-        self._copy_sources: dict[int, int] = {}  # By target: a step may allocate a block twice.
+        # By target. A preempted request's target may be given out again, and the last copy wins.
+        self._copy_sources: dict[int, int] = {}
 
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.block_size)
@@ -159,7 +163,7 @@ class KVCacheManager:
         for group in self.groups:
             cached.append(group.look_up(request, num_blocks))
             num_blocks = len(cached[-1])
-        # A miss within a window rules out the prefix, but a shorter one has other windows.
+        # Shorten the prefix until every group has the blocks in its window.
         while not all(
             lookup.is_hit
             for group in self.groups
@@ -167,6 +171,12 @@ class KVCacheManager:
         ):
             num_blocks -= 1
         return [lookups[:num_blocks] for lookups in cached]
+
+    def find_blocks(self, request: Request, index: int) -> list[int] | None:
+        """A running request's block `index` in every group, or None if one has been evicted."""
+        found = [group.find_block(request, index) for group in self.groups]
+        blocks = [block for block in found if block is not None]
+        return blocks if len(blocks) == len(found) else None
 
     def add_cached_blocks(self, request: Request, indices: range) -> dict[int, list[int]]:
         """Caches blocks at these indices of a prompt, for the caller to fill before any step.
@@ -207,13 +217,21 @@ class KVCacheManager:
         self.swap.clear()
 
     def count_blocks(self, live: Iterable[Request]) -> dict[str, int]:
-        """Blocks by state. An orphan is held, but by no live request: it has leaked."""
+        """Blocks by state. An orphan is held, but by no live request: it has leaked.
+
+        As in `num_kv_blocks`, one block of each group counts as one. Leaks are rounded up.
+        """
         owned = {block for request in live for blocks in request.blocks for block in blocks.held}
+        num_groups = len(self.groups)
+        total = self.num_blocks // num_groups
+        orphaned = ceil_div(len(self.pool.ref_counts.keys() - owned), num_groups)
+        held = ceil_div(self.pool.num_held, num_groups)
+        touched = ceil_div(self.pool.num_held + self.pool.num_cached, num_groups)
         return {
-            "total_blocks": self.num_blocks,
-            "owned_blocks": len(owned),
-            "cached_blocks": self.pool.num_cached,
-            "free_blocks": self.pool.num_free - self.pool.num_cached,
-            "orphaned_blocks": len(self.pool.ref_counts.keys() - owned),
-            "swapped_blocks": len(self.swap),
+            "total_blocks": total,
+            "owned_blocks": held - orphaned,
+            "cached_blocks": touched - held,
+            "free_blocks": total - touched,
+            "orphaned_blocks": orphaned,
+            "swapped_blocks": ceil_div(len(self.swap), num_groups),
         }

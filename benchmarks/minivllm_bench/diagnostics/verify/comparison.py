@@ -148,7 +148,7 @@ def _split_into_steps(engine: LLMEngine, tokens: list[int]) -> list[Span]:
     """The text in the chunks that the scheduler would cut, on blocks that are not in order."""
     scheduler = engine.core.scheduler
     layout = engine.checkpoint.spec.cache_layout(engine.config, scheduler.kv.block_size, itemsize=1)
-    tables = layout.spread(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
+    tables = layout.tables_for_groups(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
     prompt_len = max(1, len(tokens) - DECODED_TOKENS)
     cuts = [*range(0, prompt_len, scheduler.token_budget), *range(prompt_len, len(tokens) + 1)]
     return [Span(0, start, tuple(tokens[start:end]), tables) for start, end in pairwise(cuts)]

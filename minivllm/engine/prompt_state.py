@@ -8,7 +8,7 @@ from minivllm.core.request import Event, Request
 from minivllm.outputs import StreamChunk
 
 
-class RequestState(ABC):
+class PromptState(ABC):
     """Turns the events of a prompt's sequences, which are its samples or beams, into its output."""
 
     root: Request  # The first sequence. Every other one is forked from it.
@@ -28,8 +28,8 @@ class RequestState(ABC):
 
 
 @dataclass(slots=True)
-class StepOutput:
-    """What a prompt's listener is told after a step."""
+class PromptUpdate:
+    """What a prompt's listener is told when a step advances one of its sequences."""
 
     request: Request  # The sequence that the step advanced.
     time: float
