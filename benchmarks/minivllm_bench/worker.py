@@ -40,7 +40,10 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def send(kind: str, content: Any) -> None:
-        print(json.dumps([kind, content]), file=replies, flush=True)
+        try:
+            print(json.dumps([kind, content]), file=replies, flush=True)
+        except BrokenPipeError:  # The parent has died.
+            os.killpg(0, signal.SIGKILL)
 
     if not __package__:
         _import_own_package()
@@ -48,6 +51,8 @@ def main() -> None:
     handler_class = getattr(importlib.import_module(module), class_name)
     handler = handler_class(lambda done, total: send("progress", [done, total]))
     for line in sys.stdin:
+        if not line.endswith("\n"):  # The parent died as it wrote.
+            break
         method, arguments = json.loads(line)
         try:
             send("result", getattr(handler, method)(**arguments))

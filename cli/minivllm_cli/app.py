@@ -2,8 +2,10 @@
 
 import functools
 import io
+import logging
 import os
 import re
+import signal
 import sys
 import traceback
 from itertools import pairwise
@@ -12,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import minivllm
-from minivllm.utils.logs import configure_logging, debugging, explain
+from minivllm.utils.logs import configure_logging, debugging, explain, visible
 from minivllm_cli import (
     bench,
     bench_compare,
@@ -32,10 +34,10 @@ from minivllm_cli import (
     verify,
 )
 from minivllm_cli.flags import Command, expand_flags
-from minivllm_reports.document import visible
 
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # The status that a shell reports after SIGPIPE.
+TERMINATED = 143  # And after SIGTERM.
 
 
 def _command(function: Command) -> Command:
@@ -100,6 +102,15 @@ def root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
+    elif context.invoked_subcommand in ("bench", "tune"):
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    """Unwinds, so that workers are stopped and temporary files removed."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A second one does not wait for that.
+    logging.getLogger("asyncio").disabled = True  # It would print each task that is cut short.
+    sys.exit(TERMINATED)
 
 
 def run_command(words: list[str]) -> int:

@@ -8,7 +8,7 @@ import typer
 from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import dump_record, read_json
-from minivllm.utils.files import cache_folder, check_writable, write_atomically
+from minivllm.utils.files import cache_folder, locked, write_atomically
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats
 from minivllm_cli.flags import ConfigFile, Flags, OutputJson
@@ -33,30 +33,29 @@ def sweep(
     """Measure every combination of comma-separated values. Run it again to resume."""
     from minivllm_bench.suites.sweep import Sweep
 
-    output = Output(output_json)
-    if plot:
-        check_writable(plot)
-        if plot.suffix.lower() not in PLOT_SUFFIXES:
-            raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    names = [*workload.get("trace", ()), *workload.get("prompts", ())]
+    output = Output(output_json, [config, *map(Path, filter(None, names))], others=[plot])
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
     benchmark = Sweep(config, engine, workload, repeats, parse_objectives(goodput or []), label)
     # Runs are saved in the output file. If that is a pipe or there is none, they go in the cache.
     if output.file and (output.file.is_file() or not output.file.exists()):
         saved = output.file
     else:
         saved = cache_folder("sweeps") / f"{benchmark.key}.json"
-    if saved.exists() and saved.stat().st_size and not restart:
-        benchmark.resume(read_json(saved), saved)
+    with locked(saved):
+        if saved.exists() and saved.stat().st_size and not restart:
+            benchmark.resume(read_json(saved), saved)
+        record = benchmark.run(save=lambda so_far: write_atomically(saved, dump_record(so_far)))
+        output.deliver(record)
+        if plot:
+            from minivllm_reports.plots import chart_image
+            from minivllm_reports.views import view
 
-    record = benchmark.run(save=lambda so_far: write_atomically(saved, dump_record(so_far)))
-    output.deliver(record)
-    if plot:
-        from minivllm_reports.plots import chart_image
-        from minivllm_reports.views import view
-
-        write_atomically(plot, chart_image(view(record).charts[0], plot.suffix[1:].lower()))
-    if not record["complete"]:
-        raise typer.Exit(2)
-    if saved != output.file:
-        saved.unlink(missing_ok=True)
+            write_atomically(plot, chart_image(view(record).charts[0], plot.suffix[1:].lower()))
+        if not record["complete"]:
+            raise typer.Exit(2)
+        if saved != output.file:
+            saved.unlink(missing_ok=True)
     if any(point["run"]["failed"] for point in record["points"]):
         raise typer.Exit(1)

@@ -2,13 +2,15 @@
 
 import contextlib
 import io
+import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.utils.files import check_writable, read_text, write_atomically
+from minivllm.utils.files import check_writable, locked, read_text, without_fence, write_atomically
 
 Validator = Callable[..., object]  # Takes a file's options as keywords, and raises if one is wrong.
 
@@ -19,6 +21,10 @@ _TEXT_KEYS = {
     *("model", "speculative_model", "kv_store", "ray_address", "length_history", "swap_dir"),
     *("host", "served_model_name", "api_key", "chat_template"),
 }
+# Outside quotes and comments, a character that passes for a space, for nothing or for a colon.
+_LOOKALIKE = re.compile(
+    "^[^#\"'\n]*?([\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff\uff1a])", re.MULTILINE
+)
 
 
 def read_options(path: Path, check: Validator) -> dict[str, Any]:
@@ -26,7 +32,7 @@ def read_options(path: Path, check: Validator) -> dict[str, Any]:
     from ruamel.yaml.constructor import DuplicateKeyError
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-    source = read_text(path, MAX_CONFIG_BYTES)
+    source = without_fence(read_text(path, MAX_CONFIG_BYTES))
     try:
         stored = _load_mapping(source).items()
         # A key with no value keeps its default.
@@ -39,11 +45,21 @@ def read_options(path: Path, check: Validator) -> dict[str, Any]:
         line = error.problem_mark.line + 1
         raise InputError(f"{path}: an option is set again on line {line}. Keep one.") from None
     except MarkedYAMLError as error:
+        _blame_lookalike(source, path)
         line = error.problem_mark.line + 1
         raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
     except (ValueError, YAMLError, RecursionError) as error:  # A bad date is a plain ValueError.
+        _blame_lookalike(source, path)
         raise InputError(f"{path}: {str(error).splitlines()[0]}") from None
     return options
+
+
+def _blame_lookalike(source: str, path: Path) -> None:
+    """YAML takes it for a letter, and then fails on something that seems unrelated."""
+    if match := _LOOKALIKE.search(source):
+        line = source.count("\n", 0, match.end()) + 1
+        found = f"{unicodedata.name(match[1]).lower()} (U+{ord(match[1]):04X})"
+        raise InputError(f"{path}, line {line}: YAML takes the {found} for a letter. Retype it.")
 
 
 def read_assignments(words: Sequence[str], check: Validator) -> dict[str, Any]:
@@ -68,6 +84,11 @@ def check_updatable(path: Path) -> None:
 
 def update_config(path: Path, options: Mapping[str, Any]) -> None:
     """Sets these options, and keeps the file's other keys, their spelling and its comments."""
+    with locked(path, wait=True):
+        write_atomically(path, _with_options(_read_for_update(path), options))
+
+
+def _with_options(source: str, options: Mapping[str, Any]) -> str:
     from ruamel.yaml import YAML
     from ruamel.yaml.comments import CommentedMap
 
@@ -75,7 +96,7 @@ def update_config(path: Path, options: Mapping[str, Any]) -> None:
     editor.preserve_quotes = True
     editor.width = MAX_CONFIG_BYTES  # No line is wrapped.
     # A round trip drops comments above `---`, so the lines above the first key are only copied.
-    lines = _read_for_update(path).splitlines(keepends=True)
+    lines = source.splitlines(keepends=True)
     root = _yaml_1_1().compose("".join(lines))
     start = root.start_mark.line if root else len(lines)
     document = editor.load("".join(lines[start:])) or CommentedMap(schema_version=CONFIG_VERSION)
@@ -85,7 +106,7 @@ def update_config(path: Path, options: Mapping[str, Any]) -> None:
         document[spellings.get(name, name)] = value
     edited = io.StringIO()
     editor.dump(document, edited)
-    write_atomically(path, "".join(lines[:start]) + edited.getvalue())
+    return "".join(lines[:start]) + edited.getvalue()
 
 
 def _read_for_update(path: Path) -> str:
@@ -95,6 +116,7 @@ def _read_for_update(path: Path) -> str:
     try:
         _load_mapping(source)
     except (ValueError, YAMLError, RecursionError):
+        _blame_lookalike(source, path)
         raise InputError(f"{path} is not a YAML file of options, so it is left as it is.") from None
     return source.removesuffix("\n") + "\n" if source else ""
 

@@ -1,13 +1,14 @@
 """The JSON records that commands write. docs/records.md gives their fields."""
 
 import json
+import unicodedata
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from minivllm._version import __version__
 from minivllm.errors import InputError
-from minivllm.utils.files import read_text
+from minivllm.utils.files import read_text, reading, without_fence
 
 Record = dict[str, Any]  # As a writer builds it. reader.py returns typed records.
 
@@ -37,15 +38,23 @@ def dump_record(record: Record) -> str:
 def read_json(path: Path) -> Record:
     """Any JSON object, such as a config.json. A record of an unknown version is refused."""
     try:
-        content = json.loads(read_text(path, MAX_RECORD_BYTES))
+        with reading(path):
+            content = json.loads(without_fence(read_text(path, MAX_RECORD_BYTES)))
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        raise InputError(f"{path}, line {error.lineno}: {json_problem(error)}") from None
     except RecursionError:
         raise InputError(f"{path}: the JSON is nested too deeply.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object.")
     check_version(content, str(path))
     return content
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    """Names a character that only looks like a space or a quote."""
+    found = error.doc[error.pos : error.pos + 1]
+    detail = "" if found.isascii() else f", and found {unicodedata.name(found, ascii(found))}"
+    return f"not valid JSON ({error.msg}{detail})."
 
 
 def is_record(content: Record) -> bool:

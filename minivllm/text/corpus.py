@@ -7,7 +7,7 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, is_json_lines, parse_prompts
 from minivllm.text.tokenizer import Tokenizer
-from minivllm.utils.files import read_text
+from minivllm.utils.files import read_text, reading, without_fence
 
 MAX_CHARS_PER_TOKEN = 16  # Bounds how much of a long text is encoded.
 _BLANK_ROW = re.compile(
@@ -20,11 +20,13 @@ def read_corpus(path: Path, tokenizer: Tokenizer | None, vocab_size: int, wanted
     source = read_text(path, MAX_PROMPT_FILE_BYTES)
     if not source.strip():
         raise InputError(f"{path} is empty. Give it some text.")
-    if not is_json_lines(source, str(path)):
-        return encode_start(source.strip(), tokenizer, wanted)
+    with reading(path):
+        if not is_json_lines(without_fence(source), str(path)):
+            return encode_start(source.strip(), tokenizer, wanted)
+        # Data sets such as WikiText have blank rows, which a file of prompts may not.
+        entries = parse_prompts(_BLANK_ROW.sub("", source), str(path))
     tokens: list[int] = []
-    # Data sets such as WikiText have blank rows, which a file of prompts may not.
-    for entry in parse_prompts(_BLANK_ROW.sub("", source), str(path)):
+    for entry in entries:
         try:
             tokens += _encode_document(entry.prompt, tokenizer, vocab_size, wanted)
         except InputError as error:

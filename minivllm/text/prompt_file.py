@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from minivllm.errors import InputError
+from minivllm.records.record import json_problem
 from minivllm.sampling_params import SamplingParams
+from minivllm.utils.files import reading, without_fence
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
 _PROMPT_TYPES = {"prompt_token_ids": list, "messages": list, "prompt": str, "text": str}
@@ -25,16 +27,23 @@ class PromptEntry:
 
 
 def parse_prompts(text: str, name: str) -> list[PromptEntry]:
-    if not text.strip():
+    with reading(name):
+        entries = list(_entries(text, name))
+    if not entries:
         raise InputError(f"{name} holds no prompts. Put one on each line.")
-    if is_json_lines(text, name):
-        return [_json_entry(value, f"{name}, {place}") for place, value in json_values(text, name)]
+    return entries
+
+
+def _entries(text: str, name: str) -> Iterator[PromptEntry]:
+    data = without_fence(text)
+    if is_json_lines(data, name):
+        return (_json_entry(value, f"{name}, {place}") for place, value in json_values(data, name))
     # splitlines() would also cut at characters that a prompt may hold, such as U+2028.
-    return [
+    return (
         PromptEntry(f"{name}, line {number}", {"prompt": line.rstrip()})
         for number, line in enumerate(text.split("\n"), 1)
         if line.strip()
-    ]
+    )
 
 
 def is_json_lines(text: str, name: str) -> bool:
@@ -44,6 +53,11 @@ def is_json_lines(text: str, name: str) -> bool:
 
 def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Each value of JSON Lines, or of one JSON list, after its place: `line 3` or `item 3`."""
+    with reading(name):
+        yield from _json_values(text, name)
+
+
+def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     decoder = json.JSONDecoder()
     line = 1
     start = end = 0
@@ -55,7 +69,7 @@ def json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             # The decoder notices an unfinished object only at the start of the next line.
             bad_line = line if text[start] == "{" and error.colno == 1 else error.lineno
-            raise InputError(f"{name}, line {bad_line}: not valid JSON ({error.msg}).") from None
+            raise InputError(f"{name}, line {bad_line}: {json_problem(error)}") from None
         except RecursionError:
             raise InputError(f"{name}, line {line}: the JSON is nested too deeply.") from None
         if isinstance(value, list):

@@ -1,16 +1,21 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
+import atexit
+import fcntl
 import gzip
 import hashlib
 import io
 import logging
 import math
 import os
+import re
 import secrets
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +29,18 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 _WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_WITHOUT_BOM]  # In order of preference.
+# A title may stand above the fence. After a quote, it could be part of a quoted prompt.
+_OPENING_FENCE = re.compile(r'([^"\n]*+\n){0,50}? *(?P<fence>(?P<mark>`{3,}|~{3,})[\w \t-]*)\n')
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Blames the file if memory runs out while it is read or parsed."""
+    try:
+        yield
+    except MemoryError:
+        problem = f"Out of memory while reading {name}."
+        raise MemoryError(f"{problem} Shorten it, or free some memory.") from None
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -36,16 +53,29 @@ def read_text(path: Path, limit: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def without_fence(text: str) -> str:
+    """Blanks the Markdown fences around data that was pasted, so that line numbers stay true."""
+    opening = _OPENING_FENCE.match(text)
+    if not opening:
+        return text
+    body = text[opening.end("fence") :]
+    before, mark, after = body.rpartition(opening["mark"])
+    if mark and before.rstrip(" ").endswith("\n"):
+        body = before.rstrip(" ") + after
+    return text[: opening.start("fence")] + body
+
+
 def read_stream(stream: BinaryIO, name: str, limit: int) -> str:
-    data = _read_bounded(stream, name, limit)
-    if data.startswith(GZIP_MAGIC):
-        try:
-            data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name, limit)
-        except (OSError, EOFError, zlib.error):
-            raise InputError(f"{name} is a truncated or damaged gzip file.") from None
-    if data.startswith(ZIP_MAGIC):
-        raise InputError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
-    return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
+    with reading(name):
+        data = _read_bounded(stream, name, limit)
+        if data.startswith(GZIP_MAGIC):
+            try:
+                data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name, limit)
+            except (OSError, EOFError, zlib.error):
+                raise InputError(f"{name} is a truncated or damaged gzip file.") from None
+        if data.startswith(ZIP_MAGIC):
+            raise InputError(f"{name} is a workbook or a zip archive. Save or extract it as text.")
+        return _decode(data, name).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_bounded(stream: BinaryIO | gzip.GzipFile, name: str, limit: int) -> bytearray:
@@ -90,8 +120,27 @@ def cache_folder(*names: str) -> Path:
     """A folder for files that can be computed again. It is created if it does not exist."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = root.joinpath("minivllm", *names)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not _is_read_only(folder):
+            return folder
+    return _temporary_copy(folder)
+
+
+@cache
+def _temporary_copy(folder: Path) -> Path:
+    """Stands in for a read-only cache folder until the process ends."""
+    copy = Path(tempfile.mkdtemp(prefix="minivllm-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    message = "Cannot write to %s, so %s stands in for this run. Set XDG_CACHE_HOME to keep it."
+    logger.warning(message, folder, copy)
+    with suppress(OSError):  # What cannot be read is a cache miss.
+        for entry in folder.iterdir():
+            if entry.is_dir():  # A converted model is large, and is never rewritten.
+                (copy / entry.name).symlink_to(entry.resolve())
+            else:
+                shutil.copyfile(entry, copy / entry.name)
+    return copy
 
 
 def file_digest(path: Path) -> str:
@@ -116,6 +165,18 @@ def check_writable(path: Path) -> None:
         raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: its folder is read-only. Choose another.")
+    _refuse_read_only(path)
+
+
+def _refuse_read_only(path: Path) -> None:
+    """A rename asks only the folder's permission, so it would replace such a file."""
+    if path.exists() and _is_read_only(path):
+        raise InputError(f"Cannot write {path}: it is read-only. Name another, or chmod +w it.")
+
+
+def _is_read_only(path: Path) -> bool:
+    # The system lets root write anything, but a mode with no write bit is meant for root too.
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
 
 
 def _is_pipe_or_device(path: Path) -> bool:
@@ -130,6 +191,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         if _is_pipe_or_device(path):  # A rename would replace it with a plain file.
             path.write_bytes(data)
             return
+        _refuse_read_only(path)
         try:
             with temporary.open("xb") as file:
                 file.write(data)
@@ -142,6 +204,33 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Keeps other commands from a file that this one reads and then writes again."""
+    if _is_pipe_or_device(path):
+        yield
+        return
+    # Each write replaces the file, so the lock is on another beside it.
+    target = path.resolve()
+    lock = target.with_name(f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.lock")
+    with ExitStack() as stack:
+        try:
+            while True:
+                file = stack.enter_context(lock.open("ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                with suppress(FileNotFoundError):  # Its last holder may just have removed it.
+                    if os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                        break
+                file.close()
+            stack.callback(lock.unlink, missing_ok=True)
+        except BlockingIOError:
+            advice = "Wait for it to end, or name another file with --output-json."
+            raise InputError(f"Another command is using {path}. {advice}") from None
+        except OSError as error:  # Some network file systems have no locks.
+            logger.warning("Cannot lock %s (%s). Do not share it.", path, error.strerror)
+        yield
 
 
 @contextmanager

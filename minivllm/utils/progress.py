@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from minivllm.utils.logs import one_line
+
 ProgressCallback = Callable[[int, int], None]  # Takes the number done, and the total.
 
 SECONDS_BETWEEN_LINES = 10.0
@@ -17,6 +19,8 @@ def silent(done: int, total: int) -> None:
 
 @contextmanager
 def progress(label: str, enabled: bool = True) -> Iterator[ProgressCallback]:
+    label = one_line(label)
+
     def print_line(done: int, total: int) -> None:
         print(f"{label}: {done}/{total}", file=sys.stderr, flush=True)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from minivllm.engine.length_history import LengthHistory
 from minivllm.errors import InputError
 from minivllm.records.record import is_record
-from minivllm.utils.files import read_text
+from minivllm.utils.files import read_text, reading, without_fence
 from minivllm_bench.workloads.options import MAX_LENGTH
 from minivllm_bench.workloads.traces.columns import plain_name
 from minivllm_bench.workloads.traces.numbers import parse_counts, parse_number
@@ -46,8 +46,12 @@ class _Bin(NamedTuple):
 
 def read_histogram(path: Path, needs_header: bool = False) -> Histogram:
     """Two bare columns could as well be a trace, so a caller that is unsure sets `needs_header`."""
+    with reading(path):
+        return _parse(without_fence(read_text(path, MAX_HISTOGRAM_BYTES)), path, needs_header)
+
+
+def _parse(text: str, path: Path, needs_header: bool) -> Histogram:
     name = str(path)
-    text = read_text(path, MAX_HISTOGRAM_BYTES)
     if not text.lstrip().startswith(("{", "[[", "[{")):
         lines = [_INTERVAL.sub(_as_range, line.strip(" |")) for line in text.split("\n")]
         delimiter = _find_delimiter(text)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from minivllm.utils.files import read_text
+from minivllm.utils.files import read_text, reading, without_fence
 from minivllm_bench.workloads.traces.json_traces import read_json_trace
 from minivllm_bench.workloads.traces.table import read_table
 from minivllm_bench.workloads.traces.trace import Trace
@@ -21,15 +21,16 @@ _JSON_START = re.compile(
 
 def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
     """The format is detected from the content. `encode` is called only for a file of text."""
-    text = read_text(path, MAX_TRACE_BYTES)
     gc_was_enabled = gc.isenabled()
     gc.disable()  # The collector would walk millions of new rows again and again.
     try:
-        if start := _JSON_START.match(text):
-            # Empty lines replace a title, so that line numbers stay true.
-            body = "\n" * start["title"].count("\n") + text[start.end("title") :]
-            return read_json_trace(body, str(path), encode)
-        return read_table(text, str(path))
+        with reading(path):
+            text = without_fence(read_text(path, MAX_TRACE_BYTES))
+            if start := _JSON_START.match(text):
+                # Empty lines replace a title, so that line numbers stay true.
+                body = "\n" * start["title"].count("\n") + text[start.end("title") :]
+                return read_json_trace(body, str(path), encode)
+            return read_table(text, str(path))
     finally:
         if gc_was_enabled:
             gc.enable()

@@ -77,7 +77,10 @@ def read_cells(text: str, delimiter: str, num_columns: int, first_line: int = 1)
     data = (text.removesuffix("\n") + "\n").replace("\n", padding + "\n").encode()
     try:
         rows = pd.read_csv(io.BytesIO(data), **options)
-    except pd.errors.ParserError:  # A quote is still open. Closing it lets us name its line.
+    except pd.errors.ParserError as error:
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        # A quote is still open. Closing it lets us name its line.
         rows = pd.read_csv(io.BytesIO(data + f'"{padding}'.encode()), **options)
     rows.index += first_line
     if len(rows) < data.count(b"\n"):  # Some quoted cells hold line breaks.
@@ -103,11 +106,16 @@ def _find_header(text: str, name: str) -> _Header:
         for cells in csv.reader(
             [line[:MAX_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True
         )
-        if len(cells) > 1
+        if "".join(cells).strip()
     ]
     if not candidates:
         raise InputError(f"{name} is empty, or has no header in its first {MAX_HEADER_LINE} lines.")
-    return max(candidates, key=lambda header: len(find_roles(header.cells).keys() & LENGTH_ROLES))
+
+    def rank(header: _Header) -> tuple[int, bool]:
+        num_lengths = len(find_roles(header.cells).keys() & LENGTH_ROLES)
+        return num_lengths, not num_lengths and len(header.cells) > 1  # Or else it is a title.
+
+    return max(candidates, key=rank)
 
 
 def _read_rows(text: str, header: _Header, name: str) -> pd.DataFrame:
