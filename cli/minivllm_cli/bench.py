@@ -13,7 +13,10 @@ from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
 
 DEFAULT_REPEATS = 3
-ARRIVAL_OPTIONS = ("request_rate", "burstiness", "trace_times", "trace_speed", "max_concurrency")
+ARRIVAL_OPTIONS = (
+    *("request_rate", "burstiness", "max_concurrency"),
+    *("trace_times", "trace_time_unit", "trace_speed"),
+)
 
 WorkloadFlags = Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload")]
 BatchFlags = Annotated[

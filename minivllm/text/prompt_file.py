@@ -1,4 +1,4 @@
-"""Prompts from a file: one to a line, as plain text or as JSON Lines."""
+"""Prompts from a file: one to a line, as plain text, as JSON Lines or as CSV."""
 
 import difflib
 import json
@@ -10,6 +10,7 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.records.record import json_problem
 from minivllm.sampling_params import SamplingParams
+from minivllm.text.prompt_table import table_rows
 from minivllm.utils.files import reading, without_fence
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
@@ -24,6 +25,7 @@ class PromptEntry:
     where: str  # For messages: "prompts.txt, line 3".
     prompt: dict[str, Any]  # In a form that LLM takes.
     sampling: dict[str, Any] = field(default_factory=dict)  # The entry's own options.
+    others: dict[str, Any] = field(default_factory=dict)  # Its fields that no engine takes.
 
 
 def parse_prompts(text: str, name: str) -> list[PromptEntry]:
@@ -37,7 +39,9 @@ def parse_prompts(text: str, name: str) -> list[PromptEntry]:
 def _entries(text: str, name: str) -> Iterator[PromptEntry]:
     data = without_fence(text)
     if is_json_lines(data, name):
-        return (_json_entry(value, f"{name}, {place}") for place, value in json_values(data, name))
+        return (_entry(value, f"{name}, {place}") for place, value in json_values(data, name))
+    if (rows := table_rows(data, name, _PROMPT_TYPES)) is not None:
+        return (_entry(row, where) for where, row in rows)
     # splitlines() would also cut at characters that a prompt may hold, such as U+2028.
     return (
         PromptEntry(f"{name}, line {number}", {"prompt": line.rstrip()})
@@ -82,7 +86,7 @@ def lower_keys(item: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in item.items()}
 
 
-def _json_entry(value: Any, where: str) -> PromptEntry:
+def _entry(value: Any, where: str) -> PromptEntry:
     if isinstance(value, str):
         return PromptEntry(where, {"prompt": value})
     item = lower_keys(value) if isinstance(value, dict) else {}
@@ -93,21 +97,27 @@ def _json_entry(value: Any, where: str) -> PromptEntry:
     if not isinstance(item[key], _PROMPT_TYPES[key]) or not item[key]:
         raise InputError(f'{where}: "{key}" is empty or of the wrong type.')
     prompt = {"prompt" if key == "text" else key: item[key]}
-    return PromptEntry(where, prompt, _sampling_options(item, where))
+    item = {_ALIASES.get(name, name): value for name, value in item.items() if name != key}
+    others = {
+        name: value
+        for name, value in item.items()
+        if value is not None and name not in _SAMPLING_KEYS
+    }
+    return PromptEntry(where, prompt, _sampling_options(item, where), others)
 
 
 def _sampling_options(item: dict[str, Any], where: str) -> dict[str, Any]:
-    item = {_ALIASES.get(key, key): value for key, value in item.items()}
     # Data sets carry ids and labels, which are ignored. A near miss is more likely a typo.
     for key in item.keys() - {*_SAMPLING_KEYS, *_PROMPT_TYPES}:
         if similar := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
             raise InputError(f"{where}: unknown key {key!r}. Did you mean {similar[0]!r}?")
-    return {key: _as_number(key, item[key]) for key in _SAMPLING_KEYS if item.get(key) is not None}
+    options = {key: item[key] for key in _SAMPLING_KEYS if item.get(key) is not None}
+    return {key: value if key == "stop" else as_number(value) for key, value in options.items()}
 
 
-def _as_number(key: str, value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """Exports write 8 as 8.0 or "8"."""
-    if key == "stop" or not re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
+    if not re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
         return value
     whole, _, fraction = str(value).partition(".")
     return float(value) if fraction.strip("0") else int(whole)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 
 import pytest
 
@@ -74,6 +75,16 @@ SAME = {
     "date and time apart": CLEAN.replace("TIMESTAMP", "Date,Time").replace(" ", ","),
     "a duration too": "time," + CLEAN.replace("\n2", "\n9,2"),
     "titled JSON Lines": "Export 3\n\n" + "\n".join(map(json.dumps, OBJECTS)),
+    "fenced CSV": f"```csv\n{CLEAN}```",
+    "fenced JSON Lines": "Here:\n~~~ json\n" + "\n".join(map(json.dumps, OBJECTS)) + "\n~~~\n",
+    "Unix seconds under Mooncake's keys": json.dumps(
+        [row | {"timestamp": 1706745598 + row["timestamp"] / 1000} for row in OBJECTS]
+    ),
+    "vLLM's results": json.dumps(
+        {"input_lens": [1024, 512, 7], "output_lens": [20, 1000, 3], "start_times": [9, 9.5, 12]}
+    ),
+    "GuideLLM's names": CLEAN.replace("ContextTokens", "prompt_tokens_count"),
+    "vLLM's names": CLEAN.replace("GeneratedTokens", "expected_output_len"),
     "JSON Lines": "\n\n".join(map(json.dumps, OBJECTS)),
     "JSON list": json.dumps(OBJECTS, indent=2).replace("1024", '"1,024"').replace("512", "512.0"),
 }
@@ -95,6 +106,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name):
     [
         ("", "is empty"),
         ("a,b\n1,2\n", r"line 1: no input length among the names \(a, b\)"),
+        ("input_len\n5\n6\n", r"line 1: no output length among the names \(input_len\)"),
+        ("Title\nResponse tokens\n5\n", r"line 2: no input length .*\(Response tokens\)"),
+        ("Title\na,b\n1,2\n", r"line 2: no input length"),
+        ("5\n6\n", "line 1: no input length"),
+        ("in,out,hash_ids\n9,1,1 2 3\n90,1,1 2\n", "Give --trace-block-size"),
+        ("time,in,out\n0,1,1\n1,2,2\n2,3,3\nSumme,6,6\n", "line 5: this is the sum"),
         ("input_len,output_len\n", "a header and no requests"),
         ("input_len,prompt_tokens,output_len\n1,2,3\n", "both 'input_len' and 'prompt_tokens'"),
         (CLEAN.replace("512", "many"), "line 3: ContextTokens 'many' is not a whole number"),
@@ -188,7 +205,11 @@ def test_sharegpt_takes_the_first_answered_question(read):
     ]
     trace = read(json.dumps(chats))
     assert (trace.prompts, trace.output_lens.tolist()) == ([[97, 98], [102]], [3, 2])
-    assert trace.notes == ["Left out 1 conversation(s) with no answered question (item 2)."]
+    assert trace.notes == [
+        "Left out 1 conversation(s) with no answered question (item 2).",
+        "Left out 2 turn(s) beside the first question and its answer (first: item 1).",
+    ]
+    assert read(json.dumps(chats[0] | {"image": "a.png"})).notes[-1].endswith("field(s) image.")
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -214,3 +235,34 @@ def test_real_traces(name, format, totals):
     assert (trace.format, list(trace.summary().values())[:6], trace.notes) == (format, totals, [])
     if format == "Azure":
         assert trace.summary()["span_seconds"] == pytest.approx(3501.7, abs=0.05)
+
+
+@pytest.mark.parametrize("times", [range(4), [f"10:0{minute}" for minute in range(4)]])
+def test_a_row_with_a_time_of_its_own_is_no_total(read, times):
+    rows = [f"{time},{n},{n // 10}" for time, n in zip(times, (100, 200, 300, 600), strict=True)]
+    assert read("\n".join(["time,in,out", *rows])).input_lens.tolist() == [100, 200, 300, 600]
+
+
+@pytest.mark.parametrize("rounding", [math.ceil, math.floor])
+@pytest.mark.parametrize("size", [1, 16, 24, 64, 512, 1024])
+def test_tokens_per_id_come_from_the_lengths(read, size, rounding):
+    lengths = [size * 3, size * 7 + 1, size * 2 - 1, size * 40 + size // 2]
+    rows = [{"isl": n, "osl": 1, "hash_ids": list(range(rounding(n / size)))} for n in lengths]
+    assert read(json.dumps(rows)).prefix_block == size
+
+
+def test_ids_that_cover_only_the_start_are_mooncakes_and_that_is_said(read):
+    trace = read(json.dumps([{"isl": n, "osl": 1, "hash_ids": [7]} for n in (600, 9000)]))
+    assert trace.prefix_block == 512 and "as 512 tokens" in trace.notes[0]
+
+
+def test_fields_that_are_not_used_are_reported(read):
+    turns = [{"timestamp": 0}, {"delay": 500}]
+    rows = [{"session_id": "a", "input_length": 10, "output_length": 2} | turn for turn in turns]
+    assert read("\n".join(map(json.dumps, rows))).notes == [
+        "Ignored the field(s) session_id, delay.",
+        "Sessions are not replayed: each row is a request of its own.",
+    ]
+    trace = read("prompt_len,expected_output_len,output_len,n,\n5,9,3,4,\n")
+    assert trace.output_lens.tolist() == [3]
+    assert trace.notes == ["Ignored the field(s) expected_output_len, n."]

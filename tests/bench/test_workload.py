@@ -6,6 +6,7 @@ import pytest
 
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_bench.workloads.workload import WorkloadSource
+from support.commands import minivllm, record_of
 from support.models import BOS
 
 
@@ -96,6 +97,7 @@ def test_a_file_of_prompts(tiny, tmp_path):
         {"trace": "t", "input_len": 5},
         {"trace": "t", "prompts": "p"},
         {"trace_times": True},
+        {"trace_block_size": 16},
         {"input_len": 4, "prefix_len": 5},
         {"num_prompts": "all"},
     ],
@@ -103,3 +105,84 @@ def test_a_file_of_prompts(tiny, tmp_path):
 def test_options_that_would_be_ignored_are_refused(options):
     with pytest.raises(ValueError, match="--"):
         WorkloadOptions(**options)
+
+
+@pytest.fixture
+def alibaba(tmp_path):
+    """Twenty prompts of 512 tokens, in ids of 16, that share their first 64."""
+    rows = [
+        {"chat_id": i, "timestamp": 3.125 * i, "input_length": 512, "output_length": 8}
+        | {"hash_ids": [0, 1, 2, 3, *range(4 + 28 * i, 32 + 28 * i)]}
+        for i in range(20)
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return tmp_path / "a.jsonl"
+
+
+def hit_rate(model, trace, *flags):
+    record = record_of("tune", "cache", "--model", model, "--trace", trace, *flags)
+    return record["unbounded"]["hit_rate"]
+
+
+def test_alibabas_ids_are_16_tokens_and_its_times_seconds(tiny, alibaba):
+    assert hit_rate(tiny(), alibaba, "--block-size", 16) == 19 * 64 / (20 * 512)
+    described = build(trace=alibaba, trace_times=True, num_prompts="all").describe()
+    assert described["span_seconds"] == 59.375
+    assert "as 16 tokens" in described["notes"][0] and "timestamp in s" in described["notes"][-1]
+    assert "not used without --trace-times" in build(trace=alibaba).describe()["notes"][-1]
+
+
+def test_flags_give_a_traces_units(tiny, alibaba):
+    assert hit_rate(tiny(), alibaba, "--trace-block-size", 32) == 19 * 128 / (20 * 512)
+    assert build(trace=alibaba, trace_times=True, trace_time_unit="ms").jobs(9)[8].arrival == 0.025
+
+
+def test_a_block_of_several_ids_hits_only_if_all_are_equal(tiny, tmp_path):
+    (tmp_path / "t").write_text("in,out,hash_ids\n48,1,1 2 3\n48,1,9 2 3\n")
+    assert hit_rate(tiny(), tmp_path / "t", "--block-size", 32) == 0
+
+
+CSV = 'prompt,output_tokens_count\n"Name a river, please.",7\n"Two lines:\nsecond line",9\n'
+TEXTS = ["Name a river, please.", "Two lines:\nsecond line"]
+PROMPT_FILES = {
+    "p.jsonl": json.dumps({"prompt": TEXTS[0], "output_tokens": 7})
+    + json.dumps({"text": TEXTS[1], "output_length": "9"}),
+    "p.csv": CSV,
+    "no-suffix": CSV,
+    "p.tsv": CSV.replace('",', '"\t').replace("prompt,", "Text\t"),
+    "titled.csv": "Export, May\n\n" + CSV.replace('",', '";').replace("t,o", "t ; O") + ";\n",
+}
+
+
+@pytest.mark.parametrize("name", PROMPT_FILES)
+def test_a_file_of_prompts_gives_its_output_lengths(tiny, tmp_path, name):
+    (tmp_path / name).write_text(PROMPT_FILES[name])
+    workload = build(tiny(), prompts=tmp_path / name)
+    assert workload.requests.input_lens.tolist() == [1 + len(text) for text in TEXTS]
+    assert workload.requests.output_lens.tolist() == [7, 9] and not workload.requests.notes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,question,type\n1,Why?,text\n2,How?,code\n", "no header that names a `prompt` column"),
+        ("prompt,id\nHello, world,7\n", "line 2: the row has more fields"),
+        ('prompt,id\n"a\nb",1\n"c,2\nd,3\n', "line 4: a quote is not closed"),
+        ("prompt,id\n,7\n", "line 2: the prompt is empty"),
+        ("prompt,output_len\na,many\n", "line 2: output_len must be a whole number"),
+        ("prompt,output_len\n", "holds no prompts"),
+    ],
+)
+def test_a_wrong_table_of_prompts_names_its_line(tiny, tmp_path, text, message):
+    (tmp_path / "p.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        build(tiny(), prompts=tmp_path / "p.csv")
+
+
+def test_a_prompts_unused_fields_are_reported(tiny, tmp_path):
+    row = {"prompt_token_ids": [1], "n": 4, "max_tokens": 3, "tools": [], "image": None}
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    run = minivllm("bench", "--dry-run", "--model", tiny(), "--prompts", tmp_path / "p.jsonl")
+    assert "Ignored the field(s) n, tools." in run.stdout
+    overridden = build(prompts=tmp_path / "p.jsonl", output_len=5).requests
+    assert overridden.output_lens.tolist() == [5] and "max_tokens" in overridden.notes[0]

@@ -31,7 +31,7 @@ def run_ab(
     objectives: Mapping[str, float],
     gate: RegressionGate,
 ) -> Record:
-    source = WorkloadSource(workload, sides[0].config.model, sides[0].config.seed)
+    source = WorkloadSource(workload, sides[0].config, sides[0].config.seed)
     with ExitStack() as stack:
         engines = []
         for side in sides:

@@ -7,7 +7,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +71,7 @@ class Sweep:
             varied = {name: _json_value(values[name]) for name in self._varied}
             self._points.append(Point(varied, config, options, key))
         self.key = _digest([point.key for point in self._points])
-        self._open_source = cache(WorkloadSource)
+        self._sources: dict[object, WorkloadSource] = {}
         self._source(self._points[0])  # A mistake in a file is found before any engine starts.
 
     def resume(self, saved: Record, path: Path) -> None:
@@ -114,7 +113,12 @@ class Sweep:
         logger.info("%s, %s: %.1f output tok/s", round_name, point.name, throughput)
 
     def _source(self, point: Point) -> WorkloadSource:
-        return self._open_source(point.workload, point.config.model, point.config.seed)
+        config = point.config
+        # A file is read once for each tokenizer, not for each point.
+        key = point.workload, config.model, config.changes().get("revision"), config.seed
+        if key not in self._sources:
+            self._sources[key] = WorkloadSource(point.workload, config, config.seed)
+        return self._sources[key]
 
     def _record(self) -> Record:
         keys = ("name", "values", "key", "error", "run")

@@ -85,8 +85,10 @@ def _replay_prompts(trace: Trace, block_size: int) -> Iterator[list[int]]:
             contents: list[object] = [tuple(trace.prompts[row][e - block_size : e]) for e in ends]
         else:
             prefix_ids = trace.prefix_ids[row] if trace.prefix_ids else ()
-            indices = (int((end - 1) // trace.prefix_block) for end in ends)
-            contents = [prefix_ids[index] for index in indices if index < len(prefix_ids)]
+            size = trace.prefix_block
+            # A block may span several ids, and is shared only if all of them are.
+            spans = ((int((e - block_size) // size), int((e - 1) // size) + 1) for e in ends)
+            contents = [tuple(prefix_ids[i:j]) for i, j in spans if j <= len(prefix_ids)]
         ids = [ids_by_content.setdefault(content, len(ids_by_content)) for content in contents]
         num_full_blocks = (input_len + trace.output_lens[row] - 1) // block_size
         ids += [next(unshared_ids) for _ in range(num_full_blocks - len(ids))]
@@ -111,7 +113,7 @@ def tune_cache(
         block_size = max(1, round(requests.prefix_block))
         notes.append(f"Using the trace's block size of {block_size}; --block-size changes it.")
     block_size = block_size or resolve_block_size(config)
-    checkpoint = Checkpoint(config.model)
+    checkpoint = Checkpoint.configured(config)
     itemsize = ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype]
     block_bytes = checkpoint.spec.block_bytes(block_size, itemsize)
     if cache_bytes and min(cache_bytes) < block_bytes:

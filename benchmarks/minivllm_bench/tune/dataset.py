@@ -131,9 +131,9 @@ def load_dataset(
         trace = default_trace(config.seed)
         options = replace(options, clip_lengths=True)
     try:
-        source = WorkloadSource(options, config.model, config.seed, trace)
+        source = WorkloadSource(options, config, config.seed, trace)
     except InputError as trace_error:  # --trace also takes a histogram that has a header.
-        if not options.trace or options.num_prompts or options.trace_times:
+        if not options.trace or options.num_prompts or options.trace_times or has_lengths:
             raise
         try:
             table = read_histogram(Path(options.trace), needs_header=True)
@@ -146,7 +146,7 @@ def load_dataset(
 
 
 def _max_model_len(config: EngineConfig) -> int:
-    return config.max_model_len or Checkpoint(config.model).spec.max_positions
+    return config.max_model_len or Checkpoint.configured(config).spec.max_positions
 
 
 def _from_histogram(
@@ -157,7 +157,7 @@ def _from_histogram(
     output_lens = np.clip(np.rint(lengths * share).astype(np.int64), 1, lengths - 1)
     note = f"Took each length as prompt and output together, and {share:.0%} of it as output."
     trace = Trace(name, "histogram", lengths - output_lens, output_lens, notes=[note])
-    source = WorkloadSource(options, config.model, config.seed, trace)
+    source = WorkloadSource(options, config, config.seed, trace)
     workload = source.workload(len(trace), _max_model_len(config))
     # The workload counted rows, but a row here is many requests. Clipped rows are the last.
     num_scaled = int(counts.sum()) if workload.scaled else 0

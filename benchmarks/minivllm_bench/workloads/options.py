@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from minivllm.errors import InputError
 from minivllm.utils.options import (
@@ -23,6 +23,13 @@ DEFAULT_OUTPUT_LEN = (128, 128)
 DEFAULT_PROMPTS = {"cpu": 16, "gpu": 256}
 MAX_PROMPTS = 10**7
 MAX_LENGTH = 10**9
+TIME_UNITS = {  # In seconds.
+    "days": 86400,
+    **dict.fromkeys(("seconds", "secs", "sec", "s"), 1),
+    "ms": 1e-3,
+    "us": 1e-6,
+    "ns": 1e-9,
+}
 
 
 def _length_range(value: Any) -> tuple[int, int]:
@@ -36,12 +43,23 @@ def _count(value: Any) -> int | str:
 
 
 def _rate(value: Any) -> float | None:
-    return None if value == math.inf else float(number(0, above=True).convert(value))
+    return None if value == math.inf else float(_POSITIVE.convert(value))
+
+
+def _burstiness(value: Any) -> float | str:
+    """JSON has no infinity, so records spell it."""
+    return "inf" if value in (math.inf, "inf") else float(_POSITIVE.convert(value))
+
+
+def _time_unit(value: Any) -> float:
+    return float(_POSITIVE.convert(TIME_UNITS.get(str(value).lower()) or float(value)))
 
 
 _LENGTHS = OptionType("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
 COUNT = OptionType(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
 _RATE = OptionType("a number above 0, or inf", _rate, float, "X")
+_BURSTINESS = OptionType(_RATE.expected, _burstiness, float, "X")
+_TIME_UNIT = OptionType("s, ms, us, ns, days, or a number of seconds", _time_unit, str, "UNIT")
 _POSITIVE = number(0, above=True)
 
 
@@ -54,9 +72,12 @@ class WorkloadOptions:
     )
     prefix_len: int = option(0, integer(0), "Leading prompt tokens that requests share.")
     num_prefixes: int = option(1, integer(1), "Different shared prefixes, used in turn.")
-    prompts: str | None = option(None, text("FILE"), "Real prompts: text lines or JSON Lines.")
+    prompts: str | None = option(None, text("FILE"), "Real prompts: text lines, JSON Lines or CSV.")
     trace: str | None = option(
         None, text("FILE"), "Lengths from an Azure, BurstGPT, Mooncake, ShareGPT, CSV or JSON file."
+    )
+    trace_block_size: int | None = option(
+        None, integer(1, MAX_LENGTH), "Tokens for each of the trace's hash_ids; inferred if unset."
     )
     scale_lengths: float = option(
         1.0, number(0, 1000, above=True), "Multiply every length by this."
@@ -65,8 +86,13 @@ class WorkloadOptions:
     request_rate: float | None = option(
         None, _RATE, "Mean requests per second; all at once if unset."
     )
-    burstiness: float = option(1.0, _POSITIVE, "1 is Poisson; less is burstier, more is steadier.")
+    burstiness: float | Literal["inf"] = option(
+        1.0, _BURSTINESS, "1 is Poisson; less is burstier, more is steadier, and inf is even."
+    )
     trace_times: bool = option(False, SWITCH, "Requests arrive at the trace's own times.")
+    trace_time_unit: float | None = option(
+        None, _TIME_UNIT, "s, ms, us, ns or days, for times that are numbers; inferred if unset."
+    )
     trace_speed: float = option(1.0, _POSITIVE, "Replay the trace this many times faster.")
     max_concurrency: int | None = option(None, integer(1), "Limit on requests in flight at once.")
 
@@ -78,8 +104,8 @@ class WorkloadOptions:
         if has_file and (self.input_len or self.prefix_len):
             flag = "--trace" if self.trace else "--prompts"
             raise InputError(f"{flag} sets the prompts. Drop --input-len and --prefix-len.")
-        if self.trace and self.output_len:
-            raise InputError("--trace sets the lengths. Use --scale-lengths, not --output-len.")
+        if not self.trace and (self.trace_block_size or self.trace_time_unit):
+            raise InputError("--trace-block-size and --trace-time-unit need --trace.")
         if self.num_prompts == "all" and not has_file:
             raise InputError("--num-prompts all needs --trace or --prompts.")
         if self.trace_times and not self.trace:
@@ -98,8 +124,10 @@ def parse_objectives(words: Sequence[str]) -> dict[str, float]:
     """Limits in milliseconds, from words such as `ttft:500`."""
     objectives = {}
     for word in " ".join(words).replace(",", " ").split():
-        match = re.fullmatch(r"(ttft|tpot|e2el):(\d+\.?\d*|\.\d+)(ms)?", word.lower())
+        match = re.fullmatch(
+            r"(ttft|tpot|e2el):(inf|(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)(ms)?", word.lower()
+        )
         if not match:
             raise InputError(f"--goodput takes ttft:MS, tpot:MS and e2el:MS, not {word!r}.")
         objectives[match[1]] = float(match[2])
-    return objectives
+    return {name: limit for name, limit in objectives.items() if limit < math.inf}

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.sampling_params import SamplingParams
-from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, parse_prompts
 from minivllm.text.tokenizer import Tokenizer
-from minivllm.utils.files import read_text
 from minivllm_bench.driver.loop import Job
 from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, WorkloadOptions
-from minivllm_bench.workloads.traces import Trace, read_trace
+from minivllm_bench.workloads.prompts import read_prompts
+from minivllm_bench.workloads.traces import Trace, Units, read_trace
 
 MAX_RUN_TOKENS = 200_000_000  # Prompts are held in memory as lists.
 
@@ -114,7 +113,11 @@ class WorkloadSource:
     """Reads the workload's file at once, so that a mistake in it is found before a model loads."""
 
     def __init__(
-        self, options: WorkloadOptions, model: str, seed: int, file: Trace | None = None
+        self,
+        options: WorkloadOptions,
+        model: EngineConfig | str,
+        seed: int,
+        file: Trace | None = None,
     ) -> None:
         """`file`, if given, replaces the requests that the options name."""
         self._options = options
@@ -138,6 +141,10 @@ class WorkloadSource:
         notes = list(original.notes)
         if options.burstiness != 1 and not options.request_rate:
             notes.append("--burstiness does nothing without --request-rate.")
+        if options.trace_times:
+            notes += original.time_notes
+        elif original.arrivals is not None:
+            notes.append("The trace's times are not used without --trace-times.")
         source = None
         if self._file:
             source = {"file": self._file.name, "format": self._file.format, **self._file.summary()}
@@ -178,43 +185,41 @@ class WorkloadSource:
 
     def _read_file(self) -> Trace | None:
         options = self._options
-        if not options.trace:
-            return self._read_prompts(options.prompts) if options.prompts else None
+        if options.prompts:
+            path = Path(options.prompts)
+            file = read_prompts(path, lambda: self._tokenizer, with_lengths=not options.output_len)
+        elif options.trace:
+            file = self._read_trace(Path(options.trace))
+        else:
+            return None
+        if options.output_len:
+            return replace(file, output_lens=self._draw(_OUTPUTS, options.output_len, len(file)))
+        return file
+
+    def _read_trace(self, path: Path) -> Trace:
+        options = self._options
         trace = read_trace(
-            Path(options.trace), lambda text: self._tokenizer.encode(text, add_special_tokens=False)
+            path,
+            lambda text: self._tokenizer.encode(text, add_special_tokens=False),
+            Units(options.trace_block_size, options.trace_time_unit),
         )
         if options.trace_times and trace.arrivals is None:
             raise InputError(f"--trace-times has nothing to replay. {trace.why_no_arrivals}")
+        if options.trace_block_size and not trace.prefix_ids:
+            trace.notes.append("--trace-block-size does nothing, since the trace has no hash_ids.")
         return trace
-
-    def _read_prompts(self, name: str) -> Trace:
-        entries = parse_prompts(read_text(Path(name), MAX_PROMPT_FILE_BYTES), name)
-        outputs = self._draw(_OUTPUTS, self._options.output_len or DEFAULT_OUTPUT_LEN, len(entries))
-        prompts = []
-        for row, entry in enumerate(entries):
-            try:
-                prompts.append(self._encode(entry.prompt))
-                if "max_tokens" in entry.sampling and not self._options.output_len:
-                    validated = SamplingParams(max_tokens=entry.sampling["max_tokens"])
-                    outputs[row] = validated.max_tokens
-            except InputError as error:
-                raise InputError(f"{entry.where}: {error}") from None
-        return Trace(name, "prompts", np.array(list(map(len, prompts))), outputs, prompts=prompts)
-
-    def _encode(self, prompt: dict[str, Any]) -> list[int]:
-        if "prompt" in prompt:
-            return self._tokenizer.encode(prompt["prompt"])
-        if "messages" in prompt:
-            return self._tokenizer.encode_chat(prompt["messages"], add_generation_prompt=True)[1]
-        if not all(type(id) is int and id >= 0 for id in prompt["prompt_token_ids"]):
-            raise InputError("The prompt must be text, messages, or a list of token ids.")
-        return prompt["prompt_token_ids"]
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        checkpoint = Checkpoint(self._model)
+        model = self._model
+        config = model if isinstance(model, EngineConfig) else EngineConfig(model=model)
+        try:
+            checkpoint = Checkpoint.configured(config)
+        except InputError as error:
+            need = "Text needs the tokenizer of --model, or of `bench serve --tokenizer`."
+            raise InputError(f"{need} {error}") from None
         if not checkpoint.has_tokenizer:
-            raise InputError(f"{self._model} has no tokenizer. Give lengths or token ids.")
+            raise InputError(f"{config.model} has no tokenizer. Give lengths or token ids.")
         return Tokenizer(checkpoint.folder)
 
 
@@ -222,6 +227,8 @@ def random_arrivals(options: WorkloadOptions, seed: int, count: int) -> Any:
     """Seconds from the start, or None if all requests arrive at once."""
     if not options.request_rate or count == 1:
         return None
+    if options.burstiness == "inf":
+        return np.arange(count) / options.request_rate
     gaps = _rng(seed, _GAPS).gamma(options.burstiness, size=count - 1) + 1e-300  # Never all zero.
     # Gaps are scaled to the exact mean, or a short run's load would depend on its seed.
     return np.cumsum([0, *(gaps / gaps.mean() / options.request_rate)])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12.
 
@@ -131,7 +131,7 @@ class WorkloadSettings(TypedDict):
     num_prefixes: int
     scale_lengths: float
     request_rate: float | None
-    burstiness: float
+    burstiness: float | Literal["inf"]
     trace_times: bool
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from minivllm.utils.files import read_text, reading, without_fence
 from minivllm_bench.workloads.traces.json_traces import read_json_trace
 from minivllm_bench.workloads.traces.table import read_table
-from minivllm_bench.workloads.traces.trace import Trace
+from minivllm_bench.workloads.traces.trace import Trace, Units
 
-__all__ = ["MAX_TRACE_BYTES", "Trace", "read_trace"]
+__all__ = ["MAX_TRACE_BYTES", "Trace", "Units", "read_trace"]
 
 MAX_TRACE_BYTES = 1 << 30  # Unzipped. About 25 million rows of CSV, or 4 million of Mooncake's.
 _JSON_START = re.compile(
@@ -19,8 +19,9 @@ _JSON_START = re.compile(
 )
 
 
-def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
+def read_trace(path: Path, encode: Callable[[str], list[int]], units: Units | None = None) -> Trace:
     """The format is detected from the content. `encode` is called only for a file of text."""
+    units = units or Units()
     gc_was_enabled = gc.isenabled()
     gc.disable()  # The collector would walk millions of new rows again and again.
     try:
@@ -29,8 +30,8 @@ def read_trace(path: Path, encode: Callable[[str], list[int]]) -> Trace:
             if start := _JSON_START.match(text):
                 # Empty lines replace a title, so that line numbers stay true.
                 body = "\n" * start["title"].count("\n") + text[start.end("title") :]
-                return read_json_trace(body, str(path), encode)
-            return read_table(text, str(path))
+                return read_json_trace(body, str(path), encode, units)
+            return read_table(text, str(path), units)
     finally:
         if gc_was_enabled:
             gc.enable()

@@ -12,24 +12,28 @@ from typing import Any
 import numpy as np
 
 from minivllm.errors import InputError
-from minivllm_bench.workloads.traces.numbers import parse_counts
-from minivllm_bench.workloads.traces.times import UNITS, Seconds, parse_times
-from minivllm_bench.workloads.traces.trace import Trace, left_out
+from minivllm_bench.workloads.options import TIME_UNITS
+from minivllm_bench.workloads.traces.numbers import parse_counts, parse_number
+from minivllm_bench.workloads.traces.prefix_ids import MOONCAKE_BLOCK, tokens_per_id
+from minivllm_bench.workloads.traces.times import parse_times
+from minivllm_bench.workloads.traces.trace import Trace, Units, ignored, left_out
 
-MOONCAKE_BLOCK = 512  # Prompt tokens that each of its hash_ids stands for.
 LENGTH_ROLES = ("input", "output")
+MIN_UNIX_TIME = 1e9
 
-_AMOUNT = "(tokens?|tokencount|len|length|size)(tokens)?"
+_AMOUNT = "(tokens?(count)?|toks|len|length|size)(tokens)?"
 _ROLES = {
     "input": rf"(num|n)?(input|prompt|context|request|prefill|in){_AMOUNT}|isl",
     "output": rf"(num|n)?(output|completion|generat(ed|ion)|response|decode|out|new){_AMOUNT}|osl",
     "time": r"(timestamps?|ts|(date|arrival|start)?time|arrival|arrivedat|created(at)?)"
-    rf"(?P<unit>{'|'.join(UNITS)}|utc)?",
+    rf"(?P<unit>{'|'.join(TIME_UNITS)}|utc)?",
     "date": "date|day",
     "prefix": "hashids",
 }
 # These names count only when no column has a clearer one.
 _VAGUE_ROLES = {"input": "input|prompt|in", "output": "output|completion|maxtokens|out"}
+_ASKED_OUTPUT = f"(expected|max)(new|output|completion){_AMOUNT}"  # And these, only after those.
+_SESSION_FIELD = re.compile(r"(parent)?(session|conversation|chat)(id)?|turn.*|delay.*|think.*")
 _FORMAT_BY_INPUT = {"contexttokens": "Azure", "requesttokens": "BurstGPT"}
 _ID_LIST = re.compile(r"(-?\d++(\.0+)?|[\s,;'\"\[\]])*+")
 
@@ -38,10 +42,14 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).lower()
 
 
+def is_output_length(name: str) -> bool:
+    return bool(re.fullmatch(f"{_ROLES['output']}|{_ASKED_OUTPUT}", plain_name(name)))
+
+
 def find_roles(names: Sequence[str]) -> dict[str, list[str]]:
     """For each role that some name fits, all the names that fit it."""
     roles: dict[str, list[str]] = {}
-    for role, pattern in (*_ROLES.items(), *_VAGUE_ROLES.items()):
+    for role, pattern in (*_ROLES.items(), *_VAGUE_ROLES.items(), ("output", _ASKED_OUTPUT)):
         if matches := [name for name in names if re.fullmatch(pattern, plain_name(name))]:
             roles.setdefault(role, matches)
     return roles
@@ -77,6 +85,8 @@ class Columns:
     names: dict[str, str]  # By role.
     values: dict[str, list[Any]]  # By role: text from a table, any value from JSON.
     place: Callable[[int], str]  # Names a row for a message: "line 7".
+    units: Units
+    all_names: Sequence[str] = ()  # With those that have no role.
     european: bool = False  # A table with semicolons, where a comma may be a decimal mark.
     notes: list[str] = field(default_factory=list)
 
@@ -92,14 +102,23 @@ class Columns:
         format = _FORMAT_BY_INPUT.get(plain_name(self.names["input"]), self.format)
         trace = Trace(self.file, format, inputs, outputs, notes=self.notes)
         if "prefix" in self.names:
-            ids = [self._prefix_ids(row) for row in range(num_rows)]
-            trace = replace(trace, format="Mooncake", prefix_ids=ids, prefix_block=MOONCAKE_BLOCK)
+            trace = self._with_prefixes(trace)
         if "time" in self.names:
             try:
-                trace = replace(trace, arrivals=self._arrivals(trace.format))
+                trace = self._with_arrivals(trace)
             except InputError as error:
                 trace = replace(trace, why_no_arrivals=str(error))
-        return self._drop_failed(trace)
+        trace = self._drop_failed(trace)
+        return replace(trace, notes=trace.notes + self._ignored())
+
+    def _ignored(self) -> list[str]:
+        # Other columns of time add nothing to the one that was chosen.
+        used = {*self.names.values(), *find_roles(self.all_names).get("time", ())}
+        others = [name for name in self.all_names if name not in used]
+        notes = ignored(others)
+        if any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others):
+            notes.append("Sessions are not replayed: each row is a request of its own.")
+        return notes
 
     def _error(self, role: str, row: int, problem: str) -> InputError:
         value = self.values[role][row]
@@ -107,21 +126,54 @@ class Columns:
         detail = "is missing" if is_missing else f"{value!r:.40} {problem}"
         return InputError(f"{self.file}, {self.place(row)}: {self.names[role]} {detail}.")
 
-    def _arrivals(self, format: str) -> Seconds:
+    def _with_arrivals(self, trace: Trace) -> Trace:
         times = self.values["time"]
         if "date" in self.values and re.match(r"\s*\d{1,2}:", str(times[0])):
             times = [f"{day} {time}" for day, time in zip(self.values["date"], times, strict=True)]
-        return parse_times(times, self._unit(format), partial(self._error, "time"), self.european)
+        name = self.names["time"]
+        match = re.fullmatch(_ROLES["time"], plain_name(name))
+        unit = self.units.seconds_per_tick or TIME_UNITS.get(match["unit"] if match else "")
+        if not unit and (usual := self._usual_unit(trace)):
+            unit = TIME_UNITS[usual]
+            note = f"Read {name} in {usual}; --trace-time-unit changes that."
+            trace = replace(trace, time_notes=[note])
+        arrivals = parse_times(times, unit, partial(self._error, "time"), self.european)
+        return replace(trace, arrivals=arrivals)
 
-    def _unit(self, format: str) -> str | None:
-        """The unit of times that are plain numbers, if the name or the format gives it."""
-        match = re.fullmatch(_ROLES["time"], plain_name(self.names["time"]))
-        if match and match["unit"] in UNITS:
-            return match["unit"]
-        has_mooncake_keys = format == "JSON" and plain_name(self.names["input"]) == "inputlength"
-        if format == "Mooncake" or has_mooncake_keys:
-            return "ms"
-        return "s" if format == "BurstGPT" else None
+    def _usual_unit(self, trace: Trace) -> str | None:
+        """The unit in which this format counts from its start, if the times are such counts."""
+        first = parse_number(str(self.values["time"][0]).lstrip("-"))
+        if not first or min(first.values()) > MIN_UNIX_TIME:
+            return None
+        if trace.format == "BurstGPT":
+            return "s"
+        has_mooncake_keys = plain_name(self.names["input"]) == "inputlength"
+        if not (trace.format == "Mooncake" or (trace.format == "JSON" and has_mooncake_keys)):
+            return None
+        # Alibaba's traces have Mooncake's keys, but seconds with fractions, and a chat_id.
+        if "chatid" in map(plain_name, self.all_names):
+            return "s"
+        has_fractions = any(re.search(r"[.,]0*[1-9]", str(time)) for time in self.values["time"])
+        return "s" if has_fractions and trace.prefix_block != MOONCAKE_BLOCK else "ms"
+
+    def _with_prefixes(self, trace: Trace) -> Trace:
+        ids = [self._prefix_ids(row) for row in range(len(trace))]
+        name = self.names["prefix"]
+        size = self.units.tokens_per_id
+        notes = list(trace.notes)
+        if not size:
+            num_ids = np.fromiter(map(len, ids), np.int64)
+            size = tokens_per_id(trace.input_lens, num_ids)
+            if not size:
+                raise InputError(
+                    f"{self.file}: the lengths do not show how many tokens each of {name} "
+                    "stands for. Give --trace-block-size."
+                )
+            if size != MOONCAKE_BLOCK or (num_ids < trace.input_lens // size).any():
+                notes.append(
+                    f"Took each of {name} as {size:,} tokens; --trace-block-size changes that."
+                )
+        return replace(trace, format="Mooncake", prefix_ids=ids, prefix_block=size, notes=notes)
 
     def _prefix_ids(self, row: int) -> list[int]:
         ids = self.values["prefix"][row]

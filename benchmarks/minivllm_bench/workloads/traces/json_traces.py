@@ -11,21 +11,24 @@ from minivllm.errors import InputError
 from minivllm.records.record import check_version, is_record
 from minivllm.text.prompt_file import json_values, lower_keys
 from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
-from minivllm_bench.workloads.traces.trace import Trace, left_out
+from minivllm_bench.workloads.traces.trace import Trace, Units, ignored, left_out
 
 JsonValues = Iterable[tuple[str, Any]]  # Each value follows its place in the file: "line 3".
 
 _USER_ROLES = {"human", "user"}
 _ASSISTANT_ROLES = {"gpt", "assistant", "chatgpt", "bing", "bard"}
-_RECORD_KEYS = {
-    "input": "input_lens",
-    "output": "output_lens",
-    "time": "arrivals",
-    "prefix": "prefix_ids",
+_RECORD_ROLES = {
+    "input_lens": "input",
+    "output_lens": "output",
+    "start_times": "time",
+    "arrivals": "time",
+    "prefix_ids": "prefix",
 }
 
 
-def read_json_trace(text: str, name: str, encode: Callable[[str], list[int]]) -> Trace:
+def read_json_trace(
+    text: str, name: str, encode: Callable[[str], list[int]], units: Units
+) -> Trace:
     rest = json_values(text, name)
     place, first = next(rest, ("", None))
     if not isinstance(first, dict):
@@ -33,14 +36,14 @@ def read_json_trace(text: str, name: str, encode: Callable[[str], list[int]]) ->
     if is_record(first) or "input_lens" in first:
         if next(rest, None):
             raise InputError(f"{name} holds several results. Give a file with one.")
-        return _from_record(first, name)
+        return _from_record(first, name, units)
     items = chain([(place, first)], rest)
     if "conversations" in lower_keys(first):
         return _from_conversations(items, name, encode)
-    return _from_objects(items, name)
+    return _from_objects(items, name, units)
 
 
-def _from_objects(items: JsonValues, name: str) -> Trace:
+def _from_objects(items: JsonValues, name: str, units: Units) -> Trace:
     """Objects may differ in their keys, so roles are chosen for each distinct set of keys."""
     names: dict[str, str] = {}
     values: dict[str, list[Any]] = {}
@@ -61,14 +64,20 @@ def _from_objects(items: JsonValues, name: str) -> Trace:
         places.append(place)
         for role, column in values.items():
             column.append(item.get(roles.get(role)))
-    return Columns(name, "JSON", names, values, place=places.__getitem__).to_trace()
+    # A role may have another name in each object, and all of those are used.
+    unused = [
+        key for keys, roles in roles_by_keys.items() for key in keys if key not in roles.values()
+    ]
+    return Columns(name, "JSON", names, values, places.__getitem__, units, unused).to_trace()
 
 
 def _from_conversations(items: JsonValues, name: str, encode: Callable[[str], list[int]]) -> Trace:
     """Each conversation gives one request: its first question that has an answer."""
-    prompts = []
+    questions = []
     output_lens = []
     unanswered = []
+    other_turns = []  # The place of each.
+    fields: dict[str, Any] = {}
     for place, item in items:
         try:
             turns = list(map(_role_and_text, lower_keys(item)["conversations"]))
@@ -78,17 +87,24 @@ def _from_conversations(items: JsonValues, name: str, encode: Callable[[str], li
             ) from None
         for (asker, question), (answerer, answer) in pairwise(turns):
             if question and answer and asker in _USER_ROLES and answerer in _ASSISTANT_ROLES:
-                prompts.append(encode(question))
+                questions.append(question)
                 output_lens.append(len(encode(answer)))
+                other_turns += [place] * (len(turns) - 2)
+                fields |= lower_keys(item)
                 break
         else:
             unanswered.append(place)
-    if not prompts:
+    if not questions:
         raise InputError(f"{name} holds no conversation with a question and its answer.")
     what = "conversation(s) with no answered question"
     notes = [left_out(len(unanswered), what, unanswered[0])] if unanswered else []
-    input_lens = np.array([len(prompt) for prompt in prompts])
-    return Trace(name, "ShareGPT", input_lens, np.array(output_lens), prompts=prompts, notes=notes)
+    if other_turns:
+        what = "turn(s) beside the first question and its answer"
+        notes.append(left_out(len(other_turns), what, other_turns[0]))
+    notes += ignored(key for key in fields if key not in ("conversations", "id"))
+    prompts = list(map(encode, questions))
+    lens = np.array(list(map(len, prompts))), np.array(output_lens)
+    return Trace(name, "ShareGPT", *lens, prompts=prompts, texts=questions, notes=notes)
 
 
 def _role_and_text(turn: dict[str, Any]) -> tuple[str, str]:
@@ -97,7 +113,7 @@ def _role_and_text(turn: dict[str, Any]) -> tuple[str, str]:
     return str(turn.get("from") or turn["role"]).lower(), text if isinstance(text, str) else ""
 
 
-def _from_record(record: dict[str, Any], name: str) -> Trace:
+def _from_record(record: dict[str, Any], name: str, units: Units) -> Trace:
     """Reads a record of `run` or `bench`, or vLLM's detailed results."""
     check_version(record, name)
     workload = record.get("workload") or record
@@ -106,9 +122,12 @@ def _from_record(record: dict[str, Any], name: str) -> Trace:
             "input_lens": [len(output["prompt_token_ids"]) for output in record["outputs"]],
             "output_lens": [len(output["token_ids"]) for output in record["outputs"]],
         }
-    names = {role: key for role, key in _RECORD_KEYS.items() if isinstance(workload.get(key), list)}
+    names = {
+        role: key for key, role in _RECORD_ROLES.items() if isinstance(workload.get(key), list)
+    }
     values = {role: workload[key] for role, key in names.items()}
     if not {"input", "output"} <= names.keys() or len(set(map(len, values.values()))) != 1:
         raise InputError(f"{name} is not the record of one workload. Use `run`'s or `bench`'s.")
-    trace = Columns(name, "record", names, values, lambda row: f"request {row + 1}").to_trace()
-    return replace(trace, format="record", prefix_block=workload.get("prefix_block") or 0)
+    units = units._replace(tokens_per_id=units.tokens_per_id or workload.get("prefix_block"))
+    columns = Columns(name, "record", names, values, lambda row: f"request {row + 1}", units)
+    return replace(columns.to_trace(), format="record")

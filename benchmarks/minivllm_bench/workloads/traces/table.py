@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from minivllm.errors import InputError
 from minivllm_bench.workloads.traces.columns import LENGTH_ROLES, Columns, choose_roles, find_roles
 from minivllm_bench.workloads.traces.numbers import parse_number
-from minivllm_bench.workloads.traces.trace import Trace, left_out
+from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +33,7 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_table(text: str, name: str) -> Trace:
+def read_table(text: str, name: str, units: Units) -> Trace:
     header = _find_header(text, name)
     names = choose_roles(header.cells, f"{name}, line {header.line}")
     positions = {role: header.cells.index(column) for role, column in names.items()}
@@ -46,6 +46,8 @@ def read_table(text: str, name: str) -> Trace:
         names=names,
         values={role: rows[position].tolist() for role, position in positions.items()},
         place=lambda row: f"line {rows.index[row]}",
+        units=units,
+        all_names=header.cells,
         european=header.delimiter == ";",
         notes=notes,
     ).to_trace()
@@ -53,9 +55,12 @@ def read_table(text: str, name: str) -> Trace:
     # The third of three rows may be the sum by chance, so there its first cell must be no number.
     min_rows = 4 if parse_number(rows.iat[-1, 0]) else 3
     is_sum = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
-    if is_sum and len(trace) >= min_rows:
+    # A total has no time or prefix ids of its own.
+    own_cells = [rows.iat[-1, at] for role, at in positions.items() if role not in LENGTH_ROLES]
+    if is_sum and len(trace) >= min_rows and not re.search(r"\d", "".join(map(str, own_cells))):
         where = f"{name}, line {rows.index[-1]}"
-        raise InputError(f"{where}: this is the sum of the rows above. Remove it.")
+        advice = "Remove it, or if it is a request, move it up."
+        raise InputError(f"{where}: this is the sum of the rows above. {advice}")
     return trace
 
 

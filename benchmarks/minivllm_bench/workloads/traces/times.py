@@ -12,13 +12,6 @@ from minivllm_bench.workloads.traces.numbers import ErrorAt, parse_number
 Seconds = NDArray[np.float64]
 
 _DAY = 86400
-UNITS = {
-    "days": _DAY,
-    **dict.fromkeys(("seconds", "secs", "sec", "s"), 1),
-    "ms": 1e-3,
-    "us": 1e-6,
-    "ns": 1e-9,
-}
 _SPREADSHEET_DAYS = (43000, 55000)  # Days since 1900, for dates from 2017 to 2050.
 _CLOCK = re.compile(
     r"(?<![\d:])(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?(?![\d:.,])"  # 11:59:58.5
@@ -31,15 +24,16 @@ _NUMERIC_DATE = re.compile(r"(\d\d?)[./ -]+(\d\d?)(?:[./ -]+(\d{4}|\d\d))?\.?") 
 _ADVICE = "Write it like 2024-02-01 13:45:00"
 
 
-def parse_times(values: list[Any], unit: str | None, error_at: ErrorAt, european: bool) -> Seconds:
-    """Seconds from the earliest time. `unit` is a key of UNITS, or None if it is not known."""
+def parse_times(
+    values: list[Any], unit: float | None, error_at: ErrorAt, european: bool
+) -> Seconds:
+    """Seconds from the earliest time. `unit` is the seconds in a plain number, if that is known."""
     first = str(values[0]).strip()
     if _COMPACT.fullmatch(first):
         values = [re.sub(r"^\s*(\d{8})", r"\1T", str(value)) for value in values]
     elif parse_number(first.lstrip("-")):
         numbers = _parse_numbers(values, error_at, european)
-        scale = UNITS[unit] if unit else _infer_unit(numbers, error_at)
-        return (numbers - numbers.min()) * scale
+        return (numbers - numbers.min()) * (unit or _infer_unit(numbers, error_at))
     seconds = _parse_dates(list(map(str, values)), error_at)
     return seconds - seconds.min()
 
@@ -50,7 +44,7 @@ def _infer_unit(numbers: Seconds, error_at: ErrorAt) -> float:
     if _SPREADSHEET_DAYS[0] < earliest < _SPREADSHEET_DAYS[1] and (numbers % 1).any():
         if np.ptp(numbers) < 1 and (np.round(numbers, 3) != numbers).any():
             return _DAY
-        raise error_at(0, "could be seconds or a spreadsheet's days. Add _s or _days to its name")
+        raise error_at(0, "could be seconds or a spreadsheet's days. Give --trace-time-unit")
     return next((unit for unit in (1e-9, 1e-6, 1e-3) if earliest * unit > 1e8), 1.0)
 
 

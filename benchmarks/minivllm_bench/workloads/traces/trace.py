@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_NAMES_SHOWN = 20
+
+
+class Units(NamedTuple):
+    """What the user says a trace's numbers mean. What is not given is worked out."""
+
+    tokens_per_id: float | None = None
+    seconds_per_tick: float | None = None
 
 
 @dataclass(frozen=True)
@@ -18,10 +27,12 @@ class Trace:
     output_lens: NDArray[np.int64]
     arrivals: NDArray[np.float64] | None = None  # Seconds from the earliest.
     why_no_arrivals: str = "The trace has no times."  # Shown only if a replay needs them.
+    time_notes: Sequence[str] = ()  # So are these.
     # Each id stands for `prefix_block` prompt tokens, and equal ids for equal tokens.
     prefix_ids: Sequence[Sequence[int]] | None = None
     prefix_block: float = 0
     prompts: Sequence[list[int]] | None = None  # The real tokens, if the file has text.
+    texts: Sequence[str | list[Any] | None] | None = None  # That text, or its messages.
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -33,7 +44,7 @@ class Trace:
                 return values[rows]
             return None if values is None else [values[row] for row in rows.tolist()]
 
-        names = ("input_lens", "output_lens", "arrivals", "prefix_ids", "prompts")
+        names = ("input_lens", "output_lens", "arrivals", "prefix_ids", "prompts", "texts")
         return replace(self, **{name: pick(getattr(self, name)) for name in names})
 
     def summary(self) -> dict[str, Any]:
@@ -53,3 +64,11 @@ def left_out(count: int, what: str, first_place: str) -> str:
     """A note that tells the user of rows that the trace does not have."""
     where = first_place if count == 1 else f"first: {first_place}"
     return f"Left out {count:,} {what} ({where})."
+
+
+def ignored(fields: Iterable[str]) -> list[str]:
+    """A note of the fields that the file has and the requests lack, if there are any."""
+    names = [name[:30] for name in dict.fromkeys(fields) if name]
+    if len(names) > MAX_NAMES_SHOWN:
+        names[MAX_NAMES_SHOWN:] = [f"and {len(names) - MAX_NAMES_SHOWN:,} more"]
+    return [f"Ignored the field(s) {', '.join(names)}."] if names else []
