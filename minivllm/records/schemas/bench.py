@@ -63,6 +63,8 @@ class Metrics(_Latencies):
     drafted_tokens: NotRequired[int | None]
     draft_acceptance_rate: NotRequired[float | None]
     client_cpu_share: NotRequired[float]
+    client_queued: NotRequired[int]
+    client_resent: NotRequired[int]
 
 
 class MachineSpeed(TypedDict, total=False):
@@ -110,7 +112,7 @@ class BenchResult(RepeatedRun):
     model_id: str
     num_prompts: int
     request_rate: float | Literal["inf"]
-    burstiness: float
+    burstiness: float | Literal["inf"]
     max_concurrency: int | None
     objectives_ms: dict[str, float]
     limits: LimitShares | None

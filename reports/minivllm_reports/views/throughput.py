@@ -107,6 +107,8 @@ def _totals(metrics: Metrics) -> dict[str, Quantity]:
         "Draft acceptance rate": percent(metrics.get("draft_acceptance_rate")),
         "Preemptions": count(metrics.get("preemptions")),
         "The client's use of one core": percent(metrics.get("client_cpu_share")),
+        "Waited for the client's limit on open files": count(metrics.get("client_queued")),
+        "Sent again after a kept-alive connection closed": count(metrics.get("client_resent")),
     }
 
 

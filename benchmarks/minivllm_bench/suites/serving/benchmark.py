@@ -5,6 +5,8 @@ import logging
 import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +21,12 @@ from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.suites.rate_search import MIN_LOAD, at_rate, highest_rate
 from minivllm_bench.suites.serving.client import ClientRun
+from minivllm_bench.suites.serving.connections import raise_open_file_limit
 from minivllm_bench.suites.serving.endpoint import Endpoint, common_words, find_served_model
 from minivllm_bench.suites.serving.options import ClientOptions
 from minivllm_bench.suites.throughput import Benchmark
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
-from minivllm_bench.workloads.workload import Workload
+from minivllm_bench.workloads.workload import Workload, WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -42,7 +45,8 @@ def run_serving(
     benchmark: Benchmark, client: ClientOptions, checkpoint: str | None, search_rate: bool
 ) -> Record:
     """`checkpoint` is the user's --model, if they gave one."""
-    source = benchmark.open_source()
+    raise_open_file_limit()
+    source = WorkloadSource(benchmark.workload, benchmark.config, benchmark.config.seed)
     with ExitStack() as stack:
         server = None
         if not client.base_url:
@@ -50,15 +54,16 @@ def run_serving(
             server = stack.enter_context(start_engine(benchmark.config, handler=OWN_SERVER))
         server_info = server.info if server else {}
         url = client.base_url or server_info["url"]
-        model = find_served_model(url, client, checkpoint)
+        config = replace(benchmark.config, model=checkpoint) if checkpoint else None
+        model = find_served_model(url, client, config)
         on_gpu = server and server_info["options"]["device"] != "cpu"
         workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], model.max_len)
         workload.check_fits(model.max_len)
-        decode = source.decode if workload.requests.prompts else common_words
-        endpoint = Endpoint(url, client, model, decode)
+        endpoint = Endpoint(url, client, model, partial(_chat_content, source, workload))
         generator = LoadGenerator(endpoint, benchmark, server.pid if server else None)
 
-        logger.info("Sending %s to %s.", PreparedWorkload(workload, []).describe(), endpoint.url)
+        load = PreparedWorkload(workload, []).describe()
+        logger.info("Sending %s to %s at %s.", load, model.name, endpoint.url)
         for _ in range(benchmark.warmups):
             generator.warm_up(workload)
         rate_search = None
@@ -67,6 +72,13 @@ def run_serving(
         count = benchmark.repeats
         repeats = [generator.run(workload, f"Run {i + 1} of {count}") for i in range(count)]
 
+    warnings = _warnings(workload, repeats, search_rate)
+    sent_our_ids = any(workload.requests.texts or ()) and not endpoint.is_chat
+    if sent_our_ids and not (server or checkpoint or model.name == benchmark.config.model):
+        warnings.append(
+            f"The prompts were sent as the token ids of {benchmark.config.model}. "
+            f"Give --tokenizer for those of {model.name}."
+        )
     return new_record(
         "bench.serve",
         label=benchmark.label,
@@ -83,7 +95,7 @@ def run_serving(
         objectives_ms=dict(benchmark.objectives),
         rate_search=rate_search,
         limits=None,
-        warnings=_warnings(workload, repeats, search_rate),
+        warnings=warnings,
         timed=TIMED,
         token_count_source="; ".join(sorted(generator.token_count_sources)),
         options=server_info.get("options", {}),
@@ -92,6 +104,24 @@ def run_serving(
         workload=workload.describe(),
         repeats=[results.for_record(run) | {"token_seed": run["token_seed"]} for run in repeats],
     )
+
+
+def _chat_content(
+    source: WorkloadSource, workload: Workload, ids: list[int], row: int
+) -> str | list[Any]:
+    """The file's own text or messages where they can be sent, since the server templates them."""
+    requests = workload.requests
+    if not requests.prompts:
+        return common_words(ids)
+    text = requests.texts[row] if requests.texts else None
+    if text and len(ids) == len(requests.prompts[row]):
+        return text
+    if isinstance(text, list):
+        raise InputError(
+            f"{requests.name}: messages cannot be scaled or clipped on the chat route. "
+            "Use --endpoint completions, or drop --scale-lengths and --clip-lengths."
+        )
+    return source.decode(ids)
 
 
 @dataclass
@@ -120,6 +150,8 @@ class LoadGenerator:
         self.token_count_sources |= run.token_count_sources
         metrics = summarise(run.timings, run.duration, self.benchmark.objectives)
         metrics["client_cpu_share"] = run.cpu_share
+        metrics["client_queued"] = run.num_queued
+        metrics["client_resent"] = run.num_resent
         metrics["p99_client_loop_lag_ms"] = 1000 * float(np.percentile(run.loop_lags or [0], 99))
         return {
             "metrics": metrics,
@@ -166,6 +198,11 @@ def _warnings(workload: Workload, repeats: list[Repeat], searched_rate: bool) ->
         warnings.append(
             f"The client may be the bottleneck: it used {cpu_share:.0%} of a core, and ran up to "
             f"{lag_ms:.0f} ms late. Give it a machine of its own, or split the load."
+        )
+    if num_queued := worst("client_queued"):
+        warnings.append(
+            f"{num_queued:,.0f} request(s) waited for the client's limit on open files, and their "
+            "latency includes that. Raise `ulimit -Hn`, or set --max-concurrency."
         )
     if workload.requests.prompts:
         warnings.append("Each run sends the same prompts, so the server may answer from its cache.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ import aiohttp
 from minivllm.errors import InputError
 from minivllm.utils.progress import ProgressCallback
 from minivllm_bench.driver.loop import Job, Timing
-from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message, open_session
+from minivllm_bench.suites.serving.connections import CLIENT_ERRNOS, Connections
+from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message
+from minivllm_bench.suites.serving.events import Event, EventParser
 from minivllm_kernels.shapes import ceil_div
 
 LAG_PROBE_SECONDS = 0.05
@@ -29,29 +32,41 @@ class ClientRun:
     cpu_share: float = 0.0  # The client's use of one core, which is all that it can use.
     loop_lags: list[float] = field(default_factory=list)  # How late the event loop woke up.
     token_count_sources: set[str] = field(default_factory=set)
+    num_queued: int = 0  # Requests that waited for the client to have a connection to spare.
+    num_resent: int = 0
     _num_done: int = 0
+    _client_fault: str | None = None
 
     async def send_all(
         self, jobs: Sequence[Job], concurrency: int | None, report: ProgressCallback
     ) -> None:
         options = self.endpoint.options
-        bodies = [self.endpoint.body(job) for job in jobs]
+        bodies = [self.endpoint.body(job, row) for row, job in enumerate(jobs)]
         # For each free concurrency slot, the time at which it became free.
         self._free_slots = asyncio.Queue[float]()
         for _ in range(min(concurrency or len(jobs), len(jobs))):
             self._free_slots.put_nowait(0.0)
         self._start = time.perf_counter()
         cpu_start = time.process_time()
-        async with open_session(options.api_key, options.timeout) as session:
+        async with Connections(options.api_key, options.timeout) as connections:
             monitor = asyncio.create_task(self._monitor(report, len(jobs)))
             async with asyncio.TaskGroup() as tasks:
                 for job, body in zip(jobs, bodies, strict=True):
                     await asyncio.sleep(max(0, job.arrival - self._now()))
                     admitted = max(job.arrival, await self._free_slots.get())
+                    if self._client_fault:
+                        break
                     timing = Timing(len(job.prompt), job.output_len, job.arrival, admitted, 0)
                     self.timings.append(timing)
-                    tasks.create_task(self._send(session, body, timing))
+                    tasks.create_task(self._send(connections, body, timing))
             monitor.cancel()
+        if self._client_fault:
+            raise InputError(
+                f"The client, not the server, could not connect ({self._client_fault}). "
+                "Set a lower --max-concurrency."
+            )
+        self.num_queued = connections.num_queued
+        self.num_resent = connections.num_resent
         self.cpu_share = (time.process_time() - cpu_start) / self._now()
 
     def _now(self) -> float:
@@ -64,21 +79,29 @@ class ClientRun:
             self.loop_lags.append(self._now() - due)
             report(self._num_done, num_jobs)
 
-    async def _send(self, session: aiohttp.ClientSession, body: bytes, timing: Timing) -> None:
+    async def _send(self, connections: Connections, body: bytes, timing: Timing) -> None:
+        def mark_submitted() -> None:
+            timing.submitted = self._now()
+
         stream = ResponseStream(self.endpoint)
-        timing.submitted = self._now()
+        parser = EventParser()
+        mark_submitted()
         try:
-            async with session.post(self.endpoint.url, data=body, allow_redirects=False) as reply:
+            async with await connections.post(self.endpoint.url, body, mark_submitted) as reply:
                 if reply.status != 200:
                     raise InputError(f"HTTP {reply.status}: {error_message(await reply.read())}")
-                async for line in reply.content:
-                    if line.startswith((b"data:", b"error:")):
-                        stream.add_event(line.partition(b":")[2].strip(), self._now())
+                async for piece in reply.content.iter_any():
+                    for event in parser.feed(piece, self._now()):
+                        stream.add_event(event)
+                for event in parser.close(self._now()):
+                    stream.add_event(event)
             self.token_count_sources.add(stream.finish(timing, self._now()))
         except InputError as error:
             timing.error = str(error)
         except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
             timing.error = f"{type(error).__name__}: {error}"
+            if isinstance(error, OSError) and error.errno in CLIENT_ERRNOS:
+                self._client_fault = os.strerror(error.errno)
         self.duration = self._now()
         self._free_slots.put_nowait(self.duration)
         self._num_done += 1
@@ -94,17 +117,21 @@ class ResponseStream:
     usage: Json = field(default_factory=dict)
     has_finish_reason: bool = False
 
-    def add_event(self, payload: bytes, now: float) -> None:
-        if payload == b"[DONE]":
+    def add_event(self, event: Event) -> None:
+        if event.type == b"error":
+            raise InputError(f"An error in the stream: {error_message(event.data)}")
+        # Events of other types are pings and the like, unless they hold a chunk.
+        is_chunk = event.type == b"message" or b'"choices"' in event.data
+        if not is_chunk or event.data.strip() in (b"", b"[DONE]"):
             return
-        event = json.loads(payload)
-        if event.get("error") or not ("choices" in event or "usage" in event):
-            raise InputError(f"An error in the stream: {error_message(payload)}")
-        usage = event.get("usage") or {}
-        for choice in event.get("choices") or ():
+        chunk = json.loads(event.data.decode(errors="replace"))
+        if chunk.get("error") or not ("choices" in chunk or "usage" in chunk):
+            raise InputError(f"An error in the stream: {error_message(event.data)}")
+        usage = chunk.get("usage") or {}
+        for choice in chunk.get("choices") or ():
             self.has_finish_reason |= bool(choice.get("finish_reason"))
             if self._has_tokens(choice, usage.get("completion_tokens")):
-                self.chunks.append((now, usage.get("completion_tokens")))
+                self.chunks.append((event.time, usage.get("completion_tokens")))
         self.usage = usage or self.usage
 
     def _has_tokens(self, choice: Json, num_tokens: int | None) -> bool:

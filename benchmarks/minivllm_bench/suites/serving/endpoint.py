@@ -2,16 +2,22 @@
 
 import asyncio
 import json
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 
+from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.driver.loop import Job
+from minivllm_bench.suites.serving.connections import open_session
 from minivllm_bench.suites.serving.options import ClientOptions
+
+logger = logging.getLogger("minivllm.bench")
 
 Json = dict[str, Any]
 
@@ -44,20 +50,23 @@ class Endpoint:
     base_url: str
     options: ClientOptions
     model: ServedModel
-    decode: Callable[[list[int]], str] = common_words
+    # For the chat route: a request's text or messages, from its tokens and its place in the run.
+    content: Callable[[list[int], int], str | list[Any]] = lambda ids, row: common_words(ids)
 
     @property
     def is_chat(self) -> bool:
-        return self.options.endpoint == "chat"
+        return self.options.path.endswith("/chat/completions")
 
     @property
     def url(self) -> str:
-        return self.base_url + ("/v1/chat/completions" if self.is_chat else "/v1/completions")
+        return self.base_url + self.options.path
 
-    def body(self, job: Job) -> bytes:
+    def body(self, job: Job, row: int) -> bytes:
         prompt: Json = {"prompt": job.prompt}
         if self.is_chat:
-            prompt = {"messages": [{"role": "user", "content": self.decode(job.prompt)}]}
+            content = self.content(job.prompt, row)
+            is_text = isinstance(content, str)
+            prompt = {"messages": [{"role": "user", "content": content}] if is_text else content}
         fields = {
             "model": self.model.name,
             **prompt,
@@ -72,17 +81,6 @@ class Endpoint:
         return json.dumps(fields).encode()
 
 
-def open_session(api_key: str | None, timeout: float) -> aiohttp.ClientSession:
-    """`timeout` limits each wait for the next byte, not the whole request."""
-    authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        headers={"Content-Type": "application/json", **authorization},
-        timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
-        read_bufsize=1 << 20,
-    )
-
-
 def error_message(body: bytes) -> str:
     """One line from an error response, in OpenAI's format or any other."""
     try:
@@ -94,26 +92,59 @@ def error_message(body: bytes) -> str:
     return " ".join(text.split())[:300]
 
 
-def find_served_model(url: str, options: ClientOptions, checkpoint: str | None) -> ServedModel:
-    """`checkpoint` is the user's --model, if any. It fills in what the server does not say."""
+def find_served_model(url: str, options: ClientOptions, config: EngineConfig | None) -> ServedModel:
+    """`config` has the user's --model, if any. It fills in what the server does not say."""
     models = asyncio.run(_list_models(url, options))
-    name = options.served_model_name or (models[0].get("id") if models else checkpoint)
-    if not name:
-        raise InputError(f"{url} lists no model. Give --served-model-name.")
-    entry = next((model for model in models if model.get("id") == name), {})
+    name = options.served_model_name or _choose(models, config.model if config else None, url)
+    entry = next((model for model in models if model["id"] == name), {})
     llama_cpp = entry.get("meta") or {}
     vocab_size = options.vocab_size or entry.get("vocab_size") or llama_cpp.get("n_vocab")
-    if not vocab_size:
-        vocab_size = Checkpoint(checkpoint).spec.vocab_size if checkpoint else MIN_VOCAB_SIZE
+    if config and not vocab_size:
+        try:
+            vocab_size = Checkpoint.configured(config).spec.vocab_size
+        except InputError:  # It may be a name that only the server knows, or a family we lack.
+            message = "Cannot open %s here, so token ids stay below %d; --vocab-size changes that."
+            logger.warning(message, config.model, MIN_VOCAB_SIZE)
     max_len = entry.get("max_model_len") or llama_cpp.get("n_ctx") or UNKNOWN_MAX_LEN
-    return ServedModel(name, entry.get("owned_by"), max_len, vocab_size)
+    return ServedModel(name, entry.get("owned_by"), max_len, vocab_size or MIN_VOCAB_SIZE)
+
+
+def _choose(models: list[Json], wanted: str | None, url: str) -> str:
+    """The id of the listed model that --model names, or with no --model, of the first."""
+    ids: list[str] = [str(model["id"]) for model in models]
+    if not (wanted and ids):
+        if name := wanted or next(iter(ids), None):
+            return name
+        raise InputError(f"{url} lists no model. Give --served-model-name.")
+    # vLLM lists each model under its served name, with its checkpoint as `root`.
+    for spelling in (str, _full_name, _last_name):
+        for key in ("id", "root"):
+            matches = [one for one in models if spelling(str(one.get(key))) == spelling(wanted)]
+            # Several names for one checkpoint are one model.
+            if len({one.get("root") or one["id"] for one in matches}) == 1:
+                return matches[0]["id"]
+    if len(ids) > 1:
+        listed = ", ".join(ids[:20])
+        raise InputError(f"{wanted} is not one model of those at {url}: {listed}. Name one.")
+    logger.warning("%s lists only %s, so that is taken for %s.", url, ids[0], wanted)
+    return ids[0]
+
+
+def _full_name(name: str) -> str:
+    """The same for each spelling of one folder, or of one name. Ollama adds `:latest`."""
+    return os.path.realpath(os.path.expanduser(name)).casefold().removesuffix(":latest")
+
+
+def _last_name(name: str) -> str:
+    return os.path.basename(_full_name(name)).removesuffix(".gguf")
 
 
 async def _list_models(url: str, options: ClientOptions) -> list[Json]:
+    root = options.path.removesuffix("/completions").removesuffix("/chat")
     try:
         async with (
             open_session(options.api_key, min(options.timeout, MAX_LISTING_SECONDS)) as session,
-            session.get(f"{url}/v1/models", allow_redirects=False) as response,
+            session.get(f"{url}{root}/models", allow_redirects=False) as response,
         ):
             body = await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -122,6 +153,8 @@ async def _list_models(url: str, options: ClientOptions) -> list[Json]:
     if response.status in (401, 403):
         raise InputError(f"{url} refused access: {error_message(body)} Give --api-key.")
     try:
-        return [model for model in json.loads(body)["data"] if isinstance(model, dict)]
+        return [
+            model for model in json.loads(body)["data"] if isinstance(model, dict) and "id" in model
+        ]
     except (ValueError, LookupError, TypeError):
         return []

@@ -1,6 +1,7 @@
 """How `bench serve` talks to a server. Each field is a flag."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ from urllib.parse import urlsplit
 from minivllm.utils.options import (
     SWITCH,
     OptionType,
-    choice,
     integer,
     number,
     option,
@@ -17,6 +17,8 @@ from minivllm.utils.options import (
     text,
     validate,
 )
+
+ENDPOINT_PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 
 
 def _base_url(value: Any) -> str:
@@ -26,12 +28,24 @@ def _base_url(value: Any) -> str:
     return str(value).rstrip("/").removesuffix("/v1")
 
 
+def _endpoint(value: Any) -> str:
+    name = str(value).strip()
+    if name.lower() in ENDPOINT_PATHS:
+        return name.lower()
+    path = "/" + name.strip("/")
+    require(re.fullmatch(r"[\w/.:-]*/completions", path), path)
+    return next((name for name, usual in ENDPOINT_PATHS.items() if path == usual), path)
+
+
 def _json_object(value: Any) -> Any:
     content = json.loads(value) if isinstance(value, str) else value
     return require(isinstance(content, dict), content)
 
 
 _URL = OptionType("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
+_ENDPOINT = OptionType(
+    "completions, chat, or a path that ends in /completions", _endpoint, str, "NAME"
+)
 _JSON = OptionType("a JSON object", _json_object, str, "JSON")
 
 
@@ -41,12 +55,14 @@ class ClientOptions:
         None, _URL, "The server to benchmark. If unset, a minivllm server is started for the run."
     )
     endpoint: str = option(
-        "completions", choice("completions", "chat"), "completions sends token ids, chat text."
+        "completions", _ENDPOINT, "completions sends token ids, and chat text. Or give its path."
     )
     served_model_name: str | None = option(
-        None, text("NAME"), "The model to request; the first that the server lists if unset."
+        None, text("NAME"), "The model to request; --model, or else the server's first, if unset."
     )
-    api_key: str | None = option(None, text("KEY"), "A bearer token; MINIVLLM_API_KEY if unset.")
+    api_key: str | None = option(
+        None, text("KEY"), "A bearer token; MINIVLLM_API_KEY or OPENAI_API_KEY if unset."
+    )
     vocab_size: int | None = option(
         None, integer(2), "Random token ids are below this; from the server or --model if unset."
     )
@@ -60,4 +76,11 @@ class ClientOptions:
     )
 
     def __post_init__(self) -> None:
+        ends_in_v1 = str(self.base_url).rstrip("/").endswith("/v1")
         validate(self)
+        if ends_in_v1 and self.endpoint.startswith("/"):  # base_url has just lost its /v1.
+            object.__setattr__(self, "endpoint", "/v1" + self.endpoint.removeprefix("/v1"))
+
+    @property
+    def path(self) -> str:
+        return ENDPOINT_PATHS.get(self.endpoint, self.endpoint)
