@@ -4,11 +4,9 @@ import functools
 import io
 import logging
 import os
-import re
 import signal
 import sys
 import traceback
-from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -34,6 +32,7 @@ from minivllm_cli import (
     verify,
 )
 from minivllm_cli.flags import Command, expand_flags
+from minivllm_cli.vllm_flags import from_vllm
 
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # The status that a shell reports after SIGPIPE.
@@ -119,7 +118,7 @@ def run_command(words: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         configure_logging()
-        return app(_spread_goodput(words), prog_name="minivllm", standalone_mode=False) or 0
+        return app(from_vllm(words), prog_name="minivllm", standalone_mode=False) or 0
     except typer.Abort:
         raise KeyboardInterrupt from None
     except Exception as error:
@@ -127,17 +126,6 @@ def run_command(words: list[str]) -> int:
             traceback.print_exc()
         print(f"error: {visible(_message(error))}", file=sys.stderr)
         return BAD_INPUT
-
-
-def _spread_goodput(words: list[str]) -> list[str]:
-    """Click gives a flag one value, and vLLM's users write `--goodput ttft:500 tpot:50`."""
-    spread: list[str] = []
-    for previous, word in pairwise(["", *words]):
-        follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
-        if follows_goodput and re.match(r"\w+:", word):
-            spread.append("--goodput")
-        spread.append(word)
-    return spread
 
 
 def _message(error: Any) -> str:

@@ -1,0 +1,236 @@
+"""Rewrites the flags of `vllm bench` as ours, before the command line is parsed."""
+
+import argparse
+import json
+import logging
+import math
+import re
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+from minivllm.errors import InputError
+from minivllm.utils.options import refuse_unknown
+from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
+
+logger = logging.getLogger("minivllm.bench")
+
+Flags = dict[str, Any]  # By name, with underscores. A flag that was not given is absent.
+
+_RENAMED = {
+    "--random-input-len": "--input-len",
+    "--random-output-len": "--output-len",
+    "--sharegpt-output-len": "--output-len",
+    "--custom-output-len": "--output-len",
+    "--prefix-repetition-output-len": "--output-len",
+    "--prefix-repetition-num-prefixes": "--num-prefixes",
+    "--prefix-repetition-suffix-len": "--input-len",
+    "--prefix-repetition-prefix-len": "--random-prefix-len",
+    "--timed-trace-chunk-hash-size": "--trace-block-size",
+    "--timed-trace-sec-multiplier": "--trace-time-unit",
+    "--self-timed": "--trace-times",
+    "--no-self-timed": "--no-trace-times",
+    "--dataset": "--dataset-path",
+    "--endpoint-type": "--backend",
+    "--custom-skip-chat-template": "--skip-chat-template",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
+# The flag that takes each data set's file, and vLLM's defaults where the name implies them.
+_DATASETS: dict[str, tuple[str | None, Flags]] = {
+    "random": (None, {}),
+    "prefix_repetition": (None, {"input_len": 256, "random_prefix_len": 256, "num_prefixes": 10}),
+    "sharegpt": ("trace", {}),
+    "burstgpt": ("trace", {}),
+    "timed_trace": ("trace", {"trace_times": True, "trace_time_unit": "s"}),
+    "custom": ("prompts", {}),
+}
+_VALUES = (
+    *("dataset_name", "dataset_path", "random_range_ratio", "result_dir", "result_filename"),
+    *("input_len", "output_len", "num_prefixes", "num_prompts", "max_concurrency"),
+    *("trace_time_unit", "backend"),
+)
+_SERVE_VALUES = (
+    *("host", "port", "base_url", "endpoint"),
+    *("model", "tokenizer", "served_model_name", "extra_body"),
+)
+_BODY_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "logprobs", "chat_template_kwargs"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+_IMPLIED = (  # These ask for what we do anyway, or for nothing that we need.
+    *("save_detailed", "no_oversample", "disable_shuffle", "skip_chat_template"),
+    *("disable_detokenize", "trust_remote_code", "no_stream"),
+)
+_IGNORED_VALUES = (
+    *("percentile_metrics", "metric_percentiles", "metadata", "num_warmups"),
+    *("request_id_prefix", "ready_check_timeout_sec", "tokenizer_mode"),
+)
+_IGNORED_SWITCHES = ("disable_tqdm", "skip_tokenizer_init")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.")
+
+
+def from_vllm(words: list[str]) -> list[str]:
+    mode = words[1] if words[1:] and not words[1].startswith("-") else None
+    if words[:1] != ["bench"] or mode in ("compare", "kernels"):
+        return _spread_goodput(words)
+    start = 2 if mode else 1
+    parsed, rest = _parser(mode).parse_known_args(list(map(_respell, words[start:])))
+    flags = vars(parsed)
+    _choose_dataset(flags)
+    _set_lengths(flags)
+    _name_result(flags)
+    if mode == "serve":
+        _find_server(flags)
+        _fill_body(flags)
+    unused = [name for name in (*_IGNORED_VALUES, *_IGNORED_SWITCHES) if name in flags]
+    if flags.get("backend") == "vllm":
+        unused.append("backend")
+    if unused:
+        logger.warning("Ignored vLLM's %s.", ", ".join(map(_flag, unused)))
+    kept = (_word(name, flags[name]) for name in flags if name not in (*unused, *_IMPLIED))
+    return _spread_goodput([*words[:start], *kept, *rest])
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _word(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return _flag(name if value else f"no_{name}")
+    return f"{_flag(name)}={value}"
+
+
+def _respell(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    if re.fullmatch(r"--[\w-]+", flag):
+        flag = flag.replace("_", "-")
+    return _RENAMED.get(flag, flag) + equals + value
+
+
+def _parser(mode: str | None) -> _Parser:
+    """Takes vLLM's own flags, and those of ours that they bear on."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in (*_VALUES, *_IGNORED_VALUES, *(_SERVE_VALUES if mode == "serve" else ())):
+        parser.add_argument(_flag(name), nargs="*" if name == "metadata" else None)
+    for name in _BODY_FIELDS if mode == "serve" else ():
+        parser.add_argument(_flag(name), type=json_value)
+    for name in ("save_result", *_IMPLIED, *_IGNORED_SWITCHES):
+        parser.add_argument(_flag(name), action="store_true")
+    parser.add_argument("--random-prefix-len", type=int)
+    if mode != "sweep":  # There it takes a list.
+        parser.add_argument("--trace-times", action=argparse.BooleanOptionalAction)
+    return parser
+
+
+def json_value(word: str) -> Any:
+    """argparse calls a wrong value by this function's name."""
+    try:
+        return json.loads(word)
+    except ValueError:
+        return float(word)  # Such as .5
+
+
+def _choose_dataset(flags: Flags) -> None:
+    path = flags.pop("dataset_path", None)
+    name = flags.pop("dataset_name", "sharegpt" if path else "random")
+    refuse_unknown([name], _DATASETS, "--dataset-name")
+    file_flag, defaults = _DATASETS[name]
+    if bool(file_flag) != bool(path):
+        verb = "needs a" if file_flag else "takes no"
+        raise InputError(f"--dataset-name {name} {verb} --dataset-path.")
+    if file_flag:
+        flags[file_flag] = path
+    for key, value in defaults.items():
+        flags.setdefault(key, value)
+    if name == "custom" and "skip_chat_template" not in flags:
+        logger.warning("Unlike vLLM, we put no chat template around a `prompt`. Give `messages`.")
+    # vLLM takes these values for "all", "the file's own" and "no limit".
+    if path and re.fullmatch(r"0|-\d+", flags.get("num_prompts", "")):
+        flags["num_prompts"] = "all"
+    for key, unset in (("output_len", "-1"), ("max_concurrency", "0")):
+        if flags.get(key) == unset:
+            del flags[key]
+
+
+def _set_lengths(flags: Flags) -> None:
+    """vLLM draws lengths around a mean, and puts its prefix before the prompt, not inside it."""
+    ratios = _range_ratios(flags.pop("random_range_ratio", "0"))
+    prefix_len = flags.pop("random_prefix_len", 0)
+    if prefix_len:
+        flags["prefix_len"] = prefix_len
+    sides = ("input", DEFAULT_INPUT_LEN, prefix_len), ("output", DEFAULT_OUTPUT_LEN, 0)
+    for side, (default, _), extra in sides:
+        if not (ratios[side] or extra):
+            continue
+        mean = str(flags.get(f"{side}_len", default))
+        if not mean.isdecimal():
+            raise InputError(f"With vLLM's range ratio or prefix, --{side}-len is one number.")
+        low = max(1, extra + math.floor(int(mean) * (1 - ratios[side])))
+        flags[f"{side}_len"] = f"{low}:{extra + math.ceil(int(mean) * (1 + ratios[side]))}"
+
+
+def _range_ratios(word: str) -> dict[str, float]:
+    try:
+        value = json_value(word)
+        ratios = value if isinstance(value, dict) else {"input": value, "output": value}
+        if all(0 <= ratios[side] < 1 for side in ("input", "output")):
+            return ratios
+    except (ValueError, TypeError, KeyError):
+        pass
+    raise InputError('--random-range-ratio is from 0 to below 1, or {"input": X, "output": X}.')
+
+
+def _name_result(flags: Flags) -> None:
+    given = {name: flags.pop(name) for name in list(flags) if "result" in name}
+    if given:
+        folder = Path(given.get("result_dir", "."))
+        folder.mkdir(parents=True, exist_ok=True)
+        name = given.get("result_filename") or time.strftime("bench-%Y%m%d-%H%M%S.json")
+        flags["output_json"] = folder / name
+
+
+def _find_server(flags: Flags) -> None:
+    is_vllm_backend = flags.get("backend") in ("vllm", "openai", "openai-chat")
+    if is_vllm_backend and flags.pop("backend") == "openai-chat":
+        flags.setdefault("endpoint", "chat")
+    if flags.keys() & {"host", "port"}:
+        host = flags.pop("host", "127.0.0.1").strip("[]")
+        address = f"[{host}]" if ":" in host else host
+        flags.setdefault("base_url", f"http://{address}:{flags.pop('port', 8000)}")
+    # Our --model is opened for its tokenizer, so the server's name for it moves aside.
+    tokenizer = flags.pop("tokenizer", None)
+    if tokenizer and tokenizer != flags.get("model"):
+        if "base_url" not in flags:
+            raise InputError("Our own server uses the tokenizer of --model. Drop --tokenizer.")
+        if "model" in flags:
+            flags.setdefault("served_model_name", flags["model"])
+        flags["model"] = tokenizer
+
+
+def _fill_body(flags: Flags) -> None:
+    fields = {name: flags.pop(name) for name in _BODY_FIELDS if name in flags}
+    if fields:
+        try:
+            flags["extra_body"] = json.dumps(fields | json.loads(flags.get("extra_body", "{}")))
+        except (ValueError, TypeError):
+            raise InputError("--extra-body must be a JSON object.") from None
+
+
+def _spread_goodput(words: list[str]) -> list[str]:
+    """Click gives a flag one value, and vLLM's users write `--goodput ttft:500 tpot:50`."""
+    spread: list[str] = []
+    for previous, word in pairwise(["", *words]):
+        follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
+        if follows_goodput and re.match(r"\w+:", word):
+            spread.append("--goodput")
+        spread.append(word)
+    return spread
