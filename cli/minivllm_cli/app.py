@@ -2,17 +2,17 @@
 
 import functools
 import io
+import logging
 import os
-import re
+import signal
 import sys
 import traceback
-from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
 
 import minivllm
-from minivllm.utils.logs import configure_logging, debugging, explain
+from minivllm.utils.logs import configure_logging, debugging, explain, visible
 from minivllm_cli import (
     bench,
     bench_compare,
@@ -33,10 +33,11 @@ from minivllm_cli import (
 )
 from minivllm_cli.flags import Command, expand_flags
 from minivllm_cli.help import HelpCommand, HelpGroup
-from minivllm_reports.document import visible
+from minivllm_cli.vllm_flags import from_vllm
 
 BAD_INPUT = 2
 BROKEN_PIPE = 141  # The status that a shell reports after SIGPIPE.
+TERMINATED = 143  # And after SIGTERM.
 
 
 def _command(function: Command) -> Command:
@@ -109,6 +110,15 @@ def root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
+    elif context.invoked_subcommand in ("bench", "tune"):
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    """Unwinds, so that workers are stopped and temporary files removed."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A second one does not wait for that.
+    logging.getLogger("asyncio").disabled = True  # It would print each task that is cut short.
+    sys.exit(TERMINATED)
 
 
 def run_command(words: list[str]) -> int:
@@ -117,7 +127,7 @@ def run_command(words: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         configure_logging()
-        return app(_spread_goodput(words), prog_name="minivllm", standalone_mode=False) or 0
+        return app(from_vllm(words), prog_name="minivllm", standalone_mode=False) or 0
     except typer.Abort:
         raise KeyboardInterrupt from None
     except Exception as error:
@@ -125,17 +135,6 @@ def run_command(words: list[str]) -> int:
             traceback.print_exc()
         print(f"error: {visible(_message(error))}", file=sys.stderr)
         return BAD_INPUT
-
-
-def _spread_goodput(words: list[str]) -> list[str]:
-    """Click gives a flag one value, and vLLM's users write `--goodput ttft:500 tpot:50`."""
-    spread: list[str] = []
-    for previous, word in pairwise(["", *words]):
-        follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
-        if follows_goodput and re.match(r"\w+:", word):
-            spread.append("--goodput")
-        spread.append(word)
-    return spread
 
 
 def _message(error: Any) -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from minivllm.errors import InputError
 from minivllm_bench.workloads.traces.columns import LENGTH_ROLES, Columns, choose_roles, find_roles
 from minivllm_bench.workloads.traces.numbers import parse_number
-from minivllm_bench.workloads.traces.trace import Trace, left_out
+from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +33,7 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_table(text: str, name: str) -> Trace:
+def read_table(text: str, name: str, units: Units) -> Trace:
     header = _find_header(text, name)
     names = choose_roles(header.cells, f"{name}, line {header.line}")
     positions = {role: header.cells.index(column) for role, column in names.items()}
@@ -46,6 +46,8 @@ def read_table(text: str, name: str) -> Trace:
         names=names,
         values={role: rows[position].tolist() for role, position in positions.items()},
         place=lambda row: f"line {rows.index[row]}",
+        units=units,
+        all_names=header.cells,
         european=header.delimiter == ";",
         notes=notes,
     ).to_trace()
@@ -53,9 +55,12 @@ def read_table(text: str, name: str) -> Trace:
     # The third of three rows may be the sum by chance, so there its first cell must be no number.
     min_rows = 4 if parse_number(rows.iat[-1, 0]) else 3
     is_sum = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
-    if is_sum and len(trace) >= min_rows:
+    # A total has no time or prefix ids of its own.
+    own_cells = [rows.iat[-1, at] for role, at in positions.items() if role not in LENGTH_ROLES]
+    if is_sum and len(trace) >= min_rows and not re.search(r"\d", "".join(map(str, own_cells))):
         where = f"{name}, line {rows.index[-1]}"
-        raise InputError(f"{where}: this is the sum of the rows above. Remove it.")
+        advice = "Remove it, or if it is a request, move it up."
+        raise InputError(f"{where}: this is the sum of the rows above. {advice}")
     return trace
 
 
@@ -77,7 +82,10 @@ def read_cells(text: str, delimiter: str, num_columns: int, first_line: int = 1)
     data = (text.removesuffix("\n") + "\n").replace("\n", padding + "\n").encode()
     try:
         rows = pd.read_csv(io.BytesIO(data), **options)
-    except pd.errors.ParserError:  # A quote is still open. Closing it lets us name its line.
+    except pd.errors.ParserError as error:
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        # A quote is still open. Closing it lets us name its line.
         rows = pd.read_csv(io.BytesIO(data + f'"{padding}'.encode()), **options)
     rows.index += first_line
     if len(rows) < data.count(b"\n"):  # Some quoted cells hold line breaks.
@@ -103,11 +111,16 @@ def _find_header(text: str, name: str) -> _Header:
         for cells in csv.reader(
             [line[:MAX_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True
         )
-        if len(cells) > 1
+        if "".join(cells).strip()
     ]
     if not candidates:
         raise InputError(f"{name} is empty, or has no header in its first {MAX_HEADER_LINE} lines.")
-    return max(candidates, key=lambda header: len(find_roles(header.cells).keys() & LENGTH_ROLES))
+
+    def rank(header: _Header) -> tuple[int, bool]:
+        num_lengths = len(find_roles(header.cells).keys() & LENGTH_ROLES)
+        return num_lengths, not num_lengths and len(header.cells) > 1  # Or else it is a title.
+
+    return max(candidates, key=rank)
 
 
 def _read_rows(text: str, header: _Header, name: str) -> pd.DataFrame:
