@@ -165,6 +165,9 @@ def _gemma3_text(config: Config) -> ModelSpec:
     return replace(
         spec,
         names=names.GEMMA3,
+        # This family's limit already counts RoPE's factor.
+        max_positions=read_int(config, "max_position_embeddings", spec.max_positions),
+        scaled_positions=spec.max_positions,
         windows=windows,
         own_ropes=dict.fromkeys(windows, rope),
         attention_scale=read_float(config, "query_pre_attn_scalar", 256) ** -0.5,

@@ -111,6 +111,7 @@ class ModelSpec:
     embedding_scale: float = 1
     position_offset: int = 0  # Rows of the position table that come before position 0.
     default_len: int | None = None  # The default `max_model_len`, if not `max_positions`.
+    scaled_positions: int = 0  # `max_model_len` may pass `max_positions`, up to this.
     image_token: int | None = None
     fragile_head: bool = False  # The head's inputs are so large that quantising it ruins logits.
     embeds: bool = True  # False for every pipeline stage but the first.

@@ -24,11 +24,13 @@ def max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
     spec = checkpoint.spec
     if config.max_model_len is None:
         return spec.default_len or spec.max_positions
-    if config.max_model_len > spec.max_positions:
+    if config.max_model_len > max(spec.max_positions, spec.scaled_positions):
         raise InputError(
             f"max_model_len is {config.max_model_len}, but {checkpoint.name} has "
             f"{spec.max_positions} positions. Lower it or leave it unset."
         )
+    if config.max_model_len > spec.max_positions:
+        logger.warning("%s was trained on only %d positions.", checkpoint.name, spec.max_positions)
     if spec.default_len and config.max_model_len > spec.default_len:
         message = "With max_model_len past %d, every request gets LongRoPE's long factors."
         logger.info(message, spec.default_len)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.runtime.resolve import max_model_len
 from support.models import (
     EVERYTHING,
     TINY,
@@ -183,6 +184,42 @@ def test_phi_3s_first_names_for_longrope(tiny, tmp_path, name):
     rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
     edited_copy(folder, tmp_path, rope_parameters=rope | {"rope_type": name, "factor": 8.0})
     assert Checkpoint(str(tmp_path)).spec.rope.kind == "longrope"
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+_LINEAR = {"rope_type": "linear", "factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "positions", "rope", "default", "most"),
+    [  # The defaults are those that vLLM derives.
+        ("gemma3", None, _LINEAR, 131072, 1048576),  # Gemma 3 4B leaves its limit out.
+        ("gemma3_text", 131072, _LINEAR, 131072, 1048576),
+        ("gemma3_text", 32768, None, 32768, 32768),
+        ("llama", 4096, _LINEAR, 32768, 32768),
+        ("llama", 65536, _LLAMA3, 65536, 65536),
+        ("qwen3", 40960, _YARN, 131072, 131072),
+        ("qwen2", 131072, _YARN, 131072, 131072),
+        ("phi3", 131072, _LONGROPE, 4096, 131072),
+    ],
+)
+def test_max_model_len_for_each_kind_of_rope(tmp_path, family, positions, rope, default, most):
+    config = TINY["llama"][1] | {"vocab_size": VOCAB, "head_dim": 8, "rope_scaling": rope}
+    del config["max_position_embeddings"]
+    if positions:
+        config["max_position_embeddings"] = positions
+    if family == "phi3":
+        config["original_max_position_embeddings"] = 4096
+    if family == "gemma3":
+        config = {"text_config": config}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": family}))
+    checkpoint = Checkpoint(str(tmp_path))
+    assert max_model_len(EngineConfig(), checkpoint) == default
+    assert max_model_len(EngineConfig(max_model_len=most), checkpoint) == most
+    with pytest.raises(ValueError, match="positions"):
+        max_model_len(EngineConfig(max_model_len=most + 1), checkpoint)
 
 
 def test_the_window_option_never_widens_a_layers_own(tiny):
