@@ -6,43 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.records.record import read_json
 from minivllm.text.chat import Message, prepare_messages
-
-# AutoTokenizer takes over a second to import. For these pairs of model type and declared class
-# it picks the declared class, so we import that directly.
-_TAKEN_AS_DECLARED = {
-    ("llama", "GPT2Tokenizer"),
-    ("llama", "PreTrainedTokenizerFast"),
-    ("gpt2", "GPT2Tokenizer"),
-    ("qwen2", "Qwen2Tokenizer"),
-    ("qwen3", "Qwen2Tokenizer"),
-}
-
-
-def _class_name(folder: Path) -> str:
-    model_type = _read_key(folder / "config.json", "model_type")
-    declared = str(_read_key(folder / "tokenizer_config.json", "tokenizer_class"))
-    return declared if (model_type, declared) in _TAKEN_AS_DECLARED else "AutoTokenizer"
-
-
-def _read_key(path: Path, key: str) -> Any:
-    return read_json(path).get(key) if path.is_file() else None
+from minivllm.text.tokenizer_files import load_tokenizer
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        import transformers
-
-        try:
-            self.inner = getattr(transformers, _class_name(folder)).from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"The tokenizer in {folder} does not load ({cause}).") from error
-        if not self.has_chat_template:
-            self.inner.chat_template = _read_key(folder / "chat_template.json", "chat_template")
+        self.inner = load_tokenizer(folder)
         # transformers' own decode cleans up spaces, which would rewrite text that was streamed.
         self._decode = self.inner.backend_tokenizer.decode
         # The text of single tokens, for each value of skip_special_tokens.

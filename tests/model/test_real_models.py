@@ -6,7 +6,8 @@ import transformers
 
 from minivllm import EngineConfig, SamplingParams
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.text.tokenizer import _TAKEN_AS_DECLARED, Tokenizer
+from minivllm.text.tokenizer import Tokenizer
+from minivllm.text.tokenizer_files import _TAKEN_AS_DECLARED
 from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from support.models import GPT2, SMOL, load
