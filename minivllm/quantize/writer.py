@@ -1,6 +1,7 @@
 """Writes a quantised checkpoint in the layout that transformers and vLLM read."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError
 from torch import Tensor
 
 from minivllm._version import __version__
@@ -30,7 +32,12 @@ def write_checkpoint(
         key: tensor.clone(memory_format=torch.contiguous_format)
         for key, tensor in _tensors(source, patch, scheme, dtype)
     }
-    save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
+    try:
+        save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
+    except SafetensorError as error:  # It has the system's error only in its text.
+        if match := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
+        raise
     for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read its files.
         path.chmod(folder.stat().st_mode & 0o666)
     for name in ("generation_config.json", *TOKENIZER_FILES):
