@@ -12,7 +12,7 @@ import typer
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 
-MODEL_OPTIONS = ("model", "dtype", "quantization", "group_size", "kv_cache_dtype")
+MODEL_OPTIONS = ("model", "revision", "dtype", "quantization", "group_size", "kv_cache_dtype")
 
 Command = Callable[..., None]
 Field = dataclasses.Field[Any]

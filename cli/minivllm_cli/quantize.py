@@ -19,7 +19,7 @@ from minivllm_cli.flags import (
 )
 from minivllm_cli.output import Output
 
-_ENGINE_OPTIONS = {"model", "dtype", "device", "threads"}
+_ENGINE_OPTIONS = {"model", "revision", "dtype", "device", "threads"}
 _OUTPUT = typer.Option("--output", "-o", metavar="FOLDER", help="A new folder for the checkpoint.")
 
 

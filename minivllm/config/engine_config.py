@@ -84,6 +84,9 @@ class EngineConfig:
     model: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct", text("NAME"), "A hub name or a folder."
     )
+    revision: str | None = option(
+        None, text("NAME"), "A branch, tag or commit of a hub model; main if unset."
+    )
     load_format: str = option(
         "auto",
         choice("auto", "safetensors", "dummy"),

@@ -54,6 +54,7 @@ def create_engine(
         options = replace(requested, data_parallel_size=1)
     block_size = resolve_block_size(options)
     checkpoint = _open_checkpoint(options)
+    options = replace(options, revision=checkpoint.commit)  # A branch may move as workers start.
     draft = _open_draft_checkpoint(options, checkpoint)
     spec = checkpoint.spec
 
@@ -202,9 +203,8 @@ def _start_draft_model(config: ResolvedConfig, target: ModelSpec, draft: Checkpo
 
     # It takes the target's resolved options, and so its device, types and number of blocks.
     max_len = min(draft.spec.max_positions, config.max_model_len)
-    options = replace(
-        config, model=draft.name, max_model_len=max_len, swap_space=0, sliding_window=None
-    )
+    options = replace(config, model=draft.name, revision=draft.commit, max_model_len=max_len)
+    options = replace(options, swap_space=0, sliding_window=None)
     if config.quantization not in ONLINE_FORMATS or draft.stored_scheme:
         arithmetic = "auto" if config.arithmetic == "int8" else config.arithmetic
         options = replace(options, quantization=None, group_size=None, arithmetic=arithmetic)

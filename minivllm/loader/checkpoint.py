@@ -18,31 +18,31 @@ from minivllm.utils.files import file_digest
 logger = logging.getLogger(__name__)
 
 SAFETENSORS = "model.safetensors"
-WEIGHT_FILES = [SAFETENSORS, "pytorch_model.bin"]  # In order of preference.
 INDEX_SUFFIX = ".index.json"  # A sharded checkpoint has an index in place of the one file.
-VOCAB_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-TOKENIZER_FILES = [
-    *VOCAB_FILES,
-    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+VOCAB_FILES = ["tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"]
+_TOKENIZER_SETTINGS = [
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.jinja",
 ]
-SMALL_FILES = [
-    *("config.json", "generation_config.json", "quantize_config.json"),
-    *(name + INDEX_SUFFIX for name in WEIGHT_FILES),
-    *TOKENIZER_FILES,
-]
+_PROCESSOR_FILES = ["chat_template.json", "preprocessor_config.json", "processor_config.json"]
+TOKENIZER_FILES = [*VOCAB_FILES, "merges.txt", *_TOKENIZER_SETTINGS, *_PROCESSOR_FILES]
 
 
 class Checkpoint:
     """Opening a checkpoint fetches only its small files, so an unsupported model fails quickly."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._weight_names = WEIGHT_FILES
-        self._on_hub = _is_hub_name(name)
-        self._logged_download = False
-        self.folder = self._hub_folder() if self._on_hub else Path(name).expanduser()
+        self._snapshot = None
+        if _is_hub_name(name):
+            from minivllm.loader.hub import Snapshot
+
+            self._snapshot = Snapshot(name, revision)
+            self._snapshot.complete(_small_files)
+        elif revision:
+            logger.warning("%s is a folder, so revision %s is ignored.", name, revision)
+        self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
+        self.commit = self._snapshot.commit if self._snapshot else None
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
         self.config = self._read_json("config.json")
@@ -53,16 +53,18 @@ class Checkpoint:
             if legacy_gptq and not quant_config:
                 quant_config = {"quant_method": "gptq"} | legacy_gptq
             self.stored_scheme = read_scheme(quant_config)
+            self._weight_names = _weight_names(self.config, legacy_gptq | (quant_config or {}))
         # A malformed config can raise any of these, and an extension's family raises ValueError.
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{name}/config.json: {error}") from error
 
     @classmethod
     def configured(cls, config: EngineConfig) -> Checkpoint:
-        """Opens the config's model, and applies --load-format and --sliding-window."""
-        checkpoint = cls(config.model)
+        """Opens the config's model and revision, and applies --load-format and --sliding-window."""
+        checkpoint = cls(config.model, config.revision)
         if config.load_format == "safetensors":
-            checkpoint._weight_names = [SAFETENSORS]
+            names = checkpoint._weight_names
+            checkpoint._weight_names = [name for name in names if name.endswith(".safetensors")]
         if limit := config.sliding_window:
             spec = checkpoint.spec
             windows = {i: min(limit, spec.windows.get(i, limit)) for i in range(spec.num_layers)}
@@ -90,75 +92,69 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded first if need be."""
-        for name in self._weight_names:
-            if all(map(Path.is_file, self._shards(name))):
-                return self._shards(name)
-        if self._on_hub:
-            # The hub may have a newer revision than the cached small files, with another index.
-            self.folder = self._download(SMALL_FILES)
-            for name in self._weight_names:
-                self.folder = self._download([path.name for path in self._shards(name)])
-                if all(map(Path.is_file, self._shards(name))):
-                    return self._shards(name)
-        indexed = (n for n in self._weight_names if (self.folder / (n + INDEX_SUFFIX)).is_file())
-        expected = self._shards(next(indexed, SAFETENSORS))
-        missing = next(path for path in expected if not path.is_file())
+        names = self._weight_names
+        # Weights that are on disk come before a better format that is not.
+        for name in sorted(names, key=lambda name: bool(self._missing_shards(name))):
+            self._download(name)
+            if not self._missing_shards(name):
+                return [self.folder / shard for shard in self._shards(name)]
+        indexed = (name for name in names if self._shards(name) != [name])
+        missing = self._missing_shards(next(indexed, names[0]))
         raise InputError(
-            f"{self.name} has no {missing.name}. Get its weights, "
+            f"{self.name} has no {missing[0]}. Get its weights, "
             "or run on random ones with --load-format dummy."
         )
 
     def weights_digest(self) -> str:
         return hashlib.sha256(" ".join(map(file_digest, self.weight_files())).encode()).hexdigest()
 
-    def _shards(self, name: str) -> list[Path]:
+    def _download(self, name: str) -> None:
+        if not self._snapshot:
+            return
+        if self._shards(name) == [name]:
+            self._snapshot.fetch([name])
+        if not (self.folder / name).is_file():
+            self._snapshot.fetch([name + INDEX_SUFFIX])
+        if self._shards(name) != [name]:
+            self._snapshot.fetch(self._shards(name))
+
+    def _shards(self, name: str) -> list[str]:
         """The file called `name`, or in its absence the files that its index lists."""
         if not (self.folder / name).is_file():
             weight_map = self._read_json(name + INDEX_SUFFIX).get("weight_map")
             if weight_map:
-                return [self.folder / shard for shard in sorted(set(weight_map.values()))]
-        return [self.folder / name]
+                return sorted(set(weight_map.values()))
+        return [name]
+
+    def _missing_shards(self, name: str) -> list[str]:
+        return [shard for shard in self._shards(name) if not (self.folder / shard).is_file()]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
         return read_json(path) if path.exists() else {}
 
-    def _hub_folder(self) -> Path:
-        from huggingface_hub import try_to_load_from_cache
 
-        cached_config = try_to_load_from_cache(self.name, "config.json")
-        if not isinstance(cached_config, str):
-            return self._download(SMALL_FILES)
-        self.folder = Path(cached_config).parent
-        if self.has_tokenizer and (self.folder / "tokenizer_config.json").is_file():
-            return self.folder
-        try:  # Another tool may have cached only some of the small files.
-            return self._download(SMALL_FILES)
-        except InputError as error:
-            logger.debug("Using the cached files as they are: %s", error)
-            return self.folder
+def _weight_names(config: dict[str, Any], quant_config: dict[str, Any]) -> list[str]:
+    """The names that the weights' file may have, in order of preference."""
+    names = [SAFETENSORS, "pytorch_model.bin"]
+    if quant_config.get("quant_method") == "gptq":  # AutoGPTQ names the file for its settings.
+        default = f"gptq_model-{quant_config.get('bits')}bit-{quant_config.get('group_size', -1)}g"
+        declared = quant_config.get("model_file_base_name")
+        own = [f"{declared or default}{suffix}" for suffix in (".safetensors", ".bin", ".pt")]
+        names = [own[0], *names, *own[1:]] if declared else [*names, *own]
+    if declared := config.get("transformers_weights"):
+        names.insert(0, declared.removesuffix(INDEX_SUFFIX))
+    return names
 
-    def _download(self, files: list[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
 
-        if not self._logged_download:
-            logger.info("Fetching %s from the Hugging Face hub.", self.name)
-            self._logged_download = True
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=files))
-        except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
-            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise InputError(
-                    f"{self.name} is neither a folder nor a hub model open to you (HTTP {status}). "
-                    "Check the name; for a gated model, run `hf auth login`."
-                ) from error
-            reason = str(cause or "").partition("\n")[0].partition(". ")[0] or "offline"
-            raise InputError(
-                f"{self.name} is not on disk and could not be downloaded ({reason}). "
-                "Check the network, or give --model a folder."
-            ) from error
+def _small_files(folder: Path) -> list[str]:
+    """The files that a model needs besides its weights, judging by those that `folder` has."""
+    names = ["generation_config.json", "quantize_config.json", *_TOKENIZER_SETTINGS]
+    if not (folder / "tokenizer.json").is_file():
+        names += [*VOCAB_FILES, "merges.txt"]
+    if "vision_config" in read_json(folder / "config.json"):
+        names += _PROCESSOR_FILES
+    return names
 
 
 def _is_hub_name(name: str) -> bool:

@@ -72,10 +72,14 @@ WeightFile = SafetensorsFile | TorchFile
 
 
 def open_weight_file(path: Path) -> WeightFile:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
-    return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+    return TorchFile(path) if path.suffix in (".bin", ".pt") else SafetensorsFile(path)
 
 
 def _damaged(path: Path, error: Exception) -> InputError:

@@ -27,7 +27,7 @@ from minivllm.utils.progress import progress
 @torch.inference_mode()
 def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Record:
     """Writes the quantised checkpoint into `folder`, which exists and is empty."""
-    source = Checkpoint(config.model)
+    source = Checkpoint(config.model, config.revision)
     if source.stored_scheme:
         raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
     if "vision_config" in source.config:
@@ -81,7 +81,8 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     return new_record(
         "quantize",
         model_id=config.model,
-        options=asdict(options) | {"bits": scheme.bits, "group_size": scheme.group},
+        options=asdict(options)
+        | {"bits": scheme.bits, "group_size": scheme.group, "revision": source.commit},
         setting=f"{ops.name} back end ({ops.describe()})",
         calibration_tokens=0 if options.method == "int8" else sum(map(len, text.train)),
         held_out_tokens=sum(map(len, text.held_out)),

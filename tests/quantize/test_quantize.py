@@ -1,9 +1,12 @@
 """Rounding at load, and the checkpoints that `quantize` writes."""
 
 import json
+import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -201,6 +204,49 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
     assert record_of(*words)["calibration_tokens"] > 0
     assert [path.name for path in out.parent.iterdir()] == ["out"]
     assert "is not an empty folder" in minivllm(*words, status=2).stderr
+
+
+def test_a_failed_write_names_its_cause(tiny, tmp_path):
+    words = ["quantize", tiny("llama-64"), "--method", "int8", "-o", tmp_path / "out"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = writer.save_torch_state_dict
+
+    def save_on_a_small_disk(*arguments, **options):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        try:
+            save(*arguments, **options)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with mock.patch.object(writer, "save_torch_state_dict", save_on_a_small_disk):
+        run = minivllm(*words, status=2)
+    assert f"error: Cannot write {tmp_path / 'out'}: File too large." in run.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("file", "base_name"),
+    [
+        ("vicuna-4bit-16g.safetensors", "vicuna-4bit-16g"),
+        ("vicuna.no-act-order.pt", "vicuna.no-act-order"),
+        ("gptq_model-4bit-16g.safetensors", None),
+        ("gptq_model-4bit-16g.bin", None),
+        ("model.safetensors", "renamed-since"),
+    ],
+)
+@pytest.mark.parametrize("in_config", [False, True])
+def test_autogptqs_names_for_the_weights(tmp_path, file, base_name, in_config):
+    source = Path(__file__).parents[1] / "release" / "1" / "models" / "gptq"
+    changes = {} if in_config else {"quantization_config": ...}
+    edited_copy(source, tmp_path, **changes)
+    settings = {"bits": 4, "group_size": 16, "model_file_base_name": base_name}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    (tmp_path / "model.safetensors").unlink()
+    save = save_file if file.endswith(".safetensors") else torch.save
+    save(load_file(source / "model.safetensors"), tmp_path / file)
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=2)
+    actual, expected = (load(one).generate(random_prompt(5), params) for one in (tmp_path, source))
+    assert actual[0].outputs == expected[0].outputs
 
 
 @pytest.mark.slow

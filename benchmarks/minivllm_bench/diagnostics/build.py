@@ -40,7 +40,7 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     from minivllm_kernels.gpu.compiler import Compiler
 
     block_size = resolve_block_size(config)
-    checkpoint = Checkpoint(config.model)
+    checkpoint = Checkpoint(config.model, config.revision)
     local_target = _local_target()
     if not targets and local_target not in TARGETS:
         raise InputError(f"This machine has no supported GPU. Give --target: {', '.join(TARGETS)}.")
@@ -69,6 +69,7 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     return new_record(
         "build",
         model_id=config.model,
+        revision=checkpoint.commit,
         dtype=dtype_name(dtype),
         quantization=scheme.method if scheme else None,
         kv_cache_dtype=dtype_name(cache_dtype),

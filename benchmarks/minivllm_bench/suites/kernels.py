@@ -38,7 +38,7 @@ PAUSE_SECONDS = 0.01  # Lets the threads of the previous timer stop spinning.
 @torch.inference_mode()
 def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int) -> Record:
     block_size = resolve_block_size(config)
-    checkpoint = Checkpoint(config.model)
+    checkpoint = Checkpoint(config.model, config.revision)
     ops = open_backend(config)
     torch.set_num_threads(ops.threads)
     stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
@@ -60,6 +60,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
         backend=ops.name,
         setting=f"{ops.name} back end ({ops.describe()})",
         options={
+            "revision": checkpoint.commit,
             "dtype": dtype_name(dtype),
             "quantization": scheme.method if scheme else None,
             "kv_cache_dtype": dtype_name(cache_dtype),

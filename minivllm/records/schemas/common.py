@@ -57,6 +57,7 @@ class EngineOptions(TypedDict):
     kv_cache_dtype: str
     quantization: NotRequired[str | None]
     load_format: NotRequired[str]
+    revision: NotRequired[str | None]  # The commit of a hub model.
 
 
 class EngineInfo(TypedDict):

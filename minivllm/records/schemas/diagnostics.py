@@ -126,6 +126,7 @@ class DeterminismCheck(TypedDict):
 class VerifyRecord(Header, EngineInfo, LogitErrors):
     kind: Literal["verify"]
     reference_id: str
+    reference_revision: NotRequired[str | None]
     text: str | None
     tokens: int
     failures: list[str]
@@ -140,6 +141,7 @@ class QuantizeSettings(TypedDict):
     bits: int
     group_size: int | None
     calibration: str | None
+    revision: NotRequired[str | None]
 
 
 class LayerSensitivity(TypedDict):
@@ -182,6 +184,7 @@ class CompiledTarget(TypedDict):
 class BuildRecord(Header):
     kind: Literal["build"]
     model_id: str
+    revision: NotRequired[str | None]
     dtype: str
     kv_cache_dtype: str
     block_size: int

@@ -12,7 +12,7 @@ from minivllm.records.schemas.diagnostics import (
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Document, Row, Series, Table
 from minivllm_reports.quantities import count, percent, precise, precise_change
-from minivllm_reports.views.common import engine_facts
+from minivllm_reports.views.common import at_commit, engine_facts
 
 
 def quantize_view(record: QuantizeRecord) -> Document:
@@ -24,7 +24,7 @@ def quantize_view(record: QuantizeRecord) -> Document:
         tokens = f"{record['calibration_tokens']:,} tokens to calibrate, {tokens}"
     source = options["calibration"] or "Python's manual"
     facts = {
-        "Model": record["model_id"],
+        "Model": at_commit(record["model_id"], options.get("revision")),
         "Method": f"{options['method']}, {options['bits']} bits, {groups}",
         "Text": f"{source}: {tokens}",
         "Engine": record["setting"],
@@ -52,8 +52,9 @@ def quantize_view(record: QuantizeRecord) -> Document:
 
 def verify_view(record: VerifyRecord) -> Document:
     limits = [f"{name} {value:g}" for name, value in record["limits"].items() if value is not None]
+    reference = at_commit(record["reference_id"], record.get("reference_revision"))
     facts = engine_facts(record) | {
-        "Reference": f"{record['reference_id']}, run by transformers in float32",
+        "Reference": f"{reference}, run by transformers in float32",
         "Text": f"{record['tokens']:,} tokens of {record['text'] or 'the default text'}",
         "Limits": ", ".join(limits),
     }

@@ -3,12 +3,14 @@
 from minivllm.records.schemas.diagnostics import BuildRecord, CompiledVariant
 from minivllm_reports.document import Document, Row, Table
 from minivllm_reports.quantities import count, size
+from minivllm_reports.views.common import at_commit
 
 
 def view(record: BuildRecord) -> Document:
     precision = f"{record['dtype']} weights, {record['kv_cache_dtype']} KV"
+    model = at_commit(record["model_id"], record.get("revision"))
     facts = {
-        "Model": f"{record['model_id']} ({precision}, blocks of {record['block_size']})",
+        "Model": f"{model} ({precision}, blocks of {record['block_size']})",
         "Triton": record["versions"].get("triton", "version not known"),
     }
     document = Document("GPU kernels", facts)

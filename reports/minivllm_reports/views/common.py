@@ -19,13 +19,18 @@ def titled(title: str, label: str | None) -> str:
     return f"{title}: {label}" if label else title
 
 
+def at_commit(model: str, commit: str | None) -> str:
+    return f"{model} at {commit[:7]}" if commit else model
+
+
 def engine_facts(engine: EngineInfo) -> dict[str, str]:
     options = engine["options"]
     weights = options.get("quantization") or options["dtype"]
     if options.get("load_format") == "dummy":
         weights = f"dummy {weights}"
+    model = at_commit(engine["model_id"], options.get("revision"))
     facts = {
-        "Model": f"{engine['model_id']} ({weights} weights, {options['kv_cache_dtype']} KV)",
+        "Model": f"{model} ({weights} weights, {options['kv_cache_dtype']} KV)",
         "Engine": engine["setting"],
     }
     if "max_num_seqs" in options:  # `bench kernels` has no scheduler, and so lacks these.

@@ -97,6 +97,7 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
         "verify",
         model_id=config.model,
         reference_id=reference.name,
+        reference_revision=reference.commit,
         setting=engine.describe(),
         text=options.text,
         tokens=len(tokens),
