@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,7 +48,7 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
     requirement = f"git+file://{source}"
     if way == "wheel":  # Through an sdist, which must carry the C headers.
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
-        [requirement] = (tmp_path / "dist").glob("*.whl")
+        [requirement] = (tmp_path / "dist").glob("*-cp311-abi3-*.whl")
     home = tmp_path / "venv"
     call(sys.executable, "-m", "venv", "--without-pip", home)
     install = [
@@ -61,6 +63,10 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
     [packages] = home.glob("lib/*/site-packages")
     assert all(path.name.startswith("minivllm") for path in packages.iterdir())
 
+    [installed] = metadata.distributions(path=[str(packages)])
+    [triton] = [one for one in map(Requirement, installed.requires) if one.name == "triton"]
+    assert triton.marker.evaluate({"sys_platform": "linux", "extra": ""})  # `build` needs it.
+
     # The dependencies are borrowed. A path added so does not bring our editable install along.
     (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     shutil.rmtree(source)
@@ -73,3 +79,19 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
         assert backend in (tmp_path / "r.json").read_text()
         assert ("slow reference back end" in run.stderr) == (way == "no compiler")
     call(home / "bin/minivllm", "report", "r.json", "-o", "r.html", cwd=tmp_path)
+
+
+def test_files_compile_at_once_and_a_release_has_no_wheel_without_them(source, tmp_path):
+    # This compiler waits for a second one to start, and then fails.
+    (started := tmp_path / "started").mkdir()
+    (compiler := tmp_path / "cc").write_text(
+        f"#!/bin/sh\ncd '{started}'\ntouch $$\n"
+        "for _ in $(seq 50); do [ $(ls | wc -l) -gt 1 ] && break; sleep 0.1; done\n"
+        "ls >>../seen\nexit 1\n"
+    )
+    compiler.chmod(0o755)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    environment = os.environ | {"CC": str(compiler), "CIBUILDWHEEL": "1"}
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == 1
+    assert len(set((tmp_path / "seen").read_text().split())) > 1
+    assert not list(source.glob("dist/*"))
