@@ -17,7 +17,9 @@ case $1 in
 esac
 """
 _UV = 'echo "uv $* $UV_INDEX_URL $UV_FIND_LINKS $UV_CONSTRAINT" >>"$LOG"; [ -z "$NO_UV" ]'
-_PROGRAMS = {"pip": _PIP, "uv": _UV, "nvidia-smi": '[ -n "$GPU" ]', "minivllm": "", "pytest": ""}
+_COMMAND = '[ -z "$PYTHONDONTWRITEBYTECODE" ]'
+_PROGRAMS = {"pip": _PIP, "uv": _UV, "nvidia-smi": '[ -n "$GPU" ]'}
+_PROGRAMS |= {"minivllm": _COMMAND, "pytest": _COMMAND}
 
 
 @pytest.fixture
@@ -99,6 +101,11 @@ def test_uv_is_given_pips_settings(dev):
 @pytest.mark.parametrize("settings", [{"NO_UV": "1"}, {"SETTINGS": "global.no-index='true'"}])
 def test_pip_does_what_uv_cannot(dev, settings):
     assert dev("pytest", **settings).endswith(" --editable .[dev]\n")
+
+
+def test_bytecode_is_cached_even_where_that_is_turned_off(dev):
+    assert "--compile-bytecode" not in dev("minivllm run", PYTHONDONTWRITEBYTECODE="1")
+    assert "--compile-bytecode" in dev("pytest", PYTHONDONTWRITEBYTECODE="1")
 
 
 def test_a_failed_install_is_tried_again(dev):
