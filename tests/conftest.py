@@ -13,6 +13,9 @@ from support.commands import eventually, free_port, require_programs
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Hundreds of processes import the project, and each would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -39,6 +42,13 @@ def tiny(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture
+def few_splits(monkeypatch):
+    """Triton's interpreter runs programs one by one, so a whole model gets fewer of them."""
+    if os.environ.get("TRITON_INTERPRET"):
+        monkeypatch.setattr("minivllm_kernels.gpu.backend.MAX_SPLITS", 2)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_a_model_accepts_all_that_it_drafts_for_itself(tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-def test_other_back_ends_give_the_same_greedy_tokens(tiny, backend):
+def test_other_back_ends_give_the_same_greedy_tokens(tiny, few_splits, backend):
     params = replace(PARAMS, temperature=0, max_tokens=14, logprobs=None)
     plain, drafting = (
         load(tiny(), backend, max_num_seqs=4, **extra)

@@ -40,12 +40,12 @@ def test_logits_match_transformers(tiny, name, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen3", "opt", "gemma3", "mixtral"])
-def test_logits_match_through_triton(tiny, name):
+def test_logits_match_through_triton(tiny, few_splits, name):
     check(tiny(name), "triton", max_num_seqs=4)
 
 
 @pytest.mark.slow
-def test_float16_through_triton(tiny):
+def test_float16_through_triton(tiny, few_splits):
     check(tiny(), "triton", tolerance=0.05, dtype="float16", max_num_seqs=4)
 
 

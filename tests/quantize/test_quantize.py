@@ -205,7 +205,7 @@ def test_the_command_writes_a_whole_folder_or_none(tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
-def test_experts_are_quantised_too(tiny, tmp_path, backend):
+def test_experts_are_quantised_too(tiny, few_splits, tmp_path, backend):
     quantize_to(tiny("mixtral"), tmp_path / "out")
     llm = load(tmp_path / "out", backend, kv_cache_dtype="float32", max_num_seqs=4)
     assert llm._engine.executor.runner.decoder.layers[0].mlp_out.packing.format == "int8"

@@ -20,7 +20,7 @@ SOURCES = Path(backend.__file__).with_name("csrc")
 HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
 BUILDS = {
     "neon": ("aarch64-linux-gnu-gcc", ["-O2", "-static"], ["qemu-aarch64"]),
-    "sanitized": ("gcc", ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
+    "sanitized": ("gcc", ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
 }
 
 
@@ -30,14 +30,19 @@ def build(name, folder):
     if platform.system() != "Linux":
         pytest.skip("needs Linux")
     require_programs(compiler, *emulator)
-    command = [compiler, *flags, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}"]
+    command = [compiler, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}"]
+    has_avx512 = "avx512" in dict(backend._native.instruction_sets())
 
     def compile(source):
-        subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+        # Code that this processor cannot run only has to link, and is slow to instrument.
+        options = flags if has_avx512 or "avx512" not in source.name else []
+        output = folder / f"{source.stem}.o"
+        subprocess.run([*command, *options, "-c", source, "-o", output], check=True)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile, [HOST, *(s for s in SOURCES.glob("*.c") if s.name != "module.c")]))
-    subprocess.run([*command, *folder.glob("*.o"), "-lm", "-o", folder / "host"], check=True)
+    objects = folder.glob("*.o")
+    subprocess.run([*command, *flags, *objects, "-lm", "-o", folder / "host"], check=True)
     return [*emulator, folder / "host"]
 
 
