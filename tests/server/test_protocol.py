@@ -203,6 +203,18 @@ REFUSED = [
     ({"n": 129}, "n must be"),
     ({"logprobs": 21}, "logprobs must be"),
     ({"max_tokens": 0}, "max_tokens"),
+    (CHAT | {"max_completion_tokens": 0}, "max_completion_tokens"),
+    (CHAT | {"continue_final_message": True, "add_generation_prompt": True}, "continue_final"),
+    (
+        CHAT
+        | {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"schema": {"maximum": math.nan}},
+            }
+        },
+        "schema cannot be used",
+    ),
     ({"temperature": math.nan}, "temperature"),
     ({"logit_bias": {"999": 1}}, "logit_bias"),
     ({"stop": ["a"] * 33}, "stop takes"),

@@ -60,8 +60,8 @@ def _row(metric: MetricChange) -> Row:
         "A": write(metric["a"]),
         "B": write(metric["b"]),
         "change": change(metric["change"]),
-        "from": change(metric["low"]),
-        "to": change(metric["high"]),
+        "low": change(metric["low"]),
+        "high": change(metric["high"]),
         "verdict": metric["verdict"],
     }
 

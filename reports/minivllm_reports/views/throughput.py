@@ -129,7 +129,10 @@ def _totals_table(result: BenchResult) -> Table:
 
 def _latency_table(result: BenchResult) -> Table:
     figures: Mapping[str, Any] = result  # The keys are built here, so mypy cannot check them.
-    caption = "Client lag is the time from when a request could be sent until it was."
+    caption = (
+        "TTFT is the time to the first token, TPOT a request's mean time per later token, and ITL "
+        "each gap between tokens. Client lag is from when a request could be sent until it was."
+    )
     latencies = dict(_LATENCY_NAMES)
     if result["max_concurrency"]:
         caption += ' "Once admitted" is end to end, less the wait under --max-concurrency.'
@@ -197,8 +200,8 @@ def _speedup_table(baselines: list[BaselineResult]) -> Table:
         {
             "than": f"{baseline['name']}, {_SPEEDUP_NAMES.get(metric, metric)}",
             "ratio": factor(ratio["value"]),
-            "95% from": factor(ratio["low"]),
-            "to": factor(ratio["high"]),
+            "95% CI low": factor(ratio["low"]),
+            "high": factor(ratio["high"]),
         }
         for baseline in baselines
         for metric, ratio in baseline["speedup"].items()
