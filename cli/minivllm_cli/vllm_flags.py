@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import time
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,18 +20,8 @@ logger = logging.getLogger("minivllm.bench")
 Flags = dict[str, Any]  # By name, with underscores. A flag that was not given is absent.
 
 _RENAMED = {
-    "--random-input-len": "--input-len",
-    "--random-output-len": "--output-len",
-    "--sharegpt-output-len": "--output-len",
-    "--custom-output-len": "--output-len",
-    "--prefix-repetition-output-len": "--output-len",
-    "--prefix-repetition-num-prefixes": "--num-prefixes",
-    "--prefix-repetition-suffix-len": "--input-len",
-    "--prefix-repetition-prefix-len": "--random-prefix-len",
     "--timed-trace-chunk-hash-size": "--trace-block-size",
     "--timed-trace-sec-multiplier": "--trace-time-unit",
-    "--self-timed": "--trace-times",
-    "--no-self-timed": "--no-trace-times",
     "--dataset": "--dataset-path",
     "--endpoint-type": "--backend",
     "--custom-skip-chat-template": "--skip-chat-template",
@@ -42,14 +33,29 @@ _RENAMED = {
 # The flag that takes each data set's file, and vLLM's defaults where the name implies them.
 _DATASETS: dict[str, tuple[str | None, Flags]] = {
     "random": (None, {}),
-    "prefix_repetition": (None, {"input_len": 256, "random_prefix_len": 256, "num_prefixes": 10}),
+    "prefix_repetition": (None, {"input_len": 256, "added_prefix_len": 256, "num_prefixes": 10}),
     "sharegpt": ("trace", {}),
     "burstgpt": ("trace", {}),
-    "timed_trace": ("trace", {"trace_times": True, "trace_time_unit": "s"}),
+    "timed_trace": ("trace", {"self_timed": True, "trace_time_unit": "s"}),
     "custom": ("prompts", {}),
 }
+# Each belongs to the data set whose name it starts with. Scripts give those of several at once.
+_DATASET_FLAGS = {
+    "random_input_len": "input_len",
+    "random_output_len": "output_len",
+    "random_range_ratio": "range_ratio",
+    "random_prefix_len": "added_prefix_len",
+    "sharegpt_output_len": "output_len",
+    "custom_output_len": "output_len",
+    "prefix_repetition_output_len": "output_len",
+    "prefix_repetition_num_prefixes": "num_prefixes",
+    "prefix_repetition_suffix_len": "input_len",
+    "prefix_repetition_prefix_len": "added_prefix_len",
+}
+# Flags of ours whose value may look like a flag, as in `bench ab -a --backend=cpu`.
+_FREE_TEXT = ("-a", "-b", "--a", "--b", "--label", "--api-key")
 _VALUES = (
-    *("dataset_name", "dataset_path", "random_range_ratio", "result_dir", "result_filename"),
+    *("dataset_name", "dataset_path", "result_dir", "result_filename"),
     *("input_len", "output_len", "num_prefixes", "num_prompts", "max_concurrency"),
     *("trace_time_unit", "backend"),
 )
@@ -82,7 +88,7 @@ def from_vllm(words: list[str]) -> list[str]:
     if words[:1] != ["bench"] or mode in ("compare", "kernels"):
         return _spread_goodput(words)
     start = 2 if mode else 1
-    parsed, rest = _parser(mode).parse_known_args(list(map(_respell, words[start:])))
+    parsed, rest = _parser(mode).parse_known_args(list(_respell(words[start:])))
     flags = vars(parsed)
     _choose_dataset(flags)
     _set_lengths(flags)
@@ -90,7 +96,10 @@ def from_vllm(words: list[str]) -> list[str]:
     if mode == "serve":
         _find_server(flags)
         _fill_body(flags)
-    unused = [name for name in (*_IGNORED_VALUES, *_IGNORED_SWITCHES) if name in flags]
+    if (is_timed := flags.pop("self_timed", None)) is not None:  # A sweep's switches take values.
+        flags["trace_times"] = json.dumps(is_timed) if mode == "sweep" else is_timed
+    ignorable = (*_IGNORED_VALUES, *_IGNORED_SWITCHES, "chat_template_kwargs")
+    unused = [name for name in ignorable if name in flags]
     if flags.get("backend") == "vllm":
         unused.append("backend")
     if unused:
@@ -109,11 +118,16 @@ def _word(name: str, value: Any) -> str:
     return f"{_flag(name)}={value}"
 
 
-def _respell(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    if re.fullmatch(r"--[\w-]+", flag):
-        flag = flag.replace("_", "-")
-    return _RENAMED.get(flag, flag) + equals + value
+def _respell(words: list[str]) -> Iterator[str]:
+    rest = iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if re.fullmatch(r"--[\w-]+", flag):
+            flag = flag.replace("_", "-")
+        if flag in _FREE_TEXT and not equals and (text := next(rest, None)) is not None:
+            yield f"--{flag.lstrip('-')}={text}"
+        else:
+            yield _RENAMED.get(flag, flag) + equals + value
 
 
 def _parser(mode: str | None) -> _Parser:
@@ -125,9 +139,9 @@ def _parser(mode: str | None) -> _Parser:
         parser.add_argument(_flag(name), type=json_value)
     for name in ("save_result", *_IMPLIED, *_IGNORED_SWITCHES):
         parser.add_argument(_flag(name), action="store_true")
-    parser.add_argument("--random-prefix-len", type=int)
-    if mode != "sweep":  # There it takes a list.
-        parser.add_argument("--trace-times", action=argparse.BooleanOptionalAction)
+    for name in _DATASET_FLAGS:
+        parser.add_argument(_flag(name), type=int if name.endswith("prefix_len") else str)
+    parser.add_argument("--self-timed", action=argparse.BooleanOptionalAction)
     return parser
 
 
@@ -140,6 +154,7 @@ def json_value(word: str) -> Any:
 
 
 def _choose_dataset(flags: Flags) -> None:
+    is_named = bool(flags.keys() & {"dataset_name", "dataset_path"})
     path = flags.pop("dataset_path", None)
     name = flags.pop("dataset_name", "sharegpt" if path else "random")
     refuse_unknown([name], _DATASETS, "--dataset-name")
@@ -147,8 +162,18 @@ def _choose_dataset(flags: Flags) -> None:
     if bool(file_flag) != bool(path):
         verb = "needs a" if file_flag else "takes no"
         raise InputError(f"--dataset-name {name} {verb} --dataset-path.")
+    unused = []
     if file_flag:
         flags[file_flag] = path
+        unused += ["input_len"] if flags.pop("input_len", None) else []
+    for key in [key for key in _DATASET_FLAGS if key in flags]:
+        value = flags.pop(key)
+        if key.startswith(name) or not is_named:
+            flags.setdefault(_DATASET_FLAGS[key], value)
+        else:
+            unused.append(key)
+    if unused:
+        logger.warning("--dataset-name %s ignores %s.", name, ", ".join(map(_flag, unused)))
     for key, value in defaults.items():
         flags.setdefault(key, value)
     if name == "custom" and "skip_chat_template" not in flags:
@@ -163,8 +188,10 @@ def _choose_dataset(flags: Flags) -> None:
 
 def _set_lengths(flags: Flags) -> None:
     """vLLM draws lengths around a mean, and puts its prefix before the prompt, not inside it."""
-    ratios = _range_ratios(flags.pop("random_range_ratio", "0"))
-    prefix_len = flags.pop("random_prefix_len", 0)
+    if not flags.keys() & {"range_ratio", "added_prefix_len"}:
+        return
+    ratios = _range_ratios(flags.pop("range_ratio", "0"))
+    prefix_len = flags.pop("added_prefix_len", 0)
     if prefix_len:
         flags["prefix_len"] = prefix_len
     sides = ("input", DEFAULT_INPUT_LEN, prefix_len), ("output", DEFAULT_OUTPUT_LEN, 0)
@@ -217,7 +244,11 @@ def _find_server(flags: Flags) -> None:
 
 
 def _fill_body(flags: Flags) -> None:
-    fields = {name: flags.pop(name) for name in _BODY_FIELDS if name in flags}
+    is_chat = "chat" in flags.get("endpoint", "").lower().split("/")
+    names = [name for name in _BODY_FIELDS if is_chat or name != "chat_template_kwargs"]
+    fields = {name: flags.pop(name) for name in names if name in flags}
+    if is_chat and "logprobs" in fields:
+        fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
     if fields:
         try:
             flags["extra_body"] = json.dumps(fields | json.loads(flags.get("extra_body", "{}")))

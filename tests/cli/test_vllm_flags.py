@@ -47,6 +47,12 @@ TIMED = "--dataset-name timed_trace --dataset-path timed.jsonl"
         ("--max-concurrency 0 --request-rate inf", {"max_concurrency": None, "arrivals": None}),
         ("--dataset-path chats.json", {"input_lens": [2], "output_lens": [3]}),
         ("--dataset chats.json --sharegpt-output-len 8", {"output_lens": [8]}),
+        ("--dataset chats.json --random-input-len 9 --random-output-len 8", {"output_lens": [3]}),
+        ("--dataset chats.json --input-len 9 --random-range-ratio 0.5", {"input_lens": [2]}),
+        (
+            "--dataset-name random --random-output-len 7 --sharegpt-output-len 9 --num-prompts 1",
+            {"output_lens": [7]},
+        ),
         (f"{CUSTOM} --custom-output-len -1 --num-prompts -1", {"output_tokens": 140}),
         (f"{CUSTOM} --custom-output-len 2 --disable-shuffle", {"output_tokens": 32}),
         (TIMED, {"arrivals": [0, 8], "prefix_block": 16}),
@@ -77,6 +83,8 @@ def test_results_are_saved_and_what_is_ignored_is_said(tiny):
         ("--port 9", "--base-url=http://127.0.0.1:9"),
         ("--host ::1 --backend vllm", "--base-url=http://[::1]:8000"),
         ("--backend cpu", "--backend=cpu"),
+        ("--chat-template-kwargs {}", ""),
+        ("--api-key --a_b --label -q", "--api-key=--a_b --label=-q"),
         ("--base-url U --model a --tokenizer b", "--base-url=U --model=b --served-model-name=a"),
     ],
 )
@@ -97,3 +105,25 @@ def test_the_server(flags, ours):
 def test_a_mistake_gets_one_line(flags, message):
     [line] = minivllm("bench", *flags.split(), status=2).stderr.splitlines()
     assert message in line
+
+
+def test_a_flag_of_another_data_set_is_said_to_be_ignored(tiny):
+    flags = [*CUSTOM.split(), "--random-output-len", 8, "--skip-chat-template"]
+    run = minivllm("bench", "--dry-run", "--model", tiny(), *flags)
+    assert run.stderr == "warning: --dataset-name custom ignores --random-output-len.\n"
+
+
+def test_the_sides_of_ab_may_be_spelled_as_flags():
+    words = from_vllm(["bench", "ab", "-a", "--backend=cpu", "--b", "--backend=reference"])
+    assert words[2:] == ["--a=--backend=cpu", "--b=--backend=reference"]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("", "true"), ("--no-self-timed", "false")])
+def test_a_sweep_is_given_a_value_for_trace_times(flag, value):
+    words = from_vllm(["bench", "sweep", *f"{TIMED} {flag}".split()])
+    assert [word for word in words if "trace-times" in word] == [f"--trace-times={value}"]
+
+
+def test_logprobs_are_asked_for_as_the_chat_route_spells_them():
+    words = from_vllm(["bench", "serve", "--backend", "openai-chat", "--logprobs", "2"])
+    assert '--extra-body={"logprobs": true, "top_logprobs": 2}' in words
