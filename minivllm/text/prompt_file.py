@@ -97,12 +97,13 @@ def _entry(value: Any, where: str) -> PromptEntry:
     if not isinstance(item[key], _PROMPT_TYPES[key]) or not item[key]:
         raise InputError(f'{where}: "{key}" is empty or of the wrong type.')
     prompt = {"prompt" if key == "text" else key: item[key]}
-    item = {_ALIASES.get(name, name): value for name, value in item.items() if name != key}
-    others = {
-        name: value
+    # Logs of requests hold every field, unused ones as null. Those must not hide an alias.
+    item = {
+        _ALIASES.get(name, name): value
         for name, value in item.items()
-        if value is not None and name not in _SAMPLING_KEYS
+        if name != key and value is not None
     }
+    others = {name: value for name, value in item.items() if name not in _SAMPLING_KEYS}
     return PromptEntry(where, prompt, _sampling_options(item, where), others)
 
 

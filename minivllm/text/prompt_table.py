@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ Rows = Iterator[tuple[str, dict[str, Any]]]  # Each follows its place: "prompts.
 
 MAX_HEADER_LINE = 50
 _DELIMITERS = ",;\t|"
+_COUNT_NAME = re.compile(r"tokens|len|^osl$")
+_POINTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # 1.024, in a table with semicolons.
 
 
 def table_rows(text: str, name: str, prompt_types: Mapping[str, type]) -> Rows | None:
@@ -82,6 +85,9 @@ def _rows(
             if prompt_types.get(key) is list:
                 with suppress(ValueError, RecursionError):  # Its type is checked later.
                     row[key] = json.loads(row[key])
+            elif delimiter == ";" and _COUNT_NAME.search(key):
+                is_pointed = _POINTED_THOUSANDS.fullmatch(row[key])
+                row[key] = row[key].replace(".", "") if is_pointed else row[key]
         if row and (len(header) == 1 or _names(cells) != header):
             if not row.keys() & prompt_types.keys():
                 raise InputError(f"{where}: the prompt is empty. Fill it in, or remove the row.")

@@ -266,3 +266,8 @@ def test_fields_that_are_not_used_are_reported(read):
     trace = read("prompt_len,expected_output_len,output_len,n,\n5,9,3,4,\n")
     assert trace.output_lens.tolist() == [3]
     assert trace.notes == ["Ignored the field(s) expected_output_len, n."]
+
+
+def test_a_second_column_of_times_is_reported(read):
+    trace = read("timestamp,arrival_time,isl,osl\n0,0,5,1\n2,7,5,1\n")
+    assert trace.notes == ["Ignored the field(s) arrival_time."]

@@ -186,3 +186,24 @@ def test_a_prompts_unused_fields_are_reported(tiny, tmp_path):
     assert "Ignored the field(s) n, tools." in run.stdout
     overridden = build(prompts=tmp_path / "p.jsonl", output_len=5).requests
     assert overridden.output_lens.tolist() == [5] and "max_tokens" in overridden.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "length"),
+    [
+        ("p.jsonl", '{"prompt": "a", "max_tokens": 4, "max_completion_tokens": null}', 4),
+        ("p.jsonl", '{"prompt": "a", "max_completion_tokens": 4, "max_tokens": null}', 4),
+        ("p.csv", "prompt;output_tokens\na;1.000\n", 1000),
+        ("p.csv", "prompt;max_tokens;temperature\na;1.200;1.000\n", 1200),
+    ],
+)
+def test_an_output_length_as_exports_write_it(tiny, tmp_path, name, text, length):
+    (tmp_path / name).write_text(text)
+    assert build(tiny(), prompts=tmp_path / name).requests.output_lens.tolist() == [length]
+
+
+def test_prompts_that_lack_the_others_output_length_are_counted(tiny, tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,output_tokens\na,3\nb,\n")
+    requests = build(tiny(), prompts=tmp_path / "p.csv").requests
+    assert requests.output_lens.tolist() == [3, 128]
+    assert requests.notes == ["1 prompt(s) have no output length, and get 128 tokens."]

@@ -20,7 +20,7 @@ def read_prompts(path: Path, tokenizer: Callable[[], Tokenizer], with_lengths: b
     """`tokenizer` is called only for text. Output lengths are read only `with_lengths`."""
     entries = parse_prompts(read_text(path, MAX_PROMPT_FILE_BYTES), str(path))
     prompts = []
-    output_lens = np.full(len(entries), DEFAULT_OUTPUT_LEN[0])
+    output_lens = np.zeros(len(entries), np.int64)
     unused: dict[str, Any] = {}
     with reading(path):
         for row, entry in enumerate(entries):
@@ -34,14 +34,20 @@ def read_prompts(path: Path, tokenizer: Callable[[], Tokenizer], with_lengths: b
             except InputError as error:
                 raise InputError(f"{entry.where}: {error}") from None
             unused |= fields
+    notes = ignored(unused)
+    is_unset = output_lens == 0
+    default = DEFAULT_OUTPUT_LEN[0]
+    if is_unset.any() and not is_unset.all():
+        count = int(is_unset.sum())
+        notes.append(f"{count:,} prompt(s) have no output length, and get {default} tokens.")
     return Trace(
         name=str(path),
         format="prompts",
         input_lens=np.array(list(map(len, prompts))),
-        output_lens=output_lens,
+        output_lens=np.where(is_unset, default, output_lens),
         prompts=prompts,
         texts=[entry.prompt.get("prompt") or entry.prompt.get("messages") for entry in entries],
-        notes=ignored(unused),
+        notes=notes,
     )
 
 

@@ -112,8 +112,9 @@ class Columns:
         return replace(trace, notes=trace.notes + self._ignored())
 
     def _ignored(self) -> list[str]:
-        # Other columns of time add nothing to the one that was chosen.
-        used = {*self.names.values(), *find_roles(self.all_names).get("time", ())}
+        # A duration changes no request, but another column of arrivals might have been meant.
+        durations = filter(_may_be_a_duration, find_roles(self.all_names).get("time", ()))
+        used = {*self.names.values(), *durations}
         others = [name for name in self.all_names if name not in used]
         notes = ignored(others)
         if any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others):
