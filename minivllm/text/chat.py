@@ -23,7 +23,7 @@ def prepare_messages(messages: Any, template: str, in_parts: bool) -> list[Messa
 
 def _prepare(message: Any, template: str, in_parts: bool) -> Message:
     is_message = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-    if not (is_message and ("content" in message or message.get("tool_calls"))):
+    if not (is_message and ("content" in message or "tool_calls" in message)):
         raise InputError(_NO_TEXT)
     # Clients send every field, unused ones as null or []. Templates ask only if a key is there.
     prepared = {key: value for key, value in message.items() if value not in (None, [])}

@@ -86,6 +86,7 @@ CALL = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "
         ({"role": "assistant", "content": "a", "tool_calls": []}, "[assistant]a"),
         ({"role": "assistant", "content": "a", "tool_calls": None}, "[assistant]a"),
         ({"role": "assistant", "content": None}, "[assistant]"),
+        ({"role": "assistant", "tool_calls": []}, "[assistant]"),
         ({"role": "assistant", "content": None, "tool_calls": CALL}, "f[assistant]"),
         ({"role": "assistant", "tool_calls": CALL}, "f[assistant]"),
     ],
