@@ -10,7 +10,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from minivllm.config.server_options import ServerOptions
-from minivllm.config.vllm_keywords import as_engine_options
+from minivllm.config.vllm_keywords import as_engine_options, with_server_names
 from minivllm.config.yaml_file import read_options
 from minivllm.errors import InputError
 from minivllm.utils.entry_points import choice_or_extension
@@ -26,6 +26,7 @@ from minivllm.utils.options import (
     refuse_unknown,
     require,
     text,
+    token_count,
     validate,
 )
 from minivllm.utils.units import parse_size
@@ -140,11 +141,13 @@ class EngineConfig:
     max_num_seqs: int = option(256, integer(1, 1 << 16), "Most requests in one step.")
     max_num_batched_tokens: int | None = option(
         None,
-        integer(1, 1 << 20),
+        token_count(1, 1 << 20),
         "Most tokens in one step; 512 on a CPU and 8192 on a GPU if unset.",
     )
     max_model_len: int | None = option(
-        None, integer(2), "Most tokens in a prompt and its output; the model's own limit if unset."
+        None,
+        token_count(2),
+        "Most tokens in a prompt and its output; the model's own limit if unset.",
     )
     sliding_window: int | None = option(
         None, integer(1), "Tokens that every layer looks back over; the model's own if unset."
@@ -294,6 +297,7 @@ def read_config_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _split(**options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    options = with_server_names(options)
     server_names = [field.name for field in fields(ServerOptions)]
     server = {name: options.pop(name) for name in server_names if name in options}
     engine = as_engine_options(options)

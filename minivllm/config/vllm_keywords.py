@@ -4,15 +4,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.utils.options import refuse_unknown
+from minivllm.utils.options import SWITCH, check, choice, refuse_unknown
 
 # Each is ignored if it has one of these values, which ask for nothing that we lack.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # No model that we run needs its repository's code.
     "disable_log_stats": (True, False),
     "distributed_executor_backend": (None,),
+    "enable_chunked_prefill": (True, None),
     "seed": (None,),
 }
+_LOG_LEVELS = choice("trace", "debug", "info", "warning", "error", "critical")
+
+
+def with_server_names(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of a file for `vllm serve`, with the server's options as we spell them."""
+    options = dict(keys)
+    for name, means_logging in (("enable_log_requests", True), ("disable_log_requests", False)):
+        if name in options:
+            value = check(name, options.pop(name), SWITCH)
+            options.setdefault("log_requests", value == means_logging)
+    level = check("uvicorn_log_level", options.pop("uvicorn_log_level", "info"), _LOG_LEVELS)
+    if level in ("warning", "error", "critical"):
+        options.setdefault("disable_uvicorn_access_log", True)
+    for name in ("served_model_name", "api_key"):  # vLLM takes several, and we take one.
+        match options.get(name):
+            case [only]:
+                options[name] = only
+    return options
 
 
 def as_engine_options(keywords: Mapping[str, Any]) -> dict[str, Any]:

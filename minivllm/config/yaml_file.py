@@ -17,6 +17,7 @@ Validator = Callable[..., object]  # Takes a file's options as keywords, and rai
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 1 << 20
 _TAG = "tag:yaml.org,2002:"
+_LOOKS_TYPED = {_TAG + kind for kind in ("float", "int", "bool")}
 _TEXT_KEYS = {
     *("model", "speculative_model", "kv_store", "ray_address", "length_history", "swap_dir"),
     *("host", "served_model_name", "api_key", "chat_template"),
@@ -141,8 +142,9 @@ def _load_mapping(source: str) -> dict[str, Any]:
         raise InputError("expected lines of `option: value`, such as `block_size: 32`.")
     for key, value in root.value:
         key.value = _option_name(key.value)  # Makes block-size a duplicate of block_size.
-        if key.value in _TEXT_KEYS and (value.tag == _TAG + "float" or value.value in ("y", "n")):
-            value.tag = _TAG + "str"  # A folder may be named 1e-4 or n.
+        for node in value.value if value.id == "sequence" else [value]:
+            if key.value in _TEXT_KEYS and node.tag in _LOOKS_TYPED:
+                node.tag = _TAG + "str"  # A folder may be named 1e-4 or n, and a key may be 0123.
     return {str(key): value for key, value in yaml.constructor.construct_document(root).items()}
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -14,6 +15,7 @@ from minivllm.utils.units import parse_size
 T = TypeVar("T")
 
 MAX_DIGITS = 80  # A seed of 256 bits fits, and Python can still print any sum of such numbers.
+_SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,25 @@ def require(condition: object, value: T) -> T:
 def integer(low: int | None = None, high: int | None = None) -> OptionType:
     convert = partial(_validate_number, int, ge=low, le=high)
     return OptionType("a whole number" + _range_text(low, high), convert, int, "N")
+
+
+def token_count(low: int, high: int | None = None) -> OptionType:
+    """As `integer`, and with vLLM's suffixes: 8k is 8,000, and 8K is 8,192."""
+    whole = integer(low, high)
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+            value = round(float(match[1]) * _SUFFIXES[match[2]])
+        return whole.convert(value)
+
+    return OptionType(whole.expected, convert, _count_or_word, "N")
+
+
+def _count_or_word(word: str) -> int | str:
+    try:
+        return int(word)
+    except ValueError:
+        return word
 
 
 def number(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from minivllm import EngineConfig
+from minivllm.config.engine_config import read_config_file
 from minivllm.utils import files, host
 from minivllm.utils.units import parse_size
 
@@ -37,11 +38,33 @@ def test_a_file_as_people_save_it(tmp_path, content):
         ("gpu_memory_utilization: 5e-1", 0.5),
         ("model: 1e-4", "1e-4"),
         ("model: n", "n"),
+        ("model: 0123", "0123"),
+        ("model: no", "no"),
+        ("max_model_len: 32k", 32000),
+        ("max_model_len: 1.5k", 1500),
+        ("max_num_batched_tokens: 8K", 8192),
     ],
 )
 def test_yaml_1_1_values(tmp_path, line, value):
     (tmp_path / "c.yaml").write_text(line)
     assert getattr(EngineConfig.load(tmp_path / "c.yaml"), line.partition(":")[0]) == value
+
+
+@pytest.mark.parametrize(
+    ("line", "server"),
+    [
+        ('uvicorn-log-level: "info"', {}),
+        ("uvicorn-log-level: warning", {"disable_uvicorn_access_log": True}),
+        ("enable-log-requests: true", {"log_requests": True}),
+        ("disable-log-requests: true", {"log_requests": False}),
+        ("served-model-name: [0123]", {"served_model_name": "0123"}),
+        ("api-key: 0123", {"api_key": "0123"}),
+        ("enable-chunked-prefill: true", {}),
+    ],
+)
+def test_a_file_of_vllm_serve(tmp_path, line, server):
+    (tmp_path / "c.yaml").write_text(line)
+    assert read_config_file(tmp_path / "c.yaml") == ({}, server)
 
 
 def test_keywords_override_the_file(tmp_path):
