@@ -16,6 +16,7 @@ from minivllm.utils.files import reading, without_fence
 MAX_PROMPT_FILE_BYTES = 256 << 20
 _PROMPT_TYPES = {"prompt_token_ids": list, "messages": list, "prompt": str, "text": str}
 _ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+_SWITCHES = {"true": True, "false": False}
 _NOT_SPACE = re.compile(r"[^ \t\n\r]")
 _SAMPLING_KEYS = [option.name for option in fields(SamplingParams)]
 
@@ -113,7 +114,12 @@ def _sampling_options(item: dict[str, Any], where: str) -> dict[str, Any]:
         if similar := difflib.get_close_matches(key, _SAMPLING_KEYS, n=1, cutoff=0.85):
             raise InputError(f"{where}: unknown key {key!r}. Did you mean {similar[0]!r}?")
     options = {key: item[key] for key in _SAMPLING_KEYS if item.get(key) is not None}
-    return {key: value if key == "stop" else as_number(value) for key, value in options.items()}
+    return {key: value if key == "stop" else _unquote(value) for key, value in options.items()}
+
+
+def _unquote(value: Any) -> Any:
+    """A table's cells are all text, and a spreadsheet writes TRUE."""
+    return _SWITCHES.get(str(value).lower(), as_number(value))
 
 
 def as_number(value: Any) -> Any:

@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from minivllm.text.prompt_file import parse_prompts
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_bench.workloads.workload import WorkloadSource
 from support.commands import minivllm, record_of
@@ -207,3 +208,9 @@ def test_prompts_that_lack_the_others_output_length_are_counted(tiny, tmp_path):
     requests = build(tiny(), prompts=tmp_path / "p.csv").requests
     assert requests.output_lens.tolist() == [3, 128]
     assert requests.notes == ["1 prompt(s) have no output length, and get 128 tokens."]
+
+
+def test_a_tables_switches_are_read_as_a_spreadsheet_writes_them():
+    entries = parse_prompts("prompt,ignore_eos\ntrue,TRUE\nb,false\n", "p.csv")
+    assert [entry.sampling["ignore_eos"] for entry in entries] == [True, False]
+    assert entries[0].prompt == {"prompt": "true"}
