@@ -3,19 +3,19 @@
 import contextlib
 import gc
 import sys
+import threading
 import time
 import weakref
-from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-Frames = list[dict[str, Any]]
+from minivllm.snapshots.buffers import Block, Buffers, Frames
 
 # The events that the CUDA allocator would write for a block that is a whole segment.
 _ALLOC_ACTIONS = ("segment_alloc", "alloc")
@@ -30,12 +30,10 @@ _SPARSE_COMPONENTS = {
 _HIDDEN_FILES = (__file__, "_dynamo/eval_frame.py", "torch/_compile.py")  # Left out of stacks.
 
 
-@dataclass(slots=True)
-class _Block:
+class _Storage(NamedTuple):
     address: int
     size: int
-    frames: Frames
-    storage: weakref.ref[torch.UntypedStorage]  # Its callback records the free.
+    reference: weakref.ref[torch.UntypedStorage]  # Its callback queues the free.
 
 
 def segment(address: int, size: int, frames: Frames) -> dict[str, Any]:
@@ -57,30 +55,34 @@ def segment(address: int, size: int, frames: Frames) -> dict[str, Any]:
 class CpuHistory(TorchDispatchMode):
     """Sees the results of each torch operation on this thread, but not its scratch buffers.
 
-    Older tensors, and other threads', are found through the garbage collector, with no frames.
+    Any other tensor has no frames. It counts from when an operation reads it, or from when a
+    snapshot finds it through the garbage collector.
     """
 
     supports_higher_order_operators = True
 
     def __init__(self, max_events: int) -> None:
         super().__init__()
-        self._blocks: dict[int, _Block] = {}  # By the id of the storage.
-        # By address and size: from_numpy can wrap one array in two storages.
-        self._num_storages: Counter[tuple[int, int]] = Counter()
-        # Each entry has actions, address, size, frames and microseconds. A tensor takes two.
+        self._storages: dict[int, _Storage] = {}  # By id.
+        self._buffers = Buffers()
+        # A storage can die on any thread and between any two lines, so its free waits here.
+        self._freed: deque[tuple[int, int]] = deque()  # Its id, and microseconds.
+        self._lock = threading.RLock()  # Another thread may take a snapshot.
+        # Each entry has actions, a block and microseconds. A tensor takes two.
         max_entries = max(1, 2 * max_events // len(_ALLOC_ACTIONS + _FREE_ACTIONS))
-        self._log: deque[tuple[tuple[str, ...], int, int, Frames, int]] = deque(maxlen=max_entries)
+        self._log: deque[tuple[tuple[str, ...], Block, int]] = deque(maxlen=max_entries)
         self._stacks: dict[tuple[object, ...], Frames] = {}
         self._frames: dict[tuple[str, int, str], dict[str, Any]] = {}
 
     def start(self) -> None:
         self._add_unseen_tensors()
+        self._log.clear()  # These are older than the trace.
         self.__enter__()
         torch.empty(0)  # Imports torch._dynamo now, or the user's first operation would.
 
     def stop(self) -> None:
         self.__exit__(None, None, None)
-        self._blocks.clear()
+        self._storages.clear()
 
     @property
     def is_cut(self) -> bool:
@@ -88,61 +90,66 @@ class CpuHistory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        for tensor in result if isinstance(result, list | tuple) else (result,):
-            for storage in _storages(tensor):
+        with self._lock:
+            for storage in _storages_in([result]):
                 if self._is_new(storage):
-                    self._add(storage, self._stack(func.name(), sys._getframe(1)), traced=True)
+                    self._add(storage, self._stack(func.name(), sys._getframe(1)))
+            self._add_without_frames(args)
         return result
 
     def snapshot(self) -> dict[str, Any]:
-        self._add_unseen_tensors()
-        # Both are copied, since a tensor may be freed meanwhile. A shared block counts once.
-        newest_first = list(self._blocks.values())[::-1]
-        log = self._log.copy()
-        blocks = {(block.address, block.size): block for block in newest_first}.values()
+        with self._lock:
+            self._add_unseen_tensors()
+            self._apply_frees()
+            blocks = self._buffers.blocks()
+            log = self._log.copy()
         events = [
             {"action": action, "addr": address, "size": size, "stream": 0}
             | {"time_us": micros, "frames": frames}
-            for actions, address, size, frames, micros in log
+            for actions, (address, size, frames), micros in log
             for action in actions
         ]
         events.append({"action": "snapshot", "addr": 0, "size": 0, "stream": 0, "frames": []})
-        segments = [segment(block.address, block.size, block.frames) for block in blocks]
-        return {"segments": segments, "device_traces": [events]}
+        return {"segments": [segment(*block) for block in blocks], "device_traces": [events]}
 
     def _add_unseen_tensors(self) -> None:
         with _disable_current_modes():
-            for tensor in _reachable_tensors():
-                for storage in _storages(tensor):
-                    if self._is_new(storage):
-                        self._add(storage, [], traced=False)
+            self._add_without_frames(_reachable_tensors())
+
+    def _add_without_frames(self, values: Iterable[object]) -> None:
+        for storage in _storages_in(values):
+            if self._is_new(storage):
+                self._add(storage, [])
 
     def _is_new(self, storage: torch.UntypedStorage) -> bool:
-        block = self._blocks.get(id(storage))
-        if block and (block.address, block.size) != (storage.data_ptr(), storage.nbytes()):
-            self._remove(id(storage))  # It was resized.
-            block = None
-        return block is None and storage.nbytes() > 0
+        self._apply_frees()  # This storage may have the id or the address of a dead one.
+        self._remove_if_moved(id(storage))
+        return id(storage) not in self._storages and storage.nbytes() > 0
 
-    def _add(self, storage: torch.UntypedStorage, frames: Frames, traced: bool) -> None:
+    def _add(self, storage: torch.UntypedStorage, frames: Frames) -> None:
         # torch keeps a storage's Python object for as long as the storage itself lives.
-        key = id(storage)
-        reference = weakref.ref(storage, lambda _: self._remove(key))
-        block = _Block(storage.data_ptr(), storage.nbytes(), frames, reference)
-        self._blocks[key] = block
-        self._num_storages[block.address, block.size] += 1
-        if traced and self._num_storages[block.address, block.size] == 1:
-            self._record(_ALLOC_ACTIONS, block)
+        key, address, size = id(storage), storage.data_ptr(), storage.nbytes()
+        for buffer in self._buffers.overlapping(address, size):
+            self._remove_if_moved(buffer.first_storage)  # Resizing a storage is no operation.
+        reference = weakref.ref(storage, lambda _: self._freed.append((key, _microseconds())))
+        self._storages[key] = _Storage(address, size, reference)
+        for block in self._buffers.add(key, address, size, frames):
+            self._log.append((_ALLOC_ACTIONS, block, _microseconds()))
 
-    def _remove(self, key: int) -> None:
-        if block := self._blocks.pop(key, None):
-            self._num_storages[block.address, block.size] -= 1
-            if not self._num_storages[block.address, block.size]:
-                del self._num_storages[block.address, block.size]
-                self._record(_FREE_ACTIONS, block)
+    def _apply_frees(self) -> None:
+        while self._freed:
+            self._remove(*self._freed.popleft())
 
-    def _record(self, actions: tuple[str, ...], block: _Block) -> None:
-        self._log.append((actions, block.address, block.size, block.frames, time.time_ns() // 1000))
+    def _remove_if_moved(self, key: int) -> None:
+        known = self._storages.get(key)
+        storage = known.reference() if known else None
+        if known and storage is not None and known[:2] != (storage.data_ptr(), storage.nbytes()):
+            self._remove(key, _microseconds())
+
+    def _remove(self, key: int, micros: int) -> None:
+        if known := self._storages.pop(key, None):
+            for block in self._buffers.remove(known.address):
+                self._log.append((_FREE_ACTIONS, block, micros))
 
     def _stack(self, operation: str, frame: FrameType | None) -> Frames:
         """Equal stacks and frames are shared objects, which keeps the pickle small."""
@@ -159,6 +166,10 @@ class CpuHistory(TorchDispatchMode):
     def _frame(self, file: str, line: int, name: str) -> dict[str, Any]:
         frame = {"filename": file, "line": line, "name": name}
         return self._frames.setdefault((file, line, name), frame)
+
+
+def _microseconds() -> int:
+    return time.time_ns() // 1000
 
 
 def _reachable_tensors() -> Iterator[object]:
@@ -189,9 +200,15 @@ def _saved_names(node_type: Any) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def _storages(value: object) -> list[torch.UntypedStorage]:
-    if not isinstance(value, torch.Tensor):
-        return []
+def _storages_in(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield from _storages(value)
+        elif isinstance(value, list | tuple):
+            yield from _storages_in(value)
+
+
+def _storages(value: torch.Tensor) -> list[torch.UntypedStorage]:
     try:
         components = [getattr(value, name)() for name in _SPARSE_COMPONENTS.get(value.layout, ())]
         storages = [tensor.untyped_storage() for tensor in components or [value]]

@@ -121,6 +121,42 @@ def test_a_site_is_the_first_frame_of_the_users_code(places, own, site):
     assert changes(diff(snapshot(), snapshot(block(8, *places)), own_code=own)) == {site: 8}
 
 
+@pytest.mark.parametrize(
+    "native",
+    [
+        ("thread48.o", 0, "execute_native_thread_routine"),
+        ("libgomp.a(team.o)", 0, "gomp_thread_start"),
+        ("/usr/include/c++/11/bits/vector.tcc", 449, "_M_realloc_insert"),
+        ("/usr/include/c++/11/functional", 503, "operator()"),
+        ("/usr/include/c++/11/future", 1410, "_M_run"),
+        ("/opt/conda/bin/python3", 1437021, "_PyEval_EvalFrameDefault"),
+        ("/opt/conda/bin/python3.12", 1437021, "_PyEval_EvalFrameDefault"),
+        ("/w/kernels/add.hip", 12, "launch"),
+        ("/w/build/app", 8812, "app::run()"),
+        ("libtorch_cpu.dylib", 0, "start"),
+        ("<artificial>", 0, "cfunction_call"),
+        ("crtstuff", 0, "frame_dummy"),
+    ],
+    ids=lambda frame: frame[0],
+)
+def test_a_native_frame_is_no_site(native):
+    frame = dict(zip(("filename", "line", "name"), native, strict=True))
+    node = {"filename": "??", "line": 0, "name": "torch::autograd::generated::MmBackward0::apply()"}
+    backward = block(8) | {"frames": [node, frame]}
+    forward = block(16) | {"frames": [frame, *frames(TORCH)]}
+    record = diff(snapshot(), snapshot(backward, forward))
+    assert changes(record) == {"(MmBackward0)": 8, "torch/nn/linear.py:9 forward": 16}
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["train:3:f", "<ipython-input-2-ab>:3:f", "command-12-34:3:f", "a.wsgi:3:<module>", "a.PY:3:f"],
+)
+def test_python_needs_no_py_suffix_to_be_a_site(place):
+    record = diff(snapshot(), snapshot(block(8, TORCH, place)))
+    assert changes(record) == {" ".join(place.rsplit(":", 1)): 8}
+
+
 def program(root, shift=0, extra=()):
     sep = "\\" if root[1] == ":" else "/"
     calls = [

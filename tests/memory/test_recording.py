@@ -1,9 +1,12 @@
+import mmap
 import pickle
 import sys
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.cuda import _memory_viz
 
 from minivllm import EngineConfig, SamplingParams, memory_snapshot
@@ -17,6 +20,7 @@ from support.snapshots import block, changes, diff, saved, snapshot
 
 MIB = 1 << 20
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+ANY_PEAK = [GrowthGate.parse("", "peak_bytes", "1TiB")]
 
 
 def line():
@@ -60,6 +64,69 @@ def test_training_resizing_and_odd_tensors():
     expected = {made_at: MIB // 4, backward_at: MIB // 4, resized_at: 4000}
     assert by_line(record) == expected | {sparse_at: 100 * (2 * 8 + 4), shared_at: 800}
     assert len(odd) + len(shared) + len(sparse) == 15
+
+
+@pytest.mark.slow
+def test_windows_on_a_tensor_add_nothing():
+    with memory_snapshot(device="cpu") as recorder:
+        before = recorder.take()
+        data, made_at = torch.zeros(16 * MIB), line()
+        array = data.numpy()
+        windows = [torch.from_numpy(array[i:]).view(-1) for i in range(1, 1001)]
+        record = diff(before, recorder.take(), gates=ANY_PEAK)
+    assert by_line(record) == {made_at: 64 * MIB} and len(windows) == 1000
+    assert (record["delta"]["allocated_bytes"], record["delta"]["peak_bytes"]) == (64 * MIB,) * 2
+    assert record["outcome"] == "passed"
+
+
+WRAPPERS = [
+    lambda view: torch.from_numpy(np.frombuffer(view, np.uint8)),
+    lambda view: torch.frombuffer(view, dtype=torch.uint8),
+    lambda view: torch.frombuffer(view, dtype=torch.uint8).view(-1),
+    lambda view: torch.from_dlpack(np.frombuffer(view, np.uint8)),
+]
+WINDOW = st.tuples(st.sampled_from(WRAPPERS), st.integers(0, 999), st.integers(1, 300))
+
+
+@pytest.mark.slow
+@settings(max_examples=3)
+@given(st.sampled_from([bytearray, lambda size: mmap.mmap(-1, size)]), st.data())
+def test_each_byte_of_a_shared_buffer_counts_once(make_buffer, data):
+    windows = data.draw(st.lists(WINDOW, min_size=12, max_size=12))
+    view = memoryview(make_buffer(1300))
+    with memory_snapshot(device="cpu") as recorder:
+        before = recorder.take()
+        tensors = [wrap(view[start : start + size]) for wrap, start, size in windows]
+        held = recorder.take()
+        del tensors
+        record = diff(before, held, recorder.take(), gates=ANY_PEAK)
+    covered = {byte for _, start, size in windows for byte in range(start, start + size)}
+    grown = record["between"][0]["allocated_bytes"] - record["before"]["allocated_bytes"]
+    assert grown == record["delta"]["peak_bytes"] == len(covered)
+    assert (record["delta"]["allocated_bytes"], record["outcome"]) == (0, "passed")
+
+
+@pytest.mark.slow
+def test_memory_that_changes_hands_unseen_keeps_the_trace_true():
+    view = memoryview(bytearray(4000))
+    with memory_snapshot(device="cpu") as recorder:
+        before = recorder.take()
+        torch.frombuffer(view, dtype=torch.uint8).max()  # No operation makes it, but one reads it.
+        kept = torch.frombuffer(view[:1000], dtype=torch.uint8)
+        record = diff(before, recorder.take(), gates=ANY_PEAK)
+    assert (record["delta"]["allocated_bytes"], record["delta"]["peak_bytes"]) == (len(kept), 4001)
+    assert record["outcome"] == "passed"
+
+
+@pytest.mark.slow
+def test_a_storage_that_is_emptied_gives_up_its_address():
+    with memory_snapshot(device="cpu") as recorder:
+        before = recorder.take()
+        emptied = torch.empty(16 * MIB)
+        emptied.untyped_storage().resize_(0)  # As FSDP does. It is no operation.
+        kept, kept_at = torch.empty(15 * MIB), line()
+        record = diff(before, recorder.take(), gates=ANY_PEAK)
+    assert by_line(record) == {kept_at: kept.nbytes} and record["outcome"] == "passed"
 
 
 @pytest.mark.slow
@@ -199,3 +266,13 @@ def test_memdiff_loads_no_torch_and_its_reports_keep_text_as_text(tmp_path):
     minivllm("report", record, "-o", page)
     assert "&lt;b x=&#34;\\x1b[2J" in page.read_text() and "<b " not in page.read_text()
     assert "&gt;\\|" in minivllm("report", record, "--format", "markdown").stdout
+
+
+@pytest.mark.service
+def test_a_workers_short_trace_says_that_it_lost_its_start(tiny):
+    llm = load(tiny(), "reference", pipeline_parallel_size=2, threads=1)
+    with llm, memory_snapshot(device="cpu", max_events=20) as recorder:
+        llm.generate(random_prompt(9), SamplingParams(max_tokens=2))
+        taken = recorder.take()
+    [gate] = diff(taken, taken, gates=ANY_PEAK)["gates"]
+    assert gate["outcome"] == "refused" and "lost its start" in gate["reason"]

@@ -193,7 +193,7 @@ def _warnings(
 ) -> Iterator[str]:
     for snapshot, summary in zip(snapshots, summaries, strict=True):
         for warning in summary["peak_doubts"]:
-            yield f"A peak may be too low: {warning}."
+            yield f"A peak may be wrong: {warning}."
         if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
             yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
         if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):

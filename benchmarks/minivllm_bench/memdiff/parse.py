@@ -6,6 +6,7 @@ from typing import Any
 from minivllm.errors import InputError
 from minivllm.snapshots.schema import ENGINE_COUNTS, METADATA_KEY, METADATA_VERSION
 from minivllm_bench.memdiff.fields import Entry, MalformedError, as_entries, get_int, get_str
+from minivllm_bench.memdiff.invariants import Heap
 from minivllm_bench.memdiff.replay import LiveBlocks, replay
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.stacks import StackTable
@@ -27,6 +28,7 @@ class _Parser:
         self._stacks = StackTable()
         self._devices: dict[int, DeviceMemory] = defaultdict(DeviceMemory)
         self._live: dict[int, LiveBlocks] = defaultdict(dict)
+        self._heaps: dict[int, Heap] = defaultdict(Heap)
         self._visits: Counter[int] = Counter()
 
     def parse(self, root: Any, name: str) -> Snapshot:
@@ -48,7 +50,11 @@ class _Parser:
         for index, device in devices.items():
             trace = self._visit(traces[index], "events") if index < len(traces) else []
             replay(trace, self._live[index], device, self._stacks)
-            if metadata and metadata["trace_is_cut"]:
+            if not trace:
+                device.peak_warning = "is missing"
+            elif contradiction := self._heaps[index].contradiction(trace):
+                device.peak_warning = f"contradicts its segments: {contradiction}"
+            elif metadata and metadata["trace_is_cut"]:
                 device.peak_warning = "lost its start; record with a larger max_events"
         # PyTorch may write marker events without tracing allocations. Our recorder always traces.
         traced = any(
@@ -71,6 +77,8 @@ class _Parser:
         device = self._devices[index]
         reserved = get_int(segment, "total_size", "a segment")
         start = get_int(segment, "address", "a segment", default=0)
+        if not segment.get("is_expandable"):  # Such a one is mapped in parts, and never allocated.
+            self._heaps[index].add_segment(start, reserved)
         offset = 0
         free_bytes = 0
         in_use = False
@@ -89,6 +97,7 @@ class _Parser:
                 requested, stack_id = self._request(block, size)
                 address = get_int(block, "address", "a block", default=start + offset)
                 self._live[index][address] = requested, stack_id
+                self._heaps[index].add_block(address, requested, state == "active_allocated")
                 device.requested += requested
                 if state == "active_allocated":
                     device.allocated += size

@@ -41,10 +41,6 @@ def replay(trace: list[Entry], final: LiveBlocks, device: DeviceMemory, stacks: 
     device.at_peak = _bytes_by_stack(changes, totals.index(device.peak), final)
     # The rest of the peak was allocated before the trace began, and freed during it.
     device.at_peak[NO_FRAMES] += device.peak - device.at_peak.total()
-    if min(totals) < 0:
-        device.peak_warning = "allocates more than is ever freed or held"
-    elif not trace:
-        device.peak_warning = "is missing"
 
 
 def _bytes_by_stack(changes: list[Change], num_applied: int, final: LiveBlocks) -> Counter[int]:

@@ -39,7 +39,7 @@ class DeviceMemory:
     at_end: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `allocated`.
     at_peak: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `peak`.
     num_events: int = 0
-    peak_warning: str | None = None  # Why the true peak may be higher.
+    peak_warning: str | None = None  # Why the true peak may be another.
     timeline: list[tuple[int, int]] = field(default_factory=list)  # Event, and requested bytes.
     ooms: list[OutOfMemory] = field(default_factory=list)
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from pathlib import PureWindowsPath
 from typing import Any
 
 from minivllm_bench.memdiff.fields import Entry, as_entries, get_str
@@ -10,7 +11,8 @@ from minivllm_bench.memdiff.snapshot import NO_FRAMES, Frame, Stack
 MAX_PYTHON_FRAMES = 128
 MAX_SIZES_PER_STACK = 8
 
-_NATIVE_FILE = re.compile(r"\?*|.*\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|rs|S|so[.\d]*|dll|pyd)", re.S)
+_PYTHON_FILE = re.compile(r".*\.(py[cw]?|ipynb)", re.S | re.I)
+_NATIVE_WITHOUT_SUFFIX = re.compile(r"\?*|.*/include/.*|(.*/)?python\d*", re.S)
 _OPERATION = re.compile(r"at::_ops::(\w+)::call|^aten::(\w+)|::(\w+Backward\d*|AccumulateGrad)::")
 
 
@@ -65,7 +67,17 @@ class StackTable:
 
 
 def _parse_frame(file: str, line: int, name: str) -> Frame:
-    if not _NATIVE_FILE.fullmatch(file):
+    if _is_python(file, line, name):
         return Frame(file, line, name)
     match = _OPERATION.search(name.partition("(")[0])
     return Frame("", 0, match[match.lastindex or 0] if match else "")
+
+
+def _is_python(file: str, line: int, name: str) -> bool:
+    """PyTorch does not mark native frames, and their files have too many suffixes to list."""
+    if _PYTHON_FILE.fullmatch(file) or name == "<module>":
+        return True
+    if not line or "::" in name or _NATIVE_WITHOUT_SUFFIX.fullmatch(file):
+        return False
+    # Scripts and notebooks' cells may have no suffix. A Windows path takes either kind of slash.
+    return file.startswith("<") or not PureWindowsPath(file).suffix
