@@ -72,12 +72,14 @@ class MemoryRecorder:
         snapshot = self._history.snapshot()
         snapshot["segments"] += python_segments
         self._include_workers()
+        is_cut = self._history.is_cut
         for rank_snapshot in self._call_workers(_take_on_worker):
             _add_as_device(snapshot, rank_snapshot)
+            is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
         snapshot[METADATA_KEY] = {
             "schema_version": METADATA_VERSION,
             "device": self._device_type,
-            "trace_is_cut": self._history.is_cut,
+            "trace_is_cut": is_cut,
             "engines": engines,
         }
         return snapshot
