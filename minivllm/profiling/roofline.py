@@ -37,7 +37,9 @@ class StepShape(NamedTuple):
             scored += len(span.prompt_logprobs.targets) if span.prompt_logprobs else 0
             for window, num_layers in layers_by_window.items():
                 context += num_layers * (min(span.start, window - 1) + len(span.tokens))
-                pairs += num_layers * (_pairs(span.end, window) - _pairs(span.start, window))
+                pairs += num_layers * (
+                    count_pairs(span.end, window) - count_pairs(span.start, window)
+                )
         return cls(tokens, sampled, scored, context // spec.num_layers, pairs // spec.num_layers)
 
     @property
@@ -45,7 +47,7 @@ class StepShape(NamedTuple):
         return "decode" if self.tokens == self.sampled else "prefill"
 
 
-def _pairs(num_tokens: int, window: int) -> int:
+def count_pairs(num_tokens: int, window: int) -> int:
     """Each token sees one key more than the last did, until the window is full."""
     num_growing = min(num_tokens, window)
     return num_growing * (num_growing + 1) // 2 + (num_tokens - num_growing) * window

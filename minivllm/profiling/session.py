@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from minivllm.profiling.verdict import largest_gap
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import Record, dump_record, new_record
 from minivllm.runtime.model_runner import ModelRunner
+from minivllm.utils import machine_load
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, number
 
@@ -112,6 +113,8 @@ def profile_engine(
         for name in ("bytes_per_second", "flops_per_second"):
             check(f"limits[{name!r}]", limits.get(name), number(0, above=True))
     tracer = Tracer(engine, device_times)
+    watching = ExitStack()  # A busy machine skews the limits too, so their probes are watched.
+    load = watching.enter_context(machine_load.watch(os.getpid()))
     peaks = {"method": "the caller", **limits} if limits else measure_limits(engine)
     with step_lock:
         work = WorkModel.of_engine(engine)
@@ -124,8 +127,10 @@ def profile_engine(
         if not (isinstance(sys.exception(), KeyboardInterrupt) or engine.executor.failure):
             if not limits:  # Other processes can only lower a rate, so the higher one is kept.
                 peaks = {key: max(peaks[key], rate) for key, rate in measure_limits(engine).items()}
+            watching.close()
             trace = tracer.trace()
             result._result = _record(engine, trace, summarise(trace, work, peaks), peaks), trace
+            result.record["warnings"] += machine_load.warnings_for(load)
 
 
 def measure_limits(engine: LLMEngine) -> dict[str, Any]:

@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minivllm.profiling.intervals import OPERATIONS, PHASES, IntervalLog
 from minivllm.profiling.roofline import Limits, WorkModel, achieved
 from minivllm.profiling.tracer import EngineTrace
 
+_SAMPLE = PHASES.index("sample")
 _TIMES = ("added", "scheduled", "first_token", "ended")
 _NO_RATES = dict.fromkeys(("flops_per_second", "bytes_per_second", "share", "bound_by"))
 
@@ -64,14 +66,24 @@ def _stage(
     seconds = sum(phases.values())
     rows = list(_operation_rows(trace, steps, seconds, work, limits))
     between_kernels = phases["forward"] + phases["sample"] - sum(row["seconds"] for row in rows)
+    between_kernels = max(0.0, between_kernels)
+    host_sampling = phases["sample"] - _kernel_seconds(trace, in_stage & (label == _SAMPLE))
     return {
         "steps": len(steps),
         "tokens": sum(trace.steps[step].load.tokens for step in steps),
         "seconds": seconds,
         "phases": phases,
         "kernels": rows,
-        "between_kernels_seconds": max(0.0, between_kernels) if rows else None,
+        "between_kernels_seconds": between_kernels if rows else None,
+        "host_sampling_seconds": min(max(0.0, host_sampling), between_kernels) if rows else None,
     }
+
+
+def _kernel_seconds(trace: EngineTrace, is_chosen: NDArray[np.bool_]) -> float:
+    """The time of the kernels that the chosen phases launched."""
+    kernels = trace.kernels
+    chosen = np.isin(trace.phases.index_at(kernels.launched), np.flatnonzero(is_chosen))
+    return float((kernels.end - kernels.start)[chosen].sum())
 
 
 def _operation_rows(

@@ -22,6 +22,7 @@ _HOST_PHASE_WORDS = {
     "schedule": "scheduling",
     "draft": "drafting",
     "prepare": "preparing inputs",
+    "sample": "sampling",
     "detokenise": "detokenising",
 }
 _RESOURCE_WORDS = {"arithmetic": "arithmetic", "bandwidth": "memory bandwidth"}
@@ -32,13 +33,17 @@ def largest_gap(summary: Mapping[str, Any]) -> dict[str, Any] | None:
     stages = summary["stages"]
     if not any(stage["kernels"] for stage in stages.values()):
         return None
-    seconds, what, why, stage = max((*gap, name) for name in stages for gap in _gaps(stages[name]))
-    share = seconds / sum(stages[name]["seconds"] for name in stages)
+    gaps = [(*gap, name) for name in stages for gap in _gaps(stages[name])]
+    outside = summary.get("other_seconds", 0)
+    why = f"{_format_time(outside)} passed with a request open and no step running"
+    seconds, what, why, stage = max(*gaps, (outside, "outside_steps", why, ""))
+    share = seconds / (outside + sum(stages[name]["seconds"] for name in stages))
+    where = f"in {stage}" if stage else "outside steps"
     text = (
-        f"The largest gap to the limit is in {stage}: {why}. "
+        f"The largest gap to the limit is {where}: {why}. "
         f"Closing it would save {_format_time(seconds)}, or {share:.0%} of the engine's time."
     )
-    return {"stage": stage, "what": what, "seconds": seconds, "share": share, "text": text}
+    return {"stage": stage or None, "what": what, "seconds": seconds, "share": share, "text": text}
 
 
 def _gaps(stage: Mapping[str, Any]) -> Iterator[tuple[float, str, str]]:
@@ -50,11 +55,13 @@ def _gaps(stage: Mapping[str, Any]) -> Iterator[tuple[float, str, str]]:
             resource = _RESOURCE_WORDS[row["bound_by"]]
             why += f", at {share:.0%} of what this machine's {resource} allows"
         yield row["seconds"] * (1 - (share or 0)), row["operation"], why
-    if seconds := stage["between_kernels_seconds"]:
-        why = f"{_format_time(seconds)} passed between kernels, in launching them"
+    sampling = stage.get("host_sampling_seconds") or 0
+    if seconds := (stage["between_kernels_seconds"] or 0) - sampling:
+        why = f"{_format_time(seconds)} passed between the model's kernels, in launching them"
         yield seconds, "between_kernels", why
+    host_seconds = {**stage["phases"], "sample": sampling}
     for phase, words in _HOST_PHASE_WORDS.items():
-        seconds = stage["phases"].get(phase, 0)
+        seconds = host_seconds.get(phase, 0)
         yield seconds, phase, f"{words} took {_format_time(seconds)}, with no kernel running"
 
 

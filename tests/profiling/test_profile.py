@@ -1,4 +1,6 @@
+import csv
 import json
+import time
 from collections import Counter
 
 import numpy as np
@@ -12,9 +14,10 @@ from minivllm.profiling.intervals import OPERATIONS, Intervals
 from minivllm.profiling.kernel_times import read_device_trace
 from minivllm.profiling.roofline import WorkModel
 from minivllm.profiling.verdict import largest_gap
+from minivllm.runtime import sampler
 from minivllm_reports.render import render
 from minivllm_reports.views import view
-from support.commands import minivllm, record_of, small
+from support.commands import busy_machine, minivllm, record_of, small
 from support.models import VOCAB, load, random_prompt
 
 LIMITS = {"bytes_per_second": 1e10, "flops_per_second": 1e11}
@@ -163,6 +166,45 @@ def test_the_largest_gap_is_not_the_slowest_kernel():
         "machine's memory bandwidth allows. Closing it would save 2.00 s, "
         "or 12% of the engine's time."
     )
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "what", "row"),
+    [
+        (lambda llm: sampler, "sample", "sample", "sampling on the host"),
+        (lambda llm: llm._engine.executor.runner, "_forward", "between_kernels", "between kernels"),
+        (lambda llm: llm._engine, "step", "outside_steps", "outside steps"),
+    ],
+    ids=["sampling", "forward", "outside steps"],
+)
+def test_the_verdict_names_where_time_was_added(tiny, monkeypatch, owner, function, what, row):
+    llm = load(tiny(), "reference")
+    original, added = getattr(owner(llm), function), [0]
+
+    def slowed(*arguments):
+        added[0] += 1000  # On the clocks alone, so that no real delay can outweigh it.
+        return original(*arguments)
+
+    def clock():
+        return time.perf_counter() + added[0]
+
+    monkeypatch.setattr(llm._engine.core, "clock", clock)
+    for module in ("intervals", "tracer"):
+        monkeypatch.setattr(f"minivllm.profiling.{module}.perf_counter", clock)
+    monkeypatch.setattr(owner(llm), function, slowed)
+    with profile(llm, limits=LIMITS) as result:
+        llm.generate(PROMPTS, SamplingParams(max_tokens=1))
+    assert result.record["largest_gap"]["what"] == what
+    cells = csv.DictReader(render([view(result.record)], "csv").splitlines())
+    [ms] = [cell["value"] for cell in cells if (cell["row"], cell["column"]) == (row, "ms")]
+    assert float(ms) == pytest.approx(1000 * added[0], rel=0.01)
+
+
+def test_a_busy_machine_is_reported(tiny):
+    llm = load(tiny())
+    with busy_machine(), profile(llm, limits=LIMITS) as result:
+        llm.generate(PROMPTS, PARAMS)
+    assert "Other processes used" in str(result)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs the real commands, and finds what they need."""
 
 import io
+import itertools
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
@@ -88,6 +90,22 @@ def record_of(*arguments, run=minivllm, **options):
 def small(folder):
     """Flags that run a tiny model the same way on every machine."""
     return ["--model", folder, "--device", "cpu", "--threads", "1"]
+
+
+@contextmanager
+def busy_machine():
+    """Every core's time grows far more than ours, and no run is too short to show it."""
+    ticks, cpu_times = itertools.count(), psutil.cpu_times
+
+    def busy_cores(percpu):
+        seconds = 100 * next(ticks)
+        return [core._replace(user=core.user + seconds) for core in cpu_times(percpu=True)]
+
+    with (
+        mock.patch("psutil.cpu_times", busy_cores),
+        mock.patch("minivllm.utils.machine_load.MIN_SECONDS", 0),
+    ):
+        yield
 
 
 def real_data(name):

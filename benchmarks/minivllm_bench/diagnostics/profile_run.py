@@ -64,8 +64,8 @@ class _WorkloadRunner:
 
 def run_profile(config: EngineConfig, options: WorkloadOptions, extras: ProfileOptions) -> Record:
     """Recording memory slows a run, so time and memory are measured in separate runs."""
-    source = WorkloadSource(options, config.model, config.seed)
-    Checkpoint(config.model)  # A wrong name is reported before the wait for torch.
+    source = WorkloadSource(options, config, config.seed)
+    Checkpoint.configured(config)  # A wrong name is reported before the wait for torch.
     from minivllm import memory_snapshot
     from minivllm.profiling.session import Profile, profile_engine
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
+from minivllm.utils import machine_load
 from minivllm.utils.progress import progress
 from minivllm_bench.driver.loop import Job, Timing
 from minivllm_bench.harness.worker_process import WorkerProcess
-from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
 from minivllm_bench.workloads.workload import Workload, WorkloadSource
@@ -107,7 +107,7 @@ def measure(
     """Runs the workload once. A probe adds the machine's speed, just before and after."""
     max_concurrency = prepared.workload.options.max_concurrency
     before = probe.call("current_speed") if probe else {}
-    with progress(f"{worker.name}: {label}") as report, noise.watch(worker.pid) as counters:
+    with progress(f"{worker.name}: {label}") as report, machine_load.watch(worker.pid) as counters:
         run = worker.call("run", report, jobs=prepared.jobs, max_concurrency=max_concurrency)
     after = probe.call("current_speed") if probe else {}
     timings = [Timing(**request) for request in run["requests"]]

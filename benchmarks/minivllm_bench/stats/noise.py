@@ -1,67 +1,20 @@
 """Evidence that something other than the engine shaped a result."""
 
-import contextlib
-import os
 import statistics
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from minivllm.utils import host
+from minivllm.utils import machine_load
 
 MAX_DURATION_SPREAD = 0.05  # A spread is the standard deviation over the mean.
 MAX_LATENCY_SPREAD = 0.1
 MAX_DRIFT = 0.05
-MAX_OTHER_LOAD = 0.05  # As a share of the cores that we may use.
-MAX_THROTTLED_SHARE = 0.01
-MIN_SECONDS = 0.5  # The kernel counts CPU time in ticks, which says nothing of shorter runs.
-
-
-@contextlib.contextmanager
-def watch(pid: int) -> Iterator[dict[str, float]]:
-    """Yields a dict, which gets the rise in each of the machine's counters when the block ends."""
-    rise: dict[str, float] = {}
-    before = _counters(pid)
-    yield rise
-    rise |= {name: value - before[name] for name, value in _counters(pid).items() if name in before}
-
-
-def _counters(pid: int) -> dict[str, float]:
-    cores = psutil.cpu_times(percpu=True)
-    if hasattr(os, "sched_getaffinity"):
-        cores = [cores[index] for index in os.sched_getaffinity(0) if index < len(cores)] or cores
-    worker = psutil.Process(pid)
-    our_processes = [psutil.Process(), worker, *worker.children(recursive=True)]
-    # The first four times are user and system time, of a process and of its ended children.
-    our_seconds = sum(sum(process.cpu_times()[:4]) for process in our_processes)
-    busy_seconds = sum(core.user + core.nice + core.system for core in cores)
-    counters = {
-        "seconds": time.monotonic(),
-        "core_seconds": time.monotonic() * len(cores),
-        "other_cpu_seconds": busy_seconds - our_seconds,
-        "stolen_seconds": sum(getattr(core, "steal", 0) for core in cores),
-    }
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        stat = dict(line.split() for line in (host.CGROUP / "cpu.stat").read_text().splitlines())
-        counters["throttled_seconds"] = int(stat["throttled_usec"]) / 1e6
-    with contextlib.suppress(OSError, ValueError):
-        files = list(Path("/sys/devices/system/cpu").glob("cpu*/thermal_throttle/*_throttle_count"))
-        if files:
-            counters["thermal_events"] = sum(int(file.read_text()) for file in files)
-    return counters
 
 
 def warnings_for(repeats: Sequence[dict[str, Any]]) -> list[str]:
-    counters: Counter[str] = Counter()
-    for repeat in repeats:
-        counters.update(repeat["machine"])
-    metrics = [repeat["metrics"] for repeat in repeats]
-    return _timing_warnings(metrics) + _machine_warnings(counters)
+    of_timing = _timing_warnings([repeat["metrics"] for repeat in repeats])
+    return of_timing + machine_load.warnings_for(*(repeat["machine"] for repeat in repeats))
 
 
 def _timing_warnings(repeats: Sequence[dict[str, Any]]) -> list[str]:
@@ -90,27 +43,6 @@ def _timing_warnings(repeats: Sequence[dict[str, Any]]) -> list[str]:
             f"Drift: the time of a repeat moved by {drift:+.0%} ({listed} s). "
             "The machine was heating, warming up or changing load."
         )
-    return warnings
-
-
-def _machine_warnings(counters: Counter[str]) -> list[str]:
-    warnings = []
-    if counters["seconds"] >= MIN_SECONDS:
-        load = counters["other_cpu_seconds"] / counters["core_seconds"]
-        if load > MAX_OTHER_LOAD:
-            warnings.append(
-                f"Other processes used {load:.0%} of the cores' time. Stop them and run again."
-            )
-        stolen = counters["stolen_seconds"] / counters["core_seconds"]
-        if stolen > MAX_OTHER_LOAD:
-            warnings.append(f"The hypervisor gave {stolen:.0%} of the cores' time to other guests.")
-        paused = counters["throttled_seconds"]
-        if paused / counters["seconds"] > MAX_THROTTLED_SHARE:
-            warnings.append(
-                f"The container's CPU quota paused us for {paused:.1f} s. Lower --threads."
-            )
-    if num_events := counters["thermal_events"]:
-        warnings.append(f"The processor was throttled for heat {num_events:.0f} times.")
     return warnings
 
 

@@ -38,6 +38,7 @@ class StageTimes(TypedDict):
     phases: dict[str, float]
     kernels: list[OperationTimes]
     between_kernels_seconds: float | None
+    host_sampling_seconds: NotRequired[float | None]  # The part of that in the sample phase.
 
 
 class StepColumns(TypedDict):

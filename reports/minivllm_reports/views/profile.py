@@ -120,9 +120,12 @@ def _kernel_table(name: str, stage: StageTimes) -> Table:
         }
         for kernel in sorted(stage["kernels"], key=lambda kernel: -kernel["seconds"])
     ]
-    between = stage["between_kernels_seconds"] or 0
-    share = percent(between / stage["seconds"])
-    rows.append({"operation": "between kernels", "ms": in_ms(between), "share": share})
+    sampling = stage.get("host_sampling_seconds") or 0
+    between = (stage["between_kernels_seconds"] or 0) - sampling
+    for label, seconds in (("between kernels", between), ("sampling on the host", sampling)):
+        if seconds:
+            share = percent(seconds / stage["seconds"])
+            rows.append({"operation": label, "ms": in_ms(seconds), "share": share})
     title = f"{name.capitalize()} kernels: {stage['steps']:,} step(s), {stage['tokens']:,} tokens"
     return Table.of(title, rows)
 

@@ -14,6 +14,7 @@ from minivllm.errors import InputError
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.server.options import require_server
+from minivllm.utils import machine_load
 from minivllm.utils.progress import progress
 from minivllm_bench.harness import results
 from minivllm_bench.harness.session import PreparedWorkload, Repeat, start_engine
@@ -144,7 +145,9 @@ class LoadGenerator:
             jobs = PreparedWorkload(workload, jobs).warmup_jobs
         run = ClientRun(self.endpoint)
         with ExitStack() as stack:
-            counters = stack.enter_context(noise.watch(self.server_pid)) if self.server_pid else {}
+            counters = (
+                stack.enter_context(machine_load.watch(self.server_pid)) if self.server_pid else {}
+            )
             report = stack.enter_context(progress(label))
             asyncio.run(run.send_all(jobs, workload.options.max_concurrency, report))
         self.token_count_sources |= run.token_count_sources
@@ -193,7 +196,7 @@ def _warnings(workload: Workload, repeats: list[Repeat], searched_rate: bool) ->
     warnings = results.failure_warnings(repeats) + noise.warnings_for(repeats)
     cpu_share = worst("client_cpu_share")
     lag_ms = worst("p99_client_loop_lag_ms")
-    is_busy = cpu_share > MAX_CLIENT_CPU_SHARE and worst("duration") > noise.MIN_SECONDS
+    is_busy = cpu_share > MAX_CLIENT_CPU_SHARE and worst("duration") > machine_load.MIN_SECONDS
     if is_busy or lag_ms > MAX_CLIENT_LAG_MS:
         warnings.append(
             f"The client may be the bottleneck: it used {cpu_share:.0%} of a core, and ran up to "
