@@ -31,6 +31,7 @@ class Flags:
     panel: str  # The heading in --help.
     omit: tuple[str, ...] = ()
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # As --help shows them.
+    helps: Mapping[str, str] = dataclasses.field(default_factory=dict)  # In place of a field's own.
     lists: bool = False  # Each flag takes comma-separated values, and gives a list.
 
     def fields(self) -> list[Field]:
@@ -57,9 +58,10 @@ class Flags:
 
     def _help(self, field: Field) -> str:
         default = self.defaults.get(field.name, field.default)
+        help = self.helps.get(field.name, field.metadata["help"])
         if default is None or default is False:
-            return field.metadata["help"]
-        return f"{field.metadata['help']}  [default: {'on' if default is True else default}]"
+            return help
+        return f"{help}  [default: {'on' if default is True else default}]"
 
     def take(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Removes this group's flags from a command's arguments, and returns those that are set."""

@@ -2,8 +2,7 @@
 
 # ruff: noqa: RUF009  `option` returns a dataclass field, not a shared default.
 
-import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,18 +14,20 @@ from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm.utils.options import SIZE, OptionType, check, integer, number, number_or_word, option
+from minivllm_bench.tune.engine_options import as_flags, unsimulated_options
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, WorkloadFlags, input_files
+from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, input_files
 from minivllm_cli.flags import EngineFlags, Flags, fields_except, only_engine_flags
 from minivllm_cli.output import Output
-
-logger = logging.getLogger("minivllm.tune")
 
 MAX_SIMULATED_BLOCK_SIZE = 65536
 MAX_TOKEN_BUDGET = 1 << 20
 MAX_VALUES = 64
+DEFAULT_BLOCK_SIZES = (8, 16, 24, 32, 48, 64, 128, 256)
+_SCOPE = "A tuner simulates one device, with no drafts and no KV store"
 _BUDGET = integer(1, MAX_TOKEN_BUDGET)
+_BLOCK_SIZE = integer(1, MAX_SIMULATED_BLOCK_SIZE)
 _FILE = OptionType("a path", Path, Path, "FILE")
 
 
@@ -43,6 +44,9 @@ class TuneFiles:
     output_json: Path | None = option(None, _FILE, "Write a record here; - for standard output.")
 
 
+_HELP = {"num_prompts": "Requests to tune for; all of a file, or 512 of given lengths, if unset."}
+_WORKLOAD_FLAGS = Flags(WorkloadOptions, "Workload", helps=_HELP)
+WorkloadFlags = Annotated[dict[str, Any], _WORKLOAD_FLAGS]
 FileFlags = Annotated[dict[str, Any], Flags(TuneFiles, "Files")]
 TuneFlags = Annotated[dict[str, Any], Flags(TuneOptions, "Simulation")]
 
@@ -64,13 +68,15 @@ class TuneCommand:
         self.options = TuneOptions(**tuning)
         self.files = TuneFiles(**files)
         config = EngineConfig.load(self.files.config, **engine)
+        # One file describes a deployment to every command, so its keys get only a warning.
+        self._unsimulated = unsimulated_options(config)
+        if flags := as_flags([name for name in self._unsimulated if name in engine]):
+            raise InputError(f"{_SCOPE}. Drop {flags}, or compare settings with `bench sweep`.")
         self._output = self._open_output(workload)
         workload_options = WorkloadOptions(**workload)
         default_trace = built_in.conversations if needs_prefixes else built_in.chat
         self.dataset = load_dataset(config, workload_options, self.files.histogram, default_trace)
         self.config = config.on_one_device()
-        if self.config != config:
-            logger.warning("This tunes one device, and ignores parallel sizes and --kv-store.")
 
     def _open_output(self, workload: dict[str, Any]) -> Output:
         files = self.files
@@ -87,6 +93,8 @@ class TuneCommand:
         return Output(files.output_json, inputs, files.html, [files.write_config, saved_cost_model])
 
     def finish(self, record: Record) -> None:
+        if keys := ", ".join(self._unsimulated):
+            record["warnings"].append(f"{_SCOPE}, so its predictions ignore your config's {keys}.")
         try:
             if self.files.write_config:
                 self._write_config(record, self.files.write_config)
@@ -123,13 +131,18 @@ def block_size(
     tuning: TuneFlags,
     files: FileFlags,
     engine: EngineFlags,
-    candidates: Annotated[str, _list_flag("Block sizes to compare.")] = "8,16,24,32,48,64,128,256",
+    candidates: Annotated[
+        str | None,
+        _list_flag("Block sizes to compare; if unset, those of 8 to 256 that the pool holds."),
+    ] = None,
 ) -> None:
     """Choose the KV block size for a workload."""
     from minivllm_bench.tune.block_size import tune_block_size
     from minivllm_bench.tune.tuner import Tuner
 
-    sizes = sorted(_parse_list("--candidates", candidates, integer(1, MAX_SIMULATED_BLOCK_SIZE)))
+    sizes = list(DEFAULT_BLOCK_SIZES)
+    if candidates is not None:
+        sizes = sorted(_parse_list("--candidates", candidates, _BLOCK_SIZE))
     command = TuneCommand(workload, tuning, files, engine)
     if sizes[0] > MAX_BLOCK_SIZE and (command.files.write_config or command.options.measure):
         raise InputError(
@@ -137,6 +150,8 @@ def block_size(
             "Larger ones can only be simulated, with --no-measure and no --write-config."
         )
     tuner = Tuner(command.config, command.dataset, command.options, block_sizes=sizes)
+    if candidates is None:
+        sizes = tuner.drop_oversized_blocks(sizes)
     command.finish(tune_block_size(tuner, sizes))
 
 
@@ -184,7 +199,7 @@ _REPLAY_FLAGS = Flags(
 
 
 def cache(
-    workload: Annotated[dict[str, Any], Flags(WorkloadOptions, "Workload", omit=ARRIVAL_OPTIONS)],
+    workload: Annotated[dict[str, Any], replace(_WORKLOAD_FLAGS, omit=ARRIVAL_OPTIONS)],
     tuning: Annotated[dict[str, Any], _REPLAY_FLAGS],
     files: Annotated[dict[str, Any], Flags(TuneFiles, "Files", omit=("histogram",))],
     engine: Annotated[dict[str, Any], only_engine_flags(*_CACHE_OPTIONS)],

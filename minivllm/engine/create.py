@@ -53,8 +53,8 @@ def create_engine(
         logger.warning("Only `serve` runs several replicas, so one of them runs here.")
         options = replace(requested, data_parallel_size=1)
     block_size = resolve_block_size(options)
-    checkpoint = _open_checkpoint(options)
-    draft = _open_draft_checkpoint(options, checkpoint)
+    checkpoint = open_checkpoint(options)
+    draft = open_draft_checkpoint(options, checkpoint)
     spec = checkpoint.spec
 
     with progress("Loading the model") as report:
@@ -106,17 +106,19 @@ def create_scheduler(
     return Scheduler(kv, config.max_num_seqs, token_budget, policy_class, config.ageing_seconds)
 
 
-def _open_checkpoint(config: EngineConfig) -> Checkpoint:
+def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Also refuses any option that cannot work with this model."""
     checkpoint = Checkpoint.configured(config)
     checkpoint.scheme(config)
     ParallelLayout.of(config).check(checkpoint.spec)
+    if config.compile and checkpoint.spec.experts:
+        raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
     if config.kv_store:
         kv_store.require_client()
     return checkpoint
 
 
-def _open_draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
+def open_draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
     if not config.draft_model:
         return None
     draft = Checkpoint(config.draft_model)

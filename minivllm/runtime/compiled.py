@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.errors import InputError
 from minivllm.model.decoder import Decoder, Layer
 from minivllm_kernels.reference import ReferenceBackend
 
@@ -31,8 +30,6 @@ class CompiledDecoder(Decoder):
 
 
 def compile_decoder(decoder: Decoder) -> Decoder:
-    if decoder.spec.experts:
-        raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
     ops: Any = decoder.ops
     if (
         type(decoder.ops) is ReferenceBackend

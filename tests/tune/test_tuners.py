@@ -238,6 +238,7 @@ def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
     assert cached["cost_model"]["source"] == "cached"
     assert record["candidates"] == cached["candidates"] == loaded["candidates"]
     assert "in a batch" in minivllm("report", costs).stdout
+    assert json.loads(costs.read_text())["options"] == {"device": "cpu", "threads": 1}
     other = minivllm(*flags, "--model", tiny("gpt2"), "--cost-model", costs, status=2)
     assert "Give that as --model" in other.stderr
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.engine.create import open_checkpoint
 from minivllm.errors import InputError
-from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
 from minivllm_bench.peers.baselines import Baseline, start_peer
@@ -32,7 +32,7 @@ class Benchmark:
     label: str | None = None
 
     def open_source(self) -> WorkloadSource:
-        return WorkloadSource(self.workload, self.config.model, self.config.seed)
+        return WorkloadSource(self.workload, self.config, self.config.seed)
 
 
 def run_throughput(benchmark: Benchmark) -> Record:
@@ -98,10 +98,8 @@ def describe_workload(benchmark: Benchmark) -> Record:
     """The record of `--dry-run`, which loads no weights."""
     config = benchmark.config
     source = benchmark.open_source()
-    max_len = config.max_model_len or Checkpoint(config.model).spec.max_positions
-    default_count = DEFAULT_PROMPTS["gpu" if "cuda" in config.device else "cpu"]
-    workload = source.workload(default_count, max_len)
-    warnings = []
+    on_cpu, max_len, warnings = _resolve_limits(config)
+    workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
     try:
         workload.check_fits(max_len)
     except InputError as error:
@@ -109,3 +107,25 @@ def describe_workload(benchmark: Benchmark) -> Record:
     return new_record(
         "bench.workload", model_id=config.model, warnings=warnings, workload=workload.describe()
     )
+
+
+def _resolve_limits(config: EngineConfig) -> tuple[bool, int, list[str]]:
+    """Whether the engine would run on a CPU, its longest request, and any warnings.
+
+    A run may be planned for another machine, so what this one lacks is only a warning.
+    """
+    checkpoint = open_checkpoint(config)  # A mistake is reported before the wait for torch.
+    from minivllm.runtime import resolve
+    from minivllm_bench.harness.sizing import Sizing
+
+    max_len = resolve.max_model_len(config, checkpoint)
+    cannot_start = "The engine would not start here, so the KV pool's limit is left out. {}"
+    try:
+        ops = resolve.open_backend(config)
+    except InputError as error:
+        return "cuda" not in config.device, max_len, [cannot_start.format(error)]
+    sizing = Sizing(config, ops)
+    try:
+        return ops.device.type == "cpu", sizing.max_len(sizing.num_kv_blocks()), []
+    except MemoryError as error:
+        return ops.device.type == "cpu", max_len, [cannot_start.format(error)]

@@ -139,6 +139,14 @@ def tune_cache(
     if sizes[0] < replay.max_request_blocks:
         notes.append("A request that is longer than a cache counts as a miss there.")
 
+    warnings = []
+    if checkpoint.spec.windows:
+        warnings.append("Sliding windows are not replayed: every layer keeps the whole prompt.")
+    if not config.enable_prefix_caching:
+        warnings.append("These hit rates need enable_prefix_caching, which your config turns off.")
+    if config.swap_space:
+        warnings.append("swap_space is not replayed. Add it to a size to see its hits.")
+
     def describe_size(num_blocks: int) -> Record:
         return {"bytes": num_blocks * block_bytes, "tokens": num_blocks * block_size}
 
@@ -152,7 +160,7 @@ def tune_cache(
         unbounded=describe_size(replay.num_distinct_blocks) | {"hit_rate": replay.max_hit_rate},
         sizes=[describe_size(size) | {"hit_rates": hit_rates[size]} for size in sizes],
         notes=notes,
-        warnings=[],
+        warnings=warnings,
     )
 
 

@@ -1,5 +1,6 @@
 """Fits a cost model by timing the real engine's steps and kernels, in a worker process."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,11 +20,14 @@ from minivllm.runtime.executor import local_runner
 from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.memory import on_device
 from minivllm.sampling_params import SamplingParams
+from minivllm.utils import machine_load
 from minivllm_bench.harness.worker_process import MinivllmHandler
+from minivllm_bench.stats import noise
 from minivllm_bench.suites.kernel_cases import Call, fill_cache
 from minivllm_bench.suites.kernels import COLD_BYTES, Timer, make_timer, time_call
 from minivllm_bench.tune import cost_model
 from minivllm_bench.tune.cost_model import FILE_COPY_RATE, HOST_COPY_RATE, Attention
+from minivllm_bench.tune.engine_options import calibrated_options
 from minivllm_bench.tune.simulator import scheduling_seconds
 from minivllm_kernels.interface import KVCache, RowSampling
 from minivllm_kernels.memory import reserve
@@ -58,7 +62,7 @@ class Calibrator(MinivllmHandler):
             self._add_curve("prefill", self._prefill, token_budget, MAX_STEP_SECONDS)
             self._add_curve("head", self._head, max_rows, MAX_STEP_SECONDS / 4)
             self._add_attention(block_sizes)
-            seconds = self._run_timers()
+            seconds, warnings = self._run_timers()
 
         # The cost model adds attention by itself, so its part is taken out of the prefill curve.
         token_attention = seconds["pair"][config.block_size] * PROMPT_LEN / 2
@@ -84,16 +88,24 @@ class Calibrator(MinivllmHandler):
             },
             request_seconds=scheduling_seconds(),
             copy_bytes_per_second=FILE_COPY_RATE if on_cpu else HOST_COPY_RATE,
+            options=calibrated_options(config.requested),
+            warnings=warnings,
         )
         return asdict(model)
 
-    def _run_timers(self) -> dict[str, dict[int, float]]:
-        """Median seconds by name and size. Timers are interleaved, so drift affects all alike."""
+    def _run_timers(self) -> tuple[dict[str, dict[int, float]], list[str]]:
+        """Median seconds by name and size, and any warnings of noise.
+
+        Timers are interleaved, so drift affects all alike.
+        """
         samples = defaultdict(list)
+        rounds = []
         start = time.perf_counter()
         for num_rounds in range(1, MAX_ROUNDS + 1):
-            for key, timer in self._timers.items():
-                samples[key].append(timer())
+            with machine_load.watch(os.getpid()) as load:
+                for key, timer in self._timers.items():
+                    samples[key].append(timer())
+            rounds.append({"metrics": {"duration": load["seconds"]}, "machine": load})
             time_share = (time.perf_counter() - start) / TARGET_SECONDS
             done = min(max(time_share, num_rounds / MAX_ROUNDS), num_rounds / MIN_ROUNDS, 1)
             self._report(round(100 * done), 100)
@@ -102,7 +114,7 @@ class Calibrator(MinivllmHandler):
         seconds: dict[str, dict[int, float]] = defaultdict(dict)
         for (name, size), values in samples.items():
             seconds[name][size] = median(values)
-        return seconds
+        return seconds, [line.removesuffix(" Add repeats.") for line in noise.warnings_for(rounds)]
 
     def _add_curve(
         self, name: str, build: Callable[[int], Call], max_size: int, max_seconds: float

@@ -11,12 +11,13 @@ from minivllm.records.environment import hardware
 from minivllm.utils.progress import progress
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.tune.cost_model import CostModel, assumed, cache_path, shape_of
+from minivllm_bench.tune.engine_options import as_flags, calibrated_options
 from minivllm_bench.tune.options import TuneOptions
 
 logger = logging.getLogger("minivllm.tune")
 
-_KERNEL_OPTIONS = ("dtype", "kv_cache_dtype", "arithmetic", "device", "backend", "threads")
-_STARTUP_OPTIONS = ("model", "load_format", "gpu_memory_utilization", "enforce_eager")
+# These change nothing that is timed, or else the simulator applies them to any cost model.
+_PORTABLE_OPTIONS = {"revision", "load_format", "sliding_window"}
 
 
 def find_cost_model(
@@ -32,12 +33,16 @@ def find_cost_model(
     if not options.refit:
         with suppress(InputError):  # A missing or damaged file is a cache miss.
             costs = CostModel.load(path)
-            if block_sizes <= costs.attention.keys() or not options.measure:
-                return costs, "cached"
-            block_sizes = block_sizes.union(costs.attention)
+            if costs.options == calibrated_options(config):  # Release 1 dropped some options.
+                if block_sizes <= costs.attention.keys() or not options.measure:
+                    return costs, "cached"
+                block_sizes = block_sizes.union(costs.attention)
     if options.measure:
         costs = _calibrate(config, sorted(block_sizes))
-        costs.save(path)
+        try:
+            costs.save(path)
+        except InputError as error:
+            logger.warning("The cost model is not cached. %s", error)
         return costs, "measured"
     if options.save_cost_model:
         raise InputError("There is no measured cost model to save. Drop --no-measure.")
@@ -46,7 +51,7 @@ def find_cost_model(
 
 def _calibrate(config: EngineConfig, block_sizes: list[int]) -> CostModel:
     logger.info("Timing this machine's kernels to fit a cost model. It is cached for later runs.")
-    options = {name: getattr(config, name) for name in _STARTUP_OPTIONS + _KERNEL_OPTIONS}
+    options = {"model": config.model, **calibrated_options(config)}
     with (
         WorkerProcess("minivllm", "minivllm_bench.tune.calibration:Calibrator") as worker,
         progress("Fitting the cost model") as report,
@@ -55,18 +60,31 @@ def _calibrate(config: EngineConfig, block_sizes: list[int]) -> CostModel:
     return CostModel.from_fields(fields)
 
 
-def mismatch_warnings(
+def cost_model_warnings(
     costs: CostModel, config: EngineConfig, options: TuneOptions, block_sizes: set[int]
 ) -> list[str]:
-    """The ways in which a cost model was measured on something other than what is being tuned."""
-    warnings = []
+    """Any noise in its measurement, and the ways in which it is not for what is being tuned."""
+    warnings = [f"While the cost model was measured: {line}" for line in costs.warnings]
+    if warnings:
+        remedy = "Save it again with --refit" if options.cost_model else "Add --refit"
+        warnings.append(f"That noise is in every prediction. {remedy}, on a quiet machine.")
     if missing := ", ".join(map(str, sorted(block_sizes - costs.attention.keys()))):
         warnings.append(f"The cost model has no block size {missing}, so the nearest is used.")
-    if options.cost_model and config.changes().keys() & _KERNEL_OPTIONS:
-        warnings.append(
-            f"The cost model was measured on the {costs.setting}, "
-            "so predictions ignore your device and precision options."
-        )
+    if ignored := as_flags(_ignored_options(costs, config)):
+        if costs.hardware is None:
+            cause = "is assumed for a small CPU"
+        elif costs.options is None:
+            cause = f"does not say which options the {costs.setting} had"
+        else:
+            cause = f"was measured with other options, on the {costs.setting}"
+        remedy = "Drop --cost-model" if options.cost_model else "Drop --no-measure"
+        warnings.append(f"The cost model {cause}. Step times may not follow {ignored}. {remedy}.")
     if options.measure and (costs.hardware or {}).get("cpu") != hardware(None)["cpu"]:
         warnings.append("The cost model is from another machine, but the real runs use this one.")
     return warnings
+
+
+def _ignored_options(costs: CostModel, config: EngineConfig) -> list[str]:
+    wanted, measured = calibrated_options(config), costs.options or {}
+    names = (wanted.keys() | measured.keys()) - _PORTABLE_OPTIONS
+    return sorted(name for name in names if wanted.get(name) != measured.get(name))

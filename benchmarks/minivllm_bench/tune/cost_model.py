@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,12 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
+from minivllm.profiling.roofline import count_pairs
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import dump_record, new_record, read_json
 from minivllm.records.schemas.tune import CostModelFields
 from minivllm.utils.files import cache_folder, write_atomically
+from minivllm_bench.tune.engine_options import calibrated_options
 from minivllm_kernels.shapes import round_up
 
 KIND = "cost_model"
@@ -31,6 +34,8 @@ ASSUMED_POOL = 2 << 30
 ASSUMED_BUDGET = 512
 FILE_COPY_RATE = 2e9  # Bytes a second to a CPU's swap.
 HOST_COPY_RATE = 2e10  # Bytes a second to a GPU's swap.
+_ASSUMED_OPTIONS = ("dtype", "kv_cache_dtype", "quantization", "group_size")
+_KERNEL_VARIABLES = ("MINIVLLM_CPU_ISA", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 Curve = list[list[float]]  # Points of [size, seconds], by size.
 
@@ -58,13 +63,19 @@ class CostModel:
     attention: dict[int, Attention]
     request_seconds: float  # Scheduling, for each request in a step.
     copy_bytes_per_second: float  # To and from swap. It is assumed.
+    options: dict[str, Any] | None = None  # Those it was measured with, if the file says.
+    warnings: list[str] = field(default_factory=list)  # Of noise while it was measured.
 
     def rates(self, block_size: int) -> Attention:
         nearest = min(self.attention, key=lambda size: abs(math.log(size / block_size)))
         return self.attention[nearest]
 
-    def seconds(self, plan: StepPlan, rates: Attention, block_bytes: int) -> float:
-        tokens = sampled = decodes = context = pairs = 0
+    def seconds(
+        self, plan: StepPlan, rates: Attention, block_bytes: int, windows: Mapping[int, float]
+    ) -> float:
+        """`windows` has the share of the layers that look back over each number of tokens."""
+        tokens = sampled = decodes = 0
+        context = pairs = 0.0
         for span in plan.spans:
             start, count = span.start, len(span.tokens)
             tokens += count
@@ -72,9 +83,11 @@ class CostModel:
                 sampled += 1
             if count == 1:
                 decodes += 1
-                context += start
-            else:
-                pairs += count * start + count * (count + 1) // 2
+            for window, share in windows.items():
+                if count == 1:
+                    context += share * min(start, window - 1)
+                else:
+                    pairs += share * (count_pairs(span.end, window) - count_pairs(start, window))
         if tokens == sampled:
             seconds = interpolate(self.decode, tokens)
         else:
@@ -103,7 +116,7 @@ class CostModel:
     @classmethod
     def from_fields(cls, stored: Mapping[str, Any]) -> CostModel:
         """The inverse of `asdict`, after a trip through JSON."""
-        values = {field.name: stored[field.name] for field in fields(cls)}
+        values = {key.name: stored[key.name] for key in fields(cls) if key.name in stored}
         values["attention"] = {
             int(size): Attention(*rates) for size, rates in stored["attention"].items()
         }
@@ -127,23 +140,19 @@ def shape_of(spec: ModelSpec) -> str:
 
 
 def cache_path(config: EngineConfig, checkpoint: Checkpoint) -> Path:
-    """A cost model holds for one machine, one build, one shape of model and one precision."""
-    options = config.device, config.backend, config.threads, config.dtype, config.kv_cache_dtype
-    model = (
-        shape_of(checkpoint.spec),
-        checkpoint.declared_dtype,
-        config.enforce_eager,
-        config.arithmetic,
-        repr(checkpoint.scheme(config)),
-    )
-    key = json.dumps([hardware(None), versions(), options, model, config.gpu_memory_utilization])
+    """A cost model holds for one machine, one build, one model's config and one set of options."""
+    machine = hardware(None), versions(), [os.environ.get(name) for name in _KERNEL_VARIABLES]
+    model = checkpoint.config, repr(checkpoint.stored_scheme)
+    key = json.dumps([machine, model, calibrated_options(config)])
     return cache_folder("cost-models") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
     """From the model's shape alone, for when nothing has been measured."""
     spec, heads = checkpoint.spec, checkpoint.spec.heads
-    dtype = checkpoint.declared_dtype if config.dtype == "auto" else config.dtype
+    in_torch = config.backend == "reference" or config.compile  # On a CPU, that is in float32.
+    default_dtype = "float32" if in_torch else checkpoint.declared_dtype
+    dtype = default_dtype if config.dtype == "auto" else config.dtype
     width = ITEM_BYTES.get(dtype, 4)
     cache_dtype = {"auto": "float16" if width == 2 else "float32"}.get(
         config.kv_cache_dtype, config.kv_cache_dtype
@@ -179,4 +188,9 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         attention={size: attention(size) for size in range(1, MAX_BLOCK_SIZE + 1)},
         request_seconds=1e-5,
         copy_bytes_per_second=FILE_COPY_RATE,
+        options={
+            name: value
+            for name, value in calibrated_options(config).items()
+            if name in _ASSUMED_OPTIONS or (name, value) == ("device", "cpu")
+        },
     )

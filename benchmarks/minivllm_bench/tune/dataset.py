@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.model.spec import ModelSpec
 from minivllm_bench.suites.rate_search import at_rate
 from minivllm_bench.tune.histogram import Histogram, read_histogram
 from minivllm_bench.workloads.options import MAX_LENGTH, WorkloadOptions
@@ -141,12 +142,14 @@ def load_dataset(
             raise trace_error from None
         return _from_histogram(config, options, table, options.trace)
     default_count = MAX_LENGTH if has_file or trace else NUM_SYNTHETIC_REQUESTS
-    workload = source.workload(default_count, _max_model_len(config))
+    max_len = max_model_len(config, Checkpoint.configured(config).spec)
+    workload = source.workload(default_count, max_len)
     return Dataset(workload, np.ones(len(workload.requests), np.int64))
 
 
-def _max_model_len(config: EngineConfig) -> int:
-    return config.max_model_len or Checkpoint.configured(config).spec.max_positions
+def max_model_len(config: EngineConfig, spec: ModelSpec) -> int:
+    """The engine's, except that a simulation may go past the model's positions."""
+    return config.max_model_len or spec.default_len or spec.max_positions
 
 
 def _from_histogram(
@@ -158,7 +161,8 @@ def _from_histogram(
     note = f"Took each length as prompt and output together, and {share:.0%} of it as output."
     trace = Trace(name, "histogram", lengths - output_lens, output_lens, notes=[note])
     source = WorkloadSource(options, config, config.seed, trace)
-    workload = source.workload(len(trace), _max_model_len(config))
+    max_len = max_model_len(config, Checkpoint.configured(config).spec)
+    workload = source.workload(len(trace), max_len)
     # The workload counted rows, but a row here is many requests. Clipped rows are the last.
     num_scaled = int(counts.sum()) if workload.scaled else 0
     num_clipped = int(counts[len(counts) - workload.clipped :].sum())

@@ -1,5 +1,6 @@
 """What `tune block-size` and `tune scheduler` share: predicting how engine options perform."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,19 +10,18 @@ from typing import Any
 from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
 from minivllm.core.kv.manager import KVCacheManager
-from minivllm.engine.create import create_scheduler
+from minivllm.engine.create import create_scheduler, open_checkpoint
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
-from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record
 from minivllm.utils.units import format_size
 from minivllm_bench.driver.loop import Job
-from minivllm_bench.tune.cost_lookup import find_cost_model, mismatch_warnings
-from minivllm_bench.tune.dataset import Dataset
+from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
+from minivllm_bench.tune.dataset import Dataset, max_model_len
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.simulator import simulate
 from minivllm_bench.workloads.workload import Workload
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
 Overrides = Mapping[str, Any]  # The engine options that a candidate changes.
 
@@ -45,16 +45,16 @@ class Tuner:
         self.objectives = objectives or {}
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        checkpoint = Checkpoint(config.model)
+        checkpoint = open_checkpoint(config)
         self.spec = checkpoint.spec
         self._check_lengths()
-        if config.speculative_model:
-            self.warnings.append("Speculative decoding is not simulated, so its gain is left out.")
+        layers = Counter(layer.cache.window or NO_WINDOW for layer in self.spec.layers)
+        self._windows = {window: count / layers.total() for window, count in layers.items()}
 
         self._block_sizes = sorted({*block_sizes, self.block_size})
         runnable = {size for size in self._block_sizes if size <= MAX_BLOCK_SIZE}
         self._costs, self._costs_source = find_cost_model(config, checkpoint, options, runnable)
-        self.warnings += mismatch_warnings(self._costs, config, options, runnable)
+        self.warnings += cost_model_warnings(self._costs, config, options, runnable)
         if options.save_cost_model:
             self._costs.save(Path(options.save_cost_model))
         self.token_budget = config.max_num_batched_tokens or self._costs.token_budget
@@ -66,6 +66,17 @@ class Tuner:
     def max_request_len(self, block_size: int, token_budget: int) -> int:
         """The most tokens that the KV pool can hold for one request."""
         return self._sizing_pool(block_size, token_budget, self.num_kv_blocks(block_size)).capacity
+
+    def drop_oversized_blocks(self, sizes: Sequence[int]) -> list[int]:
+        """The sizes at which the pool holds a request. If there is none, `sample` says why."""
+        held = {size: self.max_request_len(size, self.token_budget) for size in sizes}
+        shortest = min(self.dataset.lengths)
+        kept = [size for size in sizes if held[size] >= shortest]
+        kept = kept or [size for size in sizes if held[size]] or list(sizes)
+        self._block_sizes = sorted({*kept, self.block_size})
+        if dropped := ", ".join(str(size) for size in sizes if size not in kept):
+            self.notes.append(f"Left out blocks of {dropped}: the KV pool would hold no request.")
+        return kept
 
     def sample(self, max_work: int) -> Workload:
         """Requests that fit the pool at every block size, and that are quick to simulate.
@@ -113,7 +124,9 @@ class Tuner:
         token_budget = config.max_num_batched_tokens or self.token_budget
         scheduler = create_scheduler(config, self.spec, layout, num_kv_blocks, token_budget)
         rates = self._costs.rates(block_size)
-        step_seconds = partial(self._costs.seconds, rates=rates, block_bytes=layout.block_bytes)
+        step_seconds = partial(
+            self._costs.seconds, rates=rates, block_bytes=layout.block_bytes, windows=self._windows
+        )
         max_concurrency = self.dataset.workload.options.max_concurrency
         return simulate(scheduler, step_seconds, jobs, max_concurrency, self.objectives)
 
@@ -140,7 +153,7 @@ class Tuner:
         }
 
     def _check_lengths(self) -> None:
-        max_len = self.config.max_model_len or self.spec.max_positions
+        max_len = max_model_len(self.config, self.spec)
         if num_too_long := self.dataset.num_longer_than(max_len):
             problem = (
                 f"{num_too_long:,} of {self.dataset.lengths.total():,} requests are past the "

@@ -1,7 +1,7 @@
 """The records of `minivllm tune`, and the cost models and length histories that it reads."""
 
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -223,6 +223,8 @@ class CostModelFields(TypedDict):
     attention: Annotated[dict[IntegerKey, AttentionCosts], NOT_EMPTY]  # By block size.
     request_seconds: Positive
     copy_bytes_per_second: Positive
+    options: NotRequired[dict[str, Any] | None]  # Those it was measured with, less any defaults.
+    warnings: NotRequired[list[str]]
 
 
 class CostModelRecord(Header, CostModelFields):

@@ -273,6 +273,7 @@ def cost_model_view(record: CostModelRecord) -> Document:
         Table.of("Milliseconds per step, without attention", step_rows, caption),
         Table.of("Attention: nanoseconds for a query and a key", attention_rows),
     ]
-    return Document(
-        "Cost model", {"Model": record["model_id"], "Engine": record["setting"]}, tables
-    )
+    facts = {"Model": record["model_id"], "Engine": record["setting"]}
+    if options := record.get("options"):
+        facts["Options"] = " ".join(f"{name}={value}" for name, value in options.items())
+    return Document("Cost model", facts, tables, warnings=record.get("warnings", []))

@@ -8,10 +8,11 @@ from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import progress
 from minivllm_bench.diagnostics.doctor import machine
-from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, problem
+from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, problem, warning
 from minivllm_bench.harness.worker_process import WorkerProcess
 
 _WORKER_CLASS = "minivllm_bench.diagnostics.doctor.engine_checks:EngineChecks"
+_MACHINE_OPTIONS = {"device", "backend", "threads", "compile"}
 _KERNEL_FIXES = {
     "cpu": "Reinstall minivllm. Until then, set MINIVLLM_CPU_ISA=portable or --backend reference.",
     "triton": "Install the Triton that your torch requires. Until then, use --backend reference.",
@@ -23,6 +24,9 @@ def run_checks(config: EngineConfig, with_model: bool) -> Record:
     facts: Record = {"backend": None, "kernels": [], "model": None, "extensions": []}
     facts["machine"] = machine.describe()
     findings = [*machine.check_packages(), *machine.check_cpu(facts["machine"], config)]
+    if not with_model and (unchecked := sorted(config.changes().keys() - _MACHINE_OPTIONS)):
+        what = f"With no model, these options are not checked: {', '.join(unchecked)}."
+        findings.append(warning(what, "Add --model."))
     with WorkerProcess("minivllm", _WORKER_CLASS) as worker:
         findings += _check_engine(worker, config, with_model, facts)
     healthy = all(finding["severity"] != "problem" for finding in findings)

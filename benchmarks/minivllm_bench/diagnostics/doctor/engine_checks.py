@@ -53,6 +53,8 @@ class EngineChecks(MinivllmHandler):
         elif obstacle := why_unavailable(fastest, ops.device):
             why = f"the {fastest} back end cannot run"
             findings.append(from_error(obstacle))
+        elif config.compile and ops.name != fastest:
+            why = f"--compile cannot use the {fastest} back end"
         elif config.device != "auto":
             why = f"it is the fastest on {ops.device}, which was asked for"
         elif ops.device.type == "cpu":
