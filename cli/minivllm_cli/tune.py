@@ -24,10 +24,9 @@ from minivllm_cli.output import Output
 MAX_SIMULATED_BLOCK_SIZE = 65536
 MAX_TOKEN_BUDGET = 1 << 20
 MAX_VALUES = 64
-DEFAULT_BLOCK_SIZES = (8, 16, 24, 32, 48, 64, 128, 256)
+DEFAULT_CANDIDATES = "8,16,24,32,48,64,128,256"
 _SCOPE = "A tuner simulates one device, with no drafts and no KV store"
 _BUDGET = integer(1, MAX_TOKEN_BUDGET)
-_BLOCK_SIZE = integer(1, MAX_SIMULATED_BLOCK_SIZE)
 _FILE = OptionType("a path", Path, Path, "FILE")
 
 
@@ -131,18 +130,13 @@ def block_size(
     tuning: TuneFlags,
     files: FileFlags,
     engine: EngineFlags,
-    candidates: Annotated[
-        str | None,
-        _list_flag("Block sizes to compare; if unset, those of 8 to 256 that the pool holds."),
-    ] = None,
+    candidates: Annotated[str, _list_flag("Block sizes to compare.")] = DEFAULT_CANDIDATES,
 ) -> None:
     """Choose the KV block size for a workload."""
     from minivllm_bench.tune.block_size import tune_block_size
     from minivllm_bench.tune.tuner import Tuner
 
-    sizes = list(DEFAULT_BLOCK_SIZES)
-    if candidates is not None:
-        sizes = sorted(_parse_list("--candidates", candidates, _BLOCK_SIZE))
+    sizes = sorted(_parse_list("--candidates", candidates, integer(1, MAX_SIMULATED_BLOCK_SIZE)))
     command = TuneCommand(workload, tuning, files, engine)
     if sizes[0] > MAX_BLOCK_SIZE and (command.files.write_config or command.options.measure):
         raise InputError(
@@ -150,7 +144,7 @@ def block_size(
             "Larger ones can only be simulated, with --no-measure and no --write-config."
         )
     tuner = Tuner(command.config, command.dataset, command.options, block_sizes=sizes)
-    if candidates is None:
+    if candidates == DEFAULT_CANDIDATES:
         sizes = tuner.drop_oversized_blocks(sizes)
     command.finish(tune_block_size(tuner, sizes))
 
