@@ -99,6 +99,8 @@ class CpuHistory(TorchDispatchMode):
 
     def snapshot(self) -> dict[str, Any]:
         with self._lock:
+            for key in list(self._storages):  # No tensor leads to one that was resized to nothing.
+                self._remove_if_moved(key)
             self._add_unseen_tensors()
             self._apply_frees()
             blocks = self._buffers.blocks()

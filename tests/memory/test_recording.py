@@ -1,3 +1,4 @@
+import gc
 import mmap
 import pickle
 import sys
@@ -25,6 +26,16 @@ ANY_PEAK = [GrowthGate.parse("", "peak_bytes", "1TiB")]
 
 def line():
     return sys._getframe(1).f_lineno
+
+
+@pytest.fixture
+def small_heap():
+    """A snapshot walks every object, so those of earlier tests are hidden from it."""
+    gc.freeze()
+    with memory_snapshot(device="cpu"):  # It imports many more.
+        gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def by_line(record, key="delta_bytes"):
@@ -66,7 +77,7 @@ def test_training_resizing_and_odd_tensors():
     assert len(odd) + len(shared) + len(sparse) == 15
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("small_heap")
 def test_windows_on_a_tensor_add_nothing():
     with memory_snapshot(device="cpu") as recorder:
         before = recorder.take()
@@ -88,8 +99,8 @@ WRAPPERS = [
 WINDOW = st.tuples(st.sampled_from(WRAPPERS), st.integers(0, 999), st.integers(1, 300))
 
 
-@pytest.mark.slow
-@settings(max_examples=3)
+@pytest.mark.usefixtures("small_heap")
+@settings(max_examples=30)
 @given(st.sampled_from([bytearray, lambda size: mmap.mmap(-1, size)]), st.data())
 def test_each_byte_of_a_shared_buffer_counts_once(make_buffer, data):
     windows = data.draw(st.lists(WINDOW, min_size=12, max_size=12))
@@ -106,7 +117,7 @@ def test_each_byte_of_a_shared_buffer_counts_once(make_buffer, data):
     assert (record["delta"]["allocated_bytes"], record["outcome"]) == (0, "passed")
 
 
-@pytest.mark.slow
+@pytest.mark.usefixtures("small_heap")
 def test_memory_that_changes_hands_unseen_keeps_the_trace_true():
     view = memoryview(bytearray(4000))
     with memory_snapshot(device="cpu") as recorder:
@@ -118,13 +129,14 @@ def test_memory_that_changes_hands_unseen_keeps_the_trace_true():
     assert record["outcome"] == "passed"
 
 
-@pytest.mark.slow
-def test_a_storage_that_is_emptied_gives_up_its_address():
+@pytest.mark.usefixtures("small_heap")
+@pytest.mark.parametrize("size", [15 * MIB, 1], ids=["likely at its address", "elsewhere"])
+def test_a_storage_that_is_emptied_is_freed(size):
     with memory_snapshot(device="cpu") as recorder:
         before = recorder.take()
         emptied = torch.empty(16 * MIB)
         emptied.untyped_storage().resize_(0)  # As FSDP does. It is no operation.
-        kept, kept_at = torch.empty(15 * MIB), line()
+        kept, kept_at = torch.empty(size), line()
         record = diff(before, recorder.take(), gates=ANY_PEAK)
     assert by_line(record) == {kept_at: kept.nbytes} and record["outcome"] == "passed"
 
