@@ -186,7 +186,15 @@ def scheduler(
     command.finish(tune_scheduler(tuner, axes, min_attainment))
 
 
-_CACHE_OPTIONS = ("model", "dtype", "kv_cache_dtype", "max_model_len", "kv_cache_memory", "seed")
+_CACHE_OPTIONS = (
+    "model",
+    "revision",
+    "dtype",
+    "kv_cache_dtype",
+    "max_model_len",
+    "kv_cache_memory",
+    "seed",
+)
 _REPLAY_FLAGS = Flags(
     TuneOptions, "Simulation", omit=fields_except(TuneOptions, {"sample", "measure"})
 )

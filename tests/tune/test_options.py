@@ -21,6 +21,7 @@ from support.commands import busy_machine, minivllm, record_of, small
 from support.models import edited_copy
 
 CALIBRATED = {
+    "revision": "v1",
     "load_format": "dummy",
     "dtype": "float16",
     "quantization": "int4",
