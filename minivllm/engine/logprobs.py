@@ -27,4 +27,5 @@ class LogprobsDecoder:
         logprobs[actual].decoded_token = text + self._detokenizer.flush() if is_last else text
         if self._skip_special:  # A token that the text leaves out still shows its name.
             for token in self._tokenizer.special_ids.intersection(logprobs):
-                logprobs[token].decoded_token = self._tokenizer.decode([token])
+                unfinished = logprobs[token].decoded_token or ""  # Half a character, at the end.
+                logprobs[token].decoded_token = unfinished + self._tokenizer.decode([token])

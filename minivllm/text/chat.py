@@ -1,6 +1,7 @@
 """Prepares a conversation for a chat template. Every entry point comes through here."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minivllm.errors import InputError
@@ -9,6 +10,7 @@ Message = Mapping[str, Any]
 
 IMAGE_PART = {"type": "image"}  # Replaces an image in a message. Compare it with `is`.
 _NO_TEXT = 'A message needs a role and text, as in {"role": "user", "content": "Hi"}.'
+_MARK = {"minivllm_mark": ""}
 
 
 def prepare_messages(messages: Any, template: str, in_parts: bool) -> list[Message]:
@@ -44,3 +46,44 @@ def _content_parts(content: Any) -> list[Mapping[str, str]]:
         else:
             raise InputError(_NO_TEXT)
     return parts
+
+
+def render_messages(messages: list[Message], apply: Callable[[list[Message]], str]) -> str:
+    """Clients send a tool call's arguments as JSON text, and most templates want a dict.
+
+    A trial shows those that want the text: they fail to concatenate a dict, or print its repr.
+    """
+    if not any("tool_calls" in message for message in messages):
+        return apply(messages)
+    try:
+        wants_text = str(_MARK)[:-1] in apply(
+            _with_arguments(messages, lambda a: _MARK | _parse(a))
+        )
+    except TypeError:
+        wants_text = True
+    return apply(_with_arguments(messages, _as_text if wants_text else _parse))
+
+
+def _with_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of messages, or of a part of them, with each tool call's arguments converted."""
+    match value:
+        case [*items]:
+            return [_with_arguments(item, convert) for item in items]
+        case {"tool_calls": calls}:
+            return {**value, "tool_calls": _with_arguments(calls, convert)}
+        case {"function": function}:
+            return {**value, "function": _with_arguments(function, convert)}
+        case {"arguments": arguments}:
+            return {**value, "arguments": convert(arguments or {})}
+    return value
+
+
+def _parse(arguments: Any) -> dict[str, Any]:
+    try:
+        return {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}
+    except (ValueError, TypeError):
+        raise InputError("A tool call's arguments must be a JSON object.") from None
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

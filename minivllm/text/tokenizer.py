@@ -7,7 +7,7 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.records.record import read_json
-from minivllm.text.chat import Message, prepare_messages
+from minivllm.text.chat import Message, prepare_messages, render_messages
 
 # AutoTokenizer takes over a second to import. For these pairs of model type and declared class
 # it picks the declared class, so we import that directly.
@@ -103,6 +103,9 @@ class Tokenizer:
             raise InputError("This model has no chat template. Pass one, or use a plain prompt.")
         prepared = prepare_messages(messages, str(template), in_parts)
         try:
-            return self.inner.apply_chat_template(prepared, tokenize=False, **options)
+            return render_messages(
+                prepared,
+                lambda chat: self.inner.apply_chat_template(chat, tokenize=False, **options),
+            )
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"The chat template refused the conversation: {error}") from error

@@ -1,11 +1,13 @@
 """Schemas, log-probabilities and conversations, with each kind of tokenizer."""
 
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
 
 from minivllm import SamplingParams
+from minivllm.text.tokenizer import Tokenizer
 from support.commands import record_of, small
 from support.models import byte_tokenizer, edited_copy, load, sentencepiece_tokenizer
 from support.servers import serving
@@ -116,3 +118,47 @@ def test_generate_honours_add_special_tokens(server):
         4,
         3,
     ]
+
+
+def render_call(folder, expression, arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    template = "{% set a = messages[0].tool_calls[0].function.arguments %}{{ " + expression + " }}"
+    messages = [{"role": "assistant", "tool_calls": [call]}]
+    text = Tokenizer(Path(folder)).render_chat(messages, False, chat_template=template)
+    assert call["function"]["arguments"] is arguments
+    return text
+
+
+@pytest.mark.parametrize(
+    ("expression", "arguments", "rendered"),
+    [
+        ("a | tojson", '{"x":true}', '{"x": true}'),
+        ("a | tojson", {"x": True}, '{"x": true}'),
+        ("a | tojson", "", "{}"),
+        ("a | items | first | join('=')", '{"x":1}', "x=1"),
+        ("'<' + a + '>'", '{"x":true}', '<{"x":true}>'),
+        ("a + '>'", '{"x":true}', '{"x":true}>'),
+        ("a + '>'", {"x": True}, '{"x": true}>'),
+        ("a", '{"x":true}', '{"x":true}'),
+    ],
+)
+def test_a_tool_calls_arguments_are_encoded_once(tiny, expression, arguments, rendered):
+    assert render_call(tiny(), expression, arguments) == rendered
+
+
+@pytest.mark.parametrize("arguments", ['{"x":', "[1]"])
+def test_arguments_that_are_no_json_object_are_refused(tiny, arguments):
+    with pytest.raises(ValueError, match="arguments must be a JSON object"):
+        render_call(tiny(), "a | tojson", arguments)
+
+
+def test_logprobs_keep_half_a_character_before_a_special_token(tiny):
+    tokenizer = byte_tokenizer()
+    half, _ = tokenizer.encode("é", add_special_tokens=False)
+    bias = {half: 5000, tokenizer.eos_token_id: 4900}
+    with serving(tiny()) as server:
+        body = {"prompt": "Q", "logit_bias": bias, "repetition_penalty": 1000, "logprobs": 1}
+        [choice] = server.post("/v1/completions", body | {"temperature": 0})[1]["choices"]
+    assert choice["text"] == "\ufffd"
+    assert choice["logprobs"]["tokens"] == ["", "\ufffd" + tokenizer.eos_token]
+    assert choice["logprobs"]["text_offset"] == [0, 0]
