@@ -125,7 +125,9 @@ def test_nothing_is_left_out_silently(tmp_path):
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.warns(UserWarning, match="the point input_len=900") as caught:
         frame = load_records(branch("sweep-partial", tmp_path))
-    assert len(caught) == 2 and list(frame["workload.request_rate"]) == [500, math.inf]
+    [warning] = caught
+    assert len(set(re.findall(r"the point (input_len=900.*?) in ", str(warning.message)))) == 2
+    assert list(frame["workload.request_rate"]) == [500, math.inf]
 
 
 def test_what_cannot_be_loaded_is_an_error(tmp_path):
