@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
-import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +11,7 @@ from pathlib import Path
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import dump_record, new_record, read_json
-from minivllm.utils.files import check_writable, write_atomically
+from minivllm.utils.files import check_writable, locked, write_atomically
 from minivllm_kernels.shapes import round_up
 
 logger = logging.getLogger(__name__)
@@ -51,17 +49,12 @@ class LengthHistory:
 
     def move_to(self, path: Path) -> None:
         """Add these counts to the file's, and start from none. Engines may share a file."""
-        # The file itself is replaced, so it is its folder that is locked.
-        folder = os.open(path.resolve().parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with locked(path, wait=True):
             stored = self.read(path)
             lengths = dict(sorted((stored.lengths + self.lengths).items()))
             outputs = stored.output_tokens + self.output_tokens
             record = new_record(KIND, output_tokens=outputs, lengths=lengths)
             write_atomically(path, dump_record(record))
-        finally:
-            os.close(folder)
         self.lengths, self.output_tokens = Counter(), 0
 
 
