@@ -1,13 +1,16 @@
 """The prompts of `minivllm run`: where they come from, and what goes around them."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, parse_prompts
+from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, PromptEntry, ignored, parse_prompts
 from minivllm.utils.files import read_stream, read_text
 from minivllm_cli.output import STANDARD_STREAM
+
+logger = logging.getLogger("minivllm.run")
 
 Prompt = dict[str, Any]
 
@@ -25,6 +28,8 @@ def read_prompts(arguments: list[str], file: Path | None) -> list[PromptEntry]:
         entries += parse_prompts(_read_stdin(), "standard input")
     elif file:
         entries += parse_prompts(read_text(file, MAX_PROMPT_FILE_BYTES), str(file))
+    for note in ignored(name for entry in entries for name in entry.others):
+        logger.warning("%s", note)
     return entries
 
 

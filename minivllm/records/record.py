@@ -8,7 +8,7 @@ from typing import Any
 
 from minivllm._version import __version__
 from minivllm.errors import InputError
-from minivllm.utils.files import read_text, reading, without_fence
+from minivllm.utils.files import read_text, reading, without_prose
 
 Record = dict[str, Any]  # As a writer builds it. reader.py returns typed records.
 
@@ -39,7 +39,7 @@ def read_json(path: Path) -> Record:
     """Any JSON object, such as a config.json. A record of an unknown version is refused."""
     try:
         with reading(path):
-            content = json.loads(without_fence(read_text(path, MAX_RECORD_BYTES)))
+            content = json.loads(without_prose(read_text(path, MAX_RECORD_BYTES)))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: {json_problem(error)}") from None
     except RecursionError:
@@ -51,10 +51,13 @@ def read_json(path: Path) -> Record:
 
 
 def json_problem(error: json.JSONDecodeError) -> str:
-    """Names a character that only looks like a space or a quote."""
+    """Names a character that only looks like a space or a quote, or a line of prose."""
     found = error.doc[error.pos : error.pos + 1]
     detail = "" if found.isascii() else f", and found {unicodedata.name(found, ascii(found))}"
-    return f"not valid JSON ({error.msg}{detail})."
+    line = error.doc[error.pos : error.pos + 40].partition("\n")[0]
+    is_prose = error.colno == 1 and (found.isalpha() or found in ("#", "*", "`"))
+    advice = f" Remove the text {line!r}." if is_prose else ""
+    return f"not valid JSON ({error.msg}{detail}).{advice}"
 
 
 def is_record(content: Record) -> bool:

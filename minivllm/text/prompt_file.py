@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,9 +11,10 @@ from minivllm.errors import InputError
 from minivllm.records.record import json_problem
 from minivllm.sampling_params import SamplingParams
 from minivllm.text.prompt_table import table_rows
-from minivllm.utils.files import reading, without_fence
+from minivllm.utils.files import reading, without_fence, without_prose
 
 MAX_PROMPT_FILE_BYTES = 256 << 20
+MAX_NAMES_SHOWN = 20
 _PROMPT_TYPES = {"prompt_token_ids": list, "messages": list, "prompt": str, "text": str}
 _ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
 _SWITCHES = {"true": True, "false": False}
@@ -37,10 +38,19 @@ def parse_prompts(text: str, name: str) -> list[PromptEntry]:
     return entries
 
 
+def ignored(fields: Iterable[str]) -> list[str]:
+    """A note of the fields that the file has and the requests lack, if there are any."""
+    names = [name[:30] for name in dict.fromkeys(fields) if name]
+    if len(names) > MAX_NAMES_SHOWN:
+        names[MAX_NAMES_SHOWN:] = [f"and {len(names) - MAX_NAMES_SHOWN:,} more"]
+    return [f"Ignored the field(s) {', '.join(names)}."] if names else []
+
+
 def _entries(text: str, name: str) -> Iterator[PromptEntry]:
     data = without_fence(text)
     if is_json_lines(data, name):
-        return (_entry(value, f"{name}, {place}") for place, value in json_values(data, name))
+        values = json_values(without_prose(text), name)
+        return (_entry(value, f"{name}, {place}") for place, value in values)
     if (rows := table_rows(data, name, _PROMPT_TYPES)) is not None:
         return (_entry(row, where) for where, row in rows)
     # splitlines() would also cut at characters that a prompt may hold, such as U+2028.

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from minivllm.errors import InputError
+from minivllm.utils.numbers import parse_number
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,6 @@ Rows = Iterator[tuple[str, dict[str, Any]]]  # Each follows its place: "prompts.
 MAX_HEADER_LINE = 50
 _DELIMITERS = ",;\t|"
 _COUNT_NAME = re.compile(r"tokens|len|^osl$")
-_POINTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # 1.024, in a table with semicolons.
 
 
 def table_rows(text: str, name: str, prompt_types: Mapping[str, type]) -> Rows | None:
@@ -85,10 +85,20 @@ def _rows(
             if prompt_types.get(key) is list:
                 with suppress(ValueError, RecursionError):  # Its type is checked later.
                     row[key] = json.loads(row[key])
-            elif delimiter == ";" and _COUNT_NAME.search(key):
-                is_pointed = _POINTED_THOUSANDS.fullmatch(row[key])
-                row[key] = row[key].replace(".", "") if is_pointed else row[key]
+            elif _COUNT_NAME.search(key):
+                row[key] = _count(row[key], delimiter == ";", f"{where}: {key}")
         if row and (len(header) == 1 or _names(cells) != header):
             if not row.keys() & prompt_types.keys():
                 raise InputError(f"{where}: the prompt is empty. Fill it in, or remove the row.")
             yield where, row
+
+
+def _count(cell: str, european: bool, where: str) -> int | str:
+    """What is no whole number is left for its option's check."""
+    by_mark = parse_number(cell)
+    numbers = by_mark.values() if european or "." not in by_mark else [by_mark["."]]
+    counts = sorted({int(number) for number in numbers if number.is_integer()})
+    if len(counts) > 1 and "," in cell:
+        problem = f"{cell!r} could be {counts[0]} or {counts[1]}"
+        raise InputError(f"{where} {problem}. Write it with digits alone.")
+    return counts[-1] if counts else cell

@@ -31,6 +31,8 @@ _WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", *_WITHOUT_BOM]  # In order of preference.
 # A title may stand above the fence. After a quote, it could be part of a quoted prompt.
 _OPENING_FENCE = re.compile(r'([^"\n]*+\n){0,50}? *(?P<fence>(?P<mark>`{3,}|~{3,})[\w \t-]*)\n')
+_FENCE_LINE = re.compile(r"^ *(?:`{3,}|~{3,})[\w \t-]*$", re.MULTILINE)
+_NOT_JSON_LINE = re.compile(r'^(?![ \t]*([{}\]"]|\[\s*[{\["])).+', re.MULTILINE)
 
 
 @contextmanager
@@ -63,6 +65,15 @@ def without_fence(text: str) -> str:
     if mark and before.rstrip(" ").endswith("\n"):
         body = before.rstrip(" ") + after
     return text[: opening.start("fence")] + body
+
+
+def without_prose(text: str) -> str:
+    """As `without_fence`, for JSON. Outside the fences, only what looks like JSON is kept."""
+    if not _OPENING_FENCE.match(text):
+        return text
+    parts = _FENCE_LINE.split(text)
+    parts[::2] = [_NOT_JSON_LINE.sub("", outside) for outside in parts[::2]]
+    return "".join(parts)
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int) -> str:

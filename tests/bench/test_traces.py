@@ -271,3 +271,31 @@ def test_fields_that_are_not_used_are_reported(read):
 def test_a_second_column_of_times_is_reported(read):
     trace = read("timestamp,arrival_time,isl,osl\n0,0,5,1\n2,7,5,1\n")
     assert trace.notes == ["Ignored the field(s) arrival_time."]
+
+
+def with_ids(header, ids):
+    rows = zip(ids.split(","), (100, 200, 300, 600), strict=True)
+    return f"{header},input_len,output_len\n" + "".join(f"{id},{n},{n}\n" for id, n in rows)
+
+
+@pytest.mark.parametrize("header", ["id", "Request ID", "requestId", ""])
+@pytest.mark.parametrize(
+    "ids", ["1,2,3,4", "0,1,2,3", "17,5,80,41", "r-8,r-9,r-10,r-11", "w,x,y,z"]
+)
+def test_a_row_with_an_id_like_the_others_is_no_total(read, header, ids):
+    assert read(with_ids(header, ids)).input_lens.tolist() == [100, 200, 300, 600]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [("id", "1,2,3,"), ("id", "1,2,3,6"), ("id", "1,2,3,Summe"), ("ms", "7,9,2,6")],
+)
+def test_a_total_has_no_id_like_the_others(read, header, cells):
+    with pytest.raises(ValueError, match="line 5: this is the sum"):
+        read(with_ids(header, cells))
+
+
+def test_prose_around_fenced_json_is_passed_over_and_no_request_is(read):
+    row = '{"input_len": %d, "output_len": 1}\n'
+    text = f"# Trace\n```json\n{row % 1}```\nAnd 1 more:\n```\n{row % 2}```\n{row % 3}Good luck!"
+    assert read(text).input_lens.tolist() == [1, 2, 3]

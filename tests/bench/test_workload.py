@@ -195,6 +195,9 @@ def test_a_prompts_unused_fields_are_reported(tiny, tmp_path):
         ("p.jsonl", '{"prompt": "a", "max_tokens": 4, "max_completion_tokens": null}', 4),
         ("p.jsonl", '{"prompt": "a", "max_completion_tokens": 4, "max_tokens": null}', 4),
         ("p.csv", "prompt;output_tokens\na;1.000\n", 1000),
+        ("p.csv", 'prompt,output_tokens\na,"1,200"\n', 1200),
+        ("p.tsv", "prompt\tmax_tokens\na\t1 200\n", 1200),
+        ("p.csv", "prompt;max_tokens\na;12,0\n", 12),
         ("p.csv", "prompt;max_tokens;temperature\na;1.200;1.000\n", 1200),
     ],
 )
@@ -214,3 +217,8 @@ def test_a_tables_switches_are_read_as_a_spreadsheet_writes_them():
     entries = parse_prompts("prompt,ignore_eos\ntrue,TRUE\nb,false\n", "p.csv")
     assert [entry.sampling["ignore_eos"] for entry in entries] == [True, False]
     assert entries[0].prompt == {"prompt": "true"}
+
+
+def test_a_length_that_reads_two_ways_is_refused():
+    with pytest.raises(ValueError, match="line 2: max_tokens '16,000' could be 16 or 16000"):
+        parse_prompts("prompt;max_tokens\na;16,000\n", "p.csv")

@@ -181,3 +181,13 @@ def test_memory_that_runs_out_in_a_file_is_blamed_on_it(tmp_path, monkeypatch, c
         "Out of memory while reading f.json"
         in minivllm(*command.split(), "f.json", status=2).stderr
     )
+
+
+def test_prose_around_fenced_json_is_no_data_but_in_plain_text_it_is_a_prompt(tmp_path):
+    text = 'My prompts:\n```json\n{"prompt": "a"}\n```\nThat is all.\n'
+    assert [entry.where for entry in parse_prompts(text, "p.jsonl")] == ["p.jsonl, line 3"]
+    assert len(parse_prompts(text, "p")) == 5
+    (tmp_path / "r").write_text(text)
+    assert read_json(tmp_path / "r") == {"prompt": "a"}
+    with pytest.raises(ValueError, match=r"line 1: .*Remove the text 'My prompts:'"):
+        parse_prompts('My prompts:\n{"prompt": "a"}', "p.jsonl")

@@ -168,3 +168,9 @@ def test_text_lines_keep_what_looks_like_a_line_break_to_python():
 def test_a_wrong_prompt_file_names_the_line(text, message):
     with pytest.raises(ValueError, match=message):
         parse_prompts(text, "p.jsonl")
+
+
+def test_the_fields_of_a_file_that_are_ignored_are_named_once(tiny):
+    row = '{"prompt_token_ids": [1, 2], "max_tokens": 1, "output_tokens": 3, "system": "x"}\n'
+    run = minivllm("run", "--file", "-", *small(tiny()), stdin=row * 2)
+    assert run.stderr.count("warning: Ignored the field(s) output_tokens, system.\n") == 1

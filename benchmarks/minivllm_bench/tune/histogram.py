@@ -11,9 +11,10 @@ from minivllm.engine.length_history import LengthHistory
 from minivllm.errors import InputError
 from minivllm.records.record import is_record
 from minivllm.utils.files import read_text, reading, without_fence
+from minivllm.utils.numbers import parse_number
 from minivllm_bench.workloads.options import MAX_LENGTH
 from minivllm_bench.workloads.traces.columns import plain_name
-from minivllm_bench.workloads.traces.numbers import parse_counts, parse_number
+from minivllm_bench.workloads.traces.numbers import parse_counts
 from minivllm_bench.workloads.traces.table import UNCLOSED_QUOTE, is_comment_or_total, read_cells
 
 MAX_HISTOGRAM_BYTES = 16 << 20

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from minivllm.errors import InputError
-from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, as_number, parse_prompts
+from minivllm.text.prompt_file import MAX_PROMPT_FILE_BYTES, as_number, ignored, parse_prompts
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.files import read_text, reading
 from minivllm.utils.options import check, integer
 from minivllm_bench.workloads.options import DEFAULT_OUTPUT_LEN, MAX_LENGTH
 from minivllm_bench.workloads.traces.columns import is_output_length
-from minivllm_bench.workloads.traces.trace import Trace, ignored
+from minivllm_bench.workloads.traces.trace import Trace
 
 
 def read_prompts(path: Path, tokenizer: Callable[[], Tokenizer], with_lengths: bool) -> Trace:

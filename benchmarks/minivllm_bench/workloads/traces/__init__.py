@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from minivllm.utils.files import read_text, reading, without_fence
+from minivllm.utils.files import read_text, reading, without_fence, without_prose
 from minivllm_bench.workloads.traces.json_traces import read_json_trace
 from minivllm_bench.workloads.traces.table import read_table
 from minivllm_bench.workloads.traces.trace import Trace, Units
@@ -26,12 +26,12 @@ def read_trace(path: Path, encode: Callable[[str], list[int]], units: Units | No
     gc.disable()  # The collector would walk millions of new rows again and again.
     try:
         with reading(path):
-            text = without_fence(read_text(path, MAX_TRACE_BYTES))
-            if start := _JSON_START.match(text):
+            text = read_text(path, MAX_TRACE_BYTES)
+            if start := _JSON_START.match(without_prose(text)):
                 # Empty lines replace a title, so that line numbers stay true.
-                body = "\n" * start["title"].count("\n") + text[start.end("title") :]
+                body = "\n" * start["title"].count("\n") + start.string[start.end("title") :]
                 return read_json_trace(body, str(path), encode, units)
-            return read_table(text, str(path), units)
+            return read_table(without_fence(text), str(path), units)
     finally:
         if gc_was_enabled:
             gc.enable()

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from minivllm.errors import InputError
+from minivllm.text.prompt_file import ignored
+from minivllm.utils.numbers import parse_number
 from minivllm_bench.workloads.options import TIME_UNITS
-from minivllm_bench.workloads.traces.numbers import parse_counts, parse_number
+from minivllm_bench.workloads.traces.numbers import parse_counts
 from minivllm_bench.workloads.traces.prefix_ids import MOONCAKE_BLOCK, tokens_per_id
 from minivllm_bench.workloads.traces.times import parse_times
-from minivllm_bench.workloads.traces.trace import Trace, Units, ignored, left_out
+from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 LENGTH_ROLES = ("input", "output")
 MIN_UNIX_TIME = 1e9

@@ -9,9 +9,9 @@ import numpy as np
 
 from minivllm.errors import InputError
 from minivllm.records.record import check_version, is_record
-from minivllm.text.prompt_file import json_values, lower_keys
+from minivllm.text.prompt_file import ignored, json_values, lower_keys
 from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
-from minivllm_bench.workloads.traces.trace import Trace, Units, ignored, left_out
+from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 JsonValues = Iterable[tuple[str, Any]]  # Each value follows its place in the file: "line 3".
 

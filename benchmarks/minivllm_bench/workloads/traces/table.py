@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minivllm.errors import InputError
+from minivllm.utils.numbers import parse_number
 from minivllm_bench.workloads.traces.columns import LENGTH_ROLES, Columns, choose_roles, find_roles
-from minivllm_bench.workloads.traces.numbers import parse_number
 from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 if TYPE_CHECKING:
@@ -25,6 +25,11 @@ _PAD = "\f"  # Fills the cells that a short row lacks. It is white space, so str
 _SPARE_COLUMNS = 4  # Read past the header's last column, to notice rows that are too long.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # Not a spreadsheet's #DIV/0!.
 _TOTAL = re.compile(r"((grand |sub)?totals?( \w+)?|sum|average|mean|median)\s*:?", re.IGNORECASE)
+# pandas writes its index under no name.
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(u?u?id|index|idx|no|name)|request|req|row|#|)\.?|.*[a-z]I[dD]"
+)
+_ID_PART = re.compile(r"\b(\w*\d\w*|[a-f]+|\w)\b")  # What varies between the ids of one scheme.
 
 
 class _Header(NamedTuple):
@@ -57,11 +62,21 @@ def read_table(text: str, name: str, units: Units) -> Trace:
     is_sum = all(lens[-1] == lens[:-1].sum() for lens in (trace.input_lens, trace.output_lens))
     # A total has no time or prefix ids of its own.
     own_cells = [rows.iat[-1, at] for role, at in positions.items() if role not in LENGTH_ROLES]
-    if is_sum and len(trace) >= min_rows and not re.search(r"\d", "".join(map(str, own_cells))):
+    is_total = is_sum and not re.search(r"\d", "".join(map(str, own_cells)))
+    id_columns = [rows[at] for at, cell in enumerate(header.cells) if _ID_NAME.fullmatch(cell)]
+    if is_total and len(trace) >= min_rows and not any(map(_ends_in_an_id, id_columns)):
         where = f"{name}, line {rows.index[-1]}"
         advice = "Remove it, or if it is a request, move it up."
         raise InputError(f"{where}: this is the sum of the rows above. {advice}")
     return trace
+
+
+def _ends_in_an_id(column: pd.Series) -> bool:
+    """A total has a label there, nothing, or the sum of the ids."""
+    *above, last = column.str.strip()
+    if all(cell.isdecimal() for cell in (*above, last)):
+        return int(last) == int(above[-1]) + 1 or int(last) != sum(map(int, above))
+    return bool(last) and _ID_PART.sub("0", last) in {_ID_PART.sub("0", cell) for cell in above}
 
 
 def read_cells(text: str, delimiter: str, num_columns: int, first_line: int = 1) -> pd.DataFrame:

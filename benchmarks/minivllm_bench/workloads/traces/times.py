@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minivllm_bench.workloads.traces.numbers import ErrorAt, parse_number
+from minivllm.utils.numbers import parse_number
+from minivllm_bench.workloads.traces.numbers import ErrorAt
 
 Seconds = NDArray[np.float64]
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-MAX_NAMES_SHOWN = 20
 
 
 class Units(NamedTuple):
@@ -64,11 +62,3 @@ def left_out(count: int, what: str, first_place: str) -> str:
     """A note that tells the user of rows that the trace does not have."""
     where = first_place if count == 1 else f"first: {first_place}"
     return f"Left out {count:,} {what} ({where})."
-
-
-def ignored(fields: Iterable[str]) -> list[str]:
-    """A note of the fields that the file has and the requests lack, if there are any."""
-    names = [name[:30] for name in dict.fromkeys(fields) if name]
-    if len(names) > MAX_NAMES_SHOWN:
-        names[MAX_NAMES_SHOWN:] = [f"and {len(names) - MAX_NAMES_SHOWN:,} more"]
-    return [f"Ignored the field(s) {', '.join(names)}."] if names else []
