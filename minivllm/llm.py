@@ -42,9 +42,9 @@ class LLM:
         config: EngineConfig | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        options = as_engine_options(options)
         if model is not None:
             options["model"] = model
+        options = as_engine_options(options)
         engine = create_engine(EngineConfig.load(config, **options))
         self._config = engine.config
         self._backend = engine.describe()

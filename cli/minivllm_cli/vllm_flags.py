@@ -1,4 +1,4 @@
-"""Rewrites the flags of `vllm bench` as ours, before the command line is parsed."""
+"""Rewrites the flags of `vllm bench` and `vllm serve` as ours, before they are parsed."""
 
 import argparse
 import json
@@ -7,10 +7,11 @@ import math
 import re
 import time
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
+from minivllm.config.vllm_keywords import as_engine_options, with_server_names
 from minivllm.errors import InputError
 from minivllm.utils.options import refuse_unknown
 from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
@@ -57,11 +58,11 @@ _FREE_TEXT = ("-a", "-b", "--a", "--b", "--label", "--api-key")
 _VALUES = (
     *("dataset_name", "dataset_path", "result_dir", "result_filename"),
     *("input_len", "output_len", "num_prefixes", "num_prompts", "max_concurrency"),
-    *("trace_time_unit", "backend"),
+    *("trace_time_unit", "backend", "n"),
 )
 _SERVE_VALUES = (
     *("host", "port", "base_url", "endpoint"),
-    *("model", "tokenizer", "served_model_name", "extra_body"),
+    *("served_model_name", "extra_body"),
 )
 _BODY_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "logprobs", "chat_template_kwargs"),
@@ -69,7 +70,7 @@ _BODY_FIELDS = (
 )
 _IMPLIED = (  # These ask for what we do anyway, or for nothing that we need.
     *("save_detailed", "no_oversample", "disable_shuffle", "skip_chat_template"),
-    *("disable_detokenize", "trust_remote_code", "no_stream"),
+    *("disable_detokenize", "no_stream"),
 )
 _IGNORED_VALUES = (
     *("percentile_metrics", "metric_percentiles", "metadata", "num_warmups"),
@@ -84,6 +85,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def from_vllm(words: list[str]) -> list[str]:
+    if words[:1] == ["serve"]:
+        return ["serve", *_from_vllm_serve(words[1:])]
     mode = words[1] if words[1:] and not words[1].startswith("-") else None
     if words[:1] != ["bench"] or mode in ("compare", "kernels"):
         return _spread_goodput(words)
@@ -93,9 +96,14 @@ def from_vllm(words: list[str]) -> list[str]:
     _choose_dataset(flags)
     _set_lengths(flags)
     _name_result(flags)
+    if flags.pop("n", "1") != "1":
+        raise InputError(
+            "bench makes one output for each prompt. Drop --n, or raise --num-prompts."
+        )
     if mode == "serve":
         _find_server(flags)
         _fill_body(flags)
+    flags = as_engine_options(flags)
     if (is_timed := flags.pop("self_timed", None)) is not None:  # A sweep's switches take values.
         flags["trace_times"] = json.dumps(is_timed) if mode == "sweep" else is_timed
     ignorable = (*_IGNORED_VALUES, *_IGNORED_SWITCHES, "chat_template_kwargs")
@@ -104,8 +112,27 @@ def from_vllm(words: list[str]) -> list[str]:
         unused.append("backend")
     if unused:
         logger.warning("Ignored vLLM's %s.", ", ".join(map(_flag, unused)))
+    headers = [_word("header", header) for header in flags.pop("header", ())]
     kept = (_word(name, flags[name]) for name in flags if name not in (*unused, *_IMPLIED))
-    return _spread_goodput([*words[:start], *kept, *rest])
+    return _spread_goodput([*words[:start], *kept, *headers, *rest])
+
+
+def _from_vllm_serve(words: list[str]) -> list[str]:
+    parser = _engine_parser()
+    for name in ("enable_log_requests", "disable_log_requests"):
+        parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction)
+    parser.add_argument("--uvicorn-log-level")
+    starts_with_model = bool(words) and not words[0].startswith("-")
+    if starts_with_model or "--model" in words:  # Otherwise a second name is the model's own.
+        parser.add_argument("--served-model-name", nargs="+")
+    parsed, rest = parser.parse_known_args(list(_respell(words)))
+    flags = vars(parsed)
+    if flags.get("tokenizer") in rest:  # It names the model, which is an argument.
+        del flags["tokenizer"]
+    if flags.get("served_model_name", [])[1:]:
+        raise InputError("--served-model-name takes one name. List several in a --config file.")
+    flags = as_engine_options(with_server_names(flags))
+    return [*(_word(name, value) for name, value in flags.items()), *rest]
 
 
 def _flag(name: str) -> str:
@@ -130,14 +157,27 @@ def _respell(words: list[str]) -> Iterator[str]:
             yield _RENAMED.get(flag, flag) + equals + value
 
 
+def _engine_parser() -> _Parser:
+    """Takes the flags that `as_engine_options` translates."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--model")
+    parser.add_argument("--tokenizer")
+    parser.add_argument("--speculative-config", type=json_value)
+    for name in ("enable_chunked_prefill", "trust_remote_code"):
+        parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction)
+    return parser
+
+
 def _parser(mode: str | None) -> _Parser:
     """Takes vLLM's own flags, and those of ours that they bear on."""
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = _engine_parser()
+    if mode == "serve":
+        parser.add_argument("--header", nargs="*", action="extend")
     for name in (*_VALUES, *_IGNORED_VALUES, *(_SERVE_VALUES if mode == "serve" else ())):
         parser.add_argument(_flag(name), nargs="*" if name == "metadata" else None)
     for name in _BODY_FIELDS if mode == "serve" else ():
         parser.add_argument(_flag(name), type=json_value)
-    for name in ("save_result", *_IMPLIED, *_IGNORED_SWITCHES):
+    for name in ("save_result", "append_result", *_IMPLIED, *_IGNORED_SWITCHES):
         parser.add_argument(_flag(name), action="store_true")
     for name in _DATASET_FLAGS:
         parser.add_argument(_flag(name), type=int if name.endswith("prefix_len") else str)
@@ -222,7 +262,12 @@ def _name_result(flags: Flags) -> None:
         folder = Path(given.get("result_dir", "."))
         folder.mkdir(parents=True, exist_ok=True)
         name = given.get("result_filename") or time.strftime("bench-%Y%m%d-%H%M%S.json")
-        flags["output_json"] = folder / name
+        path = folder / name
+        if "append_result" in given and path.is_file():
+            numbered = (folder.joinpath(name).with_stem(f"{Path(name).stem}-{n}") for n in count(2))
+            path = next(other for other in numbered if not other.exists())
+            logger.warning("A file holds one record, so --append-result writes %s.", path)
+        flags["output_json"] = path
 
 
 def _find_server(flags: Flags) -> None:

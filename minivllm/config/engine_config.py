@@ -78,6 +78,10 @@ _BLOCK_SIZE = OptionType(
     number_or_word,
     "N|auto",
 )
+_MODEL_LEN = replace(  # vLLM's -1 and auto leave the choice to the engine.
+    token_count(2),
+    convert=lambda value: None if value in (-1, "auto") else token_count(2).convert(value),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +150,7 @@ class EngineConfig:
     )
     max_model_len: int | None = option(
         None,
-        token_count(2),
+        _MODEL_LEN,
         "Most tokens in a prompt and its output; the model's own limit if unset.",
     )
     sliding_window: int | None = option(

@@ -1,17 +1,39 @@
 """The server's options. Each field is a flag of `serve`, and a key of its YAML file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from minivllm.utils.options import SIZE, SWITCH, integer, number, option, text, validate
+from minivllm.utils.options import (
+    SIZE,
+    SWITCH,
+    OptionType,
+    integer,
+    number,
+    option,
+    require,
+    text,
+    validate,
+)
 
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
+
+
+def _names(value: Any) -> str | list[str]:
+    names = list(map(text().convert, value if isinstance(value, list | tuple) else [value]))
+    return names[0] if len(names) == 1 else require(names, names)
+
+
+_NAMES = OptionType("a name or a list of names", _names, str, "NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", text("ADDRESS"), "Where to listen; 0.0.0.0 for every network.")
     port: int = option(8000, integer(0, 65535), "0 takes any free port.")
-    served_model_name: str | None = option(None, text("NAME"), "What clients call the model.")
+    served_model_name: str | Sequence[str] | None = option(
+        None, _NAMES, "What clients call the model. --config may list several."
+    )
     api_key: str | None = option(
         None, text("KEY"), f"Clients must send it as a bearer token. Safer in {API_KEY_VARIABLE}."
     )

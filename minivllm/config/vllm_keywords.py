@@ -20,6 +20,11 @@ _LOG_LEVELS = choice("trace", "debug", "info", "warning", "error", "critical")
 def with_server_names(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a file for `vllm serve`, with the server's options as we spell them."""
     options = dict(keys)
+    for negated in [name for name in keys if name.startswith("no_")]:
+        if check(negated, options.pop(negated), SWITCH):  # As in vLLM, false gives no flag.
+            name = negated.removeprefix("no_")
+            if options.setdefault(name, False):
+                raise InputError(f"{negated} and {name} are both set. Keep one.")
     for name, means_logging in (("enable_log_requests", True), ("disable_log_requests", False)):
         if name in options:
             value = check(name, options.pop(name), SWITCH)
@@ -27,10 +32,14 @@ def with_server_names(keys: Mapping[str, Any]) -> dict[str, Any]:
     level = check("uvicorn_log_level", options.pop("uvicorn_log_level", "info"), _LOG_LEVELS)
     if level in ("warning", "error", "critical"):
         options.setdefault("disable_uvicorn_access_log", True)
-    for name in ("served_model_name", "api_key"):  # vLLM takes several, and we take one.
-        match options.get(name):
-            case [only]:
-                options[name] = only
+    match options.get("api_key"):
+        case [only]:
+            options["api_key"] = only
+        case [_, *_]:
+            raise InputError("The server takes one api_key, not several. Keep one.")
+    match options.get("served_model_name"):
+        case [only]:
+            options["served_model_name"] = only
     return options
 
 
@@ -38,6 +47,11 @@ def as_engine_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     options = {
         name: value for name, value in keywords.items() if value not in _HARMLESS.get(name, ())
     }
+    if "enable_chunked_prefill" in options:
+        raise InputError("Chunked prefill is always on. Raise max_num_batched_tokens instead.")
+    tokenizer = options.pop("tokenizer", None)
+    if tokenizer is not None and str(tokenizer) != str(options.get("model")):
+        raise InputError(f"A model runs with its own tokenizer. Drop the tokenizer {tokenizer}.")
     speculative = options.pop("speculative_config", None)
     return options | _speculative_options(speculative)
 

@@ -20,7 +20,7 @@ _TAG = "tag:yaml.org,2002:"
 _LOOKS_TYPED = {_TAG + kind for kind in ("float", "int", "bool")}
 _TEXT_KEYS = {
     *("model", "speculative_model", "kv_store", "ray_address", "length_history", "swap_dir"),
-    *("host", "served_model_name", "api_key", "chat_template"),
+    *("host", "served_model_name", "api_key", "chat_template", "tokenizer"),
 }
 # Outside quotes and comments, a character that passes for a space, for nothing or for a colon.
 _LOOKALIKE = re.compile(

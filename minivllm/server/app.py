@@ -118,7 +118,6 @@ class Routes:
 
     async def models(self, request: Request) -> Response:
         model = {
-            "id": self._service.model_name,
             "object": "model",
             "created": self._started,
             "owned_by": "minivllm",
@@ -126,9 +125,12 @@ class Routes:
             "vocab_size": self._engine.factory.vocab_size,
         }
         if "name" not in request.path_params:
-            return json_response({"object": "list", "data": [model]})
+            listed = [{"id": name, **model} for name in self._service.model_names]
+            return json_response({"object": "list", "data": listed})
         self._check_model(request.path_params["name"])
-        return json_response(model)
+        return json_response(
+            {"id": request.path_params["name"] or self._service.model_name, **model}
+        )
 
     async def _read_body(self, request: Request) -> Json:
         body = await read_json_body(request, self._service.options)
@@ -139,7 +141,7 @@ class Routes:
 
     def _check_model(self, name: Any) -> None:
         served = self._service.model_name
-        if name not in (None, "", served):
+        if name not in (None, "", *self._service.model_names):
             message = f"The model {str(name)[:200]!r} is not served here. Ask for {served!r}."
             raise ApiError(404, message, "model", "model_not_found")
 

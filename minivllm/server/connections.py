@@ -27,18 +27,35 @@ def protocol_with_header_timeout(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._header_timer = self.loop.call_later(seconds, transport.close)
+            self._start_header_timer()
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
             if self.cycle and not self.cycle.response_complete:  # The headers are all here.
                 self._cancel_header_timer()
-            elif self._header_timer is None:
-                self._header_timer = self.loop.call_later(seconds, self.transport.close)
+            else:
+                self._start_header_timer()
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            # Part of the next request may have come already. h11 holds its bytes, and httptools
+            # has made its scope.
+            h11 = getattr(self, "conn", None)
+            has_next = h11.trailing_data[0] if h11 else self.scope is not self.cycle.scope
+            if has_next and self.cycle.response_complete and not self.transport.is_closing():
+                self._start_header_timer()
 
         def connection_lost(self, error: Exception | None) -> None:
             self._cancel_header_timer()
             super().connection_lost(error)
+
+        def _start_header_timer(self) -> None:
+            self._header_timer = self._header_timer or self.loop.call_later(seconds, self._time_out)
+
+        def _time_out(self) -> None:
+            message = "Closed a connection from %s, which sent no whole request in %g s."
+            logger.warning(message, self.client[0] if self.client else "a client", seconds)
+            self.transport.close()
 
         def _cancel_header_timer(self) -> None:
             if self._header_timer:

@@ -65,7 +65,9 @@ class Service:
     ) -> None:
         self.engine = engine = replicas[0]  # Its model, tokenizer and limits stand for all.
         self.options = options
-        self.model_name = options.served_model_name or engine.config.model
+        names = options.served_model_name or engine.config.model
+        self.model_names = [names] if isinstance(names, str) else names
+        self.model_name = self.model_names[0]  # As in vLLM, replies and metrics have the first.
         self.registry = Registry(self.model_name)
         self.threads = [
             EngineThread(replica, EngineMetrics(self.registry, replica, index))

@@ -99,6 +99,10 @@ def test_the_server(flags, ours):
         ("--dataset-name sharegpt", "needs a --dataset-path"),
         ("--random-range-ratio 1", "from 0 to below 1"),
         ("--input-len 1:9 --random-range-ratio 0.5", "--input-len is one number"),
+        ("throughput --n 2", "one output for each prompt"),
+        ("latency --model a --tokenizer b", "its own tokenizer"),
+        ("--no-enable-chunked-prefill", "Chunked prefill is always on"),
+        ("serve --header x", "header must be NAME=VALUE"),
         ("--random-prefix-len", "expected one argument"),
     ],
 )
@@ -127,3 +131,33 @@ def test_a_sweep_is_given_a_value_for_trace_times(flag, value):
 def test_logprobs_are_asked_for_as_the_chat_route_spells_them():
     words = from_vllm(["bench", "serve", "--backend", "openai-chat", "--logprobs", "2"])
     assert '--extra-body={"logprobs": true, "top_logprobs": 2}' in words
+
+
+def test_engine_flags_that_ask_for_what_we_do_and_results_that_are_appended(tiny):
+    flags = "--n 1 --enable-chunked-prefill --max-model-len -1"
+    flags += " --append-result --result-filename r.json"
+    words = ["bench", "throughput", "--dry-run", "--model", tiny(), "--tokenizer", tiny()]
+    for count in (1, 2):
+        run = minivllm(*words, *flags.split(), "--num-prompts", count)
+    assert "r-2.json" in run.stderr
+    records = [json.loads(Path(name).read_text()) for name in ("r.json", "r-2.json")]
+    assert [len(record["workload"]["input_lens"]) for record in records] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours"),
+    [
+        ("m -tp 1 --max_model_len -1", "m --tensor-parallel-size 1 --max-model-len -1"),
+        ("m --tokenizer m --enable-chunked-prefill --trust-remote-code", "m"),
+        ("--enable-log-requests", "--log-requests"),
+        ("m --served-model-name a", "--served-model-name=a m"),
+        ("--served-model-name a m", "--served-model-name a m"),
+    ],
+)
+def test_the_flags_of_vllm_serve(flags, ours):
+    assert from_vllm(["serve", *flags.split()]) == ["serve", *ours.split()]
+
+
+def test_several_names_on_the_command_line_are_pointed_to_the_file():
+    with pytest.raises(ValueError, match="List several in a --config file"):
+        from_vllm(["serve", "m", "--served-model-name", "a", "b"])

@@ -58,6 +58,9 @@ def test_yaml_1_1_values(tmp_path, line, value):
         ("enable-log-requests: true", {"log_requests": True}),
         ("disable-log-requests: true", {"log_requests": False}),
         ("served-model-name: [0123]", {"served_model_name": "0123"}),
+        ("served-model-name: [a, 7]", {"served_model_name": ["a", "7"]}),
+        ("no-enable-log-requests: true", {"log_requests": False}),
+        ("no-enable-prefix-caching: false", {}),
         ("api-key: 0123", {"api_key": "0123"}),
         ("enable-chunked-prefill: true", {}),
     ],
@@ -79,6 +82,9 @@ def test_keywords_override_the_file(tmp_path):
     [
         ("blok_size: 8", "Unknown option 'blok_size'. Did you mean 'block_size'"),
         ("block_size: 257", "block_size must be a whole number from 1 to 256, or auto, not 257"),
+        ("api-key: [a, b]", "takes one api_key"),
+        ("no-enable-chunked-prefill: true", "Chunked prefill is always on"),
+        ("no-compile: true\ncompile: true", "no_compile and compile"),
         ("block_size: true", "block_size must be"),
         ("block_size: 8\nblock-size: 9", "set again on line 2"),
         ("seed: 1\n\nseed: 1", "set again on line 3"),
@@ -160,3 +166,11 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="No space left"):
         files.write_atomically(tmp_path / "r.json", "new")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("r.json", "old")]
+
+
+@pytest.mark.parametrize("length", ["-1", "auto"])
+def test_vllms_negated_switches_and_automatic_length(tmp_path, length):
+    text = f"no-enable-prefix-caching: true\nmax-model-len: {length}\nmodel: m\ntokenizer: m"
+    (tmp_path / "c.yaml").write_text(text)
+    changes = EngineConfig.load(tmp_path / "c.yaml").changes()
+    assert changes == {"model": "m", "enable_prefix_caching": False}

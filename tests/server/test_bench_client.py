@@ -127,11 +127,13 @@ def test_a_name_need_not_be_a_checkpoint_but_must_be_one_of_the_servers():
 def test_vllms_flags_reach_the_server(suffix, flags, root):
     flags += ' --top-k 5 --temperature 0.5 --extra-body {"top_k":7} --burstiness inf'
     flags += " --request-rate 500 --goodput ttft:1e5 tpot:inf"
+    flags += " --header x=y=z X-Key=hidden"
     keys = {"OPENAI_API_KEY": "test", "MINIVLLM_API_KEY": ""}
     with mock_server(root=root) as (url, seen):
         record = bench(url + suffix, *BRIEF, *flags.split(), **keys)
     path, headers, body = seen[0]
     assert (path, headers["Authorization"]) == (f"{root}/chat/completions", "Bearer test")
+    assert (headers["x"], headers["x-key"]) == ("y=z", "hidden") and "hidden" not in str(record)
     assert (body["temperature"], body["top_k"], len(body["messages"])) == (0.5, 7, 1)
     assert (record["burstiness"], record["objectives_ms"]) == ("inf", {"ttft": 1e5})
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import pkgutil
 import re
 import socket
 import subprocess
@@ -139,3 +140,29 @@ def test_one_file_holds_the_options_of_the_server_and_of_its_engine(tiny, tmp_pa
     assert (model["id"], model["max_model_len"]) == ("7", 88)
     path.write_text("prot: 80")
     assert "Did you mean 'port'" in minivllm("serve", "--config", path, status=2).stderr
+
+
+@pytest.mark.parametrize("parser", ["h11_impl.H11", "httptools_impl.HttpTools"])
+def test_half_a_header_behind_a_request_is_closed_and_logged(tiny, caplog, monkeypatch, parser):
+    protocol = pkgutil.resolve_name(f"uvicorn.protocols.http.{parser}Protocol")
+    monkeypatch.setattr("minivllm.server.connections.AutoHTTPProtocol", protocol)
+    request = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
+    with serving(tiny(), client_timeout=0.3) as server:
+        address = "127.0.0.1", int(server.url.rpartition(":")[2])
+        with socket.create_connection(address, timeout=5) as idle:
+            idle.sendall(request)
+            assert b" 200 " in idle.recv(1000)
+            with socket.create_connection(address, timeout=5) as slow:
+                slow.sendall(request * 2 + b"GET /he")
+                assert b"".join(iter(lambda: slow.recv(1000), b"")).count(b" 200 ") == 2
+            idle.sendall(request)
+            assert b" 200 " in idle.recv(1000)
+    assert caplog.text.count("Closed a connection from 127.0.0.1") == 1
+
+
+def test_a_model_may_have_several_names(tiny):
+    with serving(tiny(), served_model_name=["a", "b"]) as server:
+        assert [model.id for model in server.client.models.list()] == ["a", "b"]
+        assert server.client.models.retrieve("b").id == "b"
+        for name, status in (("a", 200), ("b", 200), ("c", 404)):
+            assert server.post("/tokenize", {"model": name, "prompt": "x"})[0] == status

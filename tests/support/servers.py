@@ -91,7 +91,7 @@ def serving(folder, engine=None, **options):
     settings = {"device": "cpu", "threads": 1, "num_kv_blocks": 256} | (engine or {})
     server = Server(
         EngineConfig(model=str(folder), **settings),
-        ServerOptions(port=0, served_model_name="tiny", **options),
+        ServerOptions(port=0, **{"served_model_name": "tiny"} | options),
     )
     thread = threading.Thread(target=server.run_until_stopped, daemon=True)
     thread.start()

@@ -24,7 +24,7 @@ from minivllm_bench.suites.rate_search import MIN_LOAD, at_rate, highest_rate
 from minivllm_bench.suites.serving.client import ClientRun
 from minivllm_bench.suites.serving.connections import raise_open_file_limit
 from minivllm_bench.suites.serving.endpoint import Endpoint, common_words, find_served_model
-from minivllm_bench.suites.serving.options import ClientOptions
+from minivllm_bench.suites.serving.options import SECRET_OPTIONS, ClientOptions
 from minivllm_bench.suites.throughput import Benchmark
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
 from minivllm_bench.workloads.workload import Workload, WorkloadSource
@@ -86,7 +86,9 @@ def run_serving(
         model_id=model.name,
         base_url=client.base_url,
         setting=server_info.get("setting") or model.owner or "a server",
-        client={name: value for name, value in asdict(client).items() if name != "api_key"},
+        client={
+            name: value for name, value in asdict(client).items() if name not in SECRET_OPTIONS
+        },
         num_prompts=len(workload.requests),
         request_rate=workload.options.request_rate or "inf",
         burstiness=workload.options.burstiness,

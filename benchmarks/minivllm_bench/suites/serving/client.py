@@ -48,7 +48,7 @@ class ClientRun:
             self._free_slots.put_nowait(0.0)
         self._start = time.perf_counter()
         cpu_start = time.process_time()
-        async with Connections(options.api_key, options.timeout) as connections:
+        async with Connections(options.headers, options.timeout) as connections:
             monitor = asyncio.create_task(self._monitor(report, len(jobs)))
             async with asyncio.TaskGroup() as tasks:
                 for job, body in zip(jobs, bodies, strict=True):

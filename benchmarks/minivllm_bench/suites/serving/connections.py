@@ -24,11 +24,10 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def open_session(api_key: str | None, timeout: float, **options: Any) -> aiohttp.ClientSession:
+def open_session(headers: dict[str, str], timeout: float, **options: Any) -> aiohttp.ClientSession:
     """`timeout` limits each wait for the next byte, not the whole request."""
-    authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     return aiohttp.ClientSession(
-        headers={"Content-Type": "application/json", **authorization},
+        headers=headers,
         timeout=aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout),
         read_bufsize=1 << 20,
         **options,
@@ -45,7 +44,7 @@ class _Attempt:
 class Connections:
     """A pool that keeps within the limit on open files. Requests past it wait their turn."""
 
-    def __init__(self, api_key: str | None, timeout: float) -> None:
+    def __init__(self, headers: dict[str, str], timeout: float) -> None:
         self.num_queued = 0
         self.num_resent = 0
         soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -54,9 +53,9 @@ class Connections:
         trace.on_connection_reuseconn.append(self._on_reuse)
         trace.on_connection_queued_end.append(self._on_dequeued)
         pool = aiohttp.TCPConnector(limit=limit)
-        self._kept_alive = open_session(api_key, timeout, connector=pool, trace_configs=[trace])
+        self._kept_alive = open_session(headers, timeout, connector=pool, trace_configs=[trace])
         single_use = aiohttp.TCPConnector(limit=limit, force_close=True)
-        self._fresh = open_session(api_key, timeout, connector=single_use)
+        self._fresh = open_session(headers, timeout, connector=single_use)
 
     async def post(
         self, url: str, body: bytes, on_dequeued: Callable[[], None]

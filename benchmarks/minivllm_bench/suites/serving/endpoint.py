@@ -143,7 +143,7 @@ async def _list_models(url: str, options: ClientOptions) -> list[Json]:
     root = options.path.removesuffix("/completions").removesuffix("/chat")
     try:
         async with (
-            open_session(options.api_key, min(options.timeout, MAX_LISTING_SECONDS)) as session,
+            open_session(options.headers, min(options.timeout, MAX_LISTING_SECONDS)) as session,
             session.get(f"{url}{root}/models", allow_redirects=False) as response,
         ):
             body = await response.read()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +19,7 @@ from minivllm.utils.options import (
 )
 
 ENDPOINT_PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
+SECRET_OPTIONS = ("api_key", "header")  # Records leave these out.
 
 
 def _base_url(value: Any) -> str:
@@ -42,6 +43,11 @@ def _json_object(value: Any) -> Any:
     return require(isinstance(content, dict), content)
 
 
+def _headers(pairs: Any) -> list[str]:
+    return [require(re.fullmatch(r" *[\w.-]+ *=[ -~]*", pair, re.ASCII), pair) for pair in pairs]
+
+
+_HEADERS = OptionType("NAME=VALUE", _headers, list[str], "NAME=VALUE")
 _URL = OptionType("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
 _ENDPOINT = OptionType(
     "completions, chat, or a path that ends in /completions", _endpoint, str, "NAME"
@@ -63,6 +69,7 @@ class ClientOptions:
     api_key: str | None = option(
         None, text("KEY"), "A bearer token; MINIVLLM_API_KEY or OPENAI_API_KEY if unset."
     )
+    header: Sequence[str] | None = option(None, _HEADERS, "A header for each request. Repeatable.")
     vocab_size: int | None = option(
         None, integer(2), "Random token ids are below this; from the server or --model if unset."
     )
@@ -84,3 +91,10 @@ class ClientOptions:
     @property
     def path(self) -> str:
         return ENDPOINT_PATHS.get(self.endpoint, self.endpoint)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        authorization = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        pairs = (pair.split("=", 1) for pair in self.header or ())
+        given = {name.strip().title(): value.strip() for name, value in pairs}
+        return {"Content-Type": "application/json", **authorization, **given}
