@@ -10,7 +10,9 @@ from huggingface_hub import hf_hub_download
 from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.runtime.resolve import open_backend
 from minivllm.utils.progress import silent
+from minivllm_bench.diagnostics.doctor.fit import check_fit
 from minivllm_bench.own_engine import OwnEngine
 from support.commands import minivllm, record_of, small
 from support.hub import mock_hub
@@ -166,6 +168,28 @@ def test_a_record_has_the_commit(hub, tiny, tmp_path, monkeypatch, command):
     record = record_of(*command, *small(MODEL), "--revision", "v2")
     assert record["options"]["revision"] == commit
     assert {revision for _, revision, _ in hub.requests} == {"v2", commit}
+
+
+@pytest.mark.parametrize("tuner", ["block-size", "scheduler", "cache", "parallel", "dry run"])
+def test_a_plan_has_the_commit(hub, tiny, tmp_path, monkeypatch, tuner):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "costs"))
+    commit = hub.push(MODEL, tiny("qwen2"), "v2")
+    work = ["--input-len", 20, "--output-len", 4, "--num-prompts", 2, "--prefix-len", 16]
+    command = {
+        "parallel": ["tune", "parallel", "--devices", 2],
+        "dry run": ["bench", "--dry-run", *work],
+    }.get(tuner, ["tune", tuner, *work, "--no-measure"])
+    path = tmp_path / "record.json"
+    run = minivllm(*command, "--model", MODEL, "--revision", "v2", "--output-json", path)
+    record = json.loads(path.read_text())
+    assert record["revision"] == record.get("options", record)["revision"] == commit
+    assert f"{MODEL} at {commit[:7]}" in run.stdout
+
+
+def test_doctor_has_the_commit(hub):
+    config = EngineConfig(model=MODEL)
+    fit, _ = check_fit(config, open_backend(config))
+    assert fit["revision"] == hub.first
 
 
 def test_peers_are_given_the_folder_of_the_same_commit(hub, tiny, monkeypatch):

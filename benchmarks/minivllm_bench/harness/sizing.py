@@ -29,6 +29,7 @@ class Sizing:
         self._device = ops.device
         self.block_size = resolve_block_size(config)
         checkpoint = open_checkpoint(config)
+        self.commit = checkpoint.commit
         draft = open_draft_checkpoint(config, checkpoint)
         self._spec = spec = checkpoint.spec
         parallel = ParallelLayout.of(config)

@@ -10,6 +10,7 @@ import numpy as np
 from minivllm.config.engine_config import EngineConfig
 from minivllm.engine.create import open_checkpoint
 from minivllm.errors import InputError
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record, new_record
 from minivllm_bench.harness import results, session
 from minivllm_bench.peers.baselines import Baseline, start_peer
@@ -98,23 +99,27 @@ def describe_workload(benchmark: Benchmark) -> Record:
     """The record of `--dry-run`, which loads no weights."""
     config = benchmark.config
     source = benchmark.open_source()
-    on_cpu, max_len, warnings = _resolve_limits(config)
+    checkpoint = open_checkpoint(config)  # A mistake is reported before the wait for torch.
+    on_cpu, max_len, warnings = _resolve_limits(config, checkpoint)
     workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
     try:
         workload.check_fits(max_len)
     except InputError as error:
         warnings.append(str(error))
     return new_record(
-        "bench.workload", model_id=config.model, warnings=warnings, workload=workload.describe()
+        "bench.workload",
+        model_id=config.model,
+        revision=checkpoint.commit,
+        warnings=warnings,
+        workload=workload.describe(),
     )
 
 
-def _resolve_limits(config: EngineConfig) -> tuple[bool, int, list[str]]:
+def _resolve_limits(config: EngineConfig, checkpoint: Checkpoint) -> tuple[bool, int, list[str]]:
     """Whether the engine would run on a CPU, its longest request, and any warnings.
 
     A run may be planned for another machine, so what this one lacks is only a warning.
     """
-    checkpoint = open_checkpoint(config)  # A mistake is reported before the wait for torch.
     from minivllm.runtime import resolve
     from minivllm_bench.harness.sizing import Sizing
 

@@ -154,6 +154,7 @@ def tune_cache(
         "tune.cache",
         recommended=_recommend(hit_rates, config.eviction_policy, present_size),
         model_id=config.model,
+        revision=checkpoint.commit,
         workload=dataset.describe(),
         block_size=block_size,
         simulated_requests=len(trace),

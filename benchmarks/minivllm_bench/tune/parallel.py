@@ -26,6 +26,7 @@ def tune_parallel(config: EngineConfig, deployment: Deployment) -> Record:
     return new_record(
         "tune.parallel",
         model_id=config.model,
+        revision=estimator.commit,
         estimate=True,
         deployment=asdict(deployment),
         layouts=rows,
@@ -42,6 +43,7 @@ class LayoutEstimator:
     def __init__(self, config: EngineConfig, deployment: Deployment) -> None:
         checkpoint = Checkpoint.configured(config)
         dtype = checkpoint.declared_dtype if config.dtype == "auto" else config.dtype
+        self.commit = checkpoint.commit
         self._config = config
         self._deployment = deployment
         self._spec = checkpoint.spec

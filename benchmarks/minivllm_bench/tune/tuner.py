@@ -38,14 +38,16 @@ class Tuner:
         objectives: Mapping[str, float] | None = None,
     ) -> None:
         self.block_size = resolve_block_size(config)
+        checkpoint = open_checkpoint(config)
         # A tuner's requests must not enter the history of what was really served.
-        self.config = replace(config, block_size=self.block_size, length_history=None)
+        self.config = replace(
+            config, revision=checkpoint.commit, block_size=self.block_size, length_history=None
+        )
         self.dataset = dataset
         self.options = options
         self.objectives = objectives or {}
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        checkpoint = open_checkpoint(config)
         self.spec = checkpoint.spec
         self._check_lengths()
         layers = Counter(layer.cache.window or NO_WINDOW for layer in self.spec.layers)
@@ -139,6 +141,7 @@ class Tuner:
     def describe(self) -> Record:
         return {
             "model_id": self.config.model,
+            "revision": self.config.revision,
             "workload": self.dataset.describe(),
             "kv_cache_bytes": self._kv_bytes,
             "judged_by": "mean_e2el_ms" if self.dataset.has_arrival_times else "output_throughput",

@@ -176,6 +176,7 @@ class ServeRecord(Header, BenchResult):
 class WorkloadRecord(Header):
     kind: Literal["bench.workload"]
     model_id: str
+    revision: NotRequired[str | None]
     workload: WorkloadInfo
     warnings: list[str]
 

@@ -231,6 +231,7 @@ class KernelCheck(TypedDict):
 
 class ModelFit(TypedDict):
     model_id: str
+    revision: NotRequired[str | None]
     dtype: str
     max_model_len: int
     free_bytes: float

@@ -35,6 +35,7 @@ class TunedWorkload(WorkloadEdits):
 
 class TuneResult(Header):
     model_id: str
+    revision: NotRequired[str | None]
     workload: TunedWorkload
     notes: list[str]
     warnings: list[str]
@@ -188,6 +189,7 @@ class LayoutEstimate(TypedDict):
 class ParallelRecord(Header):
     kind: Literal["tune.parallel"]
     model_id: str
+    revision: NotRequired[str | None]
     deployment: DeploymentSettings
     layouts: list[LayoutEstimate]
     recommended: ParallelSettings | None

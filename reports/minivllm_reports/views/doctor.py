@@ -4,6 +4,7 @@ from minivllm.records.schemas.diagnostics import DoctorRecord, KernelCheck, Mach
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Document, Quantity, Row, Table
 from minivllm_reports.quantities import count, size
+from minivllm_reports.views.common import at_commit
 
 
 def view(record: DoctorRecord) -> Document:
@@ -91,7 +92,8 @@ def _model_table(model: ModelFit) -> Table:
         "KV tokens in all the free memory": count(model["most_kv_tokens"]),
         "Longest sequence": count(model["max_model_len"]),
     }
-    return Table.of_columns(f"Model: {model['model_id']}", {"value": figures})
+    name = at_commit(model["model_id"], model.get("revision"))
+    return Table.of_columns(f"Model: {name}", {"value": figures})
 
 
 def _fit_verdict(model: ModelFit) -> str:

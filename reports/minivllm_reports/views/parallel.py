@@ -3,12 +3,13 @@
 from minivllm.records.schemas.tune import LayoutEstimate, ParallelRecord, ParallelSettings
 from minivllm_reports.document import Document, Row, Table
 from minivllm_reports.quantities import count, number, percent, size
+from minivllm_reports.views.common import at_commit
 
 
 def view(record: ParallelRecord) -> Document:
     setup = record["deployment"]
     facts = {
-        "Model": record["model_id"],
+        "Model": at_commit(record["model_id"], record.get("revision")),
         "Devices": f"{setup['devices']} of {size(setup['device_memory']).text}, each assumed to "
         f"reach {setup['tflops']:g} TFLOP/s and {setup['memory_bandwidth']:g} GB/s",
         "Links": f"assumed to carry {setup['link_bandwidth']:g} GB/s, "

@@ -19,6 +19,7 @@ from minivllm.records.schemas.tune import (
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Document, Row, Series, Table
 from minivllm_reports.quantities import change, count, in_ms, number, percent, precise_percent, size
+from minivllm_reports.views.common import at_commit
 
 _BAR_WIDTH = 40
 
@@ -164,7 +165,7 @@ def _tune_document(title: str, record: TuneResult) -> Document:
     if workload["format"] != "random":
         source += f" ({workload['format']})"
     facts = {
-        "Model": record["model_id"],
+        "Model": at_commit(record["model_id"], record.get("revision")),
         "Workload": f"{workload['requests']:,} requests, {workload['input_tokens']:,} tokens in, "
         f"{workload['output_tokens']:,} out, from {source}",
     }

@@ -4,12 +4,13 @@ from minivllm.records.schemas.bench import WorkloadRecord
 from minivllm.records.schemas.common import WorkloadInfo, WorkloadLengths
 from minivllm_reports.document import Document, Quantity, Table
 from minivllm_reports.quantities import count, number
+from minivllm_reports.views.common import at_commit
 
 
 def view(record: WorkloadRecord) -> Document:
     workload = record["workload"]
     facts = {
-        "Model": record["model_id"],
+        "Model": at_commit(record["model_id"], record.get("revision")),
         "Workload": summary(workload),
         "Fingerprint": workload["fingerprint"],
     }

@@ -13,6 +13,7 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[Record, list[Finding]
     spare_bytes = max(0, sizing.free_bytes - sizing.weight_bytes - sizing.step_bytes)
     fit = {
         "model_id": config.model,
+        "revision": sizing.commit,
         "parameters": sizing.shard.spec.parameters,
         "dtype": sizing.scheme.format if sizing.scheme else dtype_name(sizing.dtype),
         "max_model_len": sizing.max_model_len,
