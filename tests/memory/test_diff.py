@@ -125,6 +125,9 @@ def test_a_site_is_the_first_frame_of_the_users_code(places, own, site):
     "native",
     [
         ("thread48.o", 0, "execute_native_thread_routine"),
+        ("<artificial>", 5421, "_PyEval_EvalFrameDefault"),
+        ("/build/Python-3.11/<artificial>", 88, "method_vectorcall"),
+        ("<built-in>", 1, "memcpy"),
         ("libgomp.a(team.o)", 0, "gomp_thread_start"),
         ("/usr/include/c++/11/bits/vector.tcc", 449, "_M_realloc_insert"),
         ("/usr/include/c++/11/functional", 503, "operator()"),

@@ -12,7 +12,10 @@ MAX_PYTHON_FRAMES = 128
 MAX_SIZES_PER_STACK = 8
 
 _PYTHON_FILE = re.compile(r".*\.(py[cw]?|ipynb)", re.S | re.I)
-_NATIVE_WITHOUT_SUFFIX = re.compile(r"\?*|.*/include/.*|(.*/)?python\d*", re.S)
+# GCC gives code from link-time optimisation the file <artificial>.
+_NATIVE_WITHOUT_SUFFIX = re.compile(
+    r"\?*|.*/include/.*|(.*/)?(python\d*|<artificial>|<built-in>)", re.S
+)
 _OPERATION = re.compile(r"at::_ops::(\w+)::call|^aten::(\w+)|::(\w+Backward\d*|AccumulateGrad)::")
 
 
