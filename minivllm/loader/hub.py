@@ -6,7 +6,7 @@ Files are fetched by name, since a mirror may list no folders.
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 PARALLEL_DOWNLOADS = 8
+_NO_SUCH_FILE = "no-such-file.json"
 
 
 class Snapshot:
@@ -33,13 +34,18 @@ class Snapshot:
     def commit(self) -> str:
         return self.folder.name
 
+    @property
+    def _absent(self) -> Path:
+        """Kept apart from huggingface_hub's notes, where a false 404 would hide a file for good."""
+        return self.folder.parents[1] / ".minivllm_no_exist" / self.commit
+
     def complete(self, needed: Callable[[Path], list[str]]) -> None:
         """Fetches the small files that a folder needs. A cached model still runs if that fails."""
         names = needed(self.folder)
         if not self._unknown(names):
             return
         try:
-            if self._was_cached and not self._is_served():
+            if self._was_cached and not self._served_as():
                 self.folder = self._resolve()
                 names = needed(self.folder)
             self.fetch(names)
@@ -52,23 +58,22 @@ class Snapshot:
             )
             return
         # huggingface_hub notes a file's absence only if the 404 has headers that mirrors leave out.
-        absent = self.folder.parents[1] / ".no_exist" / self.commit
         with suppress(OSError):
             for name in self._unknown(names):
-                absent.mkdir(parents=True, exist_ok=True)
-                (absent / name).touch()
+                self._absent.mkdir(parents=True, exist_ok=True)
+                (self._absent / name).touch()
 
     def fetch(self, names: Sequence[str]) -> None:
         """Downloads those of the files that the commit has and the cache lacks."""
         if not (unknown := self._unknown(names)):
             return
-        if not self._is_served():
+        if not (revision := self._served_as()):
             raise InputError(
                 f"{constants.ENDPOINT} does not serve commit {self.commit} of {self._name}. "
                 f"Refresh the cache with `hf download {self._name} {CONFIG}`."
             )
         with ThreadPool(PARALLEL_DOWNLOADS) as pool:  # Ctrl-C does not wait for this kind of pool.
-            pool.map(self._download, unknown, chunksize=1)
+            pool.map(partial(self._download, revision), unknown, chunksize=1)
 
     def _unknown(self, names: Sequence[str]) -> list[str]:
         """The files that are neither in the cache nor known not to exist."""
@@ -76,6 +81,7 @@ class Snapshot:
             name
             for name in names
             if hf.try_to_load_from_cache(self._name, name, revision=self.commit) is None
+            and not (self._absent / name).exists()
         ]
         with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a listing.
             listed = hf.get_cached_repo_tree(self._name, revision=self.commit)
@@ -90,31 +96,53 @@ class Snapshot:
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
             raise self._explain(error) from error
 
-    def _is_served(self) -> bool:
-        """A mirror may keep only a branch's last commit. Its 404s then say nothing of files."""
-        try:
-            self._ask(self.commit)
-        except Exception as error:
-            if _status(error) == 404:
-                return False
-            raise self._explain(error) from error
-        return True
+    def _served_as(self) -> str | None:
+        """The name that the hub serves this commit by. Under any other, 404s say nothing of files.
 
-    def _ask(self, revision: str | None) -> None:
-        """Fails at once if the hub is out of reach, where a download would retry for long."""
-        hf.get_hf_file_metadata(hf.hf_hub_url(self._name, CONFIG, revision=revision))
+        A mirror may keep only a branch's last commit, or know it only by the branch's name.
+        """
+        for revision in dict.fromkeys([self.commit, self._revision or "main", "main"]):
+            try:
+                if self._ask(revision) == self.commit:
+                    return revision
+            except Exception as error:
+                if _status(error) != 404:
+                    raise self._explain(error) from error
+        return None
+
+    def _ask(self, revision: str | None) -> str | None:
+        """The revision's commit. Fails at once where a download would retry for long."""
+        metadata = hf.get_hf_file_metadata(hf.hf_hub_url(self._name, CONFIG, revision=revision))
         _announce(self._name)
+        return metadata.commit_hash
 
-    def _download(self, name: str) -> None:
+    def _download(self, revision: str, name: str) -> None:
         try:
-            hf.hf_hub_download(self._name, name, revision=self.commit)
+            path = Path(hf.hf_hub_download(self._name, name, revision=revision))
         except Exception as error:
-            # A mirror that hides its listing may answer 403 when asked about a missing file.
-            if not (isinstance(error, errors.EntryNotFoundError) and _status(error) in (403, 404)):
-                raise InputError(
-                    f"{name} of {self._name} could not be downloaded ({_reason(error)}). "
-                    f"Check the network and {constants.HF_HUB_CACHE}, and run again."
-                ) from error
+            if self._means_absent(error, revision, name):
+                return
+            raise InputError(
+                f"{name} of {self._name} could not be downloaded ({_reason(error)}). "
+                f"Check the network and {constants.HF_HUB_CACHE}, and run again."
+            ) from error
+        if self.folder not in path.parents:
+            raise InputError(f"{revision} of {self._name} changed during the download. Run again.")
+
+    def _means_absent(self, error: Exception, revision: str, name: str) -> bool:
+        status = _status(error)
+        if status not in (401, 403):
+            return status == 404 and isinstance(error, errors.EntryNotFoundError)
+        # A mirror that hides its listing forbids every missing file. On others, this is a refusal.
+        return all(self._refusal(revision, file) == status for file in (name, _NO_SUCH_FILE))
+
+    def _refusal(self, revision: str, name: str) -> int | None:
+        """The status of a failed question about a file, unless the model's gate is its cause."""
+        try:
+            hf.get_hf_file_metadata(hf.hf_hub_url(self._name, name, revision=revision))
+        except Exception as error:
+            return None if isinstance(error, errors.GatedRepoError) else _status(error)
+        return None
 
     def _explain(self, error: Exception) -> InputError:
         name = self._name

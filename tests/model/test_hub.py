@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from minivllm import EngineConfig
 from minivllm.errors import InputError
@@ -45,7 +45,7 @@ def assert_whole(llm):
     assert llm._engine.checkpoint.eos_ids() == {EOS, STOP}
 
 
-@pytest.mark.parametrize("absent", ["hub", 404, 403])
+@pytest.mark.parametrize("absent", ["hub", 404, 403, 401])
 @pytest.mark.parametrize("weights", ["one file", "shards"])
 def test_a_model_is_fetched_by_name_and_then_needs_no_hub(hub, source, tiny, absent, weights):
     if weights == "shards":
@@ -71,6 +71,47 @@ def test_a_model_is_fetched_by_name_and_then_needs_no_hub(hub, source, tiny, abs
 def test_a_branch_that_moves_during_the_download_is_not_followed(hub, tiny):
     hub.after_download = lambda: hub.push(MODEL, tiny("qwen2"))
     assert_logprobs_match(load(MODEL), tiny())
+
+
+@pytest.mark.parametrize("cache", ["empty", "half filled"])
+def test_a_mirror_may_serve_branches_alone(hub, cache):
+    hub.serves_commits = False
+    if cache == "half filled":
+        half_fill()
+    llm = load(MODEL)
+    assert_whole(llm)
+    assert llm.config.revision == hub.first
+
+
+def test_two_commits_of_such_a_branch_are_not_mixed(hub, tiny, monkeypatch):
+    def download_after_a_push(*arguments, **options):
+        hub.push(MODEL, tiny("qwen2"))
+        return hf_hub_download(*arguments, **options)
+
+    hub.serves_commits = False
+    checkpoint = Checkpoint(MODEL)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_after_a_push)
+    with pytest.raises(InputError, match="changed during the download"):
+        checkpoint.weight_files()
+
+
+@pytest.mark.parametrize("absent", ["hub", 404])
+def test_a_file_that_is_forbidden_for_a_while_is_not_taken_for_absent(hub, absent):
+    hub.absent = absent
+    hub.broken["generation_config.json"] = 403
+    with pytest.raises(InputError, match=r"generation_config\.json .* \(HTTP 403\)"):
+        Checkpoint(MODEL)
+    hub.broken.clear()
+    assert Checkpoint(MODEL).eos_ids() == {EOS, STOP}
+
+
+def test_a_mirrors_false_404_hides_no_file_from_other_tools(hub):
+    hub.broken["generation_config.json"] = 404
+    Checkpoint(MODEL)
+    hub.broken.clear()
+    path = hf_hub_download(MODEL, "generation_config.json")
+    assert try_to_load_from_cache(MODEL, "generation_config.json") == path
+    assert Checkpoint(MODEL).eos_ids() == {EOS, STOP}
 
 
 @pytest.mark.parametrize("branch", ["still", "moved", "moved, and the old commit is gone"])

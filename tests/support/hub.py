@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.requests = []  # Each is (method, revision, file).
         self.absent = "hub"  # The hub explains its 404s in headers. A mirror gives a bare status.
         self.broken = {}  # The status that a file gets in place of its content.
+        self.serves_commits = True  # A mirror that copies branches answers only to their names.
         self.after_download = lambda: None
 
     def push(self, model, folder, branch="main"):
@@ -36,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, revision, name))
         commit = hub.branches.get((model, revision), revision)
         files = hub.commits.get((model, commit))
+        if commit == revision and not hub.serves_commits:
+            return self.answer(404, {})
         if name in hub.broken:
             return self.answer(hub.broken[name], {})
         if files and name in files:
