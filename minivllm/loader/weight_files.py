@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.errors import InputError
+from minivllm.utils.files import refuse_lfs_pointer
 
 _SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_LFS_POINTER = b"version https://git-lfs"
 
 Entries = dict[str, tuple[torch.dtype | None, int]]  # Each tensor's dtype and number of elements.
 
@@ -72,13 +72,7 @@ WeightFile = SafetensorsFile | TorchFile
 
 
 def open_weight_file(path: Path) -> WeightFile:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if start == _LFS_POINTER:
-        raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+    refuse_lfs_pointer(path)
     return TorchFile(path) if path.suffix in (".bin", ".pt") else SafetensorsFile(path)
 
 

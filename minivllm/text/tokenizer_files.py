@@ -7,6 +7,7 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.records.record import read_json
+from minivllm.utils.files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def _load_any_format(folder: Path) -> Any:
+    for name in ("tokenizer.json", "tekken.json", "tokenizer.model"):
+        if (folder / name).is_file():
+            refuse_lfs_pointer(folder / name)
+            break  # The others are not read.
     if (folder / "tokenizer.json").is_file():
         declared = _load(folder, _class_name(folder))
         if _keeps_text(declared):

@@ -24,6 +24,7 @@ from minivllm.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 
+_LFS_POINTER = b"version https://git-lfs"
 GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = b"PK\x03\x04"
 
@@ -114,6 +115,17 @@ def _decode(data: bytearray, name: str) -> str:
             logger.warning("%s is not UTF-8, so it is read as Windows-1252.", name)
         return text
     raise InputError(f"{name} is not a text file in Unicode or Windows-1252. Save it as UTF-8.")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == _LFS_POINTER:
+        raise InputError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 def cache_folder(*names: str) -> Path:

@@ -49,6 +49,14 @@ def test_a_missing_package_is_named(tiny, tmp_path, monkeypatch, file, module, p
         load(tmp_path)
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model", "tekken.json"])
+def test_a_clone_without_git_lfs_is_named(tiny, tmp_path, file):
+    (edited_copy(tiny(), tmp_path) / "tokenizer.json").unlink()
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1\nsize 499723\n")
+    with pytest.raises(InputError, match=f"{file} is only a Git LFS pointer"):
+        Tokenizer(tmp_path)
+
+
 _COMPARE = """
 import sys
 from pathlib import Path
