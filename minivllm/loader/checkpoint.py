@@ -100,10 +100,11 @@ class Checkpoint:
                 return [self.folder / shard for shard in self._shards(name)]
         indexed = (name for name in names if self._shards(name) != [name])
         missing = self._missing_shards(next(indexed, names[0]))
-        raise InputError(
-            f"{self.name} has no {missing[0]}. Get its weights, "
-            "or run on random ones with --load-format dummy."
-        )
+        advice = "Get its weights, or run on random ones with --load-format dummy."
+        others = [path.name for path in self.folder.glob("*.safetensors")]
+        if len(others) == 1 and missing == names[:1]:
+            advice = f"If {others[0]} holds all its weights, rename it to that."
+        raise InputError(f"{self.name} has no {missing[0]}. {advice}")
 
     def weights_digest(self) -> str:
         return hashlib.sha256(" ".join(map(file_digest, self.weight_files())).encode()).hexdigest()

@@ -249,6 +249,13 @@ def test_autogptqs_names_for_the_weights(tmp_path, file, base_name, in_config):
     assert actual[0].outputs == expected[0].outputs
 
 
+def test_weights_under_a_name_that_no_config_gives_are_pointed_out(tiny, tmp_path):
+    weights = edited_copy(tiny(), tmp_path) / "model.safetensors"
+    weights.rename(tmp_path / "7B-4bit.no-act.order.safetensors")
+    with pytest.raises(ValueError, match=r"If 7B-4bit\.no-act\.order\.safetensors .* rename it"):
+        load(tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 def test_experts_are_quantised_too(tiny, few_splits, tmp_path, backend):
