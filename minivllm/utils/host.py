@@ -49,7 +49,8 @@ def container_cores() -> float | None:
 
 
 def container_memory() -> int | None:
-    names = ("memory.max", "memory.limit_in_bytes")
+    # Past memory.high, which is systemd's MemoryHigh, the kernel slows a process to a crawl.
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = _read_limits(
         *(folder / name for folder in _cgroup_folders("memory") for name in names)
     )

@@ -139,8 +139,17 @@ def test_container_limits_are_followed(tmp_path, monkeypatch):
                 "cpu/c/cpu.cfs_period_us": "100000",
             },
         ),
+        (
+            "0::/user.slice/run.scope",
+            {
+                "user.slice/cpu.max": "150000 100000",
+                "user.slice/memory.high": "5000",
+                "user.slice/run.scope/memory.high": "max",
+                "user.slice/run.scope/memory.max": "9000",
+            },
+        ),
     ],
-    ids=["version 2", "version 1"],
+    ids=["version 2", "version 1", "systemd's MemoryHigh"],
 )
 def test_the_tightest_limit_on_the_cgroups_path_holds(tmp_path, monkeypatch, membership, limits):
     for name, content in (limits | {"membership": membership}).items():
