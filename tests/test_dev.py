@@ -63,6 +63,11 @@ def test_each_command_adds_what_it_needs_and_only_new_source_rebuilds(dev):
     assert "--editable .[dev]" in dev("minivllm run Hello")
 
 
+def test_a_prompts_words_are_not_taken_for_options(dev):
+    assert "--extra" not in dev("minivllm run How does a ray tracer use triton kernels?")
+    assert "--extra ray" in dev("minivllm bench sweep --backend cpu,triton")
+
+
 @pytest.mark.skipif(Path("/dev/kfd").exists(), reason="needs a machine with no AMD GPU")
 @pytest.mark.parametrize(
     ("settings", "expected"),
