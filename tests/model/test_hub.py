@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.runtime.resolve import open_backend
 from minivllm.utils.progress import silent
+from minivllm_bench.diagnostics.doctor.fit import check_fit
 from minivllm_bench.own_engine import OwnEngine
 from support.commands import minivllm, record_of, small
 from support.hub import mock_hub
@@ -43,7 +45,7 @@ def assert_whole(llm):
     assert llm._engine.checkpoint.eos_ids() == {EOS, STOP}
 
 
-@pytest.mark.parametrize("absent", ["hub", 404, 403])
+@pytest.mark.parametrize("absent", ["hub", 404, 403, 401])
 @pytest.mark.parametrize("weights", ["one file", "shards"])
 def test_a_model_is_fetched_by_name_and_then_needs_no_hub(hub, source, tiny, absent, weights):
     if weights == "shards":
@@ -69,6 +71,47 @@ def test_a_model_is_fetched_by_name_and_then_needs_no_hub(hub, source, tiny, abs
 def test_a_branch_that_moves_during_the_download_is_not_followed(hub, tiny):
     hub.after_download = lambda: hub.push(MODEL, tiny("qwen2"))
     assert_logprobs_match(load(MODEL), tiny())
+
+
+@pytest.mark.parametrize("cache", ["empty", "half filled"])
+def test_a_mirror_may_serve_branches_alone(hub, cache):
+    hub.serves_commits = False
+    if cache == "half filled":
+        half_fill()
+    llm = load(MODEL)
+    assert_whole(llm)
+    assert llm.config.revision == hub.first
+
+
+def test_two_commits_of_such_a_branch_are_not_mixed(hub, tiny, monkeypatch):
+    def download_after_a_push(*arguments, **options):
+        hub.push(MODEL, tiny("qwen2"))
+        return hf_hub_download(*arguments, **options)
+
+    hub.serves_commits = False
+    checkpoint = Checkpoint(MODEL)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_after_a_push)
+    with pytest.raises(InputError, match="changed during the download"):
+        checkpoint.weight_files()
+
+
+@pytest.mark.parametrize("absent", ["hub", 404])
+def test_a_file_that_is_forbidden_for_a_while_is_not_taken_for_absent(hub, absent):
+    hub.absent = absent
+    hub.broken["generation_config.json"] = 403
+    with pytest.raises(InputError, match=r"generation_config\.json .* \(HTTP 403\)"):
+        Checkpoint(MODEL)
+    hub.broken.clear()
+    assert Checkpoint(MODEL).eos_ids() == {EOS, STOP}
+
+
+def test_a_mirrors_false_404_hides_no_file_from_other_tools(hub):
+    hub.broken["generation_config.json"] = 404
+    Checkpoint(MODEL)
+    hub.broken.clear()
+    path = hf_hub_download(MODEL, "generation_config.json")
+    assert try_to_load_from_cache(MODEL, "generation_config.json") == path
+    assert Checkpoint(MODEL).eos_ids() == {EOS, STOP}
 
 
 @pytest.mark.parametrize("branch", ["still", "moved", "moved, and the old commit is gone"])
@@ -166,6 +209,28 @@ def test_a_record_has_the_commit(hub, tiny, tmp_path, monkeypatch, command):
     record = record_of(*command, *small(MODEL), "--revision", "v2")
     assert record["options"]["revision"] == commit
     assert {revision for _, revision, _ in hub.requests} == {"v2", commit}
+
+
+@pytest.mark.parametrize("tuner", ["block-size", "scheduler", "cache", "parallel", "dry run"])
+def test_a_plan_has_the_commit(hub, tiny, tmp_path, monkeypatch, tuner):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "costs"))
+    commit = hub.push(MODEL, tiny("qwen2"), "v2")
+    work = ["--input-len", 20, "--output-len", 4, "--num-prompts", 2, "--prefix-len", 16]
+    command = {
+        "parallel": ["tune", "parallel", "--devices", 2],
+        "dry run": ["bench", "--dry-run", *work],
+    }.get(tuner, ["tune", tuner, *work, "--no-measure"])
+    path = tmp_path / "record.json"
+    run = minivllm(*command, "--model", MODEL, "--revision", "v2", "--output-json", path)
+    record = json.loads(path.read_text())
+    assert record["revision"] == record.get("options", record)["revision"] == commit
+    assert f"{MODEL} at {commit[:7]}" in run.stdout
+
+
+def test_doctor_has_the_commit(hub):
+    config = EngineConfig(model=MODEL)
+    fit, _ = check_fit(config, open_backend(config))
+    assert fit["revision"] == hub.first
 
 
 def test_peers_are_given_the_folder_of_the_same_commit(hub, tiny, monkeypatch):
