@@ -14,7 +14,7 @@ from minivllm.config.yaml_file import check_updatable, update_config
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm.utils.options import SIZE, OptionType, check, integer, number, number_or_word, option
-from minivllm_bench.tune.engine_options import as_flags, unsimulated_options
+from minivllm_bench.tune.engine_options import REFUSED, as_flags, unsimulated_options
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, input_files
@@ -69,7 +69,7 @@ class TuneCommand:
         config = EngineConfig.load(self.files.config, **engine)
         # One file describes a deployment to every command, so its keys get only a warning.
         self._unsimulated = unsimulated_options(config)
-        if flags := as_flags([name for name in self._unsimulated if name in engine]):
+        if flags := as_flags([name for name in REFUSED if engine.get(name)]):
             raise InputError(f"{_SCOPE}. Drop {flags}, or compare settings with `bench sweep`.")
         self._output = self._open_output(workload)
         workload_options = WorkloadOptions(**workload)

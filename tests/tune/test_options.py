@@ -50,8 +50,9 @@ SIMULATED = {
     "num_kv_blocks": 100,
     "seed": 1,
 }
-REFUSED = {
-    "speculative_model": "ngram",
+REFUSED = {"speculative_model": "ngram", "kv_store": "redis://127.0.0.1:1"}
+# The first release took these flags, and tuned one device.
+WARNED = {
     "num_speculative_tokens": 3,
     "tensor_parallel_size": 2,
     "pipeline_parallel_size": 2,
@@ -60,7 +61,6 @@ REFUSED = {
     "distributed_executor_backend": "ray",
     "ray_address": "auto --distributed-executor-backend ray",
     "worker_timeout": 5,
-    "kv_store": "redis://127.0.0.1:1",
     "kv_store_timeout": 1,
 }
 WORK = {"input_len": "40:90", "output_len": "20:60", "num_prompts": 12}
@@ -100,7 +100,7 @@ def tuner_for(model, work=WORK, tuning=None, **options):
 
 def test_every_option_is_walked():
     # A history only chooses the block size, and the speed of swap is assumed in any folder.
-    walked = {"model", "length_history", "swap_dir", *CALIBRATED, *SIMULATED, *REFUSED}
+    walked = {"model", "length_history", "swap_dir", *CALIBRATED, *SIMULATED, *REFUSED, *WARNED}
     assert walked == {field.name for field in fields(EngineConfig)}
 
 
@@ -129,6 +129,14 @@ def test_what_is_not_simulated_is_refused(tiny, name, value):
     words = [flag, *str(value or "").split()]
     run = minivllm("tune", "scheduler", "--model", tiny(), *QUICK, *words, status=2)
     assert flag in run.stderr.partition("Drop")[2]
+
+
+@pytest.mark.parametrize(("name", "value"), WARNED.items())
+def test_an_option_of_several_devices_is_named_as_left_out(tiny, name, value):
+    words = ["--" + name.replace("_", "-"), *str(value or "").split()]
+    flags = ["--model", tiny(), *QUICK, "--candidates", 16, *words]
+    [warning] = record_of("tune", "block-size", *flags)["warnings"]
+    assert name in warning
 
 
 def test_a_deployments_file_still_opens_with_a_warning(tiny, tmp_path):

@@ -16,6 +16,8 @@ UNSIMULATED = (
     *("enable_expert_parallel", "distributed_executor_backend", "ray_address", "worker_timeout"),
     *("kv_store", "kv_store_timeout", "speculative_model", "num_speculative_tokens"),
 )
+# These change the steps themselves, so a prediction without them says nothing of the deployment.
+REFUSED = ("kv_store", "speculative_model")
 
 
 def calibrated_options(config: EngineConfig) -> dict[str, Any]:
