@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import logging
+import math
 import os
 import queue
 import signal
@@ -14,10 +16,12 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from minivllm.config.engine_config import EngineConfig
+from minivllm.config.engine_config import MAX_THREADS, EngineConfig
 from minivllm.distributed.pool import WorkerDied
-from minivllm.utils import host
+from minivllm.utils import host, numa
 from minivllm.utils.logs import debugging
+
+logger = logging.getLogger(__name__)
 
 
 class ProcessHandle:
@@ -25,11 +29,11 @@ class ProcessHandle:
 
     address = "127.0.0.1"
 
-    def __init__(self, device: str, threads: int) -> None:
+    def __init__(self, device: str, threads: int, cpus: set[int] | None = None) -> None:
         self.device = device
         self.threads = threads
         driver_end, worker_end = socket.socketpair()
-        with worker_end:
+        with worker_end, numa.bound_to(cpus) if cpus else contextlib.nullcontext():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(worker_end.fileno())],
                 pass_fds=[worker_end.fileno()],
@@ -97,12 +101,51 @@ class ProcessPool:
         if first.type != "cpu":
             indices = (first.index + replica * world_size + rank for rank in range(world_size))
             devices = [str(select_device(f"{first.type}:{index}")) for index in indices]
-        cores_each = max(1, host.usable_cores() // (world_size * config.data_parallel_size))
+        num_ranks = world_size * config.data_parallel_size
+        if first.type == "cpu" and (bindings := _numa_bindings(config, num_ranks)):
+            ranks = range(replica * world_size, (replica + 1) * world_size)
+            self.workers = [_start_bound(config, rank, bindings) for rank in ranks]
+            return
+        cores_each = max(1, host.usable_cores() // num_ranks)
         self.workers = [ProcessHandle(device, config.threads or cores_each) for device in devices]
 
     def kill(self) -> None:
         for worker in self.workers:
             worker.kill()
+
+
+def _numa_bindings(config: EngineConfig, num_ranks: int) -> list[numa.Binding]:
+    """A binding for each rank of every replica, or none if they are to run unbound."""
+    bindings = numa.divide(num_ranks)
+    if not bindings:
+        return []
+    fewest = min(len(binding.cpus) for binding in bindings)
+    if config.threads and config.threads > fewest:
+        message = "Ranks are not bound to NUMA nodes, where one has %d CPU(s). Lower --threads."
+        logger.warning(message, fewest)
+        return []
+    try:
+        with numa.bound_to(bindings[0].cpus):
+            pass
+    except OSError as error:  # A sandbox may forbid it.
+        logger.warning("Ranks cannot be bound to NUMA nodes: %s.", error.strerror)
+        return []
+    if policy := numa.inherited_memory_policy():
+        message = "Memory follows the inherited NUMA policy %s, not its rank. Drop numactl's flag."
+        logger.warning(message, policy)
+    return bindings
+
+
+def _start_bound(config: EngineConfig, rank: int, bindings: list[numa.Binding]) -> ProcessHandle:
+    binding = bindings[rank]
+    threads = min(len(binding.cores), MAX_THREADS)
+    if quota := host.container_cores():
+        threads = min(threads, max(1, math.ceil(quota) // len(bindings)))
+    threads = config.threads or threads
+    nodes = " and ".join(map(str, binding.nodes))
+    message = "Worker %d is bound to NUMA node %s, with %d thread(s) on %d core(s)."
+    logger.info(message, rank, nodes, threads, len(binding.cores))
+    return ProcessHandle("cpu", threads, binding.cpus)
 
 
 def _serve(connection: Connection) -> None:

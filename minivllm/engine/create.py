@@ -29,7 +29,7 @@ from minivllm.loader.scheme import ONLINE_FORMATS
 from minivllm.model.shard import ParallelLayout
 from minivllm.model.spec import ModelSpec
 from minivllm.text.tokenizer import Tokenizer
-from minivllm.utils import entry_points
+from minivllm.utils import entry_points, numa
 from minivllm.utils.progress import ProgressCallback, progress
 
 # Whatever needs torch is imported late, so that a mistake in the options is reported at once.
@@ -148,6 +148,8 @@ def _start_executor(
     from minivllm.runtime.startup import start_runner
 
     runner = start_runner(config, checkpoint, block_size, report, draft.spec if draft else None)
+    if runner.config.device == "cpu":
+        numa.hint_at_ranks()
     return LocalExecutor(runner), runner.config
 
 
