@@ -32,7 +32,7 @@ from support.models import (
 ON_GPU = torch.cuda.is_available()
 BACKEND = "triton" if ON_GPU else "reference"
 # Many tests share the card, so none may size its pool from the free memory.
-SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_kv_blocks": 128}
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_kv_blocks": 128, "threads": 1}
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 PROMPTS = [random_prompt(40 + 3 * seed, seed) for seed in range(3)]
 WORKLOAD = ("--input-len", 24, "--output-len", 4, "--num-prompts", 4)
@@ -54,7 +54,7 @@ def start(folder, **options):
 
 def flags(folder):
     small = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
-    return ["--model", folder, "--backend", BACKEND, "--threads", 1, *small]
+    return ["--model", folder, "--backend", BACKEND, *small]
 
 
 def tokens(llm, params=GREEDY):
@@ -62,7 +62,7 @@ def tokens(llm, params=GREEDY):
 
 
 def expected_tokens(folder, params=GREEDY):
-    return tokens(load(folder, "reference"), params)
+    return tokens(load(folder, "reference", threads=1), params)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2", "opt"])
@@ -96,7 +96,7 @@ def test_quantised(tiny, option, value, tolerance):
     folder, options = tiny("llama-64"), {option: value}
     [output] = start(folder, **options).generate(PROMPTS[0], EVERYTHING)
     prompt = {"prompt_token_ids": output.prompt_token_ids + output.outputs[0].token_ids[:-1]}
-    reference = load(folder, "reference", **options)
+    reference = load(folder, "reference", threads=1, **options)
     [expected] = reference.generate(prompt, replace(EVERYTHING, max_tokens=1))
     actual = full_logprobs(output)
     torch.testing.assert_close(actual, full_logprobs(expected), atol=tolerance, rtol=0)
@@ -210,7 +210,7 @@ def test_kv_store(tiny, tmp_path):
 
 def test_one_rank(tiny, monkeypatch):
     """A replica is a worker, so one card is enough to place it and to start NCCL."""
-    options = {"backend": BACKEND, "threads": 1, "data_parallel_size": 2} | SMALL
+    options = {"backend": BACKEND, "data_parallel_size": 2} | SMALL
     expected = expected_tokens(tiny())
     monkeypatch.setattr("minivllm.llm.create_engine", partial(create_engine, replica=0))
     with LLM(tiny(), **options) as llm:
@@ -220,7 +220,7 @@ def test_one_rank(tiny, monkeypatch):
 
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_two_ranks(tiny, size):
-    with start(tiny("llama-64"), threads=1, **{size: 2}) as llm:
+    with start(tiny("llama-64"), **{size: 2}) as llm:
         assert_logprobs_match(llm, tiny("llama-64"))
         devices = [worker.device for worker in llm._engine.executor.workers]
         assert devices == (["cuda:0", "cuda:1"] if ON_GPU else ["cpu", "cpu"])

@@ -78,7 +78,8 @@ def test_every_part_is_documented_and_names_real_tests_and_flags(plan):
         if module == "minivllm_cli":
             minivllm(*words, "--help")  # An unknown flag is refused before the help is shown.
         elif "benchmarks/check_gpu_tests.py" in words:
-            assert (names := [name for name in vars(check_gpu_tests) if words[-1] in name])
+            names = [name for name in vars(check_gpu_tests) if words[-1] in name]
+            assert names
             own += names
         else:
             assert (BENCHMARKS.parent / words[words.index("-k") - 1]).exists()
