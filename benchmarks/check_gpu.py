@@ -19,8 +19,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from check_gpu_plan import FIGURES, PROBE_SECONDS, ROOT, Figure, Part, stages
+from check_gpu_plan import FIGURES, PROBE_SECONDS, Figure, Part, stages
 
+ROOT = Path(__file__).resolve().parents[1]
 # No part can start an engine without these.
 ENGINE_PACKAGES = ("numpy", "psutil", "pydantic", "rich", "scipy", "torch", "transformers", "typer")
 COUNT_GPUS = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
@@ -34,16 +35,14 @@ class Row(NamedTuple):
 
 
 class Running:
-    """A part's commands, run one after another in a process group of their own."""
+    """A part's command, in a process group of its own."""
 
     def __init__(self, part: Part, environment: dict[str, str]) -> None:
         self.part = part
-        self._script = " && ".join(map(shlex.join, part.commands))
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._start = time.monotonic()
         self._process = subprocess.Popen(
-            self._script,
-            shell=True,
+            part.command,
             cwd=ROOT,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -70,7 +69,7 @@ class Running:
         self._process.wait()
         with self._output:
             self._output.seek(0)
-            return f"$ {self._script}\n{self._output.read()}"
+            return f"$ {shlex.join(self.part.command)}\n{self._output.read()}"
 
 
 class Check:
@@ -207,16 +206,15 @@ def main(words: Sequence[str]) -> int:
         refuse(f"{model} has no config.json. Give --model a model's folder.")
     if missing := [name for name in ENGINE_PACKAGES if not find_spec(name)]:
         refuse(f"The engine needs {', '.join(missing)}. docs/gpu.md shows how to install offline.")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        plan = select(stages(str(model), folder, Path(scratch)), options.only, options.time_scale)
-        environment = child_environment(options.device)
-        on_cpu = options.device == "cpu"
-        gpus = 0 if on_cpu else count_gpus(environment, PROBE_SECONDS * options.time_scale)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return Check(plan, folder, gpus).run(environment)
-        except OSError as error:
-            refuse(f"{error}. Check that the records can be written to {folder}.")
+    plan = select(stages(str(model), folder), options.only, options.time_scale)
+    environment = child_environment(options.device)
+    on_cpu = options.device == "cpu"
+    gpus = 0 if on_cpu else count_gpus(environment, PROBE_SECONDS * options.time_scale)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return Check(plan, folder, gpus).run(environment)
+    except OSError as error:
+        refuse(f"{error}. Check that the records can be written to {folder}.")
 
 
 if __name__ == "__main__":

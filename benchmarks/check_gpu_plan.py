@@ -2,25 +2,22 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
 PROBE_SECONDS = 40  # To import torch from a cold disk, and count the GPUs.
 TEST_SECONDS = 220
 
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short")
 MINIVLLM = (sys.executable, "-m", "minivllm_cli")
 TEST_PACKAGES = ("pytest", "xdist")
-SUITE_PACKAGES = (*TEST_PACKAGES, "hypothesis", "redis")  # tests/conftest.py imports these.
 SERVER_PACKAGES = ("aiohttp", "fastapi", "llguidance", "prometheus_client", "uvicorn")
 
 
 class Part(NamedTuple):
     name: str
     seconds: float
-    commands: Sequence[Sequence[str]]
+    command: Sequence[str]
     packages: Sequence[str] = ()
     programs: Sequence[str] = ()
     gpus: int = 0
@@ -35,7 +32,7 @@ class Figure(NamedTuple):
     template: str
 
 
-def stages(model: str, folder: Path, scratch: Path) -> list[list[Part]]:
+def stages(model: str, folder: Path) -> list[list[Part]]:
     """The parts of a stage run at once. A part that is timed has the card to itself."""
     dummy = ("--model", model, "--load-format", "dummy")
     one_stream = ("bench", "latency", *dummy, "--num-iters", "3", "--num-iters-warmup", "1")
@@ -45,10 +42,10 @@ def stages(model: str, folder: Path, scratch: Path) -> list[list[Part]]:
     def timed(name: str, seconds: int, *words: str) -> list[Part]:
         record = folder / f"gpu-{name}.json"
         command = (*MINIVLLM, *words, "--output-json", str(record))
-        return [Part(name, seconds, [command], record=record)]
+        return [Part(name, seconds, command, record=record)]
 
     tests = [
-        _kernel_tests(scratch),
+        _suite("triton", "tests/kernels", "-k", "triton", "--numprocesses", "6"),
         _suite("graphs", "tests/engine/test_graphs.py", "-k", "gpu or cuda_graphs"),
         _suite("snapshots", "tests/memory/test_recording.py", "-k", "cuda"),
         *map(_own, ("families", "windows", "experts", "quantised", "images")),
@@ -57,11 +54,11 @@ def stages(model: str, folder: Path, scratch: Path) -> list[list[Part]]:
         _own("kv_store", packages=["redis"], programs=["redis-server"]),
         _own("two_ranks", gpus=2),
         _own("warm_cache", packages=["triton"], gpus=1),
-        Part("doctor", TEST_SECONDS, [(*MINIVLLM, "doctor", *dummy)]),
+        Part("doctor", TEST_SECONDS, (*MINIVLLM, "doctor", *dummy)),
         Part(
             "build",
             TEST_SECONDS,
-            [(*MINIVLLM, "build", "--model", model, "--target", "sm_80,sm_90,sm_100,gfx942")],
+            (*MINIVLLM, "build", "--model", model, "--target", "sm_80,sm_90,sm_100,gfx942"),
             packages=["triton"],
         ),
     ]
@@ -76,23 +73,12 @@ def stages(model: str, folder: Path, scratch: Path) -> list[list[Part]]:
 
 def _own(name: str, packages: Sequence[str] = (), **needs: Any) -> Part:
     command = (*PYTEST, "benchmarks/check_gpu_tests.py", "-k", f"test_{name}")
-    return Part(
-        name.replace("_", "-"), TEST_SECONDS, [command], (*TEST_PACKAGES, *packages), **needs
-    )
+    return Part(name.replace("_", "-"), TEST_SECONDS, command, (*TEST_PACKAGES, *packages), **needs)
 
 
 def _suite(name: str, *words: str) -> Part:
-    return Part(name, TEST_SECONDS, [(*PYTEST, *words)], SUITE_PACKAGES, gpus=1)
-
-
-def _kernel_tests(scratch: Path) -> Part:
-    """These tests import the C kernels, which a tree that was never installed lacks."""
-    part = _suite("triton", "tests/kernels", "-k", "triton", "--numprocesses", "6")
-    if PathFinder.find_spec("_native", [str(ROOT / "kernels/minivllm_kernels/cpu")]):
-        return part
-    setup = (sys.executable, "-c", "import setuptools; setuptools.setup()", "build_ext")
-    build = (*setup, "--inplace", f"--build-temp={scratch}", f"--build-lib={scratch}")
-    return part._replace(commands=[build, *part.commands], packages=(*part.packages, "setuptools"))
+    command = (*PYTEST, "-p", "check_gpu_plugin", *words)
+    return Part(name, TEST_SECONDS, command, (*TEST_PACKAGES, "hypothesis"), gpus=1)
 
 
 def _prompt_attention(record: dict[str, Any]) -> float:

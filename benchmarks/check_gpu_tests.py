@@ -149,7 +149,8 @@ def test_engine_speculates(tiny, drafter):
     llm = start(tiny(), speculative_model=tiny() if drafter == "model" else drafter)
     core = llm._engine.core
     core.speculator.proposer.cost, core.speculator.ridge_point = 0, 1e6  # It then always drafts.
-    params = replace(GREEDY, logit_bias={5: 100, 6: 100})  # Text of two tokens soon repeats.
+    # Text of two tokens soon repeats, as ngram drafts need.
+    params = replace(GREEDY, logit_bias={5: 100, 6: 100}) if drafter == "ngram" else GREEDY
     assert tokens(llm, params) == expected_tokens(tiny(), params)
     assert core.scheduler.stats.accepted_tokens
 

@@ -31,8 +31,8 @@ RECORDS = {
 }
 
 
-def shell(name, *scripts, seconds=30, **needs):
-    return Part(name, seconds, [("sh", "-c", script) for script in scripts], **needs)
+def shell(name, script, seconds=30, **needs):
+    return Part(name, seconds, ("sh", "-c", script), **needs)
 
 
 def rows(folder):
@@ -61,7 +61,7 @@ def gone(pid):
 
 @pytest.fixture
 def plan(tmp_path):
-    return check_gpu_plan.stages("shape", tmp_path, tmp_path)
+    return check_gpu_plan.stages("shape", tmp_path)
 
 
 def test_the_limits_fit_in_ten_minutes_and_the_records_are_timed_alone(plan):
@@ -74,7 +74,7 @@ def test_every_part_is_documented_and_names_real_tests_and_flags(plan):
     page, own = (BENCHMARKS.parent / "docs/gpu.md").read_text(), []
     for part in (part for stage in plan for part in stage):
         assert f"`{part.name}`" in page
-        _, _, module, *words = part.commands[-1]
+        _, _, module, *words = part.command
         if module == "minivllm_cli":
             minivllm(*words, "--help")  # An unknown flag is refused before the help is shown.
         elif "benchmarks/check_gpu_tests.py" in words:
@@ -89,7 +89,7 @@ def test_every_part_is_documented_and_names_real_tests_and_flags(plan):
 def test_it_goes_on_after_a_failure_a_hang_and_a_skip(tmp_path, capsys):
     status, table = run(
         [
-            [shell("broken", "echo the cause; exit 3", f"touch {tmp_path}/never")],
+            [shell("broken", "echo the cause; exit 3")],
             [shell("hung", f"sleep 60 & echo $! > {tmp_path}/pid; wait", seconds=0.5)],
             [shell("lacking", "false", gpus=2, packages=["json", "no_such"], programs=["no-such"])],
             # Each ends only if the other runs at the same time.
@@ -100,7 +100,7 @@ def test_it_goes_on_after_a_failure_a_hang_and_a_skip(tmp_path, capsys):
         ],
         tmp_path,
     )
-    assert status == 1 and not (tmp_path / "never").exists()
+    assert status == 1
     assert table["broken"][0] == "FAILED" and "status 3" in table["broken"][1]
     assert table["hung"] == ["FAILED", "past its limit of 0.5 s"]
     assert table["lacking"] == ["skipped", "needs 2 GPU(s), no_such, no-such"]
