@@ -45,7 +45,7 @@ def stages(model: str, folder: Path) -> list[list[Part]]:
         return [Part(name, seconds, command, record=record)]
 
     tests = [
-        _suite("triton", "tests/kernels", "-k", "triton", "--numprocesses", "6"),
+        _suite("triton", "tests/kernels", "-k", "triton", "--numprocesses", "8"),
         _suite("graphs", "tests/engine/test_graphs.py", "-k", "gpu or cuda_graphs"),
         _suite("snapshots", "tests/memory/test_recording.py", "-k", "cuda"),
         *map(_own, ("families", "windows", "experts", "quantised", "images")),

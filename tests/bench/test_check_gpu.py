@@ -144,6 +144,12 @@ def test_the_figures_are_judged(tmp_path):
     assert run(slow, tmp_path, gpus=0)[0] == 0
 
 
+def test_prompt_attention_is_read_from_a_real_record(tmp_path):
+    source, path = BENCHMARKS.parent / "tests/release/1/records/bench.kernels.json", tmp_path / "k"
+    _, table = run([[Part("kernels", 30, ("cp", str(source), str(path)), record=path)]], tmp_path)
+    assert re.fullmatch(r"\d+\.\d\dx; minimum 1.00x", table["Prompt attention, against torch"][1])
+
+
 @pytest.mark.parametrize(("script", "outcome"), [("false", "skipped"), ("true", "FAILED")])
 def test_an_earlier_runs_record_gives_no_figure(tmp_path, script, outcome):
     (path := tmp_path / "old.json").write_text(json.dumps(RECORDS["one-stream"]))
