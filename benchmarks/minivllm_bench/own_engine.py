@@ -4,6 +4,7 @@
 """
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -62,6 +63,7 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         self._engine = engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
         self._target = EngineTarget(engine)
         self._work = WorkModel.of_engine(engine)
+        self._on_ray = engine.config.distributed_executor_backend == "ray"
         return {
             "options": asdict(engine.config),
             "setting": engine.describe(),
@@ -99,10 +101,18 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         run = super().run(jobs, max_concurrency, give_up_after)
         busy_seconds = sum(seconds for *_, seconds in self.steps)
         run["ranks"] = self._engine.executor.stop_rank_timers(busy_seconds)
-        for key in ("peak_memory_bytes", "peak_gpu_memory_bytes"):
-            total = sum(process[key] or 0 for process in (run["counters"], *run["ranks"]))
-            run["counters"][key] = total or None
+        counters = run["counters"]
+        gpu_bytes = sum(one["peak_gpu_memory_bytes"] or 0 for one in (counters, *run["ranks"]))
+        counters["peak_gpu_memory_bytes"] = gpu_bytes or None
+        if self._on_ray:
+            counters["peak_memory_bytes"] += sum(rank["peak_memory_bytes"] for rank in run["ranks"])
+            for key in ("cores_used", "busiest_process_cores"):
+                counters.pop(key, None)
         return run
+
+    def pids(self) -> list[int]:
+        """Ray's workers may be on other machines, so they report their own memory."""
+        return [os.getpid()] if self._on_ray else super().pids()
 
     def close(self) -> None:
         self._engine.close()

@@ -28,6 +28,13 @@ def _import_own_package() -> None:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
+def _import_handler() -> Any:
+    if not __package__:
+        _import_own_package()
+    module, class_name = sys.argv[1].split(":")
+    return getattr(importlib.import_module(module), class_name)
+
+
 def _die_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
@@ -45,11 +52,7 @@ def main() -> None:
         except BrokenPipeError:  # The parent has died.
             os.killpg(0, signal.SIGKILL)
 
-    if not __package__:
-        _import_own_package()
-    module, class_name = sys.argv[1].split(":")
-    handler_class = getattr(importlib.import_module(module), class_name)
-    handler = handler_class(lambda done, total: send("progress", [done, total]))
+    handler = _import_handler()(lambda done, total: send("progress", [done, total]))
     for line in sys.stdin:
         if not line.endswith("\n"):  # The parent died as it wrote.
             break
@@ -64,3 +67,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # A process that a peer spawns needs its module's patches too.
+    _import_handler()

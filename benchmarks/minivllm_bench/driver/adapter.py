@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import resource
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver.loop import Job, Update, drive
+from minivllm_bench.driver import processes
+from minivllm_bench.driver.loop import Job, Update, busy_seconds, drive
 
 SECONDS_BETWEEN_REPORTS = 0.25
+MIN_SECONDS_FOR_CPU_TIME = 0.05  # A running thread's time is added up only every few milliseconds.
 
 
 class RpcHandler:
@@ -50,6 +50,10 @@ class EngineAdapter(RpcHandler, ABC):
         """What the engine knows of the last run, beyond its timings."""
         return {}
 
+    def pids(self) -> list[int]:
+        """The processes whose CPU time and memory are the engine's."""
+        return processes.own_tree()
+
     def report_tokens(self, done: int) -> None:
         self.tokens_done = done
         if time.monotonic() >= self._report_due:
@@ -62,25 +66,32 @@ class EngineAdapter(RpcHandler, ABC):
         jobs = [Job(*job) for job in jobs]
         self._total_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()
-        _reset_peak_memory()
+        pids = self.pids()
+        processes.reset_peak_memory(pids)
+        if torch := _torch_on_gpu():
+            torch.cuda.reset_peak_memory_stats()
         self.steps = []
         self.tokens_done = 0
+        cpu_before = processes.cpu_seconds(pids)
         timings, duration = drive(
             self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
         )
+        cores = _cores_used(processes.cpu_seconds(pids) - cpu_before, busy_seconds(timings))
         return {
             "duration": duration,
             "requests": [asdict(timing) for timing in timings],
             "steps": self.steps,
-            "counters": _peak_memory() | self.counters(),
+            "counters": _peak_memory(pids) | cores | self.counters(),
         }
 
 
-def _reset_peak_memory() -> None:
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM, the peak RSS.
-    if torch := _torch_on_gpu():
-        torch.cuda.reset_peak_memory_stats()
+def _cores_used(cpu_seconds: Counter[int], busy: float) -> dict[str, float]:
+    if busy < MIN_SECONDS_FOR_CPU_TIME or not cpu_seconds:
+        return {}
+    return {
+        "cores_used": cpu_seconds.total() / busy,
+        "busiest_process_cores": max(cpu_seconds.values()) / busy,
+    }
 
 
 def _torch_on_gpu() -> Any:
@@ -88,14 +99,8 @@ def _torch_on_gpu() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
-def _peak_memory() -> dict[str, int | None]:
-    try:  # On Linux, getrusage would count the process that started this one.
-        status = Path("/proc/self/status").read_text()
-        resident = int(status.split("VmHWM:")[1].split()[0]) * 1024
-    except (OSError, IndexError):
-        unit = 1 if sys.platform == "darwin" else 1024
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+def _peak_memory(pids: Sequence[int]) -> dict[str, int | None]:
     gpu = None
     if torch := _torch_on_gpu():
         gpu = max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
-    return {"peak_memory_bytes": resident, "peak_gpu_memory_bytes": gpu}
+    return {"peak_memory_bytes": processes.peak_memory(pids), "peak_gpu_memory_bytes": gpu}

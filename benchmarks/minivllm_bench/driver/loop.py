@@ -108,6 +108,16 @@ def drive(
     return timings, end - start
 
 
+def busy_seconds(timings: Sequence[Timing], until: float = math.inf) -> float:
+    """The time for which the engine had a request: the duration, less the waits for arrivals."""
+    total = covered = 0.0
+    for timing in timings:
+        end = min(timing.token_times[-1], until) if timing.token_times else 0.0
+        total += max(0.0, end - max(timing.submitted, covered))
+        covered = max(covered, end)
+    return total
+
+
 def _record(timing: Timing, update: Update, start: float) -> int:
     """Adds the update to the timing. Returns how many prompt and output tokens it completes."""
     num_tokens = len(update.tokens)

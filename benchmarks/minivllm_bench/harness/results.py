@@ -6,6 +6,7 @@ from typing import Any
 from minivllm.profiling import roofline
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record
+from minivllm_bench.harness import fairness
 from minivllm_bench.harness.session import PreparedWorkload, Repeat
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.intervals import paired_ratio
@@ -70,9 +71,23 @@ def describe_run(
 
 
 def describe_peer(
-    name: str, info: dict[str, Any], repeats: Sequence[Repeat], ours: Sequence[Repeat]
+    name: str,
+    info: dict[str, Any],
+    repeats: Sequence[Repeat],
+    ours: Sequence[Repeat],
+    options: dict[str, Any],
+    limits: roofline.Limits,
 ) -> Record:
-    metrics = median_repeat(repeats)["metrics"]
+    """`options` are those that our engine ran with."""
+    median = median_repeat(repeats)
+    metrics = median["metrics"]
+    our_median = median_repeat(ours)
+    shares = fairness.shares_of_limit(median, our_median, limits)
+    warnings = failure_warnings(repeats) + noise.warnings_for(repeats)
+    if options["device"] == "cpu":
+        warnings += fairness.core_warnings(repeats, options["threads"])
+    our_shares = fairness.shares_of_limit(our_median, our_median, limits)
+    warnings += fairness.share_warnings(shares, our_shares)
     request_pairs = zip(ours[0]["requests"], repeats[0]["requests"], strict=True)
     agreements = [a["first_token"] == b["first_token"] for a, b in request_pairs]
     return {
@@ -81,7 +96,8 @@ def describe_peer(
         **metrics,
         # Rounding flips a few near-ties. A wrong conversion or a wrong prompt flips nearly all.
         "first_token_agreement": sum(agreements) / len(agreements),
-        "warnings": failure_warnings(repeats) + noise.warnings_for(repeats),
+        "share_of_limit": shares,
+        "warnings": warnings,
         "speedup": {} if metrics["failed"] else _speedups(ours, repeats),
         "repeats": [for_record(repeat) for repeat in repeats],
     }

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm_bench.driver import processes
 from minivllm_bench.driver.adapter import EngineAdapter
+from minivllm_bench.peers.processor import held_to_avx2
 
 Settings = dict[str, Any]
 
@@ -47,6 +49,16 @@ class Peer(EngineAdapter):
     def load(self, settings: Settings) -> None:
         """Loads the model with these settings, in place of the one loaded before."""
 
+    def close(self) -> None:
+        """Frees what would outlast the peer's processes if they were only killed."""
+
+    def run(
+        self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
+    ) -> dict[str, Any]:
+        run = super().run(jobs, max_concurrency, give_up_after)
+        processes.wait_until_idle(self.pids())
+        return run
+
     def start(
         self, config: dict[str, Any], jobs: Sequence[Any], max_concurrency: int | None
     ) -> dict[str, Any]:
@@ -79,6 +91,7 @@ class Peer(EngineAdapter):
             "setting": _label(best),
             "trials": trials,
             "prefix_cache": self.has_prefix_cache,
+            "max_isa": "avx2" if held_to_avx2() and self.config.device == "cpu" else None,
         }
 
     def _trial(

@@ -21,6 +21,7 @@ from minivllm.utils.progress import progress
 from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.peers.base import PeerConfig
+from minivllm_bench.peers.processor import AVX2_ENVIRONMENT, held_to_avx2
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -101,6 +102,8 @@ def start_peer(
 ) -> Iterator[WorkerProcess]:
     """`ours` is what our engine reported when it started."""
     _check_comparable(baseline, ours)
+    if os.environ.get("MINIVLLM_CPU_ISA") and not held_to_avx2():
+        logger.warning("MINIVLLM_CPU_ISA does not hold %s, unless it is avx2.", baseline.name)
     config = _peer_config(baseline, ours, task)
     with _worker(baseline, baseline.target, config.threads) as peer:
         with progress(f"{baseline.name}: finding its best settings") as report:
@@ -112,6 +115,8 @@ def start_peer(
                 max_concurrency=task.workload.options.max_concurrency,
             )
         yield peer
+        with suppress(InputError):  # A peer that has died is already reported.
+            peer.call("close")
 
 
 def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
@@ -152,6 +157,7 @@ def _peer_config(baseline: Baseline, ours: dict[str, Any], task: PreparedWorkloa
 
 
 def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         "OMP_NUM_THREADS": str(threads),
         # The model is on disk, and no peer may report its use or look for a network.
@@ -161,7 +167,11 @@ def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
         "OPENVINO_TELEMETRY_OPTOUT": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,  # torch.distributed listens even with one rank.
+        "NCCL_SOCKET_IFNAME": loopback,
     }
+    if held_to_avx2():
+        environment |= AVX2_ENVIRONMENT
     return WorkerProcess(
         baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, is_peer=True
     )

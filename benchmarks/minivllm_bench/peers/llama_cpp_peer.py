@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Settings
+from minivllm_bench.peers.processor import held_to_avx2, is_after_avx2
 
 _STEP_TOKENS = 2048  # llama.cpp's default n_batch. It computes them 512 at a time.
 
@@ -22,6 +24,15 @@ class _Slot:
     position: int = 0
 
 
+def _check_built_for_avx2(system_info: str) -> None:
+    """llama.cpp has no switch: its instructions are chosen when it is built."""
+    if later := list(filter(is_after_avx2, re.findall(r"(\w+) = 1", system_info))):
+        raise RuntimeError(
+            f"This build uses {later[0]}, and MINIVLLM_CPU_ISA is avx2. "
+            'Reinstall it with CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON".'
+        )
+
+
 class LlamaCpp(Peer):
     _context: Any = None
 
@@ -32,6 +43,8 @@ class LlamaCpp(Peer):
         llama_cpp.llama_backend_init()
         if self.config.device != "cpu" and not llama_cpp.llama_supports_gpu_offload():
             raise RuntimeError("This build has no GPU support. Rebuild it, or use --device cpu.")
+        if self.config.device == "cpu" and held_to_avx2():
+            _check_built_for_avx2(llama_cpp.llama_print_system_info().decode())
         self._num_slots = min(self.config.max_num_seqs, llama_cpp.llama_max_parallel_sequences())
         self._batch = llama_cpp.llama_batch_init(_STEP_TOKENS, 0, 1)
         return f"llama-cpp-python {llama_cpp.__version__}", {

@@ -59,9 +59,10 @@ class OpenVino(Peer):
         import openvino
         import openvino_genai
 
-        has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        offered = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        types = {"BF16": "bf16", "FP16": "f16", "FP32": "f32"}
         choices: dict[str, list[Any]] = {
-            "arithmetic": ["bf16", "f32"] if has_bf16 else ["f32"],
+            "arithmetic": [types[name] for name in types if name in offered],
             "step tokens": [512, 2048],
         }
         if self.config.bits:  # With f32 arithmetic, inputs are rounded to int8 in groups.

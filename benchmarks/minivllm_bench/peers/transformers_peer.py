@@ -9,6 +9,7 @@ from typing import Any
 
 from minivllm_bench.driver.loop import Job, Update
 from minivllm_bench.peers.base import Peer, Settings
+from minivllm_bench.peers.processor import torch_dtypes
 
 
 class Transformers(Peer):
@@ -17,8 +18,9 @@ class Transformers(Peer):
         import transformers
 
         torch.set_num_threads(self.config.threads)
-        # Whether 16 bits are faster than 32 depends on the processor. On a GPU they always are.
-        dtypes = ["float32", "bfloat16"] if self.config.device == "cpu" else [self.config.dtype]
+        dtypes = [self.config.dtype]
+        if self.config.device == "cpu":  # With no unit for it, bfloat16 may still decode faster.
+            dtypes = list(dict.fromkeys([*torch_dtypes(), "bfloat16"]))
         choices: dict[str, list[Any]] = {"weights": dtypes}
         if self.config.max_num_seqs > 128:  # So many padded rows may not fit in memory.
             choices["batch"] = [128, self.config.max_num_seqs]

@@ -71,7 +71,9 @@ def run_throughput(benchmark: Benchmark) -> Record:
         **results.describe_run(engine.info, prepared, our_repeats, probe.info, benchmark.label),
         warmups=benchmark.warmups,
         baselines=[
-            results.describe_peer(peer.name, peer.info, repeats, our_repeats)
+            results.describe_peer(
+                peer.name, peer.info, repeats, our_repeats, engine.info["options"], probe.info
+            )
             for peer, repeats in zip(peers, repeats_by_peer, strict=True)
             if peer.name not in peer_errors
         ],

@@ -55,6 +55,8 @@ class Metrics(_Latencies):
     # Which of these there are depends on the engine, and on whether it is behind a server.
     peak_memory_bytes: NotRequired[int | None]
     peak_gpu_memory_bytes: NotRequired[int | None]
+    cores_used: NotRequired[float]
+    busiest_process_cores: NotRequired[float]
     peak_kv_bytes: NotRequired[float]
     peak_kv_usage: NotRequired[float]
     kv_use: NotRequired[float | None]
@@ -125,7 +127,9 @@ class BaselineResult(RepeatedRun):
     version: str
     trials: dict[str, float | None]
     prefix_cache: bool
+    max_isa: NotRequired[str | None]
     first_token_agreement: float
+    share_of_limit: NotRequired[dict[str, float]]
     speedup: dict[str, RatioInterval]
 
 

@@ -96,6 +96,7 @@ def _totals(metrics: Metrics) -> dict[str, Quantity]:
         "Failed": count(metrics["failed"]),
         "Input tokens": count(metrics["total_input_tokens"]),
         "Output tokens": count(metrics["total_output_tokens"]),
+        "Cores used": number(metrics.get("cores_used")),
         "Peak memory": size(metrics.get("peak_memory_bytes")),
         "Peak GPU memory, with the KV pool": size(metrics.get("peak_gpu_memory_bytes")),
         "Peak KV in use": size(metrics.get("peak_kv_bytes")),
@@ -172,27 +173,48 @@ def _add_baselines(
     for baseline in baselines:
         name = baseline["name"]
         runs[name] = baseline
+        held = f" It was held to {isa}." if (isa := baseline.get("max_isa")) else ""
         document.notes.append(
             f"{name} ({baseline['version']}) ran with {baseline['setting']}, "
-            f"the fastest of {len(baseline['trials'])} setting(s) tried."
+            f"the fastest of {len(baseline['trials'])} setting(s) tried.{held}"
         )
         document.warnings += [f"{name}: {text}" for text in _baseline_warnings(result, baseline)]
     document.tables += [_engine_table(runs), _speedup_table(baselines)]
+    if any(baseline.get("share_of_limit") for baseline in baselines):
+        document.tables.append(_peer_share_table(baselines))
     document.charts = [_throughput_chart(runs), *_progress_charts(runs)]
 
 
 def _engine_table(runs: Mapping[str, RepeatedRun]) -> Table:
+    on_gpu = runs["minivllm"].get("peak_gpu_memory_bytes")
     rows: list[Row] = [
         {
             "engine": name,
             "output tok/s": number(run["output_throughput"]),
             "mean TTFT (ms)": number(run["mean_ttft_ms"]),
             "mean TPOT (ms)": number(run["mean_tpot_ms"]),
-            "peak memory": size(run.get("peak_gpu_memory_bytes") or run.get("peak_memory_bytes")),
+            "cores used": number(run.get("cores_used")),
+            "peak memory": size(
+                run.get("peak_gpu_memory_bytes") if on_gpu else run.get("peak_memory_bytes")
+            ),
         }
         for name, run in runs.items()
     ]
     return Table.of("Peers", rows)
+
+
+def _peer_share_table(baselines: list[BaselineResult]) -> Table:
+    rows: list[Row] = [
+        {
+            "engine": baseline["name"],
+            "until the last first token": percent(shares.get("first_tokens")),
+            "whole run": percent(shares.get("run")),
+        }
+        for baseline in baselines
+        if (shares := baseline.get("share_of_limit"))
+    ]
+    caption = "The shortest time that the limits allow minivllm's steps, over the peer's time."
+    return Table.of("Peers' share of the limit", rows, caption)
 
 
 def _speedup_table(baselines: list[BaselineResult]) -> Table:

@@ -1,0 +1,104 @@
+"""The CPU time and memory of a process with all its descendants. Standard library only.
+
+They are read from /proc. Without it, only the calling process is counted.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+IDLE_CHECK_SECONDS = 0.05
+MAX_IDLE_CHECKS = 60
+
+# One mapping in smaps: its offset, device and inode, then its resident and anonymous KiB.
+_MAPPING = re.compile(
+    r"^\w+-\w+ \S+ (\w+ \S+ \d+).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S
+)
+
+
+def own_tree() -> list[int]:
+    """The ids of this process and of its descendants."""
+    children = defaultdict(list)
+    for folder in Path("/proc").glob("[0-9]*"):
+        # The command's name comes before the parent's id, and may hold any character.
+        if fields := _read(int(folder.name), "stat").rpartition(")")[2].split():
+            children[int(fields[1])].append(int(folder.name))
+    pids = [os.getpid()]
+    for pid in pids:
+        pids += children[pid]
+    return pids
+
+
+def cpu_seconds(pids: Sequence[int]) -> Counter[int]:
+    seconds: Counter[int] = Counter()
+    for pid in pids:
+        # This is Linux's clock_getcpuclockid, which is finer than the ticks in /proc.
+        clock = time.CLOCK_PROCESS_CPUTIME_ID if pid == os.getpid() else ~pid << 3 | 2
+        with suppress(OSError):  # The process has ended.
+            seconds[pid] = time.clock_gettime(clock)
+    return seconds
+
+
+def wait_until_idle(pids: Sequence[int]) -> None:
+    """Threads spin for a while after their work, and would slow whatever is timed next."""
+    for _ in range(MAX_IDLE_CHECKS):
+        before = cpu_seconds(pids)
+        time.sleep(IDLE_CHECK_SECONDS)
+        if (cpu_seconds(pids) - before).total() < 0.1 * IDLE_CHECK_SECONDS:
+            return
+
+
+def reset_peak_memory(pids: Sequence[int]) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets VmHWM, the peak RSS.
+
+
+def peak_memory(pids: Sequence[int]) -> int:
+    """The sum of the processes' peak resident bytes, with shared pages counted once."""
+    peaks = sum(_kibibytes(_read(pid, "status"), "VmHWM") for pid in pids)
+    if not peaks:  # On Linux, getrusage would count the process that started this one.
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return 1024 * (peaks - (_repeated_kibibytes(pids) if len(pids) > 1 else 0))
+
+
+def _repeated_kibibytes(pids: Sequence[int]) -> int:
+    """How much the sum of resident sizes overstates.
+
+    PSS would also divide a library's pages among other programs, such as the engine beside this
+    one. So a mapped file, or shared memory, counts as in the process that holds most of it.
+    """
+    repeated = 0
+    largest: Counter[str] = Counter()
+    for pid in pids:
+        mapped: Counter[str] = Counter()
+        for place, resident, anonymous in _MAPPING.findall(_read(pid, "smaps")):
+            mapped[place] += int(resident) - int(anonymous)
+        repeated += (mapped & largest).total()
+        largest |= mapped
+        # Only a fork shares anonymous pages, so their PSS is divided within the tree.
+        totals = _read(pid, "smaps_rollup")
+        if proportional := _kibibytes(totals, "Pss_Anon"):
+            repeated += _kibibytes(totals, "Anonymous") - proportional
+    return repeated
+
+
+def _kibibytes(text: str, field: str) -> int:
+    match = re.search(rf"^{field}:\s+(\d+)", text, re.M)
+    return int(match[1]) if match else 0
+
+
+def _read(pid: int, name: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
