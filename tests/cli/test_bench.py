@@ -110,6 +110,7 @@ def test_a_peer_runs_the_same_requests_on_the_same_model(tiny, tmp_path, name):
     for key in ("completed", "total_input_tokens", "total_output_tokens"):
         assert peer[key] == record[key]
     assert peer["first_token_agreement"] >= 0.75  # 16-bit arithmetic may flip a near-tie.
+    assert peer["peak_memory_bytes"] > 0 and set(peer["share_of_limit"]) == {"first_tokens", "run"}
     ratios = [
         a["metrics"]["duration"] / b["metrics"]["duration"]
         for a, b in zip(peer["repeats"], record["repeats"], strict=True)
