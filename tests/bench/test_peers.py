@@ -60,10 +60,10 @@ def test_the_cpu_time_of_a_child_is_read():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as child:
         child.stdout.readline()
-        seconds = processes.cpu_seconds(processes.own_tree())[child.pid]
+        seconds = processes.cpu_nanoseconds(processes.own_tree())[child.pid] / 1e9
         assert seconds == pytest.approx(sum(psutil.Process(child.pid).cpu_times()[:2]), abs=0.03)
         child.communicate(b"\n")
-    assert seconds >= 0.2 and not processes.cpu_seconds([child.pid])
+    assert seconds >= 0.2 and not processes.cpu_nanoseconds([child.pid])
 
 
 def request(submitted, *token_times):
@@ -180,6 +180,7 @@ def test_vllms_worker_gets_its_cores_and_types_and_stays_on_loopback(tmp_path, m
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("MINIVLLM_CPU_ISA", isa)
     for name in ("MINIVLLM_VLLM_PYTHON", "VLLM_CPU_OMP_THREADS_BIND"):
         monkeypatch.delenv(name, raising=False)

@@ -72,11 +72,11 @@ class EngineAdapter(RpcHandler, ABC):
             torch.cuda.reset_peak_memory_stats()
         self.steps = []
         self.tokens_done = 0
-        cpu_before = processes.cpu_seconds(pids)
+        cpu_before = processes.cpu_nanoseconds(pids)
         timings, duration = drive(
             self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
         )
-        cores = _cores_used(processes.cpu_seconds(pids) - cpu_before, busy_seconds(timings))
+        cores = _cores_used(processes.cpu_nanoseconds(pids) - cpu_before, busy_seconds(timings))
         return {
             "duration": duration,
             "requests": [asdict(timing) for timing in timings],
@@ -85,12 +85,12 @@ class EngineAdapter(RpcHandler, ABC):
         }
 
 
-def _cores_used(cpu_seconds: Counter[int], busy: float) -> dict[str, float]:
-    if busy < MIN_SECONDS_FOR_CPU_TIME or not cpu_seconds:
+def _cores_used(nanoseconds: Counter[int], busy: float) -> dict[str, float]:
+    if busy < MIN_SECONDS_FOR_CPU_TIME or not nanoseconds:
         return {}
     return {
-        "cores_used": cpu_seconds.total() / busy,
-        "busiest_process_cores": max(cpu_seconds.values()) / busy,
+        "cores_used": nanoseconds.total() / 1e9 / busy,
+        "busiest_process_cores": max(nanoseconds.values()) / 1e9 / busy,
     }
 
 

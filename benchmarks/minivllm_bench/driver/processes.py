@@ -37,22 +37,22 @@ def own_tree() -> list[int]:
     return pids
 
 
-def cpu_seconds(pids: Sequence[int]) -> Counter[int]:
-    seconds: Counter[int] = Counter()
+def cpu_nanoseconds(pids: Sequence[int]) -> Counter[int]:
+    times: Counter[int] = Counter()
     for pid in pids:
         # This is Linux's clock_getcpuclockid, which is finer than the ticks in /proc.
         clock = time.CLOCK_PROCESS_CPUTIME_ID if pid == os.getpid() else ~pid << 3 | 2
         with suppress(OSError):  # The process has ended.
-            seconds[pid] = time.clock_gettime(clock)
-    return seconds
+            times[pid] = time.clock_gettime_ns(clock)
+    return times
 
 
 def wait_until_idle(pids: Sequence[int]) -> None:
     """Threads spin for a while after their work, and would slow whatever is timed next."""
     for _ in range(MAX_IDLE_CHECKS):
-        before = cpu_seconds(pids)
+        before = cpu_nanoseconds(pids)
         time.sleep(IDLE_CHECK_SECONDS)
-        if (cpu_seconds(pids) - before).total() < 0.1 * IDLE_CHECK_SECONDS:
+        if (cpu_nanoseconds(pids) - before).total() / 1e9 < 0.1 * IDLE_CHECK_SECONDS:
             return
 
 

@@ -156,7 +156,8 @@ def _peer_config(baseline: Baseline, ours: dict[str, Any], task: PreparedWorkloa
     return replace(config, folder=_convert(baseline, config)) if baseline.exporter else config
 
 
-def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
+@contextmanager
+def _worker(baseline: Baseline, target: str, threads: int) -> Iterator[WorkerProcess]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
         "OMP_NUM_THREADS": str(threads),
@@ -171,10 +172,16 @@ def _worker(baseline: Baseline, target: str, threads: int) -> WorkerProcess:
         "NCCL_SOCKET_IFNAME": loopback,
     }
     if held_to_avx2():
+        compiled = str(cache_folder("peers", "avx2"))  # Apart from code that has wider vectors.
+        environment |= {"VLLM_CACHE_ROOT": compiled, "TORCHINDUCTOR_CACHE_DIR": compiled}
         environment |= AVX2_ENVIRONMENT
-    return WorkerProcess(
-        baseline.name, f"minivllm_bench.peers.{target}", baseline.python, environment, is_peer=True
-    )
+    with tempfile.TemporaryDirectory() as sockets:  # vLLM leaves their files behind.
+        environment["VLLM_RPC_BASE_PATH"] = sockets
+        handler = f"minivllm_bench.peers.{target}"
+        with WorkerProcess(
+            baseline.name, handler, baseline.python, environment, is_peer=True
+        ) as worker:
+            yield worker
 
 
 def _convert(baseline: Baseline, config: PeerConfig) -> str:

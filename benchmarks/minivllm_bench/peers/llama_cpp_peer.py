@@ -29,7 +29,7 @@ def _check_built_for_avx2(system_info: str) -> None:
     if later := list(filter(is_after_avx2, re.findall(r"(\w+) = 1", system_info))):
         raise RuntimeError(
             f"This build uses {later[0]}, and MINIVLLM_CPU_ISA is avx2. "
-            'Reinstall it with CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX2=ON".'
+            'Reinstall it with CMAKE_ARGS="-DGGML_NATIVE=OFF".'
         )
 
 

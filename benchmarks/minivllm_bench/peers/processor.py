@@ -33,7 +33,7 @@ def hide_features_after_avx2() -> None:
 
     features = torch.cpu.get_capabilities()
     visible = {name: False if is_after_avx2(name) else value for name, value in features.items()}
-    torch.cpu.get_capabilities = lambda: visible
+    torch.cpu.get_capabilities = lambda: visible  # type: ignore[assignment]
 
 
 def torch_dtypes() -> list[str]:
