@@ -7,7 +7,7 @@ import pytest
 
 from minivllm import SamplingParams
 from minivllm.config.engine_config import EVICTION_POLICIES, SCHEDULING_POLICIES
-from minivllm_kernels.cpu import _native
+from minivllm_kernels.cpu import isa as isas
 from support.models import VOCAB, load, random_prompt
 
 SAMPLED = SamplingParams(
@@ -26,14 +26,15 @@ def essence(output):
     return output.outputs, output.prompt_logprobs
 
 
-@pytest.mark.parametrize("isa", [name for name, _ in _native.instruction_sets()])
+@pytest.mark.parametrize("isa", [one.name for one in isas.usable(threads=1)])
 @pytest.mark.parametrize(
     ("name", "dtype"), [("llama-head-80", "bfloat16"), ("qwen3", "float16"), ("gpt2", "float32")]
 )
 def test_bits_depend_on_no_setting(tiny, monkeypatch, isa, name, dtype):
     monkeypatch.setenv("MINIVLLM_CPU_ISA", isa)
     solo = load(tiny(name), dtype=dtype, threads=1, enable_prefix_caching=False)
-    assert (isa if dtype == "bfloat16" else isa.replace("_bf16", "_vnni")) + "," in solo.backend
+    plain = {"amx_bf16": "avx512_vnni", "avx512_bf16": "avx512_vnni", "neon_bf16": "neon_i8mm"}
+    assert (isa if dtype == "bfloat16" else plain.get(isa, isa)) + "," in solo.backend
     expected = [essence(solo.generate(*request)[0]) for request in REQUESTS]
     prompts, params = zip(*REQUESTS, (random_prompt(9, 3), SamplingParams()), strict=True)
 

@@ -1,14 +1,18 @@
 import pytest
 import torch
 
-from minivllm_kernels.cpu import backend
+from minivllm_kernels.cpu import backend, isa
 from support import hosted
 from support.models import TRITON_DEVICE
 
-X86 = ["avx512_bf16", "avx512", "avx2", "portable"]
-NATIVE = [*X86, "neon"]
-DOTS = ["avx512_vnni", "avx2_vnni", "neon_dot"]
-HOSTED = ["neon emulated", *(f"{name} sanitized" for name in X86)]
+NATIVE = ["amx_bf16", "avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable"]
+HOSTED_MATRIX_UNITS = ["neon_bf16 emulated", "amx_bf16 modelled"]
+HOSTED = [
+    *(*HOSTED_MATRIX_UNITS, "neon emulated", "avx512_bf16 modelled"),
+    *("avx512_bf16 sanitized", "avx512 sanitized", "avx2 sanitized", "portable sanitized"),
+]
+INT8_ONLY = ["amx_int8", "avx512_vnni", "avx2_vnni", "neon_i8mm", "neon_dot"]
+HOSTED_INT8_ONLY = ["neon_i8mm emulated", "neon_dot emulated"]
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +42,12 @@ def ops(request, monkeypatch, host_command):
     return open_backend(request, monkeypatch, host_command)
 
 
-@pytest.fixture(params=[*NATIVE, *DOTS, *hosted_params([*HOSTED, "neon_dot emulated"])])
+@pytest.fixture(params=[*NATIVE, *hosted_params(HOSTED)])
+def cpu_ops(request, monkeypatch, host_command):
+    return open_backend(request, monkeypatch, host_command)
+
+
+@pytest.fixture(params=[*NATIVE, *INT8_ONLY, *hosted_params(HOSTED + HOSTED_INT8_ONLY)])
 def integer_ops(request, monkeypatch, host_command):
     """These sets differ from those that they extend only in their int8 matmul."""
     ops = open_backend(request, monkeypatch, host_command)
@@ -47,22 +56,27 @@ def integer_ops(request, monkeypatch, host_command):
 
 def open_backend(request, monkeypatch, host_command):
     torch.manual_seed(0)
-    isa, _, how = request.param.partition(" ")
-    if isa == "triton":
+    name, _, how = request.param.partition(" ")
+    if name == "triton":
         pytest.importorskip("triton")
         from minivllm_kernels.gpu.backend import TritonBackend
 
         return TritonBackend(torch.device(TRITON_DEVICE), 1)
     if how:
-        host = hosted.Host(host_command("neon" if how == "emulated" else how), monkeypatch)
+        host = hosted.Host(host_command(how), monkeypatch)
         request.addfinalizer(host.process.communicate)
-    if isa not in dict(backend._native.instruction_sets()):
-        pytest.skip(f"this processor has no {isa}")
-    return backend.CpuBackend(torch.device("cpu"), 3, isa)
+    if name not in isa.listed():
+        pytest.skip(f"this processor has no {name}")
+    if not how and (fault := isa.listed()[name].why_unusable(1)) and "grant" in fault:
+        pytest.skip(fault)
+    return backend.CpuBackend(torch.device("cpu"), 3, name)
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
 def dtype(request, ops):
     if request.param == torch.bfloat16 and ops.describe() == "interpreted":
         pytest.skip("Triton's interpreter has no bfloat16 matmul")
+    is_slow_matrix_unit = request.node.callspec.params["ops"] in HOSTED_MATRIX_UNITS
+    if is_slow_matrix_unit and request.param != torch.bfloat16:
+        pytest.skip("other types take the kernels of its base set")
     return request.param

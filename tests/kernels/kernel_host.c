@@ -21,9 +21,9 @@ static int64_t number(void) {
 }
 
 int main(void) {
-    const struct isa *usable[MAX_ISAS];
+    struct isa usable[MAX_ISAS];
     int count = detect_isas(usable);
-    for (int i = 0; i < count; i++) printf("%s:%d%c", usable[i]->name, usable[i]->lanes, i + 1 < count ? ' ' : '\n');
+    for (int i = 0; i < count; i++) printf("%s:%d%c", usable[i].name, usable[i].lanes, i + 1 < count ? ' ' : '\n');
     for (;; ) {
         fflush(stdout);
         int64_t isa = number(), threads = number(), bytes = number(), buffers = number(), sizes[32];
@@ -34,7 +34,7 @@ int main(void) {
             copies[i] = receive(malloc(sizes[i]), sizes[i]);
             memcpy(program + offset, &copies[i], sizeof copies[i]);
         }
-        if (run_program(usable[isa], threads, program, count_jobs(program, bytes), NULL)) return 1;
+        if (run_program(&usable[isa], threads, program, count_jobs(program, bytes), NULL)) return 1;
         for (int i = 0; i < buffers; i++) fwrite(copies[i], 1, sizes[i], stdout), free(copies[i]);
         free(program);
     }

@@ -53,6 +53,8 @@ def assert_near(actual, expected, tolerance=2e-5):
 def test_matmuls_dequantise_exactly(ops, format, grouping):
     matrix, weight = random_matrix(format, 70, GROUPINGS[grouping])
     bias, x, residual = torch.randn(70), torch.randn(19, weight.shape[1]), torch.randn(19, 70)
+    if ops.arithmetic == "bfloat16" and (format, grouping) == ("fp8", "rows"):
+        x = x.bfloat16().float()  # This matmul rounds its inputs, and these need no rounding.
     expected, device = x @ weight.T + bias, ops.device
     for backend in (ops, ReferenceBackend(device, 1)):
         linear, gated = (

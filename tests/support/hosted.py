@@ -1,4 +1,4 @@
-"""The cpu back end with its C kind in another process: built for Arm, or with sanitizers."""
+"""The cpu back end with its C code in another process: for Arm, sanitized, or on a model of AMX."""
 
 import ctypes
 import os
@@ -12,15 +12,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from minivllm_kernels.cpu import backend, jobs
+from minivllm_kernels.cpu import isa, jobs
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT
 from support.commands import require_programs
 
-SOURCES = Path(backend.__file__).with_name("csrc")
+SOURCES = Path(isa.__file__).with_name("csrc")
 HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
+MODEL = HOST.with_name("isa_model.c")
+SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 BUILDS = {
-    "neon": ("aarch64-linux-gnu-gcc", ["-O2", "-static"], ["qemu-aarch64"]),
-    "sanitized": ("gcc", ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
+    "emulated": ("aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
+    "sanitized": ("gcc", SANITIZED, []),
+    "modelled": ("gcc", ["-O0", "-fsanitize=address", "-Wno-psabi"], []),
 }
 
 
@@ -31,7 +34,7 @@ def build(name, folder):
         pytest.skip("needs Linux")
     require_programs(compiler, *emulator)
     command = [compiler, "-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}"]
-    has_avx512 = "avx512" in dict(backend._native.instruction_sets())
+    has_avx512 = "avx512" in isa.listed()
 
     def compile(source):
         # Code that this processor cannot run only has to link, and is slow to instrument.
@@ -39,8 +42,11 @@ def build(name, folder):
         output = folder / f"{source.stem}.o"
         subprocess.run([*command, *options, "-c", source, "-o", output], check=True)
 
+    sources = [source for source in SOURCES.glob("*.c") if source.name != "module.c"]
+    if name == "modelled":
+        sources = [MODEL, SOURCES / "dispatch.c", SOURCES / "thread_pool.c"]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(compile, [HOST, *(s for s in SOURCES.glob("*.c") if s.name != "module.c")]))
+        list(pool.map(compile, [HOST, *sources]))
     objects = folder.glob("*.o")
     subprocess.run([*command, *flags, *objects, "-lm", "-o", folder / "host"], check=True)
     return [*emulator, folder / "host"]
@@ -65,12 +71,12 @@ class Host:
 
         monkeypatch.setattr(torch.Tensor, "data_ptr", lambda t: note(data_ptr(t), t.nbytes))
         monkeypatch.setattr(jobs, "array_ptr", lambda a: note(array_ptr(a), len(a) * a.itemsize))
-        monkeypatch.setattr(backend, "_native", self)
+        monkeypatch.setattr(isa, "_native", self)
 
     def instruction_sets(self):
         return self._sets
 
-    def run(self, isa, threads, program, log):
+    def run(self, number, threads, program, log):
         kernels = (value for value in vars(jobs).values() if isinstance(value, jobs.Kernel))
         kernel = next(kernel for kernel in kernels if kernel.number == program[0])
         field_types = "".join(
@@ -80,7 +86,7 @@ class Host:
         buffers = [[8 * i, at, self._sizes[at]] for i, (kind, at) in fields if kind == "P" and at]
         if kernel in (jobs.ROPE_CACHE, jobs.ATTENTION):
             buffers[0][2] += BLOCK_ALIGNMENT  # The slack that a pool is given.
-        request = [struct.pack("4q", isa, threads, len(program), len(buffers)), program]
+        request = [struct.pack("4q", number, threads, len(program), len(buffers)), program]
         for offset, address, size in buffers:
             request += [struct.pack("2q", offset, size), ctypes.string_at(address, size)]
         self.process.stdin.write(b"".join(request))

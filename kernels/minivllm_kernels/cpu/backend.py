@@ -1,6 +1,5 @@
 """The operations on the C kernels. Weights keep their type; activations and sums are float32."""
 
-import os
 from array import array
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm_kernels.cpu import _native, jobs
+from minivllm_kernels.cpu import isa as isas
+from minivllm_kernels.cpu import jobs
 from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.cpu.jobs import NULL, float_ptr, int_ptr
 from minivllm_kernels.cpu.repack import Repacker
@@ -31,8 +31,6 @@ from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, round_to_nearest
 from minivllm_kernels.shapes import NO_WINDOW, Format, Heads
 
-BF16_ISA = "avx512_bf16"  # Its kernels round the inputs of a bfloat16 matrix to bfloat16 too.
-
 
 class CpuBackend(Backend):
     """No step may call a threaded torch operation: its pool and ours would fight for the cores."""
@@ -50,17 +48,11 @@ class CpuBackend(Backend):
     ) -> None:
         """With `int8_inputs`, the inputs of int8 and int4 matrices are quantised to int8."""
         super().__init__(device, threads)
-        lanes_by_isa = dict(_native.instruction_sets())  # The fastest comes first.
-        self.isa = isa or os.environ.get("MINIVLLM_CPU_ISA") or next(iter(lanes_by_isa))
-        if self.isa not in lanes_by_isa:
-            raise InputError(
-                f"This processor cannot run the {self.isa!r} kernels. "
-                f"Unset MINIVLLM_CPU_ISA, or set it to one of: {', '.join(lanes_by_isa)}."
-            )
-        self._isa_index = list(lanes_by_isa).index(self.isa)
-        self._lanes = lanes_by_isa[self.isa]
+        name = isa or isas.forced()
+        self._isa = isas.named(name, threads) if name else isas.fastest(threads)
+        self.isa = self._isa.name
         self._int8_inputs = int8_inputs
-        self._repacker = Repacker(self._lanes, has_bf16_dot=self.isa == BF16_ISA)
+        self._repacker = Repacker(self._isa.lanes, has_bf16_dot=self._isa.has_bf16)
         self._graph: CpuGraph | None = None  # Set only during a capture.
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
 
@@ -73,7 +65,7 @@ class CpuBackend(Backend):
             self._execute(job)
 
     def _execute(self, program: bytes) -> None:
-        _native.run(self._isa_index, self.threads, program, self.log)
+        self._isa.run(self.threads, program, self.log)
 
     def capture(self, graph: CpuGraph, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Runs no kernel. The result replays those of `run`, on whatever their inputs then hold."""
@@ -100,35 +92,33 @@ class CpuBackend(Backend):
         else:
             work()
 
-    def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> Backend:
+    def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> "CpuBackend":
         isa = self._isa_for(arithmetic, weights)
-        if isa == self.isa and arithmetic != "int8":
+        if isa == self._isa and arithmetic != "int8":
             return self
-        return CpuBackend(self.device, self.threads, isa, int8_inputs=arithmetic == "int8")
+        return CpuBackend(self.device, self.threads, isa.name, int8_inputs=arithmetic == "int8")
 
-    def _isa_for(self, arithmetic: str, weights: torch.dtype) -> str:
-        bf16_works = weights == torch.bfloat16 and BF16_ISA in dict(_native.instruction_sets())
-        if arithmetic == "bfloat16":
-            forced = os.environ.get("MINIVLLM_CPU_ISA")
-            if forced and forced != BF16_ISA:
-                raise InputError(
-                    f"The {forced} kernels have no bfloat16 arithmetic. Unset MINIVLLM_CPU_ISA."
-                )
-            if not bf16_works:
-                raise InputError(
-                    "bfloat16 arithmetic needs bfloat16 weights and a processor with AVX-512 BF16. "
-                    "Leave --arithmetic unset."
-                )
-            return BF16_ISA
-        if self.isa == BF16_ISA and not (bf16_works and arithmetic in ("auto", "int8")):
-            return "avx512_vnni"  # The same kernels, without the rounding to bfloat16.
-        return self.isa
+    def _isa_for(self, arithmetic: str, weights: torch.dtype) -> isas.Isa:
+        if arithmetic != "bfloat16":
+            may_round = weights == torch.bfloat16 and arithmetic != "float32"
+            return self._isa if may_round else self._isa.without_bf16(arithmetic == "int8")
+        if isas.forced() and not self._isa.has_bf16:
+            raise InputError(
+                f"The {self.isa} kernels have no bfloat16 arithmetic. Unset {isas.VARIABLE}."
+            )
+        isa = self._isa if self._isa.has_bf16 else isas.usable(self.threads)[0]
+        if weights != torch.bfloat16 or not isa.has_bf16:
+            raise InputError(
+                "bfloat16 arithmetic needs bfloat16 weights, and a processor with AMX, "
+                "AVX-512 BF16 or Arm's BF16. Leave --arithmetic unset."
+            )
+        return isa
 
     @property
     def arithmetic(self) -> str:
         if self._int8_inputs:
             return "int8"
-        return "bfloat16" if self.isa == BF16_ISA else "float32"
+        return "bfloat16" if self._isa.has_bf16 else "float32"
 
     def describe(self) -> str:
         return f"{self.isa}, {self.threads} {'threads' if self.threads > 1 else 'thread'}"
@@ -141,7 +131,7 @@ class CpuBackend(Backend):
 
     def default_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         # Keys and values are computed in float32, and float16 keeps three more of their bits.
-        return torch.float16 if weights == torch.bfloat16 and self.isa != BF16_ISA else weights
+        return torch.float16 if weights == torch.bfloat16 and not self._isa.has_bf16 else weights
 
     def pack_linear(
         self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
@@ -333,7 +323,7 @@ class CpuBackend(Backend):
     def probe_bandwidth(self, data: Tensor) -> int:
         """Bandwidth probe: reads nearly all of a float32 buffer, and returns the bytes read."""
         sums = self.empty(4 * self.threads, 1)  # One for each task.
-        floats_per_step = len(sums) * self._lanes * jobs.PROBE_ACCUMULATORS
+        floats_per_step = len(sums) * self._isa.lanes * jobs.PROBE_ACCUMULATORS
         steps = len(data) // floats_per_step
         data_ptr = float_ptr(data, len(data))
         self._launch(jobs.PROBE_BANDWIDTH, data_ptr, sums.data_ptr(), len(sums), steps)
@@ -341,11 +331,7 @@ class CpuBackend(Backend):
 
     def probe_flops(self, steps: int = 1 << 20) -> int:
         """FLOPS probe: keeps every multiplier busy for a moment, and returns the operations."""
-        sums = self.empty(4 * self.threads, 1)
-        kernel = jobs.PROBE_INT8_OPS if self._int8_inputs else jobs.PROBE_FLOPS
-        self._launch(kernel, NULL, sums.data_ptr(), len(sums), steps)
-        ops_per_lane = {"float32": 2, "bfloat16": 4, "int8": 8}[self.arithmetic]
-        return steps * len(sums) * self._lanes * jobs.PROBE_ACCUMULATORS * ops_per_lane
+        return self._isa.probe(self.arithmetic, self.threads, steps)
 
 
 def _replay(calls: list[Callable[[], None]], output: Tensor, keep_alive: list[object]) -> Tensor:

@@ -42,6 +42,7 @@ COMBINE = _kernel("combine", "4P3q")
 PROBE_BANDWIDTH = _kernel("probe_bandwidth", "2P2q")
 PROBE_FLOPS = _kernel("probe_flops", "2P2q")
 PROBE_INT8_OPS = _kernel("probe_int8_ops", "2P2q")
+CHECK_AMX = _kernel("check_amx", "P")
 
 NULL = 0
 PROBE_ACCUMULATORS = 12

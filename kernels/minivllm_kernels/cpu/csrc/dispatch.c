@@ -3,57 +3,11 @@
 #include <string.h>
 #include <time.h>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
-/* Combines the int8 kernels of a dot-product extension with the other kernels of its base set. */
-static const struct isa *extend(struct isa *extended, const struct isa *base, const struct isa *dot) {
-    *extended = *dot;
+struct isa extend(const struct isa *base, const struct isa *extension) {
+    struct isa extended = *extension;
     for (int i = 0; i < NUM_KERNELS; i++)
-        if (!extended->kernels[i]) extended->kernels[i] = base->kernels[i];
+        if (!extended.kernels[i]) extended.kernels[i] = base->kernels[i];
     return extended;
-}
-
-int detect_isas(const struct isa *usable[MAX_ISAS]) {
-    static struct isa extended[MAX_ISAS];
-    int count = 0;
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        if (__builtin_cpu_supports("avx512vnni"))
-            usable[count++] = extend(&extended[0], &isa_avx512, &dot_avx512);
-#ifdef HAS_AVX512_BF16
-        /* BF16 doubles AMD's rate, so it goes first there. Intel has half as many units for it as for float32. */
-        if (count && __builtin_cpu_supports("avx512bf16")) {
-            usable[count++] = usable[0];
-            usable[__builtin_cpu_is("amd") ? 0 : 1] = &isa_avx512_bf16;
-        }
-#endif
-        usable[count++] = &isa_avx512;
-    }
-    /* Every processor with AVX2 and FMA has F16C too, which not every compiler can test for. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-#ifdef HAS_AVX_VNNI
-        unsigned eax, unused;
-        if (__get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) && (eax & (1 << 4))) /* AVX-VNNI */
-            usable[count++] = extend(&extended[1], &isa_avx2, &dot_avx2);
-#endif
-        usable[count++] = &isa_avx2;
-    }
-#endif
-#ifdef __aarch64__
-#if defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = extend(&extended[0], &isa_neon, &dot_neon);
-#elif defined(__APPLE__)
-    usable[count++] = extend(&extended[0], &isa_neon, &dot_neon);
-#endif
-    usable[count++] = &isa_neon;
-#endif
-    usable[count++] = &isa_portable;
-    return count;
 }
 
 union job {
@@ -67,6 +21,7 @@ union job {
     struct probe_job probe;
     struct route_job route;
     struct combine_job combine;
+    struct check_job check;
 };
 
 static const size_t job_bytes[NUM_KERNELS] = {
@@ -84,6 +39,7 @@ static const size_t job_bytes[NUM_KERNELS] = {
     [PROBE_BANDWIDTH] = sizeof(struct probe_job),
     [PROBE_FLOPS] = sizeof(struct probe_job),
     [PROBE_INT8_OPS] = sizeof(struct probe_job),
+    [CHECK_AMX] = sizeof(struct check_job),
 };
 
 int64_t count_jobs(const char *program, size_t bytes) {

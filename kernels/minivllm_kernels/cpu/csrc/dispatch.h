@@ -4,15 +4,17 @@
 
 #include "jobs.h"
 
-#define MAX_ISAS 6
+#define MAX_ISAS 8
 
 /* Seconds on the clock of Python's time.perf_counter. `launched` is when the program began. */
 struct timing {
     double kernel, launched, start, end;
 };
 
-/* Fills `usable`, fastest first, and returns how many there are. */
-int detect_isas(const struct isa *usable[MAX_ISAS]);
+/* Fills `usable`, newest first, and returns how many there are. AMX needs CHECK_AMX before any other kernel. */
+int detect_isas(struct isa usable[MAX_ISAS]);
+
+struct isa extend(const struct isa *base, const struct isa *extension);
 
 /* A program is jobs end to end, each after its kernel's number as an int64_t.
  * Returns the number of jobs, or -1 if the program does not match the compiled structs. */

@@ -18,7 +18,7 @@ INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
 }
 
 #include "matmul_int8.h"
-const struct isa dot_avx2 = {"avx2_vnni", LANES, {INT8_KERNELS}};
+const struct isa ext_avx2_vnni = {"avx2_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__
 #pragma clang attribute pop

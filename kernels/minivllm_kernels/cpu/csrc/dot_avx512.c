@@ -11,7 +11,7 @@
 #define HAS_VNNI
 #include "avx512.h"
 #include "matmul_int8.h"
-const struct isa dot_avx512 = {"avx512_vnni", LANES, {INT8_KERNELS}};
+const struct isa ext_avx512_vnni = {"avx512_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -1,7 +1,7 @@
 /* Embedding lookup, one token to a task. It reads a matrix in the matmul's layout, so that a tied
  * embedding and output head are stored once. A token's row is one lane of every step of a panel. */
 #pragma once
-#include "matmul_float.h"
+#include "matmul_dequant.h"
 
 INLINE void store_embedding(const struct embed_job *job, int64_t row, int64_t column, vec value) {
     int64_t width = job->table.inputs;

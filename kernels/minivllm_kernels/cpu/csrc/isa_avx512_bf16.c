@@ -1,7 +1,10 @@
-/* All kernels for AVX-512 BF16, whose vdpbf16ps adds two bfloat16 products to each float32 lane. */
+/* All kernels for AVX-512 BF16, whose vdpbf16ps adds two bfloat16 products to each float32 lane.
+ * Every processor with AMX has it too, so those kernels are compiled here. */
 #include "jobs.h"
 #ifdef HAS_AVX512_BF16
 #include <immintrin.h>
+#include <sched.h>
+#include <unistd.h>
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,fma,f16c"))), apply_to = function)
@@ -24,6 +27,11 @@ INLINE vec zip_bf16(const void *even, const void *odd) {
 
 #include "kernels.h"
 const struct isa isa_avx512_bf16 = {"avx512_bf16", LANES, ALL_KERNELS};
+
+#ifdef HAS_AMX
+#include "amx.h"
+#include "kernels_amx.h"
+#endif
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -13,6 +13,12 @@
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
 #define HAS_AVX_VNNI
 #endif
+#if defined(HAS_AVX_VNNI) && defined(__linux__)
+#define HAS_AMX
+#endif
+#if defined(__aarch64__) && defined(__linux__) && (__GNUC__ >= 10 || __clang_major__ >= 14)
+#define HAS_ARM_MMLA
+#endif
 
 /* BFLOAT16_PAIRS is a bfloat16 KV cache that is read two values at a time. Only C uses it. */
 enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS };
@@ -128,12 +134,18 @@ struct probe_job {
     int64_t tasks, steps;
 };
 
+enum check_result { CHECK_PASSED, CHECK_NO_PERMISSION, CHECK_WRONG_PRODUCT };
+
+struct check_job {
+    int32_t *results; /* [threads] */
+};
+
 /* Returns 0, or -1 if threads or scratch memory could not be allocated. */
 typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
-    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, NUM_KERNELS
+    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */
@@ -143,6 +155,6 @@ struct isa {
     kernel_fn *kernels[NUM_KERNELS];
 };
 
-extern const struct isa isa_portable, isa_neon, isa_avx2, isa_avx512, isa_avx512_bf16;
-/* A dot-product extension has only the int8 kernels, and takes the others from its base set. */
-extern const struct isa dot_neon, dot_avx2, dot_avx512;
+extern const struct isa isa_portable, isa_neon, isa_neon_bf16, isa_avx2, isa_avx512, isa_avx512_bf16;
+/* An extension has only some kernels, and takes the others from its base set. */
+extern const struct isa ext_neon_dot, ext_neon_i8mm, ext_avx2_vnni, ext_avx512_vnni, ext_amx_int8, ext_amx_bf16;

@@ -1,5 +1,5 @@
-/* The driver of every matmul: out = activation(x W^T + bias). matmul_float.h, matmul_dequant.h and
- * matmul_int8.h each give it a microkernel.
+/* The driver of every matmul: out = activation(x W^T + bias). The other matmul_*.h files give it
+ * microkernels: for each type of weight, and for the matrix units of Intel (AMX) and Arm (MMLA).
  *
  * Layout: W is [expert][panel][step][PANEL outputs]. A panel is two vectors of outputs, `low` and
  * `high`; in a gated matrix they are matching outputs of gate and up. A step is what the microkernel
@@ -12,8 +12,9 @@
 #include "thread_pool.h"
 
 #define PANEL (2 * LANES)
-#define ROW_BLOCK (16 * MATMUL_ROWS) /* A row block stays in the L2 cache while the panels pass by. */
-#define PREPARE_TASK_ROWS 32
+#define MAX_TILE_ROWS 32 /* Of any microkernel. */
+#define TILES_PER_BLOCK 16
+#define L2_BYTES (1 << 20)
 
 INLINE int64_t num_panels(const struct matrix *matrix) {
     return ceil_div(matrix->outputs, matrix->gated ? LANES : PANEL);
@@ -47,15 +48,35 @@ INLINE void epilogue(const struct matmul_job *job, int64_t row, int64_t panel, v
     }
 }
 
-/* What a microkernel reads. */
+/* What a microkernel reads and writes. */
 struct tile {
-    const struct matrix *matrix;
-    const float *x; /* The tile's first row. */
-    int64_t x_stride, num_steps;
+    const struct matrix *matrix; /* Needed only for quantised steps. */
+    const float *x;              /* The tile's first row. */
+    int64_t x_stride, num_steps, dtype;
     const char *panel;    /* The next step of the weights. */
     const char *prefetch; /* Weights that a later tile will read. */
     int64_t prefetch_stride;
+    float *out; /* PANEL sums for each row. */
+    int64_t out_stride;
 };
+
+/* A matrix unit may read and write rows past the tile's last, up to `max_rows`. It also reads `x` up
+ * to a whole number of vectors, where it needs zeros. */
+struct microkernel {
+    void (*run)(int64_t rows, const struct tile *tile);
+    int64_t max_rows;
+    void (*enter)(void), (*leave)(void); /* Unless NULL, a task calls these around its tiles. */
+};
+
+INLINE void store_tile(int rows, const struct tile *tile, vec acc[][2]) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        store(tile->out + r * tile->out_stride, acc[r][0]);
+        store(tile->out + r * tile->out_stride + LANES, acc[r][1]);
+    }
+}
+
+/* A row takes an odd number of cache lines, or a tile's rows could all fall in one set. */
+INLINE int64_t padded_stride(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 /* A microkernel calls this once for each step. */
 INLINE void prefetch_step(struct tile *tile, int64_t step_bytes) {
@@ -71,77 +92,105 @@ struct row_block {
 
 struct matmul_plan {
     const struct matmul_job *job;
-    void (*microkernel)(int64_t rows, struct tile tile, vec out[][2]);
-    int64_t max_tile_rows, num_steps, step_bytes;
+    const struct microkernel *microkernel;
+    int64_t num_steps, dtype; /* Of the panel that the microkernel reads. */
+    int64_t panel_bytes;      /* As stored. */
     /* Unless NULL, this first converts each row of the input into `x_stride` floats. */
     void (*prepare_row)(const struct matrix *matrix, const float *from, float *to);
     int64_t x_stride;
+    /* Unless NULL, each task first converts its panel into steps of two vectors. */
+    void (*prepare_panel)(const struct matrix *matrix, const char *from, vec *to);
+    /* Unless NULL, this gives the factors for one half of a stored panel's sums. */
+    vec (*panel_scales)(const char *panel, int half);
     /* run_matmul sets the rest. */
     float *x;
     struct row_block *blocks;
-    int64_t rows;
+    int64_t rows, prepare_rows;
 };
 
 static void prepare_task(const void *arguments, int64_t task, void *scratch) {
     const struct matmul_plan *plan = arguments;
     const struct matmul_job *job = plan->job;
-    for (int64_t row = task * PREPARE_TASK_ROWS; row < min(plan->rows, (task + 1) * PREPARE_TASK_ROWS); row++)
+    for (int64_t row = task * plan->prepare_rows; row < min(plan->rows, (task + 1) * plan->prepare_rows); row++)
         plan->prepare_row(&job->matrix, job->x + row * job->matrix.inputs, plan->x + row * plan->x_stride);
 }
 
 static void matmul_task(const void *arguments, int64_t task, void *scratch) {
     const struct matmul_plan *plan = arguments;
     const struct matmul_job *job = plan->job;
+    const struct microkernel *microkernel = plan->microkernel;
     int64_t panels = num_panels(&job->matrix);
     int64_t panel = task % panels;
     struct row_block block = plan->blocks[task / panels];
     int64_t first = block.first, count = block.count;
-    int64_t num_tiles = ceil_div(count, plan->max_tile_rows);
-    int64_t panel_bytes = plan->num_steps * plan->step_bytes;
-    struct tile tile = {.matrix = &job->matrix, .x_stride = plan->x_stride, .num_steps = plan->num_steps};
-    tile.panel = job->matrix.weight + (block.expert * panels + panel) * panel_bytes;
+    int64_t num_tiles = ceil_div(count, microkernel->max_rows);
+    const char *stored = job->matrix.weight + (block.expert * panels + panel) * plan->panel_bytes;
+    _Alignas(64) vec sums[MAX_TILE_ROWS][2];
+    struct tile tile = {
+        .matrix = &job->matrix, .x_stride = plan->x_stride, .num_steps = plan->num_steps, .dtype = plan->dtype,
+        .panel = plan->prepare_panel ? scratch : stored, .out = (float *)sums, .out_stride = PANEL,
+    };
+    if (plan->prepare_panel) plan->prepare_panel(&job->matrix, stored, scratch);
 
     /* Each tile prefetches its share of the next panel, so that memory and arithmetic overlap.
      * A lone tile prefetches a page ahead of itself. */
-    tile.prefetch_stride = ceil_div(plan->step_bytes, num_tiles);
-    tile.prefetch = tile.panel + (num_tiles > 1 ? panel_bytes : 4096);
+    tile.prefetch_stride = ceil_div(plan->panel_bytes, plan->num_steps * num_tiles);
+    tile.prefetch = stored + (num_tiles > 1 || plan->prepare_panel ? plan->panel_bytes : 4096);
+    if (microkernel->enter) microkernel->enter();
     for (int64_t t = 0; t < num_tiles; t++) {
         /* Rows are split evenly, because a last tile of one row would leave the multipliers idle. */
         int64_t row = first + count * t / num_tiles;
         int64_t rows = first + count * (t + 1) / num_tiles - row;
-        vec result[MATMUL_ROWS][2];
         tile.x = plan->x + row * plan->x_stride;
         for (int r = 0; r < rows; r++) { /* Output rows are far apart, and would each miss the cache. */
             const float *out = job->out + (row + r) * job->matrix.outputs + panel * (job->matrix.gated ? LANES : PANEL);
             __builtin_prefetch(out, 1);
             if (LANES == 16 && !job->matrix.gated) __builtin_prefetch(out + LANES, 1);
         }
-        plan->microkernel(rows, tile, result);
-        for (int r = 0; r < rows; r++) epilogue(job, row + r, panel, result[r][0], result[r][1]);
+        microkernel->run(rows, &tile);
+        for (int half = 0; plan->panel_scales && half < 2; half++) {
+            vec scales = plan->panel_scales(stored, half);
+            for (int r = 0; r < rows; r++) sums[r][half] *= scales;
+        }
+        for (int r = 0; r < rows; r++) epilogue(job, row + r, panel, sums[r][0], sums[r][1]);
         tile.prefetch += tile.num_steps * tile.prefetch_stride;
     }
+    if (microkernel->leave) microkernel->leave();
+}
+
+/* A row block should stay in the L2 cache while the panels pass by, and leave work for every thread. */
+static int64_t row_block_size(const struct matmul_plan *plan, int threads) {
+    int64_t tile_rows = plan->microkernel->max_rows;
+    int64_t panels = num_panels(&plan->job->matrix);
+    int64_t size = TILES_PER_BLOCK * tile_rows;
+    while (size > 128 && size * plan->x_stride * 4 > L2_BYTES) size /= 2;
+    while (size > tile_rows && panels * ceil_div(plan->rows, size) < TASKS_PER_THREAD * threads) size /= 2;
+    return size;
 }
 
 static int run_matmul(struct matmul_plan plan, int threads) {
     const struct matmul_job *job = plan.job;
     int64_t num_experts = job->matrix.num_experts;
-    int64_t num_blocks = 0;
     plan.rows = job->expert_starts ? job->expert_starts[num_experts] : job->rows;
-    /* A prepared row takes an odd number of cache lines, or a tile's rows could all fall in one set. */
-    plan.x_stride = plan.prepare_row ? (ceil_div(plan.x_stride, 16) | 1) * 16 : job->matrix.inputs;
-    size_t x_bytes = plan.prepare_row ? 4 * plan.rows * plan.x_stride : 0;
-    char *scratch = caller_scratch(x_bytes + (plan.rows / ROW_BLOCK + num_experts) * sizeof(struct row_block));
+    plan.x_stride = plan.prepare_row ? padded_stride(plan.x_stride) : job->matrix.inputs;
+    int64_t block_size = row_block_size(&plan, threads);
+    size_t x_bytes = plan.prepare_row ? 4 * (plan.rows + MAX_TILE_ROWS) * plan.x_stride : 0;
+    char *scratch = caller_scratch(x_bytes + (plan.rows / block_size + num_experts) * sizeof(struct row_block));
     if (!scratch) return -1;
     plan.x = plan.prepare_row ? (float *)scratch : (float *)job->x;
     plan.blocks = (struct row_block *)(scratch + x_bytes);
+
+    int64_t num_blocks = 0;
     for (int64_t expert = 0, row = 0; expert < num_experts; expert++) {
         int64_t end = job->expert_starts ? job->expert_starts[expert + 1] : job->rows;
         while (row < end) {
-            plan.blocks[num_blocks] = (struct row_block){row, min(ROW_BLOCK, end - row), expert};
+            plan.blocks[num_blocks] = (struct row_block){row, min(block_size, end - row), expert};
             row += plan.blocks[num_blocks++].count;
         }
     }
-    if (plan.prepare_row && pool_run(prepare_task, &plan, ceil_div(plan.rows, PREPARE_TASK_ROWS), 0, threads))
+    plan.prepare_rows = rows_per_task(plan.rows, threads);
+    if (plan.prepare_row && pool_run(prepare_task, &plan, ceil_div(plan.rows, plan.prepare_rows), 0, threads))
         return -1;
-    return pool_run(matmul_task, &plan, num_panels(&job->matrix) * num_blocks, 0, threads);
+    size_t panel_scratch = plan.prepare_panel ? plan.num_steps * 2 * sizeof(vec) : 0;
+    return pool_run(matmul_task, &plan, num_panels(&job->matrix) * num_blocks, panel_scratch, threads);
 }

@@ -1,13 +1,23 @@
-/* Weight-only quantisation: weights in the layout of qweight.h are dequantised in registers, and
- * multiplied by float32 inputs.
+/* Weight-only quantisation: weights in the layout of qweight.h, times float32 inputs.
+ *
+ * For a few rows, weights are dequantised in registers. For many, a task dequantises its panel once,
+ * and the float microkernel does the same sums.
  *
  * Loop order in a tile: groups > words > the weights of a word > rows.
  */
 #pragma once
+#include "matmul_float.h"
 #include "qweight.h"
 #include "hadamard.h"
 
-INLINE void dequant_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
+#define WITH_QUANTIZED_DTYPE(value, ...)                            \
+    if (value == FLOAT8) { enum { DTYPE = FLOAT8 }; __VA_ARGS__; }  \
+    else if (value == INT8) { enum { DTYPE = INT8 }; __VA_ARGS__; } \
+    else { enum { DTYPE = INT4 }; __VA_ARGS__; }
+
+INLINE int reuses_panels(const struct matmul_job *job) { return job->rows > 2 * MATMUL_ROWS * job->matrix.num_experts; }
+
+INLINE void dequant_tile(int rows, int dtype, struct tile tile) {
     vec acc[MATMUL_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
     for (int64_t k = 0, width = tile.matrix->width; k < width;) {
@@ -31,30 +41,52 @@ INLINE void dequant_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
             }
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = acc[r][0], out[r][1] = acc[r][1];
+    store_tile(rows, &tile, acc);
 }
 
-static void dequant_microkernel(int64_t rows, struct tile tile, vec out[][2]) {
-    int64_t dtype = tile.matrix->dtype;
-    WITH_ROWS(rows, MATMUL_ROWS,
-        if (dtype == FLOAT8) dequant_tile(ROWS, FLOAT8, tile, out);
-        else if (dtype == INT8) dequant_tile(ROWS, INT8, tile, out);
-        else dequant_tile(ROWS, INT4, tile, out))
+static void run_dequant_tile(int64_t rows, const struct tile *tile) {
+    WITH_ROWS(rows, MATMUL_ROWS, WITH_QUANTIZED_DTYPE(tile->dtype, dequant_tile(ROWS, DTYPE, *tile)))
+}
+
+static const struct microkernel dequant_microkernel = {run_dequant_tile, MATMUL_ROWS};
+
+INLINE void dequantize_steps(int dtype, const struct matrix *matrix, const vec *from, vec *to) {
+    for (int64_t k = 0, width = matrix->width; k < width;) {
+        uvec headers[2] = {(uvec)load(from), (uvec)load(from + 1)};
+        from += 2;
+        for (int64_t end = min(k + matrix->group_size, width); k < end; k += pack_factor(dtype), from += 2)
+            UNROLL for (int half = 0; half < 2; half++) {
+                uvec words = (uvec)load(from + half);
+                vec scale = header_scale(headers[half]), zero = header_zero(headers[half]);
+                UNROLL for (int i = 0; i < pack_factor(dtype); i++)
+                    to[2 * (k + i) + half] = dequantize(dtype, words, i, scale, zero);
+            }
+    }
+}
+
+static void dequantize_panel(const struct matrix *matrix, const char *from, vec *to) {
+    WITH_QUANTIZED_DTYPE(matrix->dtype, dequantize_steps(DTYPE, matrix, (const vec *)from, to))
 }
 
 static void permute_row(const struct matrix *matrix, const float *from, float *to) {
     for (int64_t k = 0; k < matrix->width; k += LANES) store(to + k, load_inputs(matrix, from, k, matrix->width - k));
 }
 
-static int dequant_matmul(const void *arguments, int threads) {
-    const struct matmul_job *job = arguments;
+static int dequant_matmul(const struct matmul_job *job, int threads) {
     const struct matrix *matrix = &job->matrix;
     int in_order = !matrix->perm && matrix->width == matrix->inputs;
-    return run_matmul((struct matmul_plan){
-        .job = job, .microkernel = dequant_microkernel, .max_tile_rows = MATMUL_ROWS,
-        .num_steps = num_qsteps(matrix), .step_bytes = QSTEP_BYTES,
+    struct matmul_plan plan = {
+        .job = job, .microkernel = &dequant_microkernel, .num_steps = num_qsteps(matrix), .dtype = matrix->dtype,
+        .panel_bytes = num_qsteps(matrix) * QSTEP_BYTES,
         .prepare_row = in_order ? NULL : permute_row, .x_stride = matrix->width,
-    }, threads);
+    };
+    if (reuses_panels(job)) {
+        plan.prepare_panel = dequantize_panel;
+        plan.microkernel = &float_microkernel;
+        plan.num_steps = matrix->width;
+        plan.dtype = FLOAT32;
+    }
+    return run_matmul(plan, threads);
 }
 
 /* Writes one output's weights in the order of the inputs. `out` is aligned, and holds `width` floats. */

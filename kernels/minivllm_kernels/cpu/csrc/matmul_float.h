@@ -8,7 +8,7 @@
  * Loop order in a tile: steps > rows.
  */
 #pragma once
-#include "matmul_dequant.h"
+#include "matmul.h"
 
 INLINE int in_pairs(int64_t dtype) { return HAS_BF16_DOT && dtype == BFLOAT16; }
 INLINE int64_t num_steps(const struct matrix *matrix) { return ceil_div(matrix->inputs, 1 + in_pairs(matrix->dtype)); }
@@ -32,7 +32,7 @@ INLINE vec matmul_fma(int dtype, vec input, vec weights, vec acc) {
     return in_pairs(dtype) ? dot_bf16(input, weights, acc) : fmadd(input, weights, acc);
 }
 
-INLINE void float_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
+INLINE void float_tile(int rows, int dtype, struct tile tile) {
     vec acc[MATMUL_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
     for (int64_t k = 0; k < tile.num_steps; k++, tile.panel += step_bytes(dtype)) {
@@ -45,16 +45,18 @@ INLINE void float_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
             acc[r][1] = matmul_fma(dtype, input, high, acc[r][1]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = acc[r][0], out[r][1] = acc[r][1];
+    store_tile(rows, &tile, acc);
 }
 
-static void float_microkernel(int64_t rows, struct tile tile, vec out[][2]) {
-    WITH_DTYPE(tile.matrix->dtype, WITH_ROWS(rows, MATMUL_ROWS, float_tile(ROWS, DTYPE, tile, out)))
+static void run_float_tile(int64_t rows, const struct tile *tile) {
+    WITH_DTYPE(tile->dtype, WITH_ROWS(rows, MATMUL_ROWS, float_tile(ROWS, DTYPE, *tile)))
 }
 
-/* Rounds to bfloat16, and pads with zeros to a multiple of LANES values. `to` may be `from`. */
+static const struct microkernel float_microkernel = {run_float_tile, MATMUL_ROWS};
+
+/* Rounds to bfloat16, and pads with zeros to a whole vector of pairs. `to` may be `from`. */
 INLINE void round_to_pairs(const float *from, float *to, int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES) {
+    for (int64_t i = 0; i < round_up(count, 2 * LANES); i += LANES) {
         hvec pairs = to_bf16_pairs(load_n(from + i, count - i, 0));
         __builtin_memcpy(to + i / 2, &pairs, sizeof pairs);
     }
@@ -64,13 +66,11 @@ static void round_row(const struct matrix *matrix, const float *from, float *to)
     round_to_pairs(from, to, matrix->inputs);
 }
 
-static int matmul(const void *arguments, int threads) {
-    const struct matmul_job *job = arguments;
+static int float_matmul(const struct matmul_job *job, const struct microkernel *microkernel, int threads) {
     const struct matrix *matrix = &job->matrix;
-    if (matrix->group_size) return dequant_matmul(job, threads);
     return run_matmul((struct matmul_plan){
-        .job = job, .microkernel = float_microkernel, .max_tile_rows = MATMUL_ROWS,
-        .num_steps = num_steps(matrix), .step_bytes = step_bytes(matrix->dtype),
+        .job = job, .microkernel = microkernel, .num_steps = num_steps(matrix), .dtype = matrix->dtype,
+        .panel_bytes = num_steps(matrix) * step_bytes(matrix->dtype),
         .prepare_row = in_pairs(matrix->dtype) ? round_row : NULL, .x_stride = num_steps(matrix),
     }, threads);
 }

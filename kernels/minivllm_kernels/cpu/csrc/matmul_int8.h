@@ -15,6 +15,11 @@
 #include "qweight.h"
 #include "hadamard.h"
 
+#ifndef DOT_BLOCK_OF_ROWS /* matmul_mmla.h has faster ones. */
+#define DOT_BLOCK_OF_ROWS dot_block
+#define PEAK_INT8(acc, qweight) dot_int8(INT8, acc, qweight, acc)
+#endif
+
 #define MAX_BLOCK 64 /* MAX_BLOCK_K of quantised.py. */
 #define MAX_ROTATED_BLOCK 256
 
@@ -72,7 +77,29 @@ INLINE void dot_block(int rows, int dtype, struct tile *tile, int64_t first, int
     }
 }
 
-INLINE void int8_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
+/* Scales a block's integer sums, and adds them to the tile's. */
+INLINE void add_block(int rows, const char *headers, const float *block_scale, int64_t x_stride,
+                      ivec dots[][2], vec acc[][2]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        vec weight_scale = header_scale((uvec)load(headers + half * sizeof(vec)));
+        UNROLL for (int r = 0; r < rows; r++)
+            acc[r][half] = fmadd(__builtin_convertvector(dots[r][half], vec),
+                                 weight_scale * block_scale[r * x_stride], acc[r][half]);
+    }
+}
+
+/* A zero point multiplies every input of its group alike, so it needs only their sum. */
+INLINE void subtract_zeros(int rows, int dtype, const char *headers, const float *group_sum, int64_t x_stride,
+                           vec acc[][2]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        uvec header = (uvec)load(headers + half * sizeof(vec));
+        vec correction = ((float)DOT_OFFSET(dtype) - header_zero(header)) * header_scale(header);
+        UNROLL for (int r = 0; r < rows; r++)
+            acc[r][half] = fmadd(correction, splat(group_sum[r * x_stride]), acc[r][half]);
+    }
+}
+
+INLINE void int8_tile(int rows, int dtype, struct tile tile) {
     int64_t width = tile.matrix->width, group_size = tile.matrix->group_size;
     const float *block_scale = tile.x + width / 4;
     const float *group_sum = block_scale + width / min_block_len(tile.matrix);
@@ -85,41 +112,33 @@ INLINE void int8_tile(int rows, int dtype, struct tile tile, vec out[][2]) {
         for (int64_t end = min(k + group_size, width), len; k < end; k += len, block_scale++) {
             ivec dots[INT8_ROWS][2];
             len = next_block_len(tile.matrix, end - k);
-            dot_block(rows, dtype, &tile, k, len, dots);
-            UNROLL for (int half = 0; half < 2; half++) {
-                vec weight_scale = header_scale((uvec)load(headers + half * sizeof(vec)));
-                UNROLL for (int r = 0; r < rows; r++)
-                    acc[r][half] = fmadd(__builtin_convertvector(dots[r][half], vec),
-                                         weight_scale * block_scale[r * tile.x_stride], acc[r][half]);
-            }
+            if (rows > 1) DOT_BLOCK_OF_ROWS(rows, dtype, &tile, k, len, dots);
+            else dot_block(rows, dtype, &tile, k, len, dots);
+            add_block(rows, headers, block_scale, tile.x_stride, dots, acc);
         }
-        /* A zero point multiplies every input of its group alike, so it needs only their sum. */
-        UNROLL for (int half = 0; half < 2; half++) {
-            uvec header = (uvec)load(headers + half * sizeof(vec));
-            vec correction = ((float)DOT_OFFSET(dtype) - header_zero(header)) * header_scale(header);
-            UNROLL for (int r = 0; r < rows; r++)
-                acc[r][half] = fmadd(correction, splat(group_sum[r * tile.x_stride]), acc[r][half]);
-        }
+        subtract_zeros(rows, dtype, headers, group_sum, tile.x_stride, acc);
     }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = acc[r][0], out[r][1] = acc[r][1];
+    store_tile(rows, &tile, acc);
 }
 
-static void int8_microkernel(int64_t rows, struct tile tile, vec out[][2]) {
+static void run_int8_tile(int64_t rows, const struct tile *tile) {
     WITH_ROWS(rows, INT8_ROWS,
-        if (tile.matrix->dtype == INT8) int8_tile(ROWS, INT8, tile, out);
-        else int8_tile(ROWS, INT4, tile, out))
+        if (tile->dtype == INT8) int8_tile(ROWS, INT8, *tile);
+        else int8_tile(ROWS, INT4, *tile))
 }
 
-static int int8_matmul(const void *arguments, int threads) {
-    const struct matmul_job *job = arguments;
+static const struct microkernel int8_microkernel = {run_int8_tile, INT8_ROWS};
+
+static int run_int8_matmul(const struct matmul_job *job, const struct microkernel *microkernel, int threads) {
     const struct matrix *matrix = &job->matrix;
     int64_t row_floats = matrix->width / 4 + 2 * matrix->width / min_block_len(matrix);
     return run_matmul((struct matmul_plan){
-        .job = job, .microkernel = int8_microkernel, .max_tile_rows = INT8_ROWS,
-        .num_steps = num_qsteps(matrix), .step_bytes = QSTEP_BYTES,
-        .prepare_row = quantize_row, .x_stride = row_floats,
+        .job = job, .microkernel = microkernel, .num_steps = num_qsteps(matrix), .dtype = matrix->dtype,
+        .panel_bytes = num_qsteps(matrix) * QSTEP_BYTES, .prepare_row = quantize_row, .x_stride = row_floats,
     }, threads);
 }
+
+static int int8_matmul(const void *job, int threads) { return run_int8_matmul(job, &int8_microkernel, threads); }
 
 /* Measures the peak rate of dot_int8, as probes.h does for floats. */
 static void int8_ops_task(const void *arguments, int64_t task, void *scratch) {
@@ -128,7 +147,7 @@ static void int8_ops_task(const void *arguments, int64_t task, void *scratch) {
     UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = (ivec){0} + a;
     for (int64_t step = 0; step < job->steps; step++)
         UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++)
-            acc[a] = dot_int8(INT8, acc[a], (uvec){0} + (uint32_t)task, acc[a]);
+            acc[a] = PEAK_INT8(acc[a], (uvec){0} + (uint32_t)task);
     UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) total ^= acc[a];
     job->sums[task] = total[0];
 }

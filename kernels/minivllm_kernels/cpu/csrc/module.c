@@ -7,13 +7,13 @@
 #include "dispatch.h"
 #include "thread_pool.h"
 
-static const struct isa *usable[MAX_ISAS];
+static struct isa usable[MAX_ISAS];
 static int num_usable;
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(num_usable);
     for (int i = 0; list && i < num_usable; i++) {
-        PyObject *entry = Py_BuildValue("(si)", usable[i]->name, usable[i]->lanes);
+        PyObject *entry = Py_BuildValue("(si)", usable[i].name, usable[i].lanes);
         if (!entry || PyList_SetItem(list, i, entry)) Py_CLEAR(list);
     }
     return list;
@@ -40,7 +40,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     struct timing *timings = NULL;
     if (PyByteArray_Check(log) && !(timings = PyMem_Malloc(num_jobs * sizeof *timings))) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
-    status = run_program(usable[isa], threads, program, num_jobs, timings);
+    status = run_program(&usable[isa], threads, program, num_jobs, timings);
     Py_END_ALLOW_THREADS
     if (status) PyErr_SetString(PyExc_MemoryError, "The kernels could not get their threads or scratch memory.");
     else if (timings) status = append(log, timings, num_jobs * sizeof *timings);
@@ -48,9 +48,12 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return status ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *last_num_tasks(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(pool_last_count()); }
+
 static PyMethodDef methods[] = {
-    {"instruction_sets", instruction_sets, METH_NOARGS, "(name, lanes) of each usable set, fastest first."},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "(name, lanes) of each usable set, newest first."},
     {"run", run, METH_VARARGS, "run(instruction set, threads, program, log or None)"},
+    {"last_num_tasks", last_num_tasks, METH_NOARGS, "How many tasks the latest kernel's work was split into."},
     {NULL},
 };
 

@@ -26,3 +26,16 @@ INLINE ivec load_i8(const void *from) {
 INLINE int8x16_t to_signed(int dtype, uvec qweight) {
     return (int8x16_t)(dtype == INT8 ? qweight ^ 0x80808080u : qweight);
 }
+
+INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
+#ifdef HAS_DOTPROD
+    __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
+            : "+w"(acc) : "w"(to_signed(dtype, qweight)), "w"(inputs));
+    return acc;
+#else
+    int8x16_t a = to_signed(dtype, qweight);
+    int8x16_t b = (int8x16_t)inputs;
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (ivec)vpadalq_s16((int32x4_t)acc, pairs);
+#endif
+}

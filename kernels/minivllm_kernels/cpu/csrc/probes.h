@@ -3,6 +3,10 @@
 
 #define PROBE_STREAMS 4 /* Reading several streams at once keeps more loads in flight. */
 
+#ifndef PEAK_FLOPS /* matmul_mmla.h has a faster one. */
+#define PEAK_FLOPS(acc, factor) matmul_fma(BFLOAT16, factor, factor, acc)
+#endif
+
 INLINE float sum_accumulators(const vec *acc) {
     vec sum = splat(0);
     UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) sum += acc[a];
@@ -26,7 +30,7 @@ static void flops_task(const void *arguments, int64_t task, void *scratch) {
     vec acc[PROBE_ACCUMULATORS], factor = splat(1.0f / 3 / job->steps);
     UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = splat(a + task);
     for (int64_t step = 0; step < job->steps; step++)
-        UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = matmul_fma(BFLOAT16, factor, factor, acc[a]);
+        UNROLL for (int a = 0; a < PROBE_ACCUMULATORS; a++) acc[a] = PEAK_FLOPS(acc[a], factor);
     job->sums[task] = sum_accumulators(acc);
 }
 

@@ -18,9 +18,11 @@ INLINE int64_t num_qsteps(const struct matrix *matrix) {
 INLINE vec header_scale(uvec header) { return (vec)(header & ~255u); }
 INLINE vec header_zero(uvec header) { return __builtin_convertvector((ivec)(header & 255), vec); }
 
+INLINE vec word_float8(uvec words, int i) { return from_float8((ivec)(words << (24 - 8 * i)) >> 24); }
+
 /* Dequantises weight `i` of each word. */
 INLINE vec dequantize(int64_t dtype, uvec words, int i, vec scale, vec zero) {
-    if (dtype == FLOAT8) return from_float8((ivec)(words << (24 - 8 * i)) >> 24) * scale;
+    if (dtype == FLOAT8) return word_float8(words, i) * scale;
     uvec qweight = dtype == INT8 ? (words >> (8 * i)) & 255 : (words >> (i % 4 * 8 + i / 4 * 4)) & 15;
     return (__builtin_convertvector((ivec)qweight, vec) - zero) * scale;
 }

@@ -1,8 +1,25 @@
 /* Kernels that treat each token alone: residual add + norm, RoPE + cache write, and gather.
- * Activations are [rows][width] float32. A task is ROWWISE_TASK_ROWS rows, taken one by one. */
+ * Activations are [rows][width] float32. A task is a few rows, taken one by one. */
 #pragma once
 
-#define ROWWISE_TASK_ROWS 16
+typedef void row_fn(const void *job, int64_t row);
+
+struct rowwise_plan {
+    row_fn *run;
+    const void *job;
+    int64_t rows, task_rows;
+};
+
+static void rowwise_task(const void *arguments, int64_t task, void *scratch) {
+    const struct rowwise_plan *plan = arguments;
+    int64_t end = min(plan->rows, (task + 1) * plan->task_rows);
+    for (int64_t row = task * plan->task_rows; row < end; row++) plan->run(plan->job, row);
+}
+
+static int run_rowwise(row_fn *run, const void *job, int64_t rows, int threads) {
+    struct rowwise_plan plan = {run, job, rows, rows_per_task(rows, threads)};
+    return pool_run(rowwise_task, &plan, ceil_div(rows, plan.task_rows), 0, threads);
+}
 
 /* RMSNorm, or LayerNorm if the norm has a bias. `out` may be `x`. */
 static void normalise(const struct norm *norm, const float *x, float *out, int64_t width) {
@@ -23,21 +40,17 @@ static void normalise(const struct norm *norm, const float *x, float *out, int64
         for (int64_t i = 0; i < width; i++) out[i] += norm->bias[i];
 }
 
-static void add_norm_task(const void *arguments, int64_t task, void *scratch) {
+static void add_norm_row(const void *arguments, int64_t row) {
     const struct norm_job *job = arguments;
     int64_t width = job->width;
-    int64_t end = min(job->rows, (task + 1) * ROWWISE_TASK_ROWS);
-    for (int64_t row = task * ROWWISE_TASK_ROWS; row < end; row++) {
-        float *hidden = job->hidden + row * width;
-        if (job->update)
-            for (int64_t i = 0; i < width; i++) hidden[i] += job->update[row * width + i];
-        if (job->out) normalise(&job->norm, hidden, job->out + row * width, width);
-    }
+    float *hidden = job->hidden + row * width;
+    if (job->update)
+        for (int64_t i = 0; i < width; i++) hidden[i] += job->update[row * width + i];
+    if (job->out) normalise(&job->norm, hidden, job->out + row * width, width);
 }
 
-static int add_norm(const void *arguments, int threads) {
-    const struct norm_job *job = arguments;
-    return pool_run(add_norm_task, job, ceil_div(job->rows, ROWWISE_TASK_ROWS), 0, threads);
+static int add_norm(const void *job, int threads) {
+    return run_rowwise(add_norm_row, job, ((const struct norm_job *)job)->rows, threads);
 }
 
 /* NeoX style: feature i turns with feature i + half. */
@@ -50,7 +63,8 @@ INLINE void apply_rope(float *restrict head, const float *restrict cos_sin, int6
     }
 }
 
-static void rope_cache_row(const struct rope_job *job, int64_t row) {
+static void rope_cache_row(const void *arguments, int64_t row) {
+    const struct rope_job *job = arguments;
     const struct kv_cache *cache = &job->cache;
     int64_t size = cache->head_size, query_heads = cache->query_heads, kv_heads = cache->kv_heads;
     float *qkv = job->qkv + row * (query_heads + 2 * kv_heads) * size;
@@ -68,20 +82,15 @@ static void rope_cache_row(const struct rope_job *job, int64_t row) {
     }
 }
 
-static void rope_cache_task(const void *arguments, int64_t task, void *scratch) {
-    const struct rope_job *job = arguments;
-    int64_t end = min(job->rows, (task + 1) * ROWWISE_TASK_ROWS);
-    for (int64_t row = task * ROWWISE_TASK_ROWS; row < end; row++) rope_cache_row(job, row);
+static int rope_cache(const void *job, int threads) {
+    return run_rowwise(rope_cache_row, job, ((const struct rope_job *)job)->rows, threads);
 }
 
-static int rope_cache(const void *arguments, int threads) {
-    const struct rope_job *job = arguments;
-    return pool_run(rope_cache_task, job, ceil_div(job->rows, ROWWISE_TASK_ROWS), 0, threads);
-}
-
-static int gather(const void *arguments, int threads) {
+static void gather_row(const void *arguments, int64_t row) {
     const struct gather_job *job = arguments;
-    for (int64_t row = 0; row < job->rows; row++)
-        __builtin_memcpy(job->out + row * job->width, job->x + job->indices[row] * job->width, 4 * job->width);
-    return 0;
+    __builtin_memcpy(job->out + row * job->width, job->x + job->indices[row] * job->width, 4 * job->width);
+}
+
+static int gather(const void *job, int threads) {
+    return run_rowwise(gather_row, job, ((const struct gather_job *)job)->rows, threads);
 }

@@ -27,6 +27,7 @@ static struct {
     task_fn *run;
     const void *job;
     int threads;
+    int64_t count;
 } current;
 
 /* `epoch` is odd while a job is open. A worker joins `num_working` before it looks at the job, and
@@ -163,6 +164,8 @@ static void run_on_workers(void) {
     for (unsigned spins = 1; num_working; spins++) cpu_relax(spins);
 }
 
+int64_t pool_last_count(void) { return current.count; }
+
 int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes, int threads) {
     if (threads > count) threads = (int)count;
     pthread_mutex_lock(&caller_lock);
@@ -175,6 +178,7 @@ int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes,
     current.run = run;
     current.job = job;
     current.threads = threads;
+    current.count = count;
     if (status == 0 && threads > 1) run_on_workers();
     else if (status == 0) work(0);
     pthread_mutex_unlock(&caller_lock);

@@ -50,6 +50,7 @@ INLINE vec load_partial(const float *from, int64_t count, float fill) {
 #define NEG_INF (-__builtin_inff())
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 INLINE int64_t dtype_size(int64_t dtype) { return dtype == FLOAT32 ? 4 : (dtype == INT8 || dtype == FLOAT8 ? 1 : 2); }
@@ -88,6 +89,12 @@ INLINE vec load_as(const void *from, int64_t dtype) {
 
 INLINE vec blend(ivec mask, vec if_set, vec if_clear) {
     return (vec)((mask & (ivec)if_set) | (~mask & (ivec)if_clear));
+}
+
+INLINE ivec lane_numbers(void) {
+    ivec numbers;
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
 }
 
 INLINE vec shuffle(vec value, ivec indices) {
