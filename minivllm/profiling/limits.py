@@ -18,15 +18,24 @@ CPU_STREAM_MIB = 512
 GPU_STREAM_MIB = 4096
 PEAK_SECONDS = 0.4
 SAMPLE_SECONDS = 0.03
+INTEGER_METHODS = ("int8", "int4", "awq", "gptq")
 
 
 class RooflineProbes:
-    """Microbenchmarks on the device's fastest kernels, whichever back end is being judged."""
+    """Microbenchmarks on the fastest unit for the weights, whether or not the engine uses it."""
 
-    def __init__(self, device: str, threads: int, dtype: str, arithmetic: str) -> None:
+    def __init__(
+        self, device: str, threads: int, dtype: str, arithmetic: str, quantization: str | None
+    ) -> None:
         ops: Any = fastest_backend(torch.device(device), threads)
-        if ops.capabilities.arithmetic:
+        self._idle_unit = ""
+        if ops.capabilities.native_timers:
+            from minivllm_kernels.cpu.units import fastest_unit, idle_unit
+
+            are_integers = arithmetic == "int8" or quantization in INTEGER_METHODS
             ops = ops.with_arithmetic(arithmetic, DTYPES[dtype])
+            self._idle_unit = idle_unit(ops, DTYPES[dtype], are_integers)
+            ops = fastest_unit(ops, DTYPES[dtype], are_integers)
         on_cpu = ops.device.type == "cpu"
         free_mib = free_memory(ops.device) >> 20
         mib = min(CPU_STREAM_MIB if on_cpu else GPU_STREAM_MIB, free_mib // 4)
@@ -49,7 +58,7 @@ class RooflineProbes:
 
     def limits(self) -> dict[str, Any]:
         peaks = {name: max(_rates(probe, PEAK_SECONDS)) for name, probe in self._probes.items()}
-        return peaks | {"method": self._method}
+        return peaks | {"method": self._method, "idle_unit": self._idle_unit}
 
     def current_speed(self) -> dict[str, float]:
         """The machine's speed at this moment, under whatever else is running."""

@@ -139,7 +139,8 @@ def measure_limits(engine: LLMEngine) -> dict[str, Any]:
 
 def _measure_on_rank(runner: ModelRunner) -> dict[str, Any]:
     config = runner.config
-    return RooflineProbes(config.device, config.threads, config.dtype, config.arithmetic).limits()
+    precision = config.dtype, config.arithmetic, config.quantization
+    return RooflineProbes(config.device, config.threads, *precision).limits()
 
 
 def _record(engine: LLMEngine, trace: EngineTrace, summary: Record, limits: Record) -> Record:

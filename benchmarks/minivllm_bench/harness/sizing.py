@@ -41,6 +41,7 @@ class Sizing:
         ops, self.dtype, cache_dtype = resolve.choose_precision(
             config, ops, stored_dtype, self.scheme
         )
+        self.ops = ops  # With its arithmetic chosen.
 
         self._layout = spec.cache_layout(config, self.block_size, cache_dtype.itemsize)
         self.block_bytes = self._layout.for_stage(shard.layers, shard.spec.heads).all_groups_bytes

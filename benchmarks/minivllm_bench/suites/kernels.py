@@ -46,9 +46,8 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored_dtype, scheme)
     builder = CaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
     with on_device(ops.device), progress("Timing kernels") as report:
-        limits = RooflineProbes(
-            str(ops.device), ops.threads, dtype_name(dtype), ops.arithmetic
-        ).limits()
+        precision = dtype_name(dtype), ops.arithmetic, scheme.format if scheme else None
+        limits = RooflineProbes(str(ops.device), ops.threads, *precision).limits()
         cases = list(builder.all_cases(token_counts))
         rows = []
         for case in cases:

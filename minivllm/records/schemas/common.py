@@ -75,6 +75,7 @@ class MachineLimits(TypedDict):
     bytes_per_second: Positive
     flops_per_second: Positive
     method: str
+    idle_unit: NotRequired[str]  # Why a faster unit did no work. Empty if there is none.
 
 
 class RankStats(TypedDict):

@@ -46,7 +46,8 @@ def engine_facts(engine: EngineInfo) -> dict[str, str]:
 def limits_fact(limits: MachineLimits) -> str:
     bandwidth = in_billions(limits["bytes_per_second"]).text
     rate = in_billions(limits["flops_per_second"]).text
-    return f"{bandwidth} GB/s and {rate} GFLOP/s at best, measured by {limits['method']}"
+    fact = f"{bandwidth} GB/s and {rate} GFLOP/s at best, measured by {limits['method']}"
+    return f"{fact}. {limits['idle_unit']}" if limits.get("idle_unit") else fact
 
 
 def rank_tables(ranks: list[RankStats]) -> list[Table]:

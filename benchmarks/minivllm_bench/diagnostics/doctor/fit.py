@@ -29,6 +29,8 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[Record, list[Finding]
         return fit | {"fits": False, "kv_tokens": 0}, [from_error(error)]
 
     findings = []
+    if sizing.ops.name == "cpu":
+        findings += _check_units(sizing)
     if (max_len := sizing.max_len(num_blocks)) < sizing.max_model_len:
         flag = "--kv-cache-memory" if ops.device.type == "cpu" else "--gpu-memory-utilization"
         what = (
@@ -37,3 +39,13 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[Record, list[Finding]
         )
         findings.append(warning(what, f"Raise {flag} if you need longer sequences."))
     return fit | {"fits": True, "kv_tokens": num_blocks * sizing.block_size}, findings
+
+
+def _check_units(sizing: Sizing) -> list[Finding]:
+    from minivllm_kernels.cpu.backend import CpuBackend
+    from minivllm_kernels.cpu.units import idle_unit
+
+    assert isinstance(sizing.ops, CpuBackend)
+    are_integers = sizing.scheme is not None and sizing.scheme.format != "fp8"
+    what = idle_unit(sizing.ops, sizing.dtype, are_integers)
+    return [warning(what, "Prompts and large batches run faster on it.")] if what else []
