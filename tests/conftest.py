@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from contextlib import suppress
@@ -25,8 +26,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Workers start after this. Threads of torch that spin while they wait take the others' cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if config.option.quick:
         config.option.markexpr = "not (slow or network or service or native)"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Snapshots walk the heap, and would walk all that earlier modules imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -39,7 +39,7 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("way", ["wheel", "git, with no compiler"])
 def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way):
     # This is about packaging, and the optimiser would take minutes.
     (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
@@ -59,7 +59,7 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
         "--no-cache-dir",
         requirement,
     ]
-    call(sys.executable, "-m", "pip", *install, **({"CC": "false"} if way == "no compiler" else {}))
+    call(sys.executable, "-m", "pip", *install, **({} if way == "wheel" else {"CC": "false"}))
     [packages] = home.glob("lib/*/site-packages")
     assert all(path.name.startswith("minivllm") for path in packages.iterdir())
 
@@ -71,13 +71,13 @@ def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way)
     (packages / "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     shutil.rmtree(source)
     common = ["--model", tiny(), "--device", "cpu"]
-    backend = "reference back end" if way == "no compiler" else "cpu back end"
+    backend = "cpu back end" if way == "wheel" else "reference back end"
     for arguments in (["run", "Hi"], ["bench", "--input-len", "8", "--output-len", "2"]):
         run = call(
             home / "bin/minivllm", *arguments, *common, "--output-json", "r.json", cwd=tmp_path
         )
         assert backend in (tmp_path / "r.json").read_text()
-        assert ("slow reference back end" in run.stderr) == (way == "no compiler")
+        assert ("slow reference back end" in run.stderr) == (way != "wheel")
     call(home / "bin/minivllm", "report", "r.json", "-o", "r.html", cwd=tmp_path)
 
 

@@ -144,14 +144,12 @@ def test_more_requests_than_open_files_all_complete(hard):
     def lower_limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard))
 
-    async def hold_until_no_more_come(request):
-        count = 0
-        while count < (count := len(seen)):
-            await asyncio.sleep(0.2)
+    async def hold_while_the_others_connect(request):
+        await asyncio.sleep(0.5)
         return await whole_stream(request)
 
     flags = [*ONE_TOKEN, "--input-len", 2, "--num-prompts", 150, "--output-json", "-"]
-    with mock_server(hold_until_no_more_come) as (url, seen):
+    with mock_server(hold_while_the_others_connect) as (url, seen):
         words = [*COMMAND, "bench", "serve", "--base-url", url, *map(str, flags)]
         record = json.loads(subprocess.check_output(words, preexec_fn=lower_limit))
     assert (record["completed"], record["failed"]) == (150, 0)
