@@ -8,13 +8,13 @@
 #include "neon.h"
 
 INLINE vec dot_bf16(vec a, vec b, vec c) {
-    __asm__(".arch armv8.2-a+bf16\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(c) : "w"(a), "w"(b));
+    __asm__(ALLOW("bf16") "bfdot %0.4s, %1.8h, %2.8h" : "+w"(c) : "w"(a), "w"(b));
     return c;
 }
 
 INLINE hvec to_bf16_pairs(vec value) {
     hvec pairs;
-    __asm__(".arch armv8.2-a+bf16\n bfcvtn %0.4h, %1.4s" : "=w"(pairs) : "w"(value));
+    __asm__(ALLOW("bf16") "bfcvtn %0.4h, %1.4s" : "=w"(pairs) : "w"(value));
     return pairs;
 }
 

@@ -8,8 +8,8 @@
 #include "qweight.h"
 
 INLINE uvec mmla(int dtype, uvec acc, uvec x, uvec weights) {
-    if (dtype == BFLOAT16) __asm__(".arch armv8.2-a+bf16\n bfmmla %0.4s, %1.8h, %2.8h" : "+w"(acc) : "w"(x), "w"(weights));
-    else __asm__(".arch armv8.2-a+i8mm\n smmla %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(x), "w"(weights));
+    if (dtype == BFLOAT16) __asm__(ALLOW("bf16") "bfmmla %0.4s, %1.8h, %2.8h" : "+w"(acc) : "w"(x), "w"(weights));
+    else __asm__(ALLOW("i8mm") "smmla %0.4s, %1.16b, %2.16b" : "+w"(acc) : "w"(x), "w"(weights));
     return acc;
 }
 

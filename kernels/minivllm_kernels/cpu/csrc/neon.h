@@ -22,6 +22,14 @@ INLINE ivec load_i8(const void *from) {
     return (ivec)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
 }
 
+/* Lets the assembler take an extension's instructions. With GCC, `.arch` holds for the rest of the file,
+ * and would take away what -mcpu gave, such as SVE. These two features imply Armv8.2. */
+#if !defined(__clang__) && (defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_SVE))
+#define ALLOW(extension) ".arch_extension " extension "\n"
+#else
+#define ALLOW(extension) ".arch armv8.2-a+" extension "\n"
+#endif
+
 /* Arm multiplies signed bytes, so 8-bit weights lose DOT_OFFSET. */
 INLINE int8x16_t to_signed(int dtype, uvec qweight) {
     return (int8x16_t)(dtype == INT8 ? qweight ^ 0x80808080u : qweight);
@@ -29,7 +37,7 @@ INLINE int8x16_t to_signed(int dtype, uvec qweight) {
 
 INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
 #ifdef HAS_DOTPROD
-    __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
+    __asm__(ALLOW("dotprod") "sdot %0.4s, %1.16b, %2.16b"
             : "+w"(acc) : "w"(to_signed(dtype, qweight)), "w"(inputs));
     return acc;
 #else
