@@ -20,6 +20,8 @@ SOURCES = Path(isa.__file__).with_name("csrc")
 HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
 MODEL = HOST.with_name("isa_model.c")
 SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# New memory is filled with NaN, so that a kernel which counts on its scratch being finite fails.
+ASAN_OPTIONS = f"detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size={1 << 26}"
 BUILDS = {
     "emulated": ("aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
     "sanitized": ("gcc", SANITIZED, []),
@@ -58,7 +60,7 @@ class Host:
     def __init__(self, command, monkeypatch):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
-            command, env={"ASAN_OPTIONS": "detect_leaks=0"} | dict(os.environ), **pipes
+            command, env={"ASAN_OPTIONS": ASAN_OPTIONS} | dict(os.environ), **pipes
         )
         names = (word.split(":") for word in self.process.stdout.readline().decode().split())
         self._sets = [(name, int(lanes)) for name, lanes in names]
