@@ -25,7 +25,13 @@ class RooflineProbes:
     """Microbenchmarks on the fastest unit for the weights, whether or not the engine uses it."""
 
     def __init__(
-        self, device: str, threads: int, dtype: str, arithmetic: str, quantization: str | None
+        self,
+        device: str,
+        threads: int,
+        dtype: str,
+        arithmetic: str,
+        quantization: str | None,
+        group_size: int | None = None,
     ) -> None:
         ops: Any = fastest_backend(torch.device(device), threads)
         self._idle_unit = ""
@@ -34,7 +40,7 @@ class RooflineProbes:
 
             are_integers = arithmetic == "int8" or quantization in INTEGER_METHODS
             ops = ops.with_arithmetic(arithmetic, DTYPES[dtype])
-            self._idle_unit = idle_unit(ops, DTYPES[dtype], are_integers)
+            self._idle_unit = idle_unit(ops, DTYPES[dtype], are_integers, group_size)
             ops = fastest_unit(ops, DTYPES[dtype], are_integers)
         on_cpu = ops.device.type == "cpu"
         free_mib = free_memory(ops.device) >> 20

@@ -139,7 +139,7 @@ def measure_limits(engine: LLMEngine) -> dict[str, Any]:
 
 def _measure_on_rank(runner: ModelRunner) -> dict[str, Any]:
     config = runner.config
-    precision = config.dtype, config.arithmetic, config.quantization
+    precision = config.dtype, config.arithmetic, config.quantization, config.group_size
     return RooflineProbes(config.device, config.threads, *precision).limits()
 
 

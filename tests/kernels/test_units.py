@@ -62,6 +62,25 @@ def test_an_idle_unit_is_named(processor, monkeypatch, forced, arithmetic, weigh
     assert "amx_bf16" in sentence and all(word in sentence for word in words)
 
 
+@pytest.mark.parametrize(
+    ("rates", "arithmetic", "group", "words"),
+    [
+        (EMERALD_RAPIDS, "int8", 32, "8.0 times the peak rate of int8 on avx512_vnni"),
+        (EMERALD_RAPIDS, "int8", 128, ""),
+        (EMERALD_RAPIDS, "auto", 128, "8.0 times the peak rate of float32 on avx512_vnni"),
+        (ZEN_4, "int8", 32, ""),
+        (ZEN_4, "auto", 128, "one scale for each output"),
+        (COOPER_LAKE, "auto", 128, ""),
+    ],
+)
+def test_groups_that_a_unit_cannot_take_are_named(processor, rates, arithmetic, group, words):
+    """Groups that are not of integers are of fp8."""
+    processor(rates)
+    ops = CpuBackend(CPU, 1).with_arithmetic(arithmetic, torch.bfloat16)
+    sentence = idle_unit(ops, torch.bfloat16, arithmetic == "int8", group)
+    assert words in sentence and bool(sentence) == bool(words)
+
+
 def test_the_limit_of_integer_weights_is_in_integers(monkeypatch):
     monkeypatch.setattr("minivllm.profiling.limits.CPU_STREAM_MIB", 1)
     monkeypatch.setattr("minivllm.profiling.limits.PEAK_SECONDS", 0)

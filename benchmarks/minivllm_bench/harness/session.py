@@ -90,7 +90,7 @@ def warm_up(worker: WorkerProcess, prepared: PreparedWorkload) -> None:
 def start_probe(options: dict[str, Any]) -> Iterator[WorkerProcess]:
     """On exit, the probe's `info` has the machine's limits: the better of before and after."""
     with WorkerProcess("The hardware probe", "minivllm_bench.harness.limits:LimitProbe") as probe:
-        names = ("device", "threads", "dtype", "arithmetic", "quantization")
+        names = ("device", "threads", "dtype", "arithmetic", "quantization", "group_size")
         probe.call("start", **{name: options[name] for name in names})
         before = probe.call("limits")
         yield probe

@@ -47,7 +47,8 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
     builder = CaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
     with on_device(ops.device), progress("Timing kernels") as report:
         precision = dtype_name(dtype), ops.arithmetic, scheme.format if scheme else None
-        limits = RooflineProbes(str(ops.device), ops.threads, *precision).limits()
+        group = scheme.group if scheme else None
+        limits = RooflineProbes(str(ops.device), ops.threads, *precision, group).limits()
         cases = list(builder.all_cases(token_counts))
         rows = []
         for case in cases:

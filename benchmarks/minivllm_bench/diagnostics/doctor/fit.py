@@ -47,5 +47,6 @@ def _check_units(sizing: Sizing) -> list[Finding]:
 
     assert isinstance(sizing.ops, CpuBackend)
     are_integers = sizing.scheme is not None and sizing.scheme.format != "fp8"
-    what = idle_unit(sizing.ops, sizing.dtype, are_integers)
+    group = sizing.scheme.group if sizing.scheme else None
+    what = idle_unit(sizing.ops, sizing.dtype, are_integers, group)
     return [warning(what, "Prompts and large batches run faster on it.")] if what else []
