@@ -149,7 +149,7 @@ def test_more_requests_than_open_files_all_complete(hard):
         return await whole_stream(request)
 
     flags = [*ONE_TOKEN, "--input-len", 2, "--num-prompts", 150, "--output-json", "-"]
-    with mock_server(hold_while_the_others_connect) as (url, seen):
+    with mock_server(hold_while_the_others_connect) as (url, _):
         words = [*COMMAND, "bench", "serve", "--base-url", url, *map(str, flags)]
         record = json.loads(subprocess.check_output(words, preexec_fn=lower_limit))
     assert (record["completed"], record["failed"]) == (150, 0)

@@ -13,7 +13,7 @@ from minivllm_kernels.errors import InputError
 logger = logging.getLogger("minivllm.kernels")
 
 VARIABLE = "MINIVLLM_CPU_ISA"
-# Units differ by a factor of two or not at all, so noise does not carry a ratio across this.
+# bfloat16 has at least twice the rate of float32, or no more, so noise does not sway that choice.
 MIN_GAIN = 1.4
 
 _WITHOUT_BF16 = {"amx_bf16": "amx_int8", "avx512_bf16": "avx512_vnni", "neon_bf16": "neon_i8mm"}
@@ -22,7 +22,7 @@ _OPS_PER_LANE = {"float32": 2, "bfloat16": 4, "int8": 8}  # Of one vector instru
 _MATRIX_FACTORS = {"amx_bf16": 256, "amx_int8": 256, "neon_bf16": 2, "neon_i8mm": 2}
 _AMX_CYCLES = 32  # An AMX instruction takes about as long as this many vector ones.
 _CHECK_FAULTS = {  # By `enum check_result`.
-    1: "the system did not grant this process AMX's registers, which takes Linux 5.16",
+    1: "the system did not grant AMX's registers, as Linux before 5.16 and some sandboxes do not",
     2: "AMX's product differed from the vector kernels' at start-up",
 }
 

@@ -49,4 +49,6 @@ def _check_units(sizing: Sizing) -> list[Finding]:
     are_integers = sizing.scheme is not None and sizing.scheme.format != "fp8"
     group = sizing.scheme.group if sizing.scheme else None
     what = idle_unit(sizing.ops, sizing.dtype, are_integers, group)
-    return [warning(what, "Prompts and large batches run faster on it.")] if what else []
+    return (
+        [warning(what, "Remove that cause, for faster prompts and large batches.")] if what else []
+    )

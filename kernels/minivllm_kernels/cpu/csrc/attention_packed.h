@@ -23,7 +23,8 @@ INLINE int64_t value_panel_floats(const struct packed_partition *packed) {
     return (PARTITION_SIZE >> packed->paired) * PANEL;
 }
 
-/* Positions that are not visible keep whatever was there. The softmax overwrites their scores. */
+/* Positions that are not visible keep whatever was there. The softmax overwrites their scores.
+ * The loop also fetches these positions' values and the next keys from memory. */
 INLINE void pack_keys(int dtype, const struct context *context, struct packed_partition packed) {
     const struct kv_cache *cache = context->cache;
     int64_t steps = packed.head_size >> packed.paired;
@@ -31,13 +32,17 @@ INLINE void pack_keys(int dtype, const struct context *context, struct packed_pa
     struct cursor cursor = first_visible(context);
     for (int64_t pos = context->first, count; pos < context->length; pos += count) {
         count = min(LANES - pos % LANES, cache->block_size - cursor.offset);
-        const char *from = block_keys(cache, context->block_table[cursor.block], context->head)
-                         + cursor.offset * key_itemsize(dtype);
+        const char *from = keys_at(context, cursor);
         float *to = packed.keys + pos / PANEL * key_panel_floats(&packed) + pos % PANEL;
-        for (int64_t d = 0; d < steps; d++, from += feature_bytes, to += PANEL)
-            store_n(to, load_as(from, dtype == BFLOAT16_PAIRS ? FLOAT32 : dtype), count);
         cursor.offset += count;
         if (cursor.offset == cache->block_size) cursor = (struct cursor){cursor.block + 1, 0};
+        const char *values = from + keys_bytes(cache);
+        const char *ahead = pos + count < context->length ? keys_at(context, cursor) : from;
+        for (int64_t offset = 0; offset < steps * feature_bytes; offset += feature_bytes, to += PANEL) {
+            store_n(to, load_as(from + offset, dtype == BFLOAT16_PAIRS ? FLOAT32 : dtype), count);
+            __builtin_prefetch(ahead + offset, 0, 2);
+            __builtin_prefetch(values + offset, 0, 2);
+        }
     }
 }
 

@@ -31,16 +31,20 @@ INLINE struct cursor first_visible(const struct context *context) {
     return position ? (struct cursor){position / size, position % size} : (struct cursor){0, 0};
 }
 
+INLINE const char *keys_at(const struct context *context, struct cursor cursor) {
+    const struct kv_cache *cache = context->cache;
+    const char *keys = block_keys(cache, context->block_table[cursor.block], context->head);
+    return keys + cursor.offset * key_itemsize(cache_dtype(cache));
+}
+
 /* Returns the keys at the cursor and sets `position`. Then advances by a vector, or to the next block.
  * Past the context's end, any valid keys will do: their scores go into the padding after the row. */
 INLINE const char *next_keys(const struct context *context, struct cursor *cursor, int64_t *position) {
     const struct kv_cache *cache = context->cache;
     int64_t absolute = cursor->block * cache->block_size + cursor->offset;
     *position = min(absolute - context->origin, context->length);
-    if (absolute >= context->seq_len)
-        return block_keys(cache, context->block_table[first_visible(context).block], context->head);
-    const char *keys = block_keys(cache, context->block_table[cursor->block], context->head);
-    keys += cursor->offset * key_itemsize(cache_dtype(cache));
+    if (absolute >= context->seq_len) return keys_at(context, first_visible(context));
+    const char *keys = keys_at(context, *cursor);
     cursor->offset += LANES;
     if (cursor->offset >= cache->block_size) *cursor = (struct cursor){cursor->block + 1, 0};
     return keys;
