@@ -8,6 +8,7 @@ from typing import Any
 
 from minivllm._version import __version__
 from minivllm.errors import InputError
+from minivllm.records.git import git_state
 from minivllm.utils.files import read_text, reading, without_prose
 
 Record = dict[str, Any]  # As a writer builds it. reader.py returns typed records.
@@ -22,6 +23,7 @@ def new_record(kind: str, **content: Any) -> Record:
         "kind": kind,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "minivllm_version": __version__,
+        "git": git_state(),
         **content,
     }
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 # Control characters but tab and newline, direction overrides, and halves of surrogate pairs.
@@ -32,6 +32,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""  # Explains the labels that are too short to explain themselves.
+    is_detail: bool = False  # A terminal shows it only with --verbose, and a page folds it.
 
     @classmethod
     def of(cls, title: str, rows: Sequence[Mapping[str, Cell]], caption: str = "") -> Self:
@@ -50,6 +51,9 @@ class Table:
             for name, cell in cells.items():
                 rows.setdefault(name, {"": name})[heading] = cell
         return cls.of(title, list(rows.values()), caption)
+
+    def as_detail(self) -> Self:
+        return replace(self, is_detail=True)
 
     def numeric_columns(self) -> list[bool]:
         return [
@@ -72,20 +76,31 @@ class Series:
     labels: Sequence[str] = ()  # One for each point.
 
 
+class Mark(NamedTuple):
+    """A labelled line across a chart, at a value of one axis."""
+
+    axis: Literal["x", "y"]
+    value: float
+    label: str
+
+
 @dataclass(frozen=True)
 class Chart:
     """`lines` joins each series' points, `dots` marks them, and `points` does both.
 
     `bars` has a bar for each series, whose y is the length and, optionally, an interval's ends.
+    `intervals` is as `bars`, with a dot in place of the bar.
+    A `history` has runs as its first series, and their levels as the others.
     A `roofline` has logarithmic axes; its first series is the roof, and the others are points.
     A terminal shows only the kind `points`.
     """
 
-    kind: Literal["lines", "points", "dots", "bars", "roofline"]
+    kind: Literal["lines", "points", "dots", "bars", "intervals", "history", "roofline"]
     title: str
     x_label: str
     y_label: str
     series: Sequence[Series]
+    marks: Sequence[Mark] = ()
 
 
 class Box(NamedTuple):

@@ -8,22 +8,24 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from minivllm_reports.document import Chart, visible
+from minivllm_reports.document import Chart, Mark, visible
 
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
 _MARKERS = "osD^vP*"
 
 
 def chart_image(chart: Chart, format: str) -> bytes:
-    height = 1.3 + 0.32 * len(chart.series) if chart.kind == "bars" else 3.8
+    height = 1.3 + 0.32 * len(chart.series) if chart.kind in ("bars", "intervals") else 3.8
     # Dollar signs in a label are text, not mathematics.
     style = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
     with style, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((7.5, height), dpi=130, layout="constrained")
         axes = figure.subplots()
-        draw = {"bars": _bars, "roofline": _roofline}.get(chart.kind, _curves)
-        draw(axes, chart)
+        drawers = {"bars": _bars, "intervals": _bars, "history": _history, "roofline": _roofline}
+        drawers.get(chart.kind, _curves)(axes, chart)
+        for mark in chart.marks:
+            _mark(axes, mark)
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
         axes.set_title(chart.title, loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
@@ -38,13 +40,36 @@ def _label(name: str) -> str:
 
 def _bars(axes: Axes, chart: Chart) -> None:
     for row, series in enumerate(chart.series):
-        axes.barh(row, series.y[0], 0.6, color=_COLOURS[0])
+        if chart.kind == "bars":
+            axes.barh(row, series.y[0], 0.6, color=_COLOURS[0])
+        else:
+            axes.plot(series.y[0], row, "o", color=_COLOURS[0], zorder=3)
         if len(series.y) == 3:
             axes.plot(series.y[1:], [row, row], "|-", color="black", linewidth=1)
     axes.set_yticks(range(len(chart.series)), [_label(series.name) for series in chart.series])
     axes.axvline(0, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
+
+
+def _mark(axes: Axes, mark: Mark) -> None:
+    colour = _COLOURS[-1]
+    if mark.axis == "x":
+        axes.axvline(mark.value, color=colour, linestyle="--", linewidth=1)
+        place, transform = (mark.value, 1.0), axes.get_xaxis_transform()
+    else:
+        axes.axhline(mark.value, color=colour, linestyle="--", linewidth=1)
+        place, transform = (0.0, mark.value), axes.get_yaxis_transform()
+    label = visible(mark.label)
+    axes.annotate(label, place, (3, -10), transform, "offset points", color=colour)
+
+
+def _history(axes: Axes, chart: Chart) -> None:
+    runs, *levels = chart.series
+    axes.plot(runs.x, runs.y, "o", markersize=3, color=_COLOURS[0])
+    for level in levels:
+        axes.plot(level.x, level.y, color="black", linewidth=1)
+    axes.grid(alpha=0.3)
 
 
 def _roofline(axes: Axes, chart: Chart) -> None:

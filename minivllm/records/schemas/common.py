@@ -37,12 +37,23 @@ NonEmptyList = Annotated[list[T], NOT_EMPTY]
 Pair = Annotated[list[T], Rule(lambda items: len(items) == 2, "should have two items")]
 
 
+class GitState(TypedDict):
+    """The checkout that the measured code came from."""
+
+    commit: str
+    branch: str | None  # Null if HEAD is detached.
+    dirty: bool
+    committed: NotRequired[str]
+    subject: NotRequired[str]
+
+
 class Header(TypedDict):
     """The keys of every record, besides `kind`."""
 
     schema_version: int
     created: Annotated[str, Rule(datetime.fromisoformat, "should be a time in ISO 8601")]
     minivllm_version: str
+    git: NotRequired[GitState | None]
 
 
 class Hardware(TypedDict):

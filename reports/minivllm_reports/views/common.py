@@ -1,6 +1,6 @@
 """Facts and tables that several kinds of record share."""
 
-from minivllm.records.schemas.common import EngineInfo, MachineLimits, RankStats
+from minivllm.records.schemas.common import EngineInfo, GitState, MachineLimits, RankStats
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Row, Table
 from minivllm_reports.quantities import in_billions, in_ms, percent, size
@@ -21,6 +21,14 @@ def titled(title: str, label: str | None) -> str:
 
 def at_commit(model: str, commit: str | None) -> str:
     return f"{model} at {commit[:7]}" if commit else model
+
+
+def code_name(git: GitState | None) -> str | None:
+    """Such as `main at 1a2b3c4`, with `-dirty` as `git describe` writes it."""
+    if not git:
+        return None
+    commit = git["commit"][:7] + ("-dirty" if git["dirty"] else "")
+    return f"{git['branch']} at {commit}" if git["branch"] else commit
 
 
 def engine_facts(engine: EngineInfo) -> dict[str, str]:
