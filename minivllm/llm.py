@@ -185,7 +185,10 @@ class LLM:
 
     def _run_to_end(self, states: Sequence[PromptState], label: str, use_tqdm: bool) -> None:
         num_finished = 0
-        with progress(label, use_tqdm) as report, closing(self._shared.run(states)) as outputs:
+        with (
+            progress(label, use_tqdm, unit="requests") as report,
+            closing(self._shared.run(states)) as outputs,
+        ):
             for output in outputs:
                 if output.finished:
                     num_finished += 1

@@ -57,7 +57,7 @@ def memdiff(
     output = Output(output_json, snapshots, html)
     loaded = []
     for index, path in enumerate(snapshots, 1):
-        with progress(f"Reading snapshot {index} of {len(snapshots)}") as report:
+        with progress(f"Reading snapshot {index} of {len(snapshots)}", unit="bytes") as report:
             loaded.append(read_snapshot(path, report))
     options = DiffOptions(grouping, own_code=own_code or [], device=device, gates=gates, top=top)
     record = compare_snapshots(loaded, options)

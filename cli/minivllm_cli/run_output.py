@@ -46,7 +46,7 @@ def collect(
     first_token = 0.0
     # Text in a pipe may still reach the terminal, where a progress bar would erase it.
     has_bar = not show or stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
-    with progress("Generating", enabled=has_bar) as report:
+    with progress("Generating", enabled=has_bar, unit="outputs") as report:
         for chunk in chunks:
             first_token = first_token or time.perf_counter()
             outputs[chunk.index] = chunk.output

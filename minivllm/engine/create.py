@@ -58,7 +58,7 @@ def create_engine(
     draft = open_draft_checkpoint(options, checkpoint)
     spec = checkpoint.spec
 
-    with progress("Loading the model") as report:
+    with progress("Loading the model", unit="layers") as report:
         has_tokenizer = with_tokenizer and checkpoint.has_tokenizer
         tokenizer = Tokenizer(checkpoint.folder) if has_tokenizer else None
         image_encoder = _create_image_encoder(options, checkpoint, tokenizer)
@@ -212,7 +212,7 @@ def _start_draft_model(config: ResolvedConfig, target: ModelSpec, draft: Checkpo
     if config.quantization not in ONLINE_FORMATS or draft.stored_scheme:
         arithmetic = "auto" if config.arithmetic == "int8" else config.arithmetic
         options = replace(options, quantization=None, group_size=None, arithmetic=arithmetic)
-    with progress("Loading the draft model") as report:
+    with progress("Loading the draft model", unit="layers") as report:
         runner = start_runner(options, draft, config.block_size, report)
     cost = draft.spec.parameters / target.parameters  # A decode step reads each weight once.
     return DraftModelProposer(runner, cost, min(draft.spec.vocab_size, target.vocab_size))

@@ -45,16 +45,16 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
 
     patches = []
     with on_device(ops.device):
-        with progress(f"Quantising layers with {options.method}") as report:
+        with progress(f"Quantising layers with {options.method}", unit="layers") as report:
             for patch in quantise_layers(loader, scheme, text.train, skipped):
                 patches.append(patch)
                 report(len(patches), spec.num_layers)
-        with progress("Measuring each layer's sensitivity") as report:
+        with progress("Measuring each layer's sensitivity", unit="layers") as report:
             evaluator = Evaluator(loader, cache_dtype, text.held_out, patches)
             kls = evaluator.sensitivities(report)
         if not all(map(math.isfinite, kls)):
             raise InputError(f"{source.name}'s logits are not finite. Run `minivllm verify` on it.")
-        with progress("Choosing the layers to leave unquantised") as report:
+        with progress("Choosing the layers to leave unquantised", unit="layers") as report:
             unquantised = evaluator.choose_unquantised(kls, options.max_kl, report)
         divergence = evaluator.divergence(unquantised)
         del evaluator  # Frees two copies of the model, before the writer makes another.

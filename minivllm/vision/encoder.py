@@ -71,7 +71,10 @@ class ImageEncoder:
         digest, index = next(digests), 0
         features = []
         in_main_thread = threading.current_thread() is threading.main_thread()
-        with self._tower_lock, progress("Reading images", enabled=in_main_thread) as report:
+        with (
+            self._tower_lock,
+            progress("Reading images", enabled=in_main_thread, unit="tiles") as report,
+        ):
             for start, tile in zip(starts, tiles, strict=True):
                 embeddings = self._embed_tile((digest, index), tile)
                 features.append(ImageFeature(start, digest, embeddings))

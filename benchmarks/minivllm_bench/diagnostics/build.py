@@ -58,7 +58,7 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
         decoder = Loader(spec, weights, compiler, dtype, scheme).load(2, silent)
         caches = compiler.allocate_cache(1, 1, block_size, spec.heads, cache_dtype)
-        with progress(f"Compiling for {target}") as report:
+        with progress(f"Compiling for {target}", unit="batches") as report:
             for done, lengths in enumerate(_STEPS):
                 report(done, len(_STEPS))
                 spans = [Span(0, 0, (0,) * length, ((0,) * length,)) for length in lengths]

@@ -55,7 +55,7 @@ class _WorkloadRunner:
         self.engine.hide_stored_kv()
         target = EngineTarget(self.engine)
         limit = self.workload.options.max_concurrency
-        with progress(label) as report:
+        with progress(label, unit="tokens") as report:
             timings, seconds = drive(target, jobs, limit, lambda done: report(done, num_tokens))
         if errors := [timing.error for timing in timings if timing.error]:
             raise GenerationError(f"{len(errors):,} request(s) failed. The first: {errors[0]}")

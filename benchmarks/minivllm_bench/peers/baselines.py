@@ -106,7 +106,7 @@ def start_peer(
         logger.warning("MINIVLLM_CPU_ISA does not hold %s, unless it is avx2.", baseline.name)
     config = _peer_config(baseline, ours, task)
     with _worker(baseline, baseline.target, config.threads) as peer:
-        with progress(f"{baseline.name}: finding its best settings") as report:
+        with progress(f"{baseline.name}: finding its best settings", unit="tokens") as report:
             peer.info = peer.call(
                 "start",
                 report,

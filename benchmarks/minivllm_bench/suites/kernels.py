@@ -45,7 +45,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
     scheme = checkpoint.scheme(config)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored_dtype, scheme)
     builder = CaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
-    with on_device(ops.device), progress("Timing kernels") as report:
+    with on_device(ops.device), progress("Timing kernels", unit="cases") as report:
         precision = dtype_name(dtype), ops.arithmetic, scheme.format if scheme else None
         group = scheme.group if scheme else None
         limits = RooflineProbes(str(ops.device), ops.threads, *precision, group).limits()

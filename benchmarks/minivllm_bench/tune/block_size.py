@@ -23,7 +23,7 @@ def tune_block_size(tuner: Tuner, sizes: Sequence[int]) -> Record:
     jobs = tuner.jobs(sample)
     wastes = {size: waste_at_finish(tuner.dataset.lengths, size) for size in sizes}
     candidates: dict[int, Record] = {}
-    with progress("Simulating") as report:
+    with progress("Simulating", unit="block sizes") as report:
         for size in sizes:
             metrics = tuner.predict({"block_size": size}, jobs)
             candidates[size] = {

@@ -128,7 +128,7 @@ def tune_cache(
 
     # From here on, sizes are in blocks. The present one is 0 if the user has set none.
     present_size = config.num_kv_blocks or (config.kv_cache_memory or 0) // block_bytes
-    with progress("Replaying") as report:
+    with progress("Replaying", unit="replays") as report:
         replay = Replay(trace, block_size, checkpoint.spec.attention_parity)
         asked_sizes = [size // block_bytes for size in cache_bytes] or replay.default_sizes()
         sizes = sorted({*asked_sizes, present_size} - {0})

@@ -54,7 +54,7 @@ def _calibrate(config: EngineConfig, block_sizes: list[int]) -> CostModel:
     options = {"model": config.model, **calibrated_options(config)}
     with (
         WorkerProcess("minivllm", "minivllm_bench.tune.calibration:Calibrator") as worker,
-        progress("Fitting the cost model") as report,
+        progress("Fitting the cost model", unit="%") as report,
     ):
         fields = worker.call("fit", report, options=options, block_sizes=block_sizes)
     return CostModel.from_fields(fields)

@@ -100,7 +100,7 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
     }
     search = SchedulerSearch(tuner, attainment)
     budgets = _budgets_that_fit(tuner, axes["max_num_batched_tokens"], search.sample.longest)
-    with progress("Simulating") as report:
+    with progress("Simulating", unit="settings") as report:
         best, tried = search.run(present, {**axes, "max_num_batched_tokens": budgets}, report)
         present_rate = search.highest_rate(present)
         # Near its limit, a sample can pass one rate and fail a lower one. That is no real gain.

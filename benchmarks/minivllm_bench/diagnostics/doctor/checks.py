@@ -62,7 +62,7 @@ def _check_engine(
 def _check_kernels(worker: WorkerProcess, facts: Record) -> Iterator[Finding]:
     fix = _KERNEL_FIXES.get(facts["backend"]["name"], "Fix the extension, or drop --backend.")
     try:
-        with progress("Checking the kernels") as report:
+        with progress("Checking the kernels", unit="dtypes") as report:
             facts["kernels"] = worker.call("kernels", report)
     except InputError as error:
         yield problem(f"The kernels crashed: {from_error(error)['what']}", fix)

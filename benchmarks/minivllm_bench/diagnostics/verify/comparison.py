@@ -74,7 +74,7 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
 
     accumulated: Errors = {}
     isolated: Errors = {}
-    with torch.inference_mode(), progress("Comparing with transformers") as report:
+    with torch.inference_mode(), progress("Comparing with transformers", unit="passes") as report:
         expected = run_reference(reference, tokens, config.sliding_window)
         if config.has_workers:
             notes.append("The model ran in worker processes, so only its logits are compared.")

@@ -150,7 +150,7 @@ class LoadGenerator:
             counters = (
                 stack.enter_context(machine_load.watch(self.server_pid)) if self.server_pid else {}
             )
-            report = stack.enter_context(progress(label))
+            report = stack.enter_context(progress(label, unit="requests"))
             asyncio.run(run.send_all(jobs, workload.options.max_concurrency, report))
         self.token_count_sources |= run.token_count_sources
         metrics = summarise(run.timings, run.duration, self.benchmark.objectives)
