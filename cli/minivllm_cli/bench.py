@@ -9,7 +9,7 @@ from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, OutputJson
+from minivllm_cli.flags import VERBOSE, ConfigFile, EngineFlags, Flags, OutputJson
 from minivllm_cli.output import Output
 
 DEFAULT_REPEATS = 3
@@ -60,7 +60,7 @@ def throughput(
     """Measure throughput and latency, with requests sent all at once or arriving over time."""
     if mode := context.invoked_subcommand:  # This function is also the callback of `bench` itself.
         flags = [workload, engine, baseline, goodput, label, dry_run, config, output_json]
-        if any(flags) or repeats != DEFAULT_REPEATS:
+        if any(flags) or VERBOSE.get() or repeats != DEFAULT_REPEATS:
             raise InputError(f"Options go after the mode: minivllm bench {mode} [OPTIONS].")
         return
     from minivllm_bench.peers.baselines import choose_baselines

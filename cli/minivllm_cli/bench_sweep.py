@@ -6,15 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from minivllm import EngineConfig
-from minivllm.errors import InputError
 from minivllm.records.record import dump_record, read_json
 from minivllm.utils.files import cache_folder, locked, write_atomically
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import DEFAULT_REPEATS, Goodput, Label, Repeats
-from minivllm_cli.flags import ConfigFile, Flags, OutputJson
+from minivllm_cli.flags import ConfigFile, Flags, OutputJson, PlotFile
 from minivllm_cli.output import Output
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def sweep(
@@ -23,9 +20,7 @@ def sweep(
     repeats: Repeats = DEFAULT_REPEATS,
     goodput: Goodput = None,
     label: Label = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the plot as .png, .svg or .pdf.")
-    ] = None,
+    plot: PlotFile = None,
     restart: Annotated[bool, typer.Option("--restart", help="Do not resume saved runs.")] = False,
     config: ConfigFile = None,
     output_json: OutputJson = None,
@@ -34,9 +29,7 @@ def sweep(
     from minivllm_bench.suites.sweep import Sweep
 
     names = [*workload.get("trace", ()), *workload.get("prompts", ())]
-    output = Output(output_json, [config, *map(Path, filter(None, names))], others=[plot])
-    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}.")
+    output = Output(output_json, [config, *map(Path, filter(None, names))], plot=plot)
     benchmark = Sweep(config, engine, workload, repeats, parse_objectives(goodput or []), label)
     # Runs are saved in the output file. If that is a pipe or there is none, they go in the cache.
     if output.file and (output.file.is_file() or not output.file.exists()):
@@ -48,11 +41,6 @@ def sweep(
             benchmark.resume(read_json(saved), saved)
         record = benchmark.run(save=lambda so_far: write_atomically(saved, dump_record(so_far)))
         output.deliver(record)
-        if plot:
-            from minivllm_reports.plots import chart_image
-            from minivllm_reports.views import view
-
-            write_atomically(plot, chart_image(view(record).charts[0], plot.suffix[1:].lower()))
         if not record["complete"]:
             raise typer.Exit(2)
         if saved != output.file:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from inspect import Parameter, Signature, isfunction, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,8 @@ MODEL_OPTIONS = ("model", "revision", "dtype", "quantization", "group_size", "kv
 
 Command = Callable[..., None]
 Field = dataclasses.Field[Any]
+
+VERBOSE = ContextVar("verbose", default=False)  # Whether the running command got --verbose.
 
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -122,6 +125,26 @@ def expand_flags(command: Command) -> Command:
     return expanded
 
 
+def with_verbose(command: Command) -> Command:
+    """Adds --verbose to a command whose flags have been expanded, unless it has its own."""
+    parameters = signature(command).parameters
+    if "verbose" in parameters:
+        return command
+
+    @functools.wraps(command)
+    def wrapped(verbose: bool, **arguments: Any) -> None:
+        token = VERBOSE.set(verbose)
+        try:
+            command(**arguments)
+        finally:
+            VERBOSE.reset(token)
+
+    flag = Parameter("verbose", Parameter.KEYWORD_ONLY, default=False, annotation=_Verbose)
+    wrapped.__signature__ = Signature([*parameters.values(), flag])  # type: ignore[attr-defined]
+    wrapped.__annotations__ = command.__annotations__ | {"verbose": _Verbose}
+    return wrapped
+
+
 def with_model(engine: dict[str, Any], model: str | None) -> dict[str, Any]:
     """For commands that also take the model as their argument."""
     if model is not None and engine.get("model", model) != model:
@@ -136,6 +159,9 @@ ConfigFile = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help=_CONFIG_HELP, rich_help_panel="Engine"),
 ]
+_Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every table and note.")]
+_PLOT_HELP = "Save the main plot as .png, .svg or .pdf."
+PlotFile = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help=_PLOT_HELP)]
 _JSON_HELP = "Write the results as JSON. - is standard output."
 OutputJson = Annotated[Path | None, typer.Option("--output-json", metavar="FILE", help=_JSON_HELP)]
 _HTML_HELP = "Write the results as a web page, with plots."

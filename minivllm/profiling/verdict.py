@@ -1,4 +1,4 @@
-"""Finds where a profile loses the most time against the machine's limit, and says so."""
+"""Finds where a profile loses the most time against the roofline, and says so."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,7 +40,7 @@ def largest_gap(summary: Mapping[str, Any]) -> dict[str, Any] | None:
     share = seconds / (outside + sum(stages[name]["seconds"] for name in stages))
     where = f"in {stage}" if stage else "outside steps"
     text = (
-        f"The largest gap to the limit is {where}: {why}. "
+        f"The largest gap to the roofline is {where}: {why}. "
         f"Closing it would save {_format_time(seconds)}, or {share:.0%} of the engine's time."
     )
     return {"stage": stage or None, "what": what, "seconds": seconds, "share": share, "text": text}

@@ -14,6 +14,10 @@ def visible(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+class Detail(str):
+    """A minor fact, note or warning. A terminal shows it only with --verbose; a page folds it."""
+
+
 @dataclass(frozen=True)
 class Quantity:
     """A number, exact for a spreadsheet and as text for people."""
@@ -101,6 +105,10 @@ class Chart:
     y_label: str
     series: Sequence[Series]
     marks: Sequence[Mark] = ()
+    is_detail: bool = False  # As a table's. A page opens with its first chart in any case.
+
+    def as_detail(self) -> Self:
+        return replace(self, is_detail=True)
 
 
 class Box(NamedTuple):
@@ -135,5 +143,21 @@ class Document:
     charts: list[Chart] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    conclusion: str = ""
+    conclusion: str = ""  # The answer, with which every format opens.
     diagrams: list[Diagram] = field(default_factory=list)
+    headlines: dict[str, str] = field(default_factory=dict)  # A page sets these figures large.
+
+    def part(self, detail: bool) -> Self:
+        """With only the detail, or with only the rest."""
+
+        def belongs(text: str) -> bool:
+            return isinstance(text, Detail) == detail
+
+        return replace(
+            self,
+            facts={name: value for name, value in self.facts.items() if belongs(value)},
+            tables=[table for table in self.tables if table.is_detail == detail],
+            charts=[chart for chart in self.charts if chart.is_detail == detail],
+            notes=list(filter(belongs, self.notes)),
+            warnings=list(filter(belongs, self.warnings)),
+        )

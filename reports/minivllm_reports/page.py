@@ -12,9 +12,14 @@ from minivllm_reports.plots import chart_image
 
 def html(documents: Sequence[Document]) -> str:
     def image(chart: Chart) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(chart_image(chart, "svg")).decode()
+        svg = chart_image(chart, "svg", compact=True)
+        return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
-    environment = Environment(autoescape=True, finalize=lambda value: visible(str(value)))
+    def finalize(value: object) -> object:
+        # What a macro returns is already escaped, and must stay marked so.
+        return value if hasattr(value, "__html__") else visible(str(value))
+
+    environment = Environment(autoescape=True, finalize=finalize)
     template = files("minivllm_reports").joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         documents=documents, image=image, percent="{:.3%}".format

@@ -3,65 +3,105 @@
 import io
 import textwrap
 import warnings
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from minivllm_reports.document import Chart, Mark, visible
+from minivllm_reports.quantities import count, number
 
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
 _MARKERS = "osD^vP*"
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # Dollar signs in a label are text, not mathematics.
+    "font.size": 9,
+    "legend.columnspacing": 1,
+    "legend.handlelength": 1.5,
+}
+_BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5}
 
 
-def chart_image(chart: Chart, format: str) -> bytes:
-    height = 1.3 + 0.32 * len(chart.series) if chart.kind in ("bars", "intervals") else 3.8
-    # Dollar signs in a label are text, not mathematics.
-    style = matplotlib.rc_context({"text.parse_math": False, "font.size": 9})
-    with style, warnings.catch_warnings():
+def chart_image(chart: Chart, format: str, compact: bool = False) -> bytes:
+    """A compact image can be read at the width of a phone."""
+    width = 4.4 if compact else 7.5
+    has_rows = chart.kind in ("bars", "intervals")
+    height = 1.3 + 0.34 * len(chart.series) if has_rows else 1.8 + width / 4
+    letters = int(11 * width)  # As many as fit across the image.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((7.5, height), dpi=130, layout="constrained")
+        figure = Figure((width, height), dpi=130, layout="constrained")
         axes = figure.subplots()
-        drawers = {"bars": _bars, "intervals": _bars, "history": _history, "roofline": _roofline}
+        drawers = {"bars": _rows, "intervals": _rows, "history": _history, "roofline": _roofline}
         drawers.get(chart.kind, _curves)(axes, chart)
-        for mark in chart.marks:
-            _mark(axes, mark)
-        axes.set(xlabel=chart.x_label, ylabel=chart.y_label, axisbelow=True)
-        axes.set_title(chart.title, loc="left", fontweight="bold")
+        for index, mark in enumerate(chart.marks):
+            _mark(axes, mark, index)
+        x_label = textwrap.fill(visible(chart.x_label), int(0.7 * letters) if has_rows else letters)
+        y_label = textwrap.fill(visible(chart.y_label), int(10 * height))
+        axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
+        title = textwrap.fill(visible(chart.title), letters)
+        figure.suptitle(title, x=0.01, ha="left", fontsize=10, fontweight="bold")
+        _legend(figure, axes, letters)
         axes.spines[["top", "right"]].set_visible(False)
         out = io.BytesIO()
         figure.savefig(out, format=format)
     return out.getvalue()
 
 
+def _legend(figure: Figure, axes: Axes, letters: int) -> None:
+    """It goes below, and the figure grows by its height, so that the plot keeps its size."""
+    lines, names = axes.get_legend_handles_labels()
+    if not names:
+        return
+    names = [textwrap.fill(name.strip(), letters, max_lines=2) for name in names]
+    columns = max(1, letters // (max(map(len, names)) + 4))
+    legend = figure.legend(lines, names, loc="outside lower left", ncols=columns, frameon=False)
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
+
+
 def _label(name: str) -> str:
-    return textwrap.fill(visible(name), 40, max_lines=2)
+    return " " + visible(name)  # matplotlib leaves out a label that starts with an underscore.
 
 
-def _bars(axes: Axes, chart: Chart) -> None:
+def _rows(axes: Axes, chart: Chart) -> None:
+    is_bars = chart.kind == "bars"
     for row, series in enumerate(chart.series):
-        if chart.kind == "bars":
-            axes.barh(row, series.y[0], 0.6, color=_COLOURS[0])
+        value, *ends = series.y
+        if is_bars:
+            axes.barh(row, value, 0.6, color=_COLOURS[0])
+            place = (max(0, *series.y), row)
+            text = (count if isinstance(value, int) else number)(value).text
+            axes.annotate(text, place, (4, 0), "data", "offset points", va="center")
         else:
-            axes.plot(series.y[0], row, "o", color=_COLOURS[0], zorder=3)
-        if len(series.y) == 3:
-            axes.plot(series.y[1:], [row, row], "|-", color="black", linewidth=1)
-    axes.set_yticks(range(len(chart.series)), [_label(series.name) for series in chart.series])
+            axes.plot(value, row, "o", color=_COLOURS[0], zorder=3)
+        if len(ends) == 2:
+            colour, thickness = ("black", 1) if is_bars else (_COLOURS[0], 2)
+            axes.plot(ends, [row, row], "|-", color=colour, linewidth=thickness)
+    names = [textwrap.fill(visible(series.name), 24, max_lines=2) for series in chart.series]
+    axes.set_yticks(range(len(names)), names)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.invert_yaxis()
+    axes.margins(x=0.2 if is_bars else 0.08)
+    axes.set_ylim(len(names) - 0.4, -1 if chart.marks else -0.6)  # Marks' labels go at the top.
+    axes.locator_params(axis="x", nbins=5)
     axes.grid(axis="x", alpha=0.3)
 
 
-def _mark(axes: Axes, mark: Mark) -> None:
+def _mark(axes: Axes, mark: Mark, index: int) -> None:
     colour = _COLOURS[-1]
-    if mark.axis == "x":
-        axes.axvline(mark.value, color=colour, linestyle="--", linewidth=1)
-        place, transform = (mark.value, 1.0), axes.get_xaxis_transform()
-    else:
-        axes.axhline(mark.value, color=colour, linestyle="--", linewidth=1)
-        place, transform = (0.0, mark.value), axes.get_yaxis_transform()
+    style: dict[str, Any] = {"color": colour, "linestyle": "--", "linewidth": 1}
+    text: dict[str, Any] = {"color": colour, "textcoords": "offset points", "fontsize": 8}
     label = visible(mark.label)
-    axes.annotate(label, place, (3, -10), transform, "offset points", color=colour)
+    if mark.axis == "y":
+        axes.axhline(mark.value, **style)
+        axes.annotate(label, (0, mark.value), (3, 3), axes.get_yaxis_transform(), **text)
+        return
+    axes.axvline(mark.value, **style)
+    # A label is on the side of its line that has more room, and neighbours take turns in height.
+    is_left = mark.value > sum(axes.get_xlim()) / 2
+    offset = (-3 if is_left else 3, -8 - 10 * (index % 2))
+    text |= {"ha": "right" if is_left else "left", "bbox": _BEHIND_TEXT}
+    axes.annotate(label, (mark.value, 1), offset, axes.get_xaxis_transform(), **text)
 
 
 def _history(axes: Axes, chart: Chart) -> None:
@@ -69,6 +109,7 @@ def _history(axes: Axes, chart: Chart) -> None:
     axes.plot(runs.x, runs.y, "o", markersize=3, color=_COLOURS[0])
     for level in levels:
         axes.plot(level.x, level.y, color="black", linewidth=1)
+    axes.margins(y=0.25)  # Marks' labels go at the top.
     axes.grid(alpha=0.3)
 
 
@@ -83,7 +124,6 @@ def _roofline(axes: Axes, chart: Chart) -> None:
             axes.plot(x, y, marker, color=_colour(names.index(label)), alpha=0.8)
     for index, name in enumerate(names):
         axes.plot([], [], color=_colour(index), linewidth=5, label=_label(name))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")
@@ -96,18 +136,17 @@ def _colour(index: int) -> str:
 
 def _curves(axes: Axes, chart: Chart) -> None:
     linestyle = "" if chart.kind == "dots" else "-"
-    lines = []
     for index, series in enumerate(chart.series):
         is_marked = chart.kind != "lines" or len(series.x) == 1  # One point makes no line.
         marker = _MARKERS[index % len(_MARKERS)] if is_marked else None
         colour = _colour(index)
-        lines += axes.plot(series.x, series.y, linestyle=linestyle, marker=marker, color=colour)
+        name = _label(series.name) if len(chart.series) > 1 else None
+        axes.plot(series.x, series.y, linestyle=linestyle, marker=marker, color=colour, label=name)
         for x, y, label in zip(series.x, series.y, series.labels, strict=False):
             axes.annotate(
                 visible(label), (x, y), xytext=(5, -10), textcoords="offset points", color=colour
             )
-    labels = [_label(series.name) for series in chart.series]
-    axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.locator_params(axis="x", nbins=6)
     if all(isinstance(x, int) for series in chart.series for x in series.x):  # Such as layers.
         axes.locator_params(axis="x", integer=True)
     axes.update_datalim([(0, 0)])

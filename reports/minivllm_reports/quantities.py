@@ -40,6 +40,10 @@ precise_change = _formatter("{:+.2%}".format)
 factor = _formatter("{:.2f}×".format)
 
 
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def in_ms(seconds: float | None) -> Quantity:
     return number(None if seconds is None else 1000 * seconds)
 

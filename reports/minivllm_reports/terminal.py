@@ -2,6 +2,8 @@
 
 import io
 import string
+import textwrap
+from dataclasses import replace
 from itertools import cycle
 
 from rich import box
@@ -10,8 +12,9 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from minivllm_reports.document import Chart, Document, Table, visible
-from minivllm_reports.quantities import number
+from minivllm_reports.quantities import counted, number
 
+_MAX_TITLE_IN_HEADING = 20
 _PLOT_WIDTH = 56
 _PLOT_HEIGHT = 12
 _FILE_WIDTH = 200  # A file or a pipe has no edge to wrap at.
@@ -31,27 +34,65 @@ def plain_text(document: Document) -> str:
     return out.getvalue()
 
 
-def show(document: Document, console: Console) -> None:
-    console.print(Text(visible(document.title), "bold"))
-    width = max(map(len, document.facts), default=0)
-    for name, value in document.facts.items():
-        console.print(Text.assemble((f"{name:{width}}  ", "dim"), visible(value)), soft_wrap=True)
-    for table in document.tables:
-        console.print(Text("\n" + visible(table.title), "bold"))
-        if table.caption:
-            console.print(Text(visible(table.caption), "dim"))
-        console.print(_table(table))
-    for chart in document.charts:
-        if chart.kind == "points" and any(series.x for series in chart.series):
-            console.print(Text("\n" + chart.title, "bold"))
-            console.print(_scatter(chart), soft_wrap=True)
-    endings = [Text(visible(note), "dim") for note in document.notes]
-    for warning in document.warnings:
+def show(document: Document, console: Console, verbose: bool = True) -> None:
+    shown = document if verbose else document.part(detail=False)
+    one_line = not console.is_terminal  # A sentence that is not wrapped can be searched for.
+    if shown.conclusion:
+        console.print(Text(visible(shown.conclusion) + "\n", "bold"), soft_wrap=one_line)
+    console.print(Text(visible(shown.title), "bold"))
+    _show_facts(shown.facts, console)
+    for table in shown.tables:
+        console.line()
+        _show_table(table, console)
+    for chart in _drawable(shown):
+        console.print(Text("\n" + chart.title, "bold"))
+        console.print(_scatter(chart), soft_wrap=True)
+    endings = [Text(visible(note), "dim") for note in shown.notes]
+    for warning in shown.warnings:
         endings.append(Text.assemble(("warning: ", "yellow"), visible(warning)))
-    if document.conclusion:
-        endings.append(Text(visible(document.conclusion), "bold"))
+    if not verbose and (more := _more(document.part(detail=True))):
+        endings.append(Text(f"Add --verbose for {more}.", "dim"))
     if endings:
-        console.print(Text("\n").join([Text(), *endings]), soft_wrap=not console.is_terminal)
+        console.print(Text("\n").join([Text(), *endings]), soft_wrap=one_line)
+
+
+def _show_facts(facts: dict[str, str], console: Console) -> None:
+    indent = max(map(len, facts), default=0) + 2
+    for name, value in facts.items():
+        text = visible(value)
+        if console.is_terminal:
+            lines = textwrap.wrap(text, max(console.width - indent, 20), break_on_hyphens=False)
+            text = f"\n{'':{indent}}".join(lines)
+        console.print(Text.assemble((f"{name:{indent}}", "dim"), text), soft_wrap=True)
+
+
+def _show_table(table: Table, console: Console) -> None:
+    # A short title takes the place of a blank heading, which saves a line.
+    if list(table.columns[:1]) == [""] and len(table.title) <= _MAX_TITLE_IN_HEADING:
+        table = replace(table, columns=[table.title, *table.columns[1:]])
+    else:
+        console.print(Text(visible(table.title), "bold"))
+    console.print(_table(table))
+    if table.caption:
+        console.print(Text(visible(table.caption), "dim"))
+
+
+def _drawable(document: Document) -> list[Chart]:
+    charts = (chart for chart in document.charts if chart.kind == "points")
+    return [chart for chart in charts if any(series.x for series in chart.series)]
+
+
+def _more(detail: Document) -> str:
+    """What the short form leaves out."""
+    counts = {
+        "warning": len(detail.warnings),
+        "table": len(detail.tables),
+        "plot": len(_drawable(detail)),
+    }
+    listed = [counted(amount, f"more {noun}") for noun, amount in counts.items() if amount]
+    if not listed and (detail.facts or detail.notes):
+        return "more detail"
+    return " and ".join(listed)
 
 
 def _table(table: Table) -> RichTable:

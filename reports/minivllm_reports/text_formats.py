@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from minivllm_reports.document import Cell, Document, Quantity, Table, visible
+from minivllm_reports.quantities import counted
 
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<!\w)_|_(?!\w)|__+")
 # GitHub makes mentions, links and emoji even of escaped text. An empty comment breaks them up.
@@ -20,6 +21,14 @@ def _blocks(document: Document) -> Iterator[str]:
     yield f"## {_escape(document.title)}"
     if document.conclusion:
         yield f"**{_escape(document.conclusion)}**"
+    yield from _body(document.part(detail=False))
+    detail = document.part(detail=True)
+    if folded := list(_body(detail)):
+        warnings = f", with {counted(len(detail.warnings), 'warning')}" if detail.warnings else ""
+        yield from (f"<details><summary>Details{warnings}</summary>", *folded, "</details>")
+
+
+def _body(document: Document) -> Iterator[str]:
     if document.facts:
         yield "\n".join(f"- {name}: {_escape(value)}" for name, value in document.facts.items())
     for table in document.tables:

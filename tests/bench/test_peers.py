@@ -93,7 +93,7 @@ def test_a_slow_first_token_gets_a_warning_though_decoding_hides_it():
 
     assert shares(25, 40) == {"first_tokens": 0.04, "run": 0.25}
     [warning] = fairness.share_warnings(shares(25, 40), shares(2, 12))
-    assert "only 4.0% of the limit until every request had its first token. " in warning
+    assert "only 4.0% of the roofline until every request had its first token. " in warning
     assert not fairness.share_warnings(shares(5, 40), shares(2, 12))
     assert not fairness.share_warnings(shares(25, 40), shares(20, 30))  # We are as slow.
     assert not shares(failed=1)

@@ -85,7 +85,7 @@ def test_compare_exits_by_its_outcome_and_loads_no_torch(result, tmp_path):
 @pytest.mark.parametrize("suffix", ["md", "csv", "html", "txt"])
 def test_report_writes_each_format(result, tmp_path, suffix):
     minivllm("report", result[0], result[0], "-o", tmp_path / f"r.{suffix}")
-    assert (tmp_path / f"r.{suffix}").read_text().count("Peak KV in use") >= 2
+    assert (tmp_path / f"r.{suffix}").read_text().count("Peak KV held") >= 2
 
 
 @pytest.mark.slow
@@ -198,6 +198,7 @@ def test_kernels_covers_each_operation(tiny):
         (["--baseline", "transfomers"], "Did you mean 'transformers'"),
         (["--goodput", "ttft"], "--goodput takes ttft:MS"),
         (["--input-len", "8", "latency"], "Options go after the mode"),
+        (["-v", "latency"], "Options go after the mode"),
         (["--input-len", "500"], "16 of 16 requests are past the limit of 512"),
     ],
 )

@@ -162,7 +162,7 @@ def test_the_largest_gap_is_not_the_slowest_kernel():
         "between_kernels_seconds": 1,
     }
     assert largest_gap({"stages": {"decode": stage}})["text"] == (
-        "The largest gap to the limit is in decode: attention took 4.00 s, at 50% of what this "
+        "The largest gap to the roofline is in decode: attention took 4.00 s, at 50% of what this "
         "machine's memory bandwidth allows. Closing it would save 2.00 s, "
         "or 12% of the engine's time."
     )

@@ -121,7 +121,7 @@ def test_what_decides_the_block_size(make_tuner, blocks, attention, best):
     assert record["recommended"]["block_size"] == best
     assert record["recommended"]["num_kv_blocks"] == blocks * 16 // best
     assert [one["kv_blocks"] for one in record["candidates"]] == [2 * blocks, blocks // 8]
-    assert 'alt="KV use over time"' in render([view(record)], "html")
+    assert 'alt="KV held over time"' in render([view(record)], "html")
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,9 @@ def shares_of_limit(repeat: Repeat, ours: Repeat, limits: roofline.Limits) -> di
 
 
 def share_warnings(shares: dict[str, float], ours: dict[str, float]) -> list[str]:
-    """No engine nears the limit on a tiny model, so the share must also be far below ours."""
+    """No engine nears the roofline on a tiny model, so the share must also be far below ours."""
     low = [
-        f"{share:.1%} of the limit {_SPANS[span]}"
+        f"{share:.1%} of the roofline {_SPANS[span]}"
         for span, share in shares.items()
         if share < min(MIN_SHARE_OF_LIMIT, ours[span] / 2)
     ]

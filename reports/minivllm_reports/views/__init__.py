@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from minivllm.errors import InputError
-from minivllm_reports.document import Document
+from minivllm_reports.document import Detail, Document
 
 # A view's module is imported on first use, so that a command loads only its own view and schema.
 _VIEWS = {
@@ -43,6 +43,6 @@ def view(record: Mapping[str, Any], name: str | None = None) -> Document:
     document: Document = make_document(record)
     document.tables = [table for table in document.tables if table.rows]
     if name is not None:
-        made = f"made {record['created']} by minivllm {record['minivllm_version']}"
-        document.facts["Record"] = f"{name}, {made}"
+        made = f"{record['created']} by minivllm {record['minivllm_version']}"
+        document.facts |= {"Record": name, "Made": Detail(made)}
     return document

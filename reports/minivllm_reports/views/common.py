@@ -1,11 +1,16 @@
 """Facts and tables that several kinds of record share."""
 
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 from minivllm.records.schemas.common import EngineInfo, GitState, MachineLimits, RankStats
 from minivllm.utils.units import format_size
-from minivllm_reports.document import Row, Table
+from minivllm_reports.document import Detail, Row, Table
 from minivllm_reports.quantities import in_billions, in_ms, percent, size
 
-SHARE_OF_LIMIT = "the shortest time that the machine's limits allow, over the time taken"
+SHARE_OF_ROOFLINE = "the shortest time that the hardware's peak rates allow, over the time taken"
+_NOISE = re.compile(r"(^|: )(Noisy:|Drift:|Other processes used|The hypervisor gave)")
 _SHOWN_OPTIONS = (
     "block_size",
     "max_num_seqs",
@@ -31,6 +36,22 @@ def code_name(git: GitState | None) -> str | None:
     return f"{git['branch']} at {commit}" if git["branch"] else commit
 
 
+def code_facts(record: Mapping[str, Any]) -> dict[str, str]:
+    name = code_name(record.get("git"))
+    return {"Code": name} if name else {}
+
+
+def fold_noise(warnings: Iterable[str]) -> list[str]:
+    """One warning of noise tells the reader to take care. The later ones become detail."""
+    folded: list[str] = []
+    has_warned = False
+    for warning in warnings:
+        is_noise = bool(_NOISE.search(warning))
+        folded.append(Detail(warning) if is_noise and has_warned else warning)
+        has_warned |= is_noise
+    return folded
+
+
 def engine_facts(engine: EngineInfo) -> dict[str, str]:
     options = engine["options"]
     weights = options.get("quantization") or options["dtype"]
@@ -40,22 +61,24 @@ def engine_facts(engine: EngineInfo) -> dict[str, str]:
     facts = {
         "Model": f"{model} ({weights} weights, {options['kv_cache_dtype']} KV)",
         "Engine": engine["setting"],
+        **code_facts(engine),
     }
     if "max_num_seqs" in options:  # `bench kernels` has no scheduler, and so lacks these.
         shown = [f"{name} {value}" for name, value in options.items() if name in _SHOWN_OPTIONS]
-        facts["Options"] = ", ".join(shown)
+        facts["Options"] = Detail(", ".join(shown))
     if machine := engine.get("hardware"):
         memory = format_size(machine["memory_bytes"])
         host = f"{machine['cpu']}, {machine['usable_cores']} cores, {memory}"
-        facts["Machine"] = f"{machine['gpu']}; {host}" if machine["gpu"] else host
+        facts["Machine"] = Detail(f"{machine['gpu']}; {host}" if machine["gpu"] else host)
     return facts
 
 
-def limits_fact(limits: MachineLimits) -> str:
-    bandwidth = in_billions(limits["bytes_per_second"]).text
-    rate = in_billions(limits["flops_per_second"]).text
-    fact = f"{bandwidth} GB/s and {rate} GFLOP/s at best, measured by {limits['method']}"
-    return f"{fact}. {limits['idle_unit']}" if limits.get("idle_unit") else fact
+def peak_facts(peaks: MachineLimits) -> dict[str, str]:
+    bandwidth = in_billions(peaks["bytes_per_second"]).text
+    rate = in_billions(peaks["flops_per_second"]).text
+    fact = f"{bandwidth} GB/s and {rate} GFLOP/s, measured by {peaks['method']}"
+    idle = peaks.get("idle_unit")  # An idle unit is something to mend, so it is no detail.
+    return {"Peak rates": f"{fact}. {idle}" if idle else Detail(fact)}
 
 
 def rank_tables(ranks: list[RankStats]) -> list[Table]:
@@ -69,7 +92,7 @@ def rank_tables(ranks: list[RankStats]) -> list[Table]:
         kernel_rows.append(row)
     return [
         Table.of("Ranks", [_rank_row(rank) for rank in ranks], caption),
-        Table.of("Kernels by rank (ms)", kernel_rows),
+        Table.of("Kernels by rank (ms)", kernel_rows).as_detail(),
     ]
 
 

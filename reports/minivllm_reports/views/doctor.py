@@ -90,7 +90,7 @@ def _model_table(model: ModelFit) -> Table:
         "KV for each token": size(model["kv_bytes_per_token"]),
         "KV tokens with these options": count(model["kv_tokens"]),
         "KV tokens in all the free memory": count(model["most_kv_tokens"]),
-        "Longest sequence": count(model["max_model_len"]),
+        "Context length (tokens)": count(model["max_model_len"]),
     }
     name = at_commit(model["model_id"], model.get("revision"))
     return Table.of_columns(f"Model: {name}", {"value": figures})

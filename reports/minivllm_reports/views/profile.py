@@ -12,10 +12,10 @@ from minivllm.records.schemas.diagnostics import (
     StepColumns,
 )
 from minivllm.records.schemas.memdiff import MemdiffRecord
-from minivllm_reports.document import Box, Chart, Diagram, Document, Row, Series, Table
+from minivllm_reports.document import Box, Chart, Detail, Diagram, Document, Row, Series, Table
 from minivllm_reports.quantities import count, in_billions, in_ms, percent
 from minivllm_reports.views import memdiff, workload
-from minivllm_reports.views.common import SHARE_OF_LIMIT, engine_facts, limits_fact, rank_tables
+from minivllm_reports.views.common import SHARE_OF_ROOFLINE, engine_facts, peak_facts, rank_tables
 
 MAX_TIMELINE_REQUESTS = 48
 MAX_TIMELINE_STEPS = 1500  # With more steps than this, a box stands for several.
@@ -40,7 +40,7 @@ def view(record: ProfileRecord) -> Document:
     if "workload" in record:
         document.facts["Workload"] = workload.summary(record["workload"])
         document.notes += workload.notes(record["workload"])
-    document.facts["Limits"] = limits_fact(record["limits"])
+    document.facts |= peak_facts(record["limits"])
     method = _OVERHEAD_METHODS[record["overhead"]["method"]]
     document.facts["Overhead"] = (
         f"profiling took {record['overhead']['share']:.1%} of the run, {method}"
@@ -49,9 +49,9 @@ def view(record: ProfileRecord) -> Document:
     timed_stages = {name: stage for name, stage in record["stages"].items() if stage["kernels"]}
     if timed_stages:
         document.tables += [_kernel_table(name, stage) for name, stage in timed_stages.items()]
-        document.notes.append(f"Kernel times are from {record['kernel_source']}.")
+        document.notes.append(Detail(f"Kernel times are from {record['kernel_source']}."))
         document.notes.append('"Runs as" names the kernel that took longest; +N counts the others.')
-        document.notes.append(f'"Of limit" is {SHARE_OF_LIMIT}.')
+        document.notes.append(f'"Of roofline" is {SHARE_OF_ROOFLINE}.')
     kernels = [kernel for stage in timed_stages.values() for kernel in stage["kernels"]]
     if any((kernel["share_of_limit"] or 0) > 1 for kernel in kernels):
         document.notes.append("Past 100%, the data was in a cache or the machine sped up.")
@@ -114,7 +114,7 @@ def _kernel_table(name: str, stage: StageTimes) -> Table:
             "share": percent(kernel["share"]),
             "GB/s": in_billions(kernel["bytes_per_second"] or None),
             "GFLOP/s": in_billions(kernel["flops_per_second"] or None),
-            "of limit": percent(kernel["share_of_limit"]),
+            "of roofline": percent(kernel["share_of_limit"]),
             "bound by": kernel["bound_by"] or "",
             "runs as": _main_kernel(kernel["runs_as"]),
         }
@@ -156,7 +156,7 @@ def _roofline(record: ProfileRecord) -> Chart:
         intensities = [ridge, *(x for points in series for x in points.x)]
         corners = [min(intensities) / 2, ridge, max(intensities) * 2]
         roof = [min(peak_rate, intensity * bandwidth) for intensity in corners]
-        series.insert(0, Series("the machine's limit", corners, roof))
+        series.insert(0, Series("roofline", corners, roof))
     return Chart("roofline", "Roofline", "arithmetic intensity (FLOP/byte)", "GFLOP/s", series)
 
 
@@ -167,11 +167,11 @@ def _step_charts(steps: StepColumns) -> list[Chart]:
 
     def chart(title: str, unit: str, values: Sequence[float]) -> Chart:
         levels = [level for value in values for level in (value, value)]  # Flat during a step.
-        return Chart("lines", title, "seconds", unit, [Series(title, times, levels)])
+        return Chart("lines", title, "time (s)", unit, [Series(title, times, levels)]).as_detail()
 
     return [
         chart("Batch size", "requests", steps["batch_size"]),
-        chart("KV blocks held", "% of the pool", [100 * usage for usage in steps["kv_usage"]]),
+        chart("KV held", "% of the pool", [100 * usage for usage in steps["kv_usage"]]),
     ]
 
 

@@ -4,7 +4,7 @@ from typing import cast
 
 from minivllm.records.schemas.bench import RateSearch, ServeRecord
 from minivllm.records.schemas.common import EngineInfo
-from minivllm_reports.document import Chart, Document, Row, Series, Table
+from minivllm_reports.document import Chart, Detail, Document, Mark, Row, Series, Table
 from minivllm_reports.quantities import count, number, percent
 from minivllm_reports.views.common import engine_facts
 from minivllm_reports.views.throughput import result_document
@@ -17,7 +17,8 @@ def view(record: ServeRecord) -> Document:
         server = f"{record['base_url']} ({record['setting']})"
         facts = {"Model": record["model_id"], "Server": server}
     document = result_document("Serving", facts, record)
-    document.notes.append(f"Tokens were counted by {record['token_count_source'] or 'nothing'}.")
+    counter = record["token_count_source"] or "nothing"
+    document.notes.append(Detail(f"Tokens were counted by {counter}."))
     if record["rate_search"]:
         _add_rate_search(document, record["rate_search"])
     return document
@@ -29,7 +30,7 @@ def _add_rate_search(document: Document, search: RateSearch) -> None:
         {
             "offered req/s": number(trial["request_rate"]),
             "done req/s": number(trial["request_throughput"]),
-            "failed": count(trial["failed"]),
+            "failed requests": count(trial["failed"]),
             "met the objectives": percent(trial["attainment"]),
             "p90 TTFT (ms)": number(trial["p90_ttft_ms"]),
             "p90 TPOT (ms)": number(trial["p90_tpot_ms"]),
@@ -37,17 +38,21 @@ def _add_rate_search(document: Document, search: RateSearch) -> None:
         }
         for trial in trials
     ]
-    document.tables.append(Table.of("Rates tried", rows, "The objectives are --goodput's limits."))
+    table = Table.of("Rates tried", rows, "The objectives are those of --goodput.")
+    document.tables.append(table.as_detail())
     rates = [trial["request_rate"] for trial in trials]
     curve = Series("rates tried", rates, [100 * trial["attainment"] for trial in trials])
     title = "Requests that met the objectives"
-    document.charts.append(Chart("dots", title, "offered req/s", "% of requests", [curve]))
+    wanted = f"{search['attainment']:.0%} of requests"
+    marks = [Mark("y", 100 * search["attainment"], f"wanted: {search['attainment']:.0%}")]
+    chart = Chart("dots", title, "offered req/s", "% of requests", [curve], marks)
+    document.charts = [chart, *(other.as_detail() for other in document.charts)]
 
     rate = search["max_request_rate"]
-    wanted = f"{search['attainment']:.0%} of requests"
     if rate is None:
         document.conclusion = f"At no rate did {wanted} meet the objectives."
         return
+    document.headlines = {"highest rate that passed": f"{rate:.3g} req/s", **document.headlines}
     document.conclusion = (
         f"The highest rate at which {wanted} met the objectives is {rate:.3g} req/s."
     )

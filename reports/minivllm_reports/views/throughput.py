@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from minivllm.records.schemas.bench import (
-    BaselineResult,
     BenchResult,
-    EngineResult,
     LatencyRecord,
     LimitShares,
     Metrics,
@@ -14,68 +12,114 @@ from minivllm.records.schemas.bench import (
     RequestTimes,
     ThroughputRecord,
 )
-from minivllm_reports.document import Cell, Chart, Document, Quantity, Row, Series, Table
-from minivllm_reports.quantities import count, factor, in_billions, in_ms, number, percent, size
-from minivllm_reports.views import workload
+from minivllm_reports.document import Cell, Chart, Detail, Document, Quantity, Row, Series, Table
+from minivllm_reports.quantities import count, counted, in_billions, in_ms, number, percent, size
+from minivllm_reports.views import peers, workload
 from minivllm_reports.views.common import (
-    SHARE_OF_LIMIT,
+    SHARE_OF_ROOFLINE,
     engine_facts,
-    limits_fact,
+    fold_noise,
+    peak_facts,
     rank_tables,
     titled,
 )
 
-MIN_FIRST_TOKEN_AGREEMENT = 0.5
 _MAX_CURVE_POINTS = 400
-_LATENCY_NAMES = {
-    "ttft": "TTFT",
-    "tpot": "TPOT",
-    "itl": "ITL",
-    "e2el": "End to end",
-    "service": "Once admitted",
-    "queue": "Queue",
-    "client_lag": "Client lag",
-}
-_SPEEDUP_NAMES = {
-    "output_throughput": "output throughput",
-    "mean_ttft_ms": "TTFT",
-    "mean_tpot_ms": "TPOT",
-}
+_LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "End to end"}
 
 
 def view(record: ThroughputRecord | LatencyRecord) -> Document:
     title = "Latency" if record["kind"] == "bench.latency" else "Throughput"
     document = result_document(title, engine_facts(record), record)
+    answer = _throughput_answer(record)
     if record["kind"] == "bench.latency":
-        document.tables.insert(0, _batch_latency_table(record))
+        document.tables.insert(1, _batch_latency_table(record).as_detail())
+        batch = f"{in_ms(record['avg_latency']).text} ms"
+        answer = f"A batch of {counted(record['num_prompts'], 'request')} takes {batch}"
+        document.headlines = {"the whole batch, mean": batch, **document.headlines}
+        document.conclusion = _conclusion(record, answer + _pace(record))
     if ranks := record.get("ranks"):
-        document.tables += rank_tables(ranks)
+        document.tables += [table.as_detail() for table in rank_tables(ranks)]
     elif record["limits"]:
-        document.facts["Limits"] = limits_fact(record["limits"])
-        document.tables.append(_limit_table(record["limits"]))
+        _add_roofline(document, record["limits"])
     if baselines := record.get("baselines"):
-        _add_baselines(document, record, baselines)
+        document.tables[0] = document.tables[0].as_detail()
+        peers.add(document, record, baselines)
+        runs = peers.runs_by_engine(record, baselines)
+        document.charts[1:] = [chart.as_detail() for chart in _progress_charts(runs)]
+        document.conclusion = _conclusion(record, answer + peers.standing(baselines))
     missing = record.get("absent_baselines", {}) | record.get("broken_baselines", {})
     document.warnings += [f"Not compared: {reason}" for reason in missing.values()]
+    document.warnings = fold_noise(document.warnings)
     return document
 
 
 def result_document(title: str, facts: dict[str, str], result: BenchResult) -> Document:
+    tokens_chart, ttft_chart = _progress_charts({"this run": result})
     document = Document(
         titled(title, result["label"]),
         facts | {"Workload": workload.summary(result["workload"])},
-        tables=[_totals_table(result), _latency_table(result)],
-        charts=_progress_charts({"this run": result}),
+        tables=[*_latency_tables(result), _totals_table(result).as_detail()],
+        charts=[tokens_chart, ttft_chart.as_detail()],
         notes=workload.notes(result["workload"]),
-        warnings=list(result["warnings"]),
+        warnings=fold_noise(result["warnings"]),
+        conclusion=_conclusion(result, _throughput_answer(result) + _pace(result)),
+        headlines=_headlines(result),
     )
     if objectives := result["objectives_ms"]:
-        limits = [f"{latency} ≤ {ms:g} ms" for latency, ms in objectives.items()]
-        document.facts["Goodput"] = ", ".join(limits)
+        wanted = [
+            f"{_LATENCY_NAMES.get(name, name)} ≤ {ms:g} ms" for name, ms in objectives.items()
+        ]
+        goodput = number(result["request_goodput"]).text
+        document.facts["Goodput"] = f"{goodput} req/s met {' and '.join(wanted)}"
+    if memory := _memory(result):
+        document.facts["Peak memory"] = memory
     num_repeats = len(result["repeats"])
     if num_repeats > 1:
-        document.notes.append(f"Of {num_repeats} runs, the one of median duration is shown.")
+        note = f"Of {num_repeats} runs, the one of median duration is shown."
+        document.notes.append(Detail(note))
     return document
+
+
+def _throughput_answer(result: BenchResult) -> str:
+    return f"Output throughput is {number(result['output_throughput']).text} tok/s"
+
+
+def _pace(result: BenchResult) -> str:
+    clause = f"; on average, the first token takes {number(result['mean_ttft_ms']).text} ms"
+    if result["mean_tpot_ms"] is None:
+        return clause
+    return f"{clause} and each later one {number(result['mean_tpot_ms']).text} ms"
+
+
+def _conclusion(result: BenchResult, answer: str) -> str:
+    total = counted(result["completed"] + result["failed"], "request")
+    failures = f"{result['failed']:,} of {total} failed."
+    if not result["completed"]:
+        return failures
+    return f"{failures} {answer}." if result["failed"] else f"{answer}."
+
+
+def _headlines(result: BenchResult) -> dict[str, str]:
+    figures = {
+        "output throughput": (result["output_throughput"], "tok/s"),
+        "time to first token, mean": (result["mean_ttft_ms"], "ms"),
+        "time per later token, mean": (result["mean_tpot_ms"], "ms"),
+        "goodput": (result["request_goodput"], "req/s"),
+    }
+    return {
+        name: f"{number(value).text} {unit}"
+        for name, (value, unit) in figures.items()
+        if value is not None
+    }
+
+
+def _memory(result: BenchResult) -> str:
+    peaks = {
+        "": result.get("peak_memory_bytes"),
+        " on the GPU": result.get("peak_gpu_memory_bytes"),
+    }
+    return ", and ".join(size(peak).text + where for where, peak in peaks.items() if peak)
 
 
 def _batch_latency_table(record: LatencyRecord) -> Table:
@@ -92,23 +136,23 @@ def _totals(metrics: Metrics) -> dict[str, Quantity]:
         "Request throughput (req/s)": number(metrics["request_throughput"]),
         "Goodput (req/s)": number(metrics["request_goodput"]),
         "Duration (s)": number(metrics["duration"]),
-        "Completed": count(metrics["completed"]),
-        "Failed": count(metrics["failed"]),
+        "Completed requests": count(metrics["completed"]),
+        "Failed requests": count(metrics["failed"]),
         "Input tokens": count(metrics["total_input_tokens"]),
         "Output tokens": count(metrics["total_output_tokens"]),
         "Cores used": number(metrics.get("cores_used")),
         "Peak memory": size(metrics.get("peak_memory_bytes")),
         "Peak GPU memory, with the KV pool": size(metrics.get("peak_gpu_memory_bytes")),
-        "Peak KV in use": size(metrics.get("peak_kv_bytes")),
-        "Peak share of the KV pool": percent(metrics.get("peak_kv_usage")),
+        "Peak KV held": size(metrics.get("peak_kv_bytes")),
+        "Peak KV held, of the pool": percent(metrics.get("peak_kv_usage")),
         "KV use (held slots that hold a token)": percent(metrics.get("kv_use")),
-        "KV use if requests reserved max_model_len": percent(metrics.get("kv_use_if_reserved")),
+        "KV use if each reserved the context length": percent(metrics.get("kv_use_if_reserved")),
         "Prefix cache hit rate": percent(metrics["prefix_cache_hit_rate"]),
         "Draft tokens": count(metrics.get("drafted_tokens")),
         "Draft acceptance rate": percent(metrics.get("draft_acceptance_rate")),
         "Preemptions": count(metrics.get("preemptions")),
         "The client's use of one core": percent(metrics.get("client_cpu_share")),
-        "Waited for the client's limit on open files": count(metrics.get("client_queued")),
+        "Waited for the client to have a free socket": count(metrics.get("client_queued")),
         "Sent again after a kept-alive connection closed": count(metrics.get("client_resent")),
     }
 
@@ -128,29 +172,36 @@ def _totals_table(result: BenchResult) -> Table:
     return Table.of("Totals", rows)
 
 
-def _latency_table(result: BenchResult) -> Table:
+def _latency_tables(result: BenchResult) -> list[Table]:
     figures: Mapping[str, Any] = result  # The keys are built here, so mypy cannot check them.
-    caption = (
-        "TTFT is the time to the first token, TPOT a request's mean time per later token, and ITL "
-        "each gap between tokens. Client lag is from when a request could be sent until it was."
-    )
-    latencies = dict(_LATENCY_NAMES)
-    if result["max_concurrency"]:
-        caption += ' "Once admitted" is end to end, less the wait under --max-concurrency.'
-    else:
-        del latencies["service"]
-    if result["mean_queue_ms"] is None:  # A server does not say when it scheduled a request.
-        del latencies["queue"]
     statistics = ["mean", "median", "p90", "p95", "p99"]
-    rows: list[list[Cell]] = [
-        [name, *(number(figures[f"{statistic}_{latency}_ms"]) for statistic in statistics)]
-        for latency, name in latencies.items()
+
+    def table(title: str, latencies: dict[str, str], caption: str) -> Table:
+        rows: list[list[Cell]] = [
+            [name, *(number(figures[f"{statistic}_{latency}_ms"]) for statistic in statistics)]
+            for latency, name in latencies.items()
+        ]
+        return Table(title, ["", *statistics], rows, caption)
+
+    latencies = dict(_LATENCY_NAMES)
+    caption = "TTFT is the time to the first token, TPOT per later token, ITL between tokens."
+    if result["max_concurrency"]:
+        latencies["service"] = "Once admitted"
+        caption += ' "Once admitted" is end to end, less the wait under --max-concurrency.'
+    waits = {"client_lag": "Client lag"}
+    waits_caption = "Client lag is from when a request could be sent until it was."
+    if result["mean_queue_ms"] is not None:  # A server does not say when it scheduled a request.
+        waits["queue"] = "Queue"
+        waits_caption += " Queue is from its arrival until its first step."
+    return [
+        table("Latency (ms)", latencies, caption),
+        table("Waiting (ms)", waits, waits_caption).as_detail(),
     ]
-    return Table("Latency (ms)", ["", *statistics], rows, caption)
 
 
-def _limit_table(limits: LimitShares) -> Table:
-    phases = {"prefill": limits.get("prefill"), "decode": limits.get("decode")}
+def _add_roofline(document: Document, shares: LimitShares) -> None:
+    both = {"prefill": shares.get("prefill"), "decode": shares.get("decode")}
+    phases = {name: phase for name, phase in both.items() if phase}
     rows: list[Row] = [
         {
             "": name,
@@ -161,98 +212,12 @@ def _limit_table(limits: LimitShares) -> Table:
             "bound by": phase["bound_by"],
         }
         for name, phase in phases.items()
-        if phase
     ]
-    return Table.of("Share of the limit", rows, f"The share is {SHARE_OF_LIMIT}.")
-
-
-def _add_baselines(
-    document: Document, result: EngineResult, baselines: list[BaselineResult]
-) -> None:
-    runs: dict[str, RepeatedRun] = {"minivllm": result}
-    for baseline in baselines:
-        name = baseline["name"]
-        runs[name] = baseline
-        held = f" It was held to {isa}." if (isa := baseline.get("max_isa")) else ""
-        document.notes.append(
-            f"{name} ({baseline['version']}) ran with {baseline['setting']}, "
-            f"the fastest of {len(baseline['trials'])} setting(s) tried.{held}"
-        )
-        document.warnings += [f"{name}: {text}" for text in _baseline_warnings(result, baseline)]
-    document.tables += [_engine_table(runs), _speedup_table(baselines)]
-    if any(baseline.get("share_of_limit") for baseline in baselines):
-        document.tables.append(_peer_share_table(baselines))
-    document.charts = [_throughput_chart(runs), *_progress_charts(runs)]
-
-
-def _engine_table(runs: Mapping[str, RepeatedRun]) -> Table:
-    on_gpu = runs["minivllm"].get("peak_gpu_memory_bytes")
-    rows: list[Row] = [
-        {
-            "engine": name,
-            "output tok/s": number(run["output_throughput"]),
-            "mean TTFT (ms)": number(run["mean_ttft_ms"]),
-            "mean TPOT (ms)": number(run["mean_tpot_ms"]),
-            "cores used": number(run.get("cores_used")),
-            "peak memory": size(
-                run.get("peak_gpu_memory_bytes") if on_gpu else run.get("peak_memory_bytes")
-            ),
-        }
-        for name, run in runs.items()
-    ]
-    return Table.of("Peers", rows)
-
-
-def _peer_share_table(baselines: list[BaselineResult]) -> Table:
-    rows: list[Row] = [
-        {
-            "engine": baseline["name"],
-            "until the last first token": percent(shares.get("first_tokens")),
-            "whole run": percent(shares.get("run")),
-        }
-        for baseline in baselines
-        if (shares := baseline.get("share_of_limit"))
-    ]
-    caption = "The shortest time that the limits allow minivllm's steps, over the peer's time."
-    return Table.of("Peers' share of the limit", rows, caption)
-
-
-def _speedup_table(baselines: list[BaselineResult]) -> Table:
-    rows: list[Row] = [
-        {
-            "than": f"{baseline['name']}, {_SPEEDUP_NAMES.get(metric, metric)}",
-            "ratio": factor(ratio["value"]),
-            "95% CI low": factor(ratio["low"]),
-            "high": factor(ratio["high"]),
-        }
-        for baseline in baselines
-        for metric, ratio in baseline["speedup"].items()
-    ]
-    return Table.of("How many times faster minivllm is", rows)
-
-
-def _baseline_warnings(result: EngineResult, baseline: BaselineResult) -> list[str]:
-    warnings = list(baseline["warnings"])
-    agreement = baseline["first_token_agreement"]
-    # Dummy weights differ between engines, and a few prompts can disagree by chance.
-    should_agree = result["options"].get("load_format") != "dummy" and result["num_prompts"] > 3
-    if should_agree and agreement < MIN_FIRST_TOKEN_AGREEMENT:
-        warnings.append(
-            f"only {agreement:.0%} of its first tokens equal minivllm's. It may run another model."
-        )
-    if result["prefix_cache_hit_rate"] and not baseline["prefix_cache"]:
-        warnings.append(
-            "it ran with no prefix cache, and minivllm had hits. Try --no-enable-prefix-caching."
-        )
-    return warnings
-
-
-def _throughput_chart(runs: Mapping[str, RepeatedRun]) -> Chart:
-    bars = []
-    for name, run in runs.items():
-        speeds = [repeat["metrics"]["output_throughput"] for repeat in run["repeats"]]
-        bars.append(Series(name, x=[], y=[run["output_throughput"], min(speeds), max(speeds)]))
-    return Chart("bars", "Output throughput, with the range of the repeats", "tok/s", "", bars)
+    table = Table.of("Share of the roofline", rows, f"The share is {SHARE_OF_ROOFLINE}.")
+    document.tables.append(table.as_detail())
+    if reached := [f"{percent(phase['share']).text} in {name}" for name, phase in phases.items()]:
+        document.facts["Roofline"] = f"{' and '.join(reached)}, of the hardware's peak speed"
+    document.facts |= peak_facts(shares)
 
 
 def _progress_charts(runs: Mapping[str, RepeatedRun]) -> list[Chart]:
@@ -264,9 +229,13 @@ def _progress_charts(runs: Mapping[str, RepeatedRun]) -> list[Chart]:
         tokens.append(_cumulative(name, token_times))
         ttfts.append(_cumulative(name, waits))
     return [
-        Chart("lines", "Output tokens over the run", "seconds", "tokens", tokens),
+        Chart("lines", "Output tokens over the run", "time (s)", "tokens", tokens),
         Chart(
-            "lines", "Requests that have their first token", "ms since arrival", "requests", ttfts
+            "lines",
+            "Requests that have their first token",
+            "time since arrival (ms)",
+            "requests",
+            ttfts,
         ),
     ]
 

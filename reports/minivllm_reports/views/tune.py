@@ -56,7 +56,7 @@ def block_size_view(record: BlockSizeRecord) -> Document:
     document.charts += [
         Chart("bars", "Waste at finish", "% of KV slots", "block size", wastes),
         Chart("bars", "Estimated throughput", "output tok/s", "block size", speeds),
-        Chart("lines", "KV use over time", "simulated seconds", "% of the pool held", timelines),
+        Chart("lines", "KV held over time", "simulated seconds", "% of the pool held", timelines),
     ]
     document.conclusion = f"Recommended: block size {chosen}. {record['recommended']['reason']}"
     return document

@@ -2,9 +2,9 @@
 
 from minivllm.records.schemas.bench import WorkloadRecord
 from minivllm.records.schemas.common import WorkloadInfo, WorkloadLengths
-from minivllm_reports.document import Document, Quantity, Table
-from minivllm_reports.quantities import count, number
-from minivllm_reports.views.common import at_commit
+from minivllm_reports.document import Detail, Document, Quantity, Table
+from minivllm_reports.quantities import count, counted, number
+from minivllm_reports.views.common import at_commit, code_facts
 
 
 def view(record: WorkloadRecord) -> Document:
@@ -12,13 +12,24 @@ def view(record: WorkloadRecord) -> Document:
     facts = {
         "Model": at_commit(record["model_id"], record.get("revision")),
         "Workload": summary(workload),
-        "Fingerprint": workload["fingerprint"],
+        "Fingerprint": Detail(workload["fingerprint"]),
+        **code_facts(record),
     }
     columns = {"File": _totals(workload["source"])} if workload["source"] else {}
     columns["This run"] = _totals(workload)
     table = Table.of_columns("Totals", columns)
+    conclusion = (
+        f"This would send {counted(workload['requests'], 'request')}, with "
+        f"{workload['input_tokens']:,} tokens in and {workload['output_tokens']:,} out; "
+        "nothing was run."
+    )
     return Document(
-        "Workload, not run", facts, [table], notes=notes(workload), warnings=record["warnings"]
+        "Workload, not run",
+        facts,
+        [table],
+        notes=notes(workload),
+        warnings=record["warnings"],
+        conclusion=conclusion,
     )
 
 
@@ -27,10 +38,10 @@ def _totals(lengths: WorkloadLengths) -> dict[str, Quantity]:
         "Requests": count(lengths["requests"]),
         "Input tokens": count(lengths["input_tokens"]),
         "Output tokens": count(lengths["output_tokens"]),
-        "Median input": count(lengths["median_input"]),
-        "Median output": count(lengths["median_output"]),
-        "Longest input": count(lengths["longest_input"]),
-        "Longest output": count(lengths["longest_output"]),
+        "Median input (tokens)": count(lengths["median_input"]),
+        "Median output (tokens)": count(lengths["median_output"]),
+        "Longest input (tokens)": count(lengths["longest_input"]),
+        "Longest output (tokens)": count(lengths["longest_output"]),
         "Arrivals span (s)": number(lengths["span_seconds"]),
     }
 
@@ -39,7 +50,9 @@ def summary(workload: WorkloadInfo) -> str:
     options = workload["options"]
     inputs = _range(workload["input_lens"])
     outputs = _range(workload["output_lens"])
-    clauses = [f"{workload['requests']:,} request(s) of {inputs} tokens in and {outputs} out"]
+    clauses = [
+        f"{counted(workload['requests'], 'request')} of {inputs} tokens in and {outputs} out"
+    ]
     if source := workload["source"]:
         clauses.append(f"from {source['file']} ({source['format']})")
     if prefix_len := options["prefix_len"]:
@@ -67,5 +80,5 @@ def notes(workload: WorkloadInfo) -> list[str]:
         scale = workload["options"]["scale_lengths"]
         sentences.append(f"Scaled {num_scaled:,} of {total:,} requests by {scale:g}.")
     if num_clipped := workload["clipped_requests"]:
-        sentences.append(f"Clipped {num_clipped:,} of {total:,} requests to the model's limit.")
+        sentences.append(f"Clipped {num_clipped:,} of {total:,} requests to the context length.")
     return sentences
