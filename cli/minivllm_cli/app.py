@@ -31,7 +31,7 @@ from minivllm_cli import (
     tune_parallel,
     verify,
 )
-from minivllm_cli.flags import Command, expand_flags
+from minivllm_cli.flags import Command, expand_flags, with_verbose
 from minivllm_cli.help import HelpCommand, HelpGroup
 from minivllm_cli.vllm_flags import from_vllm
 
@@ -42,6 +42,8 @@ TERMINATED = 143  # And after SIGTERM.
 
 def _command(function: Command) -> Command:
     expanded = expand_flags(function)
+    if function not in (run.run, serve.serve):  # These show no report.
+        expanded = with_verbose(expanded)
 
     # Typer would turn a closed pipe into status 1, which here means a failed gate.
     @functools.wraps(expanded)

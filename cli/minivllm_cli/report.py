@@ -10,7 +10,7 @@ from minivllm.errors import InputError
 from minivllm.records.record import new_record
 from minivllm.utils.files import write_atomically
 from minivllm.utils.options import check, choice
-from minivllm_cli.flags import OutputJson
+from minivllm_cli.flags import OutputJson, PlotFile
 from minivllm_cli.output import STANDARD_STREAM, Output, check_output
 
 _FORMATS = choice("terminal", "markdown", "csv", "html", md="markdown", table="terminal")
@@ -28,15 +28,15 @@ def report(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the report here.")
     ] = None,
+    plot: PlotFile = None,
     output_json: OutputJson = None,
 ) -> None:
     """Show records as tables, Markdown, CSV or an HTML page with plots."""
     from minivllm.records.reader import read_records
     from minivllm_reports.render import render
-    from minivllm_reports.terminal import open_console, show
     from minivllm_reports.views import view
 
-    json_output = Output(output_json, inputs=records)
+    json_output = Output(output_json, inputs=records, plot=plot)
     file = None if output == STANDARD_STREAM else output
     if file:
         check_output(file, inputs=records)
@@ -44,14 +44,11 @@ def report(
 
     loaded = [(str(path), record) for path in records for record in read_records(path)]
     documents = [view(record, name) for name, record in loaded]
+    json_output.save_plot(documents)
     if file:
         write_atomically(file, render(documents, format))
     elif format == "terminal":
-        console = open_console(stderr=json_output.to_stdout)
-        for index, document in enumerate(documents):
-            if index:
-                console.line(2)
-            show(document, console)
+        json_output.show(documents)
     else:
         stream = sys.stderr if json_output.to_stdout else sys.stdout
         stream.write(render(documents, format))
