@@ -175,7 +175,7 @@ def overhead(rounds: int = 10, num_prompts: int | None = None) -> None:
     workload = WorkloadOptions(num_prompts=num_prompts)
     with server() as (url, _), session.start_engine(config) as engine:
         task = session.prepare(
-            WorkloadSource(workload, config.model, seed=0), [engine], objectives={}
+            WorkloadSource(workload, config.model, seed=0), [engine.info], objectives={}
         )
         sides = take_turns(
             lambda: session.measure(engine, task, "offline")["metrics"],

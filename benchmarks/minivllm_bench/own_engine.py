@@ -6,12 +6,13 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minivllm.config.engine_config import EngineConfig
+from minivllm.core.observer import Observers
 from minivllm.core.request import Request
 from minivllm.core.scheduler import SchedulerStats
 from minivllm.engine.create import create_engine
@@ -20,11 +21,16 @@ from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt
 from minivllm.profiling.roofline import WorkModel
 from minivllm.records.environment import versions
+from minivllm.records.git import git_state
 from minivllm.sampling_params import SamplingParams
 from minivllm_bench.driver.adapter import EngineAdapter
-from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.driver.loop import Clock, Job, Update
 from minivllm_bench.harness.kv_meter import KvMeter
+from minivllm_bench.harness.turns import Odometer, PausedRun, TurnClock
 from minivllm_bench.harness.worker_process import MinivllmHandler
+
+if TYPE_CHECKING:
+    from minivllm.profiling.tracer import Tracer
 
 
 def job_params(job: Job) -> SamplingParams:
@@ -63,6 +69,9 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         self._engine = engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
         self._target = EngineTarget(engine)
         self._work = WorkModel.of_engine(engine)
+        self._tracer: Tracer | None = None
+        self._odometer: Odometer | None = None
+        self._turn_clock = TurnClock()
         self._on_ray = engine.config.distributed_executor_backend == "ray"
         return {
             "options": asdict(engine.config),
@@ -72,6 +81,8 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
             "vocab_size": engine.checkpoint.spec.vocab_size,
             "parameters": engine.checkpoint.spec.parameters,
             "versions": versions(),
+            "git": git_state(),
+            "calls": ["take_turn", "start_trace"],  # Those that release 1 lacks.
             "weight_bytes": engine.executor.weight_bytes,
             "prequantised": engine.checkpoint.stored_scheme is not None,
             "folder": str(engine.checkpoint.folder),
@@ -94,11 +105,47 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         engine.executor.start_rank_timers()
         engine.core.scheduler.stats = SchedulerStats()
         engine.core.observer = self._meter = KvMeter(engine.core)
+        if self._tracer or self._odometer:
+            observers = filter(None, (self._tracer, self._meter, self._odometer))
+            engine.core.observer = Observers(*observers)
 
-    def run(
+    def begin_run(self, jobs: Sequence[Any], max_concurrency: int | None) -> None:
+        """Starts a run that advances only in `take_turn`, whose last reply has the result."""
+        self._engine.core.clock = self._turn_clock
+        self.clock = Clock(now=self._turn_clock)
+        self._odometer = Odometer()
+        steps = self.run_steps(jobs, max_concurrency)
+        next(steps)
+        self._turn_clock.pause()
+        self._paused_run = PausedRun(steps, self._turn_clock, self._odometer)
+
+    def take_turn(self, seconds: float, until: Sequence[int]) -> dict[str, Any]:
+        return self._paused_run.take_turn(seconds, (until[0], until[1]))
+
+    def start_trace(self) -> None:
+        from minivllm.profiling.tracer import Tracer
+
+        # torch.profiler would slow a GPU's steps, so there only the phases are timed.
+        self._tracer = Tracer(self._engine, device_times=False)
+        self._tracer.start()
+        self._traced_runs: list[tuple[float, list[dict[str, Any]]]] = []
+
+    def stop_trace(self) -> list[dict[str, dict[str, float]]]:
+        """The breakdown of each run that has ended since `start_trace`."""
+        from minivllm_bench.harness.breakdown import break_down
+
+        tracer, self._tracer = self._tracer, None
+        assert tracer
+        self._turn_clock.resume()
+        tracer.stop()
+        return break_down(tracer.trace(), self._turn_clock, self._traced_runs)
+
+    def run_steps(
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
-    ) -> dict[str, Any]:
-        run = super().run(jobs, max_concurrency, give_up_after)
+    ) -> Generator[None, None, dict[str, Any]]:
+        run = yield from super().run_steps(jobs, max_concurrency, give_up_after)
+        if self._tracer:
+            self._traced_runs.append((self.run_start, run["requests"]))
         busy_seconds = sum(seconds for *_, seconds in self.steps)
         run["ranks"] = self._engine.executor.stop_rank_timers(busy_seconds)
         counters = run["counters"]

@@ -14,13 +14,13 @@ from minivllm.config.yaml_file import read_assignments
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
+from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
 from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
 from minivllm_cli.output import GATE_STATUS, Output
 
 if TYPE_CHECKING:
+    from minivllm_bench.harness.rounds import Side
     from minivllm_bench.stats.compare import RegressionGate
-    from minivllm_bench.suites.ab import Side
 
 MaxRegression = Annotated[
     str, typer.Option(metavar="X%", help="Fail if the samples show a regression larger than this.")
@@ -32,13 +32,32 @@ GatedMetrics = Annotated[
         help="Gate on these metrics, in place of throughput and mean latencies.",
     ),
 ]
+MaxSeconds = Annotated[
+    float | None,
+    typer.Option(
+        min=1,
+        max=1e6,
+        metavar="S",
+        help="Stop after this long, if the verdict is not settled sooner. "
+        "If unset, 90, or as long as six runs of each side take.",
+    ),
+]
+AbRepeats = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=10000,
+        metavar="N",
+        help="Make exactly this many runs of each side; with --max-seconds, at most this many.",
+    ),
+]
 _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build installed there."
 
 
 def compare(
     a: Annotated[
         Path,
-        typer.Argument(help="The baseline: a result of minivllm or of vLLM, or a folder of them."),
+        typer.Argument(help="The baseline: a bench or profile record, a vLLM result, or a folder."),
     ],
     b: Annotated[Path, typer.Argument(help="The result to judge.")],
     max_regression: MaxRegression = "5%",
@@ -65,27 +84,29 @@ def ab(
         list[str] | None,
         typer.Option("--b", "-b", metavar="OPTIONS", help="The side to judge, in the same form."),
     ] = None,
-    repeats: Repeats = 6,
+    max_seconds: MaxSeconds = None,
+    repeats: AbRepeats = None,
     max_regression: MaxRegression = "5%",
     metric: GatedMetrics = None,
     goodput: Goodput = None,
     config: ConfigFile = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Run two configurations or builds alternately, and compare them pair by pair."""
-    from minivllm_bench.suites.ab import run_ab
+    """Have two configurations or builds take turns, and say what changed and why."""
+    from minivllm_bench.suites.ab import Effort, run_ab
 
     output = Output(output_json, input_files(workload, config))
     gate = _gate(max_regression, metric)
     shared = EngineConfig.load(config, **engine)
     sides = [_side("A", a or [], shared), _side("B", b or [], shared)]
     objectives = parse_objectives(goodput or [])
-    _finish(run_ab(sides, WorkloadOptions(**workload), repeats, objectives, gate), output)
+    effort = Effort(repeats, max_seconds)
+    _finish(run_ab(sides, WorkloadOptions(**workload), effort, objectives, gate), output)
 
 
 def _side(name: str, arguments: list[str], shared: EngineConfig) -> Side:
     """`arguments` are the values of --a or of --b, which override the shared options."""
-    from minivllm_bench.suites.ab import Side
+    from minivllm_bench.harness.rounds import Side
 
     options: dict[str, Any] = {}
     try:

@@ -25,3 +25,25 @@ class Observer:
 
     def on_step(self, plan: StepPlan, events: list[Event]) -> None:
         pass
+
+
+class Observers(Observer):
+    """Tells several observers. Only the first times the phases."""
+
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def phase(self, name: Phase) -> AbstractContextManager[object]:
+        return self._observers[0].phase(name)
+
+    def on_add(self, request: Request) -> None:
+        for observer in self._observers:
+            observer.on_add(request)
+
+    def on_abort(self, request: Request) -> None:
+        for observer in self._observers:
+            observer.on_abort(request)
+
+    def on_step(self, plan: StepPlan, events: list[Event]) -> None:
+        for observer in self._observers:
+            observer.on_step(plan, events)

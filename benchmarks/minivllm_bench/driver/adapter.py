@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from minivllm_bench.driver import processes
-from minivllm_bench.driver.loop import Job, Update, busy_seconds, drive
+from minivllm_bench.driver.loop import Clock, Job, Update, busy_seconds, drive_steps, run_to_end
 
 SECONDS_BETWEEN_REPORTS = 0.25
 MIN_SECONDS_FOR_CPU_TIME = 0.05  # A running thread's time is added up only every few milliseconds.
@@ -33,6 +32,8 @@ class EngineAdapter(RpcHandler, ABC):
     """An engine under test, ours or a peer, as the timing loop sees it."""
 
     steps: list[tuple[str, int, int, float]]  # Phase, FLOPs, bytes and seconds, where known.
+    clock = Clock()
+    run_start = 0.0
     tokens_done = 0
     _report_due = 0.0
 
@@ -63,18 +64,26 @@ class EngineAdapter(RpcHandler, ABC):
     def run(
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
     ) -> dict[str, Any]:
+        return run_to_end(self.run_steps(jobs, max_concurrency, give_up_after))
+
+    def run_steps(
+        self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
+    ) -> Generator[None, None, dict[str, Any]]:
+        """`run`, pausing once it is ready and then after each step."""
         jobs = [Job(*job) for job in jobs]
         self._total_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()
         pids = self.pids()
         processes.reset_peak_memory(pids)
-        if torch := _torch_on_gpu():
+        if torch := processes.torch_on_gpu():
             torch.cuda.reset_peak_memory_stats()
         self.steps = []
         self.tokens_done = 0
         cpu_before = processes.cpu_nanoseconds(pids)
-        timings, duration = drive(
-            self, jobs, max_concurrency, self.report_tokens, give_up_after=give_up_after
+        yield
+        self.run_start = self.clock.now()
+        timings, duration = yield from drive_steps(
+            self, jobs, max_concurrency, self.report_tokens, self.clock, give_up_after
         )
         cores = _cores_used(processes.cpu_nanoseconds(pids) - cpu_before, busy_seconds(timings))
         return {
@@ -94,13 +103,8 @@ def _cores_used(nanoseconds: Counter[int], busy: float) -> dict[str, float]:
     }
 
 
-def _torch_on_gpu() -> Any:
-    torch: Any = sys.modules.get("torch")
-    return torch if torch and torch.cuda.is_initialized() else None
-
-
 def _peak_memory(pids: Sequence[int]) -> dict[str, int | None]:
     gpu = None
-    if torch := _torch_on_gpu():
+    if torch := processes.torch_on_gpu():
         gpu = max(map(torch.cuda.max_memory_reserved, range(torch.cuda.device_count())))
     return {"peak_memory_bytes": processes.peak_memory(pids), "peak_gpu_memory_bytes": gpu}

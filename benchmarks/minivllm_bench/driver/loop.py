@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -76,6 +78,27 @@ def drive(
 
     `report` gets the number of tokens done. A run past `give_up_after` seconds is a TimeoutError.
     """
+    return run_to_end(drive_steps(target, jobs, max_concurrency, report, clock, give_up_after))
+
+
+def run_to_end(steps: Generator[None, None, T]) -> T:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def drive_steps(
+    target: SteppedEngine,
+    jobs: Sequence[Job],
+    max_concurrency: int | None,
+    report: Callable[[int], None],
+    clock: Clock,
+    give_up_after: float,
+) -> Generator[None, None, tuple[list[Timing], float]]:
+    """`drive`, pausing after each step."""
     timings: list[Timing] = []
     waiting = deque(jobs)
     # For each free concurrency slot, the time at which it became free.
@@ -105,6 +128,7 @@ def drive(
         else:
             clock.sleep(min(waiting[0].arrival - now, MAX_SLEEP))
         report(tokens_done)
+        yield
     return timings, end - start
 
 

@@ -9,14 +9,18 @@ import os
 import re
 import resource
 import sys
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 IDLE_CHECK_SECONDS = 0.05
 MAX_IDLE_CHECKS = 60
+SPIN_CHECK_SECONDS = 0.0005
+MAX_SPIN_SECONDS = 0.25  # Intel's OpenMP spins longest, for 0.2 s.
 
 # One mapping in smaps: its offset, device and inode, then its resident and anonymous KiB.
 _MAPPING = re.compile(
@@ -54,6 +58,26 @@ def wait_until_idle(pids: Sequence[int]) -> None:
         time.sleep(IDLE_CHECK_SECONDS)
         if (cpu_nanoseconds(pids) - before).total() / 1e9 < 0.1 * IDLE_CHECK_SECONDS:
             return
+
+
+def wait_for_own_threads() -> None:
+    """As `wait_until_idle`, for this process. It reads threads' states, and so is quick."""
+    me = str(threading.get_native_id())
+    others = [task.name for task in Path("/proc/self/task").glob("*") if task.name != me]
+    deadline = time.monotonic() + MAX_SPIN_SECONDS
+    for thread in others:
+        while ") R " in _read(os.getpid(), f"task/{thread}/stat") and time.monotonic() < deadline:
+            time.sleep(SPIN_CHECK_SECONDS)
+
+
+def torch_on_gpu() -> Any:
+    torch: Any = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def wait_for_gpu() -> None:
+    if torch := torch_on_gpu():
+        torch.cuda.synchronize()
 
 
 def reset_peak_memory(pids: Sequence[int]) -> None:

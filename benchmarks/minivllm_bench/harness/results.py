@@ -1,5 +1,6 @@
 """Turns the repeats of a run into the content of a record."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,4 +132,10 @@ def for_record(repeat: Repeat) -> Repeat:
         request | {"token_times": [round(time, 6) for time in request["token_times"]]}
         for request in repeat["requests"]
     ]
-    return {"metrics": repeat["metrics"], "machine": repeat["machine"], "requests": requests}
+    stored: Repeat = {key: repeat[key] for key in ("metrics", "machine", "start") if key in repeat}
+    stage_seconds: dict[str, float] = defaultdict(float)
+    for stage, _, _, seconds in repeat.get("steps", ()):
+        stage_seconds[stage] += seconds
+    if stage_seconds:
+        stored["stage_seconds"] = dict(stage_seconds)
+    return stored | {"requests": requests}

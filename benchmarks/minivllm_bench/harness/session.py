@@ -8,7 +8,7 @@ from typing import Any
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.utils import machine_load
-from minivllm.utils.progress import progress
+from minivllm.utils.progress import ProgressCallback, progress
 from minivllm_bench.driver.loop import Job, Timing
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats.metrics import summarise
@@ -39,6 +39,15 @@ class PreparedWorkload:
         return len(set(starts)) < len(starts)
 
     @property
+    def max_concurrency(self) -> int | None:
+        return self.workload.options.max_concurrency
+
+    @property
+    def brief_jobs(self) -> list[Job]:
+        """Enough to start an engine's threads, and to touch its weights and code."""
+        return [Job(job.prompt[:32], min(job.output_len, 3)) for job in self.jobs[:2]]
+
+    @property
     def warmup_jobs(self) -> list[Job]:
         """The start of the run itself. A heavier warm-up would raise the run's peak memory."""
         return [job for job in self.jobs[:MAX_WARMUP_JOBS] if job.arrival <= MAX_WARMUP_ARRIVAL]
@@ -57,10 +66,14 @@ def start_engine(
     handler: str = OWN_ENGINE,
 ) -> Iterator[WorkerProcess]:
     with WorkerProcess(name, handler, python) as engine:
-        # Defaults are not sent, since an older build does not know newer options.
-        engine.info = engine.call("start", options=config.changes())
+        load(engine, config)
         yield engine
         engine.call("close")  # Ray's processes would outlast a worker that is only killed.
+
+
+def load(engine: WorkerProcess, config: EngineConfig) -> None:
+    # Defaults are not sent, since an older build does not know newer options.
+    engine.info = engine.call("start", options=config.changes())
 
 
 def share_gpu_memory(config: EngineConfig, num_engines: int) -> EngineConfig:
@@ -71,12 +84,12 @@ def share_gpu_memory(config: EngineConfig, num_engines: int) -> EngineConfig:
 
 
 def prepare(
-    source: WorkloadSource, engines: Sequence[WorkerProcess], objectives: Mapping[str, float]
+    source: WorkloadSource, infos: Sequence[dict[str, Any]], objectives: Mapping[str, float]
 ) -> PreparedWorkload:
     """Makes the requests, within the length limit and the vocabulary of every engine."""
-    on_cpu = any(engine.info["options"]["device"] == "cpu" for engine in engines)
-    max_len = min(engine.info["max_len"] for engine in engines)
-    vocab_size = min(engine.info["vocab_size"] for engine in engines)
+    on_cpu = any(info["options"]["device"] == "cpu" for info in infos)
+    max_len = min(info["max_len"] for info in infos)
+    vocab_size = min(info["vocab_size"] for info in infos)
     workload = source.workload(DEFAULT_PROMPTS["cpu" if on_cpu else "gpu"], max_len)
     workload.check_fits(max_len)
     return PreparedWorkload(workload, workload.jobs(vocab_size), objectives)
@@ -105,15 +118,23 @@ def measure(
     probe: WorkerProcess | None = None,
 ) -> Repeat:
     """Runs the workload once. A probe adds the machine's speed, just before and after."""
-    max_concurrency = prepared.workload.options.max_concurrency
     before = probe.call("current_speed") if probe else {}
-    with progress(f"{worker.name}: {label}") as report, machine_load.watch(worker.pid) as counters:
-        run = worker.call("run", report, jobs=prepared.jobs, max_concurrency=max_concurrency)
+    showing = progress(f"{worker.name}: {label}", unit="tokens")
+    with showing as report, machine_load.watch(worker.pid) as counters:
+        repeat = run_once(worker, prepared, report)
     after = probe.call("current_speed") if probe else {}
+    return repeat | {"machine": counters | {key: (before[key] + after[key]) / 2 for key in before}}
+
+
+def run_once(worker: WorkerProcess, prepared: PreparedWorkload, report: ProgressCallback) -> Repeat:
+    run = worker.call("run", report, jobs=prepared.jobs, max_concurrency=prepared.max_concurrency)
+    return as_repeat(run, prepared)
+
+
+def as_repeat(run: dict[str, Any], prepared: PreparedWorkload) -> Repeat:
     timings = [Timing(**request) for request in run["requests"]]
     return {
         "metrics": summarise(timings, run["duration"], prepared.objectives) | run["counters"],
-        "machine": counters | {key: (before[key] + after[key]) / 2 for key in before},
         "steps": run["steps"],
         "ranks": run.get("ranks", []),
         "requests": run["requests"],

@@ -1,21 +1,15 @@
 """Tells a change from noise, and decides whether it fails the gate."""
 
 import math
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minivllm.records.record import Record, new_record
 from minivllm.utils.options import refuse_unknown
 from minivllm_bench.stats import machine_speed
-from minivllm_bench.stats.intervals import (
-    CONFIDENCE,
-    Ratio,
-    linear_ratio,
-    paired_ratio,
-    unpaired_ratio,
-)
+from minivllm_bench.stats.change import Change, mean
+from minivllm_bench.stats.intervals import CONFIDENCE
 from minivllm_bench.stats.samples import Samples
 
 HIGHER_IS_BETTER = (
@@ -57,21 +51,29 @@ class RegressionGate:
         refuse_unknown(self.metrics, METRICS, "metric")
 
 
-def compare(a: Samples, b: Samples, gate: RegressionGate, paired: bool = False) -> Record:
+def compare(
+    a: Samples,
+    b: Samples,
+    gate: RegressionGate,
+    paired: bool = False,
+    confidence: float = CONFIDENCE,
+) -> Record:
+    """`confidence` is that of this look at paired runs. All the looks together have CONFIDENCE."""
     shared = [name for name in METRICS if name in a.metrics and name in b.metrics]
     gated = list(gate.metrics) or [name for name in GATED if name in shared]
     refusal = _refusal(a, b, gated, shared)
     adjusted = not paired and machine_speed.can_adjust(a, b)
 
+    def change_of(name: str) -> Change:
+        return Change(name, a, b, paired, adjusted, confidence)
+
     rows = []
     for name in shared:
-        samples = machine_speed.Adjusted(a.metrics[name], b.metrics[name], log_speed_ratio=0.0)
-        if adjusted:
-            samples = machine_speed.adjust(a, b, name)
-        row = _judge(name, samples, paired, gate.max_regression)
+        row = _judge(change_of(name), gate.max_regression)
         if refusal or name not in gated:
             row["gate"] = None
         rows.append(row)
+    headline = _headline(rows)
 
     workload_differences = _differences(a.workload, b.workload)
     if len(workload_differences) > 1:  # The fingerprint says only that something differs.
@@ -94,7 +96,35 @@ def compare(a: Samples, b: Samples, gate: RegressionGate, paired: bool = False) 
         },
         warnings=_warnings(a, b),
         metrics=rows,
+        headline=headline,
+        **_explain(headline, a, b, change_of),
     )
+
+
+def _headline(rows: list[Record]) -> str | None:
+    """The metric that the verdict opens with: the surest regression, or else the largest change."""
+
+    def importance(row: Record) -> tuple[bool, bool, float]:
+        sign = -1 if row["name"] in HIGHER_IS_BETTER else 1
+        ends = [sign * end for end in (row["low"], row["high"]) if end is not None]
+        sure_change = max(min(ends), -max(ends)) if ends else abs(row["change"])
+        return row["gate"] == "failed", row["verdict"] == "worse", sure_change
+
+    gated = [row for row in rows if row["gate"] and row["change"] is not None]
+    return max(gated, key=importance)["name"] if gated else None
+
+
+def _explain(
+    headline: str | None, a: Samples, b: Samples, change_of: Callable[[str], Change]
+) -> Record:
+    """The causes of the headline's change if it has a breakdown, or else of the run's duration."""
+    for name in (headline, "duration") if headline else ():
+        if all(side.has_breakdown(name) for side in (a, b)):
+            change = change_of(name)
+            ends = [None if end is None else end - 1 for end in change.ratio()]
+            explained = {"name": name, **dict(zip(("change", "low", "high"), ends, strict=True))}
+            return {"explained": explained, **change.attribute()}
+    return {"explained": None, "causes": [], "causes_by_stage": [], "causes_by_phase": []}
 
 
 def _refusal(a: Samples, b: Samples, gated: list[str], shared: list[str]) -> str | None:
@@ -117,50 +147,41 @@ def _outcome(rows: list[Record], num_failed_requests: int) -> str:
     return "undecided" if "undecided" in gates else "passed"
 
 
-def _judge(
-    name: str, samples: machine_speed.Adjusted, paired: bool, max_regression: float
-) -> Record:
+def _judge(change: Change, max_regression: float) -> Record:
     """One metric's change from A to B, its verdict, and whether it would pass the gate."""
-    row = {
-        "name": name,
-        "a": _mean(samples.a),
-        "b": _mean(samples.b),
+    a, b = change.means()
+    raw_a, raw_b = mean(change.raw.a), mean(change.raw.b)
+    row: Record = {
+        "name": change.name,
+        "a": a,
+        "b": b,
         "change": None,
         "low": None,
         "high": None,
         "verdict": "cannot tell",
         "gate": "undecided",
-        "a_samples": samples.a,
-        "b_samples": samples.b,
-        "machine_change": math.expm1(samples.log_speed_ratio),
+        "a_samples": change.of_a,
+        "b_samples": change.of_b,
+        "raw_a": raw_a,
+        "raw_b": raw_b,
+        "raw_change": raw_b / raw_a - 1 if raw_a else None,
+        "machine_change": math.expm1(change.log_speed_ratio),
     }
-    if max(samples.a) == 0:  # A change from zero has no percentage.
+    if a == 0:  # A change from zero has no percentage.
         return row
-    ratio = _ratio(samples, paired)
+    ratio = change.ratio()
     row["change"] = ratio.value - 1
     if ratio.low is None or ratio.high is None:
         return row
 
     low, high = ratio.low - 1, ratio.high - 1
     # The smallest and the largest regression that the samples allow.
-    best, worst = (-high, -low) if name in HIGHER_IS_BETTER else (low, high)
+    best, worst = (-high, -low) if change.name in HIGHER_IS_BETTER else (low, high)
     if best > max_regression:
         row["gate"] = "failed"
     elif worst <= max_regression:
         row["gate"] = "passed"
     return row | {"low": low, "high": high, "verdict": _verdict(best, worst)}
-
-
-def _ratio(samples: machine_speed.Adjusted, paired: bool) -> Ratio:
-    if min(samples.a + samples.b) == 0:  # Goodput can fall to zero, which has no logarithm.
-        return linear_ratio(samples.a, samples.b)
-    if paired:
-        return paired_ratio(samples.a, samples.b)
-    ratio = unpaired_ratio(samples.a, samples.b)
-    if ratio.low is None or ratio.high is None:
-        return ratio
-    margin = math.exp(machine_speed.MARGIN * abs(samples.log_speed_ratio))
-    return Ratio(ratio.value, ratio.low / margin, ratio.high * margin)
 
 
 def _verdict(best: float, worst: float) -> str:
@@ -171,10 +192,6 @@ def _verdict(best: float, worst: float) -> str:
     if largest_change > MAX_NEGLIGIBLE_CHANGE and worst < 0:
         return "better"
     return "no difference" if largest_change <= MAX_NO_DIFFERENCE else "cannot tell"
-
-
-def _mean(values: list[float]) -> float:
-    return statistics.geometric_mean(values) if min(values) > 0 else statistics.mean(values)
 
 
 def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -11,7 +11,7 @@ from statistics import mean
 from typing import NamedTuple
 
 CONFIDENCE = 0.95
-_MAX_LOG_RATIO = 100  # Two noisy samples can give an upper end that would overflow a float.
+MAX_LOG_RATIO = 100  # Two noisy samples can give an upper end that would overflow a float.
 
 
 class Ratio(NamedTuple):
@@ -39,6 +39,14 @@ def linear_ratio(a: Sequence[float], b: Sequence[float]) -> Ratio:
     return Ratio(value, max(0, 1 + low / mean(a)), 1 + high / mean(a))
 
 
+def difference_half_width(a: Sequence[float], b: Sequence[float]) -> float | None:
+    """Half of Welch's interval for mean(b) - mean(a)."""
+    if min(len(a), len(b)) < 2:
+        return None
+    low, high = _difference_interval(a, b, paired=False)
+    return (high - low) / 2
+
+
 def _geometric_ratio(a: Sequence[float], b: Sequence[float], paired: bool) -> Ratio:
     log_a = [math.log(value) for value in a]
     log_b = [math.log(value) for value in b]
@@ -46,7 +54,7 @@ def _geometric_ratio(a: Sequence[float], b: Sequence[float], paired: bool) -> Ra
     if min(len(a), len(b)) < 2:
         return Ratio(value)
     low, high = _difference_interval(log_a, log_b, paired)
-    return Ratio(value, math.exp(low), math.exp(min(high, _MAX_LOG_RATIO)))
+    return Ratio(value, math.exp(low), math.exp(min(high, MAX_LOG_RATIO)))
 
 
 def _difference_interval(

@@ -12,6 +12,8 @@ from minivllm.records.reader import SCHEMAS, validate
 from minivllm.records.record import MAX_RECORD_BYTES, Record, check_version, is_record
 from minivllm.text.prompt_file import json_values
 from minivllm.utils.files import read_text
+from minivllm_bench.stats.causes import mean_breakdown
+from minivllm_bench.stats.profiles import profile_samples
 from minivllm_bench.stats.samples import Samples, arrival_facts, record_samples
 
 
@@ -62,7 +64,10 @@ def _pool(results: list[Samples], name: str) -> Samples:
         means = {metric: statistics.mean(values) for metric, values in result.metrics.items()}
         runs.append(means | {"failed": result.failed})
     warnings = [warning for result in results for warning in result.warnings]
-    return replace(first, name=name, runs=runs, warnings=warnings)
+    breakdowns = [mean_breakdown(result.breakdowns) for result in results if result.breakdowns]
+    if len(breakdowns) < len(runs):
+        breakdowns = []
+    return replace(first, name=name, runs=runs, warnings=warnings, starts=[], breakdowns=breakdowns)
 
 
 def _result_samples(content: Any, name: str) -> Samples:
@@ -77,9 +82,12 @@ def _result_samples(content: Any, name: str) -> Samples:
 def _our_samples(content: Record, name: str) -> Samples:
     check_version(content, name)
     kind = content["kind"]
+    if kind == "profile":
+        return profile_samples(validate(content, SCHEMAS[kind], name), name)
     if kind not in ("bench.throughput", "bench.latency", "bench.serve"):
         raise InputError(
-            f"{name} is a {kind} record. Compare those of bench, bench latency or bench serve."
+            f"{name} is a {kind} record. Compare those of bench, bench latency, bench serve "
+            "or profile."
         )
     return record_samples(validate(content, SCHEMAS[kind], name), name)
 
@@ -115,4 +123,4 @@ def _vllm_samples(content: Record, name: str) -> Samples:
     else:
         raise InputError(f"{name} is not a result of minivllm bench or vllm bench.")
     model = {"model": content["model_id"]} if "model_id" in content else {}
-    return Samples(name, runs, workload, model)
+    return Samples(name, runs, workload, model, starts=[0] * len(runs))

@@ -7,6 +7,9 @@ from functools import cached_property
 from typing import Any, cast
 
 from minivllm.records.schemas.bench import LatencyRecord, ServeRecord, ThroughputRecord
+from minivllm.records.schemas.common import GitState
+from minivllm.utils.machine_load import MIN_SECONDS
+from minivllm_bench.stats.causes import Breakdown
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Samples:
     limits: Mapping[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     objectives: dict[str, float] = field(default_factory=dict)
+    git: GitState | None = None
+    # For each run, which start of the engine made it. If this is empty, each had its own.
+    starts: list[int] = field(default_factory=list)
+    breakdowns: list[Breakdown] = field(default_factory=list)  # One for each run, or none.
 
     @cached_property
     def metrics(self) -> dict[str, list[float]]:
@@ -37,11 +44,31 @@ class Samples:
     def failed(self) -> int:
         return sum(run.get("failed") or 0 for run in self.runs)
 
+    @property
+    def is_one_process(self) -> bool:
+        return len(set(self.starts)) == 1
+
+    @property
+    def load(self) -> float:
+        """The share of the cores' time that other programs and guests took, where it is known."""
+
+        def total(key: str) -> float:
+            return sum(run.get(key, 0.0) for run in self.runs)
+
+        if total("seconds") < MIN_SECONDS or total("core_seconds") <= 0:
+            return 0.0
+        return max(0, total("other_cpu_seconds") + total("stolen_seconds")) / total("core_seconds")
+
+    def has_breakdown(self, metric: str) -> bool:
+        is_timed = min(self.metrics.get(metric, [0])) > 0
+        return is_timed and bool(self.breakdowns) and all(metric in run for run in self.breakdowns)
+
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "label": self.label,
             "setting": self.setting,
+            "git": self.git,
             "samples": len(self.runs),
             "failed": self.failed,
         }
@@ -58,8 +85,10 @@ def samples_of(record: Mapping[str, Any], name: str) -> Samples:
 
 def record_samples(record: ThroughputRecord | LatencyRecord | ServeRecord, name: str) -> Samples:
     is_latency = record["kind"] == "bench.latency"
+    repeats = record["repeats"]
+    breakdowns = [{"duration": one["stage_seconds"]} for one in repeats if "stage_seconds" in one]
     runs = []
-    for repeat in record["repeats"]:
+    for repeat in repeats:
         run = {**repeat.get("machine", {}), **repeat["metrics"]}
         if is_latency:
             run["avg_latency"] = repeat["metrics"]["duration"]
@@ -89,6 +118,9 @@ def record_samples(record: ThroughputRecord | LatencyRecord | ServeRecord, name:
         limits=record["limits"] or {},
         warnings=record["warnings"],
         objectives=record["objectives_ms"],
+        git=record.get("git"),
+        starts=[repeat.get("start", 0) for repeat in repeats],
+        breakdowns=breakdowns if len(breakdowns) == len(runs) else [],
     )
 
 

@@ -1,55 +1,167 @@
-"""`bench ab`: two configurations, or two builds, measured in interleaved runs."""
+"""`bench ab`: two configurations, or two builds, take turns until the verdict is settled."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import math
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 
-from minivllm.config.engine_config import EngineConfig
+from minivllm.errors import InputError
+from minivllm.records.git import git_state
 from minivllm.records.record import Record, new_record
+from minivllm.utils import machine_load
+from minivllm.utils.progress import progress
 from minivllm_bench.harness import results, session
+from minivllm_bench.harness.rounds import MAX_RUNS_A_ROUND, Contest, RoundLength, Side
+from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.stats.compare import RegressionGate, compare
+from minivllm_bench.stats.paired import MIN_STARTS_TO_STOP, Looks
 from minivllm_bench.stats.samples import samples_of
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_bench.workloads.workload import WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
 
+DEFAULT_SECONDS = 90
+NUM_STARTS = 6  # With fewer, the t-interval is wide however steady the machine.
+
 
 @dataclass(frozen=True)
-class Side:
-    name: str  # A or B.
-    label: str
-    config: EngineConfig
-    python: str | None = None  # The interpreter of an environment that holds another build.
+class Effort:
+    """With only `repeats`, exactly that many runs are made. Otherwise a verdict stops them."""
+
+    repeats: int | None = None
+    max_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_seconds is not None and math.isnan(self.max_seconds):
+            raise InputError("--max-seconds must be a number.")
+
+    @property
+    def stops_early(self) -> bool:
+        return self.max_seconds is not None or self.repeats is None
+
+    @property
+    def seconds(self) -> float:
+        return (self.max_seconds or DEFAULT_SECONDS) if self.stops_early else math.inf
+
+    def next_round(self, contest: Contest, began: float) -> RoundLength:
+        """A round runs for a little longer than it took to start, or less if time is short."""
+        deadline = began + self.max_seconds if self.max_seconds else math.inf
+        max_runs = MAX_RUNS_A_ROUND
+        if self.repeats:
+            rounds_left = max(1, NUM_STARTS - contest.num_rounds)
+            max_runs = math.ceil((self.repeats - contest.num_runs) / rounds_left)
+            return RoundLength(math.inf, deadline, max_runs)
+        start = contest.start_seconds
+        wanted = max(1.5 * start, (time.monotonic() - began) / 10)
+        affordable = max(self.seconds / NUM_STARTS - start, start / 4)
+        return RoundLength(min(wanted, affordable), deadline, max_runs)
+
+    def is_spent(self, contest: Contest, began: float) -> bool:
+        """Whether another round would be too much. Only the default time may be overrun."""
+        if self.repeats and contest.num_runs >= self.repeats:
+            return True
+        if self.max_seconds is None and contest.num_rounds < NUM_STARTS:
+            return False
+        shortest_round = contest.start_seconds + contest.run_seconds
+        return time.monotonic() - began + shortest_round > self.seconds
 
 
 def run_ab(
     sides: Sequence[Side],
     workload: WorkloadOptions,
-    num_repeats: int,
+    effort: Effort,
     objectives: Mapping[str, float],
     gate: RegressionGate,
 ) -> Record:
+    began = time.monotonic()
     source = WorkloadSource(workload, sides[0].config, sides[0].config.seed)
-    with ExitStack() as stack:
-        engines = []
-        for side in sides:
-            config = session.share_gpu_memory(side.config, len(sides))
-            starting = session.start_engine(config, side.name, side.python)
-            engines.append(stack.enter_context(starting))
-        prepared = session.prepare(source, engines, objectives)
-        logger.info("Running %s %d times on each side.", prepared.describe(), num_repeats)
-        for engine in engines:
-            session.warm_up(engine, prepared)
-        repeats_by_side = session.measure_interleaved(engines, prepared, num_repeats)
+    contest = Contest(sides)
+    looks = Looks()
+    with ExitStack() as display:
+        while True:
+            with contest.start():
+                if not contest.num_rounds:
+                    prepared = session.prepare(source, contest.infos, objectives)
+                    _announce(prepared, contest.why_not_by_step(prepared))
+                    display.enter_context(_show_progress(contest, effort, began))
+                has_new_runs = contest.measure(prepared, effort.next_round(contest, began))
+            if not has_new_runs or effort.is_spent(contest, began):
+                record = _judge(contest, prepared, gate, looks.last())
+                stopped_by = "repeats" if contest.num_runs == effort.repeats else "time"
+                break
+            if effort.stops_early and contest.num_rounds >= MIN_STARTS_TO_STOP:
+                record = _judge(contest, prepared, gate, looks.early(contest.num_rounds))
+                if record["outcome"] != "undecided":
+                    stopped_by = "verdict"
+                    break
+    return record | {"stopped_by": stopped_by, "seconds": time.monotonic() - began}
 
+
+@contextmanager
+def _show_progress(contest: Contest, effort: Effort, began: float) -> Iterator[None]:
+    def seconds() -> tuple[int, int]:
+        done = time.monotonic() - began
+        fewest_rounds = NUM_STARTS * (contest.start_seconds + contest.run_seconds)
+        total = effort.max_seconds or max(DEFAULT_SECONDS, fewest_rounds)
+        return round(done), round(max(total, done))
+
+    def runs() -> tuple[int, int]:
+        return contest.num_runs, effort.repeats or 0
+
+    unit, count = ("s", seconds) if effort.stops_early else ("runs", runs)
+    with progress("Taking turns", unit=unit) as report:
+        contest.on_progress = lambda: report(*count())
+        yield
+
+
+def _announce(prepared: PreparedWorkload, why_by_run: str | None) -> None:
+    turns = f"by the run, since {why_by_run}" if why_by_run else "by the step"
+    logger.info("Running %s taking turns %s.", prepared.describe(), turns)
+
+
+def _judge(
+    contest: Contest, prepared: PreparedWorkload, gate: RegressionGate, confidence: float
+) -> Record:
     runs = []
-    for side, engine, repeats in zip(sides, engines, repeats_by_side, strict=True):
-        run = results.describe_run(engine.info, prepared, repeats, limits=None, label=side.label)
-        runs.append(new_record("bench.throughput", **run))
-    a, b = (samples_of(run, side.name) for run, side in zip(runs, sides, strict=True))
-    record = compare(a, b, gate, paired=True)
-    if sides[0].python != sides[1].python and a.versions["build"] == b.versions["build"]:
+    samples = []
+    for side, info, repeats in zip(contest.sides, contest.infos, contest.runs, strict=True):
+        run = new_record(
+            "bench.throughput",
+            **results.describe_run(info, prepared, repeats, limits=None, label=side.label),
+            git=info["git"] if "git" in info else _git_state_of_older_build(side.python),
+        )
+        # The interval allows for noise, which both sides met.
+        run["warnings"] = results.failure_warnings(repeats)
+        runs.append(run)
+        of_side = samples_of(run, side.name)
+        breakdowns = [repeat["breakdown"] for repeat in repeats if "breakdown" in repeat]
+        samples.append(replace(of_side, breakdowns=breakdowns or of_side.breakdowns))
+
+    a, b = samples
+    record = compare(a, b, gate, paired=True, confidence=confidence)
+    pythons = {side.python for side in contest.sides}
+    if len(pythons) > 1 and a.versions["build"] == b.versions["build"]:
         record["warnings"].append("Both interpreters loaded the same code. Check PYTHONPATH.")
-    return record | {"workload": runs[0]["workload"], "runs": runs}
+    if record["outcome"] == "undecided":
+        record["warnings"] += machine_load.warnings_for(*(r["machine"] for r in contest.runs[0]))
+    why_by_run = contest.why_not_by_step(prepared)
+    return record | {
+        "turns": "run" if why_by_run else "step",
+        "turns_reason": why_by_run,
+        "starts": contest.num_rounds,
+        "workload": runs[0]["workload"],
+        "runs": runs,
+    }
+
+
+@cache
+def _git_state_of_older_build(python: str) -> Record | None:
+    find = "from importlib.util import find_spec; print(find_spec('minivllm').origin)"
+    found = subprocess.run([python, "-P", "-c", find], capture_output=True, text=True)
+    return None if found.returncode else git_state(Path(found.stdout.strip()).parent)

@@ -105,7 +105,7 @@ class Sweep:
     def _measure(self, point: Point, round_name: str) -> None:
         # Each run has a fresh engine, so that no point inherits another's memory.
         with session.start_engine(point.config) as engine:
-            prepared = session.prepare(self._source(point), [engine], self._objectives)
+            prepared = session.prepare(self._source(point), [engine.info], self._objectives)
             session.warm_up(engine, prepared)
             repeats = [*point.run["repeats"], session.measure(engine, prepared, point.name)]
         point.run = results.describe_run(engine.info, prepared, repeats, None, point.name)

@@ -50,7 +50,7 @@ def run_throughput(benchmark: Benchmark) -> Record:
     with ExitStack() as stack:
         config = session.share_gpu_memory(benchmark.config, 1 + len(installed))
         engine = stack.enter_context(session.start_engine(config))
-        prepared = session.prepare(source, [engine], benchmark.objectives)
+        prepared = session.prepare(source, [engine.info], benchmark.objectives)
         logger.info("Running %s on the %s.", prepared.describe(), engine.info["setting"])
         for _ in range(benchmark.warmups):
             session.warm_up(engine, prepared)

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 from minivllm.records.schemas.common import (
     EngineInfo,
     EngineOptions,
+    GitState,
     Hardware,
     Header,
     MachineLimits,
@@ -72,6 +73,10 @@ class Metrics(_Latencies):
 class MachineSpeed(TypedDict, total=False):
     bytes_per_second: Positive
     flops_per_second: Positive
+    seconds: float
+    core_seconds: float
+    other_cpu_seconds: float
+    stolen_seconds: float
 
 
 class RequestTimes(TypedDict):
@@ -82,6 +87,8 @@ class RequestTimes(TypedDict):
 class RepeatResult(TypedDict):
     metrics: Metrics
     machine: NotRequired[MachineSpeed]
+    start: NotRequired[int]  # Which start of the engine made it, from 0.
+    stage_seconds: NotRequired[dict[str, float]]
     requests: NotRequired[list[RequestTimes]]
 
 
@@ -232,6 +239,7 @@ class ComparedSide(TypedDict):
     name: str
     label: str | None
     setting: str | None
+    git: NotRequired[GitState | None]
     samples: int
     failed: float
 
@@ -246,6 +254,17 @@ class MetricChange(TypedDict):
     verdict: str
     gate: str | None  # Null if the metric is not gated.
     machine_change: float
+    # The plain geometric means, before any weighting or adjustment.
+    raw_a: NotRequired[float]
+    raw_b: NotRequired[float]
+    raw_change: NotRequired[float | None]
+
+
+class Cause(TypedDict):
+    name: str
+    change: float
+    low: NotRequired[float | None]
+    high: NotRequired[float | None]
 
 
 class ComparisonResult(Header):
@@ -259,6 +278,11 @@ class ComparisonResult(Header):
     differences: dict[str, dict[str, Pair[Any]]]
     warnings: list[str]
     metrics: list[MetricChange]
+    headline: NotRequired[str | None]  # The name of the metric that the verdict opens with.
+    explained: NotRequired[Cause | None]  # The change that each list of causes adds up to.
+    causes: NotRequired[list[Cause]]
+    causes_by_stage: NotRequired[list[Cause]]
+    causes_by_phase: NotRequired[list[Cause]]
 
 
 class CompareRecord(ComparisonResult):
@@ -267,6 +291,11 @@ class CompareRecord(ComparisonResult):
 
 class AbRecord(ComparisonResult):
     kind: Literal["bench.ab"]
+    turns: NotRequired[Literal["step", "run"]]
+    turns_reason: NotRequired[str | None]  # Why they are by the run.
+    starts: NotRequired[int]
+    stopped_by: NotRequired[Literal["verdict", "time", "repeats"]]
+    seconds: NotRequired[float]
     workload: WorkloadInfo
     runs: Pair[EngineResult]
 

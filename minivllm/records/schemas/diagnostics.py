@@ -91,6 +91,7 @@ class ProfileRecord(Header, EngineInfo):
     overhead: ProfilerOverhead
     limits: MachineLimits
     largest_gap: LargestGap | None
+    versions: NotRequired[dict[str, str]]
     warnings: list[str]
     ranks: NotRequired[list[RankStats]]
     # The command adds these two, and `minivllm.profile` does not.
