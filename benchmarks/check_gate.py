@@ -1,81 +1,90 @@
 """Counts how often the gate fails a build against itself, and how often it catches a slowdown.
 
-python benchmarks/check_gate.py compare -- --input-len 32 --output-len 8 --num-prompts 4
+python benchmarks/check_gate.py ab --runs 20 --slowdown 0.03 -- --max-regression 1%
 """
 
 import argparse
 import json
-import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-# As a sitecustomize.py, this makes every step take a fifth longer.
-SLOWDOWN = """
-import time
-from minivllm.core.scheduler import Scheduler
+from neighbour import neighbour
+from slowdowns import slow_python
 
-schedule = Scheduler.schedule
-update = Scheduler.update
+WORKLOAD = ["--input-len", "32", "--output-len", "8", "--num-prompts", "4"]
+# Each adds between 5% and 40% to a step of the default model.
+PLANTED = {"matmul": 1, "attention": 3, "sampling": 1e-3, "scheduler": 1e-3, "detokenising": 2.5e-4}
 
-def timed_schedule(self, now, depth):
-    self.step_start = now
-    return schedule(self, now, depth)
-
-def slow_update(self, plan, result, now):
-    end = now + 0.2 * (now - self.step_start)
-    while time.perf_counter() < end:
-        pass
-    return update(self, plan, result, end)
-
-Scheduler.schedule = timed_schedule
-Scheduler.update = slow_update
-"""
+Record = dict[str, Any]
 
 
-def bench(*arguments: str | Path, python: str | Path = sys.executable) -> str:
+def bench(*arguments: str | Path, python: str | Path = sys.executable) -> Record:
     command = [python, "-m", "minivllm_cli", "bench", *arguments, "--output-json", "-"]
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode > 1:  # Status 1 is only a failed gate.
         sys.exit(run.stderr)
-    return run.stdout
+    return json.loads(run.stdout)
 
 
-def write_slow_python(folder: Path) -> Path:
-    (folder / "sitecustomize.py").write_text(SLOWDOWN)
-    command = shlex.join(["env", f"PYTHONPATH={folder}", sys.executable])
-    script = folder / "python"
-    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-    script.chmod(0o755)
-    return script
+def ab_records(runs: int, python: Path, flags: list[str], folder: Path) -> Iterator[Record]:
+    for _ in range(runs):
+        yield bench("ab", *WORKLOAD, *flags, "--b", f"python={python}")
 
 
-def count_outcomes(mode: str, flags: list[str], rounds: int, folder: Path) -> None:
-    pythons = {"same": sys.executable, "slow": write_slow_python(folder)}
-    counts = {build: Counter() for build in pythons}
+def compare_records(runs: int, python: Path, flags: list[str], folder: Path) -> Iterator[Record]:
     before = folder / "before.json"
     after = folder / "after.json"
-    if mode == "compare":
-        before.write_text(bench(*flags))
-    for build in ["same", "same", "slow"] * rounds:
-        if mode == "ab":
-            side_b = ["--b", f"python={pythons['slow']}"] if build == "slow" else []
-            record = bench("ab", *flags, *side_b)
-        else:
-            after.write_text(bench(*flags, python=pythons[build]))
-            record = bench("compare", before, after)
-            if build == "same":  # Each run is judged against the unchanged build's latest.
-                after.replace(before)
-        counts[build][json.loads(record)["outcome"]] += 1
-        print(json.dumps(counts), flush=True)
+    for _ in range(runs):
+        before.write_text(json.dumps(bench(*WORKLOAD)))
+        after.write_text(json.dumps(bench(*WORKLOAD, python=python)))
+        yield bench("compare", before, after, *flags)
+
+
+def count_outcomes(records: Iterator[Record]) -> None:
+    outcomes: Counter[str] = Counter()
+    changes = []
+    for record in records:
+        outcomes[record["outcome"]] += 1
+        row = next(row for row in record["metrics"] if row["name"] == "output_throughput")
+        changes.append(row["change"])
+        ends = [f"{row[key]:+.1%}" for key in ("change", "low", "high") if row[key] is not None]
+        effort = (
+            f"{record['starts']} starts, {record['seconds']:.0f} s" if "starts" in record else ""
+        )
+        print(record["outcome"], *ends, effort, flush=True)
+    print(f"{dict(outcomes)}; median change in throughput {statistics.median(changes):+.1%}")
+
+
+def name_causes(flags: list[str], folder: Path) -> None:
+    for place, size in PLANTED.items():
+        [record] = ab_records(1, slow_python(folder / place, place, size), flags, folder)
+        first, total = record["causes"][0], record["explained"]
+        print(f"{place}: {first['name']}, {first['change']:+.1%} of {total['change']:+.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("mode", choices=["ab", "compare", "causes"])
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--slowdown", type=float, default=0, help="a share of each step's time")
+    ours, _, flags = " ".join(sys.argv[1:]).partition(" -- ")
+    options = parser.parse_args(ours.split())
+    with tempfile.TemporaryDirectory() as scratch, neighbour():
+        folder = Path(scratch)
+        if options.mode == "causes":
+            return name_causes(flags.split(), folder)
+        python = Path(sys.executable)
+        if options.slowdown:
+            python = slow_python(folder, "step", options.slowdown)
+        records = ab_records if options.mode == "ab" else compare_records
+        count_outcomes(records(options.runs, python, flags.split(), folder))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("mode", choices=["compare", "ab"])
-    parser.add_argument("flags", nargs="*", help="for minivllm bench, after --")
-    with tempfile.TemporaryDirectory() as scratch:
-        count_outcomes(**vars(parser.parse_args()), folder=Path(scratch))
+    main()

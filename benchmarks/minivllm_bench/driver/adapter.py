@@ -69,7 +69,7 @@ class EngineAdapter(RpcHandler, ABC):
     def run_steps(
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
     ) -> Generator[None, None, dict[str, Any]]:
-        """`run`, pausing once it is ready and then after each step."""
+        """`run`, pausing once it is ready and then between steps."""
         jobs = [Job(*job) for job in jobs]
         self._total_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
         self.reset()

@@ -98,7 +98,7 @@ def drive_steps(
     clock: Clock,
     give_up_after: float,
 ) -> Generator[None, None, tuple[list[Timing], float]]:
-    """`drive`, pausing after each step."""
+    """`drive`, pausing between steps."""
     timings: list[Timing] = []
     waiting = deque(jobs)
     # For each free concurrency slot, the time at which it became free.
@@ -128,7 +128,8 @@ def drive_steps(
         else:
             clock.sleep(min(waiting[0].arrival - now, MAX_SLEEP))
         report(tokens_done)
-        yield
+        if num_running or waiting:
+            yield
     return timings, end - start
 
 

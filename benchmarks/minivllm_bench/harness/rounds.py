@@ -210,11 +210,13 @@ def take_turns(
         engine.call("begin_run", jobs=prepared.jobs, max_concurrency=prepared.max_concurrency)
     leader, *followers = engines
     results: dict[WorkerProcess, dict[str, Any]] = {}
+    position = (0, 0)
     while leader not in results:
         on_turn()
         if time.monotonic() > deadline:
             return []
-        turn = leader.call("take_turn", seconds=MIN_TURN_SECONDS, until=(0, 0))
+        next_step = (position[0], position[1] + 1)
+        turn = leader.call("take_turn", seconds=MIN_TURN_SECONDS, until=next_step)
         position = turn["position"]
         if turn["result"]:
             results[leader] = turn["result"]

@@ -68,7 +68,7 @@ class PausedRun:
         deadline = self._clock() + seconds
         self._clock.resume()
         try:
-            while self._clock() < deadline or self._odometer.position < until:
+            while self._odometer.position < until or self._clock() < deadline:
                 next(self._steps)
         except StopIteration as end:
             self._result = end.value
