@@ -64,6 +64,8 @@ def _conclusion(ranked: Measured) -> str:
         f"Of {counted(len(ranked), 'point')}, {best['name']} has the highest throughput, "
         f"{number(run['output_throughput']).text} output tok/s"
     )
+    if len(run["repeats"]) == 1:
+        return f"{sentence}, in its only run."
     if others and min(_speeds(run)) <= max(_speeds(others[0][1])):
         return f"{sentence}, but its runs overlap those of {others[0][0]['name']}."
     return f"{sentence}."
@@ -108,6 +110,8 @@ def _table(title: str, varied: list[str], measured: Measured, latency: Latency) 
         "Times are medians: TTFT to the first token, and TPOT per later token. "
         "The range is how far the slowest run's throughput is below the fastest's."
     )
+    if latency == "median_service_ms":
+        caption += ' "Once admitted" is end to end, less the wait under --max-concurrency.'
     return Table.of(title, rows, caption)
 
 

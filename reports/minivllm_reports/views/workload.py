@@ -58,7 +58,9 @@ def summary(workload: WorkloadInfo) -> str:
     if prefix_len := options["prefix_len"]:
         clauses.append(f"{options['num_prefixes']} shared prefix(es) of {prefix_len} tokens")
     if rate := options["request_rate"]:
-        clauses.append(f"{rate:g} req/s with burstiness {float(options['burstiness']):g}")
+        clauses.append(
+            f"{round(rate, 2) or rate:g} req/s with burstiness {float(options['burstiness']):g}"
+        )
     elif options["trace_times"]:
         clauses.append(f"at the trace's times, over {workload['span_seconds'] or 0:,.1f} s")
     else:
