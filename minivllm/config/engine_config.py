@@ -154,7 +154,7 @@ class EngineConfig:
     max_model_len: int | None = option(
         None,
         _MODEL_LEN,
-        "Most tokens in a prompt and its output; the model's own limit if unset.",
+        "Context length: most tokens in a prompt and its output; the model's own if unset.",
     )
     sliding_window: int | None = option(
         None, integer(1), "Tokens that every layer looks back over; the model's own if unset."

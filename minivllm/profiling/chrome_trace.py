@@ -64,7 +64,7 @@ def _write_steps(writer: _EventWriter, trace: EngineTrace, track: Track) -> None
     for index, step in enumerate(trace.steps):
         args = {"step": index, "tokens": step.load.tokens, "requests": step.batch_size}
         writer.slice(track, "step", f"{step.load.phase} step", step.start, ends[index], args=args)
-        writer.counter(track, "KV use", step.start, {"%": 100 * step.kv_usage})
+        writer.counter(track, "KV held", step.start, {"%": 100 * step.kv_usage})
         writer.counter(track, "Batch size", step.start, {"requests": step.batch_size})
         writer.counter(track, "Waiting", step.start, {"requests": step.num_waiting})
     for label, start, end in zip(*trace.phases, strict=True):

@@ -72,7 +72,7 @@ def test_trace_times_are_sorted_and_sped_up_only_on_request(mooncake):
 
 
 def test_long_requests_are_refused_or_clipped_and_counted(mooncake):
-    with pytest.raises(ValueError, match="2 of 3 requests are past the limit of 1,000"):
+    with pytest.raises(ValueError, match="2 of 3 requests are past the context length of 1,000"):
         build(trace=mooncake, max_len=1000).check_fits(1000)
     clipped = build(trace=mooncake, max_len=1000, clip_lengths=True).describe()
     assert (clipped["input_lens"], clipped["output_lens"]) == ([960, 600, 500], [40, 8, 500])

@@ -199,7 +199,7 @@ def test_kernels_covers_each_operation(tiny):
         (["--goodput", "ttft"], "--goodput takes ttft:MS"),
         (["--input-len", "8", "latency"], "Options go after the mode"),
         (["-v", "latency"], "Options go after the mode"),
-        (["--input-len", "500"], "16 of 16 requests are past the limit of 512"),
+        (["--input-len", "500"], "16 of 16 requests are past the context length of 512"),
     ],
 )
 def test_a_mistake_gets_one_line(tiny, arguments, message):

@@ -87,7 +87,7 @@ def test_the_trace_nests_and_has_request_tracks_and_counters(tiny, tmp_path):
     names = Counter((event["cat"], event["name"]) for event in slices)
     assert (names["step", "prefill step"], names["step", "decode step"]) == (2, 6)
     assert (names["kernel", "attention"], names["request", "decode"]) == (16, 2)
-    usage = [event["args"]["%"] for event in events if event["name"] == "KV use"]
+    usage = [event["args"]["%"] for event in events if event["name"] == "KV held"]
     assert usage == pytest.approx([20] * 4 + [10] * 4)
 
 

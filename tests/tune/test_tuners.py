@@ -190,7 +190,7 @@ def test_azure_waste_without_torch(tiny):
     trace = real_data("traces/AzureLLMInferenceTrace_conv.csv")
     arguments = ["--trace", trace, "--no-measure", "--sample", 20, "--output-json", "-"]
     run = spawn("tune", "block-size", *small(tiny()), *arguments, PYTHONPROFILEIMPORTTIME="1")
-    assert "| torch" not in run.stderr and "past the model's limit" in run.stderr
+    assert "| torch" not in run.stderr and "past the context length" in run.stderr
     record = json.loads(run.stdout)
     totals = [record["workload"][key] for key in ("requests", "input_tokens", "output_tokens")]
     assert totals == [19366, 22361870, 4088665]

@@ -134,7 +134,7 @@ def _refusal(a: Samples, b: Samples, gated: list[str], shared: list[str]) -> str
     if not gated or not set(gated) <= set(shared):
         return f"The two do not both have {', '.join(gated) or 'a gated metric'}."
     if "request_goodput" in gated and a.objectives != b.objectives:
-        return "The --goodput limits differ, so goodput cannot be gated."
+        return "The --goodput objectives differ, so goodput cannot be gated."
     if a.failed:
         return f"Requests failed in {a.name}, so it cannot be the baseline. Run it again."
     return None

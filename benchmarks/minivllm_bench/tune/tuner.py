@@ -160,7 +160,7 @@ class Tuner:
         if num_too_long := self.dataset.num_longer_than(max_len):
             problem = (
                 f"{num_too_long:,} of {self.dataset.lengths.total():,} requests are past the "
-                f"model's limit of {max_len:,} tokens"
+                f"context length of {max_len:,} tokens"
             )
             if self.options.measure:
                 raise InputError(f"{problem}. Add --clip-lengths, --scale-lengths or --no-measure.")

@@ -82,7 +82,7 @@ class WorkloadOptions:
     scale_lengths: float = option(
         1.0, number(0, 1000, above=True), "Multiply every length by this."
     )
-    clip_lengths: bool = option(False, SWITCH, "Shorten requests that are past the model's limit.")
+    clip_lengths: bool = option(False, SWITCH, "Shorten requests that are past the context length.")
     request_rate: float | None = option(
         None, _RATE, "Mean requests per second; all at once if unset."
     )

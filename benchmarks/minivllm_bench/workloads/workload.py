@@ -45,8 +45,9 @@ class Workload:
         totals = self.requests.input_lens + self.requests.output_lens
         if num_over := int((totals > max_len).sum()):
             raise InputError(
-                f"{num_over:,} of {len(totals):,} requests are past the limit of {max_len:,} "
-                f"tokens (max_model_len, or the KV pool); the longest has {self.longest:,}. "
+                f"{num_over:,} of {len(totals):,} requests are past the context length of "
+                f"{max_len:,} tokens (max_model_len, or the KV pool); "
+                f"the longest has {self.longest:,}. "
                 "Shorten them, or add --clip-lengths or --scale-lengths."
             )
 

@@ -23,7 +23,7 @@ def idle_unit(
     """
     newest = next(iter(isa.listed().values()))
     if fault := newest.why_unusable(ops.threads):
-        return f"AMX is idle, and is not counted in the limit: {fault}."
+        return f"AMX is idle, and is not counted in the peak rate: {fault}."
 
     best = fastest_unit(ops, weights, are_integers)
     if sentence := _describe_gain(best, ops):
