@@ -1,0 +1,1 @@
+"""`bench counts`: the work that a run does, counted and never timed."""

@@ -1,0 +1,116 @@
+"""The work of the C kernels, read from the very jobs that they are given. See csrc/jobs.h.
+
+Bytes are those of each operand, once, without padding or the scales of quantised values.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+from minivllm.profiling.roofline import Work, count_pairs
+from minivllm_kernels.cpu import jobs
+
+Fields = Sequence[int]
+
+FLOAT = 4  # The bytes of an activation.
+_BITS = (32, 16, 16, 8, 8, 4)  # By `enum dtype`.
+_KERNELS = {one.number: one for one in vars(jobs).values() if isinstance(one, jobs.Kernel)}
+
+
+def split(program: bytes) -> Iterator[tuple[str, bytes, Fields]]:
+    """The name, the bytes and the fields of each job."""
+    offset = 0
+    while offset < len(program):
+        (number,) = struct.unpack_from("q", program, offset)
+        layout = _KERNELS[number].job
+        job = program[offset : offset + layout.size]
+        yield jobs.NAMES[number], job, layout.unpack(job)[1:]
+        offset += layout.size
+
+
+def work_of(name: str, fields: Fields) -> Work:
+    """Call it before the next job runs, since it reads buffers that a later one may reuse."""
+    return WORK[name](fields) if name in WORK else (0, 0)
+
+
+def _ints(address: int, length: int) -> list[int]:
+    return list((ctypes.c_int32 * length).from_address(address))
+
+
+def _embed(fields: Fields) -> Work:
+    _, _, width, _, dtype, *_, rows, accumulate, _ = fields
+    values = rows * width
+    return values * accumulate, values * _BITS[dtype] // 8 + values * FLOAT * (1 + accumulate)
+
+
+def _matmul(fields: Fields) -> Work:
+    _, _, inputs, outputs, dtype, gated, experts, *_, expert_starts, rows, _, accumulate = fields
+    weights = inputs * outputs * (1 + gated)
+    matrices = 1
+    if expert_starts:
+        matrices = sum(start < end for start, end in pairwise(_ints(expert_starts, experts + 1)))
+    activations = rows * (inputs + outputs * (1 + accumulate))
+    return 2 * rows * weights, matrices * weights * _BITS[dtype] // 8 + activations * FLOAT
+
+
+def _add_norm(fields: Fields) -> Work:
+    *_, update, out, rows, width = fields
+    adds, norms = bool(update), bool(out)
+    return rows * width * (adds + 4 * norms), rows * width * FLOAT * (1 + 2 * adds + norms)
+
+
+def _rope_cache(fields: Fields) -> Work:
+    query_heads, kv_heads, size, dtype = fields[4:8]
+    rope, *_, rows = fields[-5:]
+    queries, keys = rows * query_heads * size, rows * kv_heads * size
+    flops = 3 * (queries + keys) if rope else 0
+    return flops, 2 * (queries + keys) * FLOAT + 2 * keys * _BITS[dtype] // 8
+
+
+def _attention(fields: Fields) -> Work:
+    query_heads, kv_heads, size, dtype, _, query_starts, context_lens = fields[4:11]
+    num_seqs, window, _ = fields[-3:]
+    starts = _ints(query_starts, num_seqs + 1)
+    pairs = context = 0
+    for (first, last), end in zip(pairwise(starts), _ints(context_lens, num_seqs), strict=True):
+        start = max(0, end - (last - first))
+        pairs += count_pairs(end, window) - count_pairs(start, window)
+        context += min(start, window - 1) + end - start
+    kv_bytes = 2 * context * kv_heads * size * _BITS[dtype] // 8
+    return 4 * pairs * query_heads * size, kv_bytes + 2 * starts[-1] * query_heads * size * FLOAT
+
+
+def _over_rows(flops: int, passes: int) -> Callable[[Fields], Work]:
+    """For a job that ends in its rows and their width. `flops` are those of one value."""
+
+    def work(fields: Fields) -> Work:
+        *_, rows, width = fields
+        return flops * rows * width, passes * rows * width * FLOAT
+
+    return work
+
+
+def _route(fields: Fields) -> Work:
+    rows, experts, top_k = fields[5:8]
+    return 3 * rows * experts, rows * (experts + 3 * top_k) * FLOAT
+
+
+def _combine(fields: Fields) -> Work:
+    *_, rows, top_k, width = fields
+    return 2 * rows * top_k * width, rows * (top_k + 1) * width * FLOAT
+
+
+WORK: dict[str, Callable[[Fields], Work]] = {
+    "embed": _embed,
+    "matmul": _matmul,
+    "integer_matmul": _matmul,
+    "add_norm": _add_norm,
+    "rope_cache": _rope_cache,
+    "attention": _attention,
+    "log_softmax": _over_rows(flops=3, passes=2),
+    "sample": _over_rows(flops=1, passes=1),
+    "gather": _over_rows(flops=0, passes=2),
+    "route": _route,
+    "combine": _combine,
+}
