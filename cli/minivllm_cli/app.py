@@ -16,8 +16,10 @@ from minivllm.utils.logs import configure_logging, debugging, explain, visible
 from minivllm_cli import (
     bench,
     bench_compare,
+    bench_counts,
     bench_kernels,
     bench_serve,
+    bench_startup,
     bench_sweep,
     build,
     doctor,
@@ -86,6 +88,8 @@ _add_command(bench_app, "latency", bench.latency)
 _add_command(bench_app, "serve", bench_serve.serve)
 _add_command(bench_app, "sweep", bench_sweep.sweep)
 _add_command(bench_app, "kernels", bench_kernels.kernels)
+_add_command(bench_app, "counts", bench_counts.counts)
+_add_command(bench_app, "startup", bench_startup.startup)
 _add_command(bench_app, "compare", bench_compare.compare)
 _add_command(bench_app, "ab", bench_compare.ab)
 

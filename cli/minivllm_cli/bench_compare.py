@@ -47,11 +47,15 @@ def compare(
 ) -> None:
     """Say what changed between two results, and whether it is more than noise."""
     from minivllm_bench.stats.compare import compare
+    from minivllm_bench.stats.counts import compare_counts, read_counts
     from minivllm_bench.stats.result_files import read_samples
 
     output = Output(output_json, inputs=[a, b])
     gate = _gate(max_regression, metric)
-    _finish(compare(read_samples(a), read_samples(b), gate), output)
+    if counts := read_counts(a, b):
+        _finish(compare_counts(counts[0], counts[1], gate, (str(a), str(b))), output)
+    else:
+        _finish(compare(read_samples(a), read_samples(b), gate), output)
 
 
 def ab(

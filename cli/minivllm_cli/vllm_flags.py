@@ -88,7 +88,7 @@ def from_vllm(words: list[str]) -> list[str]:
     if words[:1] == ["serve"]:
         return ["serve", *_from_vllm_serve(words[1:])]
     mode = words[1] if words[1:] and not words[1].startswith("-") else None
-    if words[:1] != ["bench"] or mode in ("compare", "kernels"):
+    if words[:1] != ["bench"] or mode in ("compare", "kernels", "startup"):
         return _spread_goodput(words)
     start = 2 if mode else 1
     parsed, rest = _parser(mode).parse_known_args(list(_respell(words[start:])))

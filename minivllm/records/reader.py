@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, check_version, is_record, read_json
-from minivllm.records.schemas import bench, diagnostics, memdiff, tune
+from minivllm.records.schemas import bench, counts, diagnostics, memdiff, startup, tune
 from minivllm.records.schemas.common import Header, NonEmptyList
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ AnyRecord = (
     | bench.KernelsRecord
     | bench.CompareRecord
     | bench.AbRecord
+    | counts.CountsRecord
+    | startup.StartupRecord
     | memdiff.MemdiffRecord
     | diagnostics.ProfileRecord
     | diagnostics.VerifyRecord
@@ -67,6 +69,8 @@ def validate_records(content: Record, name: str) -> list[AnyRecord]:
         return records
     if kind not in SCHEMAS:
         raise InputError(f"{name} is of the unknown kind {kind!r}. Upgrade minivllm.")
+    if kind == "bench.compare" and content.get("compared") == "counts":
+        validate(content, counts.CountsComparison, name)
     return [validate(content, SCHEMAS[kind], name)]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.records.record import Record, new_record
+from minivllm.records.schemas.counts import COUNTS
 from minivllm.utils.options import refuse_unknown
 from minivllm_bench.stats import machine_speed
 from minivllm_bench.stats.intervals import (
@@ -33,6 +34,8 @@ LOWER_IS_BETTER = (
     ),
     "peak_memory_bytes",
     "peak_gpu_memory_bytes",
+    "cold_start_ms",
+    "warm_start_ms",
 )
 METRICS = HIGHER_IS_BETTER + LOWER_IS_BETTER
 # The default gate has few metrics, since each is one more chance for noise to fail a build.
@@ -42,6 +45,7 @@ GATED = (
     "avg_latency",
     "mean_ttft_ms",
     "mean_tpot_ms",
+    "warm_start_ms",
 )
 MAX_MACHINE_CHANGE = 0.1  # A larger change in the machine's own limits gets a warning.
 MAX_NEGLIGIBLE_CHANGE = 0.02  # An interval within this is "no difference", even if it excludes 0.
@@ -54,7 +58,7 @@ class RegressionGate:
     metrics: Sequence[str] = ()  # If empty, the metrics of GATED that both sides have.
 
     def __post_init__(self) -> None:
-        refuse_unknown(self.metrics, METRICS, "metric")
+        refuse_unknown(self.metrics, METRICS + COUNTS, "metric")
 
 
 def compare(a: Samples, b: Samples, gate: RegressionGate, paired: bool = False) -> Record:

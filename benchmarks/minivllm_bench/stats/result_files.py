@@ -13,6 +13,7 @@ from minivllm.records.record import MAX_RECORD_BYTES, Record, check_version, is_
 from minivllm.text.prompt_file import json_values
 from minivllm.utils.files import read_text
 from minivllm_bench.stats.samples import Samples, arrival_facts, record_samples
+from minivllm_bench.stats.startup import startup_samples
 
 
 class VllmLatency(TypedDict):
@@ -77,6 +78,10 @@ def _result_samples(content: Any, name: str) -> Samples:
 def _our_samples(content: Record, name: str) -> Samples:
     check_version(content, name)
     kind = content["kind"]
+    if kind == "bench.startup":
+        return startup_samples(validate(content, SCHEMAS[kind], name), name)
+    if kind == "bench.counts":
+        raise InputError(f"{name} holds counts. Compare two files that each hold one such record.")
     if kind not in ("bench.throughput", "bench.latency", "bench.serve"):
         raise InputError(
             f"{name} is a {kind} record. Compare those of bench, bench latency or bench serve."

@@ -16,6 +16,8 @@ _VIEWS = {
     "bench.workload": "workload:view",
     "bench.sweep": "sweep:view",
     "bench.kernels": "kernels:view",
+    "bench.counts": "counts:view",
+    "bench.startup": "startup:view",
     "bench.compare": "comparison:view",
     "bench.ab": "comparison:view",
     "profile": "profile:view",
@@ -39,7 +41,9 @@ def view(record: Mapping[str, Any], name: str | None = None) -> Document:
             f"{name} is a length history, which has no report of its own. "
             "Give it to `minivllm tune block-size --histogram`."
         )
-    make_document = resolve_name(f"{__name__}.{_VIEWS[record['kind']]}")
+    is_of_counts = record["kind"] == "bench.compare" and record.get("compared") == "counts"
+    function = "counts:comparison_view" if is_of_counts else _VIEWS[record["kind"]]
+    make_document = resolve_name(f"{__name__}.{function}")
     document: Document = make_document(record)
     document.tables = [table for table in document.tables if table.rows]
     if name is not None:
