@@ -140,9 +140,11 @@ def _parts(a: AnyMapping, b: AnyMapping) -> Iterator[tuple[str, str, int]]:
     yield "prefix cache misses", "tokens_computed", lost_hits
     yield "recomputed tokens", "tokens_computed", recomputed
     yield "other tokens", "tokens_computed", computed - lost_hits - recomputed
+    # With other tokens, graphs need buffers of other shapes. That is an effect, and no cause.
+    metrics = [name for name in KERNEL_COUNTS if not (computed and name.startswith("alloc"))]
     for name in a["kernels"] | b["kernels"]:
         before, after = a["kernels"].get(name, {}), b["kernels"].get(name, {})
-        for metric in KERNEL_COUNTS:
+        for metric in metrics:
             yield name, metric, after.get(metric, 0) - before.get(metric, 0)
     for name in a["functions"] | b["functions"]:
         yield name, "python_calls", b["functions"].get(name, 0) - a["functions"].get(name, 0)

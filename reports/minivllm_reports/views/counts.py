@@ -111,7 +111,8 @@ def _change(value: float | None) -> Quantity:
     """However small a change is, it is not written as zero."""
     if value is None:
         return Quantity(None, "from 0")
-    return Quantity(value, f"{100 * value:+.1g}%" if abs(value) < 0.001 else f"{value:+.1%}")
+    is_tiny = 0 < abs(value) < 0.001
+    return Quantity(value, f"{100 * value:+.1g}%" if is_tiny else f"{value:+.1%}")
 
 
 def _side_fact(side: Mapping[str, Any]) -> str:

@@ -56,7 +56,7 @@ class KernelCounter(TorchDispatchMode):
 
     def _triton_launch(self, launch: Any) -> Any:
         def counted(ops: Any, kernel: Any, grid: Any, args: Any, **constants: Any) -> None:
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
+            with _disable_current_modes():
                 launch(ops, kernel, grid, args, **constants)  # The interpreter calls torch.
             operands = [one for one in _tensors(args) if _storage(one) != self._kv_pool]
             self._launched(f"triton.{kernel.fn.__name__}", 0, _nbytes(operands))

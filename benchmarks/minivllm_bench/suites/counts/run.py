@@ -24,7 +24,7 @@ POOL_BYTES = 1 << 30  # The engine's own default follows the free memory.
 
 def with_defaults(flags: dict[str, Any]) -> WorkloadOptions:
     """A short workload, in which later requests find the earlier ones' prefix in the cache."""
-    defaults = {"num_prompts": 8}
+    defaults: dict[str, Any] = {"num_prompts": 8}
     if "trace" not in flags:
         defaults["output_len"] = 16
     if not flags.keys() & {"trace", "prompts", "input_len", "prefix_len"}:
