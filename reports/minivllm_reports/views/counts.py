@@ -17,14 +17,14 @@ from minivllm_reports.views import workload
 from minivllm_reports.views.common import code_name, engine_facts, titled
 
 BLIND_SPOT = "Counts cannot see a slower kernel: time that with `minivllm bench ab`."
-MAX_FUNCTIONS = 20
+MAX_DETAIL_ROWS = 20
 MAX_CAUSES = 5
 
 
 def view(record: CountsRecord) -> Document:
     counts: Mapping[str, Any] = record["counts"]
     kernels = sorted(counts["kernels"].items(), key=lambda item: -item[1]["bytes"])
-    functions = sorted(counts["functions"].items(), key=lambda item: -item[1])[:MAX_FUNCTIONS]
+    functions = sorted(counts["functions"].items(), key=lambda item: -item[1])[:MAX_DETAIL_ROWS]
     totals: list[Row] = [{"count": name, "value": _value(name, counts[name])} for name in COUNTS]
     kernel_rows: list[Row] = [
         {"kernel": name} | {key: _value(key, kernel[key]) for key in KERNEL_COUNTS}
@@ -79,7 +79,7 @@ def comparison_view(record: CountsComparison) -> Document:
             Table.of("Counts that changed (* is gated)", [_row(metric) for metric in changed]),
             Table.of("Largest causes", causes[:MAX_CAUSES], caption),
             Table.of("Equal counts", [_row(metric) for metric in equal]).as_detail(),
-            Table.of("Other causes", causes[MAX_CAUSES:], caption).as_detail(),
+            Table.of("Next causes", causes[MAX_CAUSES:][:MAX_DETAIL_ROWS], caption).as_detail(),
         ],
         notes=[BLIND_SPOT],
         warnings=list(record["warnings"]),

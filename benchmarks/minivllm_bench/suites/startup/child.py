@@ -12,6 +12,7 @@ STARTED = time.monotonic()  # Every process of a machine reads the same clock.
 import json
 import os
 import resource
+import runpy
 import sys
 import threading
 from collections.abc import Callable
@@ -99,10 +100,12 @@ def main() -> None:
     # Every import of a new module passes here. `python -X importtime` times the same function.
     bootstrap: Any = sys.modules["_frozen_importlib"]
     bootstrap._find_and_load = partial(clock.load, bootstrap._find_and_load)
-    from minivllm_cli.app import run_command
-
-    if status := run_command(arguments):
-        sys.exit(status)
+    sys.argv[1:] = arguments
+    try:
+        runpy.run_module("minivllm_cli", run_name="__main__")  # As `python -m` does.
+    except SystemExit as exit:
+        if exit.code:
+            raise
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     result = clock.at_first_token | {
         "started": STARTED,
