@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minivllm.records.record import Record, new_record
+from minivllm.records.schemas.counts import COUNTS
 from minivllm.utils.options import refuse_unknown
 from minivllm_bench.stats import machine_speed
 from minivllm_bench.stats.change import Change, mean
@@ -27,6 +28,8 @@ LOWER_IS_BETTER = (
     ),
     "peak_memory_bytes",
     "peak_gpu_memory_bytes",
+    "cold_start_ms",
+    "warm_start_ms",
 )
 METRICS = HIGHER_IS_BETTER + LOWER_IS_BETTER
 # The default gate has few metrics, since each is one more chance for noise to fail a build.
@@ -36,6 +39,7 @@ GATED = (
     "avg_latency",
     "mean_ttft_ms",
     "mean_tpot_ms",
+    "warm_start_ms",
 )
 MAX_MACHINE_CHANGE = 0.1  # A larger change in the machine's own limits gets a warning.
 MAX_NEGLIGIBLE_CHANGE = 0.02  # An interval within this is "no difference", even if it excludes 0.
@@ -48,7 +52,7 @@ class RegressionGate:
     metrics: Sequence[str] = ()  # If empty, the metrics of GATED that both sides have.
 
     def __post_init__(self) -> None:
-        refuse_unknown(self.metrics, METRICS, "metric")
+        refuse_unknown(self.metrics, METRICS + COUNTS, "metric")
 
 
 def compare(

@@ -15,6 +15,7 @@ from minivllm.utils.files import read_text
 from minivllm_bench.stats.causes import mean_breakdown
 from minivllm_bench.stats.profiles import profile_samples
 from minivllm_bench.stats.samples import Samples, arrival_facts, record_samples
+from minivllm_bench.stats.startup import startup_samples
 
 
 class VllmLatency(TypedDict):
@@ -84,6 +85,10 @@ def _our_samples(content: Record, name: str) -> Samples:
     kind = content["kind"]
     if kind == "profile":
         return profile_samples(validate(content, SCHEMAS[kind], name), name)
+    if kind == "bench.startup":
+        return startup_samples(validate(content, SCHEMAS[kind], name), name)
+    if kind == "bench.counts":
+        raise InputError(f"{name} holds counts. Compare two files that each hold one such record.")
     if kind not in ("bench.throughput", "bench.latency", "bench.serve"):
         raise InputError(
             f"{name} is a {kind} record. Compare those of bench, bench latency, bench serve "
