@@ -91,8 +91,8 @@ def _our_samples(content: Record, name: str) -> Samples:
         raise InputError(f"{name} holds counts. Compare two files that each hold one such record.")
     if kind not in ("bench.throughput", "bench.latency", "bench.serve"):
         raise InputError(
-            f"{name} is a {kind} record. Compare those of bench, bench latency, bench serve "
-            "or profile."
+            f"{name} is a {kind} record. Compare those of profile, or of bench throughput, "
+            "latency, serve, counts or startup."
         )
     return record_samples(validate(content, SCHEMAS[kind], name), name)
 

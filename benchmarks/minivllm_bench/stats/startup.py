@@ -5,7 +5,7 @@ from minivllm_bench.stats.samples import Samples
 
 
 def startup_samples(record: StartupRecord, name: str) -> Samples:
-    pairs = zip(record["cold"]["repeats"], record["warm"]["repeats"], strict=False)
+    pairs = list(zip(record["cold"]["repeats"], record["warm"]["repeats"], strict=False))
     return Samples(
         name,
         runs=[
@@ -19,4 +19,13 @@ def startup_samples(record: StartupRecord, name: str) -> Samples:
         hardware=record.get("hardware", {}),
         options={key: value for key, value in record["options"].items() if key != "model"},
         versions=record["versions"],
+        git=record.get("git"),
+        breakdowns=[
+            {"cold_start_ms": _in_ms(cold["phases"]), "warm_start_ms": _in_ms(warm["phases"])}
+            for cold, warm in pairs
+        ],
     )
+
+
+def _in_ms(phases: dict[str, float]) -> dict[str, float]:
+    return {phase: 1000 * seconds for phase, seconds in phases.items()}

@@ -24,6 +24,8 @@ _NAMES = {
     "request_throughput": ("request throughput", "req/s"),
     "request_goodput": ("goodput", "req/s"),
     "avg_latency": ("batch latency", "s"),
+    "cold_start_ms": ("cold start", "ms"),
+    "warm_start_ms": ("warm start", "ms"),
     "duration": ("run time", "s"),
     "peak_memory_bytes": ("peak memory", ""),
     "peak_gpu_memory_bytes": ("peak GPU memory", ""),
@@ -56,7 +58,7 @@ def view(record: Comparison) -> Document:
         document.facts["Workload"] = workload.summary(record["workload"])
         document.facts["Turns"] = _turns(record)
         document.notes += workload.notes(record["workload"])
-    elif record.get("causes") and not record.get("causes_by_phase"):
+    elif _has_only_stages(record):
         document.notes.append("To see phases and kernels, use `bench ab`, or compare two profiles.")
     if record["pace_adjusted"]:
         changes = [metric["machine_change"] for metric in record["metrics"]]
@@ -81,6 +83,10 @@ def metric_name(key: str) -> str:
     statistic, _, latency = key.removesuffix("_ms").partition("_")
     latency = "end-to-end time" if latency == "e2el" else latency.upper()
     return latency if statistic == "mean" else f"{statistic} {latency}"
+
+
+def _has_only_stages(record: CompareRecord) -> bool:
+    return any(cause["name"] in ("prefill", "decode") for cause in record.get("causes", []))
 
 
 def _title(record: Comparison) -> str:

@@ -39,7 +39,7 @@ def run_counts(config: EngineConfig, options: WorkloadOptions, label: str | None
     # In a new process with a fixed seed, every cache starts empty and every set has one order.
     with WorkerProcess("minivllm", HANDLER, environment={"PYTHONHASHSEED": "0"}) as engine:
         info = engine.info = engine.call("start", options=config.changes())
-        task = session.prepare(source, [engine], objectives={})
+        task = session.prepare(source, [engine.info], objectives={})
         logger.info("Counting %s on the %s.", task.describe(), info["setting"])
         with progress("Counting") as report:
             limit = options.max_concurrency
