@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,9 @@ _FIRST_COLUMNS = [
     "side",
     "point",
     "repeat",
+    "commit",
+    "branch",
+    "dirty",
 ]
 
 
@@ -57,7 +60,7 @@ def load_records(paths: PathName | Iterable[PathName]) -> pd.DataFrame:
                 "kind": record["kind"],
                 "created": datetime.fromisoformat(record["created"]),
             }
-            record_rows = [row | source for row in _record_rows(record)]
+            record_rows = [_git_columns(record) | row | source for row in _record_rows(record)]
             rows += record_rows
             if not record_rows:
                 omissions.append(f"the {record['kind']} record in {file} has no repeats")
@@ -74,6 +77,7 @@ def load_records(paths: PathName | Iterable[PathName]) -> pd.DataFrame:
 
     frame = pd.json_normalize(rows)
     frame["created"] = pd.to_datetime(frame["created"], utc=True)
+    frame["dirty"] = frame["dirty"].astype("boolean")
     return frame[[*_FIRST_COLUMNS, *frame.columns.drop(_FIRST_COLUMNS)]]
 
 
@@ -109,13 +113,22 @@ def _record_rows(record: AnyRecord) -> Iterator[Row]:
             yield from _server_rows(record)
         case "bench.ab":
             for side, run in zip("AB", record["runs"], strict=True):
-                yield from (row | {"side": side} for row in _engine_rows(run))
+                names = {"side": side} | (_git_columns(run) if "git" in run else {})
+                yield from (row | names for row in _engine_rows(run))
         case "bench.sweep":
             for point in record["points"]:
                 result = point["run"]
                 if was_measured(result):
                     names = {"label": record["label"] or "", "point": point["name"]}
                     yield from (row | names for row in _engine_rows(result))
+
+
+def _git_columns(record: Mapping[str, Any]) -> Row:
+    git = record.get("git")
+    if not isinstance(git, dict):
+        return {"commit": "", "branch": "", "dirty": None}
+    dirty = bool(git.get("dirty"))
+    return {"commit": git.get("commit", ""), "branch": git.get("branch") or "", "dirty": dirty}
 
 
 def _engine_rows(result: EngineResult) -> Iterator[Row]:

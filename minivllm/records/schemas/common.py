@@ -41,10 +41,12 @@ class GitState(TypedDict):
     """The checkout that the measured code came from."""
 
     commit: str
-    branch: str | None  # Null if HEAD is detached.
+    branch: str | None  # Null if HEAD is detached, and CI names no branch.
     dirty: bool
     committed: NotRequired[str]
     subject: NotRequired[str]
+    parents: NotRequired[list[str]]
+    commit_count: NotRequired[int | None]  # Of it and its ancestors. Null in a shallow clone.
 
 
 class Header(TypedDict):
