@@ -103,6 +103,7 @@ def test_the_report_gives_the_answer_and_the_next_command(tmp_path):
         assert "1 regression in 8 runs: output_throughput fell 20.0% at run 4 (0404040)." in text
         assert f"bench bisect {commit(3)[:12]} {commit(4)[:12]} --model models/llama" in text
         assert "--input-len 20 --output-len 3 --num-prompts 2" in text
+        assert "--metric output_throughput --max-regression 10.0%" in text
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from scipy import ndimage, special
 
 Floats = NDArray[np.float64]
 
-FALSE_ALARMS = 0.02  # The share of flat histories in which any metric may get a change point.
+FALSE_ALARMS = 0.01  # The share of flat histories in which any metric may get a change point.
 MIN_CHANGE = 0.01
 MIN_RUNS = 5
 _MIN_NOISE = 0.001  # A constant series has none, and noise is a divisor.

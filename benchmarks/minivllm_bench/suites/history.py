@@ -14,7 +14,7 @@ from minivllm_bench.stats import change_points
 from minivllm_bench.stats.change_points import MIN_RUNS, Step
 from minivllm_bench.stats.compare import GATED, HIGHER_IS_BETTER, METRICS
 from minivllm_bench.stats.history_files import COUNTS, Files, Run, read_runs
-from minivllm_bench.stats.history_groups import by_commit, by_time, flags_of, group_runs
+from minivllm_bench.suites.history_groups import by_commit, by_time, flags_of, group_runs
 
 # Each further metric makes the test of all the others a little stricter.
 DEFAULT_METRICS = (
@@ -90,10 +90,11 @@ def _add_group(
         for index, (before, after) in enumerate(pairwise(runs), 1)
         if before.machine != after.machine
     ]
-    longest = max((len(track.values) for track in tracks), default=MIN_RUNS)
-    if runs[0].kind != COUNTS and longest < MIN_RUNS:
+    needed = 2 if runs[0].kind == COUNTS else MIN_RUNS
+    longest = max((len(track.values) for track in tracks), default=needed)
+    if longest < needed:
         record["warnings"].append(
-            f"Too few runs to judge {name}: {longest} on one machine, and it takes {MIN_RUNS}."
+            f"Too few runs to judge {name}: {longest} on one machine, and it takes {needed}."
         )
 
 

@@ -33,8 +33,7 @@ def view(record: HistoryRecord) -> Document:
     rows = [_event_row(event, len(groups) > 1) for event in events if event in shown]
     every_point = [_row(point, len(groups) > 1) for point in record["change_points"]]
     moves: list[Row] = [
-        {"group": move["group"], "run": count(move["index"])}
-        | {"from": move["before"], "to": move["after"]}
+        {"group": move["group"], "run": count(move["index"]), "machine": move["after"]}
         for move in record["machine_changes"]
     ]
     skipped: list[Row] = [
@@ -200,8 +199,12 @@ def _advice(point: ChangePoint, group: HistoryGroup | None) -> str:
         return f"{advice} Both sides ran {good[:7]}, so no commit is the cause."
     if not (good and bad and group):
         return advice if point["versions"] else f"{advice} The runs after it name no commit."
-    metric = [] if group["kind"] in (_COUNTS, "bench.latency") else ["--metric", point["metric"]]
-    words = ["minivllm", "bench", "bisect", good[:12], bad[:12], *group["flags"], *metric]
+    words = ["minivllm", "bench", "bisect", good[:12], bad[:12], *group["flags"]]
+    if group["kind"] != _COUNTS:
+        if point["metric"] not in ("avg_latency", "request_goodput"):  # `ab` would lack these.
+            words += ["--metric", point["metric"]]
+        # Half the change is as far from a good commit as from a bad one.
+        words += ["--max-regression", f"{abs(point['change'] or 1) / 2:.1%}"]
     return f"{advice} To find the commit: {shlex.join(words)}"
 
 

@@ -84,7 +84,7 @@ def _facts(run: Run) -> dict[str, Any]:
     if "kv_store" in facts:
         facts["kv_store"] = True
     # The size of a pool matters only if the workload can fill it, and then only roughly.
-    sizes = [run.options.get("num_kv_blocks"), run.options.get("block_size")]
+    sizes = [run.options.get("num_kv_blocks", 0), run.options.get("block_size", 0)]
     totals = [run.workload["input_tokens"], run.workload["output_tokens"]]
     if all(type(n) is int and n > 0 for n in sizes + totals) and math.prod(sizes) < sum(totals):
         facts["num_kv_blocks"] = f"~{2 ** round(math.log2(sizes[0]))}"
