@@ -90,7 +90,7 @@ class Chart:
 
     `bars` has a bar for each series, whose y is the length and, optionally, an interval's ends.
     `intervals` is as `bars`, with a dot in place of the bar.
-    A `history` has runs as its first series, and their levels as the others.
+    A `history` has a series of labelled runs for each machine, and then their levels.
     A `roofline` has logarithmic axes; its first series is the roof, and the others are points.
     A terminal shows only the kind `points`.
     """

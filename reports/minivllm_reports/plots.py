@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from minivllm_reports.document import Chart, Mark, visible
+from minivllm_reports.history_plot import draw_history as _history
 
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
 _MARKERS = "osD^vP*"
@@ -62,14 +63,6 @@ def _mark(axes: Axes, mark: Mark) -> None:
         place, transform = (0.0, mark.value), axes.get_yaxis_transform()
     label = visible(mark.label)
     axes.annotate(label, place, (3, -10), transform, "offset points", color=colour)
-
-
-def _history(axes: Axes, chart: Chart) -> None:
-    runs, *levels = chart.series
-    axes.plot(runs.x, runs.y, "o", markersize=3, color=_COLOURS[0])
-    for level in levels:
-        axes.plot(level.x, level.y, color="black", linewidth=1)
-    axes.grid(alpha=0.3)
 
 
 def _roofline(axes: Axes, chart: Chart) -> None:

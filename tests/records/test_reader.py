@@ -16,6 +16,7 @@ from minivllm.engine.length_history import LengthHistory
 from minivllm.records.reader import SCHEMAS, read_records, validate_records
 from minivllm_bench.stats.compare import RegressionGate, compare
 from minivllm_bench.stats.result_files import read_samples
+from minivllm_bench.suites.history import run_history
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_reports.render import render
 from minivllm_reports.views import view
@@ -27,6 +28,7 @@ FILES = [*sorted(RELEASE.glob("records/*.json")), RELEASE / "cost_model.json"]
 BRANCHES = Path(__file__).with_name("release_1_branches.json.gz")  # From make_branches.py.
 RECORDS = {path.stem: json.loads(path.read_text()) for path in FILES}
 RECORDS |= json.loads(gzip.decompress(BRANCHES.read_bytes()))
+RECORDS["bench.history"] = run_history(FILES, order=None)
 
 DROP = object()
 WRONG_VALUES = [DROP, DROP, None, "text", True, 0, -1, 1.5, float("nan"), [], [1], {}, {"a": 1}]
