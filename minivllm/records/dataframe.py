@@ -37,9 +37,6 @@ _FIRST_COLUMNS = [
     "side",
     "point",
     "repeat",
-    "commit",
-    "branch",
-    "dirty",
 ]
 
 
@@ -77,7 +74,7 @@ def load_records(paths: PathName | Iterable[PathName]) -> pd.DataFrame:
 
     frame = pd.json_normalize(rows)
     frame["created"] = pd.to_datetime(frame["created"], utc=True)
-    frame["dirty"] = frame["dirty"].astype("boolean")
+    frame["git.dirty"] = frame["git.dirty"].astype("boolean")
     return frame[[*_FIRST_COLUMNS, *frame.columns.drop(_FIRST_COLUMNS)]]
 
 
@@ -126,9 +123,9 @@ def _record_rows(record: AnyRecord) -> Iterator[Row]:
 def _git_columns(record: Mapping[str, Any]) -> Row:
     git = record.get("git")
     if not isinstance(git, dict):
-        return {"commit": "", "branch": "", "dirty": None}
-    dirty = bool(git.get("dirty"))
-    return {"commit": git.get("commit", ""), "branch": git.get("branch") or "", "dirty": dirty}
+        return {"git": {"commit": "", "branch": "", "dirty": None}}
+    names = {key: git.get(key) or "" for key in ("commit", "branch")}
+    return {"git": names | {"dirty": bool(git.get("dirty"))}}
 
 
 def _engine_rows(result: EngineResult) -> Iterator[Row]:

@@ -110,6 +110,7 @@ def test_each_side_has_its_commit_in_a_data_frame(tmp_path):
     record["runs"][0]["git"] = {"commit": "a", "branch": "main", "dirty": False}
     (tmp_path / "ab.json").write_text(json.dumps(record))
     frame = load_records([tmp_path / "ab.json", RECORDS / "bench.latency.json"])
-    rows = frame[["commit", "branch", "dirty"]].drop_duplicates()
+    rows = frame[["git.commit", "git.branch", "git.dirty"]].drop_duplicates()
     assert rows.iloc[:2].values.tolist() == [["a", "main", False], ["b", "", True]]
-    assert rows.iloc[2]["commit"] == "" and rows["dirty"].isna().tolist() == [False, False, True]
+    assert rows.iloc[2]["git.commit"] == ""
+    assert rows["git.dirty"].isna().tolist() == [False, False, True]
