@@ -17,6 +17,7 @@ from minivllm_cli import (
     bench,
     bench_compare,
     bench_counts,
+    bench_history,
     bench_kernels,
     bench_serve,
     bench_startup,
@@ -94,6 +95,7 @@ _add_command(bench_app, "counts", bench_counts.counts)
 _add_command(bench_app, "startup", bench_startup.startup)
 _add_command(bench_app, "compare", bench_compare.compare)
 _add_command(bench_app, "ab", bench_compare.ab)
+_add_command(bench_app, "history", bench_history.history)
 
 tune_app = typer.Typer(
     cls=HelpGroup, help="Choose engine options for a workload.", no_args_is_help=True

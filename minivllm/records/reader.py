@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, check_version, is_record, read_json
-from minivllm.records.schemas import bench, counts, diagnostics, memdiff, startup, tune
+from minivllm.records.schemas import bench, counts, diagnostics, history, memdiff, startup, tune
 from minivllm.records.schemas.common import Header, NonEmptyList
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ AnyRecord = (
     | bench.AbRecord
     | counts.CountsRecord
     | startup.StartupRecord
+    | history.HistoryRecord
     | memdiff.MemdiffRecord
     | diagnostics.ProfileRecord
     | diagnostics.VerifyRecord

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from minivllm_reports.document import Chart, Mark, visible
+from minivllm_reports.history_plot import draw_history as _history
 from minivllm_reports.quantities import count, number
 
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
@@ -102,15 +103,6 @@ def _mark(axes: Axes, mark: Mark, index: int) -> None:
     offset = (-3 if is_left else 3, -8 - 10 * (index % 2))
     text |= {"ha": "right" if is_left else "left", "bbox": _BEHIND_TEXT}
     axes.annotate(label, (mark.value, 1), offset, axes.get_xaxis_transform(), **text)
-
-
-def _history(axes: Axes, chart: Chart) -> None:
-    runs, *levels = chart.series
-    axes.plot(runs.x, runs.y, "o", markersize=3, color=_COLOURS[0])
-    for level in levels:
-        axes.plot(level.x, level.y, color="black", linewidth=1)
-    axes.margins(y=0.25)  # Marks' labels go at the top.
-    axes.grid(alpha=0.3)
 
 
 def _roofline(axes: Axes, chart: Chart) -> None:

@@ -20,6 +20,7 @@ _VIEWS = {
     "bench.startup": "startup:view",
     "bench.compare": "comparison:view",
     "bench.ab": "comparison:view",
+    "bench.history": "history:view",
     "profile": "profile:view",
     "memdiff": "memdiff:view",
     "quantize": "accuracy:quantize_view",
