@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
@@ -13,8 +14,22 @@ from minivllm.utils.options import check, choice
 from minivllm_cli.flags import OutputJson
 from minivllm_cli.output import STANDARD_STREAM, Output, check_output
 
-_FORMATS = choice("terminal", "markdown", "csv", "html", md="markdown", table="terminal")
-_BY_SUFFIX = {".md": "markdown", ".csv": "csv", ".html": "html", ".htm": "html", ".txt": "terminal"}
+# These are made from the records' own figures, and the others from their views.
+_FOR_CI = {
+    "junit": "minivllm_reports.junit:junit",
+    "github-action-benchmark": "minivllm_reports.action_benchmark:action_benchmark",
+}
+_FORMATS = choice(
+    "terminal", "markdown", "csv", "html", *_FOR_CI, md="markdown", table="terminal", xml="junit"
+)
+_BY_SUFFIX = {
+    ".md": "markdown",
+    ".csv": "csv",
+    ".html": "html",
+    ".htm": "html",
+    ".txt": "terminal",
+    ".xml": "junit",
+}
 
 
 def report(
@@ -22,7 +37,9 @@ def report(
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="terminal, markdown, csv or html. If unset, -o's suffix decides."
+            metavar="NAME",
+            help="terminal, markdown, csv, html, junit or github-action-benchmark. "
+            "If unset, -o's suffix decides.",
         ),
     ] = None,
     output: Annotated[
@@ -30,7 +47,7 @@ def report(
     ] = None,
     output_json: OutputJson = None,
 ) -> None:
-    """Show records as tables, Markdown, CSV or an HTML page with plots."""
+    """Show records as tables, Markdown, CSV, an HTML page with plots, or files for CI."""
     from minivllm.records.reader import read_records
     from minivllm_reports.render import render
     from minivllm_reports.terminal import open_console, show
@@ -42,10 +59,15 @@ def report(
         check_output(file, inputs=records)
     format = check("--format", format or _format_of(file), _FORMATS)
 
+    def text() -> str:
+        if format in _FOR_CI:
+            return resolve_name(_FOR_CI[format])(loaded)
+        return render(documents, format)
+
     loaded = [(str(path), record) for path in records for record in read_records(path)]
     documents = [view(record, name) for name, record in loaded]
     if file:
-        write_atomically(file, render(documents, format))
+        write_atomically(file, text())
     elif format == "terminal":
         console = open_console(stderr=json_output.to_stdout)
         for index, document in enumerate(documents):
@@ -54,7 +76,7 @@ def report(
             show(document, console)
     else:
         stream = sys.stderr if json_output.to_stdout else sys.stdout
-        stream.write(render(documents, format))
+        stream.write(text())
     json_output.save(new_record("report", records=[record for _, record in loaded]))
 
 
@@ -63,6 +85,6 @@ def _format_of(file: Path | None) -> str:
         return "terminal"
     if file.suffix.lower() not in _BY_SUFFIX:
         raise InputError(
-            f"The name {file} gives no format. Add --format, or end it in .md or .html."
+            f"The name {file} gives no format. Add --format, or end it in .md, .html or .xml."
         )
     return _BY_SUFFIX[file.suffix.lower()]

@@ -70,6 +70,8 @@ class StackGrowth(Growth):
 
 
 class GateResult(TypedDict):
+    metric: NotRequired[str]
+    outcome: NotRequired[str]
     reason: str
 
 
