@@ -32,6 +32,10 @@ GatedMetrics = Annotated[
         help="Gate on these metrics, in place of throughput and mean latencies.",
     ),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="Build this git commit as A, and the working tree as B."),
+]
 _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build installed there."
 
 
@@ -65,6 +69,7 @@ def ab(
         list[str] | None,
         typer.Option("--b", "-b", metavar="OPTIONS", help="The side to judge, in the same form."),
     ] = None,
+    base: Base = None,
     repeats: Repeats = 6,
     max_regression: MaxRegression = "5%",
     metric: GatedMetrics = None,
@@ -74,13 +79,17 @@ def ab(
 ) -> None:
     """Run two configurations or builds alternately, and compare them pair by pair."""
     from minivllm_bench.suites.ab import run_ab
+    from minivllm_bench.suites.ab_commits import against_base
 
     output = Output(output_json, input_files(workload, config))
     gate = _gate(max_regression, metric)
     shared = EngineConfig.load(config, **engine)
     sides = [_side("A", a or [], shared), _side("B", b or [], shared)]
     objectives = parse_objectives(goodput or [])
-    _finish(run_ab(sides, WorkloadOptions(**workload), repeats, objectives, gate), output)
+    options = WorkloadOptions(**workload)
+    with against_base(sides, base) as built:
+        record = run_ab(built, options, repeats, objectives, gate)
+    _finish(record, output)
 
 
 def _side(name: str, arguments: list[str], shared: EngineConfig) -> Side:
