@@ -15,6 +15,7 @@ import minivllm
 from minivllm.utils.logs import configure_logging, debugging, explain, visible
 from minivllm_cli import (
     bench,
+    bench_bisect,
     bench_compare,
     bench_kernels,
     bench_serve,
@@ -88,6 +89,7 @@ _add_command(bench_app, "sweep", bench_sweep.sweep)
 _add_command(bench_app, "kernels", bench_kernels.kernels)
 _add_command(bench_app, "compare", bench_compare.compare)
 _add_command(bench_app, "ab", bench_compare.ab)
+_add_command(bench_app, "bisect", bench_bisect.bisect)
 
 tune_app = typer.Typer(
     cls=HelpGroup, help="Choose engine options for a workload.", no_args_is_help=True

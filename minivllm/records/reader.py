@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, check_version, is_record, read_json
-from minivllm.records.schemas import bench, diagnostics, memdiff, tune
+from minivllm.records.schemas import bench, bisect, diagnostics, memdiff, tune
 from minivllm.records.schemas.common import Header, NonEmptyList
 
 T = TypeVar("T")
@@ -24,6 +24,7 @@ AnyRecord = (
     | bench.KernelsRecord
     | bench.CompareRecord
     | bench.AbRecord
+    | bisect.BisectRecord
     | memdiff.MemdiffRecord
     | diagnostics.ProfileRecord
     | diagnostics.VerifyRecord

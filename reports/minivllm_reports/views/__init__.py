@@ -18,6 +18,7 @@ _VIEWS = {
     "bench.kernels": "kernels:view",
     "bench.compare": "comparison:view",
     "bench.ab": "comparison:view",
+    "bench.bisect": "bisect:view",
     "profile": "profile:view",
     "memdiff": "memdiff:view",
     "quantize": "accuracy:quantize_view",
