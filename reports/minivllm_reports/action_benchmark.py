@@ -26,6 +26,8 @@ _COSTS = {
     "peak_memory_bytes": ("Peak memory", "bytes"),
     "peak_gpu_memory_bytes": ("Peak GPU memory", "bytes"),
 }
+# More hits are better, and a lost one shows in the tokens computed. Functions are in the hundreds.
+_OMITTED_COUNTS = ("cache_hit_tokens", "functions")
 
 
 def action_benchmark(records: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
@@ -56,10 +58,13 @@ def _entries(file: str, record: Mapping[str, Any]) -> Iterator[Entry]:
             yield from _run_entries(file, record["runs"][1])
         case "bench.counts":
             yield from _count_entries(record["counts"])
+        case "bench.startup":
+            for start in ("cold", "warm"):
+                yield {"name": f"{start} start", "unit": "s", "value": record[start]["seconds"]}
         case kind:
             raise InputError(
                 f"{file} is a {kind} record, which has no figures for github-action-benchmark. "
-                "Give one of bench, or of bench latency, serve, ab or counts."
+                "Give one of bench, or of bench latency, serve, ab, counts or startup."
             )
 
 
@@ -83,7 +88,9 @@ def _run_entries(file: str, run: Mapping[str, Any]) -> Iterator[Entry]:
 def _count_entries(counts: Mapping[str, Any], prefix: str = "") -> Iterator[Entry]:
     for key, value in counts.items():
         name = prefix + key
+        if name in _OMITTED_COUNTS:
+            continue
         if isinstance(value, Mapping):
             yield from _count_entries(value, f"{name}.")
-        elif value is not None:
+        else:
             yield {"name": name, "unit": "bytes" if "bytes" in name else "count", "value": value}

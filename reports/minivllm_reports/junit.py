@@ -11,7 +11,7 @@ from minivllm.records.schemas.bisect import BisectRecord
 from minivllm.records.schemas.diagnostics import DoctorRecord, ProfileRecord, VerifyRecord
 from minivllm.records.schemas.memdiff import MemdiffRecord
 from minivllm_reports.document import visible
-from minivllm_reports.quantities import change
+from minivllm_reports.quantities import change, number
 from minivllm_reports.terminal import plain_text
 from minivllm_reports.views import view
 
@@ -72,15 +72,20 @@ def _comparison_cases(record: CompareRecord | AbRecord) -> Iterator[Case]:
     if record["outcome"] == "refused":
         yield Case("comparable", "refused")
         return
-    failed = record["b"]["failed"]
-    yield Case("requests", "failed" if failed else "passed", f"{failed:g} request(s) failed in B.")
+    # A comparison of counts has no requests that could fail, and no intervals.
+    if failed := record["b"].get("failed"):
+        yield Case("requests", "failed", f"{failed:g} request(s) failed in B.")
+    limit = f"{100 * record['max_regression']:g}%"
     for metric in record["metrics"]:
-        if metric["gate"]:
-            value, low, high = (change(metric[key]).text for key in ("change", "low", "high"))
-            interval = "" if metric["low"] is None else f" ({low} to {high})"
-            limit = f"{100 * record['max_regression']:g}%"
-            message = f"{metric['name']} changed by {value}{interval}; the limit is {limit}."
-            yield Case(metric["name"], metric["gate"], message)
+        if not metric["gate"]:
+            continue
+        amount = f"from {number(metric['a']).text} to {number(metric['b']).text}"
+        if metric["change"] is not None:
+            amount += f", by {change(metric['change']).text}"
+        if metric.get("low") is not None:
+            amount += f" ({change(metric['low']).text} to {change(metric['high']).text})"
+        message = f"{metric['name']} went {amount}. The limit is {limit}."
+        yield Case(metric["name"], metric["gate"], message)
 
 
 def _bisect_cases(record: BisectRecord) -> Iterator[Case]:

@@ -42,12 +42,13 @@ def test_each_gated_metric_is_a_test_case(tmp_path, name):
         metric |= {"gate": gates.get(metric["name"]), "change": 0.2, "low": 0.1, "high": 0.3}
     cases = results(tmp_path, record | {"outcome": "failed"})
     assert kinds(cases) == {
-        "requests": [],
         "mean_ttft_ms": [],
         "mean_tpot_ms": ["Failure"],
         "p99_itl_ms": ["Skipped"],
     }
     assert "+20.0% (+10.0% to +30.0%)" in cases["mean_tpot_ms"][0].message
+    broken = record | {"outcome": "failed", "b": record["b"] | {"failed": 2}}
+    assert kinds(results(tmp_path, broken))["requests"] == ["Failure"]
     refused = record | {"outcome": "refused", "refusal": "The workloads differ."}
     assert kinds(results(tmp_path, refused)) == {"comparable": ["Error"]}
 
@@ -100,6 +101,7 @@ def test_a_rate_is_inverted_so_that_smaller_is_better():
 
 def test_counts_are_named_by_their_path():
     record = {"kind": "bench.counts", "counts": {"steps": 3, "kernels": {"matmul": {"bytes": 8}}}}
+    record["counts"] |= {"cache_hit_tokens": 64, "functions": {"step": 3}}
     assert json.loads(action_benchmark([("r.json", record)])) == [
         {"name": "bench.counts: steps", "unit": "count", "value": 3},
         {"name": "bench.counts: kernels.matmul.bytes", "unit": "bytes", "value": 8},
