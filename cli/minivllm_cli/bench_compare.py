@@ -51,6 +51,10 @@ AbRepeats = Annotated[
         help="Make exactly this many runs of each side; with --max-seconds, at most this many.",
     ),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="Build this git commit as A, and the working tree as B."),
+]
 _SIDE_HELP = "as option=value pairs or a YAML file. python=PATH runs the build installed there."
 
 
@@ -84,6 +88,7 @@ def ab(
         list[str] | None,
         typer.Option("--b", "-b", metavar="OPTIONS", help="The side to judge, in the same form."),
     ] = None,
+    base: Base = None,
     max_seconds: MaxSeconds = None,
     repeats: AbRepeats = None,
     max_regression: MaxRegression = "5%",
@@ -94,6 +99,7 @@ def ab(
 ) -> None:
     """Have two configurations or builds take turns, and say what changed and why."""
     from minivllm_bench.suites.ab import Effort, run_ab
+    from minivllm_bench.suites.ab_commits import against_base
 
     output = Output(output_json, input_files(workload, config))
     gate = _gate(max_regression, metric)
@@ -101,7 +107,10 @@ def ab(
     sides = [_side("A", a or [], shared), _side("B", b or [], shared)]
     objectives = parse_objectives(goodput or [])
     effort = Effort(repeats, max_seconds)
-    _finish(run_ab(sides, WorkloadOptions(**workload), effort, objectives, gate), output)
+    options = WorkloadOptions(**workload)
+    with against_base(sides, base) as built:
+        record = run_ab(built, options, effort, objectives, gate)
+    _finish(record, output)
 
 
 def _side(name: str, arguments: list[str], shared: EngineConfig) -> Side:

@@ -146,7 +146,8 @@ def _judge(
     a, b = samples
     record = compare(a, b, gate, paired=True, confidence=confidence)
     pythons = {side.python for side in contest.sides}
-    if len(pythons) > 1 and a.versions["build"] == b.versions["build"]:
+    is_same_code = a.versions["build"] == b.versions["build"] and runs[0]["git"] == runs[1]["git"]
+    if len(pythons) > 1 and is_same_code:
         record["warnings"].append("Both interpreters loaded the same code. Check PYTHONPATH.")
     if record["outcome"] == "undecided":
         record["warnings"] += machine_load.warnings_for(*(r["machine"] for r in contest.runs[0]))
