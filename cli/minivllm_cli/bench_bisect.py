@@ -9,8 +9,15 @@ from minivllm import EngineConfig
 from minivllm.errors import InputError
 from minivllm.utils.files import file_digest
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import Goodput, Repeats, WorkloadFlags, input_files
-from minivllm_cli.bench_compare import GatedMetrics, MaxRegression, _gate, _side
+from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
+from minivllm_cli.bench_compare import (
+    AbRepeats,
+    GatedMetrics,
+    MaxRegression,
+    MaxSeconds,
+    _gate,
+    _side,
+)
 from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
 from minivllm_cli.output import Output
 
@@ -27,7 +34,8 @@ def bisect(
     engine: EngineFlags,
     a: Annotated[list[str] | None, _A] = None,
     b: Annotated[list[str] | None, _B] = None,
-    repeats: Repeats = 6,
+    max_seconds: MaxSeconds = None,
+    repeats: AbRepeats = None,
     max_regression: MaxRegression = "5%",
     metric: GatedMetrics = None,
     goodput: Goodput = None,
@@ -36,6 +44,7 @@ def bisect(
     output_json: OutputJson = None,
 ) -> None:
     """Find the commit that brought a regression, by `bench ab`. The same command resumes."""
+    from minivllm_bench.suites.ab import Effort
     from minivllm_bench.suites.ab_commits import CommitComparer
     from minivllm_bench.suites.bisect import run_bisect
 
@@ -48,7 +57,7 @@ def bisect(
     comparer = CommitComparer(
         sides,
         WorkloadOptions(**workload),
-        repeats,
+        Effort(repeats, max_seconds),
         parse_objectives(goodput or []),
         _gate(max_regression, metric),
     )

@@ -19,9 +19,9 @@ from support.repositories import ROOT, Repo
 ACTION = ROOT / ".github/actions/gate"
 SAMPLER = "minivllm/runtime/sampler.py"
 LINE = "    tokens = ops.sample(logits, draws)\n"
-SLOW_LINES = f"    __import__('time').sleep(0.03)\n    _KEPT.append(torch.ones(1 << 18))\n{LINE}"
+SLOW_LINES = f"    __import__('time').sleep(0.05)\n    _KEPT.append(torch.ones(1 << 18))\n{LINE}"
 WORKLOAD = ["--input-len", "8", "--output-len", "4", "--num-prompts", "1"]
-EFFORT = ["--repeats", "4", "--metric", "mean_tpot_ms"]
+EFFORT = ["--repeats", "3", "--metric", "mean_tpot_ms"]
 
 
 def run_action(folder, **inputs):
@@ -77,8 +77,9 @@ def test_a_failed_pull_request_leads_to_its_cause_and_its_commit(tiny, tmp_path,
     run, outputs, summary = run_action(tmp_path, base=base, **inputs, **{"max-regression": "100%"})
     assert run.returncode == 1, run.stderr
     assert outputs["ab-outcome"] == outputs["memdiff-outcome"] == "failed"
-    assert "sampler.py" in summary
     results = Path(outputs["results"])
+    cause = json.loads((results / "ab.json").read_text())["causes"][0]["name"]
+    assert "sampl" in cause and cause in summary and "sampler.py" in summary
     assert (results / "junit.xml").read_text().count("<failure") >= 2
     assert json.loads((results / "benchmark.json").read_text())
 
@@ -88,5 +89,6 @@ def test_a_failed_pull_request_leads_to_its_cause_and_its_commit(tiny, tmp_path,
         "bench", "bisect", "main", "feature", *flags, *EFFORT, "--max-regression=100%"
     )
     assert record["first_bad"] == {"commit": culprit, "subject": "Tidy the sampler"}
+    assert "sampl" in record["causes"][0]["name"]
     assert {step["commit"]: step["verdict"] for step in record["steps"]}[broken] == "skipped"
     assert repo.contents() == before

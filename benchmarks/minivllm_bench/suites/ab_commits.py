@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm_bench.commits.build import build_of
+from minivllm_bench.harness.rounds import Side
 from minivllm_bench.stats.compare import RegressionGate
-from minivllm_bench.suites.ab import Side, run_ab
+from minivllm_bench.suites.ab import Effort, run_ab
 from minivllm_bench.suites.bisect import Untestable
 from minivllm_bench.workloads.options import WorkloadOptions
 
@@ -41,7 +42,7 @@ class CommitComparer:
 
     sides: Sequence[Side]
     workload: WorkloadOptions
-    repeats: int
+    effort: Effort
     objectives: Mapping[str, float]
     gate: RegressionGate
 
@@ -52,7 +53,7 @@ class CommitComparer:
                 side_b = stack.enter_context(_at_commit(self.sides[1], b, b[:7]))
             except InputError as error:
                 raise Untestable(str(error)) from None
-            effort = self.repeats * factor
+            effort = self.effort if factor == 1 else _scaled(self.effort, factor)
             try:
                 return run_ab([side_a, side_b], self.workload, effort, self.objectives, self.gate)
             except InputError as error:
@@ -60,3 +61,8 @@ class CommitComparer:
                 if str(error).startswith((f"{side_b.name}:", f"{side_b.name} ")):
                     raise Untestable(f"Commit {b[:7]} does not run. {error}") from None
                 raise
+
+
+def _scaled(effort: Effort, factor: int) -> Effort:
+    repeats = effort.repeats and factor * effort.repeats
+    return Effort(repeats, factor * effort.seconds if effort.stops_early else None)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
-from minivllm.records.schemas.bench import AbRecord
+from minivllm.records.schemas.bench import AbRecord, Cause
 from minivllm.records.schemas.common import Header
 
 
@@ -35,7 +35,7 @@ class BisectRecord(Header):
     num_commits: int
     first_bad: Commit | None
     candidates: list[Commit]  # Oldest first.
-    causes: list[Change]
+    causes: list[Cause]
     steps: list[BisectStep]
     warnings: list[str]
     comparison: AbRecord
