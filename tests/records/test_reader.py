@@ -27,6 +27,7 @@ FILES = [*sorted(RELEASE.glob("records/*.json")), RELEASE / "cost_model.json"]
 BRANCHES = Path(__file__).with_name("release_1_branches.json.gz")  # From make_branches.py.
 RECORDS = {path.stem: json.loads(path.read_text()) for path in FILES}
 RECORDS |= json.loads(gzip.decompress(BRANCHES.read_bytes()))
+RECORDS |= json.loads(gzip.decompress(BRANCHES.with_name("bisect.json.gz").read_bytes()))
 
 DROP = object()
 WRONG_VALUES = [DROP, DROP, None, "text", True, 0, -1, 1.5, float("nan"), [], [1], {}, {"a": 1}]
