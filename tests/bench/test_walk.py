@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 
 from minivllm_bench.commits.build import kept_kernels
 from minivllm_bench.commits.project import Project
+from minivllm_bench.suites.ab_commits import CommitComparer
 from support.commands import record_of, small
 from support.repositories import ROOT, Repo
 
@@ -67,7 +68,7 @@ def test_a_failed_pull_request_leads_to_its_cause_and_its_commit(tiny, tmp_path,
     slow = (repo.root / SAMPLER).read_text().replace(LINE, SLOW_LINES) + "_KEPT = []\n"
     culprit = repo.commit("Tidy the sampler", {SAMPLER: slow})
     broken = repo.commit("Start a helper", {SAMPLER: slow + "def helper(\n"})
-    repo.commit("Finish the helper", {SAMPLER: slow + "def helper(): ...\n"})
+    tip = repo.commit("Finish the helper", {SAMPLER: slow + "def helper(): ...\n"})
     flags = [*map(str, small(tiny())), *WORKLOAD]
 
     # As actions/checkout leaves it, the pull request's clone lacks the base.
@@ -83,6 +84,12 @@ def test_a_failed_pull_request_leads_to_its_cause_and_its_commit(tiny, tmp_path,
     assert (results / "junit.xml").read_text().count("<failure") >= 2
     assert json.loads((results / "benchmark.json").read_text())
 
+    # The search opens with the comparison that the action just made, and engines start slowly.
+    compare = CommitComparer.compare
+    known = {(base, tip): json.loads((results / "ab.json").read_text())}
+    monkeypatch.setattr(
+        CommitComparer, "compare", lambda self, *call: known.get(call[:2]) or compare(self, *call)
+    )
     monkeypatch.chdir(repo.root)
     before = repo.contents()
     record = record_of(

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,11 @@ def run_bisect(good: str, bad: str, compare: Compare, settings: Any, restart: bo
     key = json.dumps([commits, settings, hardware(None), versions()], default=str, sort_keys=True)
     folder = cache_folder("bisects")
     file = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    with locked(file, wait=True):  # The same search twice at once would only add noise to each.
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(file))
+        except InputError:
+            raise InputError("The same search is already running. Wait for it to end.") from None
         if restart:
             file.unlink(missing_ok=True)
         record = _Bisection(repository, *commits, _remembered(compare, file)).run()
@@ -158,7 +163,7 @@ class _Bisection:
             if failed and metric["name"] == failed[0]["name"]:
                 step["metric"] = {key: metric[key] for key in ("name", "change", "low", "high")}
         self._steps.append(step)
-        logger.info("%s is %s: %s", commit[:7], verdict, reason or step["subject"])
+        logger.info('%s "%s" is %s.', commit[:7], step["subject"], verdict)
         return verdict
 
     def _describe(self, commit: str) -> Record:
@@ -206,11 +211,11 @@ def _regression(metric: Record) -> tuple[float, float]:
 def _verdict(comparison: Record, whole: Record) -> str:
     """Whether a commit has the regression that `whole` shows from GOOD to BAD."""
     if comparison["outcome"] == "refused":
-        raise Untestable(comparison["refusal"])
+        raise Untestable(f"{comparison['b']['label']} cannot be judged. {comparison['refusal']}")
     if whole["b"]["failed"]:
         return "bad" if comparison["b"]["failed"] else "good"
     if comparison["b"]["failed"]:
-        raise Untestable("Some of its requests failed.")
+        raise Untestable(f"Requests failed in {comparison['b']['label']}.")
     # Only what failed in BAD counts, or another regression could lead the search astray.
     metrics = {metric["name"]: metric for metric in comparison["metrics"]}
     verdicts = {_metric_verdict(metrics.get(one["name"]), one) for one in _failed_metrics(whole)}

@@ -2,7 +2,7 @@
 
 from minivllm.records.schemas.bisect import BisectRecord, BisectStep, Commit
 from minivllm_reports.document import Document, Row, Table
-from minivllm_reports.quantities import change
+from minivllm_reports.quantities import change, counted
 from minivllm_reports.views import comparison
 
 _MAX_SUBJECT = 40
@@ -12,8 +12,8 @@ def view(record: BisectRecord) -> Document:
     last = comparison.view(record["comparison"])
     a, b = record["comparison"]["a"], record["comparison"]["b"]
     steps = record["steps"]
-    metric = next((step["metric"]["name"] for step in steps if step["metric"]), "Change")
-    caption = f"{metric} against the good commit, with its interval."
+    metric = next((step["metric"]["name"] for step in steps if step["metric"]), "speed")
+    caption = f"The change in {comparison.metric_name(metric)} from the good commit."
     tables = [Table.of("Steps", [_step_row(step) for step in steps], caption)]
     if record["outcome"] == "ambiguous":
         rows = [[one["commit"][:7], one["subject"]] for one in record["candidates"]]
@@ -22,12 +22,12 @@ def view(record: BisectRecord) -> Document:
         "Bisect",
         facts={
             "Good": _name(record["good"]),
-            "Bad": f"{_name(record['bad'])}, {record['num_commits']} commit(s) later",
+            "Bad": f"{_name(record['bad'])}, {counted(record['num_commits'], 'commit')} later",
             "Compared": f"{a['label']} (A) and {b['label']} (B)",
         },
         tables=[*tables, *(table.as_detail() for table in last.tables)],
         charts=last.charts,
-        notes=[f"Skipped {one['commit'][:7]}: {one['reason']}" for one in steps if one["reason"]],
+        notes=[step["reason"] for step in steps if step["reason"]],
         warnings=[*record["warnings"], *last.warnings],
         conclusion=f"{_answer(record)} {last.conclusion}",
     )
