@@ -30,7 +30,7 @@ def against_base(sides: Sequence[Side], base: str | None) -> Iterator[Sequence[S
         if base is not None:
             if a.python:
                 raise InputError("--base chooses A's build. Drop it, or drop python= from --a.")
-            a = stack.enter_context(_at_commit(a, base, base))
+            a = stack.enter_context(_at_commit(a, base, "base"))
             if not b.python:
                 b = stack.enter_context(_at_commit(b, None, "working tree"))
         yield a, b
