@@ -15,6 +15,7 @@ import minivllm
 from minivllm.utils.logs import configure_logging, debugging, explain, visible
 from minivllm_cli import (
     bench,
+    bench_bisect,
     bench_compare,
     bench_counts,
     bench_history,
@@ -96,6 +97,7 @@ _add_command(bench_app, "startup", bench_startup.startup)
 _add_command(bench_app, "compare", bench_compare.compare)
 _add_command(bench_app, "ab", bench_compare.ab)
 _add_command(bench_app, "history", bench_history.history)
+_add_command(bench_app, "bisect", bench_bisect.bisect)
 
 tune_app = typer.Typer(
     cls=HelpGroup, help="Choose engine options for a workload.", no_args_is_help=True

@@ -9,7 +9,16 @@ from pydantic_core import ErrorDetails
 
 from minivllm.errors import InputError
 from minivllm.records.record import Record, check_version, is_record, read_json
-from minivllm.records.schemas import bench, counts, diagnostics, history, memdiff, startup, tune
+from minivllm.records.schemas import (
+    bench,
+    bisect,
+    counts,
+    diagnostics,
+    history,
+    memdiff,
+    startup,
+    tune,
+)
 from minivllm.records.schemas.common import Header, NonEmptyList
 
 T = TypeVar("T")
@@ -27,6 +36,7 @@ AnyRecord = (
     | counts.CountsRecord
     | startup.StartupRecord
     | history.HistoryRecord
+    | bisect.BisectRecord
     | memdiff.MemdiffRecord
     | diagnostics.ProfileRecord
     | diagnostics.VerifyRecord

@@ -21,6 +21,7 @@ _VIEWS = {
     "bench.compare": "comparison:view",
     "bench.ab": "comparison:view",
     "bench.history": "history:view",
+    "bench.bisect": "bisect:view",
     "profile": "profile:view",
     "memdiff": "memdiff:view",
     "quantize": "accuracy:quantize_view",
