@@ -10,15 +10,17 @@ from minivllm.errors import InputError
 from minivllm.utils.files import file_digest
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import Goodput, WorkloadFlags, input_files
-from minivllm_cli.bench_compare import (
+from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
+from minivllm_cli.gate_flags import (
+    DEFAULT_RUNS,
     AbRepeats,
     GatedMetrics,
     MaxRegression,
     MaxSeconds,
-    _gate,
-    _side,
+    read_effort,
+    read_gate,
+    read_side,
 )
-from minivllm_cli.flags import ConfigFile, EngineFlags, OutputJson
 from minivllm_cli.output import Output
 
 _STATUS = {"found": 0, "ambiguous": 1, "refused": 2}
@@ -28,6 +30,7 @@ _RESTART = typer.Option("--restart", help="Forget the steps of an interrupted se
 
 
 def bisect(
+    context: typer.Context,
     good: Annotated[str, typer.Argument(help="A commit from before the regression.")],
     bad: Annotated[str, typer.Argument(help="A commit that fails `bench ab` against it.")],
     workload: WorkloadFlags,
@@ -35,7 +38,7 @@ def bisect(
     a: Annotated[list[str] | None, _A] = None,
     b: Annotated[list[str] | None, _B] = None,
     max_seconds: MaxSeconds = None,
-    repeats: AbRepeats = None,
+    repeats: AbRepeats = DEFAULT_RUNS,
     max_regression: MaxRegression = "5%",
     metric: GatedMetrics = None,
     goodput: Goodput = None,
@@ -44,22 +47,21 @@ def bisect(
     output_json: OutputJson = None,
 ) -> None:
     """Find the commit that brought a regression, by `bench ab`. The same command resumes."""
-    from minivllm_bench.suites.ab import Effort
     from minivllm_bench.suites.ab_commits import CommitComparer
     from minivllm_bench.suites.bisect import run_bisect
 
     files = input_files(workload, config)
     output = Output(output_json, files)
     shared = EngineConfig.load(config, **engine)
-    sides = [_side("A", a or [], shared), _side("B", b or [], shared)]
+    sides = [read_side("A", a or [], shared), read_side("B", b or [], shared)]
     if any(side.python for side in sides):
         raise InputError("bisect builds both sides itself. Drop python=.")
     comparer = CommitComparer(
         sides,
         WorkloadOptions(**workload),
-        Effort(repeats, max_seconds),
+        read_effort(context, repeats, max_seconds),
         parse_objectives(goodput or []),
-        _gate(max_regression, metric),
+        read_gate(max_regression, metric),
     )
     settings = [asdict(comparer), [file_digest(file) for file in files if file and file.is_file()]]
     record = run_bisect(good, bad, comparer.compare, settings, restart)

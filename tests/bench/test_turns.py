@@ -132,7 +132,9 @@ def test_a_planted_slowdown_is_named_first(run_ab, monkeypatch, owner, function,
 
 
 def test_a_settled_verdict_stops_the_run_and_so_does_the_time(run_ab):
-    record = run_ab("--max-regression", "1000000000%", "--metric", "peak_memory_bytes")
+    easy = ["--max-regression", "1000000000%", "--metric", "peak_memory_bytes"]
+    assert len(run_ab(*easy)["runs"][0]["repeats"]) >= 6
+    record = run_ab(*easy, "--max-seconds", 1000)
     assert (record["outcome"], record["stopped_by"], record["starts"]) == ("passed", "verdict", 3)
     clock = iter(range(10**6))
     with mock.patch.object(ab, "time", mock.Mock(monotonic=lambda: next(clock))):

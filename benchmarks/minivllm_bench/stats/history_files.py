@@ -76,7 +76,7 @@ def _natural_order(path: Path) -> str:
 
 def read_runs(paths: Sequence[Path], metrics: Sequence[str]) -> Files:
     files = Files()
-    with progress("Reading records") as report:
+    with progress("Reading", unit="records") as report:
         for done, path in enumerate(paths):
             report(done, len(paths))
             try:

@@ -62,6 +62,11 @@ class Effort:
         affordable = max(self.seconds / NUM_STARTS - start, start / 4)
         return RoundLength(min(wanted, affordable), deadline, max_runs)
 
+    def may_stop(self, contest: Contest) -> bool:
+        """With neither limit given, each side makes as many runs as it would with six starts."""
+        has_runs = self.max_seconds is not None or contest.num_runs >= NUM_STARTS
+        return self.stops_early and has_runs and contest.num_rounds >= MIN_STARTS_TO_STOP
+
     def is_spent(self, contest: Contest, began: float) -> bool:
         """Whether another round would be too much. Only the default time may be overrun."""
         if self.repeats and contest.num_runs >= self.repeats:
@@ -95,7 +100,7 @@ def run_ab(
                 record = _judge(contest, prepared, gate, looks.last())
                 stopped_by = "repeats" if contest.num_runs == effort.repeats else "time"
                 break
-            if effort.stops_early and contest.num_rounds >= MIN_STARTS_TO_STOP:
+            if effort.may_stop(contest):
                 record = _judge(contest, prepared, gate, looks.early(contest.num_rounds))
                 if record["outcome"] != "undecided":
                     stopped_by = "verdict"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from minivllm.records.schemas.history import ChangePoint, HistoryGroup, HistoryRecord, HistoryRun
 from minivllm_reports.document import Chart, Document, Mark, Quantity, Row, Series, Table, visible
-from minivllm_reports.quantities import change, count, number, precise_change, size
+from minivllm_reports.quantities import change, count, counted, number, precise_change, size
 
 _MAX_ROWS = 6
 _MAX_LINES = 3
@@ -73,10 +73,6 @@ def _first(lines: list[str], most: int, what: str) -> list[str]:
     return lines if rest <= 1 else [*lines[:most], f"The record has {rest:,} more {what}."]
 
 
-def _plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def _events(points: Sequence[ChangePoint]) -> list[Event]:
     events = defaultdict(list)
     for point in points:
@@ -89,7 +85,7 @@ def _is_worse(event: Event) -> bool:
 
 
 def _conclusion(record: HistoryRecord, events: Sequence[Event]) -> str:
-    runs = _plural(sum(len(group["runs"]) for group in record["groups"]), "run")
+    runs = counted(sum(len(group["runs"]) for group in record["groups"]), "run")
     if len(record["warnings"]) >= len(record["groups"]) and not events:
         return f"Cannot tell from {runs}: too few are alike."
     if not events:
@@ -100,9 +96,9 @@ def _conclusion(record: HistoryRecord, events: Sequence[Event]) -> str:
     verb = "rose" if point["after"] > point["before"] else "fell"
     amount = _change(point).text.lstrip("+-")
     commit = f" ({point['commit_after'][:7]})" if point["commit_after"] else ""
-    found = _plural(len(worse), "regression") if worse else "No regression"
+    found = counted(len(worse), "regression") if worse else "No regression"
     if len(events) > len(worse):
-        found += f" and {_plural(len(events) - len(worse), 'improvement')}"
+        found += f" and {counted(len(events) - len(worse), 'improvement')}"
     lead = "; the largest" if len(worse or events) > 1 else ""
     where = f"at run {point['index']}{commit}"
     return f"{found} in {runs}{lead}: {point['metric']} {verb} {amount} {where}."
@@ -111,16 +107,16 @@ def _conclusion(record: HistoryRecord, events: Sequence[Event]) -> str:
 def _facts(record: HistoryRecord) -> dict[str, str]:
     groups = record["groups"]
     lines = [
-        f"{group['name']}: {_plural(len(group['runs']), 'run')} by {group['order']}, {_span(group)}"
+        f"{group['name']}: {counted(len(group['runs']), 'run')} by {group['order']}, {_span(group)}"
         for group in groups
     ]
     names = ["Runs"] if len(groups) == 1 else [f"Group {n + 1}" for n in range(len(groups))]
     facts = dict(zip(names, lines[:_MAX_LINES], strict=False))
     if len(groups) > _MAX_LINES:
-        facts["And"] = _plural(len(groups) - _MAX_LINES, "more group")
+        facts["And"] = counted(len(groups) - _MAX_LINES, "more group")
     if others := record["other_files"]:
         kinds = ", ".join(f"{amount:,} {kind}" for kind, amount in others.items())
-        facts["Left out"] = _plural(sum(others.values()), "other file")
+        facts["Left out"] = counted(sum(others.values()), "other file")
         if len(others) <= _MAX_LINES:
             facts["Left out"] += f" ({kinds})"
     return facts

@@ -41,7 +41,7 @@ def run_counts(config: EngineConfig, options: WorkloadOptions, label: str | None
         info = engine.info = engine.call("start", options=config.changes())
         task = session.prepare(source, [engine.info], objectives={})
         logger.info("Counting %s on the %s.", task.describe(), info["setting"])
-        with progress("Counting") as report:
+        with progress("Counting", unit="tokens") as report:
             limit = options.max_concurrency
             counts = engine.call("count", report, jobs=task.jobs, max_concurrency=limit)
     return new_record(

@@ -38,7 +38,7 @@ def run_startup(config: EngineConfig, repeats: int, label: str | None = None) ->
     draft = open_draft_checkpoint(config, checkpoint)
     prompt = {"prompt": PROMPT} if checkpoint.has_tokenizer else {"prompt_token_ids": PROMPT_IDS}
     cold, warm = [], []
-    with tempfile.TemporaryDirectory() as name, progress("Starting") as report:
+    with tempfile.TemporaryDirectory() as name, progress("Starting", unit="starts") as report:
         folder = Path(name)
         (folder / "prompt.jsonl").write_text(json.dumps(prompt))
         # An untimed start downloads the model if need be, and lists the files that a start reads.
