@@ -24,7 +24,8 @@ from minivllm.records.environment import versions
 from minivllm.records.git import git_state
 from minivllm.sampling_params import SamplingParams
 from minivllm_bench.driver.adapter import EngineAdapter
-from minivllm_bench.driver.loop import Clock, Job, Update
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Clock, Update
 from minivllm_bench.harness.kv_meter import KvMeter
 from minivllm_bench.harness.turns import Odometer, PausedRun, TurnClock
 from minivllm_bench.harness.worker_process import MinivllmHandler

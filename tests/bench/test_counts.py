@@ -12,7 +12,8 @@ from minivllm.engine.create import create_engine
 from minivllm.records.reader import validate_records
 from minivllm.records.record import new_record
 from minivllm.runtime import sampler
-from minivllm_bench.driver.loop import Job, drive
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import drive
 from minivllm_bench.own_engine import EngineTarget
 from minivllm_bench.stats.compare import RegressionGate
 from minivllm_bench.stats.counts import compare_counts

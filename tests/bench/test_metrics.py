@@ -5,7 +5,8 @@ import pytest
 from minivllm.core.step import SamplingMetadata, Span, StepPlan
 from minivllm.model.families import read_spec
 from minivllm.profiling import roofline
-from minivllm_bench.driver.loop import Clock, Job, Update, drive
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Clock, Update, drive
 from minivllm_bench.harness.results import median_repeat
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.metrics import summarise

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from minivllm_bench.driver import processes
-from minivllm_bench.driver.loop import Timing, busy_seconds
+from minivllm_bench.driver.jobs import Timing
+from minivllm_bench.driver.loop import busy_seconds
 from minivllm_bench.harness import fairness
 from minivllm_bench.peers import baselines, llama_cpp_peer, processor
 from minivllm_bench.peers.base import PeerConfig

@@ -13,7 +13,7 @@ import pytest
 
 from minivllm import EngineConfig
 from minivllm.utils.progress import silent
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.suites.rate_search import highest_rate
 from minivllm_bench.suites.serving.benchmark import run_serving
 from minivllm_bench.suites.serving.client import ClientRun, ResponseStream

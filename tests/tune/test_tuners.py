@@ -5,7 +5,7 @@ import pytest
 
 from minivllm import LLM, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.own_engine import OwnEngine
 from minivllm_bench.tune import built_in, cost_model
 from minivllm_bench.tune.block_size import _choose_by_measurement, tune_block_size

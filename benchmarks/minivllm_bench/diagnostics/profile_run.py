@@ -14,7 +14,8 @@ from minivllm.loader.checkpoint import Checkpoint
 from minivllm.records.record import Record
 from minivllm.snapshots.schema import OBJECTS
 from minivllm.utils.progress import progress
-from minivllm_bench.driver.loop import Job, drive
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import drive
 from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
 from minivllm_bench.memdiff.gates import GrowthGate
@@ -50,7 +51,7 @@ class _WorkloadRunner:
     def run(self, label: str, jobs: Sequence[Job] | None = None) -> float:
         """Returns the seconds taken. As in a benchmark, each run starts with an empty cache."""
         jobs = jobs or self.task.jobs
-        num_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
+        num_tokens = sum(sum(turn) for job in jobs for turn in job.lengths())
         self.engine.core.scheduler.kv.clear_cache()  # `reset` would also free any leaked blocks.
         self.engine.hide_stored_kv()
         target = EngineTarget(self.engine)

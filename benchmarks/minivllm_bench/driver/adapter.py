@@ -11,7 +11,8 @@ from dataclasses import asdict
 from typing import Any
 
 from minivllm_bench.driver import processes
-from minivllm_bench.driver.loop import Clock, Job, Update, busy_seconds, drive_steps, run_to_end
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Clock, Update, busy_seconds, drive_steps, run_to_end
 
 SECONDS_BETWEEN_REPORTS = 0.25
 MIN_SECONDS_FOR_CPU_TIME = 0.05  # A running thread's time is added up only every few milliseconds.
@@ -70,8 +71,8 @@ class EngineAdapter(RpcHandler, ABC):
         self, jobs: Sequence[Any], max_concurrency: int | None, give_up_after: float = math.inf
     ) -> Generator[None, None, dict[str, Any]]:
         """`run`, pausing once it is ready and then between steps."""
-        jobs = [Job(*job) for job in jobs]
-        self._total_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
+        jobs = [Job.from_json(job) for job in jobs]
+        self._total_tokens = sum(sum(turn) for job in jobs for turn in job.lengths())
         self.reset()
         pids = self.pids()
         processes.reset_peak_memory(pids)

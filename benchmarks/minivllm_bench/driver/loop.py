@@ -8,18 +8,12 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
+from minivllm_bench.driver.jobs import Arrivals, Job, Timing
+
 T = TypeVar("T")
-
-
-class Job(NamedTuple):
-    prompt: list[int]
-    output_len: int
-    arrival: float = 0.0  # Seconds from the start of the run.
 
 
 class Update(NamedTuple):
@@ -40,22 +34,6 @@ class SteppedEngine(Protocol):
     def submit(self, index: int, job: Job) -> None: ...
 
     def step(self) -> list[Update]: ...
-
-
-@dataclass
-class Timing:
-    """One request's raw samples, in seconds from the start of the run."""
-
-    input_len: int
-    asked_len: int
-    arrival: float
-    admitted: float  # When it had arrived and max_concurrency had room for it.
-    submitted: float
-    scheduled: float | None = None
-    token_times: list[float] = field(default_factory=list)
-    first_token: int | None = None
-    cached_tokens: int = 0
-    error: str | None = None
 
 
 class Clock(NamedTuple):
@@ -99,38 +77,26 @@ def drive_steps(
     give_up_after: float,
 ) -> Generator[None, None, tuple[list[Timing], float]]:
     """`drive`, pausing between steps."""
-    timings: list[Timing] = []
-    waiting = deque(jobs)
-    # For each free concurrency slot, the time at which it became free.
-    free_slots = deque([0.0] * min(max_concurrency or len(jobs), len(jobs)))
-    num_running = 0
+    arrivals = Arrivals(jobs, max_concurrency)
     tokens_done = 0
     start = end = clock.now()
-    while num_running or waiting:
+    while not arrivals.finished:
         now = clock.now() - start
         if now > give_up_after:
             raise TimeoutError
-        while free_slots and waiting and waiting[0].arrival <= now:
-            job = waiting.popleft()
-            admitted = max(job.arrival, free_slots.popleft())
-            submitted = clock.now() - start
-            target.submit(len(timings), job)
-            timing = Timing(len(job.prompt), job.output_len, job.arrival, admitted, submitted)
-            timings.append(timing)
-            num_running += 1
-        if num_running:
+        while arrivals.next_time() <= now:
+            target.submit(*arrivals.take(clock.now() - start))
+        if arrivals.num_running:
             for update in target.step():
-                tokens_done += _record(timings[update.job], update, start)
+                tokens_done += record_update(arrivals, update, start)
                 if update.finished:
-                    num_running -= 1
-                    free_slots.append(update.time - start)
                     end = max(end, update.time)
         else:
-            clock.sleep(min(waiting[0].arrival - now, MAX_SLEEP))
+            clock.sleep(min(arrivals.next_time() - now, MAX_SLEEP))
         report(tokens_done)
-        if num_running or waiting:
+        if not arrivals.finished:
             yield
-    return timings, end - start
+    return arrivals.timings, end - start
 
 
 def busy_seconds(timings: Sequence[Timing], until: float = math.inf) -> float:
@@ -143,8 +109,10 @@ def busy_seconds(timings: Sequence[Timing], until: float = math.inf) -> float:
     return total
 
 
-def _record(timing: Timing, update: Update, start: float) -> int:
-    """Adds the update to the timing. Returns how many prompt and output tokens it completes."""
+def record_update(arrivals: Arrivals, update: Update, start: float) -> int:
+    """Adds the update to its timing. Returns how many prompt and output tokens it completes."""
+    timing = arrivals.timings[update.job]
+    arrivals.add_tokens(update.job, update.tokens)
     num_tokens = len(update.tokens)
     if update.tokens and not timing.token_times:
         timing.first_token = update.tokens[0]
@@ -156,4 +124,5 @@ def _record(timing: Timing, update: Update, start: float) -> int:
         timing.error = update.error
         if not update.error and len(timing.token_times) != timing.asked_len:
             timing.error = f"Asked for {timing.asked_len} tokens and got {len(timing.token_times)}."
+        arrivals.finish(update.job, update.time - start)
     return num_tokens

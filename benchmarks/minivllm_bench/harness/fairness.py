@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from minivllm.profiling import roofline
-from minivllm_bench.driver.loop import Timing, busy_seconds
+from minivllm_bench.driver.jobs import Timing
+from minivllm_bench.driver.loop import busy_seconds
 from minivllm_bench.harness.session import Repeat
 
 MIN_SHARE_OF_CORES = 0.75

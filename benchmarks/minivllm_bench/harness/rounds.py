@@ -110,7 +110,7 @@ class Contest:
     def why_not_by_step(self, prepared: PreparedWorkload) -> str | None:
         if not self.fit_together:
             return "the engines do not fit in memory together"
-        if any(job.arrival for job in prepared.jobs):
+        if any(job.arrival or any(t.think_time for t in job.later_turns) for job in prepared.jobs):
             return "requests arrive at set times"
         for side, info in zip(self.sides, self.infos, strict=True):
             if "take_turn" not in info.get("calls", ()):
@@ -207,7 +207,9 @@ def take_turns(
     An engine's clock stands still while it waits. Past the deadline, there are no results.
     """
     for engine in engines:
-        engine.call("begin_run", jobs=prepared.jobs, max_concurrency=prepared.max_concurrency)
+        engine.call(
+            "begin_run", jobs=prepared.jobs_as_json, max_concurrency=prepared.max_concurrency
+        )
     leader, *followers = engines
     results: dict[WorkerProcess, dict[str, Any]] = {}
     position = (0, 0)

@@ -9,7 +9,7 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.utils import machine_load
 from minivllm.utils.progress import ProgressCallback, progress
-from minivllm_bench.driver.loop import Job, Timing
+from minivllm_bench.driver.jobs import Job, Timing
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats.metrics import summarise
 from minivllm_bench.workloads.options import DEFAULT_PROMPTS
@@ -41,6 +41,10 @@ class PreparedWorkload:
     @property
     def max_concurrency(self) -> int | None:
         return self.workload.options.max_concurrency
+
+    @property
+    def jobs_as_json(self) -> list[Sequence[Any]]:
+        return [job.to_json() for job in self.jobs]
 
     @property
     def brief_jobs(self) -> list[Job]:
@@ -127,7 +131,9 @@ def measure(
 
 
 def run_once(worker: WorkerProcess, prepared: PreparedWorkload, report: ProgressCallback) -> Repeat:
-    run = worker.call("run", report, jobs=prepared.jobs, max_concurrency=prepared.max_concurrency)
+    run = worker.call(
+        "run", report, jobs=prepared.jobs_as_json, max_concurrency=prepared.max_concurrency
+    )
     return as_repeat(run, prepared)
 
 

@@ -99,7 +99,7 @@ class Peer(EngineAdapter):
     ) -> float | None:
         """The best of a few runs if they are short. None if a long one was clearly losing."""
         # First calls allocate and compile, which no trial should pay for.
-        self.run([(prompt, min(length, 2), 0.0) for prompt, length, _ in jobs[:2]], None)
+        self.run([(prompt, min(length, 2), 0.0) for prompt, length, *_ in jobs[:2]], None)
         runs: list[float] = []
         with contextlib.suppress(TimeoutError):
             while len(runs) < MAX_TRIAL_RUNS and sum(runs) < TRIAL_SECONDS:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Update
 from minivllm_bench.peers.base import Peer, Settings
 from minivllm_bench.peers.processor import held_to_avx2, is_after_avx2
 

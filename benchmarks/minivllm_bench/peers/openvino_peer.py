@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from minivllm_bench.driver.adapter import RpcHandler
-from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Update
 from minivllm_bench.peers.base import Peer, Settings
 
 # OpenVINO reports its use on import, unless this module cannot be found.

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Update
 from minivllm_bench.peers.base import Peer, Settings
 from minivllm_bench.peers.processor import torch_dtypes
 

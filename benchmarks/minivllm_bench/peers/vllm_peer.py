@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from minivllm_bench.driver.loop import Job, Update
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Update
 from minivllm_bench.peers import processor
 from minivllm_bench.peers.base import Peer, Settings
 

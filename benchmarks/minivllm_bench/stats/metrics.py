@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from minivllm_bench.driver.loop import Timing
+from minivllm_bench.driver.jobs import Timing
 
 Metrics = dict[str, float | None]
 

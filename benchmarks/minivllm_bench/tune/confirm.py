@@ -12,7 +12,7 @@ import numpy as np
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import Record
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.harness import results, session
 from minivllm_bench.harness.worker_process import WorkerProcess
 from minivllm_bench.stats import noise

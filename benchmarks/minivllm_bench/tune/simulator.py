@@ -10,7 +10,8 @@ from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.request_factory import RequestFactory
 from minivllm.core.scheduler import Scheduler
 from minivllm.core.step import StepPlan, StepResult
-from minivllm_bench.driver.loop import Clock, Job, Update, drive
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Clock, Update, drive
 from minivllm_bench.harness.kv_meter import KvMeter
 from minivllm_bench.own_engine import job_params, job_update
 from minivllm_bench.stats.metrics import summarise

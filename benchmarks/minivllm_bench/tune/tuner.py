@@ -15,7 +15,7 @@ from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.records.record import Record
 from minivllm.utils.units import format_size
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
 from minivllm_bench.tune.dataset import Dataset, max_model_len
 from minivllm_bench.tune.options import TuneOptions

@@ -13,7 +13,7 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, WorkloadOptions
 from minivllm_bench.workloads.prompts import read_prompts
 from minivllm_bench.workloads.traces import Trace, Units, read_trace

@@ -20,7 +20,8 @@ from minivllm.errors import GenerationError
 from minivllm.records.schemas.counts import KERNEL_COUNTS
 from minivllm.runtime.executor import local_runner
 from minivllm.utils.progress import ProgressCallback, silent
-from minivllm_bench.driver.loop import Clock, Job, Update, drive
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import Clock, Update, drive
 from minivllm_bench.own_engine import EngineTarget, OwnEngine
 from minivllm_bench.suites.counts.kernels import KernelCounter
 from minivllm_kernels.choose import select_device
@@ -45,7 +46,9 @@ class CountingEngine(OwnEngine):
 
     def count(self, jobs: Sequence[Any], max_concurrency: int | None) -> dict[str, Any]:
         gc.freeze()  # Collections then skip all that was imported.
-        return count_work(self._engine, [Job(*job) for job in jobs], max_concurrency, self._report)
+        return count_work(
+            self._engine, [Job.from_json(job) for job in jobs], max_concurrency, self._report
+        )
 
 
 def count_work(
@@ -58,7 +61,7 @@ def count_work(
 
     The first run also captures the graphs, so the calls are those of a warm engine.
     """
-    num_tokens = sum(len(job.prompt) + job.output_len for job in jobs)
+    num_tokens = sum(sum(turn) for job in jobs for turn in job.lengths())
     counter = KernelCounter(local_runner(engine.executor).kv.caches[0].blocks)
     with counter.counting():
         first = _Run(engine, nullcontext())

@@ -11,7 +11,7 @@ import aiohttp
 
 from minivllm.errors import InputError
 from minivllm.utils.progress import ProgressCallback
-from minivllm_bench.driver.loop import Job, Timing
+from minivllm_bench.driver.jobs import Job, Timing
 from minivllm_bench.suites.serving.connections import CLIENT_ERRNOS, Connections
 from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message
 from minivllm_bench.suites.serving.events import Event, EventParser

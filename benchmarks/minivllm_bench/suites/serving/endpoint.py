@@ -13,7 +13,7 @@ import aiohttp
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm_bench.driver.loop import Job
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.suites.serving.connections import open_session
 from minivllm_bench.suites.serving.options import ClientOptions
 
