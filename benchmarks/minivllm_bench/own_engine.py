@@ -19,7 +19,7 @@ from minivllm.engine.create import create_engine
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt
-from minivllm.profiling.roofline import WorkModel
+from minivllm.profiling.roofline import StepShape, WorkModel
 from minivllm.records.environment import versions
 from minivllm.records.git import git_state
 from minivllm.sampling_params import SamplingParams
@@ -96,12 +96,13 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         start = time.perf_counter()
         updates = self._target.step()
         seconds = time.perf_counter() - start
-        self.steps.append((*self._work.of(self._meter.last_plan), seconds))
+        self._shapes.append((StepShape.of(self._meter.last_plan, self._work.spec), seconds))
         return updates
 
     def reset(self) -> None:
         engine = self._engine
         engine.reset()
+        self._shapes: list[tuple[StepShape, float]] = []  # Their work is summed after the run.
         engine.hide_stored_kv()
         engine.executor.start_rank_timers()
         engine.core.scheduler.stats = SchedulerStats()
@@ -147,7 +148,8 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
         run = yield from super().run_steps(jobs, max_concurrency, give_up_after)
         if self._tracer:
             self._traced_runs.append((self.run_start, run["requests"]))
-        busy_seconds = sum(seconds for *_, seconds in self.steps)
+        run["steps"] = [(*self._work.of_shape(shape), seconds) for shape, seconds in self._shapes]
+        busy_seconds = sum(seconds for _, seconds in self._shapes)
         run["ranks"] = self._engine.executor.stop_rank_timers(busy_seconds)
         counters = run["counters"]
         gpu_bytes = sum(one["peak_gpu_memory_bytes"] or 0 for one in (counters, *run["ranks"]))

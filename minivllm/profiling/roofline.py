@@ -73,8 +73,10 @@ class WorkModel:
         return cls(spec, weight_bytes, head_bytes, itemsize + scale_bytes, activation_bytes)
 
     def of(self, plan: StepPlan) -> tuple[str, int, int]:
+        return self.of_shape(StepShape.of(plan, self.spec))
+
+    def of_shape(self, load: StepShape) -> tuple[str, int, int]:
         """A step's phase, and the FLOPs and bytes that no engine can avoid."""
-        load = StepShape.of(plan, self.spec)
         return load.phase, *_total(self.essential(load).values())
 
     def essential(self, load: StepShape) -> dict[str, Work]:

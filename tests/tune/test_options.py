@@ -12,7 +12,7 @@ from minivllm.loader.checkpoint import Checkpoint
 from minivllm.runtime.resolve import open_backend
 from minivllm_bench.diagnostics.doctor.fit import check_fit
 from minivllm_bench.own_engine import OwnEngine
-from minivllm_bench.tune import built_in, calibration, cost_lookup, cost_model
+from minivllm_bench.tune import attention_timers, built_in, calibration, cost_lookup, cost_model
 from minivllm_bench.tune.dataset import load_dataset
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.tuner import Tuner
@@ -189,7 +189,7 @@ def test_a_read_only_cache_folder_stops_no_tuner(tiny, fits, tmp_path):
 def test_noise_is_kept_with_the_cost_model(tiny, monkeypatch, tmp_path):
     monkeypatch.setattr(calibration, "MAX_ROUNDS", 2)
     monkeypatch.setattr(calibration, "CURVE_SIZES", (1, 2))
-    monkeypatch.setattr(calibration, "COLD_BYTES", 0)
+    monkeypatch.setattr(attention_timers, "COLD_BYTES", 0)
     options = {"model": str(tiny()), "device": "cpu", "threads": 1}
     with busy_machine():
         measured = calibration.Calibrator.fit(quiet_calibrator(), options, [16])

@@ -1,73 +1,97 @@
 """Fits a cost model by timing the real engine's steps and kernels, in a worker process."""
 
 import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
 import torch
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.step import SamplingMetadata, Span, StepPlan
+from minivllm.core.step import BlockTransfers, SamplingMetadata, Span, StepPlan
 from minivllm.engine.create import create_engine
 from minivllm.loader.weights import CACHE_DTYPES, DTYPES
+from minivllm.profiling.roofline import StepShape
 from minivllm.records.environment import hardware
 from minivllm.runtime.executor import local_runner
-from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.memory import on_device
 from minivllm.sampling_params import SamplingParams
 from minivllm.utils import machine_load
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.loop import drive
 from minivllm_bench.harness.worker_process import MinivllmHandler
+from minivllm_bench.own_engine import EngineTarget
 from minivllm_bench.stats import noise
-from minivllm_bench.suites.kernel_cases import Call, fill_cache
-from minivllm_bench.suites.kernels import COLD_BYTES, Timer, make_timer, time_call
+from minivllm_bench.suites.kernel_cases import Call
+from minivllm_bench.suites.kernels import Timer, time_call
 from minivllm_bench.tune import cost_model
-from minivllm_bench.tune.cost_model import FILE_COPY_RATE, HOST_COPY_RATE, Attention
+from minivllm_bench.tune.attention_timers import BATCH, attention_timers
+from minivllm_bench.tune.cost_model import Attention
 from minivllm_bench.tune.engine_options import calibrated_options
 from minivllm_bench.tune.simulator import scheduling_seconds
-from minivllm_kernels.interface import KVCache, RowSampling
-from minivllm_kernels.memory import reserve
+from minivllm_kernels.interface import RowSampling
 from minivllm_kernels.shapes import ceil_div
 
-TARGET_SECONDS = 12.0
+TARGET_SECONDS = 8.0
 MIN_ROUNDS = 2
 MAX_ROUNDS = 8
-MAX_STEP_SECONDS = 0.3  # A step this long is compute-bound, so larger ones take proportional time.
+MAX_STEP_SECONDS = 0.25  # A step this long is compute-bound, so larger ones take proportional time.
 CURVE_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 PROMPT_LEN = 32  # Prefill is timed on prompts this short, so that attention is a small part.
-ATTENTION_CONTEXT = 512
-ATTENTION_BATCH = 16
+LONG_CONTEXT = 2048
+CHUNK_LEN = 96
+CACHED_TOKENS = 8192  # All the steps together use this much of the pool.
+MAX_FACTOR = 4  # How far attention in a real step may be from the kernel alone.
+STREAM_LEN = 12
+SWAP_GIB = 1 / 16
+SWAP_RUN = 32  # Blocks, about as many as a request swaps.
+GREEDY = SamplingMetadata(SamplingParams(temperature=0))
+
+Seconds = dict[str, dict[Any, float]]  # By what was timed, and then by its size.
 
 
 class Calibrator(MinivllmHandler):
     @torch.inference_mode()
     def fit(self, options: dict[str, Any], block_sizes: list[int]) -> dict[str, Any]:
-        engine = create_engine(EngineConfig.load(**options), with_tokenizer=False)
+        swap = {"swap_space": SWAP_GIB, "swap_dir": tempfile.gettempdir()}
+        engine = create_engine(EngineConfig.load(**options, **swap), with_tokenizer=False)
         config = engine.config
         self._engine = engine
         self._spec = engine.checkpoint.spec
         self._runner = local_runner(engine.executor)
         self._ops = self._runner.decoder.ops
-        self._timers: dict[tuple[str, int], Timer] = {}  # By what is timed, and at which size.
+        self._timers: dict[tuple[str, Any], Timer] = {}  # By what is timed, and at which size.
+        self._activation_dtype = self._ops.activation_dtype(DTYPES[config.dtype])
+        self._num_blocks = min(config.num_kv_blocks, ceil_div(CACHED_TOKENS, config.block_size))
 
         block_sizes = sorted({*block_sizes, config.block_size})
         token_budget = config.max_num_batched_tokens
         max_rows = min(config.max_num_seqs, token_budget)
         with on_device(self._ops.device):
-            self._add_curve("decode", self._decode, max_rows, MAX_STEP_SECONDS)
+            self._add_curve("decode", self._decode, max_rows, MAX_STEP_SECONDS / 2)
             self._add_curve("prefill", self._prefill, token_budget, MAX_STEP_SECONDS)
-            self._add_curve("head", self._head, max_rows, MAX_STEP_SECONDS / 4)
-            self._add_attention(block_sizes)
+            self._add_curve("head", self._head, max_rows, MAX_STEP_SECONDS / 8)
+            dtypes = self._activation_dtype, CACHE_DTYPES[config.kv_cache_dtype]
+            self._timers |= attention_timers(self._ops, self._spec.heads, dtypes, block_sizes)
+            self._add_long_steps()
+            self._timers["stream", 1] = self._time_stream
+            self._timers["swap", 1] = self._swap_timer()
             seconds, warnings = self._run_timers()
 
+        attention = self._attention_rates(seconds, block_sizes)
+        request_seconds = scheduling_seconds()
+        # Every step also pays for the engine around the model runner.
+        around = max(0, seconds["stream"][1] - seconds["decode"][1] - request_seconds)
         # The cost model adds attention by itself, so its part is taken out of the prefill curve.
-        token_attention = seconds["pair"][config.block_size] * PROMPT_LEN / 2
+        token_attention = attention[config.block_size].pair * PROMPT_LEN / 2
         prefill = [
-            [num_tokens, max(total - num_tokens * token_attention, total / 2)]
+            [num_tokens, around + max(total - num_tokens * token_attention, total / 2)]
             for num_tokens, total in seconds["prefill"].items()
         ]
         on_cpu = config.device == "cpu"
@@ -79,21 +103,18 @@ class Calibrator(MinivllmHandler):
             kv_cache_dtype=config.kv_cache_dtype,
             kv_bytes=engine.memory_stats()["kv_cache_bytes"],
             token_budget=token_budget,
-            decode=[list(point) for point in seconds["decode"].items()],
+            decode=[[size, around + total] for size, total in seconds["decode"].items()],
             prefill=prefill,
             head=[list(point) for point in seconds["head"].items()],
-            attention={
-                size: Attention(*(seconds[name][size] for name in Attention._fields))
-                for size in block_sizes
-            },
-            request_seconds=scheduling_seconds(),
-            copy_bytes_per_second=FILE_COPY_RATE if on_cpu else HOST_COPY_RATE,
+            attention=attention,
+            request_seconds=request_seconds,
+            copy_bytes_per_second=1 / seconds["swap"][1],
             options=calibrated_options(config.requested),
             warnings=warnings,
         )
         return asdict(model)
 
-    def _run_timers(self) -> tuple[dict[str, dict[int, float]], list[str]]:
+    def _run_timers(self) -> tuple[Seconds, list[str]]:
         """Median seconds by name and size, and any warnings of noise.
 
         Timers are interleaved, so drift affects all alike.
@@ -111,7 +132,7 @@ class Calibrator(MinivllmHandler):
             self._report(round(100 * done), 100)
             if done == 1:
                 break
-        seconds: dict[str, dict[int, float]] = defaultdict(dict)
+        seconds: Seconds = defaultdict(dict)
         for (name, size), values in samples.items():
             seconds[name][size] = median(values)
         return seconds, [line.removesuffix(" Add repeats.") for line in noise.warnings_for(rounds)]
@@ -123,72 +144,92 @@ class Calibrator(MinivllmHandler):
             if size > max_size:
                 break
             timer = partial(time_call, build(size), self._ops.device)
-            timer()  # The first call compiles kernels and touches new memory.
+            first_time = timer()  # It compiles kernels and touches new memory.
             self._timers[name, size] = timer
-            if size >= 32 and timer() > max_seconds:
+            if size >= 32 and first_time > max_seconds and timer() > max_seconds:
                 break
 
     def _decode(self, num_requests: int) -> Call:
-        return self._step([1] * num_requests, SamplingMetadata(SamplingParams(temperature=0)))
+        return partial(self._runner.execute, self._plan([1] * num_requests, GREEDY))
 
     def _prefill(self, num_tokens: int) -> Call:
         prompt_len = min(PROMPT_LEN, self._engine.factory.max_len)
-        starts = range(0, num_tokens, prompt_len)
-        return self._step([min(prompt_len, num_tokens - start) for start in starts], sampling=None)
+        lengths = [
+            min(prompt_len, num_tokens - start) for start in range(0, num_tokens, prompt_len)
+        ]
+        return partial(self._runner.execute, self._plan(lengths, sampling=None))
 
-    def _step(self, lengths: list[int], sampling: SamplingMetadata | None) -> Call:
-        """A step of new requests with these lengths, each on its own blocks while they last."""
+    def _plan(
+        self, lengths: list[int], sampling: SamplingMetadata | None, start: int = 0
+    ) -> StepPlan:
+        """A step of requests with these new tokens, each on its own blocks while they last."""
         kv = self._engine.core.scheduler.kv
+        blocks = cycle(range(self._num_blocks))
         spans = []
         for i, length in enumerate(lengths):
-            first = i * kv.blocks_for(PROMPT_LEN)
-            blocks = range(first, first + kv.blocks_for(length))
-            table = [block % self._engine.config.num_kv_blocks for block in blocks]
+            table = list(islice(blocks, kv.blocks_for(start + length)))
             tables = self._runner.kv.layout.tables_for_groups(table)
-            spans.append(Span(i, 0, (0,) * length, tables, sampling))
-        return partial(self._runner.execute, StepPlan(tuple(spans)))
+            spans.append(Span(i, start, (0,) * length, tables, sampling))
+        return StepPlan(tuple(spans))
 
     def _head(self, num_rows: int) -> Call:
-        hidden = self._activations(num_rows, self._spec.hidden_size)
+        shape = num_rows, self._spec.hidden_size
+        hidden = torch.randn(shape, dtype=self._activation_dtype, device=self._ops.device)
         return lambda: self._ops.sample(
             self._runner.decoder.logits(hidden), [RowSampling()] * num_rows
         )
 
-    def _activations(self, num_rows: int, size: int) -> torch.Tensor:
-        dtype = self._ops.activation_dtype(DTYPES[self._engine.config.dtype])
-        return torch.randn(num_rows, size, dtype=dtype, device=self._ops.device)
+    def _add_long_steps(self) -> None:
+        """Steps with a long context and with none. The difference is the time of attention."""
+        for cache in self._runner.kv.caches:  # Pages that were never written read too fast.
+            cache.blocks[: self._num_blocks * len(self._runner.kv.layout.groups)].zero_()
+        max_tokens = self._engine.config.max_num_batched_tokens
+        max_len = self._engine.factory.max_len
+        batch = [1] * min(BATCH, self._engine.config.max_num_seqs, max_tokens)
+        chunk = min(CHUNK_LEN, max_tokens, max_len // 2)
+        self._added_pairs = {}
+        for name, lengths in {"alone": [1], "batched": batch, "pair": [chunk]}.items():
+            context = min(LONG_CONTEXT, CACHED_TOKENS // len(lengths), max_len) - lengths[0]
+            sampling = None if name == "pair" else GREEDY
+            plans = [self._plan(lengths, sampling, start) for start in (0, context)]
+            short, long = (StepShape.of(plan, self._spec).pairs for plan in plans)
+            self._added_pairs[name] = max(1, long - short)
+            calls = [partial(self._runner.execute, plan) for plan in plans]
+            self._timers["added", name] = partial(
+                self._difference, *calls, 1 if name == "pair" else 3
+            )
+            self._timers["added", name]()
 
-    def _add_attention(self, block_sizes: list[int]) -> None:
-        """One layer's kernel at each block size, over memory too large for the CPU's caches."""
-        heads = self._spec.heads
-        dtype = CACHE_DTYPES[self._engine.config.kv_cache_dtype]
-        sequence_bytes = heads.block_bytes(ATTENTION_CONTEXT + max(block_sizes), dtype.itemsize)
-        num_bytes = max(COLD_BYTES, 2 * ATTENTION_BATCH * sequence_bytes)
-        memory = fill_cache(reserve(num_bytes, self._ops.device).view(dtype))
-        for size in block_sizes:
-            block_len = heads.block_bytes(size, dtype.itemsize) // dtype.itemsize
-            num_blocks = len(memory) // block_len - 1
-            cache = KVCache(memory[: num_blocks * block_len].view(-1, block_len), size, heads)
-            self._timers["alone", size] = self._attention(cache, 1, decode=True)
-            self._timers["batched", size] = self._attention(cache, ATTENTION_BATCH, decode=True)
-            self._timers["pair", size] = self._attention(cache, 1, decode=False)
+    def _difference(self, short: Call, long: Call, num_calls: int) -> float:
+        device = self._ops.device
+        return median(time_call(long, device) - time_call(short, device) for _ in range(num_calls))
 
-    def _attention(self, cache: KVCache, batch_size: int, decode: bool) -> Timer:
-        """The timer gives the seconds for each pair of a query and a key, over all layers."""
-        num_queries = 1 if decode else ATTENTION_CONTEXT
-        queries = self._activations(batch_size * num_queries, cache.heads.query * cache.heads.size)
-        table_len = ceil_div(ATTENTION_CONTEXT, cache.block_size)
-        # The sequences of all calls lie evenly across the cache, and share no block.
-        num_calls = min(len(cache.blocks) // (table_len * batch_size), 64 if decode else 3)
-        stride = len(cache.blocks) // (num_calls * batch_size)
-        calls: list[Call] = []
-        for call in range(num_calls):
-            spans = []
-            for sequence in range(call * batch_size, (call + 1) * batch_size):
-                table = tuple(range(sequence * stride, sequence * stride + table_len))
-                spans.append(Span(0, ATTENTION_CONTEXT - num_queries, (0,) * num_queries, (table,)))
-            batch = make_batch(self._ops.device, cache.block_size, spans)
-            calls.append(partial(self._ops.attention, queries, cache, batch, 1.0))
-        timer = make_timer(calls, self._ops)
-        pairs_per_sequence = ATTENTION_CONTEXT if decode else sum(range(ATTENTION_CONTEXT + 1))
-        return lambda: timer() * self._spec.num_layers / (batch_size * pairs_per_sequence)
+    def _attention_rates(self, seconds: Seconds, block_sizes: list[int]) -> dict[int, Attention]:
+        """Real steps give the rates at the engine's block size, and the kernel alone the rest."""
+        own_size = self._engine.config.block_size
+        factors = {}
+        for name in Attention._fields:
+            in_steps = seconds["added"][name] / self._added_pairs[name] / self._spec.num_layers
+            factor = in_steps / seconds[name][own_size]
+            # A difference of two noisy times could be anything, even negative.
+            factors[name] = self._spec.num_layers * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR)
+        return {
+            size: Attention(*(factor * seconds[name][size] for name, factor in factors.items()))
+            for size in block_sizes
+        }
+
+    def _time_stream(self) -> float:
+        """A step of one request through the whole engine, whose Python runs from cold caches."""
+        job = Job([0], min(STREAM_LEN, self._engine.factory.max_len - 1))
+        [timing], duration = drive(EngineTarget(self._engine), [job])
+        times = timing.token_times
+        return (times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else duration
+
+    def _swap_timer(self) -> Timer:
+        """The timer gives the seconds for one byte, as the mean of swapping out and in."""
+        block_bytes = self._runner.kv.layout.block_bytes
+        num_blocks = min(self._engine.config.swap_blocks(block_bytes), self._num_blocks, SWAP_RUN)
+        pairs = tuple((block, block) for block in range(num_blocks))
+        swap = partial(self._runner.execute, StepPlan((), BlockTransfers(pairs, (), pairs)))
+        swap()
+        return lambda: time_call(swap, self._ops.device) / (2 * num_blocks * block_bytes)

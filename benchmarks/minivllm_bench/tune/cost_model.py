@@ -32,8 +32,7 @@ ASSUMED_BANDWIDTH = 25e9
 ASSUMED_FLOPS = 170e9
 ASSUMED_POOL = 2 << 30
 ASSUMED_BUDGET = 512
-FILE_COPY_RATE = 2e9  # Bytes a second to a CPU's swap.
-HOST_COPY_RATE = 2e10  # Bytes a second to a GPU's swap.
+ASSUMED_SWAP_RATE = 2e9
 _ASSUMED_OPTIONS = ("dtype", "kv_cache_dtype", "quantization", "group_size")
 _KERNEL_VARIABLES = ("MINIVLLM_CPU_ISA", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -62,7 +61,7 @@ class CostModel:
     head: Curve  # Logits and sampling, by rows.
     attention: dict[int, Attention]
     request_seconds: float  # Scheduling, for each request in a step.
-    copy_bytes_per_second: float  # To and from swap. It is assumed.
+    copy_bytes_per_second: float  # To and from swap.
     options: dict[str, Any] | None = None  # Those it was measured with, if the file says.
     warnings: list[str] = field(default_factory=list)  # Of noise while it was measured.
 
@@ -187,7 +186,7 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         head=curve(head),
         attention={size: attention(size) for size in range(1, MAX_BLOCK_SIZE + 1)},
         request_seconds=1e-5,
-        copy_bytes_per_second=FILE_COPY_RATE,
+        copy_bytes_per_second=ASSUMED_SWAP_RATE,
         options={
             name: value
             for name, value in calibrated_options(config).items()
