@@ -192,13 +192,12 @@ class Calibrator(MinivllmHandler):
             context = min(LONG_CONTEXT, CACHED_TOKENS // len(lengths), max_len) - lengths[0]
             sampling = None if name == "pair" else GREEDY
             plans = [self._plan(lengths, sampling, start) for start in (0, context)]
-            short, long = (StepShape.of(plan, self._spec).pairs for plan in plans)
-            self._added_pairs[name] = max(1, long - short)
-            calls = [partial(self._runner.execute, plan) for plan in plans]
-            self._timers["added", name] = partial(
-                self._difference, *calls, 1 if name == "pair" else 3
-            )
-            self._timers["added", name]()
+            few, many = (StepShape.of(plan, self._spec).pairs for plan in plans)
+            self._added_pairs[name] = max(1, many - few)
+            short, long = (partial(self._runner.execute, plan) for plan in plans)
+            timer = partial(self._difference, short, long, 1 if name == "pair" else 3)
+            timer()
+            self._timers["added", name] = timer
 
     def _difference(self, short: Call, long: Call, num_calls: int) -> float:
         device = self._ops.device
