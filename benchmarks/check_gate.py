@@ -21,6 +21,8 @@ WORKLOAD = ["--input-len", "32", "--output-len", "8", "--num-prompts", "4"]
 # Each adds between 5% and 40% to a step of the default model.
 PLANTED = {"matmul": 1, "attention": 3, "sampling": 1e-3, "scheduler": 1e-3, "detokenising": 2.5e-4}
 
+SHOWN = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms")
+
 Record = dict[str, Any]
 
 
@@ -46,19 +48,23 @@ def compare_records(runs: int, python: Path, flags: list[str], folder: Path) -> 
         yield bench("compare", before, after, *flags)
 
 
-def count_outcomes(records: Iterator[Record]) -> None:
+def count_outcomes(records: Iterator[Record], keep: Path | None) -> None:
     outcomes: Counter[str] = Counter()
     changes = []
-    for record in records:
+    for index, record in enumerate(records):
+        if keep:
+            (keep / f"{index}.json").write_text(json.dumps(record))
         outcomes[record["outcome"]] += 1
-        row = next(row for row in record["metrics"] if row["name"] == "output_throughput")
-        changes.append(row["change"])
-        ends = [f"{row[key]:+.1%}" for key in ("change", "low", "high") if row[key] is not None]
-        effort = (
-            f"{record['starts']} starts, {record['seconds']:.0f} s" if "starts" in record else ""
-        )
-        print(record["outcome"], *ends, effort, flush=True)
+        rows = {row["name"]: row for row in record["metrics"]}
+        changes.append(rows["output_throughput"]["change"])
+        figures = [_figure(rows[name]) for name in SHOWN]
+        print(record["outcome"], *figures, f"{record.get('seconds', 0):.0f} s", flush=True)
     print(f"{dict(outcomes)}; median change in throughput {statistics.median(changes):+.1%}")
+
+
+def _figure(row: Record) -> str:
+    ends = [f"{row[key]:+.1%}" for key in ("low", "high") if row[key] is not None]
+    return f"{row['name']} {row['change']:+.1%} ({' to '.join(ends)})"
 
 
 def name_causes(flags: list[str], folder: Path) -> None:
@@ -73,6 +79,7 @@ def main() -> None:
     parser.add_argument("mode", choices=["ab", "compare", "causes"])
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--slowdown", type=float, default=0, help="a share of each step's time")
+    parser.add_argument("--keep", type=Path, help="a folder for the records")
     ours, _, flags = " ".join(sys.argv[1:]).partition(" -- ")
     options = parser.parse_args(ours.split())
     with tempfile.TemporaryDirectory() as scratch, neighbour():
@@ -83,7 +90,7 @@ def main() -> None:
         if options.slowdown:
             python = slow_python(folder, "step", options.slowdown)
         records = ab_records if options.mode == "ab" else compare_records
-        count_outcomes(records(options.runs, python, flags.split(), folder))
+        count_outcomes(records(options.runs, python, flags.split(), folder), options.keep)
 
 
 if __name__ == "__main__":

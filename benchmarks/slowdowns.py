@@ -6,7 +6,6 @@ from pathlib import Path
 
 _START = """
 import time
-from minivllm.engine.llm_engine import LLMEngine
 
 def spin(seconds):
     end = time.perf_counter() + seconds
@@ -36,7 +35,8 @@ def repeat(name, times):
 """
 # `size` is a share of each step, the number of extra launches, or the seconds added to each call.
 PLACES = {
-    "step": "after(LLMEngine, 'step', lambda seconds: {size} * seconds)",
+    "step": "from minivllm.runtime.model_runner import ModelRunner\n"
+    "after(ModelRunner, 'execute', lambda seconds: {size} * seconds)",
     "matmul": "repeat('project_activate', 1 + {size})",
     "attention": "repeat('attention', 1 + {size})",
     "sampling": "from minivllm.runtime import sampler\n"
