@@ -48,6 +48,18 @@ def test_the_interval_covers_the_truth_beside_a_neighbour(luck):
     assert luck > 0.01 or np.mean(ends[:, 0] > 0.01) > 0.9
 
 
+@pytest.mark.parametrize(("wait", "outcome"), [(0.0, "failed"), (0.5, "passed")])
+def test_a_stall_in_some_runs_counts_unless_another_program_had_the_cores(wait, outcome):
+    def runs(stall):
+        times = np.random.default_rng(stall).lognormal(0, 0.01, 60) * np.tile([1, 1, stall], 20)
+        waits = np.tile([0, 0, wait * (stall > 1)], 20)
+        pairs = zip(times.tolist(), waits.tolist(), strict=True)
+        metrics = [{"mean_tpot_ms": time, "core_wait_share": share} for time, share in pairs]
+        return Samples("r", metrics, {"requests": 1}, {}, starts=list(np.arange(60) // 10))
+
+    assert compare(runs(1), runs(2), RegressionGate(0.05), paired=True)["outcome"] == outcome
+
+
 def test_looking_after_every_start_keeps_the_rate_of_errors():
     random = np.random.default_rng(1)
 
@@ -161,4 +173,4 @@ def test_raw_values_stand_beside_adjusted_ones():
     [row] = record["metrics"]
     assert (row["raw_b"], row["raw_change"], row["change"]) == pytest.approx((125, 0.25, 0))
     [line] = [line for line in plain_text(view(record)).splitlines() if line.startswith("TTFT  ")]
-    assert line.split()[1:6] == ["100.0", "ms", "125.0", "ms", "+25.0%"]
+    assert line.split()[4:] == ["+25.0%", "100.0", "ms", "125.0", "ms"]

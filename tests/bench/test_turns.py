@@ -134,7 +134,9 @@ def test_a_planted_slowdown_is_named_first(run_ab, monkeypatch, owner, function,
 def test_a_settled_verdict_stops_the_run_and_so_does_the_time(run_ab):
     easy = ["--max-regression", "1000000000%", "--metric", "peak_memory_bytes"]
     assert len(run_ab(*easy)["runs"][0]["repeats"]) >= 6
-    record = run_ab(*easy, "--max-seconds", 1000)
+    with mock.patch.object(ab, "compare", wraps=ab.compare) as looks:
+        record = run_ab(*easy, "--max-seconds", 1000)
+    assert [look.kwargs["confidence"] for look in looks.mock_calls] == pytest.approx([1 - 0.02 / 3])
     assert (record["outcome"], record["stopped_by"], record["starts"]) == ("passed", "verdict", 3)
     clock = iter(range(10**6))
     with mock.patch.object(ab, "time", mock.Mock(monotonic=lambda: next(clock))):

@@ -80,12 +80,15 @@ class EngineAdapter(RpcHandler, ABC):
         self.steps = []
         self.tokens_done = 0
         cpu_before = processes.cpu_nanoseconds(pids)
+        wait_before = processes.core_wait_seconds(pids)
         yield
         self.run_start = self.clock.now()
         timings, duration = yield from drive_steps(
             self, jobs, max_concurrency, self.report_tokens, self.clock, give_up_after
         )
         cores = _cores_used(processes.cpu_nanoseconds(pids) - cpu_before, busy_seconds(timings))
+        waited = max(0.0, processes.core_wait_seconds(pids) - wait_before)
+        cores["core_wait_share"] = waited / (busy_seconds(timings) or math.inf)
         return {
             "duration": duration,
             "requests": [asdict(timing) for timing in timings],

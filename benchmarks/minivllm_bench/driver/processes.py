@@ -51,6 +51,13 @@ def cpu_nanoseconds(pids: Sequence[int]) -> Counter[int]:
     return times
 
 
+def core_wait_seconds(pids: Sequence[int]) -> float:
+    """The time for which these processes' threads were ready to run, and had no core."""
+    tasks = [(pid, task.name) for pid in pids for task in Path(f"/proc/{pid}/task").glob("*")]
+    counters = (_read(pid, f"task/{thread}/schedstat").split() for pid, thread in tasks)
+    return sum(int(fields[1]) for fields in counters if fields) / 1e9
+
+
 def wait_until_idle(pids: Sequence[int]) -> None:
     """Threads spin for a while after their work, and would slow whatever is timed next."""
     for _ in range(MAX_IDLE_CHECKS):

@@ -175,7 +175,7 @@ class Contest:
         return session.run_once(engine, prepared, lambda done, total: self.on_progress())
 
     def _warm_up(self, engine: WorkerProcess, prepared: PreparedWorkload) -> None:
-        """Every start pays for this. Where nothing is compiled, two short requests are enough."""
+        """Every start pays for this. Where nothing is compiled, a short batch is enough."""
         options = engine.info["options"]
         compiles = options["device"] != "cpu" or options.get("compile")
         jobs = prepared.warmup_jobs if compiles else prepared.brief_jobs

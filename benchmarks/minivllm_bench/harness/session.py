@@ -19,6 +19,8 @@ Repeat = dict[str, Any]  # One timed run: `metrics`, `machine`, `steps`, `ranks`
 
 OWN_ENGINE = "minivllm_bench.own_engine:OwnEngine"
 MAX_WARMUP_JOBS = 256
+MAX_BRIEF_JOBS = 32
+BRIEF_TOKENS = 128
 MAX_WARMUP_ARRIVAL = 10.0  # Seconds.
 
 
@@ -44,8 +46,10 @@ class PreparedWorkload:
 
     @property
     def brief_jobs(self) -> list[Job]:
-        """Enough to start an engine's threads, and to touch its weights and code."""
-        return [Job(job.prompt[:32], min(job.output_len, 3)) for job in self.jobs[:2]]
+        """The first batch, cut short: enough to start threads, touch weights and capture a graph."""
+        jobs = self.jobs[: min(self.max_concurrency or MAX_BRIEF_JOBS, MAX_BRIEF_JOBS)]
+        input_len = BRIEF_TOKENS // len(jobs)
+        return [Job(job.prompt[:input_len], min(job.output_len, 3)) for job in jobs]
 
     @property
     def warmup_jobs(self) -> list[Job]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minivllm.records.metrics import worse_sign
 from minivllm.records.record import Record
 from minivllm_bench.stats import causes, machine_speed, separate
 from minivllm_bench.stats.intervals import Ratio, difference_half_width, linear_ratio
@@ -29,7 +30,7 @@ class Change:
         self._pairs = None
         if paired and not self._has_zero:
             starts = a.starts or range(len(a.runs))
-            self._pairs = PairedRuns(starts, self._slowness(), confidence)
+            self._pairs = PairedRuns(starts, self._disturbance(), confidence)
 
     def means(self) -> tuple[float, float]:
         if self._pairs:
@@ -56,11 +57,18 @@ class Change:
             return causes.attribute(a, b, contribution)
         return causes.attribute(a, b, self._separate_contribution)
 
-    def _slowness(self) -> Sequence[float]:
+    def _disturbance(self) -> list[float]:
+        """How much slower than usual something else made each pair, as a logarithm.
+
+        One slow side may be the regression itself. So that counts only as far as the system says
+        that its threads waited for a core.
+        """
         if self.name.endswith("bytes"):
             return [0] * len(self.of_a)
-        sign = -1 if self.name.endswith(("throughput", "goodput")) else 1
-        return list(sign * (np.log(self.of_a) + np.log(self.of_b)) / 2)
+        sign = worse_sign(self.name)
+        of_faster = np.minimum(sign * np.log(self.of_a), sign * np.log(self.of_b))
+        wait_a, wait_b = (side.metrics.get("core_wait_share") for side in (self._a, self._b))
+        return list(of_faster + wait_a + wait_b if wait_a and wait_b else of_faster)
 
     def _separate_ratio(self) -> Ratio:
         a, b = self._a, self._b
@@ -76,7 +84,7 @@ class Change:
         # than other programs could have caused.
         raw = mean(self.raw.b) / mean(self.raw.a)
         up, down = separate.load_factors(a, b)
-        if self.name.endswith(("throughput", "goodput")):
+        if worse_sign(self.name) < 0:
             up, down = down, up
         return Ratio(value, min(low, raw / spread / down), max(high, raw * spread * up))
 

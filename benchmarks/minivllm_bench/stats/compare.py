@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minivllm.records.metrics import regression_interval
 from minivllm.records.record import Record, new_record
 from minivllm.records.schemas.counts import COUNTS
 from minivllm.utils.options import refuse_unknown
@@ -109,9 +110,7 @@ def _headline(rows: list[Record]) -> str | None:
     """The metric that the verdict opens with: the surest regression, or else the largest change."""
 
     def importance(row: Record) -> tuple[bool, bool, float]:
-        sign = -1 if row["name"] in HIGHER_IS_BETTER else 1
-        ends = [sign * end for end in (row["low"], row["high"]) if end is not None]
-        sure_change = max(min(ends), -max(ends)) if ends else abs(row["change"])
+        sure_change = abs(row["change"]) if row["low"] is None else max(row["low"], -row["high"])
         return row["gate"] == "failed", row["verdict"] == "worse", sure_change
 
     gated = [row for row in rows if row["gate"] and row["change"] is not None]
@@ -179,8 +178,7 @@ def _judge(change: Change, max_regression: float) -> Record:
         return row
 
     low, high = ratio.low - 1, ratio.high - 1
-    # The smallest and the largest regression that the samples allow.
-    best, worst = (-high, -low) if change.name in HIGHER_IS_BETTER else (low, high)
+    best, worst = regression_interval(change.name, low, high)
     if best > max_regression:
         row["gate"] = "failed"
     elif worst <= max_regression:

@@ -1,5 +1,6 @@
 """Evidence that something other than the engine shaped a result."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
@@ -59,5 +60,5 @@ def _drift(durations: Sequence[float]) -> float:
     correlated = len(durations) >= 6 and abs(statistics.correlation(order, durations)) >= 0.8
     if not (monotonic or correlated):
         return 0
-    slope = statistics.linear_regression(order, durations).slope
-    return slope * (len(durations) - 1) / statistics.mean(durations)
+    slope = statistics.linear_regression(order, list(map(math.log, durations))).slope
+    return math.expm1(slope * (len(durations) - 1))

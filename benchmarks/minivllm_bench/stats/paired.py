@@ -2,8 +2,8 @@
 
 Two rules make the interval narrow on a busy machine, and keep it honest:
 
-- A pair of runs counts less the slower both were, since something else then had the cores. The
-  weight treats the sides alike, so it favours neither.
+- A pair of runs counts less the more that something else slowed it. The weight treats the sides
+  alike, so it favours neither.
 - One process can be lucky in its memory layout. So each start is one sample of the interval,
   however many runs it made.
 """
@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
 
 class PairedRuns:
     def __init__(self, starts: Sequence[int], slowness: ArrayLike, confidence: float) -> None:
-        """For each pair: the start that it belongs to, and the mean logarithm of its times."""
+        """For each pair: the start that it belongs to, and a logarithm of how slow it was."""
         self._confidence = confidence
         _, self._starts = np.unique(starts, return_inverse=True)
         slowness = np.asarray(slowness)

@@ -41,7 +41,7 @@ class VllmServe(TypedDict):
 
 def read_samples(path: Path) -> Samples:
     """A result file, or several results of like runs: in a folder, or appended to one file."""
-    files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+    files = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if path.is_dir() else [path]
     results = [
         _result_samples(content, str(file))
         for file in files

@@ -13,6 +13,7 @@ from pathlib import Path
 from minivllm.errors import InputError
 from minivllm.records.git import git_state
 from minivllm.records.record import Record, new_record
+from minivllm.records.schemas.counts import COUNTS
 from minivllm.utils import machine_load
 from minivllm.utils.progress import progress
 from minivllm_bench.harness import results, session
@@ -27,6 +28,7 @@ from minivllm_bench.workloads.workload import WorkloadSource
 logger = logging.getLogger("minivllm.bench")
 
 DEFAULT_SECONDS = 90
+TOO_FEW_SECONDS = "Starting took %.0f s, and an interval needs several starts. Raise --max-seconds."
 NUM_STARTS = 6  # With fewer, the t-interval is wide however steady the machine.
 
 
@@ -84,6 +86,7 @@ def run_ab(
     objectives: Mapping[str, float],
     gate: RegressionGate,
 ) -> Record:
+    _check_metrics(gate)
     began = time.monotonic()
     source = WorkloadSource(workload, sides[0].config, sides[0].config.seed)
     contest = Contest(sides)
@@ -94,14 +97,16 @@ def run_ab(
                 if not contest.num_rounds:
                     prepared = session.prepare(source, contest.infos, objectives)
                     _announce(prepared, contest.why_not_by_step(prepared))
+                    if 2 * contest.start_seconds > (effort.max_seconds or math.inf):
+                        logger.warning(TOO_FEW_SECONDS, contest.start_seconds)
                     display.enter_context(_show_progress(contest, effort, began))
                 has_new_runs = contest.measure(prepared, effort.next_round(contest, began))
             if not has_new_runs or effort.is_spent(contest, began):
-                record = _judge(contest, prepared, gate, looks.last())
+                record = _record_so_far(contest, prepared, gate, looks.last())
                 stopped_by = "repeats" if contest.num_runs == effort.repeats else "time"
                 break
             if effort.may_stop(contest):
-                record = _judge(contest, prepared, gate, looks.early(contest.num_rounds))
+                record = _record_so_far(contest, prepared, gate, looks.early(contest.num_rounds))
                 if record["outcome"] != "undecided":
                     stopped_by = "verdict"
                     break
@@ -125,12 +130,19 @@ def _show_progress(contest: Contest, effort: Effort, began: float) -> Iterator[N
         yield
 
 
+def _check_metrics(gate: RegressionGate) -> None:
+    for name in gate.metrics:
+        if name in COUNTS or name.endswith("_start_ms"):
+            mode = "counts" if name in COUNTS else "startup"
+            raise InputError(f"bench ab has no {name}. Compare two records of `bench {mode}`.")
+
+
 def _announce(prepared: PreparedWorkload, why_by_run: str | None) -> None:
     turns = f"by the run, since {why_by_run}" if why_by_run else "by the step"
     logger.info("Running %s taking turns %s.", prepared.describe(), turns)
 
 
-def _judge(
+def _record_so_far(
     contest: Contest, prepared: PreparedWorkload, gate: RegressionGate, confidence: float
 ) -> Record:
     runs = []

@@ -1,5 +1,6 @@
 """The reports of `bench compare` and `bench ab`."""
 
+from minivllm.records.metrics import metric_name, metric_unit, worse_sign
 from minivllm.records.schemas.bench import (
     AbRecord,
     Cause,
@@ -14,42 +15,30 @@ from minivllm_reports.views.common import code_name
 
 Comparison = CompareRecord | AbRecord
 
-NUM_CAUSES_SHOWN = 4
+NUM_CAUSES_SHOWN = 3
 NUM_CAUSES_PLOTTED = 8
 # Metrics whose names start so are in the record, and are shown only if they are gated.
 _MINOR_METRICS = ("median_", "mean_itl", "p99_tpot", "mean_e2el")
-_NAMES = {
-    "output_throughput": ("output throughput", "tok/s"),
-    "total_token_throughput": ("total throughput", "tok/s"),
-    "request_throughput": ("request throughput", "req/s"),
-    "request_goodput": ("goodput", "req/s"),
-    "avg_latency": ("batch latency", "s"),
-    "cold_start_ms": ("cold start", "ms"),
-    "warm_start_ms": ("warm start", "ms"),
-    "duration": ("run time", "s"),
-    "peak_memory_bytes": ("peak memory", ""),
-    "peak_gpu_memory_bytes": ("peak GPU memory", ""),
-}
 
 
 def view(record: Comparison) -> Document:
     gated = [metric for metric in record["metrics"] if metric["gate"]]
-    others = [
+    listed = [
         metric
         for metric in record["metrics"]
-        if not (metric["gate"] or metric["name"].startswith(_MINOR_METRICS))
+        if metric["gate"] or not metric["name"].startswith(_MINOR_METRICS)
     ]
     title = f"Change from A to B, with its {record['confidence']:.0%} interval"
-    rest = Table.of("Not gated", [_row(metric, record) for metric in others])
+    rest = Table.of("All metrics", [_verdict_row(metric, record) for metric in listed])
     document = Document(
         _title(record),
         facts={"A": _side_fact("A", record["a"]), "B": _side_fact("B", record["b"])},
         tables=[
-            Table.of(title, [_row(metric, record) for metric in gated]),
+            Table.of(title, [_row(metric, record) for metric in _distinct(gated)]),
             *_cause_tables(record),
             rest.as_detail() if gated else rest,
         ],
-        charts=[_metric_chart(gated or others, record), *_cause_charts(record)],
+        charts=[_metric_chart(_distinct(gated or listed), record), *_cause_charts(record)],
         warnings=[Detail(text) if "Add repeats" in text else text for text in record["warnings"]],
         conclusion=" ".join(filter(None, [_finding(record), _gate_sentence(record)])),
     )
@@ -76,13 +65,10 @@ def view(record: Comparison) -> Document:
     return document
 
 
-def metric_name(key: str) -> str:
-    """Such as `TPOT` for `mean_tpot_ms`, and `p99 TTFT` for `p99_ttft_ms`."""
-    if key in _NAMES or not key.endswith("_ms"):
-        return _NAMES.get(key, (key, ""))[0]
-    statistic, _, latency = key.removesuffix("_ms").partition("_")
-    latency = "end-to-end time" if latency == "e2el" else latency.upper()
-    return latency if statistic == "mean" else f"{statistic} {latency}"
+def _distinct(metrics: list[MetricChange]) -> list[MetricChange]:
+    """On one workload, total throughput changes exactly as output throughput does."""
+    has_output = any(metric["name"] == "output_throughput" for metric in metrics)
+    return [one for one in metrics if not (has_output and one["name"] == "total_token_throughput")]
 
 
 def _has_only_stages(record: CompareRecord) -> bool:
@@ -115,8 +101,7 @@ def _turns(record: AbRecord) -> str:
 def _value(key: str, value: float) -> Quantity:
     if key.endswith("_bytes"):
         return size(value)
-    unit = "ms" if key.endswith("_ms") else _NAMES.get(key, ("", ""))[1]
-    return Quantity(value, f"{number(value).text} {unit}".strip())
+    return Quantity(value, f"{number(value).text} {metric_unit(key)}".strip())
 
 
 def _row(metric: MetricChange, record: Comparison) -> Row:
@@ -125,17 +110,23 @@ def _row(metric: MetricChange, record: Comparison) -> Row:
     shows_raw = record["pace_adjusted"] and "raw_change" in metric
     row: Row = {
         "metric": metric_name(key),
-        "A": _value(key, metric.get("raw_a", metric["a"]) if shows_raw else metric["a"]),
-        "B": _value(key, metric.get("raw_b", metric["b"]) if shows_raw else metric["b"]),
-    }
-    if shows_raw:
-        row["raw"] = change(metric["raw_change"])
-    return row | {
         "adjusted" if shows_raw else "change": change(metric["change"]),
         "low": change(metric["low"]),
         "high": change(metric["high"]),
-        "verdict": metric["verdict"],
     }
+    if shows_raw:
+        row["raw"] = change(metric["raw_change"])
+    a, b = metric["a"], metric["b"]
+    if shows_raw:
+        a, b = metric.get("raw_a", a), metric.get("raw_b", b)
+    return row | {"A": _value(key, a), "B": _value(key, b)}
+
+
+def _verdict_row(metric: MetricChange, record: Comparison) -> Row:
+    row = _row(metric, record) | {"verdict": metric["verdict"], "gate": metric["gate"] or ""}
+    if record["kind"] == "bench.ab" and "raw_change" in metric:
+        row["unweighted"] = change(metric["raw_change"])
+    return row
 
 
 def _points(value: float | None) -> Quantity:
@@ -180,15 +171,13 @@ def _interval_series(name: str, item: MetricChange | Cause, sign: int = 1) -> Se
 
 def _metric_chart(metrics: list[MetricChange], record: Comparison) -> Chart:
     series = [
-        _interval_series(metric_name(metric["name"]), metric, _worse_sign(metric["name"]))
+        _interval_series(metric_name(metric["name"]), metric, worse_sign(metric["name"]))
         for metric in metrics
         if metric["change"] is not None
     ]
     limit = Mark("x", 100 * record["max_regression"], f"limit, {_limit(record)}")
     title = f"Regression of B, with its {record['confidence']:.0%} interval"
-    return Chart(
-        "intervals", title, "← better      regression (%)      worse →", "", series, [limit]
-    )
+    return Chart("intervals", title, "regression (%): right is worse", "", series, [limit])
 
 
 def _cause_charts(record: Comparison) -> list[Chart]:
@@ -197,11 +186,7 @@ def _cause_charts(record: Comparison) -> list[Chart]:
     causes = record.get("causes", [])[:NUM_CAUSES_PLOTTED]
     series = [_interval_series(cause["name"], cause) for cause in causes]
     title = f"Causes of the change in {metric_name(explained['name'])}"
-    return [Chart("bars", title, "← better      percentage points      worse →", "", series)]
-
-
-def _worse_sign(key: str) -> int:
-    return -1 if key.endswith(("throughput", "goodput")) else 1
+    return [Chart("bars", title, "points of change: right is worse", "", series)]
 
 
 def _limit(record: Comparison) -> str:
@@ -232,18 +217,20 @@ def _finding(record: Comparison) -> str | None:
     if _is_unchanged(record):
         ends = f"{change(low).text} to {change(high).text}"
         return f"{name} moved {value:+.1%} ({ends}), which is within the noise."
-    finding = f"{name} {'fell' if value < 0 else 'rose'} {abs(value):.1%}"
     if low is None or high is None:
-        finding += " (no interval)"
+        finding = f"{name} moved {value:+.1%}, with no interval to tell that from noise"
     else:
-        finding += " ({:.1f}–{:.1f})".format(*sorted((100 * abs(low), 100 * abs(high))))
+        smallest, largest = sorted((100 * abs(low), 100 * abs(high)))
+        verb = "fell" if value < 0 else "rose"
+        finding = f"{name} {verb} {abs(value):.1%} ({smallest:.1f}–{largest:.1f})"
     explained = record.get("explained")
     if not explained or metric["name"].endswith("_bytes"):
         return f"{finding}."
     causes = [
         cause for cause in record.get("causes", []) if cause["change"] * explained["change"] > 0
     ]
-    if not causes:
+    # A part that is far larger than the whole is cancelled by others, and explains nothing.
+    if not causes or abs(causes[0]["change"]) > 2 * abs(explained["change"]):
         return f"{finding}."
     share = f"{causes[0]['name']} accounts for {100 * abs(causes[0]['change']):.1f} points"
     if explained["name"] != metric["name"]:
@@ -254,7 +241,10 @@ def _finding(record: Comparison) -> str | None:
 def _gate_sentence(record: Comparison) -> str:
     outcome = record["outcome"]
     limit = _limit(record)
-    keys = [metric["name"] for metric in record["metrics"] if metric["gate"] == outcome]
+    keys = [
+        metric["name"]
+        for metric in _distinct([one for one in record["metrics"] if one["gate"] == outcome])
+    ]
     names = ", ".join(map(metric_name, keys))
     if outcome == "refused":
         return f"Refused. {record['refusal']}"
@@ -271,6 +261,8 @@ def _gate_sentence(record: Comparison) -> str:
 
 def _advice(record: Comparison) -> str:
     if record["kind"] == "bench.compare":
+        if any(metric["name"] == "warm_start_ms" for metric in record["metrics"]):
+            return "Add repeats."
         return "Use `bench ab`, or give each side a folder of runs."
     if record.get("stopped_by") == "time":
         return "Raise --max-seconds, or shorten the workload."
