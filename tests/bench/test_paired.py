@@ -172,5 +172,5 @@ def test_raw_values_stand_beside_adjusted_ones():
     )
     [row] = record["metrics"]
     assert (row["raw_b"], row["raw_change"], row["change"]) == pytest.approx((125, 0.25, 0))
-    [line] = [line for line in plain_text(view(record)).splitlines() if line.startswith("TTFT  ")]
+    line = next(line for line in plain_text(view(record)).splitlines() if line[:6] == "TTFT  ")
     assert line.split()[4:] == ["+25.0%", "100.0", "ms", "125.0", "ms"]

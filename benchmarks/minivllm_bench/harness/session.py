@@ -46,7 +46,7 @@ class PreparedWorkload:
 
     @property
     def brief_jobs(self) -> list[Job]:
-        """The first batch, cut short: enough to start threads, touch weights and capture a graph."""
+        """The first batch, cut short. It starts threads, touches weights and captures a graph."""
         jobs = self.jobs[: min(self.max_concurrency or MAX_BRIEF_JOBS, MAX_BRIEF_JOBS)]
         input_len = BRIEF_TOKENS // len(jobs)
         return [Job(job.prompt[:input_len], min(job.output_len, 3)) for job in jobs]
