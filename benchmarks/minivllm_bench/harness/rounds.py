@@ -225,9 +225,6 @@ def take_turns(
             if engine not in results:
                 turn = engine.call("take_turn", seconds=0, until=position)
                 results |= {engine: turn["result"]} if turn["result"] else {}
-    for result in results.values():  # Threads spin between turns, which would count as work.
-        result["counters"].pop("cores_used", None)
-        result["counters"].pop("busiest_process_cores", None)
     return [session.as_repeat(results[engine], prepared) for engine in engines]
 
 

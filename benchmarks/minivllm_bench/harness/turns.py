@@ -1,5 +1,6 @@
 """A run that pauses between steps, so that two engines can take turns on the same cores."""
 
+import os
 import time
 from collections.abc import Generator
 from typing import Any
@@ -62,10 +63,12 @@ class PausedRun:
         self._clock = clock
         self._odometer = odometer
         self._result: dict[str, Any] | None = None
+        self._core_wait = 0.0
 
     def take_turn(self, seconds: float, until: Position) -> dict[str, Any]:
         """Steps for at least this long and to at least this position, or to the end of the run."""
         deadline = self._clock() + seconds
+        self._core_wait -= processes.core_wait_seconds([os.getpid()])
         self._clock.resume()
         try:
             while self._odometer.position < until or self._clock() < deadline:
@@ -74,5 +77,15 @@ class PausedRun:
             self._result = end.value
         processes.wait_for_gpu()
         self._clock.pause()
+        self._core_wait += processes.core_wait_seconds([os.getpid()])
         processes.wait_for_own_threads()
+        if self._result:
+            self._correct_counters(self._result)
         return {"position": self._odometer.position, "result": self._result}
+
+    def _correct_counters(self, result: dict[str, Any]) -> None:
+        """Between turns, threads spin and wait to be woken. Neither is part of the run."""
+        counters = result["counters"]
+        counters.pop("cores_used", None)
+        counters.pop("busiest_process_cores", None)
+        counters["core_wait_share"] = max(0.0, self._core_wait) / result["duration"]

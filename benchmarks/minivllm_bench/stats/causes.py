@@ -16,7 +16,7 @@ Column = NDArray[np.float64]  # One part's time in each run of a side.
 # From a part's times on both sides to what it adds to the relative change of the whole.
 Contribution = Callable[[Column, Column], Estimate]
 
-REST = "time outside the steps"
+REST = "time between the phases"
 _PHASE_NAMES = {
     "draft": "drafting",
     "schedule": "the scheduler",

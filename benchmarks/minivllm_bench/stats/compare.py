@@ -114,6 +114,8 @@ def _headline(rows: list[Record]) -> str | None:
         return row["gate"] == "failed", row["verdict"] == "worse", sure_change
 
     gated = [row for row in rows if row["gate"] and row["change"] is not None]
+    if any(row["name"] == "output_throughput" for row in gated):  # The two change alike.
+        gated = [row for row in gated if row["name"] != "total_token_throughput"]
     return max(gated, key=importance)["name"] if gated else None
 
 

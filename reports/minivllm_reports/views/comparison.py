@@ -232,7 +232,10 @@ def _finding(record: Comparison) -> str | None:
     # A part that is far larger than the whole is cancelled by others, and explains nothing.
     if not causes or abs(causes[0]["change"]) > 2 * abs(explained["change"]):
         return f"{finding}."
-    share = f"{causes[0]['name']} accounts for {100 * abs(causes[0]['change']):.1f} points"
+    first = causes[0]
+    is_unsure = (first.get("low") or 0) < 0 < (first.get("high") or 0)
+    accounts = "may account" if is_unsure else "accounts"
+    share = f"{first['name']} {accounts} for {100 * abs(first['change']):.1f} points"
     if explained["name"] != metric["name"]:
         share += f" of the {explained['change']:+.1%} in {metric_name(explained['name'])}"
     return f"{finding}; {share}."
