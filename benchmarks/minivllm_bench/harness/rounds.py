@@ -175,7 +175,7 @@ class Contest:
         return session.run_once(engine, prepared, lambda done, total: self.on_progress())
 
     def _warm_up(self, engine: WorkerProcess, prepared: PreparedWorkload) -> None:
-        """Every start pays for this. Where nothing is compiled, two short requests are enough."""
+        """Every start pays for this. Where nothing is compiled, a short batch is enough."""
         options = engine.info["options"]
         compiles = options["device"] != "cpu" or options.get("compile")
         jobs = prepared.warmup_jobs if compiles else prepared.brief_jobs
@@ -227,9 +227,6 @@ def take_turns(
             if engine not in results:
                 turn = engine.call("take_turn", seconds=0, until=position)
                 results |= {engine: turn["result"]} if turn["result"] else {}
-    for result in results.values():  # Threads spin between turns, which would count as work.
-        result["counters"].pop("cores_used", None)
-        result["counters"].pop("busiest_process_cores", None)
     return [session.as_repeat(results[engine], prepared) for engine in engines]
 
 
