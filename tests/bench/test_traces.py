@@ -207,7 +207,7 @@ def test_sharegpt_takes_the_first_answered_question(read):
     assert (trace.prompts, trace.output_lens.tolist()) == ([[97, 98], [102]], [3, 2])
     assert trace.notes == [
         "Left out 1 conversation(s) with no answered question (item 2).",
-        "Left out 2 turn(s) beside the first question and its answer (first: item 1).",
+        "Left out 2 message(s) outside any answered turn (first: item 1).",
     ]
     assert read(json.dumps(chats[0] | {"image": "a.png"})).notes[-1].endswith("field(s) image.")
 
@@ -262,6 +262,7 @@ def test_fields_that_are_not_used_are_reported(read):
     assert read("\n".join(map(json.dumps, rows))).notes == [
         "Ignored the field(s) session_id, delay.",
         "Sessions are not replayed: each row is a request of its own.",
+        "Left out the history of 1 turn(s); --turns all sends it.",
     ]
     trace = read("prompt_len,expected_output_len,output_len,n,\n5,9,3,4,\n")
     assert trace.output_lens.tolist() == [3]

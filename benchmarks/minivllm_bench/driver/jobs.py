@@ -16,6 +16,7 @@ class Turn(NamedTuple):
     tokens: list[int]
     output_len: int
     think_time: float = 0.0  # Seconds from the end of the last answer.
+    offset: float = 0.0  # It is not due until this long after its session's arrival.
 
 
 class Job(NamedTuple):
@@ -34,6 +35,16 @@ class Job(NamedTuple):
     def to_json(self) -> Sequence[Any]:
         """The first release knows only three fields."""
         return self if self.later_turns else self[:3]
+
+    @property
+    def has_waits(self) -> bool:
+        return bool(
+            self.arrival or any(turn.think_time or turn.offset for turn in self.later_turns)
+        )
+
+    def without_think_times(self) -> Job:
+        turns = [Turn(turn.tokens, turn.output_len) for turn in self.later_turns]
+        return self._replace(later_turns=turns or ())
 
     def lengths(self) -> Iterator[tuple[int, int]]:
         """The whole prompt and the output of each turn."""
@@ -72,6 +83,7 @@ class Arrivals:
     def __init__(self, jobs: Sequence[Job], max_concurrency: int | None = None) -> None:
         """`jobs` are sorted by arrival."""
         self.timings: list[Timing] = []
+        self._jobs = jobs
         self._waiting = deque(enumerate(jobs))
         # For each free slot, the time at which it became free.
         self._free_slots = deque([0.0] * min(max_concurrency or len(jobs), len(jobs)))
@@ -116,7 +128,8 @@ class Arrivals:
             self._free_slots.append(now)
             return
         turn = later_turns[0]
-        job = Job(history + turn.tokens, turn.output_len, now + turn.think_time, later_turns[1:])
+        due = max(now + turn.think_time, self._jobs[timing.session].arrival + turn.offset)
+        job = Job(history + turn.tokens, turn.output_len, due, later_turns[1:])
         heapq.heappush(self._thinking, (job.arrival, timing.session, timing.turn + 1, job))
 
     def _next_session_time(self) -> float:

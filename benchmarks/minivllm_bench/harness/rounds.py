@@ -110,7 +110,7 @@ class Contest:
     def why_not_by_step(self, prepared: PreparedWorkload) -> str | None:
         if not self.fit_together:
             return "the engines do not fit in memory together"
-        if any(job.arrival or any(t.think_time for t in job.later_turns) for job in prepared.jobs):
+        if any(job.has_waits for job in prepared.jobs):
             return "requests arrive at set times"
         for side, info in zip(self.sides, self.infos, strict=True):
             if "take_turn" not in info.get("calls", ()):

@@ -1,8 +1,10 @@
 """The steps that benchmarks share: start engines, prepare a workload, warm up and measure."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
@@ -32,11 +34,17 @@ class PreparedWorkload:
 
     def describe(self) -> str:
         template = "{requests:,} request(s), {input_tokens:,} tokens in, {output_tokens:,} out,"
+        if self.workload.requests.turns is not None:
+            template = "{sessions:,} session(s) with " + template
         return template.format(**self.workload.requests.summary())
+
+    @property
+    def has_later_turns(self) -> bool:
+        return any(job.later_turns for job in self.jobs)
 
     def shares_prefixes(self, length: int) -> bool:
         starts = [tuple(job.prompt[:length]) for job in self.jobs if len(job.prompt) > length]
-        return len(set(starts)) < len(starts)
+        return self.has_later_turns or len(set(starts)) < len(starts)
 
     @property
     def max_concurrency(self) -> int | None:
@@ -54,12 +62,19 @@ class PreparedWorkload:
     @property
     def warmup_jobs(self) -> list[Job]:
         """The start of the run itself. A heavier warm-up would raise the run's peak memory."""
-        return [job for job in self.jobs[:MAX_WARMUP_JOBS] if job.arrival <= MAX_WARMUP_ARRIVAL]
+        return [job for job in self._first_jobs if job.arrival <= MAX_WARMUP_ARRIVAL]
 
     @property
     def trial_jobs(self) -> list[Job]:
         """Jobs for choosing a peer's settings. All arrive at once, or waits would hide speed."""
-        return [job._replace(arrival=0.0) for job in self.jobs[:MAX_WARMUP_JOBS]]
+        return [job._replace(arrival=0.0) for job in self._first_jobs]
+
+    @property
+    def _first_jobs(self) -> list[Job]:
+        """Whole sessions with no think times, until they have enough requests."""
+        sizes = (1 + len(job.later_turns) for job in self.jobs[:MAX_WARMUP_JOBS])
+        count = bisect_left(list(accumulate(sizes)), MAX_WARMUP_JOBS) + 1
+        return [job.without_think_times() for job in self.jobs[:count]]
 
 
 @contextmanager

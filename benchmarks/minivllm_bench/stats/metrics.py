@@ -1,7 +1,9 @@
 """From raw timings to metrics, under vLLM's names and with its meanings."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +57,44 @@ def summarise(
     for name in ("ttft", "tpot", "e2el", "service", "queue", "client_lag"):
         metrics |= _statistics(name, [request[name] for request in latencies if name in request])
     gaps = [1000 * (b - a) for timing in completed for a, b in pairwise(timing.token_times)]
+    if any(timing.turn for timing in timings):
+        seconds = session_seconds(timings)
+        metrics |= _statistics("session", [1000 * one for one in seconds if one is not None])
     return metrics | _statistics("itl", gaps)
+
+
+def session_seconds(timings: Sequence[Timing]) -> list[float | None]:
+    """From each session's arrival to its last token, think times included. None if it failed."""
+    arrivals = {timing.session: timing.arrival for timing in timings if not timing.turn}
+    last_turns = {timing.session: timing for timing in timings}
+    return [
+        None if last.error else last.token_times[-1] - arrivals[session]
+        for session, last in last_turns.items()
+    ]
+
+
+def by_turn(timings: Sequence[Timing]) -> list[dict[str, Any]]:
+    """The figures of the completed first turns, of the second turns, and so on."""
+    turns = defaultdict(list)
+    for timing in timings:
+        if timing.error is None:
+            turns[timing.turn].append(timing)
+    rows = []
+    for turn, requests in sorted(turns.items()):
+        num_input_tokens = sum(timing.input_len for timing in requests)
+        num_cached_tokens = sum(timing.cached_tokens for timing in requests)
+        rows.append(
+            {
+                "turn": turn + 1,
+                "completed": len(requests),
+                "total_input_tokens": num_input_tokens,
+                "total_output_tokens": sum(len(timing.token_times) for timing in requests),
+                "cached_tokens": num_cached_tokens,
+                "prefix_cache_hit_rate": num_cached_tokens / max(num_input_tokens, 1),
+                **_statistics("ttft", [_latencies_ms(timing)["ttft"] for timing in requests]),
+            }
+        )
+    return rows
 
 
 def _statistics(latency: str, values: Sequence[float]) -> Metrics:

@@ -10,11 +10,11 @@ MIN_LOAD = 1 / 16  # The lowest rate that is tried, as a share of the throughput
 
 
 def at_rate(workload: Workload, rate: float | None) -> Workload:
-    """The same requests arriving at this rate, which may be inf. None keeps their times."""
+    """The same requests or sessions at this rate, which may be inf. None keeps their times."""
     if rate is None:
         return workload
     options = replace(workload.options, request_rate=rate, trace_times=False, trace_speed=1.0)
-    arrivals = random_arrivals(options, workload.seed, len(workload.requests))
+    arrivals = random_arrivals(options, workload.seed, workload.requests)
     requests = replace(workload.requests, arrivals=arrivals)
     return replace(workload, options=options, requests=requests)
 

@@ -55,14 +55,18 @@ class Dataset:
         return sum(count for length, count in self.lengths.items() if length > max_len)
 
     def sample(self, max_len: int, count: int | None, costs: NDArray[Any]) -> Workload:
-        """Takes `count` requests of at most `max_len` tokens.
+        """Takes `count` requests or whole sessions, less the requests past `max_len` tokens.
 
-        With no count, it takes requests until their `costs`, which are by row, add up to 1.
+        With no count, it takes them until their `costs`, which are by row, add up to 1.
         """
         requests = self.workload.requests
-        counts = np.where(requests.input_lens + requests.output_lens <= max_len, self.counts, 0)
-        if not counts.any():
+        fitting = np.flatnonzero(requests.input_lens + requests.output_lens <= max_len)
+        if not self.counts[fitting].any():
             raise InputError(f"No request fits the KV pool of {max_len:,} tokens. Raise its size.")
+        if len(fitting) < len(requests):
+            requests = requests.take(fitting)
+        counts = self.counts[fitting][requests.first_rows]
+        costs = np.add.reduceat(costs[fitting], requests.first_rows)
         rng = np.random.default_rng(self.workload.seed % 2**64)
         if counts.sum() > max(MAX_DRAWN_REQUESTS, len(counts)):
             rows = rng.choice(len(counts), MAX_DRAWN_REQUESTS, p=counts / counts.sum())
@@ -74,7 +78,7 @@ class Dataset:
             rows = rng.permutation(rows)
         if count is None and not takes_all:
             count = max(1, int(np.searchsorted(np.cumsum(costs[rows]), 1.0)))
-        sample = requests.take(rows[:count])
+        sample = requests.take_sessions(rows[:count])
         # A histogram's requests of one token have none left for the output.
         sample = replace(sample, output_lens=np.maximum(sample.output_lens, 1))
         return at_rate(replace(self.workload, requests=sample), self.workload.options.request_rate)
@@ -83,6 +87,7 @@ class Dataset:
         requests = self.workload.requests
         counts = self.counts.astype(object)  # Python's integers do not overflow.
         return {
+            **({} if requests.turns is None else {"sessions": requests.num_sessions}),
             "requests": int(counts.sum()),
             "input_tokens": int(counts @ requests.input_lens),
             "output_tokens": int(counts @ requests.output_lens),
@@ -121,7 +126,7 @@ def load_dataset(
     default_trace: Callable[[int], Trace],
 ) -> Dataset:
     """`default_trace` makes requests from a seed, if the options name none."""
-    has_lengths = options.input_len or options.output_len or options.prefix_len
+    has_lengths = options.input_len or options.output_len or options.prefix_len or options.turns
     has_file = options.trace or options.prompts
     if histogram:
         if has_lengths or has_file or options.num_prompts:

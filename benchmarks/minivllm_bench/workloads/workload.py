@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,19 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_bench.driver.jobs import Job
-from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, WorkloadOptions
-from minivllm_bench.workloads.prompts import read_prompts
+from minivllm_bench.driver.jobs import Job, Turn
+from minivllm_bench.workloads.options import (
+    DEFAULT_INPUT_LEN,
+    DEFAULT_OUTPUT_LEN,
+    SESSION_OPTIONS,
+    WorkloadOptions,
+)
+from minivllm_bench.workloads.prompts import read_prompts, text_encoder
+from minivllm_bench.workloads.sessions import adjust_sessions, synthetic_sessions
+from minivllm_bench.workloads.streams import Stream, draw_lengths, rng
 from minivllm_bench.workloads.traces import Trace, Units, read_trace
 
 MAX_RUN_TOKENS = 200_000_000  # Prompts are held in memory as lists.
-
-# Each use of the seed draws from a stream of its own, so that no option disturbs another's draws.
-_INPUTS, _OUTPUTS, _GAPS, _TOKENS, _PREFIXES = range(5)
-
-
-def _rng(seed: int, *stream: int) -> np.random.Generator:
-    return np.random.default_rng([number % 2**64 for number in (seed, *stream)])
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,24 @@ class Workload:
     def longest(self) -> int:
         return int((self.requests.input_lens + self.requests.output_lens).max())
 
+    @property
+    def arrival_times(self) -> list[float]:
+        """Of each job."""
+        requests = self.requests
+        if requests.arrivals is None:
+            return [0.0] * requests.num_sessions
+        return list(requests.arrivals[requests.first_rows].tolist())
+
     def check_fits(self, max_len: int) -> None:
         totals = self.requests.input_lens + self.requests.output_lens
+        if self.requests.turns is not None and self.longest > max_len:
+            num_over = (np.maximum.reduceat(totals, self.requests.first_rows) > max_len).sum()
+            raise InputError(
+                f"{num_over:,} of {self.requests.num_sessions:,} sessions outgrow the context "
+                f"length of {max_len:,} tokens (max_model_len, or the KV pool), from turn "
+                f"{self.requests.turns[totals > max_len].min() + 1:,}; the longest reaches "
+                f"{self.longest:,}. Lower --turns, or add --clip-lengths or --scale-lengths."
+            )
         if num_over := int((totals > max_len).sum()):
             raise InputError(
                 f"{num_over:,} of {len(totals):,} requests are past the context length of "
@@ -52,36 +69,47 @@ class Workload:
             )
 
     def jobs(self, vocab_size: int) -> list[Job]:
-        """Each prompt is its real tokens or its shared prefix, filled up with random tokens."""
+        """One for each session. New tokens are real, or a shared prefix and then random ones."""
         requests = self.requests
-        num_tokens = int(requests.input_lens.sum())
+        new_lens = requests.new_lens.tolist()
+        num_tokens = sum(new_lens)
         if num_tokens > MAX_RUN_TOKENS:
             raise InputError(
                 f"The prompts hold {num_tokens:,} tokens and one run takes {MAX_RUN_TOKENS:,}. "
                 "Lower --num-prompts."
             )
-        rng = _rng(self.seed, _TOKENS)
-        jobs = []
-        for row, length in enumerate(requests.input_lens.tolist()):
-            start = requests.prompts[row] if requests.prompts else self._prefix(row, vocab_size)
+        random = rng(self.seed, Stream.TOKENS)
+        turns = []
+        for row, length in enumerate(new_lens):
+            start = (
+                requests.prompts[row] if requests.prompts else self._prefix(row, length, vocab_size)
+            )
             if start and max(start) >= vocab_size:
                 problem = f"token id {max(start)} is outside the vocabulary"
                 raise InputError(f"{requests.name}: {problem}.")
-            filler = rng.integers(vocab_size, size=max(0, length - len(start))).tolist()
-            arrival = 0.0 if requests.arrivals is None else float(requests.arrivals[row])
-            jobs.append(Job(start[:length] + filler, int(requests.output_lens[row]), arrival))
-        return jobs
+            filler = random.integers(vocab_size, size=max(0, length - len(start))).tolist()
+            waits = [
+                0.0 if by_row is None else float(by_row[row])
+                for by_row in (requests.think_times, requests.offsets)
+            ]
+            turns.append(Turn(start[:length] + filler, int(requests.output_lens[row]), *waits))
+        spans = pairwise([*requests.first_rows.tolist(), len(requests)])
+        return [
+            Job(turns[first].tokens, turns[first].output_len, arrival, turns[first + 1 : end] or ())
+            for (first, end), arrival in zip(spans, self.arrival_times, strict=True)
+        ]
 
-    def _prefix(self, row: int, vocab_size: int) -> list[int]:
+    def _prefix(self, row: int, length: int, vocab_size: int) -> list[int]:
         """Each prefix id seeds its own tokens, so equal ids give equal tokens."""
         requests = self.requests
         prefix_ids = requests.prefix_ids[row] if requests.prefix_ids else ()
         tokens: list[int] = []
         for num_blocks, prefix_id in enumerate(prefix_ids, 1):
-            if len(tokens) >= requests.input_lens[row]:
+            if len(tokens) >= length:
                 break
             size = round(num_blocks * requests.prefix_block) - len(tokens)
-            tokens += _rng(self.seed, _PREFIXES, prefix_id).integers(vocab_size, size=size).tolist()
+            random = rng(self.seed, Stream.PREFIXES, prefix_id)
+            tokens += random.integers(vocab_size, size=size).tolist()
         return tokens
 
     def describe(self) -> dict[str, Any]:
@@ -96,12 +124,24 @@ class Workload:
             "prefix_block": float(requests.prefix_block),
             "max_concurrency": self.options.max_concurrency,
         }
+        options = asdict(self.options)
+        if requests.turns is None:
+            options = {name: options[name] for name in options if name not in SESSION_OPTIONS}
+        else:
+            waits = (
+                np.zeros(len(requests)) if requests.think_times is None else requests.think_times
+            )
+            shape["turns"] = requests.turns.tolist()
+            shape["think_times"] = waits.round(6).tolist()
+            shape["offsets"] = (
+                None if requests.offsets is None else requests.offsets.round(6).tolist()
+            )
         digest = hashlib.sha256(json.dumps([shape, requests.prompts]).encode()).hexdigest()
         return {
             **requests.summary(),
             "fingerprint": digest[:16],
             "seed": self.seed,
-            "options": asdict(self.options),
+            "options": options,
             "source": self.source,
             "scaled_requests": self.scaled,
             "clipped_requests": self.clipped,
@@ -129,17 +169,18 @@ class WorkloadSource:
     def workload(self, default_count: int, max_len: int) -> Workload:
         options = self._options
         if options.num_prompts == "all":
-            count = len(self._file or ())
+            count = self._file.num_sessions if self._file else 0
         else:
             count = int(options.num_prompts or default_count)
         original = self._take_first(self._file, count) if self._file else self._synthetic(count)
         scaled = _scale(original, options.scale_lengths)
-        clipped = _clip(scaled, max_len) if options.clip_lengths else scaled
-        if options.trace_times and original.arrivals is not None:
-            arrivals = (original.arrivals - original.arrivals[0]) / options.trace_speed
+        fitting = _end_sessions(scaled, max_len) if options.clip_lengths else scaled
+        clipped = _clip(fitting, max_len) if options.clip_lengths else fitting
+        if options.trace_times and clipped.arrivals is not None:
+            arrivals = (clipped.arrivals - clipped.arrivals[0]) / options.trace_speed
         else:
-            arrivals = random_arrivals(options, self._seed, len(original))
-        notes = list(original.notes)
+            arrivals = random_arrivals(options, self._seed, clipped)
+        notes = list(clipped.notes)
         if options.burstiness != 1 and not options.request_rate:
             notes.append("--burstiness does nothing without --request-rate.")
         if options.trace_times:
@@ -154,58 +195,59 @@ class WorkloadSource:
             seed=self._seed,
             requests=replace(clipped, arrivals=arrivals, notes=notes),
             source=source,
-            scaled=_num_changed(original, scaled),
-            clipped=_num_changed(scaled, clipped),
+            scaled=min(_num_changed(original, scaled), len(clipped)),
+            clipped=_num_changed(fitting, clipped),
         )
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
 
     def _take_first(self, file: Trace, count: int) -> Trace:
-        order = np.arange(len(file))
+        total = file.num_sessions
+        order = np.arange(total)
         if self._options.trace_times and file.arrivals is not None:
-            order = np.argsort(file.arrivals, kind="stable")
+            order = np.argsort(file.arrivals[file.first_rows], kind="stable")
         notes = list(file.notes)
-        if count < len(file):
+        what = "requests" if file.turns is None else "sessions"
+        if count < total:
             notes.append(
-                f"Took the first {count:,} of {len(file):,} requests; --num-prompts all takes all."
+                f"Took the first {count:,} of {total:,} {what}; --num-prompts all takes all."
             )
-        elif count > len(file) and self._options.num_prompts:
-            notes.append(f"The file has only {len(file):,} of the {count:,} requests asked for.")
-        return replace(file.take(order[:count]), notes=notes)
+        elif count > total and self._options.num_prompts:
+            notes.append(f"The file has only {total:,} of the {count:,} {what} asked for.")
+        taken = replace(file.take_sessions(order[:count]), notes=notes)
+        return taken if taken.turns is None else adjust_sessions(taken, self._options, self._seed)
 
     def _synthetic(self, count: int) -> Trace:
-        options = self._options
-        inputs = self._draw(_INPUTS, options.input_len or DEFAULT_INPUT_LEN, count)
-        outputs = self._draw(_OUTPUTS, options.output_len or DEFAULT_OUTPUT_LEN, count)
+        options, seed = self._options, self._seed
+        if options.turns:
+            return synthetic_sessions(options, seed, count)
+        inputs = draw_lengths(seed, Stream.INPUTS, options.input_len or DEFAULT_INPUT_LEN, count)
+        outputs = draw_lengths(
+            seed, Stream.OUTPUTS, options.output_len or DEFAULT_OUTPUT_LEN, count
+        )
         ids = [[row % options.num_prefixes] for row in range(count)] if options.prefix_len else None
         return Trace("", "random", inputs, outputs, prefix_ids=ids, prefix_block=options.prefix_len)
-
-    def _draw(self, stream: int, length_range: tuple[int, int], count: int) -> Any:
-        return _rng(self._seed, stream).integers(*length_range, size=count, endpoint=True)
 
     def _read_file(self) -> Trace | None:
         options = self._options
         if options.prompts:
-            path = Path(options.prompts)
-            file = read_prompts(path, lambda: self._tokenizer, with_lengths=not options.output_len)
+            file = read_prompts(Path(options.prompts), lambda: self._tokenizer, options)
         elif options.trace:
             file = self._read_trace(Path(options.trace))
         else:
             return None
+        if options.trace_times and file.arrivals is None:
+            raise InputError(f"--trace-times has nothing to replay. {file.why_no_arrivals}")
         if options.output_len:
-            return replace(file, output_lens=self._draw(_OUTPUTS, options.output_len, len(file)))
+            outputs = draw_lengths(self._seed, Stream.OUTPUTS, options.output_len, len(file))
+            return file.with_lengths(file.new_lens, outputs)
         return file
 
     def _read_trace(self, path: Path) -> Trace:
         options = self._options
-        trace = read_trace(
-            path,
-            lambda text: self._tokenizer.encode(text, add_special_tokens=False),
-            Units(options.trace_block_size, options.trace_time_unit),
-        )
-        if options.trace_times and trace.arrivals is None:
-            raise InputError(f"--trace-times has nothing to replay. {trace.why_no_arrivals}")
+        units = Units(options.trace_block_size, options.trace_time_unit, bool(options.turns))
+        trace = read_trace(path, text_encoder(lambda: self._tokenizer), units)
         if options.trace_block_size and not trace.prefix_ids:
             trace.notes.append("--trace-block-size does nothing, since the trace has no hash_ids.")
         return trace
@@ -224,26 +266,42 @@ class WorkloadSource:
         return Tokenizer(checkpoint.folder)
 
 
-def random_arrivals(options: WorkloadOptions, seed: int, count: int) -> Any:
-    """Seconds from the start, or None if all requests arrive at once."""
+def random_arrivals(options: WorkloadOptions, seed: int, requests: Trace) -> Any:
+    """Seconds from the start, or None if all arrive at once. The rate is that of sessions."""
+    count = requests.num_sessions
     if not options.request_rate or count == 1:
         return None
     if options.burstiness == "inf":
-        return np.arange(count) / options.request_rate
-    gaps = _rng(seed, _GAPS).gamma(options.burstiness, size=count - 1) + 1e-300  # Never all zero.
+        return requests.for_each_turn(np.arange(count) / options.request_rate)
+    gaps = rng(seed, Stream.GAPS).gamma(options.burstiness, size=count - 1) + 1e-300  # Not all 0.
     # Gaps are scaled to the exact mean, or a short run's load would depend on its seed.
-    return np.cumsum([0, *(gaps / gaps.mean() / options.request_rate)])
+    return requests.for_each_turn(np.cumsum([0, *(gaps / gaps.mean() / options.request_rate)]))
 
 
 def _scale(requests: Trace, factor: float) -> Trace:
     if factor == 1:
         return requests
-    return replace(
-        requests,
-        input_lens=np.rint(requests.input_lens * factor).clip(min=1).astype(np.int64),
-        output_lens=np.rint(requests.output_lens * factor).clip(min=1).astype(np.int64),
-        prefix_block=requests.prefix_block * factor,
+    new_lens, output_lens = (
+        np.rint(lens * factor).clip(min=1).astype(np.int64)
+        for lens in (requests.new_lens, requests.output_lens)
     )
+    scaled = requests.with_lengths(new_lens, output_lens)
+    return replace(scaled, prefix_block=requests.prefix_block * factor)
+
+
+def _end_sessions(requests: Trace, max_len: int) -> Trace:
+    """Each session ends at its last turn that fits. Its first stays, to be clipped."""
+    if requests.turns is None:
+        return requests
+    is_cut = (requests.input_lens + requests.output_lens > max_len) & (requests.turns > 0)
+    if not is_cut.any():
+        return requests
+    num_sessions = np.logical_or.reduceat(is_cut, requests.first_rows).sum()
+    note = (
+        f"Ended {num_sessions:,} of {requests.num_sessions:,} sessions at the context length, "
+        f"which left out {is_cut.sum():,} turn(s)."
+    )
+    return replace(requests.take(np.flatnonzero(~is_cut)), notes=[*requests.notes, note])
 
 
 def _clip(requests: Trace, max_len: int) -> Trace:

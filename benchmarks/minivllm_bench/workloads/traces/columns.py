@@ -1,6 +1,6 @@
 """Finds the columns by name, and makes a Trace of them. Tables and JSON both end up here.
 
-A column's role is input, output, time, date or prefix.
+A column's role is input, output, time, date, prefix, session or delay.
 """
 
 import re
@@ -17,10 +17,12 @@ from minivllm.utils.numbers import parse_number
 from minivllm_bench.workloads.options import TIME_UNITS
 from minivllm_bench.workloads.traces.numbers import parse_counts
 from minivllm_bench.workloads.traces.prefix_ids import MOONCAKE_BLOCK, tokens_per_id
-from minivllm_bench.workloads.traces.times import parse_times
+from minivllm_bench.workloads.traces.sessions import as_sessions, history_left_out, is_missing
+from minivllm_bench.workloads.traces.times import parse_numbers, parse_times
 from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
 
 LENGTH_ROLES = ("input", "output")
+SESSION_ROLES = ("session", "delay")
 MIN_UNIX_TIME = 1e9
 
 _AMOUNT = "(tokens?(count)?|toks|len|length|size)(tokens)?"
@@ -31,12 +33,15 @@ _ROLES = {
     rf"(?P<unit>{'|'.join(TIME_UNITS)}|utc)?",
     "date": "date|day",
     "prefix": "hashids",
+    "session": "(session|conversation|conv|thread)(id)?",
+    "delay": rf"(delay|think(ing)?time)(?P<unit>{'|'.join(TIME_UNITS)})?",
 }
 # These names count only when no column has a clearer one.
 _VAGUE_ROLES = {"input": "input|prompt|in", "output": "output|completion|maxtokens|out"}
 _ASKED_OUTPUT = f"(expected|max)(new|output|completion){_AMOUNT}"  # And these, only after those.
 _SESSION_FIELD = re.compile(r"(parent)?(session|conversation|chat)(id)?|turn.*|delay.*|think.*")
 _FORMAT_BY_INPUT = {"contexttokens": "Azure", "requesttokens": "BurstGPT"}
+_WHOLE_PROMPT = re.compile("(prompt|context|request)tokens")  # As servers count them.
 _ID_LIST = re.compile(r"(-?\d++(\.0+)?|[\s,;'\"\[\]])*+")
 
 
@@ -91,6 +96,8 @@ class Columns:
     all_names: Sequence[str] = ()  # With those that have no role.
     european: bool = False  # A table with semicolons, where a comma may be a decimal mark.
     notes: list[str] = field(default_factory=list)
+    prompts: Sequence[list[int]] | None = None
+    texts: Sequence[Any] | None = None
 
     def to_trace(self) -> Trace:
         num_rows = len(self.values["input"])
@@ -103,33 +110,68 @@ class Columns:
         inputs, outputs = parse_counts(both, length_error, self.european).reshape(2, -1)
         format = _FORMAT_BY_INPUT.get(plain_name(self.names["input"]), self.format)
         trace = Trace(self.file, format, inputs, outputs, notes=self.notes)
+        trace = replace(trace, prompts=self.prompts, texts=self.texts)
         if "prefix" in self.names:
             trace = self._with_prefixes(trace)
         if "time" in self.names:
             try:
-                trace = self._with_arrivals(trace)
+                trace = self.with_arrivals(trace)
             except InputError as error:
                 trace = replace(trace, why_no_arrivals=str(error))
-        trace = self._drop_failed(trace)
+        trace = self._with_sessions(trace) if self.units.sessions else self._drop_failed(trace)
         return replace(trace, notes=trace.notes + self._ignored())
 
     def _ignored(self) -> list[str]:
         # A duration changes no request, but another column of arrivals might have been meant.
         durations = filter(_may_be_a_duration, find_roles(self.all_names).get("time", ()))
-        used = {*self.names.values(), *durations}
+        unread = () if self.units.sessions else SESSION_ROLES
+        used = {*(name for role, name in self.names.items() if role not in unread), *durations}
         others = [name for name in self.all_names if name not in used]
         notes = ignored(others)
-        if any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others):
+        if unread and any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others):
             notes.append("Sessions are not replayed: each row is a request of its own.")
+        if unread and not self.prompts:
+            notes += history_left_out(self.values.get("session", ()))
         return notes
 
     def _error(self, role: str, row: int, problem: str) -> InputError:
         value = self.values[role][row]
-        is_missing = value is None or not str(value).strip()
-        detail = "is missing" if is_missing else f"{value!r:.40} {problem}"
+        detail = "is missing" if is_missing(value) else f"{value!r:.40} {problem}"
         return InputError(f"{self.file}, {self.place(row)}: {self.names[role]} {detail}.")
 
-    def _with_arrivals(self, trace: Trace) -> Trace:
+    def _with_sessions(self, trace: Trace) -> Trace:
+        if "session" not in self.names:
+            raise InputError(f"{self.file} has no session_id to make sessions by. Drop --turns.")
+        if "delay" in self.names:
+            trace = replace(trace, think_times=self._delays())
+        ids = [self.values["session"][row] for row in np.flatnonzero(trace.output_lens)]
+        trace = self._drop_failed(trace)
+        name = self.names["input"]
+        is_whole = bool(_WHOLE_PROMPT.fullmatch(plain_name(name)))
+        if is_whole:
+            note = f"Took {name} to include the history; name it input_length if it does not."
+        else:
+            note = f"Took {name} as each turn's new tokens; name it prompt_tokens if it is all."
+        trace = replace(trace, notes=trace.notes if self.prompts else [*trace.notes, note])
+        trace = as_sessions(trace, ids, is_whole)
+        if trace.arrivals is not None and np.isnan(trace.arrivals).any():
+            why = f"{self.file}: a session's first turn has no {self.names['time']}."
+            return replace(trace, arrivals=None, offsets=None, why_no_arrivals=why)
+        return trace
+
+    def _delays(self) -> Any:
+        """In seconds. A bare `delay` is in milliseconds, as AIPerf has it."""
+        name = plain_name(self.names["delay"])
+        match = re.fullmatch(_ROLES["delay"], name)
+        unit = TIME_UNITS.get(match["unit"] if match else "") or self.units.seconds_per_tick
+        values = [0 if is_missing(value) else value for value in self.values["delay"]]
+        error_at = partial(self._error, "delay")
+        delays = parse_numbers(values, error_at, self.european)
+        if (delays < 0).any():
+            raise error_at(int(delays.argmin()), "is below 0")
+        return delays * (unit or (1e-3 if name == "delay" else 1))
+
+    def with_arrivals(self, trace: Trace) -> Trace:
         times = self.values["time"]
         if "date" in self.values and re.match(r"\s*\d{1,2}:", str(times[0])):
             times = [f"{day} {time}" for day, time in zip(self.values["date"], times, strict=True)]
@@ -140,7 +182,16 @@ class Columns:
             unit = TIME_UNITS[usual]
             note = f"Read {name} in {usual}; --trace-time-unit changes that."
             trace = replace(trace, time_notes=[note])
-        arrivals = parse_times(times, unit, partial(self._error, "time"), self.european)
+        rows: Sequence[int] = range(len(times))
+        if self.units.sessions:  # A later turn needs no time.
+            rows = [row for row in rows if not is_missing(self.values["time"][row])] or rows
+            times = [times[row] for row in rows]
+
+        def error_at(index: int, problem: str) -> InputError:
+            return self._error("time", rows[index], problem)
+
+        arrivals = np.full(len(trace), np.nan)
+        arrivals[rows] = parse_times(times, unit, error_at, self.european)
         return replace(trace, arrivals=arrivals)
 
     def _usual_unit(self, trace: Trace) -> str | None:
@@ -148,7 +199,9 @@ class Columns:
         first = parse_number(str(self.values["time"][0]).lstrip("-"))
         if not first or min(first.values()) > MIN_UNIX_TIME:
             return None
-        if trace.format == "BurstGPT":
+        if trace.format == "AIPerf" or (self.units.sessions and self.names.get("delay") == "delay"):
+            return "ms"
+        if trace.format in ("BurstGPT", "prompts", "messages", "ShareGPT"):
             return "s"
         has_mooncake_keys = plain_name(self.names["input"]) == "inputlength"
         if not (trace.format == "Mooncake" or (trace.format == "JSON" and has_mooncake_keys)):

@@ -1,22 +1,23 @@
-"""Traces in JSON: objects with lengths, ShareGPT conversations, and records."""
+"""Traces in JSON: objects with lengths, conversations, and records."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from minivllm.errors import InputError
 from minivllm.records.record import check_version, is_record
-from minivllm.text.prompt_file import ignored, json_values, lower_keys
-from minivllm_bench.workloads.traces.columns import Columns, choose_roles, find_roles
-from minivllm_bench.workloads.traces.trace import Trace, Units, left_out
+from minivllm.text.prompt_file import json_values, lower_keys
+from minivllm_bench.workloads.traces.columns import SESSION_ROLES, Columns, choose_roles, find_roles
+from minivllm_bench.workloads.traces.conversations import (
+    Encoder,
+    JsonValues,
+    flatten_turns,
+    read_conversations,
+)
+from minivllm_bench.workloads.traces.trace import Trace, Units
 
-JsonValues = Iterable[tuple[str, Any]]  # Each value follows its place in the file: "line 3".
-
-_USER_ROLES = {"human", "user"}
-_ASSISTANT_ROLES = {"gpt", "assistant", "chatgpt", "bing", "bard"}
 _RECORD_ROLES = {
     "input_lens": "input",
     "output_lens": "output",
@@ -26,9 +27,7 @@ _RECORD_ROLES = {
 }
 
 
-def read_json_trace(
-    text: str, name: str, encode: Callable[[str], list[int]], units: Units
-) -> Trace:
+def read_json_trace(text: str, name: str, encoder: Encoder, units: Units) -> Trace:
     rest = json_values(text, name)
     place, first = next(rest, ("", None))
     if not isinstance(first, dict):
@@ -37,10 +36,20 @@ def read_json_trace(
         if next(rest, None):
             raise InputError(f"{name} holds several results. Give a file with one.")
         return _from_record(first, name, units)
-    items = chain([(place, first)], rest)
-    if "conversations" in lower_keys(first):
-        return _from_conversations(items, name, encode)
+    items: JsonValues = chain([(place, first)], rest)
+    if isinstance(lower_keys(first).get("turns"), list):
+        items = flatten_turns(items)
+        _, first = next(flatten_turns([(place, first)]))
+    if _is_text(lower_keys(first)):
+        return read_conversations(items, name, encoder, units)
     return _from_objects(items, name, units)
+
+
+def _is_text(item: dict[str, Any]) -> bool:
+    """Lengths are preferred to the text beside them, since they need no tokenizer."""
+    has_text = item.keys() & {"messages", "text_input", "text", "texts"}
+    has_length = any(item[key] is not None for key in find_roles(list(item)).get("input", ()))
+    return "conversations" in item or bool(has_text and not has_length)
 
 
 def _from_objects(items: JsonValues, name: str, units: Units) -> Trace:
@@ -66,51 +75,12 @@ def _from_objects(items: JsonValues, name: str, units: Units) -> Trace:
             column.append(item.get(roles.get(role)))
     # A role may have another name in each object, and all of those are used.
     unused = [
-        key for keys, roles in roles_by_keys.items() for key in keys if key not in roles.values()
+        key
+        for keys, roles in roles_by_keys.items()
+        for key in keys
+        if key not in roles.values() or key in map(names.get, SESSION_ROLES)
     ]
     return Columns(name, "JSON", names, values, places.__getitem__, units, unused).to_trace()
-
-
-def _from_conversations(items: JsonValues, name: str, encode: Callable[[str], list[int]]) -> Trace:
-    """Each conversation gives one request: its first question that has an answer."""
-    questions = []
-    output_lens = []
-    unanswered = []
-    other_turns = []  # The place of each.
-    fields: dict[str, Any] = {}
-    for place, item in items:
-        try:
-            turns = list(map(_role_and_text, lower_keys(item)["conversations"]))
-        except (AttributeError, KeyError, TypeError):
-            raise InputError(
-                f'{name}, {place}: expected "conversations" with "from" and "value" in each turn.'
-            ) from None
-        for (asker, question), (answerer, answer) in pairwise(turns):
-            if question and answer and asker in _USER_ROLES and answerer in _ASSISTANT_ROLES:
-                questions.append(question)
-                output_lens.append(len(encode(answer)))
-                other_turns += [place] * (len(turns) - 2)
-                fields |= lower_keys(item)
-                break
-        else:
-            unanswered.append(place)
-    if not questions:
-        raise InputError(f"{name} holds no conversation with a question and its answer.")
-    what = "conversation(s) with no answered question"
-    notes = [left_out(len(unanswered), what, unanswered[0])] if unanswered else []
-    if other_turns:
-        what = "turn(s) beside the first question and its answer"
-        notes.append(left_out(len(other_turns), what, other_turns[0]))
-    notes += ignored(key for key in fields if key not in ("conversations", "id"))
-    prompts = list(map(encode, questions))
-    lens = np.array(list(map(len, prompts))), np.array(output_lens)
-    return Trace(name, "ShareGPT", *lens, prompts=prompts, texts=questions, notes=notes)
-
-
-def _role_and_text(turn: dict[str, Any]) -> tuple[str, str]:
-    turn = lower_keys(turn)
-    text = turn.get("value") or turn.get("content")
-    return str(turn.get("from") or turn["role"]).lower(), text if isinstance(text, str) else ""
 
 
 def _from_record(record: dict[str, Any], name: str, units: Units) -> Trace:
@@ -129,5 +99,18 @@ def _from_record(record: dict[str, Any], name: str, units: Units) -> Trace:
     if not {"input", "output"} <= names.keys() or len(set(map(len, values.values()))) != 1:
         raise InputError(f"{name} is not the record of one workload. Use `run`'s or `bench`'s.")
     units = units._replace(tokens_per_id=units.tokens_per_id or workload.get("prefix_block"))
+    if (turns := workload.get("turns")) and units.sessions:
+        if not len(turns) == len(workload.get("think_times") or ()) == len(values["input"]):
+            raise InputError(f"{name} does not have a turn and a think time for each request.")
+        names |= {"input": "prompt_tokens", "session": "turns", "delay": "think_time"}
+        sessions = np.cumsum([not turn for turn in turns]).tolist()
+        values |= {"session": sessions, "delay": workload["think_times"]}
+        if "time" in values and workload.get("offsets"):
+            values["time"] = np.add(values["time"], workload["offsets"]).tolist()
     columns = Columns(name, "record", names, values, lambda row: f"request {row + 1}", units)
-    return replace(columns.to_trace(), format="record")
+    trace = replace(columns.to_trace(), format="record")
+    if turns and units.sessions:
+        return replace(trace, notes=[])  # What the lengths mean is not in doubt.
+    if turns:
+        trace.notes.append("Each turn is a request of its own; --turns all runs them as sessions.")
+    return trace

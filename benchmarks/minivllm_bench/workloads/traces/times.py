@@ -33,7 +33,7 @@ def parse_times(
     if _COMPACT.fullmatch(first):
         values = [re.sub(r"^\s*(\d{8})", r"\1T", str(value)) for value in values]
     elif parse_number(first.lstrip("-")):
-        numbers = _parse_numbers(values, error_at, european)
+        numbers = parse_numbers(values, error_at, european)
         return (numbers - numbers.min()) * (unit or _infer_unit(numbers, error_at))
     seconds = _parse_dates(list(map(str, values)), error_at)
     return seconds - seconds.min()
@@ -49,7 +49,7 @@ def _infer_unit(numbers: Seconds, error_at: ErrorAt) -> float:
     return next((unit for unit in (1e-9, 1e-6, 1e-3) if earliest * unit > 1e8), 1.0)
 
 
-def _parse_numbers(values: list[Any], error_at: ErrorAt, european: bool) -> Seconds:
+def parse_numbers(values: list[Any], error_at: ErrorAt, european: bool) -> Seconds:
     if not european:
         with contextlib.suppress(TypeError, ValueError):
             numbers = np.array(values, np.float64)
