@@ -60,7 +60,9 @@ def read_prompts(path: Path, tokenizer: Callable[[], Tokenizer], options: Worklo
             return read_conversations(items, name, text_encoder(tokenizer), units)
 
         roles = find_roles(list({key: None for entry in entries for key in entry.others}))
-        times = {role: roles[role][0] for role in ("time", "date") if role in roles}
+        times: dict[str, str] = {
+            role: keys[0] for role, keys in roles.items() if role in ("time", "date")
+        }
         times = times if options.trace_times and "time" in times else {}
         trace = _as_requests(entries, name, tokenizer, not options.output_len, times.values())
         if not times:

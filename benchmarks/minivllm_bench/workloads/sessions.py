@@ -6,7 +6,7 @@ import numpy as np
 
 from minivllm.errors import InputError
 from minivllm_bench.workloads.options import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, WorkloadOptions
-from minivllm_bench.workloads.streams import Stream, draw_lengths, rng
+from minivllm_bench.workloads.streams import Stream, draw_lengths, draw_seconds, rng
 from minivllm_bench.workloads.traces.trace import Trace, turns_left_out
 
 MAX_TURNS = 10**7  # Of all sessions together.
@@ -22,11 +22,11 @@ def synthetic_sessions(options: WorkloadOptions, seed: int, count: int) -> Trace
     turns = np.arange(total) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     new_lens = draw_lengths(seed, Stream.INPUTS, options.input_len or DEFAULT_INPUT_LEN, total)
     outputs = draw_lengths(seed, Stream.OUTPUTS, options.output_len or DEFAULT_OUTPUT_LEN, total)
-    waits = rng(seed, Stream.THINK_TIMES).uniform(*options.think_time or (0, 0), total)
+    waits = draw_seconds(seed, Stream.THINK_TIMES, options.think_time, total)
     if options.tool_len:
         is_tool = (rng(seed, Stream.TOOLS).random(total) < options.tool_share) & (turns > 0)
         tool_lens = draw_lengths(seed, Stream.TOOL_LENS, options.tool_len, total)
-        tool_times = rng(seed, Stream.TOOL_TIMES).uniform(*options.tool_time or (0, 0), total)
+        tool_times = draw_seconds(seed, Stream.TOOL_TIMES, options.tool_time, total)
         new_lens = np.where(is_tool, tool_lens, new_lens)
         waits = np.where(is_tool, tool_times, waits)
     ids = None
@@ -53,7 +53,7 @@ def adjust_sessions(requests: Trace, options: WorkloadOptions, seed: int) -> Tra
             )
     think_times, offsets = requests.think_times, requests.offsets
     if options.think_time:
-        think_times = rng(seed, Stream.THINK_TIMES).uniform(*options.think_time, len(requests))
+        think_times = draw_seconds(seed, Stream.THINK_TIMES, options.think_time, len(requests))
         think_times[requests.first_rows] = 0
     elif think_times is not None:
         think_times = think_times / options.trace_speed

@@ -25,3 +25,10 @@ def rng(seed: int, *stream: int) -> np.random.Generator:
 
 def draw_lengths(seed: int, stream: Stream, ends: tuple[int, int], count: int) -> NDArray[np.int64]:
     return rng(seed, stream).integers(*ends, size=count, endpoint=True)
+
+
+def draw_seconds(
+    seed: int, stream: Stream, ends: tuple[float, float] | None, count: int
+) -> NDArray[np.float64]:
+    low, high = ends or (0, 0)
+    return rng(seed, stream).uniform(low, high, count)

@@ -128,7 +128,11 @@ class Columns:
         used = {*(name for role, name in self.names.items() if role not in unread), *durations}
         others = [name for name in self.all_names if name not in used]
         notes = ignored(others)
-        if unread and any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others):
+        if (
+            unread
+            and not self.prompts
+            and any(_SESSION_FIELD.fullmatch(plain_name(name)) for name in others)
+        ):
             notes.append("Sessions are not replayed: each row is a request of its own.")
         if unread and not self.prompts:
             notes += history_left_out(self.values.get("session", ()))
@@ -151,7 +155,9 @@ class Columns:
         if is_whole:
             note = f"Took {name} to include the history; name it input_length if it does not."
         else:
-            note = f"Took {name} as each turn's new tokens; name it prompt_tokens if it is all."
+            note = (
+                f"Took {name} as each turn's new tokens; name it prompt_tokens for whole prompts."
+            )
         trace = replace(trace, notes=trace.notes if self.prompts else [*trace.notes, note])
         trace = as_sessions(trace, ids, is_whole)
         if trace.arrivals is not None and np.isnan(trace.arrivals).any():
@@ -199,7 +205,8 @@ class Columns:
         first = parse_number(str(self.values["time"][0]).lstrip("-"))
         if not first or min(first.values()) > MIN_UNIX_TIME:
             return None
-        if trace.format == "AIPerf" or (self.units.sessions and self.names.get("delay") == "delay"):
+        has_delays = self.units.sessions and plain_name(self.names.get("delay", "")) == "delay"
+        if trace.format == "AIPerf" or has_delays:
             return "ms"
         if trace.format in ("BurstGPT", "prompts", "messages", "ShareGPT"):
             return "s"

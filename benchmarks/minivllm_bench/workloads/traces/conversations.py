@@ -28,6 +28,7 @@ TEXT_KEYS = (
 )
 _USER_ROLES = {"human", "user"}
 _ASSISTANT_ROLES = {"gpt", "assistant", "chatgpt", "bing", "bard", "function_call"}
+_AIPERF_KEYS = {"output_length", "session_id", "delay"}
 _STAND_IN = "The-answer-goes-here"
 
 
@@ -45,14 +46,15 @@ class _Turn(NamedTuple):
 
 def flatten_turns(items: JsonValues) -> Iterator[tuple[str, Any]]:
     """Gives each of an object's `turns` as a row of that session."""
-    for place, item in items:
+    for index, (place, item) in enumerate(items):
         fields = lower_keys(item) if isinstance(item, dict) else {}
-        if not (isinstance(fields.get("turns"), list) and fields["turns"]):
+        has_turns = isinstance(fields.get("turns"), list) and fields["turns"]
+        if not has_turns or "input" in find_roles(list(fields)):
             yield place, item
             continue
         turns = fields.pop("turns")
         key = find_roles(list(fields)).get("session", ["session_id"])[0]
-        session = {key: place if is_missing(fields.get(key)) else fields[key]}
+        session = {key: f"object {index}" if is_missing(fields.get(key)) else fields[key]}
         for number, turn in enumerate(turns, 1):
             own = lower_keys(turn) if isinstance(turn, dict) else {"text": turn}
             yield f"{place}, turn {number}", (fields if number == 1 else {}) | own | session
@@ -71,7 +73,7 @@ def read_conversations(items: JsonValues, name: str, encoder: Encoder, units: Un
     keys = reader.keys
     if "conversations" in keys:
         format = "ShareGPT"
-    elif "text_input" in keys or (keys.keys() & {"text", "texts"} and "output_length" in keys):
+    elif "text_input" in keys or (keys.keys() & {"text", "texts"} and keys.keys() & _AIPERF_KEYS):
         format = "AIPerf"
     else:
         format = "messages" if "messages" in keys else "prompts"
@@ -123,11 +125,14 @@ class _Reader:
             raise InputError('expected an object with "conversations", "messages" or "text".')
         content = fields.pop(key)
         row = {}
+        roles = ["time", "date"]
+        roles += ["delay"] if self._all_turns else []
+        roles += [] if key == "conversations" else ["session"]  # ShareGPT's are whole.
         for role, (field, *_) in find_roles(list(fields)).items():
-            if role in ("time", "date", "delay", "session"):
+            if role in roles:
                 self.names.setdefault(role, field)
                 row[role] = fields.pop(field)
-        session = place if is_missing(row.get("session")) else str(row["session"])
+        session = f"row {len(self.rows)}" if is_missing(row.get("session")) else str(row["session"])
         turns = self._turns(key, content, self._last_messages.get(session))
         if not turns:
             self._unanswered.append(place)
