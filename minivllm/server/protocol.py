@@ -37,7 +37,6 @@ _UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "bad_words": ([],),
     "echo": (False,),
-    "return_token_ids": (False,),
     "add_special_tokens": (False,),  # In a chat, the template adds them.
 }
 # Arguments of apply_chat_template. A client's own template would run on the server.
@@ -137,6 +136,7 @@ class GenerationRequest(RequestBody):
     response_format: Json = {"type": "text"}
     stream: Switch = False
     stream_options: Json = {}
+    return_token_ids: Switch = False
     user: str = ""
 
     def prompts(self) -> list[Json]:

@@ -65,10 +65,16 @@ class ResponseBuilder(ABC):
         end = start + len(chunk.token_ids)
         logprobs = None if completion.logprobs is None else completion.logprobs[start:end]
         content = self._content(chunk, choice, logprobs)
+        if self._request.return_token_ids:
+            content |= self._token_ids(chunk, is_first=not start)
         self._tokens_sent[choice] = end
         stop_reason = completion.stop_reason if chunk.finish_reason else None
         ending = {"finish_reason": chunk.finish_reason, "stop_reason": stop_reason}
         return {"index": choice} | content | ending
+
+    def _token_ids(self, chunk: StreamChunk, is_first: bool) -> Json:
+        prompt = {"prompt_token_ids": chunk.output.prompt_token_ids} if is_first else {}
+        return prompt | {"token_ids": chunk.token_ids}
 
     def usage(self) -> Json:
         outputs = self._handle.outputs
@@ -149,6 +155,25 @@ class ChatResponse(ResponseBuilder):
             "logprobs": {"content": list(map(self._entry, logprobs))} if logprobs else None,
         }
 
+    def _token_ids(self, chunk: StreamChunk, is_first: bool) -> Json:
+        """As in vLLM, a chat's prompt ids are beside its choices."""
+        return {"token_ids": chunk.token_ids}
+
+    def whole(self) -> Json:
+        return super().whole() | self._prompt_ids()
+
+    async def events(self) -> AsyncGenerator[list[Json], None]:
+        is_first = True
+        async for events in super().events():
+            if events and is_first:
+                events[0] |= self._prompt_ids()
+                is_first = False
+            yield events
+
+    def _prompt_ids(self) -> Json:
+        ids = self._handle.outputs[0].prompt_token_ids
+        return {"prompt_token_ids": ids} if self._request.return_token_ids else {}
+
     def _entry(self, entry: Logprobs) -> Json:
         token = next(iter(entry))
         top = [self._token(*item) for item in _likeliest_first(entry)[: self._request.top_logprobs]]
@@ -176,7 +201,9 @@ class GenerateResponse(ResponseBuilder):
 
     def whole(self) -> Json:
         whole = super().whole()
-        return {"text": [choice["text"] for choice in whole["choices"]], "usage": whole["usage"]}
+        keys = ("text", "token_ids") if self._request.return_token_ids else ("text",)
+        by_key = {key: [choice[key] for choice in whole["choices"]] for key in keys}
+        return by_key | {"usage": whole["usage"]}
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
         async for events in super().events():
