@@ -84,6 +84,7 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
             "versions": versions(),
             "git": git_state(),
             "calls": ["take_turn", "start_trace"],  # Those that release 1 lacks.
+            "runs_sessions": True,
             "weight_bytes": engine.executor.weight_bytes,
             "prequantised": engine.checkpoint.stored_scheme is not None,
             "folder": str(engine.checkpoint.folder),

@@ -234,6 +234,8 @@ def _set_lengths(flags: Flags) -> None:
     prefix_len = flags.pop("added_prefix_len", 0)
     if prefix_len:
         flags["prefix_len"] = prefix_len
+    if "turns" in flags:  # A session's prefix already comes before its new tokens.
+        prefix_len = 0
     sides = ("input", DEFAULT_INPUT_LEN, prefix_len), ("output", DEFAULT_OUTPUT_LEN, 0)
     for side, (default, _), extra in sides:
         if not (ratios[side] or extra):

@@ -175,6 +175,8 @@ def _workload_columns(workload: WorkloadInfo) -> Row:
     columns: Row = {**workload, **options, "source": workload["source"] or {}}
     for name in ("options", "input_lens", "output_lens", "arrivals", "prefix_ids", "notes"):
         columns.pop(name, None)
+    for name in ("think_times", "offsets"):
+        columns.pop(name, None)
     for length in ("input_len", "output_len"):
         columns[length] = dict(zip(("min", "max"), options[length] or (), strict=False))
     if not options["request_rate"] and not options["trace_times"]:

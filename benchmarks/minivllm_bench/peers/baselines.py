@@ -136,7 +136,7 @@ def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
 
 def _peer_config(baseline: Baseline, ours: dict[str, Any], task: PreparedWorkload) -> PeerConfig:
     options = ours["options"]
-    lengths = sorted((len(job.prompt) + job.output_len for job in task.jobs), reverse=True)
+    lengths = sorted((max(map(sum, job.lengths())) for job in task.jobs), reverse=True)
     max_concurrency = task.workload.options.max_concurrency or len(lengths)
     max_num_seqs = min(options["max_num_seqs"], max_concurrency, len(lengths))
     use_cache = options["enable_prefix_caching"] and task.shares_prefixes(options["block_size"])
