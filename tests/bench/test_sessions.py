@@ -9,6 +9,7 @@ from minivllm.errors import InputError
 from minivllm.text.tokenizer import Tokenizer
 from minivllm_bench.driver.jobs import Job, Turn
 from minivllm_bench.driver.loop import Clock, Update, drive
+from minivllm_bench.harness.rounds import Contest, RoundLength, Side
 from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.stats.metrics import by_turn, session_seconds
 from minivllm_bench.suites.rate_search import at_rate
@@ -93,6 +94,13 @@ def test_a_warm_up_does_not_think():
     assert not any(job.has_waits for job in jobs)
 
 
+def test_an_older_build_is_refused():
+    workload = build(turns=2)
+    contest = Contest([Side("A", "", None)], infos=[{"calls": ["take_turn"]}])
+    with pytest.raises(InputError, match="A is an older build, which knows no sessions"):
+        contest.measure(PreparedWorkload(workload, workload.jobs(9)), RoundLength(1, 1))
+
+
 def test_a_workload_without_sessions_is_described_as_it_always_was():
     description = build(input_len="5:50", request_rate=3, prefix_len=4).describe()
     assert description["fingerprint"] == "f93da6ff239eb06f"
@@ -107,7 +115,7 @@ def test_aiperfs_lengths_are_new_tokens_and_its_delays_milliseconds(write, form)
         path = write([{"turns": turns}] * 2)
     elif form == "table":
         rows = "{0},0,,100,20\n{0},,500,10,20\n{0},,500,10,20\n"
-        header = "Session ID,timestamp,delay,input_length,output_length\n"
+        header = "Session ID,timestamp,Delay,input_length,output_length\n"
         path = write(header + rows.format("a") + rows.format("b"), "rows.csv")
     elif form == "record":
         path = write([build(trace=path, turns="all").describe()])

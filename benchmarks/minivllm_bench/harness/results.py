@@ -7,10 +7,12 @@ from typing import Any
 from minivllm.profiling import roofline
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record
+from minivllm_bench.driver.jobs import Timing
 from minivllm_bench.harness import fairness
 from minivllm_bench.harness.session import PreparedWorkload, Repeat
 from minivllm_bench.stats import noise
 from minivllm_bench.stats.intervals import paired_ratio
+from minivllm_bench.stats.metrics import by_turn, session_seconds
 
 TIMED = (
     "From each request's scheduled arrival to its last token id: scheduling, the model and greedy "
@@ -28,6 +30,23 @@ def median_repeat(repeats: Sequence[Repeat]) -> Repeat:
     candidates = [repeat for repeat in repeats if repeat["metrics"]["failed"] == max_failed]
     candidates.sort(key=lambda repeat: repeat["metrics"]["duration"])
     return candidates[len(candidates) // 2]
+
+
+def describe_sessions(repeat: Repeat) -> Record:
+    """Nothing, unless the run had later turns."""
+    if not _has_later_turns(repeat):
+        return {}
+    timings = [Timing(**request) for request in repeat["requests"]]
+    return {"by_turn": by_turn(timings), "session_seconds": session_seconds(timings)}
+
+
+def _has_later_turns(repeat: Repeat) -> bool:
+    return any(request.get("turn") for request in repeat["requests"])
+
+
+def _first_tokens(repeat: Repeat) -> list[int | None]:
+    """Of first turns only: later ones follow each engine's own answers, in its own order."""
+    return [request["first_token"] for request in repeat["requests"] if not request.get("turn")]
 
 
 def describe_run(
@@ -56,6 +75,7 @@ def describe_run(
         "max_concurrency": workload.options.max_concurrency,
         "seed": workload.seed,
         **median["metrics"],
+        **describe_sessions(median),
         "weight_bytes": engine["weight_bytes"],
         "objectives_ms": dict(task.objectives),
         "ranks": ranks,
@@ -89,12 +109,13 @@ def describe_peer(
         warnings += fairness.core_warnings(repeats, options["threads"])
     our_shares = fairness.shares_of_limit(our_median, our_median, limits)
     warnings += fairness.share_warnings(shares, our_shares)
-    request_pairs = zip(ours[0]["requests"], repeats[0]["requests"], strict=True)
-    agreements = [a["first_token"] == b["first_token"] for a, b in request_pairs]
+    token_pairs = zip(_first_tokens(ours[0]), _first_tokens(repeats[0]), strict=True)
+    agreements = [a == b for a, b in token_pairs]
     return {
         "name": name,
         **info,
         **metrics,
+        **describe_sessions(median),
         # Rounding flips a few near-ties. A wrong conversion or a wrong prompt flips nearly all.
         "first_token_agreement": sum(agreements) / len(agreements),
         "share_of_limit": shares,
@@ -123,7 +144,10 @@ def failure_warnings(repeats: Sequence[Repeat]) -> list[str]:
     """A warning about the failed requests, if there are any."""
     requests = [request for repeat in repeats for request in repeat["requests"]]
     errors = [request["error"] for request in requests if request["error"]]
-    return [f"{len(errors):,} request(s) failed. The first: {errors[0]}"] if errors else []
+    warnings = [f"{len(errors):,} request(s) failed. The first: {errors[0]}"] if errors else []
+    if errors and any(map(_has_later_turns, repeats)):
+        warnings.append("A failed turn ends its session, so the turns after it were not sent.")
+    return warnings
 
 
 def for_record(repeat: Repeat) -> Repeat:
@@ -132,6 +156,10 @@ def for_record(repeat: Repeat) -> Repeat:
         request | {"token_times": [round(time, 6) for time in request["token_times"]]}
         for request in repeat["requests"]
     ]
+    if not _has_later_turns(repeat):
+        requests = [
+            {key: one[key] for key in one if key not in ("session", "turn")} for one in requests
+        ]
     stored: Repeat = {key: repeat[key] for key in ("metrics", "machine", "start") if key in repeat}
     stage_seconds: dict[str, float] = defaultdict(float)
     for stage, _, _, seconds in repeat.get("steps", ()):

@@ -121,6 +121,12 @@ class Contest:
 
     def measure(self, prepared: PreparedWorkload, length: RoundLength) -> bool:
         """Adds the runs of one round. Returns whether any ended before the deadline."""
+        for side, info in zip(self.sides, self.infos, strict=True):
+            if prepared.has_later_turns and not info.get("runs_sessions"):
+                raise InputError(
+                    f"{side.name} is an older build, which knows no sessions. "
+                    "Drop --turns, or compare with a newer one."
+                )
         began = time.monotonic()
         with machine_load.watch(os.getpid()) as load:
             if self.fit_together:

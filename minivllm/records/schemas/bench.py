@@ -17,6 +17,7 @@ from minivllm.records.schemas.common import (
     RankStats,
     RatioInterval,
     Rule,
+    TurnMetrics,
     WorkloadInfo,
 )
 
@@ -68,6 +69,7 @@ class Metrics(_Latencies):
     client_cpu_share: NotRequired[float]
     client_queued: NotRequired[int]
     client_resent: NotRequired[int]
+    median_session_ms: NotRequired[float | None]  # With its mean and percentiles, for sessions.
 
 
 class MachineSpeed(TypedDict, total=False):
@@ -98,6 +100,8 @@ class RepeatedRun(Metrics):
     setting: str
     warnings: list[str]
     repeats: NonEmptyList[RepeatResult]
+    by_turn: NotRequired[list[TurnMetrics]]
+    session_seconds: NotRequired[list[float | None]]  # Null for a session that failed.
 
 
 class PhaseShare(TypedDict):

@@ -112,7 +112,22 @@ class RatioInterval(TypedDict):
     high: float | None
 
 
+class TurnMetrics(TypedDict):
+    """The completed requests that have one place in their sessions."""
+
+    turn: int  # From 1.
+    completed: Annotated[int, ABOVE_ZERO]
+    total_input_tokens: int
+    total_output_tokens: int
+    cached_tokens: int
+    prefix_cache_hit_rate: float
+    mean_ttft_ms: float
+    median_ttft_ms: float
+    p90_ttft_ms: float
+
+
 class WorkloadTotals(TypedDict):
+    sessions: NotRequired[int]
     requests: int
     input_tokens: int
     output_tokens: int
@@ -156,4 +171,7 @@ class WorkloadInfo(WorkloadLengths, WorkloadEdits):
     source: WorkloadFile | None
     input_lens: NonEmptyList[int]
     output_lens: NonEmptyList[int]
+    # With sessions: each request's place in its session from 0, and the seconds before it.
+    turns: NotRequired[NonEmptyList[int]]
+    think_times: NotRequired[NonEmptyList[float]]
     max_concurrency: int | None

@@ -9,7 +9,7 @@ from minivllm.records.schemas.bench import (
 )
 from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
 from minivllm_reports.quantities import change, counted, number, size
-from minivllm_reports.views import workload
+from minivllm_reports.views import sessions, workload
 from minivllm_reports.views.common import code_name
 
 Comparison = CompareRecord | AbRecord
@@ -58,6 +58,11 @@ def view(record: Comparison) -> Document:
         document.facts["Workload"] = workload.summary(record["workload"])
         document.facts["Turns"] = _turns(record)
         document.notes += workload.notes(record["workload"])
+        for name, run in zip("AB", record["runs"], strict=True):
+            if seconds := run.get("session_seconds"):
+                document.facts[f"Session, {name}"] = sessions.session_time(seconds)
+        turns = [run.get("by_turn", []) for run in record["runs"]]
+        document.tables += sessions.side_by_side(dict(zip("AB", turns, strict=True)))
     elif _has_only_stages(record):
         document.notes.append("To see phases and kernels, use `bench ab`, or compare two profiles.")
     if record["pace_adjusted"]:

@@ -8,6 +8,7 @@ from minivllm_reports.document import Chart, Detail, Document, Mark, Row, Series
 from minivllm_reports.quantities import count, number, percent
 from minivllm_reports.views.common import engine_facts
 from minivllm_reports.views.throughput import result_document
+from minivllm_reports.views.workload import rate_unit
 
 
 def view(record: ServeRecord) -> Document:
@@ -20,15 +21,15 @@ def view(record: ServeRecord) -> Document:
     counter = record["token_count_source"] or "nothing"
     document.notes.append(Detail(f"Tokens were counted by {counter}."))
     if record["rate_search"]:
-        _add_rate_search(document, record["rate_search"])
+        _add_rate_search(document, record["rate_search"], rate_unit(record["workload"]))
     return document
 
 
-def _add_rate_search(document: Document, search: RateSearch) -> None:
+def _add_rate_search(document: Document, search: RateSearch, unit: str) -> None:
     trials = sorted(search["trials"], key=lambda trial: trial["request_rate"])
     rows: list[Row] = [
         {
-            "offered req/s": number(trial["request_rate"]),
+            f"offered {unit}": number(trial["request_rate"]),
             "done req/s": number(trial["request_throughput"]),
             "failed requests": count(trial["failed"]),
             "met the objectives": percent(trial["attainment"]),
@@ -45,16 +46,16 @@ def _add_rate_search(document: Document, search: RateSearch) -> None:
     title = "Requests that met the objectives"
     wanted = f"{search['attainment']:.0%} of requests"
     marks = [Mark("y", 100 * search["attainment"], f"wanted: {search['attainment']:.0%}")]
-    chart = Chart("dots", title, "offered req/s", "% of requests", [curve], marks)
+    chart = Chart("dots", title, f"offered {unit}", "% of requests", [curve], marks)
     document.charts = [chart, *(other.as_detail() for other in document.charts)]
 
     rate = search["max_request_rate"]
     if rate is None:
         document.conclusion = f"At no rate did {wanted} meet the objectives."
         return
-    document.headlines = {"highest rate that passed": f"{rate:.3g} req/s", **document.headlines}
+    document.headlines = {"highest rate that passed": f"{rate:.3g} {unit}", **document.headlines}
     document.conclusion = (
-        f"The highest rate at which {wanted} met the objectives is {rate:.3g} req/s."
+        f"The highest rate at which {wanted} met the objectives is {rate:.3g} {unit}."
     )
     if rate == search["request_throughput"]:
         document.conclusion += " That is the server's whole throughput."

@@ -14,7 +14,7 @@ from minivllm.records.schemas.bench import (
 )
 from minivllm_reports.document import Cell, Chart, Detail, Document, Quantity, Row, Series, Table
 from minivllm_reports.quantities import count, counted, in_billions, in_ms, number, percent, size
-from minivllm_reports.views import peers, workload
+from minivllm_reports.views import peers, sessions, workload
 from minivllm_reports.views.common import (
     SHARE_OF_ROOFLINE,
     engine_facts,
@@ -35,7 +35,8 @@ def view(record: ThroughputRecord | LatencyRecord) -> Document:
     if record["kind"] == "bench.latency":
         document.tables.insert(1, _batch_latency_table(record).as_detail())
         batch = f"{in_ms(record['avg_latency']).text} ms"
-        answer = f"A batch of {counted(record['num_prompts'], 'request')} takes {batch}"
+        noun = "session" if "sessions" in record["workload"] else "request"
+        answer = f"A batch of {counted(record['num_prompts'], noun)} takes {batch}"
         document.headlines = {"the whole batch, mean": batch, **document.headlines}
         document.conclusion = _conclusion(record, answer + _pace(record))
     if ranks := record.get("ranks"):
@@ -47,6 +48,10 @@ def view(record: ThroughputRecord | LatencyRecord) -> Document:
         peers.add(document, record, baselines)
         runs = peers.runs_by_engine(record, baselines)
         document.charts[1:] = [chart.as_detail() for chart in _progress_charts(runs)]
+        if "by_turn" in record:
+            turns = {name: run.get("by_turn", []) for name, run in runs.items()}
+            document.charts += sessions.turn_charts(turns)
+            document.tables += [table.as_detail() for table in sessions.side_by_side(turns)[-1:]]
         document.conclusion = _conclusion(record, answer + peers.standing(baselines))
     missing = record.get("absent_baselines", {}) | record.get("broken_baselines", {})
     document.warnings += [f"Not compared: {reason}" for reason in missing.values()]
@@ -72,6 +77,10 @@ def result_document(title: str, facts: dict[str, str], result: BenchResult) -> D
         ]
         goodput = number(result["request_goodput"]).text
         document.facts["Goodput"] = f"{goodput} req/s met {' and '.join(wanted)}"
+    if turns := result.get("by_turn"):
+        document.facts["Session time"] = sessions.session_time(result.get("session_seconds", []))
+        document.tables[1:1] = sessions.turn_tables(turns)
+        document.charts += sessions.turn_charts({"this run": turns})
     if memory := _memory(result):
         document.facts["Peak memory"] = memory
     num_repeats = len(result["repeats"])

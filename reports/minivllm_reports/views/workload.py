@@ -1,5 +1,7 @@
 """The report of `bench --dry-run`, and what other reports say of their workload."""
 
+from itertools import pairwise
+
 from minivllm.records.schemas.bench import WorkloadRecord
 from minivllm.records.schemas.common import WorkloadInfo, WorkloadLengths
 from minivllm_reports.document import Detail, Document, Quantity, Table
@@ -18,8 +20,11 @@ def view(record: WorkloadRecord) -> Document:
     columns = {"File": _totals(workload["source"])} if workload["source"] else {}
     columns["This run"] = _totals(workload)
     table = Table.of_columns("Totals", columns)
+    requests = counted(workload["requests"], "request")
+    if "sessions" in workload:
+        requests += f" in {counted(workload['sessions'], 'session')}"
     conclusion = (
-        f"This would send {counted(workload['requests'], 'request')}, with "
+        f"This would send {requests}, with "
         f"{workload['input_tokens']:,} tokens in and {workload['output_tokens']:,} out; "
         "nothing was run."
     )
@@ -35,6 +40,7 @@ def view(record: WorkloadRecord) -> Document:
 
 def _totals(lengths: WorkloadLengths) -> dict[str, Quantity]:
     return {
+        **({"Sessions": count(lengths["sessions"])} if "sessions" in lengths else {}),
         "Requests": count(lengths["requests"]),
         "Input tokens": count(lengths["input_tokens"]),
         "Output tokens": count(lengths["output_tokens"]),
@@ -53,14 +59,15 @@ def summary(workload: WorkloadInfo) -> str:
     clauses = [
         f"{counted(workload['requests'], 'request')} of {inputs} tokens in and {outputs} out"
     ]
+    if "turns" in workload:
+        clauses.insert(0, _sessions(workload))
     if source := workload["source"]:
         clauses.append(f"from {source['file']} ({source['format']})")
     if prefix_len := options["prefix_len"]:
         clauses.append(f"{options['num_prefixes']} shared prefix(es) of {prefix_len} tokens")
     if rate := options["request_rate"]:
-        clauses.append(
-            f"{round(rate, 2) or rate:g} req/s with burstiness {float(options['burstiness']):g}"
-        )
+        pace = f"{round(rate, 2) or rate:g} {rate_unit(workload)}"
+        clauses.append(f"{pace} with burstiness {float(options['burstiness']):g}")
     elif options["trace_times"]:
         clauses.append(f"at the trace's times, over {workload['span_seconds'] or 0:,.1f} s")
     else:
@@ -68,6 +75,23 @@ def summary(workload: WorkloadInfo) -> str:
     if workload["max_concurrency"]:
         clauses.append(f"at most {workload['max_concurrency']} in flight")
     return ", ".join(clauses)
+
+
+def rate_unit(workload: WorkloadInfo) -> str:
+    return "sessions/s" if "sessions" in workload else "req/s"
+
+
+def _sessions(workload: WorkloadInfo) -> str:
+    turns = workload["turns"]
+    sizes = [turn + 1 for turn, after in pairwise([*turns, 0]) if not after]
+    words = f"{counted(len(sizes), 'session')} of {_range(sizes)} turn(s)"
+    waits = [
+        wait for turn, wait in zip(turns, workload.get("think_times", ()), strict=False) if turn
+    ]
+    if any(waits):
+        ends = dict.fromkeys(f"{round(wait, 2) or wait:g}" for wait in (min(waits), max(waits)))
+        words += f" with {'–'.join(ends)} s between them"
+    return words
 
 
 def _range(lengths: list[int]) -> str:
