@@ -15,7 +15,8 @@ from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.server.options import require_server
 from minivllm.utils import machine_load
-from minivllm.utils.progress import progress
+from minivllm.utils.progress import progress, silent
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.harness import results
 from minivllm_bench.harness.session import PreparedWorkload, Repeat, start_engine
 from minivllm_bench.stats import noise
@@ -60,7 +61,10 @@ def run_serving(
         on_gpu = server and server_info["options"]["device"] != "cpu"
         workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], model.max_len)
         workload.check_fits(model.max_len)
-        endpoint = Endpoint(url, client, model, partial(_chat_content, source, workload))
+        content = partial(_chat_content, source, workload, workload.requests.first_rows.tolist())
+        endpoint = Endpoint(url, client, model, content)
+        if workload.requests.turns is not None and not endpoint.is_chat:
+            endpoint = _with_token_ids(endpoint)
         generator = LoadGenerator(endpoint, benchmark, server.pid if server else None)
 
         load = PreparedWorkload(workload, []).describe()
@@ -74,6 +78,17 @@ def run_serving(
         repeats = [generator.run(workload, f"Run {i + 1} of {count}") for i in range(count)]
 
     warnings = _warnings(workload, repeats, search_rate)
+    if generator.num_stand_ins:
+        warnings.append(
+            "The server gave no token ids for return_token_ids, so other tokens stood in for its "
+            "answers in each history. Counts are exact, but the last answer is never a cache hit."
+        )
+    if workload.requests.turns is not None and endpoint.is_chat:
+        warnings.append(
+            "On the chat route the server encodes each history again, so counts and hit rates "
+            "differ from those offline. --endpoint completions keeps them the same."
+        )
+    median = results.median_repeat(repeats)
     sent_our_ids = any(workload.requests.texts or ()) and not endpoint.is_chat
     if sent_our_ids and not (server or checkpoint or model.name == benchmark.config.model):
         warnings.append(
@@ -89,12 +104,13 @@ def run_serving(
         client={
             name: value for name, value in asdict(client).items() if name not in SECRET_OPTIONS
         },
-        num_prompts=len(workload.requests),
+        num_prompts=workload.requests.num_sessions,
         request_rate=workload.options.request_rate or "inf",
         burstiness=workload.options.burstiness,
         max_concurrency=workload.options.max_concurrency,
         seed=workload.seed,
-        **results.median_repeat(repeats)["metrics"],
+        **median["metrics"],
+        **results.describe_sessions(median),
         objectives_ms=dict(benchmark.objectives),
         rate_search=rate_search,
         limits=None,
@@ -109,13 +125,26 @@ def run_serving(
     )
 
 
+def _with_token_ids(endpoint: Endpoint) -> Endpoint:
+    """Asks for the ids of answers, unless the server refuses one request that does so."""
+    trial = ClientRun(replace(endpoint, asks_for_token_ids=True))
+    asyncio.run(trial.send_all([Job([1], 1)], None, silent))
+    return endpoint if trial.timings[0].error else trial.endpoint
+
+
 def _chat_content(
-    source: WorkloadSource, workload: Workload, ids: list[int], row: int
+    source: WorkloadSource,
+    workload: Workload,
+    first_rows: list[int],
+    ids: list[int],
+    session: int,
+    turn: int,
 ) -> str | list[Any]:
     """The file's own text or messages where they can be sent, since the server templates them."""
     requests = workload.requests
     if not requests.prompts:
         return common_words(ids)
+    row = first_rows[session] + turn
     text = requests.texts[row] if requests.texts else None
     if text and len(ids) == len(requests.prompts[row]):
         return text
@@ -133,6 +162,7 @@ class LoadGenerator:
     benchmark: Benchmark
     server_pid: int | None  # Known only for a server that we started.
     token_count_sources: set[str] = field(default_factory=set)
+    num_stand_ins: int = 0
 
     def warm_up(self, workload: Workload) -> None:
         repeat = self.run(workload, "Warm-up", is_warmup=True)
@@ -153,6 +183,7 @@ class LoadGenerator:
             report = stack.enter_context(progress(label, unit="requests"))
             asyncio.run(run.send_all(jobs, workload.options.max_concurrency, report))
         self.token_count_sources |= run.token_count_sources
+        self.num_stand_ins += run.num_stand_ins
         metrics = summarise(run.timings, run.duration, self.benchmark.objectives)
         metrics["client_cpu_share"] = run.cpu_share
         metrics["client_queued"] = run.num_queued
@@ -169,18 +200,25 @@ class LoadGenerator:
         """The workload at the highest passing rate, or else the lowest tried, and the trials."""
         min_attainment = self.endpoint.options.attainment
         trials = []
+        requests = workload.requests
+        unit = "req/s" if requests.turns is None else "sessions/s"
 
         def passes(rate: float) -> bool:
-            metrics = self.run(at_rate(workload, rate), f"Trying {rate:.3g} req/s")["metrics"]
+            metrics = self.run(at_rate(workload, rate), f"Trying {rate:.3g} {unit}")["metrics"]
             num_good = round(metrics["request_goodput"] * metrics["duration"])
             attainment = num_good / len(workload.requests)
             passed = attainment >= min_attainment
             trial = {"request_rate": rate, "attainment": attainment, "passed": passed}
             trials.append(trial | {name: metrics[name] for name in TRIAL_METRICS})
-            logger.info("At %.3g req/s, %.0f%% of requests met --goodput.", rate, 100 * attainment)
+            logger.info(
+                "At %.3g %s, %.0f%% of requests met --goodput.", rate, unit, 100 * attainment
+            )
             return passed
 
-        throughput = self.run(workload, "Sending all at once")["metrics"]["request_throughput"]
+        # Think times would leave the server idle, and hide what it can do.
+        at_once = replace(workload, requests=replace(requests, think_times=None, offsets=None))
+        throughput = self.run(at_once, "Sending all at once")["metrics"]["request_throughput"]
+        throughput *= requests.num_sessions / len(requests)
         max_rate = highest_rate(passes, throughput) if throughput else None
         search = {
             "max_request_rate": max_rate,

@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import math
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any
 
 import aiohttp
 
 from minivllm.errors import InputError
 from minivllm.utils.progress import ProgressCallback
-from minivllm_bench.driver.jobs import Job, Timing
+from minivllm_bench.driver.jobs import Arrivals, Job, Timing
 from minivllm_bench.suites.serving.connections import CLIENT_ERRNOS, Connections
 from minivllm_bench.suites.serving.endpoint import Endpoint, Json, error_message
 from minivllm_bench.suites.serving.events import Event, EventParser
@@ -34,6 +38,7 @@ class ClientRun:
     token_count_sources: set[str] = field(default_factory=set)
     num_queued: int = 0  # Requests that waited for the client to have a connection to spare.
     num_resent: int = 0
+    num_stand_ins: int = 0  # Answers that came with no token ids, which a history needed.
     _num_done: int = 0
     _client_fault: str | None = None
 
@@ -41,24 +46,23 @@ class ClientRun:
         self, jobs: Sequence[Job], concurrency: int | None, report: ProgressCallback
     ) -> None:
         options = self.endpoint.options
-        bodies = [self.endpoint.body(job, row) for row, job in enumerate(jobs)]
-        # For each free concurrency slot, the time at which it became free.
-        self._free_slots = asyncio.Queue[float]()
-        for _ in range(min(concurrency or len(jobs), len(jobs))):
-            self._free_slots.put_nowait(0.0)
+        self._jobs = jobs
+        self._arrivals = arrivals = Arrivals(jobs, concurrency)
+        self.timings = arrivals.timings
+        self._answered = asyncio.Event()
+        self._chats: dict[int, list[Any]] = {}  # Each session's messages so far.
+        first_bodies = [self._body(job, session, 0) for session, job in enumerate(jobs)]
+        num_requests = sum(1 + len(job.later_turns) for job in jobs)
         self._start = time.perf_counter()
         cpu_start = time.process_time()
         async with Connections(options.headers, options.timeout) as connections:
-            monitor = asyncio.create_task(self._monitor(report, len(jobs)))
+            monitor = asyncio.create_task(self._monitor(report, num_requests))
             async with asyncio.TaskGroup() as tasks:
-                for job, body in zip(jobs, bodies, strict=True):
-                    await asyncio.sleep(max(0, job.arrival - self._now()))
-                    admitted = max(job.arrival, await self._free_slots.get())
-                    if self._client_fault:
-                        break
-                    timing = Timing(len(job.prompt), job.output_len, job.arrival, admitted, 0)
-                    self.timings.append(timing)
-                    tasks.create_task(self._send(connections, body, timing))
+                while await self._wait_until_due():
+                    index, job = arrivals.take(self._now())
+                    session, turn = self.timings[index].session, self.timings[index].turn
+                    body = self._body(job, session, turn) if turn else first_bodies[session]
+                    tasks.create_task(self._send(connections, body, index, job))
             monitor.cancel()
         if self._client_fault:
             raise InputError(
@@ -68,6 +72,38 @@ class ClientRun:
         self.num_queued = connections.num_queued
         self.num_resent = connections.num_resent
         self.cpu_share = (time.process_time() - cpu_start) / self._now()
+
+    async def _wait_until_due(self) -> bool:
+        """Returns whether there is another request to send."""
+        await asyncio.sleep(0)  # The last request goes out first.
+        while not (self._arrivals.finished or self._client_fault):
+            wait = self._arrivals.next_time() - self._now()
+            if wait <= 0:
+                return True
+            self._answered.clear()  # An answer frees a slot, or starts a think time.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait if wait < math.inf else None):
+                    await self._answered.wait()
+        return False
+
+    def _body(self, job: Job, session: int, turn: int) -> bytes:
+        if not self.endpoint.is_chat:
+            return self.endpoint.body(job.prompt, job.output_len)
+        tokens = self._jobs[session].later_turns[turn - 1].tokens if turn else job.prompt
+        chat = self._chats.setdefault(session, [])
+        chat += self.endpoint.messages(tokens, session, turn)
+        return self.endpoint.body(chat, job.output_len)
+
+    def _add_to_history(self, index: int, job: Job, stream: "ResponseStream") -> None:
+        timing = self.timings[index]
+        num_tokens = len(timing.token_times)
+        if self.endpoint.is_chat:
+            self._chats[timing.session].append({"role": "assistant", "content": stream.text})
+        elif len(stream.token_ids) == num_tokens:
+            self._arrivals.add_tokens(index, stream.token_ids)
+        else:  # The text, encoded again, would have another length.
+            self._arrivals.add_tokens(index, list(islice(cycle(job.prompt), num_tokens)))
+            self.num_stand_ins += 1
 
     def _now(self) -> float:
         return time.perf_counter() - self._start
@@ -79,7 +115,9 @@ class ClientRun:
             self.loop_lags.append(self._now() - due)
             report(self._num_done, num_jobs)
 
-    async def _send(self, connections: Connections, body: bytes, timing: Timing) -> None:
+    async def _send(self, connections: Connections, body: bytes, index: int, job: Job) -> None:
+        timing = self.timings[index]
+
         def mark_submitted() -> None:
             timing.submitted = self._now()
 
@@ -96,6 +134,8 @@ class ClientRun:
                 for event in parser.close(self._now()):
                     stream.add_event(event)
             self.token_count_sources.add(stream.finish(timing, self._now()))
+            if job.later_turns:
+                self._add_to_history(index, job, stream)
         except InputError as error:
             timing.error = str(error)
         except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
@@ -103,7 +143,8 @@ class ClientRun:
             if isinstance(error, OSError) and error.errno in CLIENT_ERRNOS:
                 self._client_fault = os.strerror(error.errno)
         self.duration = self._now()
-        self._free_slots.put_nowait(self.duration)
+        self._arrivals.finish(index, self.duration)
+        self._answered.set()
         self._num_done += 1
 
 
@@ -116,6 +157,8 @@ class ResponseStream:
     chunks: list[tuple[float, int | None]] = field(default_factory=list)
     usage: Json = field(default_factory=dict)
     has_finish_reason: bool = False
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""  # Of a chat's answer.
 
     def add_event(self, event: Event) -> None:
         if event.type == b"error":
@@ -130,6 +173,8 @@ class ResponseStream:
         usage = chunk.get("usage") or {}
         for choice in chunk.get("choices") or ():
             self.has_finish_reason |= bool(choice.get("finish_reason"))
+            self.token_ids += choice.get("token_ids") or ()
+            self.text += str((choice.get("delta") or {}).get("content") or "")
             if self._has_tokens(choice, usage.get("completion_tokens")):
                 self.chunks.append((event.time, usage.get("completion_tokens")))
         self.usage = usage or self.usage

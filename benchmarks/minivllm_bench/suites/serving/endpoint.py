@@ -13,7 +13,6 @@ import aiohttp
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm_bench.driver.jobs import Job
 from minivllm_bench.suites.serving.connections import open_session
 from minivllm_bench.suites.serving.options import ClientOptions
 
@@ -50,8 +49,9 @@ class Endpoint:
     base_url: str
     options: ClientOptions
     model: ServedModel
-    # For the chat route: a request's text or messages, from its tokens and its place in the run.
-    content: Callable[[list[int], int], str | list[Any]] = lambda ids, row: common_words(ids)
+    # For the chat route: a turn's text or messages, from its new tokens, its job and its turn.
+    content: Callable[[list[int], int, int], str | list[Any]] = lambda ids, *_: common_words(ids)
+    asks_for_token_ids: bool = False  # Those of its answers, for the history of a session.
 
     @property
     def is_chat(self) -> bool:
@@ -61,18 +61,19 @@ class Endpoint:
     def url(self) -> str:
         return self.base_url + self.options.path
 
-    def body(self, job: Job, row: int) -> bytes:
-        prompt: Json = {"prompt": job.prompt}
-        if self.is_chat:
-            content = self.content(job.prompt, row)
-            is_text = isinstance(content, str)
-            prompt = {"messages": [{"role": "user", "content": content}] if is_text else content}
+    def messages(self, tokens: list[int], session: int, turn: int) -> list[Any]:
+        content = self.content(tokens, session, turn)
+        return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    def body(self, prompt: list[Any], output_len: int) -> bytes:
+        """`prompt` is messages on the chat route, and token ids otherwise."""
         fields = {
             "model": self.model.name,
-            **prompt,
-            "max_tokens": job.output_len,
+            "messages" if self.is_chat else "prompt": prompt,
+            "max_tokens": output_len,
             "temperature": 0,
             "ignore_eos": self.options.ignore_eos or None,
+            "return_token_ids": self.asks_for_token_ids or None,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **(self.options.extra_body or {}),
