@@ -7,11 +7,10 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from minivllm_bench.driver import processes
-from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.jobs import Job, timings_to_json
 from minivllm_bench.driver.loop import Clock, Update, busy_seconds, drive_steps, run_to_end
 
 SECONDS_BETWEEN_REPORTS = 0.25
@@ -89,7 +88,7 @@ class EngineAdapter(RpcHandler, ABC):
         cores = _cores_used(processes.cpu_nanoseconds(pids) - cpu_before, busy_seconds(timings))
         return {
             "duration": duration,
-            "requests": [asdict(timing) for timing in timings],
+            "requests": timings_to_json(timings),
             "steps": self.steps,
             "counters": _peak_memory(pids) | cores | self.counters(),
         }

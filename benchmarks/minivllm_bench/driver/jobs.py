@@ -6,7 +6,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -72,6 +72,15 @@ class Timing:
     error: str | None = None
     session: int = 0  # The index of its job.
     turn: int = 0
+
+
+def timings_to_json(timings: Sequence[Timing]) -> list[dict[str, Any]]:
+    """`session` and `turn` are there only for sessions, since the first release refuses them."""
+    requests = [asdict(timing) for timing in timings]
+    if not any(timing.turn for timing in timings):
+        for request in requests:
+            del request["session"], request["turn"]
+    return requests
 
 
 class Arrivals:

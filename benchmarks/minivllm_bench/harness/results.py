@@ -156,10 +156,6 @@ def for_record(repeat: Repeat) -> Repeat:
         request | {"token_times": [round(time, 6) for time in request["token_times"]]}
         for request in repeat["requests"]
     ]
-    if not _has_later_turns(repeat):
-        requests = [
-            {key: one[key] for key in one if key not in ("session", "turn")} for one in requests
-        ]
     stored: Repeat = {key: repeat[key] for key in ("metrics", "machine", "start") if key in repeat}
     stage_seconds: dict[str, float] = defaultdict(float)
     for stage, _, _, seconds in repeat.get("steps", ()):

@@ -16,7 +16,7 @@ from minivllm.records.record import Record, new_record
 from minivllm.server.options import require_server
 from minivllm.utils import machine_load
 from minivllm.utils.progress import progress, silent
-from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.jobs import Job, timings_to_json
 from minivllm_bench.harness import results
 from minivllm_bench.harness.session import PreparedWorkload, Repeat, start_engine
 from minivllm_bench.stats import noise
@@ -192,7 +192,7 @@ class LoadGenerator:
         return {
             "metrics": metrics,
             "machine": counters,
-            "requests": [asdict(timing) for timing in run.timings],
+            "requests": timings_to_json(run.timings),
             "token_seed": token_seed,
         }
 
