@@ -110,7 +110,7 @@ class Contest:
     def why_not_by_step(self, prepared: PreparedWorkload) -> str | None:
         if not self.fit_together:
             return "the engines do not fit in memory together"
-        if any(job.arrival or any(t.think_time for t in job.later_turns) for job in prepared.jobs):
+        if any(job.has_waits for job in prepared.jobs):
             return "requests arrive at set times"
         for side, info in zip(self.sides, self.infos, strict=True):
             if "take_turn" not in info.get("calls", ()):
@@ -121,6 +121,12 @@ class Contest:
 
     def measure(self, prepared: PreparedWorkload, length: RoundLength) -> bool:
         """Adds the runs of one round. Returns whether any ended before the deadline."""
+        for side, info in zip(self.sides, self.infos, strict=True):
+            if prepared.has_later_turns and not info.get("runs_sessions"):
+                raise InputError(
+                    f"{side.name} is an older build, which knows no sessions. "
+                    "Drop --turns, or compare with a newer one."
+                )
         began = time.monotonic()
         with machine_load.watch(os.getpid()) as load:
             if self.fit_together:
