@@ -1,7 +1,7 @@
 """What a report says, apart from how it is shown. Every string in it is plain text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
@@ -88,6 +88,26 @@ class Mark(NamedTuple):
     label: str
 
 
+class Highlight(NamedTuple):
+    """A ringed point with a bold label, such as the present setting or the recommendation."""
+
+    x: float
+    y: float
+    label: str
+
+
+def frontier(
+    points: Iterable[tuple[float, float]], high_x: bool = False, high_y: bool = False
+) -> list[tuple[float, float]]:
+    """The points that no other beats on both axes, by x. Low is better, unless a flag says high."""
+    x_sign, y_sign = (-1 if high else 1 for high in (high_x, high_y))
+    kept: list[tuple[float, float]] = []
+    for x, y in sorted(points, key=lambda point: (x_sign * point[0], y_sign * point[1])):
+        if not kept or y_sign * y < y_sign * kept[-1][1]:
+            kept.append((x, y))
+    return sorted(kept)
+
+
 @dataclass(frozen=True)
 class Chart:
     """`lines` joins each series' points, `dots` marks them, and `points` does both.
@@ -106,6 +126,11 @@ class Chart:
     series: Sequence[Series]
     marks: Sequence[Mark] = ()
     is_detail: bool = False  # As a table's. A page opens with its first chart in any case.
+    # The rest are for `lines`, `points` and `dots`.
+    log_x: bool = False
+    from_zero: bool = True  # Otherwise the axes fit the points and the marks.
+    frontier: Sequence[tuple[float, float]] = ()  # A broad line behind these points.
+    highlights: Sequence[Highlight] = ()
 
     def as_detail(self) -> Self:
         return replace(self, is_detail=True)

@@ -8,9 +8,11 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from minivllm_reports.document import Chart, Mark, visible
 from minivllm_reports.history_plot import draw_history as _history
+from minivllm_reports.point_labels import PointLabel, place_labels
 from minivllm_reports.quantities import count, number
 
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#b8397a", "#6b55c9", "#7a6a55", "#00929f", "#c23b22"]
@@ -45,6 +47,8 @@ def chart_image(chart: Chart, format: str, compact: bool = False) -> bytes:
         figure.suptitle(title, x=0.01, ha="left", fontsize=10, fontweight="bold")
         _legend(figure, axes, letters)
         axes.spines[["top", "right"]].set_visible(False)
+        if chart.kind not in drawers:
+            place_labels(figure, axes, _point_labels(chart))
         out = io.BytesIO()
         figure.savefig(out, format=format)
     return out.getvalue()
@@ -99,7 +103,7 @@ def _mark(axes: Axes, mark: Mark, index: int) -> None:
         return
     axes.axvline(mark.value, **style)
     # A label is on the side of its line that has more room, and neighbours take turns in height.
-    is_left = mark.value > sum(axes.get_xlim()) / 2
+    is_left = (axes.transScale + axes.transLimits).transform((mark.value, 1))[0] > 0.5
     offset = (-3 if is_left else 3, -8 - 10 * (index % 2))
     text |= {"ha": "right" if is_left else "left", "bbox": _BEHIND_TEXT}
     axes.annotate(label, (mark.value, 1), offset, axes.get_xaxis_transform(), **text)
@@ -134,14 +138,47 @@ def _curves(axes: Axes, chart: Chart) -> None:
         colour = _colour(index)
         name = _label(series.name) if len(chart.series) > 1 else None
         axes.plot(series.x, series.y, linestyle=linestyle, marker=marker, color=colour, label=name)
-        for x, y, label in zip(series.x, series.y, series.labels, strict=False):
-            axes.annotate(
-                visible(label), (x, y), xytext=(5, -10), textcoords="offset points", color=colour
-            )
-    axes.locator_params(axis="x", nbins=6)
-    if all(isinstance(x, int) for series in chart.series for x in series.x):  # Such as layers.
-        axes.locator_params(axis="x", integer=True)
-    axes.update_datalim([(0, 0)])
-    axes.autoscale_view()
-    axes.set(xlim=(0, None), ylim=(0, None))
+    if chart.frontier:
+        line = zip(*chart.frontier, strict=True)
+        axes.plot(*line, color="grey", linewidth=5, alpha=0.3, zorder=1, label="frontier")
+    for x, y, _ in chart.highlights:
+        axes.plot(x, y, "o", color="black", fillstyle="none", markersize=12, clip_on=False)
+    _scale(axes, chart)
     axes.grid(alpha=0.3)
+
+
+def _scale(axes: Axes, chart: Chart) -> None:
+    if chart.log_x:
+        axes.set_xscale("log")
+    else:
+        axes.locator_params(axis="x", nbins=6)
+        if all(isinstance(x, int) for series in chart.series for x in series.x):  # Such as layers.
+            axes.locator_params(axis="x", integer=True)
+    for mark in chart.marks:  # An objective stays in view, however far the points are from it.
+        is_x = mark.axis == "x"
+        axes.update_datalim([(mark.value, mark.value)], updatex=is_x, updatey=not is_x)
+    if chart.from_zero:
+        axes.update_datalim([(0, 0)], updatex=not chart.log_x)
+    if chart.marks or _point_labels(chart):
+        axes.margins(0.1)
+    axes.autoscale_view()
+    if chart.from_zero:
+        axes.set(xlim=(None if chart.log_x else 0, None), ylim=(0, None))
+    if chart.log_x:
+        low, high = axes.get_xlim()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.xaxis.set_minor_formatter("")
+
+
+def _point_labels(chart: Chart) -> list[PointLabel]:
+    """The highlights come first, and those at one place share a label."""
+    names: dict[tuple[float, float], list[str]] = {}
+    for x, y, name in chart.highlights:
+        names.setdefault((x, y), []).append(visible(name))
+    labels = [PointLabel(*at, ", ".join(names[at]), "black", is_bold=True) for at in names]
+    for index, series in enumerate(chart.series):
+        for x, y, text in zip(series.x, series.y, series.labels, strict=False):
+            if text:
+                labels.append(PointLabel(x, y, visible(text), _colour(index)))
+    return labels

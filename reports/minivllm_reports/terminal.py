@@ -1,6 +1,7 @@
 """A document on a terminal."""
 
 import io
+import math
 import string
 import textwrap
 from dataclasses import replace
@@ -109,22 +110,48 @@ def _table(table: Table) -> RichTable:
 
 
 def _scatter(chart: Chart) -> str:
-    """Each series is a letter; `*` marks a place that several share. Both axes start at 0."""
-    max_x = max(x for series in chart.series for x in series.x) or 1
-    max_y = max(y for series in chart.series for y in series.y) or 1
-    grid = [[" "] * (_PLOT_WIDTH + 1) for _ in range(_PLOT_HEIGHT + 1)]
+    """Each series is a letter, and each highlight a digit; `*` marks a place that letters share."""
+    groups = [
+        (letter, series.name, list(zip(series.x, series.y, strict=True)))
+        for letter, series in zip(cycle(string.ascii_letters), chart.series)
+    ]
+    for digit, (x, y, label) in zip("123456789", chart.highlights, strict=False):
+        groups.append((digit, label, [(x, y)]))
+    points = [point for _, _, group in groups for point in group]
+    xs = [x for x, _ in points] + [mark.value for mark in chart.marks if mark.axis == "x"]
+    ys = [y for _, y in points] + [mark.value for mark in chart.marks if mark.axis == "y"]
+    min_x = 0 if chart.from_zero and not chart.log_x else min(xs)
+    min_y = 0 if chart.from_zero else min(ys)
+    scale = math.log if chart.log_x and min_x > 0 else float
+
+    def column_of(x: float) -> int:
+        return round((scale(x) - scale(min_x)) / (scale(max(xs)) - scale(min_x) or 1) * _PLOT_WIDTH)
+
+    def row_of(y: float) -> int:
+        return round((1 - (y - min_y) / (max(ys) - min_y or 1)) * _PLOT_HEIGHT)
+
+    cells: dict[tuple[int, int], str] = {}
     legend = []
-    for letter, series in zip(cycle(string.ascii_letters), chart.series):
-        legend.append(f"{letter}: {visible(series.name)}")
-        for x, y in zip(series.x, series.y, strict=True):
-            if x >= 0 and y >= 0:
-                row = grid[round((1 - y / max_y) * _PLOT_HEIGHT)]
-                column = round(x / max_x * _PLOT_WIDTH)
-                row[column] = letter if row[column] in (" ", letter) else "*"
-    y_ticks = {0: number(max_y).text, _PLOT_HEIGHT: "0"}
+    for sign, name, group in groups:
+        legend.append(f"{sign}: {visible(name)}")
+        for x, y in group:
+            at = row_of(y), column_of(x)
+            cells[at] = sign if sign.isdigit() or cells.get(at, sign) == sign else "*"
+    for axis, value, label in chart.marks:
+        sign = "|" if axis == "x" else "-"
+        legend.append(f"{sign}: {visible(label)}")
+        for i in range(_PLOT_WIDTH + 1):
+            cells.setdefault((i, column_of(value)) if axis == "x" else (row_of(value), i), sign)
+    y_ticks = {0: _tick(max(ys)), _PLOT_HEIGHT: _tick(min_y)}
     lines = [chart.y_label]
-    for index, row in enumerate(grid):
-        lines.append(f"{y_ticks.get(index, ''):>8} |{''.join(row)}".rstrip())
+    for row in range(_PLOT_HEIGHT + 1):
+        drawn = "".join(cells.get((row, column), " ") for column in range(_PLOT_WIDTH + 1))
+        lines.append(f"{y_ticks.get(row, ''):>8} |{drawn}".rstrip())
     lines.append(f"{'':9}+{'-' * (_PLOT_WIDTH + 1)}")
-    lines.append(f"{'':9}0{chart.x_label:^{_PLOT_WIDTH - 7}}{number(max_x).text:>8}")
+    x_label = chart.x_label.center(_PLOT_WIDTH - 6 - len(_tick(min_x)))
+    lines.append(f"{'':9}{_tick(min_x)}{x_label}{_tick(max(xs)):>8}")
     return "\n".join(lines + legend)
+
+
+def _tick(value: float) -> str:
+    return number(value).text if value else "0"
