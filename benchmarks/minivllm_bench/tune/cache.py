@@ -1,98 +1,96 @@
-"""`tune cache`: replays prompts, one at a time, through the real scheduler and block pool."""
+"""`tune cache`: chooses the KV pool's size, its swap and its eviction policy, by predicted TTFT."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from statistics import mean
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from minivllm.config.engine_config import EVICTION_POLICIES, ITEM_BYTES, EngineConfig
-from minivllm.core.kv.eviction import EVICTION_CLASSES
-from minivllm.core.kv.manager import KVCacheManager
-from minivllm.core.request import Request
-from minivllm.core.scheduler import Scheduler
-from minivllm.core.step import StepResult
+import numpy as np
+
+from minivllm.config.engine_config import (
+    EVICTION_POLICIES,
+    ITEM_BYTES,
+    MAX_BLOCK_SIZE,
+    EngineConfig,
+)
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.records.environment import hardware
 from minivllm.records.record import Record, new_record
-from minivllm.sampling_params import SamplingParams
-from minivllm.utils.progress import progress
-from minivllm_bench.tune.cost_model import assumed
-from minivllm_bench.tune.dataset import Dataset
+from minivllm.utils.progress import ProgressCallback, progress, silent
+from minivllm_bench.tune.cache_options import CacheLimits
+from minivllm_bench.tune.cache_replay import Cache, Replay, stack_distances
+from minivllm_bench.tune.cache_requests import Chains, has_sessions
+from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
+from minivllm_bench.tune.cost_model import CostModel
+from minivllm_bench.tune.dataset import Dataset, max_model_len
+from minivllm_bench.tune.idle_latency import IdleLatency
+from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import MAX_LENGTH
-from minivllm_bench.workloads.traces import Trace
 from minivllm_kernels.shapes import ceil_div
 
 MAX_REPLAYED_BLOCKS = 400_000  # For each cache size and policy, unless --sample is given.
-MAX_DEFAULT_SIZES = 6
-MIN_GAIN = 0.002  # In hit rate. The present policy is kept unless another gains more.
-
-# Hits depend only on which blocks are equal. So, for speed, each block is replayed as two tokens,
-# and one more token stands for the partial block at a request's end.
-REPLAY_BLOCK_SIZE = 2
-_ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1)
-
-
-class Replay:
-    def __init__(self, trace: Trace, block_size: int, attention_parity: float) -> None:
-        self._prompts = list(_replay_prompts(trace, block_size))
-        self._block_size = block_size
-        self._input_lens = trace.input_lens.tolist()
-        self._attention_parity = attention_parity * REPLAY_BLOCK_SIZE / block_size
-        self.max_request_blocks = ceil_div(max(map(len, self._prompts)), REPLAY_BLOCK_SIZE)
-        self.max_hit_rate, self.num_distinct_blocks = self._run("lru", num_blocks=MAX_LENGTH)
-
-    def hit_rate(self, policy: str, num_blocks: int) -> float:
-        if num_blocks >= self.num_distinct_blocks:  # Nothing would be evicted.
-            return self.max_hit_rate
-        return self._run(policy, num_blocks)[0]
-
-    def default_sizes(self) -> list[int]:
-        """Powers of two, from a cache for a few requests to one for a third of all blocks."""
-        smallest = 2 * self.max_request_blocks
-        powers = range(smallest.bit_length(), (self.num_distinct_blocks // 3).bit_length())
-        stride = ceil_div(len(powers), MAX_DEFAULT_SIZES) or 1
-        return [2**power for power in powers[::-stride]] or [smallest]
-
-    def _run(self, policy: str, num_blocks: int) -> tuple[float, int]:
-        """The share of prompt tokens that hit, and the number of blocks that were used."""
-        kv = KVCacheManager(
-            num_blocks,
-            REPLAY_BLOCK_SIZE,
-            eviction_class=EVICTION_CLASSES[policy],
-            attention_parity=self._attention_parity,
-        )
-        scheduler = Scheduler(kv, max_num_seqs=1, token_budget=MAX_LENGTH)
-        num_hits = 0
-        for i, tokens in enumerate(self._prompts):
-            if kv.blocks_for(len(tokens)) > num_blocks:
-                continue
-            request = Request(i, i, tokens.copy(), len(tokens), max_len=0, params=_ONE_TOKEN)
-            scheduler.add(request, now=0)
-            scheduler.update(scheduler.schedule(now=0), StepResult({i: [0]}), now=0)
-            # The last prompt token is always recomputed, so its block is never a hit.
-            max_hits = (self._input_lens[i] - 1) // self._block_size
-            num_hits += min(max_hits, request.num_cached_tokens // REPLAY_BLOCK_SIZE)
-        return num_hits * self._block_size / sum(self._input_lens), kv.pool.num_touched
+MAX_DEFAULT_SIZES = 5
+NUM_CURVE_POINTS = 200
+MIN_GAIN = 0.03  # In mean TTFT. The present cache is kept unless another gains more.
+NEAR_BEST = 0.02  # A recommendation is the least change that comes this near to the best.
+SWAP_PER_POOL = 4
+_NUM_SEARCH_REPLAYS = 16  # About as many as a recommendation takes, for the progress bar.
+_UNMEASURED = TuneOptions(measure=False)
+_NO_LIMITS = CacheLimits()
 
 
-def _replay_prompts(trace: Trace, block_size: int) -> Iterator[list[int]]:
-    """Each request with its output, in tokens that are equal where its real blocks are."""
-    ids_by_content: dict[object, int] = {}
-    unshared_ids = itertools.count(-1, -1)
-    for row, input_len in enumerate(trace.input_lens):
-        ends = range(block_size, input_len + 1, block_size)
-        if trace.prompts:
-            contents: list[object] = [tuple(trace.prompts[row][e - block_size : e]) for e in ends]
-        else:
-            prefix_ids = trace.prefix_ids[row] if trace.prefix_ids else ()
-            size = trace.prefix_block
-            # A block may span several ids, and is shared only if all of them are.
-            spans = ((int((e - block_size) // size), int((e - 1) // size) + 1) for e in ends)
-            contents = [tuple(prefix_ids[i:j]) for i, j in spans if j <= len(prefix_ids)]
-        ids = [ids_by_content.setdefault(content, len(ids_by_content)) for content in contents]
-        num_full_blocks = (input_len + trace.output_lens[row] - 1) // block_size
-        ids += [next(unshared_ids) for _ in range(num_full_blocks - len(ids))]
-        yield [token for token in ids for _ in range(REPLAY_BLOCK_SIZE)] + [0]
+@dataclass
+class _Outcomes:
+    """The hits, misses and TTFT of each cache that has been replayed."""
+
+    requests: Chains
+    replay: Replay
+    latency: IdleLatency
+    block_bytes: int
+    copy_bytes_per_second: float
+    ttft_limit_ms: float | None
+    report: ProgressCallback = silent
+    num_expected: int = 0
+    known: dict[Cache, Record] = field(default_factory=dict)
+
+    def of(self, cache: Cache) -> Record:
+        if cache not in self.known:
+            self.known[cache] = self._measure(cache)
+            self.report(len(self.known), max(self.num_expected, len(self.known) + 1))
+        return self.known[cache]
+
+    def ttft(self, cache: Cache) -> float:
+        return float(self.of(cache)["mean_ttft_ms"])
+
+    def _measure(self, cache: Cache) -> Record:
+        chains, size = self.requests.chains, self.requests.block_size
+        hits, swapped_in, swapped_out = np.array(self.replay.run(cache)).T
+        cached = zip(chains, (hits * size).tolist(), strict=True)
+        prefills = np.array([self.latency.ttft(chain.input_len, num) for chain, num in cached])
+        copies = (swapped_in + swapped_out) * (self.block_bytes / self.copy_bytes_per_second)
+        ttfts = 1000 * (prefills + copies)
+        total = self.requests.input_tokens
+        possible = size * sum(chain.max_hits for chain in chains)
+        changed = sum(chain.changed_tokens for chain in chains)
+        limit = self.ttft_limit_ms
+        return {
+            "eviction_policy": cache.policy,
+            "kv_cache_memory": cache.pool * self.block_bytes,
+            "swap_space": cache.swap * self.block_bytes / 2**30,
+            "hit_rate": int(hits.sum()) * size / total,
+            "swap_hit_rate": int(swapped_in.sum()) * size / total,
+            "misses": {
+                "first_seen": (total - possible - changed) / total,
+                "evicted": (possible - int(hits.sum()) * size) / total,
+                "prefix_changed": changed / total,
+            },
+            "mean_ttft_ms": float(ttfts.mean()),
+            "median_ttft_ms": float(np.median(ttfts)),
+            "p90_ttft_ms": float(np.percentile(ttfts, 90)),
+            "attainment": None if limit is None else float((ttfts <= limit).mean()),
+        }
 
 
 def tune_cache(
@@ -100,75 +98,227 @@ def tune_cache(
     dataset: Dataset,
     block_size: int | None,
     cache_bytes: Sequence[int],
-    sample_size: int | None,
+    options: TuneOptions = _UNMEASURED,
+    limits: CacheLimits = _NO_LIMITS,
+    ttft_limit_ms: float | None = None,
+    max_regret: float | None = None,
 ) -> Record:
-    requests = dataset.workload.requests
-    if not (requests.prefix_ids or requests.prompts):
+    trace = dataset.workload.requests
+    if not (trace.prefix_ids or trace.prompts or has_sessions(dataset.workload)):
         raise InputError(
             "These requests share no prefix, so no cache would hit. "
-            "Give a Mooncake or ShareGPT --trace, --prompts, or --prefix-len."
+            "Give a Mooncake or ShareGPT --trace, --prompts, --turns or --prefix-len."
         )
     notes = []
-    if block_size is None and requests.format in ("Mooncake", "conversations"):
-        block_size = max(1, round(requests.prefix_block))
+    engine_block_size = block_size or resolve_block_size(config)
+    if block_size is None and trace.format in ("Mooncake", "conversations") and trace.prefix_ids:
+        block_size = max(1, round(trace.prefix_block))
         notes.append(f"Using the trace's block size of {block_size}; --block-size changes it.")
-    block_size = block_size or resolve_block_size(config)
+    block_size = block_size or engine_block_size
+
     checkpoint = Checkpoint.configured(config)
-    itemsize = ITEM_BYTES[assumed(config, checkpoint).kv_cache_dtype]
-    block_bytes = checkpoint.spec.block_bytes(block_size, itemsize)
-    if cache_bytes and min(cache_bytes) < block_bytes:
-        raise InputError(
-            f"A cache of {min(cache_bytes):,} bytes is less than one block. Add a unit: 4GiB."
-        )
-    costs = (requests.input_lens + requests.output_lens) / block_size / MAX_REPLAYED_BLOCKS
-    trace = dataset.sample(2 * MAX_LENGTH, sample_size, costs).requests
-    if len(trace) < len(requests):
-        counts = f"{len(trace):,} of {len(requests):,}"
+    spec = checkpoint.spec
+    timed_size = min(engine_block_size, MAX_BLOCK_SIZE)
+    costs, source = find_cost_model(config, checkpoint, options, {timed_size})
+    if options.save_cost_model:
+        costs.save(Path(options.save_cost_model))
+    dtype = costs.kv_cache_dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    block_bytes = spec.block_bytes(block_size, ITEM_BYTES[dtype])
+    pool_bytes = config.kv_cache_memory
+    if config.num_kv_blocks:
+        pool_bytes = config.num_kv_blocks * spec.block_bytes(engine_block_size, ITEM_BYTES[dtype])
+    for size in (*cache_bytes, pool_bytes, limits.max_pool, limits.max_swap or None):
+        if size is not None and size < block_bytes:
+            raise InputError(
+                f"A cache of {size:,} bytes is less than one block, of {block_bytes:,}. "
+                "Give more, with a unit: 4GiB."
+            )
+    present_pool = max(1, (pool_bytes or costs.kv_bytes) // block_bytes)
+    present = Cache(config.eviction_policy, present_pool, config.swap_blocks(block_bytes))
+    max_pool, max_swap = _limits(limits, costs, cache_bytes, present_pool * block_bytes)
+    if limits.max_swap is None:
+        max_swap = max(max_swap, present.swap * block_bytes)
+
+    work = (trace.input_lens + trace.output_lens) / block_size / MAX_REPLAYED_BLOCKS
+    sample = dataset.sample(2 * MAX_LENGTH, options.sample_size, work)
+    if len(sample.requests) < len(trace):
+        counts = f"{len(sample.requests):,} of {len(trace):,}"
         notes.append(f"Replayed the first {counts} requests; --sample sets how many.")
+    budget = config.max_num_batched_tokens or costs.token_budget
+    latency = IdleLatency(costs, spec, timed_size, budget)
+    requests = Chains(sample, block_size, latency.seconds)
+    replay = Replay(requests, spec.attention_parity)
+    copy_rate = costs.copy_bytes_per_second
+    outcomes = _Outcomes(requests, replay, latency, block_bytes, copy_rate, ttft_limit_ms)
 
-    # From here on, sizes are in blocks. The present one is 0 if the user has set none.
-    present_size = config.num_kv_blocks or (config.kv_cache_memory or 0) // block_bytes
-    with progress("Replaying", unit="replays") as report:
-        replay = Replay(trace, block_size, checkpoint.spec.attention_parity)
-        asked_sizes = [size // block_bytes for size in cache_bytes] or replay.default_sizes()
-        sizes = sorted({*asked_sizes, present_size} - {0})
-        hit_rates: dict[int, dict[str, float]] = {size: {} for size in sizes}
-        for done, (size, policy) in enumerate(itertools.product(sizes, EVICTION_POLICIES), 1):
-            hit_rates[size][policy] = replay.hit_rate(policy, size)
-            report(done, len(sizes) * len(EVICTION_POLICIES))
-    if sizes[0] < replay.max_request_blocks:
+    # From here on, sizes are in blocks.
+    sizes = {size // block_bytes for size in cache_bytes} or _default_sizes(requests)
+    sizes |= {present.pool} if pool_bytes else set()
+    with progress("Replaying", unit="caches") as outcomes.report:
+        outcomes.num_expected = len(sizes) * len(EVICTION_POLICIES) + _NUM_SEARCH_REPLAYS
+        table = {
+            size: {name: outcomes.of(Cache(name, size)) for name in EVICTION_POLICIES}
+            for size in sorted(sizes)
+        }
+        largest = Cache(present.policy, max_pool // block_bytes, max_swap // block_bytes)
+        chosen, best = _recommend(outcomes, present, largest, max_regret)
+    regret = max(0.0, outcomes.ttft(present) / outcomes.ttft(best) - 1)
+
+    warnings = cost_model_warnings(costs, config, options, {timed_size})
+    warnings = [line.replace("Drop --no-measure", "Add --measure") for line in warnings]
+    if num_refused := sum(chain.num_held > present.pool for chain in requests.chains):
+        warnings.append(f"{num_refused:,} request(s) do not fit your pool, and count as misses.")
+    elif min(sizes) < requests.longest:
         notes.append("A request that is longer than a cache counts as a miss there.")
-
-    warnings = []
-    if checkpoint.spec.windows:
+    if num_long := dataset.num_longer_than(max_model_len(config, spec)):
+        notes.append(f"{num_long:,} request(s) past the context length are replayed in full.")
+    if spec.windows:
         warnings.append("Sliding windows are not replayed: every layer keeps the whole prompt.")
     if not config.enable_prefix_caching:
         warnings.append("These hit rates need enable_prefix_caching, which your config turns off.")
-    if config.swap_space:
-        warnings.append("swap_space is not replayed. Add it to a size to see its hits.")
 
     def describe_size(num_blocks: int) -> Record:
         return {"bytes": num_blocks * block_bytes, "tokens": num_blocks * block_size}
 
+    def by_policy(size: int, key: str) -> Record:
+        return {name: outcome[key] for name, outcome in table[size].items()}
+
+    now = outcomes.of(present) | _round_sizes(present, block_bytes)
+    now |= {"kv_cache_memory": pool_bytes or costs.kv_bytes, "swap_space": config.swap_space}
+    recommended = outcomes.of(chosen) | _round_sizes(chosen, block_bytes)
+    for key, is_kept in zip(_KEYS, np.equal(chosen[1:], present[1:]), strict=True):
+        recommended[key] = now[key] if is_kept else recommended[key]
+    unbounded = outcomes.of(Cache("lru", replay.unbounded))
+    gate = None if max_regret is None else "failed" if regret > max_regret else "passed"
     return new_record(
         "tune.cache",
-        recommended=_recommend(hit_rates, config.eviction_policy, present_size),
+        recommended=recommended | {"reason": _reason(now, recommended, chosen == present)},
+        present=now | {"pool_is_set": bool(pool_bytes)},
+        best=outcomes.of(best),
+        regret=regret,
+        max_regret=max_regret,
+        outcome=gate,
+        limits={"pool_bytes": max_pool, "swap_bytes": max_swap},
+        ttft_objective_ms=ttft_limit_ms,
         model_id=config.model,
         revision=checkpoint.commit,
         workload=dataset.describe(),
+        cost_model={"source": source, "setting": costs.setting, "hardware": costs.hardware},
         block_size=block_size,
-        simulated_requests=len(trace),
-        unbounded=describe_size(replay.num_distinct_blocks) | {"hit_rate": replay.max_hit_rate},
-        sizes=[describe_size(size) | {"hit_rates": hit_rates[size]} for size in sizes],
+        simulated_requests=len(requests.chains),
+        unbounded=describe_size(requests.num_blocks) | {key: unbounded[key] for key in _FIGURES},
+        sizes=[
+            describe_size(size)
+            | {"hit_rates": by_policy(size, "hit_rate")}
+            | {key: by_policy(size, key) for key in ("mean_ttft_ms", "p90_ttft_ms")}
+            for size in table
+        ],
+        lru_curve=[describe_size(size) | {"hit_rate": rate} for size, rate in _curve(requests)],
         notes=notes,
         warnings=warnings,
     )
 
 
-def _recommend(hit_rates: dict[int, dict[str, float]], present: str, present_size: int) -> Record:
-    sizes = [present_size] if present_size else list(hit_rates)
-    scores = {name: mean(hit_rates[size][name] for size in sizes) for name in EVICTION_POLICIES}
-    scores[present] += MIN_GAIN
-    where = "at your KV pool's size" if present_size else "averaged over these sizes"
-    reason = f"No other policy has a clearly higher hit rate, {where}."
-    return {"eviction_policy": max(scores, key=scores.__getitem__), "reason": reason}
+_KEYS = ("kv_cache_memory", "swap_space")
+_FIGURES = ("hit_rate", "misses", "mean_ttft_ms", "median_ttft_ms", "p90_ttft_ms", "attainment")
+
+
+def _limits(
+    limits: CacheLimits, costs: CostModel, cache_bytes: Sequence[int], present_bytes: int
+) -> tuple[int, int]:
+    """The most bytes of pool and of swap. A GPU swaps to the host's memory, and a CPU to a file."""
+    machine = costs.hardware or hardware(None)
+    half = machine["memory_bytes"] // 2
+    default = max(cache_bytes, default=costs.kv_bytes if machine["gpu"] else half)
+    pool = limits.max_pool or max(default, present_bytes)
+    if limits.max_swap is not None:
+        return pool, limits.max_swap
+    return pool, half if machine["gpu"] else SWAP_PER_POOL * pool
+
+
+def _default_sizes(requests: Chains) -> set[int]:
+    """Powers of two, from a cache for the longest request to one for most of the blocks."""
+    powers = range((requests.longest - 1).bit_length(), requests.num_blocks.bit_length())
+    stride = ceil_div(len(powers), MAX_DEFAULT_SIZES) or 1
+    return {2**power for power in powers[::-stride]} or {2 * requests.longest}
+
+
+def _curve(requests: Chains) -> list[tuple[int, float]]:
+    """LRU's hit rate, from the pool that holds the longest request to one that has every hit."""
+    distances = stack_distances(requests)
+    end = int(distances.max(initial=requests.longest))
+    sizes = np.unique(np.geomspace(requests.longest, end, NUM_CURVE_POINTS).round().astype(int))
+    rates = np.searchsorted(distances, sizes, "right") * requests.block_size / requests.input_tokens
+    return list(zip(sizes.tolist(), rates.tolist(), strict=True))
+
+
+def _recommend(
+    outcomes: _Outcomes, present: Cache, largest: Cache, max_regret: float | None
+) -> tuple[Cache, Cache]:
+    """The cache to use, and the best within the limits."""
+    policies = sorted(EVICTION_POLICIES, key=lambda name: name != present.policy)
+    # Swap may lose to no swap, if a copy is slower than computing the block again.
+    at_limits = [Cache(name, largest.pool, swap) for swap in (0, largest.swap) for name in policies]
+    fits = present.pool <= largest.pool and present.swap <= largest.swap
+    at_present = [present._replace(policy=name) for name in policies] if fits else []
+    best = min(at_present + at_limits, key=outcomes.ttft)
+    min_gain = MIN_GAIN if max_regret is None else min(MIN_GAIN, max_regret)
+    # An engine refuses a request that its pool cannot hold, however much swap it has.
+    min_pool = min(largest.pool, max(present.pool, outcomes.requests.longest))
+
+    def is_near_best(cache: Cache, margin: float = min(NEAR_BEST, min_gain)) -> bool:
+        return cache.pool >= min_pool and outcomes.ttft(cache) <= (1 + margin) * outcomes.ttft(best)
+
+    if fits and is_near_best(present, min_gain):
+        return present, best
+    if near := next(filter(is_near_best, at_present), None):
+        return near, best
+    # The present policy and swap come first, so that they change only for a gain.
+    kept_swap = min(present.swap, largest.swap)
+    starts = [Cache(name, largest.pool, s) for name in policies for s in (kept_swap, largest.swap)]
+    cache = next(filter(is_near_best, starts + at_limits), best)
+    block_bytes = outcomes.block_bytes
+    swap = _smallest(
+        min(kept_swap, cache.swap),
+        cache.swap,
+        block_bytes,
+        lambda size: is_near_best(cache._replace(swap=size)),
+    )
+    pool = _smallest(
+        min(min_pool, cache.pool),
+        cache.pool,
+        block_bytes,
+        lambda size: is_near_best(Cache(cache.policy, size, swap)),
+    )
+    return Cache(cache.policy, pool, swap), best
+
+
+def _round_bytes() -> list[int]:
+    return [factor << power for power in range(60) for factor in (2, 3)]
+
+
+def _smallest(low: int, high: int, block_bytes: int, is_enough: Callable[[int], bool]) -> int:
+    """The fewest blocks that are enough, of `low`, `high` and round sizes. `high` is enough."""
+    between = (size // block_bytes for size in _round_bytes())
+    sizes = sorted({low, high, *(size for size in between if max(low, high >> 20) < size < high)})
+    return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
+
+
+def _round_sizes(cache: Cache, block_bytes: int) -> Record:
+    """A size is a whole number of blocks, which a round number of bytes may give as well."""
+    pool, swap = (
+        next((size for size in _round_bytes() if size // block_bytes == blocks > 0), None)
+        or blocks * block_bytes
+        for blocks in (cache.pool, cache.swap)
+    )
+    return {"kv_cache_memory": pool, "swap_space": swap / 2**30}
+
+
+def _reason(now: Record, then: Record, is_kept: bool) -> str:
+    if is_kept:
+        return f"No other size or policy would cut mean TTFT by more than {MIN_GAIN:.0%}."
+    change = then["mean_ttft_ms"] / now["mean_ttft_ms"] - 1
+    return (
+        f"Hits go from {now['hit_rate']:.1%} to {then['hit_rate']:.1%} of prompt tokens, and mean "
+        f"TTFT {'rises' if change > 0 else 'falls'} by an estimated {abs(change):.0%}."
+    )

@@ -1,0 +1,123 @@
+"""What a cache of some size would hit, if requests ran one at a time."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minivllm.core.kv.block_pool import BlockPool
+from minivllm.core.kv.eviction import EVICTION_CLASSES
+from minivllm.core.kv.prefix import Prefix
+from minivllm.core.kv.swap import SwapTable
+from minivllm_bench.tune.cache_requests import Chains
+from minivllm_kernels.shapes import ceil_div
+
+
+class Cache(NamedTuple):
+    policy: str
+    pool: int  # In blocks.
+    swap: int = 0
+
+
+class Served(NamedTuple):
+    """The blocks that one request found, and those that were copied before its first token."""
+
+    hits: int
+    swapped_in: int = 0
+    swapped_out: int = 0
+
+
+class _Key(Prefix):
+    """There is one for each block id, so identity does for equality, and is much faster."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class Replay:
+    """Uses the engine's own pool, policies and swap table, as its `KVCacheManager` does."""
+
+    def __init__(self, requests: Chains, attention_parity: float) -> None:
+        self._requests = requests
+        self._attention_parity = attention_parity
+        self._keys = [_Key(None, ()) for _ in range(requests.num_blocks)]
+        self.unbounded = requests.num_blocks + 2  # A pool of this size never evicts.
+
+    def run(self, cache: Cache) -> list[Served]:
+        if cache.pool >= self.unbounded:
+            return [Served(chain.max_hits) for chain in self._requests.chains]
+        swap = SwapTable(cache.swap)
+        on_evict = swap.swap_out if cache.swap else lambda block, key: None
+        pool = BlockPool(EVICTION_CLASSES[cache.policy](cache.pool), on_evict)
+        size = self._requests.block_size
+        served = []
+        for chain in self._requests.chains:
+            if chain.num_held > cache.pool:
+                served.append(Served(0))
+                continue
+            keys = [self._keys[block] for block in chain.blocks]
+            table = _take_hits(pool, swap, keys[: chain.max_hits])
+            hits = len(table)
+            table += [pool.allocate() for _ in range(hits, ceil_div(chain.input_len, size))]
+            swapped_out, swapped_in = swap.take_transfers()
+            served.append(Served(hits, len(swapped_in), len(swapped_out)))
+            table += [pool.allocate() for _ in range(len(table), chain.num_held)]
+            swap.take_transfers()
+            for block, key in zip(table[hits:], keys[hits:], strict=False):
+                if pool.find(key) is None:
+                    key.num_hits = 0  # In the engine, a computed block has a new key.
+                    pool.cache(block, key)
+            recompute_cost = 1 + chain.num_tokens / (2 * self._attention_parity)
+            for block in reversed(table):
+                pool.release(block, recompute_cost)
+        return served
+
+
+def _take_hits(pool: BlockPool, swap: SwapTable, keys: list[_Key]) -> list[int]:
+    """Allocating evicts, so every hit is claimed before any block is swapped in."""
+    found = []
+    for key in keys:
+        if (block := pool.find(key)) is not None:
+            pool.hold(block)
+        elif swap.find(key):
+            swap.pin(key)
+        else:
+            break
+        key.num_hits += 1
+        found.append(block)
+    table = []
+    for block, key in zip(found, keys, strict=False):
+        if block is None:
+            block = pool.allocate()
+            swap.swap_in(key, block)
+            pool.cache(block, key)
+        table.append(block)
+    return table
+
+
+def stack_distances(requests: Chains) -> NDArray[np.int64]:
+    """For each possible hit, the smallest LRU pool that has it (Mattson et al., 1970), sorted.
+
+    A request frees its blocks from last to first, so its first block ends on top of the stack.
+    """
+    last_user = np.full(requests.num_blocks, -1)
+    # For each request, the blocks that no later one has used. They are the end of its chain.
+    num_left = np.zeros(len(requests.chains), np.int64)
+    distances: list[int] = []
+    num_empty = 0  # The last request's partial block took a place in the pool.
+    for index, chain in enumerate(requests.chains):
+        users = last_user[chain.blocks].tolist()
+        runs = [(user, len(list(run))) for user, run in itertools.groupby(users) if user >= 0]
+        found: list[int] = []
+        for user, count in runs:
+            above = int(num_left[user + 1 : index].sum()) + num_empty
+            found += range(above + 1, above + count + 1)
+        distances += found[: chain.max_hits]
+        for user, count in runs:
+            num_left[user] -= count
+        last_user[chain.blocks] = index
+        num_left[index] = len(chain.blocks)
+        num_empty = chain.num_held - len(chain.blocks)
+    return np.sort(np.array(distances, np.int64))

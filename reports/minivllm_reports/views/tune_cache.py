@@ -1,0 +1,186 @@
+"""The report of `tune cache`."""
+
+from typing import Literal
+
+from minivllm.records.schemas.tune_cache import CacheFigures, CacheRecord, CacheSetting
+from minivllm.utils.units import format_size
+from minivllm_reports.document import Chart, Detail, Document, Highlight, Mark, Row, Series, Table
+from minivllm_reports.quantities import count, number, percent, size
+from minivllm_reports.views.tune import _cost_model_fact, _tune_document
+
+_NEARLY_ALL = 0.99
+
+
+def view(record: CacheRecord) -> Document:
+    document = _tune_document("Prefix cache", record)
+    replay = f"one request at a time, in blocks of {record['block_size']} tokens"
+    document.facts["Replay"] = Detail(replay)
+    document.tables = [_sizes_table(record), *(table.as_detail() for table in document.tables)]
+    document.charts = [_hit_chart(record), *(chart.as_detail() for chart in document.charts)]
+    if "present" not in record:  # The first release chose only a policy.
+        chosen = record["recommended"]
+        document.conclusion = f"Recommended: eviction policy {chosen['eviction_policy']}. "
+        document.conclusion += chosen.get("reason", "")
+        return document
+
+    costs, limits = record["cost_model"], record["limits"]
+    assumed = "assumed for a small CPU; --measure fits one"
+    document.facts["Cost model"] = _cost_model_fact(costs) if costs["hardware"] else assumed
+    document.facts["Limits"] = (
+        f"--max-pool {format_size(limits['pool_bytes'])}, "
+        f"--max-swap {format_size(limits['swap_bytes'])}"
+    )
+    document.tables[0] = document.tables[0].as_detail() if _is_flat(record) else document.tables[0]
+    document.tables.insert(0, _settings_table(record))
+    document.charts.insert(1, _ttft_chart(record))
+    document.conclusion = _conclusion(record)
+    if ceiling := record["unbounded"]["hit_rate"]:
+        enough = (p for p in record["lru_curve"] if p["hit_rate"] >= _NEARLY_ALL * ceiling)
+        if point := next(enough, None):
+            document.notes.append(
+                f"With lru, {format_size(point['bytes'])} gets {_NEARLY_ALL:.0%} of all possible "
+                "hits. Running requests need room besides."
+            )
+    return document
+
+
+def _is_flat(record: CacheRecord) -> bool:
+    rates = {rate for cache in record["sizes"] for rate in cache["hit_rates"].values()}
+    return rates == {record["unbounded"]["hit_rate"]}
+
+
+def _name(setting: CacheSetting) -> str:
+    swap = setting["swap_space"] * 2**30
+    with_swap = f" with {format_size(swap)} of swap" if swap else ""
+    pool = format_size(setting["kv_cache_memory"])
+    return f"a {pool} pool{with_swap} and {setting['eviction_policy']} eviction"
+
+
+def _is_kept(record: CacheRecord) -> bool:
+    keys = ("eviction_policy", "kv_cache_memory", "swap_space")
+    return all(record["present"].get(key) == record["recommended"].get(key) for key in keys)
+
+
+def _conclusion(record: CacheRecord) -> str:
+    chosen = record["recommended"]
+    sentence = f"{'Keep' if _is_kept(record) else 'Recommended:'} {_name(chosen)}. "
+    sentence += chosen["reason"]
+    limit = record["ttft_objective_ms"]
+    if limit is not None:
+        sentence += f" {chosen['attainment']:.1%} of requests would meet a TTFT of {limit:g} ms."
+    if (max_regret := record["max_regret"]) is None:
+        return sentence
+    return (
+        f"The check {record['outcome']}: mean TTFT is an estimated {record['regret']:.1%} above "
+        f"the best cache's, and the limit is {100 * max_regret:g}%. {sentence}"
+    )
+
+
+def _settings(record: CacheRecord) -> dict[str, CacheSetting]:
+    if "present" not in record:
+        return {}
+    if _is_kept(record):
+        return {"now (keep)": record["present"]}
+    return {"now": record["present"], "recommended": record["recommended"]}
+
+
+def _settings_table(record: CacheRecord) -> Table:
+    settings = _settings(record)
+    has_swap = any(setting["swap_space"] for setting in settings.values())
+
+    def figures(of: CacheFigures) -> Row:
+        row: Row = {"hits": percent(of["hit_rate"])}
+        if has_swap:
+            row["  from swap"] = percent(of.get("swap_hit_rate"))
+        misses = of["misses"]
+        row["misses: first seen"] = percent(misses["first_seen"])
+        row["misses: evicted"] = percent(misses["evicted"])
+        row["misses: prefix changed"] = percent(misses["prefix_changed"])
+        row["est. mean TTFT (ms)"] = number(of["mean_ttft_ms"])
+        row["est. p90 TTFT (ms)"] = number(of["p90_ttft_ms"])
+        return row | ({} if of["attainment"] is None else {"met TTFT": percent(of["attainment"])})
+
+    columns: dict[str, Row] = {}
+    for heading, setting in settings.items():
+        column: Row = {"policy": setting["eviction_policy"]}
+        column["pool"] = size(setting["kv_cache_memory"])
+        if has_swap:
+            column["swap"] = size(setting["swap_space"] * 2**30)
+        columns[heading] = column | figures(setting)
+    columns["unbounded"] = figures(record["unbounded"])
+    caption = "Shares are of prompt tokens. TTFT is on an idle engine, with no queue."
+    return Table.of_columns("Cache", columns, caption)
+
+
+def _sizes_table(record: CacheRecord) -> Table:
+    policy = record["recommended"]["eviction_policy"]
+    ttft = f"est. mean TTFT, {policy} (ms)"
+    rows: list[Row] = []
+    for cache in record["sizes"]:
+        row: Row = {"pool": size(cache["bytes"]), "tokens": count(cache["tokens"])}
+        row |= {name: percent(rate) for name, rate in cache["hit_rates"].items()}
+        if "mean_ttft_ms" in cache:
+            row[ttft] = number(cache["mean_ttft_ms"][policy])
+        rows.append(row)
+    if "present" not in record:
+        unbounded = record["unbounded"]
+        ceiling = dict.fromkeys(record["sizes"][0]["hit_rates"], percent(unbounded["hit_rate"]))
+        rows.append({"pool": "unbounded", "tokens": count(unbounded["tokens"]), **ceiling})
+    return Table.of("Hit rate by eviction policy, with no swap", rows)
+
+
+def _unit(record: CacheRecord) -> tuple[str, int]:
+    return ("GiB", 2**30) if record["sizes"][-1]["bytes"] >= 2**30 else ("MiB", 2**20)
+
+
+def _total_bytes(setting: CacheSetting) -> float:
+    return setting["kv_cache_memory"] + setting["swap_space"] * 2**30
+
+
+def _chart(
+    record: CacheRecord,
+    title: str,
+    y_label: str,
+    curves: dict[str, list[tuple[float, float]]],
+    marks: list[Mark],
+    heights: dict[str, float],
+) -> Chart:
+    """`curves` have points of bytes and a figure, and `heights` that figure for each setting."""
+    unit, scale = _unit(record)
+    series = [
+        Series(name, [x / scale for x, _ in points], [y for _, y in points])
+        for name, points in curves.items()
+    ]
+    highlights = [
+        Highlight(_total_bytes(setting) / scale, heights[name], name)
+        for name, setting in _settings(record).items()
+    ]
+    x_label = f"pool and swap ({unit})"
+    return Chart("lines", title, x_label, y_label, series, marks, log_x=True, highlights=highlights)
+
+
+def _hit_chart(record: CacheRecord) -> Chart:
+    curves = {
+        name: [(cache["bytes"], 100 * cache["hit_rates"][name]) for cache in record["sizes"]]
+        for name in record["sizes"][0]["hit_rates"]
+    }
+    if curve := record.get("lru_curve"):
+        whole = [(point["bytes"], 100 * point["hit_rate"]) for point in curve]
+        curves["lru"] = sorted(whole + curves.get("lru", []))
+    marks = [Mark("y", 100 * record["unbounded"]["hit_rate"], "unbounded")]
+    heights = {name: 100 * setting["hit_rate"] for name, setting in _settings(record).items()}
+    return _chart(record, "Hit rate against size", "% of prompt tokens", curves, marks, heights)
+
+
+def _ttft_chart(record: CacheRecord) -> Chart:
+    """An objective is for each request, so the tail is drawn beside it, and not the mean."""
+    limit = record["ttft_objective_ms"]
+    key: Literal["mean_ttft_ms", "p90_ttft_ms"] = "mean_ttft_ms" if limit is None else "p90_ttft_ms"
+    curves = {
+        name: [(cache["bytes"], cache[key][name]) for cache in record["sizes"]]
+        for name in record["sizes"][0]["hit_rates"]
+    }
+    marks = [] if limit is None else [Mark("y", limit, f"objective, {limit:g} ms")]
+    heights = {name: setting[key] for name, setting in _settings(record).items()}
+    y_label = f"{key.removesuffix('_ttft_ms')} TTFT (ms)"
+    return _chart(record, "Estimated TTFT on an idle engine", y_label, curves, marks, heights)
