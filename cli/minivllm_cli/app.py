@@ -32,6 +32,7 @@ from minivllm_cli import (
     run,
     serve,
     tune,
+    tune_cache,
     tune_parallel,
     verify,
 )
@@ -106,7 +107,7 @@ app.add_typer(tune_app, name="tune")
 _add_command(tune_app, "block-size", tune.block_size)
 _add_command(tune_app, "scheduler", tune.scheduler)
 _add_command(tune_app, "parallel", tune_parallel.parallel)
-_add_command(tune_app, "cache", tune.cache)
+_add_command(tune_app, "cache", tune_cache.cache)
 
 
 @app.callback(invoke_without_command=True)

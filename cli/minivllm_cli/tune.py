@@ -1,8 +1,8 @@
-"""`minivllm tune block-size`, `tune scheduler` and `tune cache`"""
+"""`minivllm tune block-size` and `tune scheduler`"""
 
 # ruff: noqa: RUF009  `option` returns a dataclass field, not a shared default.
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,8 +17,8 @@ from minivllm.utils.options import SIZE, OptionType, check, integer, number, num
 from minivllm_bench.tune.engine_options import REFUSED, as_flags, unsimulated_options
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
-from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, input_files
-from minivllm_cli.flags import EngineFlags, Flags, fields_except, only_engine_flags
+from minivllm_cli.bench import Goodput, input_files
+from minivllm_cli.flags import EngineFlags, Flags
 from minivllm_cli.output import Output
 
 MAX_SIMULATED_BLOCK_SIZE = 65536
@@ -184,45 +184,3 @@ def scheduler(
         scaled = {int(tuner.token_budget * 2**power) for power in range(-4, 3)}
         axes["max_num_batched_tokens"] = sorted(n for n in scaled if 0 < n <= MAX_TOKEN_BUDGET)
     command.finish(tune_scheduler(tuner, axes, min_attainment))
-
-
-_CACHE_OPTIONS = (
-    "model",
-    "revision",
-    "dtype",
-    "kv_cache_dtype",
-    "max_model_len",
-    "kv_cache_memory",
-    "seed",
-)
-_REPLAY_FLAGS = Flags(
-    TuneOptions, "Simulation", omit=fields_except(TuneOptions, {"sample", "measure"})
-)
-
-
-def cache(
-    workload: Annotated[dict[str, Any], replace(_WORKLOAD_FLAGS, omit=ARRIVAL_OPTIONS)],
-    tuning: Annotated[dict[str, Any], _REPLAY_FLAGS],
-    files: Annotated[dict[str, Any], Flags(TuneFiles, "Files", omit=("histogram",))],
-    engine: Annotated[dict[str, Any], only_engine_flags(*_CACHE_OPTIONS)],
-    sizes: Annotated[str | None, _list_flag("Cache sizes to try: 1GiB,4GiB.", "SIZE,..")] = None,
-    block_size: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=MAX_SIMULATED_BLOCK_SIZE,
-            metavar="N",
-            help="Tokens in a KV block; the trace's, or else the engine's, if unset.",
-        ),
-    ] = None,
-) -> None:
-    """Simulate the prefix cache's hit rate against its size, for each eviction policy."""
-    from minivllm_bench.tune.cache import tune_cache
-
-    if tuning.get("measure"):
-        raise InputError("A hit rate does not depend on the machine. Drop --measure.")
-    cache_bytes = _parse_list("--sizes", sizes, SIZE) if sizes else []
-    command = TuneCommand(workload, tuning, files, engine, needs_prefixes=True)
-    sample_size = command.options.sample_size
-    record = tune_cache(command.config, command.dataset, block_size, cache_bytes, sample_size)
-    command.finish(record)

@@ -18,6 +18,7 @@ from minivllm.records.schemas import (
     memdiff,
     startup,
     tune,
+    tune_cache,
 )
 from minivllm.records.schemas.common import Header, NonEmptyList
 
@@ -45,7 +46,7 @@ AnyRecord = (
     | diagnostics.DoctorRecord
     | tune.BlockSizeRecord
     | tune.SchedulerRecord
-    | tune.CacheRecord
+    | tune_cache.CacheRecord
     | tune.ParallelRecord
     | tune.CostModelRecord
     | tune.LengthHistoryRecord

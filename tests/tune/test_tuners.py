@@ -160,9 +160,7 @@ def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(make_tuner):
 def cache_record(model, trace, **options):
     config = EngineConfig(model=model)
     dataset = load_dataset(config, WorkloadOptions(trace=trace), None, built_in.conversations)
-    return tune_cache(
-        config, dataset, options.get("block_size"), options.get("sizes", [1 << 60]), None
-    )
+    return tune_cache(config, dataset, options.get("block_size"), options.get("sizes", [1 << 60]))
 
 
 def test_hits_by_hand(tiny, tmp_path):

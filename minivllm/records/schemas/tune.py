@@ -10,7 +10,6 @@ from minivllm.records.schemas.common import (
     NOT_EMPTY,
     Hardware,
     Header,
-    NonEmptyList,
     Pair,
     Positive,
     RatioInterval,
@@ -130,29 +129,6 @@ class SchedulerRecord(SimulatedResult):
     attainment: float
     request_rate: float | None
     candidates: list[SchedulerCandidate]
-
-
-class EvictionChoice(Recommendation):
-    eviction_policy: str
-
-
-class UnboundedCache(TypedDict):
-    tokens: int
-    hit_rate: float
-
-
-class SizedCache(TypedDict):
-    bytes: float
-    tokens: int
-    hit_rates: dict[str, float]
-
-
-class CacheRecord(TuneResult):
-    kind: Literal["tune.cache"]
-    recommended: EvictionChoice
-    block_size: int
-    unbounded: UnboundedCache
-    sizes: NonEmptyList[SizedCache]
 
 
 class DeploymentSettings(TypedDict):

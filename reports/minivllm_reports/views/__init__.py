@@ -30,7 +30,7 @@ _VIEWS = {
     "doctor": "doctor:view",
     "tune.block-size": "tune:block_size_view",
     "tune.scheduler": "tune:scheduler_view",
-    "tune.cache": "tune:cache_view",
+    "tune.cache": "tune_cache:view",
     "tune.parallel": "parallel:view",
     "cost_model": "tune:cost_model_view",
 }

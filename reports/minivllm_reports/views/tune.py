@@ -1,10 +1,9 @@
-"""The reports of `tune block-size`, `tune scheduler` and `tune cache`, and of a cost model."""
+"""The reports of `tune block-size` and `tune scheduler`, and of a cost model."""
 
 from collections import defaultdict
 
 from minivllm.records.schemas.tune import (
     BlockSizeRecord,
-    CacheRecord,
     CostModelRecord,
     CostModelSource,
     Finalist,
@@ -18,7 +17,7 @@ from minivllm.records.schemas.tune import (
 )
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Document, Row, Series, Table
-from minivllm_reports.quantities import change, count, in_ms, number, percent, precise_percent, size
+from minivllm_reports.quantities import change, count, in_ms, number, percent, precise_percent
 from minivllm_reports.views.common import at_commit
 
 _BAR_WIDTH = 40
@@ -127,35 +126,6 @@ def _scheduler_conclusion(record: SchedulerRecord) -> str:
             f"{number(present_rate).text if present_rate else 'none'} with your present options."
         )
     return conclusion
-
-
-def cache_view(record: CacheRecord) -> Document:
-    unbounded = record["unbounded"]
-    rows: list[Row] = []
-    points = defaultdict(list)
-    for cache in record["sizes"]:
-        row: Row = {"cache": size(cache["bytes"]), "tokens": count(cache["tokens"])}
-        gibibytes = cache["bytes"] / 2**30
-        for policy, hit_rate in cache["hit_rates"].items():
-            row[policy] = percent(hit_rate)
-            points[policy].append((gibibytes, 100 * hit_rate))
-        rows.append(row)
-    ceiling = dict.fromkeys(points, percent(unbounded["hit_rate"]))
-    rows.append({"cache": "unbounded", "tokens": count(unbounded["tokens"]), **ceiling})
-    points["unbounded"] = [
-        (cache["bytes"] / 2**30, 100 * unbounded["hit_rate"]) for cache in record["sizes"]
-    ]
-    series = [Series(name, *zip(*points[name], strict=True)) for name in points]
-
-    document = _tune_document("Prefix cache", record)
-    document.facts["Replay"] = f"one request at a time, in blocks of {record['block_size']} tokens"
-    document.tables.append(Table.of("Hit rate of prompt tokens, by eviction policy", rows))
-    document.charts.append(Chart("lines", "Hit rate", "cache (GiB)", "% of prompt tokens", series))
-    best = record["recommended"]
-    document.conclusion = (
-        f"Recommended: eviction policy {best['eviction_policy']}. {best['reason']}"
-    )
-    return document
 
 
 def _tune_document(title: str, record: TuneResult) -> Document:
