@@ -36,7 +36,7 @@ NUM_CURVE_POINTS = 200
 MIN_GAIN = 0.03  # In mean TTFT. The present cache is kept unless another gains more.
 NEAR_BEST = 0.02  # A recommendation is the least change that comes this near to the best.
 SWAP_PER_POOL = 4
-_NUM_SEARCH_REPLAYS = 16  # About as many as a recommendation takes, for the progress bar.
+_NUM_SEARCH_REPLAYS = 14  # About as many as a recommendation takes, for the progress bar.
 _UNMEASURED = TuneOptions(measure=False)
 _NO_LIMITS = CacheLimits()
 
@@ -192,7 +192,7 @@ def tune_cache(
     gate = None if max_regret is None else "failed" if regret > max_regret else "passed"
     return new_record(
         "tune.cache",
-        recommended=recommended | {"reason": _reason(now, recommended, chosen == present)},
+        recommended=recommended | {"reason": _reason(now, recommended, chosen == present, regret)},
         present=now | {"pool_is_set": bool(pool_bytes)},
         best=outcomes.of(best),
         regret=regret,
@@ -228,7 +228,7 @@ def _limits(
 ) -> tuple[int, int]:
     """The most bytes of pool and of swap. A GPU swaps to the host's memory, and a CPU to a file."""
     machine = costs.hardware or hardware(None)
-    half = machine["memory_bytes"] // 2
+    half = max((size for size in _round_bytes() if size <= machine["memory_bytes"] / 2), default=0)
     default = max(cache_bytes, default=costs.kv_bytes if machine["gpu"] else half)
     pool = limits.max_pool or max(default, present_bytes)
     if limits.max_swap is not None:
@@ -257,11 +257,12 @@ def _recommend(
 ) -> tuple[Cache, Cache]:
     """The cache to use, and the best within the limits."""
     policies = sorted(EVICTION_POLICIES, key=lambda name: name != present.policy)
-    # Swap may lose to no swap, if a copy is slower than computing the block again.
-    at_limits = [Cache(name, largest.pool, swap) for swap in (0, largest.swap) for name in policies]
+    at_limits = [largest._replace(policy=name) for name in policies]
+    # Swap loses to no swap if a copy is slower than computing the block again.
+    if outcomes.ttft(largest._replace(swap=0)) <= outcomes.ttft(largest):
+        at_limits = [cache._replace(swap=0) for cache in at_limits] + at_limits
     fits = present.pool <= largest.pool and present.swap <= largest.swap
-    at_present = [present._replace(policy=name) for name in policies] if fits else []
-    best = min(at_present + at_limits, key=outcomes.ttft)
+    best = min([present] * fits + at_limits, key=outcomes.ttft)
     min_gain = MIN_GAIN if max_regret is None else min(MIN_GAIN, max_regret)
     # An engine refuses a request that its pool cannot hold, however much swap it has.
     min_pool = min(largest.pool, max(present.pool, outcomes.requests.longest))
@@ -271,12 +272,16 @@ def _recommend(
 
     if fits and is_near_best(present, min_gain):
         return present, best
-    if near := next(filter(is_near_best, at_present), None):
-        return near, best
+    if fits and is_near_best(other_policy := present._replace(policy=best.policy)):
+        return other_policy, best
     # The present policy and swap come first, so that they change only for a gain.
     kept_swap = min(present.swap, largest.swap)
-    starts = [Cache(name, largest.pool, s) for name in policies for s in (kept_swap, largest.swap)]
-    cache = next(filter(is_near_best, starts + at_limits), best)
+    starts = [
+        Cache(name, largest.pool, swap)
+        for name in (present.policy, best.policy)
+        for swap in (kept_swap, largest.swap)
+    ]
+    cache = next(filter(is_near_best, starts), best)
     block_bytes = outcomes.block_bytes
     swap = _smallest(
         min(kept_swap, cache.swap),
@@ -314,9 +319,11 @@ def _round_sizes(cache: Cache, block_bytes: int) -> Record:
     return {"kv_cache_memory": pool, "swap_space": swap / 2**30}
 
 
-def _reason(now: Record, then: Record, is_kept: bool) -> str:
+def _reason(now: Record, then: Record, is_kept: bool, regret: float) -> str:
     if is_kept:
-        return f"No other size or policy would cut mean TTFT by more than {MIN_GAIN:.0%}."
+        return f"It hits {now['hit_rate']:.1%}, and its mean TTFT is within {regret:.1%} of the best."
+    if then["hit_rate"] == now["hit_rate"] and then["kv_cache_memory"] > now["kv_cache_memory"]:
+        return "Your pool does not hold the longest request."
     change = then["mean_ttft_ms"] / now["mean_ttft_ms"] - 1
     return (
         f"Hits go from {now['hit_rate']:.1%} to {then['hit_rate']:.1%} of prompt tokens, and mean "

@@ -87,6 +87,8 @@ def _settings(record: CacheRecord) -> dict[str, CacheSetting]:
 def _settings_table(record: CacheRecord) -> Table:
     settings = _settings(record)
     has_swap = any(setting["swap_space"] for setting in settings.values())
+    has_changes = record["unbounded"]["misses"]["prefix_changed"]
+    hides_changes = record["workload"]["format"] == "Mooncake" and not has_changes
 
     def figures(of: CacheFigures) -> Row:
         row: Row = {"hits": percent(of["hit_rate"])}
@@ -95,7 +97,8 @@ def _settings_table(record: CacheRecord) -> Table:
         misses = of["misses"]
         row["misses: first seen"] = percent(misses["first_seen"])
         row["misses: evicted"] = percent(misses["evicted"])
-        row["misses: prefix changed"] = percent(misses["prefix_changed"])
+        if not hides_changes:
+            row["misses: prefix changed"] = percent(misses["prefix_changed"])
         row["est. mean TTFT (ms)"] = number(of["mean_ttft_ms"])
         row["est. p90 TTFT (ms)"] = number(of["p90_ttft_ms"])
         return row | ({} if of["attainment"] is None else {"met TTFT": percent(of["attainment"])})
@@ -109,6 +112,8 @@ def _settings_table(record: CacheRecord) -> Table:
         columns[heading] = column | figures(setting)
     columns["unbounded"] = figures(record["unbounded"])
     caption = "Shares are of prompt tokens. TTFT is on an idle engine, with no queue."
+    if hides_changes:
+        caption += " In this trace's ids, a prefix that changed looks first seen."
     return Table.of_columns("Cache", columns, caption)
 
 
