@@ -12,6 +12,7 @@ import typer
 from minivllm import EngineConfig
 from minivllm.config.yaml_file import read_assignments
 from minivllm.errors import InputError
+from minivllm.utils.units import parse_percent
 
 if TYPE_CHECKING:
     from minivllm_bench.harness.rounds import Side
@@ -85,11 +86,7 @@ def _split_pairs(argument: str) -> list[str]:
 def read_gate(max_regression: str, metrics: list[str] | None) -> RegressionGate:
     from minivllm_bench.stats.compare import RegressionGate
 
-    # The % sign is required, since a bare 0.5 could mean 50% or 0.5%.
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", max_regression.strip())
-    if not match:
-        raise InputError(
-            f"--max-regression must be a percentage such as 5%, not {max_regression!r}."
-        )
     names = " ".join(metrics or []).replace(",", " ").split()
-    return RegressionGate(max_regression=float(match[1] or 0) / 100, metrics=names)
+    return RegressionGate(
+        max_regression=parse_percent("--max-regression", max_regression), metrics=names
+    )

@@ -17,6 +17,14 @@ def parse_size(size: object) -> int:
     return int(float(amount) * (1024 if binary else 1000) ** power)
 
 
+def parse_percent(flag: str, text: str) -> float:
+    """The % sign is required, since a bare 0.5 could mean 50% or 0.5%."""
+    match = re.fullmatch(r"(\d{1,20}\.?\d*|\.\d+)\s*%|0", text.strip())
+    if not match:
+        raise InputError(f"{flag} must be a percentage such as 5%, not {text!r}.")
+    return float(match[1] or 0) / 100
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024:
