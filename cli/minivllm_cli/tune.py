@@ -19,7 +19,7 @@ from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import WorkloadOptions, parse_objectives
 from minivllm_cli.bench import ARRIVAL_OPTIONS, Goodput, input_files
 from minivllm_cli.flags import EngineFlags, Flags, fields_except, only_engine_flags
-from minivllm_cli.output import Output
+from minivllm_cli.output import GATE_STATUS, Output
 
 MAX_SIMULATED_BLOCK_SIZE = 65536
 MAX_TOKEN_BUDGET = 1 << 20
@@ -95,14 +95,15 @@ class TuneCommand:
         if keys := ", ".join(self._unsimulated):
             record["warnings"].append(f"{_SCOPE}, so its predictions ignore your config's {keys}.")
         try:
-            if self.files.write_config:
+            if self.files.write_config and record["recommended"]:
                 self._write_config(record, self.files.write_config)
         finally:
             self._output.deliver(record)
+        raise typer.Exit(GATE_STATUS.get(record.get("outcome", ""), 0))
 
     def _write_config(self, record: Record, path: Path) -> None:
         # An option that keeps its value stays unset, to follow the device's default.
-        present = record.get("present", {})
+        present = record["present"] if record["kind"] == "tune.scheduler" else {}
         changes = {
             name: value
             for name, value in record["recommended"].items()

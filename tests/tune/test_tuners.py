@@ -7,12 +7,14 @@ from minivllm import LLM, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.driver.jobs import Job
 from minivllm_bench.own_engine import OwnEngine
+from minivllm_bench.stats.intervals import Ratio
 from minivllm_bench.tune import built_in, cost_model
-from minivllm_bench.tune.block_size import _choose_by_measurement, tune_block_size
+from minivllm_bench.tune.block_size import tune_block_size
 from minivllm_bench.tune.cache import tune_cache
 from minivllm_bench.tune.cost_model import Attention
 from minivllm_bench.tune.dataset import load_dataset
 from minivllm_bench.tune.deployment import Deployment
+from minivllm_bench.tune.gains import Rule
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.parallel import tune_parallel
 from minivllm_bench.tune.scheduler import tune_scheduler
@@ -107,11 +109,11 @@ def test_a_pipeline_is_estimated_to_hold_the_kv_that_the_engine_gives_it(tiny):
 @pytest.mark.parametrize(
     ("blocks", "attention", "best"),
     [
-        (1000, {8: 1e-9, 128: 1e-9}, 8),
-        (1000, {8: 1e-2, 128: 1e-9}, 128),
-        (16, {8: 1e-3, 128: 1e-9}, 8),
+        (1000, {8: 1e-9, 16: 1e-9, 128: 1e-9}, 16),
+        (1000, {8: 1e-2, 16: 1e-2, 128: 1e-9}, 128),
+        (16, {8: 1e-3, 16: 1e-3, 128: 1e-9}, 8),
     ],
-    ids=["level, so least waste", "faster kernels", "a tight pool"],
+    ids=["level, so the present size", "faster kernels", "a tight pool"],
 )
 def test_what_decides_the_block_size(make_tuner, blocks, attention, best):
     workload = {"input_len": 10, "output_len": 10, "num_prompts": 32}
@@ -124,19 +126,65 @@ def test_what_decides_the_block_size(make_tuner, blocks, attention, best):
     assert 'alt="KV held over time"' in render([view(record)], "html")
 
 
+def test_room_is_a_gain_only_where_the_pool_is_the_limit(make_tuner):
+    # A request of 17 tokens holds 32 slots in blocks of 16, and 24 in blocks of 8.
+    workload = {"input_len": 16, "output_len": 1, "num_prompts": 400}
+    options = {"max_num_batched_tokens": 4096, "attention": {8: 1e-12, 16: 1e-12}}
+    tight = tune_block_size(make_tuner(workload, [8], num_kv_blocks=180, **options), [8])
+    fitting = [one["requests_that_fit"] for one in (tight["present"], *tight["candidates"])]
+    assert fitting == [90, 120] and tight["recommended"]["block_size"] == 8
+    assert "33.3% more requests fit" in view(tight).conclusion
+    roomy = tune_block_size(make_tuner(workload, [8], num_kv_blocks=9000, **options), [8])
+    assert view(roomy).conclusion == "Keep block size 16: nothing else is measurably better."
+
+
 @pytest.mark.parametrize(
-    ("behind", "best", "words"),
+    ("whole", "short", "measured", "changes", "outcome"),
     [
-        ({8: False, 16: False, 32: True}, 8, "8 and 16, which measured within noise"),
-        ({8: True, 16: True, 32: False}, 32, "8 and 16 measured slower"),
-        ({8: True, 64: False}, 8, "your present size measured faster"),
+        (1.10, 1.10, Ratio(1.10, 0.75, 1.45), False, "undecided"),
+        (1.10, 1.10, Ratio(1.10), False, "undecided"),
+        (1.10, 1.10, Ratio(1.00, 0.99, 1.01), False, "passed"),
+        (1.02, 1.02, Ratio(1.02, 1.019, 1.021), False, "passed"),
+        (1.02, 1.02, Ratio(1.05, 1.01, 1.09), True, "undecided"),
+        (1.02, 1.02, Ratio(1.05, 1.04, 1.06), True, "failed"),
+        (1.30, 1.00, Ratio(1.00, 0.99, 1.01), True, "failed"),
+        (1.04, 1.00, Ratio(1.00, 0.99, 1.01), False, "undecided"),
+    ],
+    ids=[
+        "noise",
+        "one start",
+        "refuted",
+        "small",
+        "likely",
+        "sure",
+        "a full pool",
+        "only simulated",
     ],
 )
-def test_measurement_has_the_last_word(behind, best, words):
-    wastes = {size: size / 100 for size in (16, 32, 8)}
-    rows = [{"options": {"block_size": size}, "behind": slow} for size, slow in behind.items()]
-    choice, reason = _choose_by_measurement(rows, wastes)
-    assert choice == best and words in reason
+def test_a_change_needs_evidence(whole, short, measured, changes, outcome):
+    rule = Rule("output_throughput", max_regret=0.03)
+    gain = rule.corrected(rule.predicted({}, whole), short, measured)
+    assert (bool(rule.best([gain])), rule.outcome(gain)) == (changes, outcome)
+
+
+@pytest.mark.parametrize(
+    ("speed", "outcome"), [(1.02, "passed"), (1.07, "undecided"), (1.09, "failed")]
+)
+def test_a_prediction_fails_a_check_only_beyond_its_own_error(speed, outcome):
+    rule = Rule("output_throughput", max_regret=0.03)
+    assert rule.outcome(rule.predicted({}, speed)) == outcome
+
+
+def test_a_check_sets_the_exit_status_and_is_a_junit_case(tiny, tmp_path):
+    flags = ["tune", "block-size", *small(tiny()), "--no-measure", "--candidates", "16,256"]
+    flags += ["--input-len", 12, "--output-len", 4, "--num-prompts", 32, "--block-size", 256]
+    flags += ["--num-kv-blocks", 2, "--output-json", tmp_path / "r.json"]
+    assert minivllm(*flags).stdout.startswith("Change block size from 256 to 16")
+    for limit, status in (("3%", 1), ("99%", 0)):
+        shown = minivllm(*flags, "--check", "--max-regret", limit, status=status).stdout
+        assert shown.startswith(("Passed", "Failed")[status]) and "TTFT" not in shown
+        report = minivllm("report", tmp_path / "r.json", "--format", "junit").stdout
+        assert f'tests="1" failures="{status}"' in report
 
 
 def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(make_tuner):
@@ -152,9 +200,32 @@ def test_the_scheduler_is_tuned_for_throughput_or_for_goodput(make_tuner):
     assert best["max_num_batched_tokens"] == 32
     assert record["present"]["max_request_rate"] < best["max_request_rate"] < 1 / 22
     assert "highest rate" in render([view(record)], "html")
-    hopeless = tune_scheduler(make_tuner(workload, objectives={"tpot": 900}), axes, 0.9)
-    assert hopeless["recommended"]["max_request_rate"] is None
-    assert "No rate meets" in hopeless["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    ("objectives", "rate", "missed", "words"),
+    [
+        ({"ttft": 20_000, "tpot": 9000}, None, ["ttft"], "prompt of 200 tokens takes 20,900 ms"),
+        ({"tpot": 900}, None, ["tpot"], "a decode step alone"),
+        ({"e2el": 20_000}, 1, ["e2el"], "200 tokens in and 3 out takes 22,900 ms"),
+        ({"ttft": 30_000, "tpot": 1e6}, 1, ["ttft"], "wait for each other"),
+    ],
+)
+def test_an_objective_that_cannot_be_met_is_named(make_tuner, objectives, rate, missed, words):
+    workload = {"input_len": 200, "output_len": 3, "num_prompts": 10, "request_rate": rate}
+    tuner = make_tuner(workload, objectives=objectives)
+    record = tune_scheduler(tuner, {"max_num_batched_tokens": [32, 512]}, 0.9)
+    assert record["recommended"] is None
+    assert [one["objectives"] for one in record["unmet"]] == [missed]
+    assert words in view(record).conclusion
+
+
+def test_nothing_is_written_for_an_objective_that_cannot_be_met(tiny, tmp_path):
+    flags = [*small(tiny()), "--input-len", 20, "--output-len", 2, "--num-prompts", 2]
+    flags += ["--no-measure", "--goodput", "ttft:1e-6", "--output-json", tmp_path / "r.json"]
+    minivllm("tune", "scheduler", *flags, "--write-config", tmp_path / "c.yaml", status=1)
+    assert not (tmp_path / "c.yaml").exists()
+    assert "prefill alone" in minivllm("report", tmp_path / "r.json").stdout
 
 
 def cache_record(model, trace, **options):
@@ -224,7 +295,9 @@ def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
         "9:40",
     ]
     flags += ["--output-len", 4, "--num-prompts", 8]
-    record = record_of(*flags, "--write-config", config, "--save-cost-model", costs)
+    outputs = ["--write-config", config, "--save-cost-model", costs]
+    record = record_of(*flags, *outputs, "--measure-seconds", 0.5)
+    assert (record["measured"]["turns"], record["measured"]["starts"]) == ("step", 3)
     assert record["cost_model"]["source"] == "measured"
     finalists = record["measured"]["finalists"]
     assert {one["options"]["block_size"] for one in finalists} == {8, 16}
@@ -250,6 +323,7 @@ def test_measuring_caches_saves_and_writes_a_config(tiny, tmp_path):
         ("block-size --candidates 512", "can only be simulated"),
         ("block-size --input-len 600", "--clip-lengths, --scale-lengths or --no-measure"),
         ("block-size --no-measure --kv-cache-memory 1KiB", "smaller than one block of 256"),
+        ("block-size --max-regret 3", "must be a percentage"),
         ("cache --sizes 1,4", "less than one block"),
         ("scheduler --policies best", "--policies must be one of"),
         ("cache --input-len 10", "share no prefix"),

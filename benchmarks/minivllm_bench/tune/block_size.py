@@ -1,4 +1,4 @@
-"""`tune block-size`: simulates each block size, then measures the best few."""
+"""`tune block-size`: simulates each block size, and measures one that may beat the present."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,12 @@ from minivllm.config.engine_config import MAX_BLOCK_SIZE
 from minivllm.engine.length_history import waste_at_finish
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import progress
-from minivllm_bench.tune.confirm import confirm
+from minivllm_bench.driver.jobs import Job
+from minivllm_bench.tune.gains import Rule
 from minivllm_bench.tune.tuner import Tuner
+from minivllm_bench.tune.verdict import decide
 
-MAX_WORK = 250_000
-TIE_MARGIN = 0.02  # Predictions this near the best count as a tie.
-MAX_MEASURED_SIZES = 3
+MAX_WORK = 80_000
 RECORDED_METRICS = (
     *("output_throughput", "request_throughput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms"),
     *("prefix_cache_hit_rate", "preemptions", "kv_use", "peak_kv_usage", "kv_timeline"),
@@ -21,73 +21,61 @@ RECORDED_METRICS = (
 def tune_block_size(tuner: Tuner, sizes: Sequence[int]) -> Record:
     sample = tuner.sample(MAX_WORK)
     jobs = tuner.jobs(sample)
-    wastes = {size: waste_at_finish(tuner.dataset.lengths, size) for size in sizes}
-    candidates: dict[int, Record] = {}
+    simulated = sorted({*sizes, tuner.block_size})
+    rows: dict[int, Record] = {}
     with progress("Simulating", unit="block sizes") as report:
-        for size in sizes:
-            metrics = tuner.predict({"block_size": size}, jobs)
-            candidates[size] = {
-                "block_size": size,
-                "kv_blocks": tuner.num_kv_blocks(size),
-                "waste_at_finish": wastes[size],
-                **{name: metrics[name] for name in RECORDED_METRICS},
-            }
-            report(len(candidates), len(sizes))
-    if sample.requests.prefix_ids and len(jobs) < tuner.dataset.lengths.total():
+        for size in simulated:
+            rows[size] = _simulate(tuner, size, jobs)
+            report(len(rows), len(simulated))
+    if sample.requests.prefix_ids and len(sample.requests) < tuner.dataset.lengths.total():
         tuner.notes.append("A sample understates prefix hits. `tune cache` replays more requests.")
-    runnable = [size for size in sizes if size <= MAX_BLOCK_SIZE]
-    if len(runnable) < len(sizes):
+    if max(sizes) > MAX_BLOCK_SIZE:
         tuner.notes.append(f"Sizes above {MAX_BLOCK_SIZE}, the engine's limit, are only simulated.")
 
-    scores = {size: tuner.score(candidates[size]) for size in runnable or sizes}
-    best, reason = _choose_by_prediction(scores, wastes)
-    measured = None
-    if tuner.options.measure and runnable:
-        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
-        shortlist = list(dict.fromkeys([best, tuner.block_size, *ranked]))[:MAX_MEASURED_SIZES]
-        measured = confirm(tuner, sample, [{"block_size": size} for size in shortlist])
-        best, reason = _choose_by_measurement(measured["finalists"], wastes)
-    recommended = {"block_size": best, "reason": reason}
+    present = rows[tuner.block_size]
+    rule = Rule(tuner.judged_by, tuner.options.regret_limit)
+    gains = [
+        rule.predicted(
+            {"block_size": size},
+            speed=tuner.score(rows[size]) / tuner.score(present),
+            room=_room(tuner, len(jobs), rows[size], present),
+        )
+        for size in sizes
+        if size != tuner.block_size and size <= MAX_BLOCK_SIZE
+    ]
+    verdict = decide(tuner, jobs, rule, {"block_size": tuner.block_size}, gains)
+    best = verdict.change.options["block_size"] if verdict.change else tuner.block_size
+    recommended = {"block_size": best, "reason": verdict.reason}
     if tuner.config.num_kv_blocks:  # The count is rescaled, so that the pool keeps its bytes.
         recommended["num_kv_blocks"] = tuner.num_kv_blocks(best)
     return new_record(
         "tune.block-size",
         recommended=recommended,
-        candidates=list(candidates.values()),
-        simulated_requests=len(jobs),
-        measured=measured,
+        present=present,
+        candidates=[rows[size] for size in sizes],
+        simulated_requests=len(sample.requests),
+        **verdict.entries,
         **tuner.describe(),
     )
 
 
-def _choose_by_prediction(scores: dict[int, float], wastes: dict[int, float]) -> tuple[int, str]:
-    tied = [size for size in scores if scores[size] >= (1 - TIE_MARGIN) * max(scores.values())]
-    if len(tied) == 1:
-        return tied[0], "It is predicted to be the fastest."
-    tie = f"{_listed(tied)}, predicted within {TIE_MARGIN:.0%} of the fastest"
-    return _least_waste(tied, wastes), f"Of sizes {tie}, it wastes the least KV memory."
+def _simulate(tuner: Tuner, size: int, jobs: Sequence[Job]) -> Record:
+    metrics = tuner.predict({"block_size": size}, jobs)
+    lengths = [sum(pair) for job in jobs for pair in job.lengths()]
+    return {
+        "block_size": size,
+        "kv_blocks": tuner.num_kv_blocks(size),
+        "waste_at_finish": waste_at_finish(tuner.dataset.lengths, size),
+        "requests_that_fit": tuner.requests_that_fit(size, lengths),
+        **{name: metrics[name] for name in RECORDED_METRICS},
+    }
 
 
-def _choose_by_measurement(rows: list[Record], wastes: dict[int, float]) -> tuple[int, str]:
-    """The first row is the predicted choice. The present size need not be a candidate."""
-    sizes = [row["options"]["block_size"] for row in rows]
-    slower = [row["options"]["block_size"] for row in rows if row["behind"]]
-    tied = [size for size in sizes if size in wastes and size not in slower]
-    if not tied:
-        return sizes[0], "It is the best candidate, but your present size measured faster."
-    if len(tied) > 1:
-        tie = f"{_listed(tied)}, which measured within noise of each other"
-        return _least_waste(tied, wastes), f"Of sizes {tie}, it wastes the least KV memory."
-    if slower:
-        return tied[0], f"Blocks of {_listed(slower)} measured slower."
-    return tied[0], "It is predicted to be the fastest, and measured no slower."
-
-
-def _least_waste(sizes: list[int], wastes: dict[int, float]) -> int:
-    """Of equals, the smaller wins: it also leaves fewer slots empty while a request runs."""
-    return min(sizes, key=lambda size: (wastes[size], size))
-
-
-def _listed(sizes: list[int]) -> str:
-    *others, last = map(str, sorted(sizes))
-    return f"{', '.join(others)} and {last}" if others else last
+def _room(tuner: Tuner, num_jobs: int, row: Record, present: Record) -> float:
+    """Less waste is a gain only if the pool fills, and only for requests that could run."""
+    num_fitting = present["requests_that_fit"]
+    if not present["preemptions"] and present["peak_kv_usage"] + 1 / num_fitting <= 1:
+        return 1.0
+    max_concurrency = tuner.dataset.workload.options.max_concurrency or num_jobs
+    limit = min(num_jobs, max_concurrency, tuner.config.max_num_seqs)
+    return min(row["requests_that_fit"], limit) / min(num_fitting, limit)

@@ -1,98 +1,172 @@
-"""Runs a tuner's best candidates on the real engine, and compares them with their predictions."""
+"""Has a tuner's finalists take turns with the present setting, as the sides of `bench ab` do."""
 
 import logging
+import math
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
-from statistics import geometric_mean
 
 import numpy as np
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.records.record import Record
-from minivllm_bench.driver.jobs import Job
-from minivllm_bench.harness import results, session
-from minivllm_bench.harness.worker_process import WorkerProcess
-from minivllm_bench.stats import noise
-from minivllm_bench.stats.intervals import paired_ratio
+from minivllm.utils import machine_load
+from minivllm.utils.progress import progress
+from minivllm_bench.driver.jobs import Job, Turn
+from minivllm_bench.harness import results
+from minivllm_bench.harness.rounds import Contest, RoundLength, Side
+from minivllm_bench.harness.session import PreparedWorkload
+from minivllm_bench.stats.intervals import Ratio
+from minivllm_bench.stats.paired import MIN_STARTS_TO_STOP, Looks, PairedRuns
+from minivllm_bench.tune.gains import Gain, Rule
 from minivllm_bench.tune.tuner import Overrides, Tuner
 from minivllm_bench.workloads.options import MAX_LENGTH
-from minivllm_bench.workloads.workload import Workload
 from minivllm_kernels.shapes import ceil_div
 
 logger = logging.getLogger("minivllm.tune")
 
-NUM_REPEATS = 4
+DEFAULT_SECONDS = 20
+RUNS_A_SIDE = 12  # A run is sized as if this many filled the time. Starts take most of it.
 MIN_BATCH = 16
-MIN_OUTPUT_LEN = 16
-MIN_SLOWDOWN = 0.01  # A smaller one does not count, however certain it is.
+MIN_OUTPUT_LEN = 8
 METRICS = ("output_throughput", "request_goodput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms")
+NO_RUNS: Record = {"requests": 0, "repeats": 0, "setting": "", "finalists": []}
 
 
-def confirm(tuner: Tuner, sample: Workload, candidates: Sequence[Overrides]) -> Record:
-    """A candidate's row is marked `behind` if it is significantly slower than the fastest."""
-    num_runs = len(candidates) * (NUM_REPEATS + 1)  # Each also has a warm-up.
-    workload = _shorten(tuner, sample, candidates[0], tuner.options.measure_seconds / num_runs)
-    jobs = workload.jobs(tuner.spec.vocab_size)
-    prepared = session.PreparedWorkload(workload, jobs, tuner.objectives)
-    logger.info("Running %s on %d candidate(s).", prepared.describe(), len(candidates))
-    with ExitStack() as stack:
-        engines = [stack.enter_context(_start(tuner, overrides, jobs)) for overrides in candidates]
-        for engine in engines:
-            session.warm_up(engine, prepared)
-        runs = session.measure_interleaved(engines, prepared, NUM_REPEATS)
+def confirm(
+    tuner: Tuner, jobs: Sequence[Job], rule: Rule, present: Overrides, gains: Sequence[Gain]
+) -> tuple[Record, list[Gain]]:
+    """Returns the record of the runs, and the gains as the runs correct them."""
+    began = time.monotonic()
+    seconds = tuner.options.measure_seconds or DEFAULT_SECONDS
+    settings = [present, *(gain.options for gain in gains)]
+    jobs = _shorten(tuner, jobs, seconds / (RUNS_A_SIDE * len(settings)))
+    prepared = PreparedWorkload(tuner.dataset.workload, jobs, tuner.objectives)
+    predictions = [tuner.predict(options, jobs) for options in settings]
+    contest = Contest([_side(tuner, options, jobs) for options in settings])
+    logger.info("Measuring %s.", " against ".join(side.label for side in contest.sides))
 
-    if failures := [line for repeats in runs for line in results.failure_warnings(repeats)]:
+    def corrected(pairs: PairedRuns) -> list[Gain]:
+        base, *speeds = (metrics["output_throughput"] for metrics in predictions)
+        return [
+            rule.corrected(gain, speed / base, _ratio(contest, pairs, 0, side))
+            for side, (gain, speed) in enumerate(zip(gains, speeds, strict=True), 1)
+        ]
+
+    looks = Looks()
+    with progress("Taking turns", unit="s") as report:
+        contest.on_progress = lambda: report(
+            *sorted(map(round, (time.monotonic() - began, seconds)))
+        )
+        while True:
+            _run_round(contest, prepared, seconds)
+            pairs = _pairs(contest, looks.last())
+            # Keeping the present setting needs no proof, unless the user asked for one.
+            wants_proof = tuner.options.check or tuner.options.measure_seconds
+            if not wants_proof and not any(map(rule.is_close, corrected(pairs))):
+                break
+            if contest.num_rounds < MIN_STARTS_TO_STOP:
+                continue
+            if time.monotonic() - began + contest.start_seconds + contest.run_seconds > seconds:
+                break
+            pairs = _pairs(contest, looks.early(contest.num_rounds))
+            if all(_is_settled(rule, gain, tuner.options.check) for gain in corrected(pairs)):
+                break
+    if not all(_is_settled(rule, gain, tuner.options.check) for gain in corrected(pairs)):
+        tuner.warnings += machine_load.warnings_for(*(run["machine"] for run in contest.runs[0]))
+    record = {
+        "requests": sum(1 + len(job.later_turns) for job in jobs),
+        "repeats": contest.num_runs,
+        "starts": contest.num_rounds,
+        "turns": "run" if contest.why_not_by_step(prepared) else "step",
+        "setting": contest.infos[0]["setting"],
+        "finalists": _describe(contest, pairs, settings, predictions),
+    }
+    return record, corrected(pairs)
+
+
+def _run_round(contest: Contest, prepared: PreparedWorkload, seconds: float) -> None:
+    with contest.start():
+        length = max(seconds / 6 - contest.start_seconds, contest.start_seconds / 8)
+        contest.measure(prepared, RoundLength(length, deadline=math.inf))
+    if failures := [line for runs in contest.runs for line in results.failure_warnings(runs)]:
         raise InputError(failures[0])
-    warnings = next(filter(None, map(noise.warnings_for, runs)), [])  # One candidate's are enough.
-    tuner.warnings += [line.replace("Add repeats", "Raise --measure-seconds") for line in warnings]
-    all_scores = [[tuner.score(repeat["metrics"]) for repeat in repeats] for repeats in runs]
-    best_scores = max(all_scores, key=geometric_mean)
+
+
+def _is_settled(rule: Rule, gain: Gain, is_check: bool) -> bool:
+    return rule.outcome(gain) != "undecided" or (rule.is_faster(gain) and not is_check)
+
+
+def _speeds(contest: Contest, side: int) -> list[float]:
+    return [run["metrics"]["output_throughput"] for run in contest.runs[side]]
+
+
+def _ratio(contest: Contest, pairs: PairedRuns, a: int, b: int) -> Ratio:
+    return pairs.ratio(_speeds(contest, a), _speeds(contest, b))
+
+
+def _pairs(contest: Contest, confidence: float) -> PairedRuns:
+    """The finalists share the allowed rate of errors."""
+    num_sides = len(contest.sides)
+    slowness = -np.log([_speeds(contest, side) for side in range(num_sides)]).mean(axis=0)
+    starts = [run["start"] for run in contest.runs[0]]
+    return PairedRuns(starts, slowness, 1 - (1 - confidence) / max(1, num_sides - 1))
+
+
+def _describe(
+    contest: Contest, pairs: PairedRuns, settings: list[Overrides], predictions: list[Record]
+) -> list[Record]:
+    """The throughputs are the means that the ratios are of, so the two cannot disagree."""
+    means = [pairs.geometric_mean(_speeds(contest, side)) for side in range(len(settings))]
     rows = []
-    for overrides, repeats, scores in zip(candidates, runs, all_scores, strict=True):
-        ratio = paired_ratio(best_scores, scores)
-        predicted = tuner.predict(overrides, jobs)
-        measured = results.median_repeat(repeats)["metrics"]
+    for side, predicted in enumerate(predictions):
+        median = results.median_repeat(contest.runs[side])["metrics"]
+        against_fastest = _ratio(contest, pairs, means.index(max(means)), side)
         rows.append(
             {
-                "options": dict(overrides),
+                "options": dict(settings[side]),
                 "predicted": {name: predicted[name] for name in METRICS},
-                "measured": {name: measured[name] for name in METRICS},
-                "error": predicted["output_throughput"] / measured["output_throughput"] - 1,
-                "against_fastest": ratio._asdict(),
-                "behind": (ratio.high or 1) < 1 and ratio.value < 1 - MIN_SLOWDOWN,
+                "measured": {name: median[name] for name in METRICS}
+                | {"output_throughput": means[side]},
+                "error": predicted["output_throughput"] / means[side] - 1,
+                "against_present": _ratio(contest, pairs, 0, side)._asdict(),
+                "against_fastest": against_fastest._asdict(),
+                "behind": (against_fastest.high or 1) < 1,
             }
         )
-    setting = engines[0].info["setting"]
-    return {"requests": len(jobs), "repeats": NUM_REPEATS, "setting": setting, "finalists": rows}
+    return rows
 
 
-def _shorten(tuner: Tuner, sample: Workload, overrides: Overrides, seconds: float) -> Workload:
-    """The first requests of the sample, as many as are predicted to take about this long."""
-    jobs = tuner.jobs(sample)
+def _shorten(tuner: Tuner, jobs: Sequence[Job], seconds: float) -> list[Job]:
+    """The first jobs, as many as are predicted to take about this long."""
 
-    def duration(num_jobs: int, max_output: int = MAX_LENGTH) -> float:
-        cut = [job._replace(output_len=min(job.output_len, max_output)) for job in jobs[:num_jobs]]
-        return tuner.predict(overrides, cut)["duration"]
+    def duration(count: int, max_output: int = MAX_LENGTH, max_input: int = MAX_LENGTH) -> float:
+        return tuner.predict({}, _cut(jobs[:count], max_output, max_input))["duration"]
 
     count = _largest_within(seconds, duration, limit=len(jobs))
-    max_output = MAX_LENGTH
     batch = min(len(jobs), MIN_BATCH)
+    if count >= batch and duration(count) <= seconds:
+        return _cut(jobs[:count], MAX_LENGTH, MAX_LENGTH)
     # A batch with short outputs is more like the workload than a few whole requests are.
-    # Its prompts get half of the time.
-    if count < batch:
-        count = max(count, _largest_within(seconds / 2, lambda n: duration(n, 1), limit=batch))
-        longest = max(job.output_len for job in jobs[:count])
-        max_output = _largest_within(seconds, lambda n: duration(count, n), limit=longest)
-        max_output = max(max_output, MIN_OUTPUT_LEN)
-        if max_output < longest:
-            note = f"The real runs cut outputs to {max_output:,} tokens to fit --measure-seconds."
-            tuner.notes.append(note)
-    requests = sample.requests.take(np.arange(count))
-    output_lens = requests.output_lens.clip(max=max_output)
-    return replace(sample, requests=replace(requests, output_lens=output_lens))
+    # Its prompts get half of the time, or all of it if the first needs that.
+    longest = max(sum(pair) for job in jobs[:batch] for pair in job.lengths())
+    count = _largest_within(seconds / 2, lambda n: duration(n, 1), limit=batch)
+    max_input = _largest_within(seconds, lambda n: duration(count, 1, n), limit=longest)
+    max_output = _largest_within(seconds, lambda n: duration(count, n, max_input), limit=longest)
+    return _cut(jobs[:count], max(max_output, MIN_OUTPUT_LEN), max_input)
+
+
+def _cut(jobs: Sequence[Job], max_output: int, max_input: int) -> list[Job]:
+    """Nothing waits for a set time, so that the engines can take turns by the step."""
+
+    def cut(tokens: list[int], output_len: int) -> tuple[list[int], int]:
+        return tokens[:max_input], min(output_len, max_output)
+
+    return [
+        Job(*cut(*job[:2]), later_turns=[Turn(*cut(*turn[:2])) for turn in job.later_turns])
+        for job in jobs
+    ]
 
 
 def _largest_within(seconds: float, duration: Callable[[int], float], limit: int) -> int:
@@ -103,13 +177,11 @@ def _largest_within(seconds: float, duration: Callable[[int], float], limit: int
     return max(1, bisect_right(range(1, min(upper, limit) + 1), seconds, key=duration))
 
 
-def _start(
-    tuner: Tuner, overrides: Overrides, jobs: list[Job]
-) -> AbstractContextManager[WorkerProcess]:
-    """All candidates are loaded at once, so none gets more blocks than the jobs could fill."""
+def _side(tuner: Tuner, overrides: Overrides, jobs: list[Job]) -> Side:
+    """All finalists are loaded at once, so none gets more blocks than the jobs could fill."""
     block_size = overrides.get("block_size", tuner.block_size)
-    num_needed = sum(ceil_div(len(job.prompt) + job.output_len, block_size) for job in jobs)
+    num_needed = sum(ceil_div(max(map(sum, job.lengths())), block_size) for job in jobs)
     num_kv_blocks = min(num_needed, tuner.num_kv_blocks(block_size))
     config = EngineConfig.load(tuner.config, num_kv_blocks=num_kv_blocks, **overrides)
     label = " ".join(f"{name}={value}" for name, value in overrides.items())
-    return session.start_engine(config, label)
+    return Side(label, label, config)

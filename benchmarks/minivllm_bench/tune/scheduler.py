@@ -7,19 +7,28 @@ from typing import Any
 
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import ProgressCallback, progress
+from minivllm_bench.driver.jobs import Job
 from minivllm_bench.suites.rate_search import at_rate, bisect_rate
-from minivllm_bench.tune.confirm import confirm
+from minivllm_bench.tune.gains import Rule
+from minivllm_bench.tune.objectives import (
+    attainment_of,
+    is_enough,
+    unmet_under_load,
+    unmet_when_idle,
+)
 from minivllm_bench.tune.tuner import Overrides, Tuner
+from minivllm_bench.tune.verdict import Verdict, decide
 
 MAX_WORK = 120_000
 MAX_WORK_FOR_GOODPUT = 30_000  # A search for a rate simulates each candidate many times.
 NUM_PASSES = 2
-MIN_GAIN = 1.02  # An option changes only for this factor or more.
+MAX_STEP = 0.02  # The search moves for a gain of this much, or of --max-regret if that is less.
+MAX_GAIN = 1e6  # Over options under which no request meets the objectives.
 MIN_LOAD = 1 / 64  # The lowest rate that is tried, as a share of the throughput.
 RATE_PRECISION = MIN_LOAD ** -(0.5**7)  # Seven bisections of that range, or about 3%.
 RECORDED_METRICS = (
     *("output_throughput", "request_goodput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms"),
-    *("p99_tpot_ms", "preemptions", "attainment"),
+    *("p90_ttft_ms", "p90_tpot_ms", "p90_e2el_ms", "p99_tpot_ms", "preemptions", "attainment"),
 )
 
 
@@ -31,7 +40,10 @@ class SchedulerSearch:
         self._min_attainment = min_attainment
         self.seeks_rate = bool(tuner.objectives) and not tuner.dataset.has_arrival_times
         self.sample = tuner.sample(MAX_WORK_FOR_GOODPUT if tuner.objectives else MAX_WORK)
-        self._jobs = tuner.jobs(self.sample)
+        self.jobs = tuner.jobs(self.sample)
+        self.judged_by = tuner.judged_by
+        if tuner.objectives:
+            self.judged_by = "max_request_rate" if self.seeks_rate else "request_goodput"
         self._results: dict[tuple[Any, ...], Record] = {}
 
     def run(
@@ -39,16 +51,16 @@ class SchedulerSearch:
     ) -> tuple[Overrides, list[Overrides]]:
         """A coordinate search. Returns the best candidate, and all that were tried."""
         best = start
-        best_score = self._score(start, to_beat=0)
+        best_score = self.score(start)
         tried = [start]
         for name in list(axes) * NUM_PASSES:
-            to_beat = best_score * MIN_GAIN
+            to_beat = best_score * (1 + min(MAX_STEP, self._tuner.options.regret_limit))
             for value in axes[name]:
                 candidate = {**best, name: value}
                 if candidate in tried:
                     continue
                 tried.append(candidate)
-                score = self._score(candidate, to_beat)
+                score = self.score(candidate, to_beat)
                 if score >= to_beat and score > best_score:
                     best = candidate
                     best_score = score
@@ -60,14 +72,13 @@ class SchedulerSearch:
         """Requests arrive at this rate, or with None at the workload's own times."""
         key = (rate, *candidate.values())
         if key not in self._results:
-            arrivals = at_rate(self.sample, rate).requests.arrivals
-            times = [0.0] * len(self._jobs) if arrivals is None else arrivals.tolist()
-            jobs = [job._replace(arrival=time) for job, time in zip(self._jobs, times, strict=True)]
-            metrics = self._tuner.predict(candidate, jobs)
-            goodput = metrics["request_goodput"]
-            attainment = None if goodput is None else goodput / metrics["request_throughput"]
+            metrics = self._tuner.predict(candidate, self._jobs_at(rate))
+            attainment = attainment_of(metrics) if self._tuner.objectives else None
             self._results[key] = metrics | {"attainment": attainment}
         return self._results[key]
+
+    def _jobs_at(self, rate: float | None) -> list[Job]:
+        return self.jobs if rate is None else self._tuner.jobs(at_rate(self.sample, rate))
 
     def highest_rate(self, candidate: Overrides, to_beat: float = 0) -> float:
         """The highest rate that meets the objectives, or 0 if none from `to_beat` up does."""
@@ -81,10 +92,26 @@ class SchedulerSearch:
             return 0
         return high if passes(high) else bisect_rate(passes, low, high, RATE_PRECISION)
 
-    def _meets_objectives(self, candidate: Overrides, rate: float) -> bool:
-        return self.metrics(candidate, rate)["attainment"] >= self._min_attainment - 1e-9
+    def is_acceptable(self, candidate: Overrides) -> bool:
+        """Whether it meets the objectives at the workload's own times, or with none at any rate."""
+        if self.seeks_rate:
+            return self.highest_rate(candidate) > 0
+        return not self._tuner.objectives or self._meets_objectives(candidate, None)
 
-    def _score(self, candidate: Overrides, to_beat: float) -> float:
+    def why_unmet(self, best: Overrides, largest_budget: int) -> list[Record]:
+        """A request that is alone is fastest with its prompt in as few steps as can be."""
+        demands = self._tuner.objectives, self._min_attainment
+        alone = partial(self._tuner.predict, {**best, "max_num_batched_tokens": largest_budget})
+        if unmet := unmet_when_idle(alone, self.jobs, *demands):
+            return unmet
+        throughput = self.metrics(best, math.inf)["request_throughput"]
+        jobs = self._jobs_at(throughput * MIN_LOAD if self.seeks_rate else None)
+        return unmet_under_load(partial(self._tuner.predict, best), jobs, *demands)
+
+    def _meets_objectives(self, candidate: Overrides, rate: float | None) -> bool:
+        return is_enough(self.metrics(candidate, rate)["attainment"], self._min_attainment)
+
+    def score(self, candidate: Overrides, to_beat: float = 0) -> float:
         if self.seeks_rate:
             return self.highest_rate(candidate, to_beat)
         metrics = self.metrics(candidate)
@@ -102,43 +129,60 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
     budgets = _budgets_that_fit(tuner, axes["max_num_batched_tokens"], search.sample.longest)
     with progress("Simulating", unit="settings") as report:
         best, tried = search.run(present, {**axes, "max_num_batched_tokens": budgets}, report)
-        present_rate = search.highest_rate(present)
-        # Near its limit, a sample can pass one rate and fail a lower one. That is no real gain.
-        if search.seeks_rate and search.highest_rate(best) < present_rate * MIN_GAIN:
-            best = present
-        best_rate = search.highest_rate(best) or None
-        rate = best_rate if search.seeks_rate else None
+        if not search.seeks_rate and not search.is_acceptable(best):
+            best = max(filter(search.is_acceptable, tried), key=search.score, default=best)
+        rate = (search.highest_rate(best) or None) if search.seeks_rate else None
         rows = [
             {**tested, **{name: search.metrics(tested, rate)[name] for name in RECORDED_METRICS}}
             for tested in tried
         ]
-    if tuner.objectives and not best_rate:
-        tuner.warnings.append("No rate meets --goodput. Loosen it, or lower --attainment.")
-    if best["scheduling_policy"] in ("sjf", "ljf", "throughput"):
-        tuner.notes.append("That policy reads max_tokens, which here is the true output length.")
-
-    reason = "It is the best that was simulated."
-    if best == present:
-        reason = f"No change is predicted to gain {MIN_GAIN - 1:.0%}."
-    measured = None
-    if tuner.options.measure:
-        shortlist = [best] if best == present else [best, present]
-        measured = confirm(tuner, at_rate(search.sample, rate), shortlist)
-        if measured["finalists"][0]["behind"] and not tuner.objectives:
-            best = present
-            reason = "The best simulated options measured slower than your present ones."
+    recommended = None
+    unmet = []
+    if search.is_acceptable(best):
+        verdict = _decide(tuner, search, present, best)
+        chosen = verdict.change.options if verdict.change else present
+        recommended = _with_rate(search, chosen) | {"reason": verdict.reason}
+        entries = verdict.entries
+        if chosen["scheduling_policy"] in ("sjf", "ljf", "throughput"):
+            tuner.notes.append(
+                "That policy reads max_tokens, which here is the true output length."
+            )
+    else:
+        unmet = search.why_unmet(best, max(one["max_num_batched_tokens"] for one in tried))
+        entries = {"judged_by": search.judged_by, "outcome": "failed", "measured": None}
     return new_record(
         "tune.scheduler",
-        recommended={**best, "reason": reason, "max_request_rate": best_rate},
-        present={**present, "max_request_rate": present_rate or None},
+        recommended=recommended,
+        present=_with_rate(search, present),
         objectives_ms=dict(tuner.objectives),
         attainment=attainment,
+        unmet=unmet,
         request_rate=rate,
         candidates=rows,
         simulated_requests=len(search.sample.requests),
-        measured=measured,
+        **entries,
         **tuner.describe(),
     )
+
+
+def _with_rate(search: SchedulerSearch, options: Overrides) -> Record:
+    return {**options, "max_request_rate": search.highest_rate(options) or None}
+
+
+def _decide(tuner: Tuner, search: SchedulerSearch, present: Overrides, best: Overrides) -> Verdict:
+    rule = Rule(search.judged_by, tuner.options.regret_limit)
+    present_score = search.score(present)
+    speed = search.score(best) / present_score if present_score else MAX_GAIN
+    gains = [] if best == present else [rule.predicted(best, speed)]
+    verdict = decide(tuner, search.jobs, rule, present, gains)
+    if search.is_acceptable(present):
+        return verdict
+    # Meeting the objectives matters, however small the gain.
+    reason = "These are predicted to meet the objectives, and your present options are not."
+    entries = verdict.entries | ({} if present_score else {"gain": None})
+    if entries["outcome"] == "passed":
+        entries["outcome"] = "undecided"
+    return Verdict(gains[0], reason, entries)
 
 
 def _budgets_that_fit(tuner: Tuner, budgets: Sequence[int], request_len: int) -> list[int]:

@@ -69,6 +69,11 @@ class Tuner:
         """The most tokens that the KV pool can hold for one request."""
         return self._sizing_pool(block_size, token_budget, self.num_kv_blocks(block_size)).capacity
 
+    def requests_that_fit(self, block_size: int, lengths: Sequence[int]) -> float:
+        """How many requests like these the pool holds at their full length, if they share none."""
+        kv = self._sizing_pool(block_size, self.token_budget, self.num_kv_blocks(block_size))
+        return kv.num_blocks * len(lengths) / sum(map(kv.peak_blocks, lengths))
+
     def drop_oversized_blocks(self, sizes: Sequence[int]) -> list[int]:
         """The sizes at which the pool holds a request. If there is none, `sample` says why."""
         held = {size: self.max_request_len(size, self.token_budget) for size in sizes}
@@ -104,20 +109,22 @@ class Tuner:
             )
         if len(sample.requests) < num_requests - num_too_long:
             which = "the first" if self.dataset.order_matters else "a random sample of"
-            note = (
+            self.notes.append(
                 f"Simulated {which} {len(sample.requests):,} of {num_requests:,} requests; "
                 "--sample sets how many. Totals and waste cover all of them."
             )
-            if not self.dataset.has_arrival_times:
-                note += " Latencies and pool use are for the whole sample arriving at once."
-            self.notes.append(note)
         return sample
 
     def jobs(self, sample: Workload) -> list[Job]:
         # Python shares the integers up to 256, so random prompts of them take little memory.
         return sample.jobs(self.spec.vocab_size if sample.requests.prompts else 256)
 
-    def predict(self, overrides: Overrides, jobs: Sequence[Job]) -> dict[str, Any]:
+    def predict(
+        self,
+        overrides: Overrides,
+        jobs: Sequence[Job],
+        objectives: Mapping[str, float] | None = None,
+    ) -> dict[str, Any]:
         changes = dict(overrides)
         block_size = changes.pop("block_size", self.block_size)  # It may be past a config's limit.
         config = EngineConfig.load(self.config, **changes)
@@ -130,13 +137,19 @@ class Tuner:
             self._costs.seconds, rates=rates, block_bytes=layout.block_bytes, windows=self._windows
         )
         max_concurrency = self.dataset.workload.options.max_concurrency
-        return simulate(scheduler, step_seconds, jobs, max_concurrency, self.objectives)
+        return simulate(
+            scheduler, step_seconds, jobs, max_concurrency, objectives or self.objectives
+        )
+
+    @property
+    def judged_by(self) -> str:
+        """When arrivals set the throughput, only latency tells options apart."""
+        return "mean_e2el_ms" if self.dataset.has_arrival_times else "output_throughput"
 
     def score(self, metrics: Mapping[str, Any]) -> float:
-        """Higher is better. When arrivals set the throughput, only latency tells options apart."""
-        if self.dataset.has_arrival_times:
-            return 1 / metrics["mean_e2el_ms"]
-        return metrics["output_throughput"]
+        """Higher is better."""
+        value = metrics[self.judged_by]
+        return 1 / value if self.dataset.has_arrival_times else value
 
     def describe(self) -> Record:
         return {
@@ -144,7 +157,6 @@ class Tuner:
             "revision": self.config.revision,
             "workload": self.dataset.describe(),
             "kv_cache_bytes": self._kv_bytes,
-            "judged_by": "mean_e2el_ms" if self.dataset.has_arrival_times else "output_throughput",
             "cost_model": {
                 "source": self._costs_source,
                 "setting": self._costs.setting,

@@ -53,6 +53,7 @@ class Finalist(TypedDict):
     predicted: SpeedFigures
     measured: SpeedFigures
     error: float
+    against_present: NotRequired[RatioInterval]
     against_fastest: RatioInterval
     behind: bool  # Whether the samples show it to be slower than the fastest.
 
@@ -60,8 +61,19 @@ class Finalist(TypedDict):
 class FinalistRuns(TypedDict):
     requests: int
     repeats: int
+    starts: NotRequired[int]
+    turns: NotRequired[Literal["step", "run"]]
     setting: str
-    finalists: list[Finalist]
+    finalists: list[Finalist]  # Empty if no candidate was worth a run.
+
+
+class CandidateGain(TypedDict):
+    """The recommended change, or else the fastest other candidate. Above 1 is better."""
+
+    options: dict[str, Any]
+    speed: RatioInterval
+    room: float  # In requests that fit the KV pool. It is 1 unless the pool is the limit.
+    measured: bool
 
 
 class CostModelSource(TypedDict):
@@ -75,6 +87,10 @@ class SimulatedResult(TuneResult):
     judged_by: str
     cost_model: CostModelSource
     measured: FinalistRuns | None  # Null after --no-measure.
+    max_regret: NotRequired[float]
+    gain: NotRequired[CandidateGain | None]
+    # Of --check. An objective that cannot be met fails without it.
+    outcome: NotRequired[Literal["passed", "undecided", "failed"] | None]
 
 
 class Recommendation(TypedDict):
@@ -88,6 +104,7 @@ class BlockSizeChoice(Recommendation):
 class BlockSizeCandidate(SpeedFigures):
     block_size: int
     waste_at_finish: float
+    requests_that_fit: NotRequired[float]
     kv_use: float | None
     peak_kv_usage: float
     prefix_cache_hit_rate: float
@@ -98,6 +115,7 @@ class BlockSizeCandidate(SpeedFigures):
 class BlockSizeRecord(SimulatedResult):
     kind: Literal["tune.block-size"]
     recommended: BlockSizeChoice
+    present: NotRequired[BlockSizeCandidate]
     candidates: list[BlockSizeCandidate]
 
 
@@ -118,13 +136,23 @@ class SchedulerChoice(SchedulerCapacity, Recommendation):
 class SchedulerCandidate(SchedulerSettings, SpeedFigures):
     request_goodput: float | None
     attainment: float | None
+    p90_ttft_ms: NotRequired[float]
+    p90_tpot_ms: NotRequired[float | None]
+    p90_e2el_ms: NotRequired[float]
     p99_tpot_ms: float | None
     preemptions: int
 
 
+class UnmetObjective(TypedDict):
+    objectives: list[str]
+    attainment: float
+    reason: str
+
+
 class SchedulerRecord(SimulatedResult):
     kind: Literal["tune.scheduler"]
-    recommended: SchedulerChoice
+    recommended: SchedulerChoice | None  # Null if the objectives cannot be met.
+    unmet: NotRequired[list[UnmetObjective]]
     present: SchedulerCapacity
     objectives_ms: dict[str, float]
     attainment: float
