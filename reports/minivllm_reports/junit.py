@@ -10,6 +10,7 @@ from minivllm.records.schemas.bench import AbRecord, CompareRecord
 from minivllm.records.schemas.bisect import BisectRecord
 from minivllm.records.schemas.diagnostics import DoctorRecord, ProfileRecord, VerifyRecord
 from minivllm.records.schemas.memdiff import MemdiffRecord
+from minivllm.records.schemas.tune import SimulatedResult
 from minivllm_reports.document import visible
 from minivllm_reports.quantities import change, number
 from minivllm_reports.terminal import plain_text
@@ -44,7 +45,8 @@ def _suite(file: str, record: Mapping[str, Any]) -> ElementTree.Element:
     if not cases:
         raise InputError(
             f"{file} is a {kind} record with no gate, so it has no JUnit tests. Give one of bench "
-            "ab, compare or bisect, verify, doctor, profile --leak-check, or memdiff with a limit."
+            "ab, compare or bisect, verify, doctor, profile --leak-check, tune --check, or "
+            "memdiff with a limit."
         )
     document = view(record, file)
     suite = ElementTree.Element("testsuite", name=_text(f"{kind}: {file}"))
@@ -118,6 +120,11 @@ def _doctor_cases(record: DoctorRecord) -> Iterator[Case]:
         yield Case(name, "passed" if check["passed"] else "failed", f"{name} {problem}.")
 
 
+def _tune_cases(record: SimulatedResult) -> Iterator[Case]:
+    if outcome := record.get("outcome"):
+        yield Case("max regret" if "max_regret" in record else "objectives", outcome)
+
+
 _CASES: dict[str, Any] = {
     "bench.ab": _comparison_cases,
     "bench.compare": _comparison_cases,
@@ -126,4 +133,6 @@ _CASES: dict[str, Any] = {
     "profile": _profile_cases,
     "verify": _verify_cases,
     "doctor": _doctor_cases,
+    "tune.block-size": _tune_cases,
+    "tune.scheduler": _tune_cases,
 }
