@@ -106,6 +106,31 @@ def test_a_pipeline_is_estimated_to_hold_the_kv_that_the_engine_gives_it(tiny):
         assert row["kv_tokens"] // 16 == llm.config.num_kv_blocks
 
 
+def test_a_layout_is_estimated_for_sessions(tiny):
+    def estimate(**load):
+        deployment = Deployment(devices=1, input_len=30, output_len=10, concurrency=8, **load)
+        return tune_parallel(EngineConfig(model=tiny()), deployment)["layouts"][0]
+
+    # Sessions of one, two and three turns have 0, 0 + 1 and 0 + 1 + 2 earlier turns.
+    assert Deployment(input_len=20, output_len=10, turns="1:3").history_len == 30 * 4 / 6
+    assert estimate(turns=1) == estimate()
+    assert estimate(turns=5)["tpot_ms"] > estimate()["tpot_ms"]
+    thinking = estimate(turns=5, think_time=10)  # Each session gives 50 tokens in 40 s.
+    assert thinking["batch"] == 1 and thinking["output_throughput"] == pytest.approx(10, rel=0.01)
+    assert not estimate(turns=10**9)["fits"]
+
+
+def test_sessions_are_tuned_by_their_own_rate(make_tuner):
+    workload = {"input_len": 11, "output_len": 1, "num_prompts": 4, "turns": 3, "think_time": 500}
+    options = {"max_num_seqs": 1, "enable_prefix_caching": False}
+    record = tune_scheduler(make_tuner(workload, objectives={"ttft": 1e9}, **options), {}, 0.9)
+    # The prompts have 11, 23 and 35 tokens. Thinking takes none of the engine's time.
+    assert record["recommended"]["max_request_rate"] == pytest.approx(1 / (2 + 3.2 + 4.4))
+    assert "sessions a second" in view(record).conclusion
+    record = tune_block_size(make_tuner(workload, [8], num_kv_blocks=12), [8])
+    assert record["simulated_requests"] == 12 and record["present"]["requests_that_fit"] == 6
+
+
 @pytest.mark.parametrize(
     ("blocks", "attention", "best"),
     [

@@ -1,5 +1,6 @@
 """`tune parallel`: ranks the ways to divide a model among devices, by a roofline estimate."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import NamedTuple
@@ -50,10 +51,8 @@ class LayoutEstimator:
         self._scheme = checkpoint.scheme(config)
         self._itemsize = ITEM_BYTES.get(dtype, 4)
         self._cache_itemsize = ITEM_BYTES.get(config.kv_cache_dtype, self._itemsize)
-        # The tokens that each layer keeps of one request. A sliding window caps them.
-        request_len = deployment.input_len + deployment.output_len
-        windows = [layer.cache.window or request_len for layer in self._spec.layers]
-        self._held_tokens = [min(request_len, window) for window in windows]
+        self._prompt_len = deployment.history_len + deployment.input_len
+        self._held_tokens = self._held_by_layer(self._prompt_len + deployment.output_len)
 
     def layouts(self) -> Iterator[ParallelLayout]:
         """Every layout whose replicas use all the devices."""
@@ -73,10 +72,10 @@ class LayoutEstimator:
         staged = EngineConfig(pipeline_parallel_size=layout.pipeline)
         cache = self._spec.cache_layout(staged, BLOCK_SIZE, self._cache_itemsize)
         kv_tokens = min(self._kv_tokens(stage, cache) for stage in stages)
-        held_by_group = [max(self._held_tokens[i] for i in group.layers) for group in cache.groups]
-        request_kv_tokens = sum(held_by_group) // len(cache.groups)
-        demand = ceil_div(self._deployment.concurrency, num_replicas)
-        batch = min(demand, self._config.max_num_seqs, kv_tokens // request_kv_tokens)
+        num_fitting = kv_tokens // self._request_kv_tokens(cache, self._held_tokens)
+        longest = self._request_kv_tokens(cache, self._held_by_layer(self._deployment.longest_len))
+        fits = kv_tokens >= longest
+        speed = self._speed(stages, num_fitting, num_replicas) if fits else None
         return {
             "options": {
                 "tensor_parallel_size": layout.tensor,
@@ -86,9 +85,16 @@ class LayoutEstimator:
             },
             "weight_bytes": max(map(self._weight_bytes, stages)),
             "kv_tokens": kv_tokens,
-            "fits": batch > 0,
-            **(self._speed(stages, batch, num_replicas) if batch else dict.fromkeys(SPEED_KEYS)),
+            "fits": fits,
+            **(speed or dict.fromkeys(SPEED_KEYS)),
         }
+
+    def _held_by_layer(self, request_len: int) -> list[int]:
+        """The tokens that each layer keeps of one request. A sliding window caps them."""
+        return [min(request_len, layer.cache.window or request_len) for layer in self._spec.layers]
+
+    def _request_kv_tokens(self, cache: CacheLayout, held: list[int]) -> int:
+        return sum(max(held[i] for i in group.layers) for group in cache.groups) // len(cache.groups)
 
     def _weight_bytes(self, stage: Shard) -> int:
         return weight_bytes(stage.spec, self._itemsize, self._scheme)
@@ -99,14 +105,34 @@ class LayoutEstimator:
         block_bytes = cache.for_stage(stage.layers, stage.spec.heads).all_groups_bytes
         return max(0, int(BLOCK_SIZE * (usable_bytes - self._weight_bytes(stage)) / block_bytes))
 
-    def _speed(self, stages: list[Shard], batch: int, num_replicas: int) -> Record:
+    def _speed(self, stages: list[Shard], num_fitting: int, num_replicas: int) -> Record:
+        deployment = self._deployment
+        demand = ceil_div(deployment.concurrency, num_replicas)
+        # The sessions that the pool has no room for compute their history again.
+        num_missed = round(deployment.history_len * max(0, 1 - num_fitting / demand))
+        num_new = deployment.input_len + num_missed
+
+        def sessions_served(batch: int) -> float:
+            """Those that think are in no batch."""
+            seconds, _ = self._run_batch(stages, batch, num_new)
+            return batch * (1 + deployment.idle_seconds / seconds)
+
+        largest = min(demand, self._config.max_num_seqs, num_fitting)
+        batch = 1 + bisect_left(range(1, largest), demand, key=sessions_served)
+        seconds, latencies = self._run_batch(stages, batch, num_new)
+        offered = deployment.concurrency / (seconds + deployment.idle_seconds)
+        rate = min(offered, num_replicas * batch / seconds)
+        return {"batch": batch, "output_throughput": rate * deployment.output_len, **latencies}
+
+    def _run_batch(self, stages: list[Shard], batch: int, num_new: int) -> tuple[float, Record]:
         """A replica prefills its batch, then decodes it. The slowest stage limits both phases."""
-        input_len = self._deployment.input_len
+        input_len = self._prompt_len
         output_len = self._deployment.output_len
         num_layers = self._spec.num_layers
-        pairs_by_layer = [input_len * min(input_len, 2 * held) // 2 for held in self._held_tokens]
-        num_pairs = sum(pairs_by_layer) // num_layers
-        load = StepShape(tokens=input_len, sampled=1, scored=0, context=input_len, pairs=num_pairs)
+        twice_mean_position = 2 * input_len - num_new
+        pairs = [num_new * min(twice_mean_position, 2 * held) // 2 for held in self._held_tokens]
+        num_pairs = sum(pairs) // num_layers
+        load = StepShape(tokens=num_new, sampled=1, scored=0, context=input_len, pairs=num_pairs)
         prefill = [self._stage_seconds(stage, load).total for stage in stages]
         ttft = sum(prefill)
         batch_prefill = ttft + (batch - 1) * max(prefill)
@@ -119,10 +145,7 @@ class LayoutEstimator:
         decode, links = zip(*(self._stage_seconds(stage, load) for stage in stages), strict=True)
         tpot = max(sum(decode), num_micro_batches * max(decode))
 
-        num_running = min(self._deployment.concurrency, num_replicas * batch)
-        return {
-            "batch": batch,
-            "output_throughput": num_running * output_len / (batch_prefill + output_len * tpot),
+        return batch_prefill + output_len * tpot, {
             "ttft_ms": 1000 * ttft,
             "tpot_ms": 1000 * tpot,
             "link_share": sum(links) / sum(decode),

@@ -193,6 +193,8 @@ class DeploymentSettings(TypedDict):
     input_len: int
     output_len: int
     concurrency: int
+    turns: NotRequired[Pair[int] | None]
+    think_time: NotRequired[Pair[float] | None]
 
 
 class ParallelSettings(TypedDict):

@@ -17,6 +17,13 @@ def view(record: ParallelRecord) -> Document:
         "Workload": f"{setup['concurrency']} requests at once, "
         f"of {setup['input_len']} tokens in and {setup['output_len']} out",
     }
+    if turns := setup.get("turns"):
+        think_time = sum(setup.get("think_time") or ()) / 2
+        facts["Workload"] = (
+            f"{setup['concurrency']} sessions at once, of {'–'.join(map(str, sorted(set(turns))))} "
+            f"turns of {setup['input_len']} new tokens and {setup['output_len']} out, "
+            f"{think_time:g} s apart"
+        )
     rows = [_row(layout) for layout in record["layouts"]]
     caption = "TTFT is that of a prompt alone. Communication is a share of a decode step's time."
     conclusion = "No layout fits. Add devices, or try --quantization."
