@@ -68,10 +68,10 @@ def _time_unit(value: Any) -> float:
     return float(_POSITIVE.convert(TIME_UNITS.get(str(value).lower()) or float(value)))
 
 
-_LENGTHS = OptionType("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
+LENGTHS = OptionType("a length of at least 1, or MIN:MAX", _length_range, str, "N|MIN:MAX")
 COUNT = OptionType(f"a whole number from 1 to {MAX_PROMPTS:,}, or all", _count, str, "N|all")
 _TURNS = OptionType("a number of at least 1, MIN:MAX, or all", _turns, str, "N|MIN:MAX|all")
-_SECONDS = OptionType(
+SECONDS = OptionType(
     f"seconds from 0 to {MAX_WAIT:,}, or MIN:MAX", _seconds_range, str, "S|MIN:MAX"
 )
 _RATE = OptionType("a number above 0, or inf", _rate, float, "X")
@@ -82,8 +82,8 @@ _POSITIVE = number(0, above=True)
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadOptions:
-    input_len: tuple[int, int] | None = option(None, _LENGTHS, "Prompt tokens; 512 if unset.")
-    output_len: tuple[int, int] | None = option(None, _LENGTHS, "Output tokens; 128 if unset.")
+    input_len: tuple[int, int] | None = option(None, LENGTHS, "Prompt tokens; 512 if unset.")
+    output_len: tuple[int, int] | None = option(None, LENGTHS, "Output tokens; 128 if unset.")
     num_prompts: int | str | None = option(
         None, COUNT, "Requests or sessions to run; 16 on a CPU and 256 on a GPU if unset."
     )
@@ -95,16 +95,16 @@ class WorkloadOptions:
         None, _TURNS, "Run sessions of this many turns. --input-len is then each turn's new tokens."
     )
     think_time: tuple[float, float] | None = option(
-        None, _SECONDS, "Seconds from an answer to the next turn; 0 or the file's own if unset."
+        None, SECONDS, "Seconds from an answer to the next turn; 0 or the file's own if unset."
     )
     tool_len: tuple[int, int] | None = option(
-        None, _LENGTHS, "Make some later turns tool results, of this many tokens."
+        None, LENGTHS, "Make some later turns tool results, of this many tokens."
     )
     tool_share: float = option(
         DEFAULT_TOOL_SHARE, number(0, 1), "The share of later turns that are tool results."
     )
     tool_time: tuple[float, float] | None = option(
-        None, _SECONDS, "Seconds from an answer to a tool result; 0 if unset."
+        None, SECONDS, "Seconds from an answer to a tool result; 0 if unset."
     )
     prompts: str | None = option(None, text("FILE"), "Real prompts: text lines, JSON Lines or CSV.")
     trace: str | None = option(
