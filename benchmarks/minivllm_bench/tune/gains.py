@@ -108,5 +108,5 @@ _GAINS = {
     "output_throughput": "more throughput",
     "mean_e2el_ms": "lower mean latency",
     "request_goodput": "more goodput",
-    "max_request_rate": "more requests a second within the objectives",
+    "max_request_rate": "more load within the objectives",
 }

@@ -94,7 +94,9 @@ class LayoutEstimator:
         return [min(request_len, layer.cache.window or request_len) for layer in self._spec.layers]
 
     def _request_kv_tokens(self, cache: CacheLayout, held: list[int]) -> int:
-        return sum(max(held[i] for i in group.layers) for group in cache.groups) // len(cache.groups)
+        return sum(max(held[i] for i in group.layers) for group in cache.groups) // len(
+            cache.groups
+        )
 
     def _weight_bytes(self, stage: Shard) -> int:
         return weight_bytes(stage.spec, self._itemsize, self._scheme)

@@ -1,13 +1,12 @@
 """`tune scheduler`: searches the token budget, max_num_seqs and the policy, one at a time."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import ProgressCallback, progress
-from minivllm_bench.driver.jobs import Job
+from minivllm_bench.driver.jobs import Job, Turn
 from minivllm_bench.suites.rate_search import at_rate, bisect_rate
 from minivllm_bench.tune.gains import Rule
 from minivllm_bench.tune.objectives import (
@@ -78,7 +77,22 @@ class SchedulerSearch:
         return self._results[key]
 
     def _jobs_at(self, rate: float | None) -> list[Job]:
-        return self.jobs if rate is None else self._tuner.jobs(at_rate(self.sample, rate))
+        requests = at_rate(self.sample, rate).requests
+        if requests.arrivals is None:
+            return [job._replace(arrival=0.0) for job in self.jobs]
+        times = requests.arrivals[requests.first_rows].tolist()
+        return [job._replace(arrival=time) for job, time in zip(self.jobs, times, strict=True)]
+
+    def _sustained_rate(self, candidate: Overrides) -> float:
+        """Jobs a second, from an engine that is never idle. So no session stops to think."""
+        key = ("sustained", *candidate.values())
+        if key not in self._results:
+            jobs = [
+                Job(*job[:2], later_turns=[Turn(*turn[:2]) for turn in job.later_turns])
+                for job in self.jobs
+            ]
+            self._results[key] = self._tuner.predict(candidate, jobs)
+        return len(self.jobs) / self._results[key]["duration"]
 
     def highest_rate(self, candidate: Overrides, to_beat: float = 0) -> float:
         """The highest rate that meets the objectives, or 0 if none from `to_beat` up does."""
@@ -86,7 +100,7 @@ class SchedulerSearch:
         if not self._tuner.objectives or (to_beat and not passes(to_beat)):
             return 0
         # A short sample can pass above the throughput, while its queue grows.
-        high = self.metrics(candidate, math.inf)["request_throughput"]
+        high = self._sustained_rate(candidate)
         low = to_beat or high * MIN_LOAD
         if high < low or not passes(low):
             return 0
@@ -104,8 +118,7 @@ class SchedulerSearch:
         alone = partial(self._tuner.predict, {**best, "max_num_batched_tokens": largest_budget})
         if unmet := unmet_when_idle(alone, self.jobs, *demands):
             return unmet
-        throughput = self.metrics(best, math.inf)["request_throughput"]
-        jobs = self._jobs_at(throughput * MIN_LOAD if self.seeks_rate else None)
+        jobs = self._jobs_at(self._sustained_rate(best) * MIN_LOAD if self.seeks_rate else None)
         return unmet_under_load(partial(self._tuner.predict, best), jobs, *demands)
 
     def _meets_objectives(self, candidate: Overrides, rate: float | None) -> bool:

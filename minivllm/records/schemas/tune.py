@@ -26,6 +26,7 @@ class HistogramBin(TypedDict):
 
 
 class TunedWorkload(WorkloadEdits):
+    sessions: NotRequired[int]
     source: str
     format: str
     request_rate: float | None

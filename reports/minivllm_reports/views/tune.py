@@ -111,6 +111,10 @@ def _has_arrivals(record: SimulatedResult) -> bool:
     return bool(record["workload"]["request_rate"] or record["workload"]["trace_times"])
 
 
+def _rate_unit(record: TuneResult) -> str:
+    return f"{'sessions' if 'sessions' in record['workload'] else 'requests'} a second"
+
+
 def _speeds(record: SimulatedResult, rows: Sequence[SpeedFigures]) -> tuple[str, list[float]]:
     if _has_arrivals(record):
         return "mean latency ms", [row["mean_e2el_ms"] for row in rows]
@@ -146,7 +150,7 @@ def scheduler_view(record: SchedulerRecord) -> Document:
     rows = [_scheduler_row(record, *pair) for pair in zip(candidates, roles, strict=True)]
     title = "Estimates"
     if record["request_rate"]:
-        title += f", at {number(record['request_rate']).text} requests a second"
+        title += f", at {number(record['request_rate']).text} {_rate_unit(record)}"
     caption = "Rows are max_num_seqs, max_num_batched_tokens and the policy."
     tables = [Table.of(title, rows, caption)]
     if len(rows) > _MAX_ROWS:
@@ -254,7 +258,7 @@ def _scheduler_conclusion(record: SchedulerRecord) -> str:
     if rate := best["max_request_rate"]:
         conclusion += (
             " The highest rate that meets the objectives is an estimated "
-            f"{number(rate).text} requests a second"
+            f"{number(rate).text} {_rate_unit(record)}"
         )
         now = present["max_request_rate"]
         conclusion += f", against {number(now).text if now else 'none'} now." if changes else "."
@@ -296,10 +300,11 @@ def _tune_document(title: str, record: TuneResult) -> Document:
     source = workload["source"]
     if workload["format"] != "random":
         source += f" ({workload['format']})"
+    sessions = f" in {counted(workload['sessions'], 'session')}" if "sessions" in workload else ""
     facts = {
         "Model": at_commit(record["model_id"], record.get("revision")),
-        "Workload": f"{workload['requests']:,} requests, {workload['input_tokens']:,} tokens in, "
-        f"{workload['output_tokens']:,} out, from {source}",
+        "Workload": f"{counted(workload['requests'], 'request')}{sessions}, "
+        f"{workload['input_tokens']:,} tokens in, {workload['output_tokens']:,} out, from {source}",
     }
     notes = [*workload["notes"], *record["notes"]]
     if num_scaled := workload["scaled_requests"]:
@@ -321,7 +326,7 @@ def _simulated_document(title: str, record: SimulatedResult, estimates: list[Tab
     document = _tune_document(title, record)
     workload = record["workload"]
     if workload["request_rate"]:
-        document.facts["Arrivals"] = f"{workload['request_rate']:g} requests a second"
+        document.facts["Arrivals"] = f"{workload['request_rate']:g} {_rate_unit(record)}"
     else:
         document.facts["Arrivals"] = "the trace's own" if workload["trace_times"] else "all at once"
     document.facts["KV pool"] = format_size(record["kv_cache_bytes"])
