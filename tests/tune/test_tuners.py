@@ -256,9 +256,7 @@ def test_nothing_is_written_for_an_objective_that_cannot_be_met(tiny, tmp_path):
 def cache_record(model, trace, **options):
     config = EngineConfig(model=model)
     dataset = load_dataset(config, WorkloadOptions(trace=trace), None, built_in.conversations)
-    return tune_cache(
-        config, dataset, options.get("block_size"), options.get("sizes", [1 << 60]), None
-    )
+    return tune_cache(config, dataset, options.get("block_size"), options.get("sizes", [1 << 60]))
 
 
 def test_hits_by_hand(tiny, tmp_path):
