@@ -123,7 +123,8 @@ def test_a_layout_is_estimated_for_sessions(tiny):
 def test_sessions_are_tuned_by_their_own_rate(make_tuner):
     workload = {"input_len": 11, "output_len": 1, "num_prompts": 4, "turns": 3, "think_time": 500}
     options = {"max_num_seqs": 1, "enable_prefix_caching": False}
-    record = tune_scheduler(make_tuner(workload, objectives={"ttft": 1e9}, **options), {}, 0.9)
+    tuner = make_tuner(workload, objectives={"ttft": 1e9}, **options)
+    record = tune_scheduler(tuner, {"max_num_batched_tokens": []}, 0.9)
     # The prompts have 11, 23 and 35 tokens. Thinking takes none of the engine's time.
     assert record["recommended"]["max_request_rate"] == pytest.approx(1 / (2 + 3.2 + 4.4))
     assert "sessions a second" in view(record).conclusion

@@ -11,7 +11,6 @@ Objectives = Mapping[str, float]  # Limits in milliseconds, by latency.
 Simulate = Callable[[Sequence[Job], Objectives], Mapping[str, Any]]  # It returns the metrics.
 
 MAX_JOBS = 500
-IDLE_SECONDS = 1e5  # Between jobs that must each have the engine to themselves.
 _CAUSES = {
     "ttft": "the prefill alone of a prompt of {input_len:,} tokens takes {ms} ms",
     "tpot": "a decode step alone, after a prompt of {input_len:,} tokens, takes {ms} ms",
@@ -35,13 +34,12 @@ def unmet_when_idle(
 
     Each entry has the `objectives`, the `attainment` that they reach, and a `reason`.
     """
-    spread = jobs[:: math.ceil(len(jobs) / MAX_JOBS)]
-    alone = [job._replace(arrival=index * IDLE_SECONDS) for index, job in enumerate(spread)]
+    alone = _one_at_a_time(simulate, jobs[:: math.ceil(len(jobs) / MAX_JOBS)])
     unmet = []
     for missed, share in _missed(simulate, alone, objectives, attainment):
         cause = "different requests miss each"
         if len(missed) == 1:
-            cause = _slow_request(simulate, alone, *missed, attainment)
+            cause = _slow_request(simulate, alone, next(iter(missed)), attainment)
         why = f"{cause}, so even on an idle engine"
         unmet.append(_entry(missed, share, attainment, why))
     return unmet
@@ -54,6 +52,20 @@ def unmet_under_load(
     why = "requests wait for each other, so at this load"
     missed = _missed(simulate, jobs, objectives, attainment)
     return [_entry(limits, share, attainment, why) for limits, share in missed]
+
+
+def _one_at_a_time(simulate: Simulate, jobs: Sequence[Job]) -> list[Job]:
+    """Each job arrives once the one before is sure to have ended."""
+    lengths = [pair for job in jobs for pair in job.lengths()]
+    # No request takes as long as those with the most prompt, tokens and output do together.
+    slowest = max(lengths), max(lengths, key=sum), max(lengths, key=lambda pair: pair[1])
+    gap = sum(simulate([Job([0] * n, output_len)], {})["duration"] for n, output_len in slowest)
+    spaced = []
+    arrival = 0.0
+    for job in jobs:
+        spaced.append(job._replace(arrival=arrival))
+        arrival += gap + sum(gap + turn.think_time for turn in job.later_turns)
+    return spaced
 
 
 def _missed(

@@ -120,7 +120,7 @@ class LayoutEstimator:
             return batch * (1 + deployment.idle_seconds / seconds)
 
         largest = min(demand, self._config.max_num_seqs, num_fitting)
-        batch = 1 + bisect_left(range(1, largest), demand, key=sessions_served)
+        batch = 1 + bisect_left(range(1, largest), float(demand), key=sessions_served)
         seconds, latencies = self._run_batch(stages, batch, num_new)
         offered = deployment.concurrency / (seconds + deployment.idle_seconds)
         rate = min(offered, num_replicas * batch / seconds)

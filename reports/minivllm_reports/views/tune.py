@@ -221,7 +221,7 @@ def _scheduler_charts(record: SchedulerRecord, roles: list[list[str]]) -> list[C
 
     if not (record["objectives_ms"] and _has_latencies(record)):
         return [chart("p99_tpot_ms", *_speeds(record, record["candidates"]))]
-    met = [100 * (row["attainment"] or 0) for row in rows]
+    met = [100.0 * (row["attainment"] or 0) for row in rows]
     target = Mark("y", 100 * record["attainment"], f"{100 * record['attainment']:g}% of requests")
     percentile = "p90" if all("p90_ttft_ms" in row for row in rows) else "p99"
     return [
