@@ -135,4 +135,5 @@ _CASES: dict[str, Any] = {
     "doctor": _doctor_cases,
     "tune.block-size": _tune_cases,
     "tune.scheduler": _tune_cases,
+    "tune.cache": _tune_cases,
 }
