@@ -1,6 +1,5 @@
 """`minivllm tune cache`"""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +16,6 @@ from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.workloads.options import parse_objectives
 from minivllm_cli.bench import Goodput
 from minivllm_cli.flags import Flags
-from minivllm_cli.output import GATE_STATUS
 from minivllm_cli.tune import (
     MAX_SIMULATED_BLOCK_SIZE,
     TuneCommand,
@@ -32,7 +30,10 @@ _TUNE_FLAGS = Flags(
     "Simulation",
     omit=("measure_seconds",),
     defaults={"measure": "off"},
-    helps={"measure": "Fit a cost model for TTFT, if none is cached. That loads the weights."},
+    helps={
+        "measure": "Fit a cost model for TTFT, if none is cached. That loads the weights.",
+        "check": "Exit 1 if your cache's mean TTFT is above the best's by more than --max-regret.",
+    },
 )
 
 
@@ -87,20 +88,12 @@ def cache(
         ),
     ] = None,
     goodput: Goodput = None,
-    check: Annotated[
-        bool, typer.Option("--check", help="Exit 1 if your cache is past --max-regret.")
-    ] = False,
-    max_regret: Annotated[
-        str | None,
-        typer.Option(metavar="X%", help="How far mean TTFT may be above the best's; 3% if unset."),
-    ] = None,
 ) -> None:
     """Choose the prefix cache's size, swap and eviction policy, from hit rates and TTFT."""
     from minivllm_bench.tune.cache import tune_cache
 
     cache_bytes = _parse_list("--sizes", sizes, SIZE) if sizes else []
     cache_limits = CacheLimits(**limits)
-    regret = _read_regret(check, max_regret)
     objectives = parse_objectives(goodput or [])
     if objectives.keys() - {"ttft"}:
         raise InputError("`tune cache` predicts only TTFT. Give --goodput ttft:MS alone.")
@@ -114,18 +107,5 @@ def cache(
         command.options,
         cache_limits,
         objectives.get("ttft"),
-        regret,
     )
     command.finish(record)
-    raise typer.Exit(GATE_STATUS.get(record["outcome"], 0))
-
-
-def _read_regret(check: bool, text: str | None) -> float | None:
-    if not check:
-        if text:
-            raise InputError("--max-regret needs --check.")
-        return None
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%|0", (text or "3%").strip())
-    if not match:
-        raise InputError(f"--max-regret must be a percentage such as 3%, not {text!r}.")
-    return float(match[1] or 0) / 100

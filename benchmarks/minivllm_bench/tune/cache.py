@@ -21,7 +21,7 @@ from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import ProgressCallback, progress, silent
 from minivllm_bench.tune.cache_options import CacheLimits
 from minivllm_bench.tune.cache_replay import Cache, Replay, stack_distances
-from minivllm_bench.tune.cache_requests import Chains, has_sessions
+from minivllm_bench.tune.cache_requests import Chains
 from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_bench.tune.dataset import Dataset, max_model_len
@@ -33,10 +33,11 @@ from minivllm_kernels.shapes import ceil_div
 MAX_REPLAYED_BLOCKS = 400_000  # For each cache size and policy, unless --sample is given.
 MAX_DEFAULT_SIZES = 5
 NUM_CURVE_POINTS = 200
-MIN_GAIN = 0.03  # In mean TTFT. The present cache is kept unless another gains more.
-NEAR_BEST = 0.02  # A recommendation is the least change that comes this near to the best.
+# A recommendation uses only this share of --max-regret, so that it passes a check with room.
+REGRET_SHARE = 2 / 3
 SWAP_PER_POOL = 4
 _NUM_SEARCH_REPLAYS = 14  # About as many as a recommendation takes, for the progress bar.
+_ROUND_BYTES = [factor << power for power in range(60) for factor in (2, 3)]
 _UNMEASURED = TuneOptions(measure=False)
 _NO_LIMITS = CacheLimits()
 
@@ -76,9 +77,6 @@ class _Outcomes:
         changed = sum(chain.changed_tokens for chain in chains)
         limit = self.ttft_limit_ms
         return {
-            "eviction_policy": cache.policy,
-            "kv_cache_memory": cache.pool * self.block_bytes,
-            "swap_space": cache.swap * self.block_bytes / 2**30,
             "hit_rate": int(hits.sum()) * size / total,
             "swap_hit_rate": int(swapped_in.sum()) * size / total,
             "misses": {
@@ -101,10 +99,9 @@ def tune_cache(
     options: TuneOptions = _UNMEASURED,
     limits: CacheLimits = _NO_LIMITS,
     ttft_limit_ms: float | None = None,
-    max_regret: float | None = None,
 ) -> Record:
     trace = dataset.workload.requests
-    if not (trace.prefix_ids or trace.prompts or has_sessions(dataset.workload)):
+    if not (trace.prefix_ids or trace.prompts or trace.turns is not None):
         raise InputError(
             "These requests share no prefix, so no cache would hit. "
             "Give a Mooncake or ShareGPT --trace, --prompts, --turns or --prefix-len."
@@ -161,7 +158,7 @@ def tune_cache(
             for size in sorted(sizes)
         }
         largest = Cache(present.policy, max_pool // block_bytes, max_swap // block_bytes)
-        chosen, best = _recommend(outcomes, present, largest, max_regret)
+        chosen, best = _recommend(outcomes, present, largest, options.regret_limit)
     regret = max(0.0, outcomes.ttft(present) / outcomes.ttft(best) - 1)
 
     warnings = cost_model_warnings(costs, config, options, {timed_size})
@@ -183,21 +180,29 @@ def tune_cache(
     def by_policy(size: int, key: str) -> Record:
         return {name: outcome[key] for name, outcome in table[size].items()}
 
-    now = outcomes.of(present) | _round_sizes(present, block_bytes)
-    now |= {"kv_cache_memory": pool_bytes or costs.kv_bytes, "swap_space": config.swap_space}
-    recommended = outcomes.of(chosen) | _round_sizes(chosen, block_bytes)
-    for key, is_kept in zip(_KEYS, np.equal(chosen[1:], present[1:]), strict=True):
-        recommended[key] = now[key] if is_kept else recommended[key]
+    present_bytes = pool_bytes or costs.kv_bytes
+    given = [present_bytes, round(config.swap_space * 2**30), max_pool, max_swap, *_ROUND_BYTES]
+
+    def describe(cache: Cache) -> Record:
+        """Many sizes give one number of blocks. The user's own, or a round one, reads best."""
+        pool, swap = (
+            next((size for size in given if size // block_bytes == n > 0), n * block_bytes)
+            for n in (cache.pool, cache.swap)
+        )
+        setting = {"eviction_policy": cache.policy, "kv_cache_memory": pool}
+        return setting | {"swap_space": swap / 2**30} | outcomes.of(cache)
+
+    now, recommended = describe(present), describe(chosen)
     unbounded = outcomes.of(Cache("lru", replay.unbounded))
-    gate = None if max_regret is None else "failed" if regret > max_regret else "passed"
+    gate = "failed" if regret > options.regret_limit else "passed"
     return new_record(
         "tune.cache",
         recommended=recommended | {"reason": _reason(now, recommended, chosen == present, regret)},
         present=now | {"pool_is_set": bool(pool_bytes)},
-        best=outcomes.of(best),
+        best=describe(best),
         regret=regret,
-        max_regret=max_regret,
-        outcome=gate,
+        max_regret=options.regret_limit,
+        outcome=gate if options.check else None,
         limits={"pool_bytes": max_pool, "swap_bytes": max_swap},
         ttft_objective_ms=ttft_limit_ms,
         model_id=config.model,
@@ -206,7 +211,7 @@ def tune_cache(
         cost_model={"source": source, "setting": costs.setting, "hardware": costs.hardware},
         block_size=block_size,
         simulated_requests=len(requests.chains),
-        unbounded=describe_size(requests.num_blocks) | {key: unbounded[key] for key in _FIGURES},
+        unbounded=describe_size(requests.num_blocks) | unbounded,
         sizes=[
             describe_size(size)
             | {"hit_rates": by_policy(size, "hit_rate")}
@@ -219,16 +224,12 @@ def tune_cache(
     )
 
 
-_KEYS = ("kv_cache_memory", "swap_space")
-_FIGURES = ("hit_rate", "misses", "mean_ttft_ms", "median_ttft_ms", "p90_ttft_ms", "attainment")
-
-
 def _limits(
     limits: CacheLimits, costs: CostModel, cache_bytes: Sequence[int], present_bytes: int
 ) -> tuple[int, int]:
     """The most bytes of pool and of swap. A GPU swaps to the host's memory, and a CPU to a file."""
     machine = costs.hardware or hardware(None)
-    half = max((size for size in _round_bytes() if size <= machine["memory_bytes"] / 2), default=0)
+    half = max((size for size in _ROUND_BYTES if size <= machine["memory_bytes"] / 2), default=0)
     default = max(cache_bytes, default=costs.kv_bytes if machine["gpu"] else half)
     pool = limits.max_pool or max(default, present_bytes)
     if limits.max_swap is not None:
@@ -253,7 +254,7 @@ def _curve(requests: Chains) -> list[tuple[int, float]]:
 
 
 def _recommend(
-    outcomes: _Outcomes, present: Cache, largest: Cache, max_regret: float | None
+    outcomes: _Outcomes, present: Cache, largest: Cache, max_regret: float
 ) -> tuple[Cache, Cache]:
     """The cache to use, and the best within the limits."""
     policies = sorted(EVICTION_POLICIES, key=lambda name: name != present.policy)
@@ -263,14 +264,13 @@ def _recommend(
         at_limits = [cache._replace(swap=0) for cache in at_limits] + at_limits
     fits = present.pool <= largest.pool and present.swap <= largest.swap
     best = min([present] * fits + at_limits, key=outcomes.ttft)
-    min_gain = MIN_GAIN if max_regret is None else min(MIN_GAIN, max_regret)
     # An engine refuses a request that its pool cannot hold, however much swap it has.
     min_pool = min(largest.pool, max(present.pool, outcomes.requests.longest))
 
-    def is_near_best(cache: Cache, margin: float = min(NEAR_BEST, min_gain)) -> bool:
+    def is_near_best(cache: Cache, margin: float = REGRET_SHARE * max_regret) -> bool:
         return cache.pool >= min_pool and outcomes.ttft(cache) <= (1 + margin) * outcomes.ttft(best)
 
-    if fits and is_near_best(present, min_gain):
+    if fits and is_near_best(present, max_regret):
         return present, best
     if fits and is_near_best(other_policy := present._replace(policy=best.policy)):
         return other_policy, best
@@ -298,30 +298,18 @@ def _recommend(
     return Cache(cache.policy, pool, swap), best
 
 
-def _round_bytes() -> list[int]:
-    return [factor << power for power in range(60) for factor in (2, 3)]
-
-
 def _smallest(low: int, high: int, block_bytes: int, is_enough: Callable[[int], bool]) -> int:
     """The fewest blocks that are enough, of `low`, `high` and round sizes. `high` is enough."""
-    between = (size // block_bytes for size in _round_bytes())
+    between = (size // block_bytes for size in _ROUND_BYTES)
     sizes = sorted({low, high, *(size for size in between if max(low, high >> 20) < size < high)})
     return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
 
 
-def _round_sizes(cache: Cache, block_bytes: int) -> Record:
-    """A size is a whole number of blocks, which a round number of bytes may give as well."""
-    pool, swap = (
-        next((size for size in _round_bytes() if size // block_bytes == blocks > 0), None)
-        or blocks * block_bytes
-        for blocks in (cache.pool, cache.swap)
-    )
-    return {"kv_cache_memory": pool, "swap_space": swap / 2**30}
-
-
 def _reason(now: Record, then: Record, is_kept: bool, regret: float) -> str:
     if is_kept:
-        return f"It hits {now['hit_rate']:.1%}, and its mean TTFT is within {regret:.1%} of the best."
+        return (
+            f"It hits {now['hit_rate']:.1%}, and its mean TTFT is within {regret:.1%} of the best."
+        )
     if then["hit_rate"] == now["hit_rate"] and then["kv_cache_memory"] > now["kv_cache_memory"]:
         return "Your pool does not hold the longest request."
     change = then["mean_ttft_ms"] / now["mean_ttft_ms"] - 1

@@ -35,7 +35,7 @@ class Chains:
         self._ids: dict[tuple[int, Hashable], int] = {}  # By the block before, and the content.
         self._seen: set[int] = set()  # The hashes of runs of tokens, or of blocks' contents.
         requests = workload.requests
-        if requests.prompts or has_sessions(workload):
+        if requests.prompts or requests.turns is not None:
             self._add_jobs(workload.jobs(_ANY_VOCAB_SIZE), workload, seconds)
         else:
             self._add_prefix_ids(requests)
@@ -103,10 +103,6 @@ class Chains:
         # The last prompt token is always recomputed, so its block is never a hit.
         max_hits = min(num_known, (input_len - 1) // self.block_size)
         return Chain(input_len, num_tokens, blocks, num_full + bool(partial), max_hits, 0)
-
-
-def has_sessions(workload: Workload) -> bool:
-    return False
 
 
 def _runs(tokens: list[int], size: int) -> Iterator[tuple[int, ...]]:

@@ -70,7 +70,7 @@ class CacheRecord(TuneResult):
     best: NotRequired[CacheSetting]  # Within the limits.
     limits: NotRequired[CacheLimits]
     regret: NotRequired[float]  # How far the present mean TTFT is above the best's, as a share.
-    max_regret: NotRequired[float | None]
+    max_regret: NotRequired[float]
     outcome: NotRequired[Literal["passed", "failed"] | None]  # Null without --check.
     ttft_objective_ms: NotRequired[float | None]
     cost_model: NotRequired[CostModelSource]

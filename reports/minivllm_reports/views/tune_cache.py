@@ -68,11 +68,11 @@ def _conclusion(record: CacheRecord) -> str:
     limit = record["ttft_objective_ms"]
     if limit is not None:
         sentence += f" {chosen['attainment']:.1%} of requests would meet a TTFT of {limit:g} ms."
-    if (max_regret := record["max_regret"]) is None:
+    if not record["outcome"]:
         return sentence
     return (
         f"The check {record['outcome']}: mean TTFT is an estimated {record['regret']:.1%} above "
-        f"the best cache's, and the limit is {100 * max_regret:g}%. {sentence}"
+        f"the best cache's, and the limit is {100 * record['max_regret']:g}%. {sentence}"
     )
 
 
