@@ -78,6 +78,7 @@ class Series:
     x: Sequence[float]
     y: Sequence[float]
     labels: Sequence[str] = ()  # One for each point.
+    is_dotted: bool = False  # Its points are too far apart for a line to be true between them.
 
 
 class Mark(NamedTuple):

@@ -131,9 +131,11 @@ def _colour(index: int) -> str:
 
 
 def _curves(axes: Axes, chart: Chart) -> None:
-    linestyle = "" if chart.kind == "dots" else "-"
     for index, series in enumerate(chart.series):
-        is_marked = chart.kind != "lines" or len(series.x) == 1  # One point makes no line.
+        is_dotted = chart.kind == "dots" or series.is_dotted
+        linestyle = "" if is_dotted else "-"
+        # One point makes no line.
+        is_marked = is_dotted or chart.kind != "lines" or len(series.x) == 1
         marker = _MARKERS[index % len(_MARKERS)] if is_marked else None
         colour = _colour(index)
         name = _label(series.name) if len(chart.series) > 1 else None
@@ -143,6 +145,7 @@ def _curves(axes: Axes, chart: Chart) -> None:
         axes.plot(*line, color="grey", linewidth=5, alpha=0.3, zorder=1, label="frontier")
     for x, y, _ in chart.highlights:
         axes.plot(x, y, "o", color="black", fillstyle="none", markersize=12, clip_on=False)
+        axes.plot(x, y, ".", color="black", zorder=1)  # It need not be a point of any series.
     _scale(axes, chart)
     axes.grid(alpha=0.3)
 

@@ -1,4 +1,4 @@
-"""Puts each point's label where it covers no other label and no point."""
+"""Puts each point's label where it covers no other label, no point and, if it can, no line."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ def place_labels(figure: Figure, axes: Axes, labels: list[PointLabel]) -> None:
         if line.get_marker() != "None":
             for at in axes.transData.transform(line.get_xydata()):
                 taken.append(Bbox([at, at]).padded(pixels * line.get_markersize() / 2))
+    drawn = (line for line in axes.lines if line.get_linestyle() != "None")
+    paths = [line.get_transform().transform_path(line.get_path()) for line in drawn]
     for x, y, words, colour, is_bold in labels[:_MAX_LABELS]:
         text = axes.annotate(words, (x, y), (0, 0), textcoords="offset points", color=colour)
         text.set(fontsize=8, fontweight="bold" if is_bold else "normal", in_layout=False)
@@ -43,9 +45,12 @@ def place_labels(figure: Figure, axes: Axes, labels: list[PointLabel]) -> None:
                 box = centred.translated(dx, dy)
                 is_outside = axes.bbox.count_contains(box.corners()) < 4
                 clashes = box.count_overlaps(taken) + len(taken) * is_outside
-                places.append((clashes, gap, (right, up), (dx / pixels, dy / pixels), box))
+                crosses = any(path.intersects_bbox(box, filled=False) for path in paths)
+                places.append(
+                    (clashes + crosses / 2, gap, (right, up), (dx / pixels, dy / pixels), box)
+                )
         clashes, gap, (right, up), offset, box = min(places, key=lambda place: place[0])
-        if clashes and not is_bold:
+        if clashes >= 1 and not is_bold:
             text.remove()
             continue
         text.set_position(offset)

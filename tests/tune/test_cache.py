@@ -36,7 +36,7 @@ def branching(tmp_path):
         start = rng.choice(prompts[-12:])[: rng.randrange(20, 110)]
         prompt = start + [rng.randrange(3, 200) for _ in range(rng.randrange(5, 40))]
         prompts.append(prompt + [7] * (len(prompt) % 16 == 0))
-    rows = [{"prompt": prompt} for prompt in prompts[1:]]
+    rows = [{"prompt_token_ids": prompt} for prompt in prompts[1:]]
     return write_rows(tmp_path / "prompts.jsonl", rows)
 
 
@@ -59,6 +59,7 @@ def test_stack_distances_give_the_real_pools_hits_at_every_size(tiny, branching)
     assert distances[-1] > 3 * requests.longest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "swap"), [("lru", 0), ("lfu", 0), ("arc", 0), ("hybrid", 0), ("hybrid", 12)]
 )
@@ -94,13 +95,14 @@ def test_turns_interleave_by_their_times(tiny):
 
 def test_text_after_an_edit_is_a_prefix_that_changed(tiny, tmp_path):
     text = list(range(10, 138))
-    rows = [{"prompt": text}, {"prompt": [1, 2, 3, *text]}]
+    rows = [{"prompt_token_ids": text}, {"prompt_token_ids": [1, 2, 3, *text]}]
     path = write_rows(tmp_path / "p.jsonl", rows)
     record = record_of("tune", "cache", "--model", tiny(), "--prompts", path)
     misses = {"first_seen": 147 / 259, "evicted": 0, "prefix_changed": 112 / 259}
     assert record["present"]["misses"] == pytest.approx(misses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["num_kv_blocks: 24", "kv_cache_memory: 144KiB"])
 def test_a_written_config_passes_the_check(tiny, tmp_path, pool):
     path = tmp_path / "c.yaml"
@@ -116,6 +118,7 @@ def test_a_written_config_passes_the_check(tiny, tmp_path, pool):
     assert view(passed).conclusion.count("Keep a") == 1
 
 
+@pytest.mark.slow
 def test_a_default_pool_that_is_enough_is_kept_with_no_torch(tiny, tmp_path):
     flags = ["--model", tiny(), *SESSIONS, "--write-config", tmp_path / "c.yaml"]
     run = spawn("tune", "cache", *flags, PYTHONPROFILEIMPORTTIME="1")

@@ -31,7 +31,7 @@ def view(record: CacheRecord) -> Document:
         f"--max-swap {format_size(limits['swap_bytes'])}"
     )
     document.tables[0] = document.tables[0].as_detail() if _is_flat(record) else document.tables[0]
-    document.tables.insert(0, _settings_table(record))
+    document.tables[:0] = _settings_tables(record)
     document.charts.insert(1, _ttft_chart(record))
     document.conclusion = _conclusion(record)
     if ceiling := record["unbounded"]["hit_rate"]:
@@ -84,42 +84,45 @@ def _settings(record: CacheRecord) -> dict[str, CacheSetting]:
     return {"now": record["present"], "recommended": record["recommended"]}
 
 
-def _settings_table(record: CacheRecord) -> Table:
+def _settings_tables(record: CacheRecord) -> list[Table]:
     settings = _settings(record)
     has_swap = any(setting["swap_space"] for setting in settings.values())
     has_changes = record["unbounded"]["misses"]["prefix_changed"]
     hides_changes = record["workload"]["format"] == "Mooncake" and not has_changes
-
-    def figures(of: CacheFigures) -> Row:
-        row: Row = {"hits": percent(of["hit_rate"])}
+    rows: dict[str, Row] = {}
+    for name, setting in settings.items():
+        rows[name] = {"": name, "policy": setting["eviction_policy"]}
+        rows[name]["pool"] = size(setting["kv_cache_memory"])
         if has_swap:
-            row["  from swap"] = percent(of.get("swap_hit_rate"))
-        misses = of["misses"]
-        row["misses: first seen"] = percent(misses["first_seen"])
-        row["misses: evicted"] = percent(misses["evicted"])
+            rows[name]["swap"] = size(setting["swap_space"] * 2**30)
+    details = []
+    figures: dict[str, CacheFigures] = {**settings, "unbounded": record["unbounded"]}
+    for name, of in figures.items():
+        row, misses = rows.setdefault(name, {"": name}), of["misses"]
+        row["hits"] = percent(of["hit_rate"])
+        row["first seen"] = percent(misses["first_seen"])
+        row["evicted"] = percent(misses["evicted"])
         if not hides_changes:
-            row["misses: prefix changed"] = percent(misses["prefix_changed"])
-        row["est. mean TTFT (ms)"] = number(of["mean_ttft_ms"])
-        row["est. p90 TTFT (ms)"] = number(of["p90_ttft_ms"])
-        return row | ({} if of["attainment"] is None else {"met TTFT": percent(of["attainment"])})
-
-    columns: dict[str, Row] = {}
-    for heading, setting in settings.items():
-        column: Row = {"policy": setting["eviction_policy"]}
-        column["pool"] = size(setting["kv_cache_memory"])
-        if has_swap:
-            column["swap"] = size(setting["swap_space"] * 2**30)
-        columns[heading] = column | figures(setting)
-    columns["unbounded"] = figures(record["unbounded"])
-    caption = "Shares are of prompt tokens. TTFT is on an idle engine, with no queue."
-    if hides_changes:
-        caption += " In this trace's ids, a prefix that changed looks first seen."
-    return Table.of_columns("Cache", columns, caption)
+            row["changed"] = percent(misses["prefix_changed"])
+        row["TTFT ms"] = number(of["mean_ttft_ms"])
+        detail: Row = {"": name, "median TTFT ms": number(of["median_ttft_ms"])}
+        detail["p90 TTFT ms"] = number(of["p90_ttft_ms"])
+        if of["attainment"] is not None:
+            detail["met objective"] = percent(of["attainment"])
+        details.append(
+            detail | ({"hits from swap": percent(of["swap_hit_rate"])} if has_swap else {})
+        )
+    changed = "looks first seen in this trace" if hides_changes else "misses text seen before"
+    caption = (
+        f"Hits and misses are shares of prompt tokens; a changed prefix {changed}. "
+        "TTFT is an estimated mean, on an idle engine."
+    )
+    return [Table.of("Cache", list(rows.values()), caption), Table.of("Cache", details).as_detail()]
 
 
 def _sizes_table(record: CacheRecord) -> Table:
     policy = record["recommended"]["eviction_policy"]
-    ttft = f"est. mean TTFT, {policy} (ms)"
+    ttft = f"TTFT ms, {policy}"
     rows: list[Row] = []
     for cache in record["sizes"]:
         row: Row = {"pool": size(cache["bytes"]), "tokens": count(cache["tokens"])}
@@ -149,11 +152,17 @@ def _chart(
     curves: dict[str, list[tuple[float, float]]],
     marks: list[Mark],
     heights: dict[str, float],
+    whole: str = "",
 ) -> Chart:
-    """`curves` have points of bytes and a figure, and `heights` that figure for each setting."""
+    """`curves` have points of bytes and a figure, and `heights` that figure for each setting.
+
+    Only the curve named `whole` is known between its points.
+    """
     unit, scale = _unit(record)
     series = [
-        Series(name, [x / scale for x, _ in points], [y for _, y in points])
+        Series(
+            name, [x / scale for x, _ in points], [y for _, y in points], is_dotted=name != whole
+        )
         for name, points in curves.items()
     ]
     highlights = [
@@ -170,11 +179,12 @@ def _hit_chart(record: CacheRecord) -> Chart:
         for name in record["sizes"][0]["hit_rates"]
     }
     if curve := record.get("lru_curve"):
-        whole = [(point["bytes"], 100 * point["hit_rate"]) for point in curve]
-        curves["lru"] = sorted(whole + curves.get("lru", []))
+        points = [(point["bytes"], 100 * point["hit_rate"]) for point in curve]
+        curves["lru"] = sorted(points + curves.get("lru", []))
     marks = [Mark("y", 100 * record["unbounded"]["hit_rate"], "unbounded")]
     heights = {name: 100 * setting["hit_rate"] for name, setting in _settings(record).items()}
-    return _chart(record, "Hit rate against size", "% of prompt tokens", curves, marks, heights)
+    title, whole = "Hit rate against size", "lru" if curve else ""
+    return _chart(record, title, "% of prompt tokens", curves, marks, heights, whole)
 
 
 def _ttft_chart(record: CacheRecord) -> Chart:
