@@ -215,6 +215,7 @@ def _scheduler_charts(record: SchedulerRecord, roles: list[list[str]]) -> list[C
             y_label,
             [Series("candidates", x, y, labels)],
             marks,
+            from_zero=False,
             log_x=0 < 20 * min(x) < max(x),
             highlights=_highlights(x, y, roles),
         )
