@@ -11,7 +11,7 @@ from minivllm_bench.tune.gains import Rule
 from minivllm_bench.tune.tuner import Tuner
 from minivllm_bench.tune.verdict import decide
 
-MAX_WORK = 80_000
+MAX_WORK = 60_000
 RECORDED_METRICS = (
     *("output_throughput", "request_throughput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms"),
     *("prefix_cache_hit_rate", "preemptions", "kv_use", "peak_kv_usage", "kv_timeline"),
