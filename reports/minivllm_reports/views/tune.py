@@ -78,7 +78,7 @@ def block_size_view(record: BlockSizeRecord) -> Document:
         replace(chart, highlights=_highlights(wastes, speeds, roles)),
         Chart("lines", "KV held over time", "simulated seconds", "% of the pool held", timelines),
     ]
-    advice = f"Recommended: block size {chosen}"
+    advice = f"Use block size {chosen}"
     if present:
         advice = f"Change block size from {present} to {chosen}"
         advice = f"Keep block size {present}" if present == chosen else advice
@@ -347,12 +347,11 @@ def _measured_table(runs: FinalistRuns) -> Table:
         }
         for index, finalist in enumerate(runs["finalists"])
     ]
+    caption = "These short runs correct the predicted gain, by the speed of real steps."
     if "starts" not in runs:  # The first release compared with the fastest, and not with now.
         rows = [{name: row[name] for name in row if name != "against now"} for row in rows]
+        caption = ""
     amount = f"{counted(runs['repeats'], 'run')} each of {counted(runs['requests'], 'request')}"
-    caption = (
-        "These runs are cut short. They correct the predicted gain by the speed of real steps."
-    )
     return Table.of(f"Measured: {amount}, on the {runs['setting']}", rows, caption)
 
 
