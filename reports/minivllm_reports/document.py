@@ -78,7 +78,8 @@ class Series:
     x: Sequence[float]
     y: Sequence[float]
     labels: Sequence[str] = ()  # One for each point.
-    is_dotted: bool = False  # Its points are too far apart for a line to be true between them.
+    # Its points are too far apart for a line to be true between them.
+    is_dotted: bool = field(default=False, kw_only=True)
 
 
 class Mark(NamedTuple):

@@ -49,8 +49,8 @@ def place_labels(figure: Figure, axes: Axes, labels: list[PointLabel]) -> None:
                 places.append(
                     (clashes + crosses / 2, gap, (right, up), (dx / pixels, dy / pixels), box)
                 )
-        clashes, gap, (right, up), offset, box = min(places, key=lambda place: place[0])
-        if clashes >= 1 and not is_bold:
+        cost, gap, (right, up), offset, box = min(places, key=lambda place: place[0])
+        if cost >= 1 and not is_bold:
             text.remove()
             continue
         text.set_position(offset)

@@ -112,12 +112,14 @@ def _settings_tables(record: CacheRecord) -> list[Table]:
         details.append(
             detail | ({"hits from swap": percent(of["swap_hit_rate"])} if has_swap else {})
         )
-    changed = "looks first seen in this trace" if hides_changes else "misses text seen before"
-    caption = (
-        f"Hits and misses are shares of prompt tokens; a changed prefix {changed}. "
-        "TTFT is an estimated mean, on an idle engine."
-    )
-    return [Table.of("Cache", list(rows.values()), caption), Table.of("Cache", details).as_detail()]
+    changed = "Changed is text that was seen before, after another prefix."
+    if hides_changes:
+        changed = "In this trace, a prefix that changed looks first seen."
+    caption = f"Shares are of prompt tokens. {changed} TTFT is an estimated mean, with no queue."
+    return [
+        Table.of("Cache", list(rows.values()), caption),
+        Table.of("TTFT and swap", details).as_detail(),
+    ]
 
 
 def _sizes_table(record: CacheRecord) -> Table:
