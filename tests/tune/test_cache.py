@@ -123,7 +123,7 @@ def test_a_default_pool_that_is_enough_is_kept_with_no_torch(tiny, tmp_path):
     flags = ["--model", tiny(), *SESSIONS, "--write-config", tmp_path / "c.yaml"]
     run = spawn("tune", "cache", *flags, PYTHONPROFILEIMPORTTIME="1")
     assert "| torch" not in run.stderr
-    assert run.stdout.startswith("Keep a 2.0 GiB pool") and "assumed" in run.stdout
+    assert run.stdout.startswith("Keep a pool of 2.0 GiB") and "assumed" in run.stdout
     assert EngineConfig.load(tmp_path / "c.yaml").kv_cache_memory is None
 
 

@@ -267,10 +267,15 @@ def _recommend(
     # An engine refuses a request that its pool cannot hold, however much swap it has.
     min_pool = min(largest.pool, max(present.pool, outcomes.requests.longest))
 
-    def is_near_best(cache: Cache, margin: float = REGRET_SHARE * max_regret) -> bool:
-        return cache.pool >= min_pool and outcomes.ttft(cache) <= (1 + margin) * outcomes.ttft(best)
+    now, least = outcomes.ttft(present), outcomes.ttft(best)
+    target = (1 + max_regret) * least
+    if now > target:  # A change must itself gain more than the regret that is allowed.
+        target = max(least, min((1 + REGRET_SHARE * max_regret) * least, now / (1 + max_regret)))
 
-    if fits and is_near_best(present, max_regret):
+    def is_near_best(cache: Cache) -> bool:
+        return cache.pool >= min_pool and outcomes.ttft(cache) <= target
+
+    if fits and is_near_best(present):
         return present, best
     if fits and is_near_best(other_policy := present._replace(policy=best.policy)):
         return other_policy, best
@@ -315,5 +320,5 @@ def _reason(now: Record, then: Record, is_kept: bool, regret: float) -> str:
     change = then["mean_ttft_ms"] / now["mean_ttft_ms"] - 1
     return (
         f"Hits go from {now['hit_rate']:.1%} to {then['hit_rate']:.1%} of prompt tokens, and mean "
-        f"TTFT {'rises' if change > 0 else 'falls'} by an estimated {abs(change):.0%}."
+        f"TTFT {'rises' if change > 0 else 'falls'} by an estimated {abs(change):.1%}."
     )

@@ -53,7 +53,7 @@ def _name(setting: CacheSetting) -> str:
     swap = setting["swap_space"] * 2**30
     with_swap = f" with {format_size(swap)} of swap" if swap else ""
     pool = format_size(setting["kv_cache_memory"])
-    return f"a {pool} pool{with_swap} and {setting['eviction_policy']} eviction"
+    return f"a pool of {pool}{with_swap} and {setting['eviction_policy']} eviction"
 
 
 def _is_kept(record: CacheRecord) -> bool:
