@@ -53,7 +53,7 @@ def _name(setting: CacheSetting) -> str:
     swap = setting["swap_space"] * 2**30
     with_swap = f" with {format_size(swap)} of swap" if swap else ""
     pool = format_size(setting["kv_cache_memory"])
-    return f"a {pool} pool{with_swap} and {setting['eviction_policy']} eviction"
+    return f"a pool of {pool}{with_swap} and {setting['eviction_policy']} eviction"
 
 
 def _is_kept(record: CacheRecord) -> bool:
@@ -112,12 +112,14 @@ def _settings_tables(record: CacheRecord) -> list[Table]:
         details.append(
             detail | ({"hits from swap": percent(of["swap_hit_rate"])} if has_swap else {})
         )
-    changed = "looks first seen in this trace" if hides_changes else "misses text seen before"
-    caption = (
-        f"Hits and misses are shares of prompt tokens; a changed prefix {changed}. "
-        "TTFT is an estimated mean, on an idle engine."
-    )
-    return [Table.of("Cache", list(rows.values()), caption), Table.of("Cache", details).as_detail()]
+    changed = "Changed is text that was seen before, after another prefix."
+    if hides_changes:
+        changed = "In this trace, a prefix that changed looks first seen."
+    caption = f"Shares are of prompt tokens. {changed} TTFT is an estimated mean, with no queue."
+    return [
+        Table.of("Cache", list(rows.values()), caption),
+        Table.of("TTFT and swap", details).as_detail(),
+    ]
 
 
 def _sizes_table(record: CacheRecord) -> Table:
