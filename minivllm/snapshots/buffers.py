@@ -8,6 +8,22 @@ from typing import Any, NamedTuple
 Frames = list[dict[str, Any]]
 
 
+def segment(address: int, size: int, frames: Frames) -> dict[str, Any]:
+    """A CPU has no caching allocator, so each block is a whole segment."""
+    block = {"address": address, "size": size, "requested_size": size, "frames": frames}
+    return {
+        "device": 0,
+        "address": address,
+        **dict.fromkeys(("total_size", "allocated_size", "active_size", "requested_size"), size),
+        "stream": 0,
+        "segment_type": "large" if size > 1 << 20 else "small",
+        "segment_pool_id": (0, 0),
+        "is_expandable": False,
+        "frames": frames,
+        "blocks": [block | {"state": "active_allocated"}],
+    }
+
+
 class Block(NamedTuple):
     address: int
     size: int

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from minivllm.snapshots.buffers import Block, Buffers, Frames
+from minivllm.snapshots.buffers import Block, Buffers, Frames, segment
+from minivllm.snapshots.stacks import Stacks
 
 # The events that the CUDA allocator would write for a block that is a whole segment.
 _ALLOC_ACTIONS = ("segment_alloc", "alloc")
@@ -27,29 +28,12 @@ _SPARSE_COMPONENTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
-_HIDDEN_FILES = (__file__, "_dynamo/eval_frame.py", "torch/_compile.py")  # Left out of stacks.
 
 
 class _Storage(NamedTuple):
     address: int
     size: int
     reference: weakref.ref[torch.UntypedStorage]  # Its callback queues the free.
-
-
-def segment(address: int, size: int, frames: Frames) -> dict[str, Any]:
-    """A CPU has no caching allocator, so each block is a whole segment."""
-    block = {"address": address, "size": size, "requested_size": size, "frames": frames}
-    return {
-        "device": 0,
-        "address": address,
-        **dict.fromkeys(("total_size", "allocated_size", "active_size", "requested_size"), size),
-        "stream": 0,
-        "segment_type": "large" if size > 1 << 20 else "small",
-        "segment_pool_id": (0, 0),
-        "is_expandable": False,
-        "frames": frames,
-        "blocks": [block | {"state": "active_allocated"}],
-    }
 
 
 class CpuHistory(TorchDispatchMode):
@@ -59,10 +43,14 @@ class CpuHistory(TorchDispatchMode):
     snapshot finds it through the garbage collector.
     """
 
+    device_type = "cpu"
     supports_higher_order_operators = True
 
-    def __init__(self, max_events: int) -> None:
+    def __init__(
+        self, max_events: int, on_error: Callable[[BaseException], None] = lambda error: None
+    ) -> None:
         super().__init__()
+        self._on_error = on_error
         self._storages: dict[int, _Storage] = {}  # By id.
         self._buffers = Buffers()
         # A storage can die on any thread and between any two lines, so its free waits here.
@@ -71,8 +59,7 @@ class CpuHistory(TorchDispatchMode):
         # Each entry has actions, a block and microseconds. A tensor takes two.
         max_entries = max(1, 2 * max_events // len(_ALLOC_ACTIONS + _FREE_ACTIONS))
         self._log: deque[tuple[tuple[str, ...], Block, int]] = deque(maxlen=max_entries)
-        self._stacks: dict[tuple[object, ...], Frames] = {}
-        self._frames: dict[tuple[str, int, str], dict[str, Any]] = {}
+        self._stacks = Stacks()
 
     def start(self) -> None:
         self._add_unseen_tensors()
@@ -89,9 +76,13 @@ class CpuHistory(TorchDispatchMode):
         return len(self._log) == self._log.maxlen
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        try:
+            result = func(*args, **kwargs or {})
+        except RuntimeError as error:
+            self._on_error(error)
+            raise
         with self._lock:
-            for storage in _storages_in([result]):
+            for storage in storages_in([result]):
                 if self._is_new(storage):
                     self._add(storage, self._stack(func.name(), sys._getframe(1)))
             self._add_without_frames(args)
@@ -119,7 +110,7 @@ class CpuHistory(TorchDispatchMode):
             self._add_without_frames(_reachable_tensors())
 
     def _add_without_frames(self, values: Iterable[object]) -> None:
-        for storage in _storages_in(values):
+        for storage in storages_in(values):
             if self._is_new(storage):
                 self._add(storage, [])
 
@@ -154,20 +145,11 @@ class CpuHistory(TorchDispatchMode):
                 self._log.append((_FREE_ACTIONS, block, micros))
 
     def _stack(self, operation: str, frame: FrameType | None) -> Frames:
-        """Equal stacks and frames are shared objects, which keeps the pickle small."""
         calls = [("??", 0, operation)]  # The form of a native frame in a CUDA snapshot.
         while frame:
             calls.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
             frame = frame.f_back
-        key = tuple(calls)
-        if key not in self._stacks:
-            shown = [call for call in calls if not call[0].endswith(_HIDDEN_FILES)]
-            self._stacks[key] = [self._frame(*call) for call in shown]
-        return self._stacks[key]
-
-    def _frame(self, file: str, line: int, name: str) -> dict[str, Any]:
-        frame = {"filename": file, "line": line, "name": name}
-        return self._frames.setdefault((file, line, name), frame)
+        return self._stacks[tuple(calls)]
 
 
 def _microseconds() -> int:
@@ -189,7 +171,7 @@ def _reachable_tensors() -> Iterator[object]:
         if node is not None and node not in seen:
             seen.add(node)
             nodes += (next_node for next_node, _ in node.next_functions)
-            for name in _saved_names(node.__class__):
+            for name in saved_names(node.__class__):
                 with contextlib.suppress(RuntimeError):  # A backward pass has freed the tensor.
                     saved = getattr(node, name)
                     for tensor in saved if isinstance(saved, tuple) else (saved,):
@@ -197,17 +179,17 @@ def _reachable_tensors() -> Iterator[object]:
 
 
 @cache
-def _saved_names(node_type: Any) -> list[str]:
+def saved_names(node_type: Any) -> list[str]:
     """The raw attributes run no hook, so a checkpointed tensor is not computed again."""
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def _storages_in(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
+def storages_in(values: Iterable[object]) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield from _storages(value)
         elif isinstance(value, list | tuple):
-            yield from _storages_in(value)
+            yield from storages_in(value)
 
 
 def _storages(value: torch.Tensor) -> list[torch.UntypedStorage]:

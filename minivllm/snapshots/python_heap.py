@@ -5,7 +5,7 @@ import sys
 import tracemalloc
 from typing import Any
 
-from minivllm.snapshots.cpu import segment
+from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.schema import OBJECTS
 
 DEPTH = 8  # Frames that tracemalloc keeps for an allocation.

@@ -1,51 +1,72 @@
-"""Records allocations with their stacks, and saves snapshots of them."""
+"""Records allocations with their stacks, and saves snapshots of them.
+
+It imports torch late, since `minivllm record` also loads it into programs that use none.
+"""
+
+from __future__ import annotations
 
 import gc
 import os
 import pickle
+import sys
 import threading
 import tracemalloc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-
-from minivllm.core.executor import Executor
-from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
-from minivllm.runtime.model_runner import ModelRunner
 from minivllm.snapshots import python_heap as heap
-from minivllm.snapshots.cpu import CpuHistory
 from minivllm.snapshots.schema import METADATA_KEY, METADATA_VERSION
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, integer
-from minivllm_kernels.choose import select_device
+
+if TYPE_CHECKING:
+    from minivllm.core.executor import Executor
+    from minivllm.engine.llm_engine import LLMEngine
+    from minivllm.runtime.model_runner import ModelRunner
 
 DEFAULT_MAX_EVENTS = 1_000_000
 
 _RECORDING_LOCK = threading.Lock()
 # In a worker process, the recording stays open from one of the driver's calls to the next.
 _WORKER_RECORDING = ExitStack()
-_WORKER_RECORDERS: list["MemoryRecorder"] = []
+_WORKER_RECORDERS: list[MemoryRecorder] = []
 
 
-class _CudaHistory:
+class History(Protocol):
+    """Follows the tensors of one kind of device."""
+
+    @property
+    def device_type(self) -> str: ...
+    @property
+    def is_cut(self) -> bool: ...
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def snapshot(self) -> dict[str, Any]: ...
+
+
+class CudaHistory:
+    device_type = "cuda"
+
     def __init__(self, max_events: int, native_frames: bool) -> None:
+        import torch
+
+        self._memory = torch.cuda.memory
         self._max_events = max_events
         self._stacks = "all" if native_frames else "python"
         self.is_cut = False
 
     def start(self) -> None:
-        torch.cuda.memory._record_memory_history(stacks=self._stacks, max_entries=self._max_events)
+        self._memory._record_memory_history(stacks=self._stacks, max_entries=self._max_events)
 
     def stop(self) -> None:
-        torch.cuda.memory._record_memory_history(None)
+        self._memory._record_memory_history(None)
 
     def snapshot(self) -> dict[str, Any]:
-        snapshot = torch.cuda.memory._snapshot()
+        snapshot = self._memory._snapshot()
         self.is_cut = any(len(trace) >= self._max_events for trace in snapshot["device_traces"])
         return snapshot
 
@@ -53,12 +74,9 @@ class _CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(
-        self, device_type: str, history: CpuHistory | _CudaHistory, options: dict[str, Any]
-    ) -> None:
-        self._device_type = device_type
+    def __init__(self, history: History, options: dict[str, Any]) -> None:
         self._options = options
-        self._recorded_executors = weakref.WeakSet[Executor]()  # Their workers record too.
+        self._recorded_executors = weakref.WeakSet["Executor"]()  # Their workers record too.
         self._history = history
         self._open = False
 
@@ -78,7 +96,7 @@ class MemoryRecorder:
             is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
         snapshot[METADATA_KEY] = {
             "schema_version": METADATA_VERSION,
-            "device": self._device_type,
+            "device": self._history.device_type,
             "trace_is_cut": is_cut,
             "engines": engines,
         }
@@ -120,7 +138,10 @@ class MemoryRecorder:
 
 
 def _live_engines() -> list[LLMEngine]:
-    return [obj for obj in gc.get_objects() if type(obj) is LLMEngine and not obj.closed]
+    engine_type = getattr(sys.modules.get("minivllm.engine.llm_engine"), "LLMEngine", None)
+    if engine_type is None:
+        return []
+    return [obj for obj in gc.get_objects() if type(obj) is engine_type and not obj.closed]
 
 
 def _start_on_worker(runner: ModelRunner, options: dict[str, Any]) -> None:
@@ -158,12 +179,14 @@ def memory_snapshot(
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
+    from minivllm.snapshots.cpu import CpuHistory
+    from minivllm_kernels.choose import select_device
+
     max_events = check("max_events", max_events, integer(1))
-    device_type = select_device(str(device)).type
-    on_cpu = device_type == "cpu"
-    history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
+    on_cpu = select_device(str(device)).type == "cpu"
+    history = CpuHistory(max_events) if on_cpu else CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
-    recorder = MemoryRecorder(device_type, history, options)
+    recorder = MemoryRecorder(history, options)
     if path is not None:
         check_writable(Path(path))
     with recorder._recording():

@@ -1,0 +1,167 @@
+"""Follows CPU tensors cheaply: it notes who made each, and leaves the rest to the snapshot."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+
+from minivllm.snapshots.buffers import Buffers, Frames, segment
+from minivllm.snapshots.cpu import saved_names, storages_in
+from minivllm.snapshots.stacks import Stacks
+
+# An operation's name, and then each frame's code and offset. A line number is slow to find.
+RawStack = list[Any]
+
+_STACK = "minivllm_stack"  # A key in the metadata of an autograd node.
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # Older versions lack it.
+
+
+class CallHistory(TorchFunctionMode):
+    """Sees the tensors that torch returns to Python. It keeps no trace, and so knows no peak."""
+
+    device_type = "cpu"
+    is_cut = False
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        # torch keeps a storage's Python object for as long as the storage itself lives.
+        self._made_by: dict[weakref.ref[torch.UntypedStorage], RawStack] = {}
+        self._forget = self._made_by.pop
+        self._last_backward: RawStack = []
+        self._stepped = weakref.WeakSet[torch.optim.Optimizer]()
+        self._thread = threading.local()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        try:
+            if func in _BACKWARD:
+                return self._backward(func, types, args, kwargs or {})
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except (RuntimeError, MemoryError) as error:
+            self._on_error(error)
+            raise
+        if isinstance(result, torch.Tensor):
+            self._note(result, func)
+        elif isinstance(result, (tuple, list)) and result and isinstance(result[0], torch.Tensor):
+            for item in result:
+                self._note(item, func)
+        return result
+
+    def _note(self, tensor: torch.Tensor, func: Any) -> None:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # An attribute such as `grad` makes nothing.
+            return
+        try:
+            storages = [tensor.untyped_storage()]
+        except (RuntimeError, ValueError, AttributeError):
+            storages = list(storages_in([tensor]))
+        for storage in storages:
+            reference = weakref.ref(storage, self._forget)
+            if reference not in self._made_by:
+                self._made_by[reference] = stack = _raw_stack(name)
+                if node := tensor.grad_fn:
+                    node.metadata[_STACK] = stack  # type: ignore[index]
+
+    def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        self._last_backward = _raw_stack("backward")
+        if _redispatch is None or any(kind is not torch.Tensor for kind in types):
+            return func(*args, **kwargs)
+        with self:  # Hooks and custom functions are the program's code too.
+            return _redispatch(func, types, args, kwargs)
+
+    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        """torch's optimizers make most of a small model's calls, and keep only the first step's."""
+        has_closure = any(args[1:]) or any(kwargs.values())
+        if has_closure or not type(optimizer).__module__.startswith("torch.optim."):
+            return
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+        elif _get_current_function_mode() is self:
+            self._thread.is_paused = True
+            _pop_mode()
+
+    def after_step(self) -> None:
+        if vars(self._thread).pop("is_paused", False):
+            _push_mode(self)
+
+    def snapshot(self) -> dict[str, Any]:
+        with torch._C.DisableTorchFunction():
+            found = self._find_tensors()
+        stacks, line_at = Stacks(), cache(_line_at)
+
+        def resolve(stack: RawStack) -> Frames:
+            places = zip(stack[1::2], stack[2::2], strict=True)
+            calls = [(code.co_filename, line_at(code, at), code.co_name) for code, at in places]
+            return stacks[("??", 0, stack[0]), *calls] if stack else []
+
+        frames: dict[tuple[int, ...], Frames] = {}
+        blocks = []
+        for reference, stack in (found | self._made_by).items():
+            storage = reference()
+            with suppress(RuntimeError):  # A fake or functional tensor's storage has no address.
+                if storage is not None and storage.device.type == "cpu" and storage.nbytes():
+                    key = (*map(id, stack[1::2]), *stack[::2])  # Code is slow to hash.
+                    if key not in frames:
+                        frames[key] = resolve(stack)
+                    blocks.append((storage.data_ptr(), storage.nbytes(), frames[key]))
+        buffers = Buffers()
+        for address, size, block_frames in sorted(blocks, key=lambda block: block[0]):
+            if address:
+                buffers.add(0, address, size, block_frames)
+        return {"segments": [segment(*block) for block in buffers.blocks()], "device_traces": [[]]}
+
+    def _find_tensors(self) -> dict[weakref.ref[torch.UntypedStorage], RawStack]:
+        """No call returns a gradient, nor what an operation saves for its backward pass."""
+        tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+        plain = [tensor for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
+        gradients = [tensor.grad for tensor in plain if tensor.is_leaf]
+        groups = [(tensors, []), *_saved_tensors(plain), (gradients, self._last_backward)]
+        return {
+            weakref.ref(storage): stack
+            for values, stack in groups
+            for storage in storages_in(values)
+        }
+
+
+def _raw_stack(operation: str) -> RawStack:
+    stack: RawStack = [operation]
+    frame: Any = sys._getframe(3)  # Past our own.
+    while frame:
+        stack += frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return stack
+
+
+def _line_at(code: CodeType, offset: int) -> int:
+    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+
+
+def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[list[Any], RawStack]]:
+    """A node with no stack is inside the call that made the node after it."""
+    nodes: list[tuple[Any, RawStack]] = [(tensor.grad_fn, []) for tensor in tensors]
+    seen = {None}
+    while nodes:
+        node, stack = nodes.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        stack = node.metadata.get(_STACK, stack)
+        saved = []
+        for name in saved_names(node.__class__):
+            with suppress(RuntimeError):  # A backward pass has freed the tensor.
+                value = getattr(node, name)
+                values = value if isinstance(value, tuple) else (value,)
+                saved += [getattr(item, "data", None) for item in values]
+        yield saved, stack
+        nodes += ((earlier, stack) for earlier, _ in node.next_functions)

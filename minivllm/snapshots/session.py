@@ -1,0 +1,255 @@
+"""Runs inside a recorded program, and decides when to take its snapshots."""
+
+import _thread
+import atexit
+import math
+import mmap
+import os
+import pickle
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from minivllm.snapshots.last_calls import last_calls
+from minivllm.snapshots.launch import RecordOptions
+from minivllm.snapshots.program import ProgramHistory
+from minivllm.snapshots.recorder import DEFAULT_MAX_EVENTS, MemoryRecorder
+from minivllm.snapshots.schema import METADATA_KEY
+from minivllm.snapshots.series import Series
+from minivllm.snapshots.stacks import OUR_FOLDER, Stacks
+
+WARM_STEP = 2  # By now the optimizer has its state, so later growth is no start-up.
+FIRST_SECONDS = 1.0  # With no schedule given, the wait starts here and doubles.
+MAX_SECONDS = 600.0
+MAX_SHARE = 0.05  # Of the time that such snapshots may take.
+POLL_SECONDS = 0.05
+PATIENCE_SECONDS = 0.5  # How long a snapshot waits for a better moment, or for a better thread.
+RESERVE_BYTES = 64 << 20
+
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|not enough memory|bad_alloc")
+_REQUEST = re.compile(r"tried to allocate (\d+) bytes")
+
+
+class Session:
+    def __init__(self, options: RecordOptions) -> None:
+        self._options = options
+        self._series = Series(Path(options.folder), options.max_files, options.max_bytes)
+        self._history = ProgramHistory(options.device, options.exact, self._on_step, self._on_error)
+        self._recorder = MemoryRecorder(
+            self._history,
+            {
+                "python_heap": options.python_heap,
+                "native_frames": options.exact,
+                "max_events": DEFAULT_MAX_EVENTS,
+            },
+        )
+        self._recording = ExitStack()
+        self._lock = threading.Lock()  # Held during a snapshot.
+        self._is_on = False
+        self._began = time.monotonic()
+        self._wait = math.inf if options.every_steps else FIRST_SECONDS
+        self._due = self._began + (options.every or self._wait)
+        self._steps = 0
+        self._stepped_at = -math.inf
+        self._step_seconds = 0.0
+        self._is_nudged = False
+        self._ran_out_at = -math.inf
+        self._last_calls: list[FrameType] = []
+        self._start_snapshot = b""
+        # Address space that is given back when it runs out, so that a snapshot can be taken.
+        self._reserve = mmap.mmap(-1, RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+
+    def start(self) -> None:
+        _thread.start_new_thread(self._watch, ())  # The program's list of threads stays its own.
+        self._recording.enter_context(self._recorder._recording())
+        self._start_snapshot = self._take("start")
+        self._is_on = True
+        signal.signal(self._options.signal, self._on_signal)
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_terminate)
+        report_thread_error = threading.excepthook
+
+        def on_thread_error(arguments: Any) -> None:
+            self._on_error(arguments.exc_value)
+            report_thread_error(arguments)
+
+        threading.excepthook = on_thread_error
+        os.register_at_fork(after_in_child=self._on_fork)
+        atexit.register(self._on_exit)
+
+    def _watch(self) -> None:
+        """Snapshots are best taken between steps, and next best by the main thread."""
+        main = threading.main_thread().ident or 0
+        while True:
+            time.sleep(POLL_SECONDS)
+            if not self._is_on or self._lock.locked():
+                continue
+            with suppress(MemoryError):
+                self._poll(sys._current_frames().get(main))
+
+    def _poll(self, main_frame: FrameType | None) -> None:
+        self._last_calls = last_calls(main_frame) or self._last_calls
+        now = time.monotonic()
+        if any(file.startswith("<frozen importlib") for file in _files(main_frame)):
+            self._due = max(self._due, now + POLL_SECONDS)  # torch may be half imported.
+        next_step = self._stepped_at + 2 * self._step_seconds + PATIENCE_SECONDS
+        late = now - max(self._due, next_step)
+        if late > PATIENCE_SECONDS:
+            del main_frame
+            self._save("time")
+        elif late > 0 and signal.getsignal(self._options.signal) == self._on_signal:
+            self._is_nudged = True
+            _thread.interrupt_main(signal.Signals(self._options.signal))  # No system call is cut.
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        is_nudged, self._is_nudged = self._is_nudged, False
+        if is_nudged and time.monotonic() < self._due:
+            return
+        if not _is_tracing(frame):
+            self._history.follow_thread()
+            self._save("time" if is_nudged else "signal")
+        elif not is_nudged:
+            _thread.start_new_thread(self._save, ("signal",))
+
+    def _on_step(self) -> None:
+        now = time.monotonic()
+        self._step_seconds = now - self._stepped_at if self._steps else 0.0
+        self._stepped_at = now
+        self._steps += 1
+        every = self._options.every_steps
+        is_warm = not every and self._steps == WARM_STEP
+        if is_warm or now >= self._due or (every and self._steps % every == 0):
+            self._last_calls = last_calls(sys._getframe()) or self._last_calls
+            while is_warm and not self._options.every and self._has_only_timed_files():
+                self._series.remove(0)  # They show the program loading.
+            self._save(f"step-{self._steps}")
+            self._stepped_at = time.monotonic()
+
+    def _has_only_timed_files(self) -> bool:
+        names = [file.path.stem for file in self._series.files]
+        return self._is_on and bool(names) and all(name.endswith("time") for name in names)
+
+    def _on_error(self, error: BaseException | None, is_fatal: bool = False) -> None:
+        is_torch_error = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+        if error is None or not (is_torch_error or isinstance(error, MemoryError)):
+            return
+        # A search for the largest batch runs out again and again.
+        is_recent = time.monotonic() < self._ran_out_at + FIRST_SECONDS
+        if is_fatal or not is_recent:
+            self._reserve.close()
+            self._save("out-of-memory", error)
+            self._ran_out_at = time.monotonic()
+
+    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
+
+        def finish() -> None:
+            with self._lock:  # A snapshot that is under way is written first.
+                pass
+            self._finish("terminated")
+            os.kill(os.getpid(), number)
+
+        if self._lock.locked() or _is_tracing(frame):
+            _thread.start_new_thread(finish, ())
+        else:
+            finish()
+
+    def _on_fork(self) -> None:
+        self._is_on = False
+        self._lock = threading.Lock()
+        self._history.stop()
+        if signal.getsignal(signal.SIGTERM) == self._on_terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _on_exit(self) -> None:
+        """Python calls this after the program's threads end, and before it clears any global."""
+        if self._is_on:
+            self._due = math.inf
+            with self._lock:
+                self._ran_out_at, ran_out_at = -math.inf, self._ran_out_at
+            self._on_error(getattr(sys, "last_value", None), is_fatal=True)
+            self._finish(None if self._ran_out_at > ran_out_at else "exit")
+            self._last_calls = []
+            with suppress(Exception):
+                self._recording.close()
+
+    def _finish(self, label: str | None) -> None:
+        if label:
+            self._save(label)
+        if self._is_on and self._series.files:
+            count, folder = len(self._series.files), self._series.folder
+            _say(f"Wrote {count} snapshots. Compare them with: minivllm memdiff {folder}")
+        self._is_on = False
+
+    def _save(self, label: str, error: BaseException | None = None) -> None:
+        """Nothing that goes wrong here may stop the program."""
+        if not self._is_on or not self._lock.acquire(blocking=False):
+            return
+        began = time.monotonic()
+        try:
+            is_last = label in ("exit", "terminated", "out-of-memory")
+            if is_last and not self._series.files:  # One snapshot alone compares with nothing.
+                self._series.add("start", self._start_snapshot)
+            path = self._series.add(label, self._take(label, error))
+            if label in ("signal", "out-of-memory"):
+                _say(f"Wrote {path}")
+        except Exception as failure:
+            _say(f"The {label} snapshot is lost: {str(failure) or type(failure).__name__}")
+        finally:
+            if label.startswith(("time", "step")):
+                self._schedule(cost=time.monotonic() - began)
+            self._lock.release()
+
+    def _schedule(self, cost: float) -> None:
+        now = time.monotonic()
+        if not self._options.every:
+            self._due = now + max(self._wait, cost / MAX_SHARE)
+            self._wait = max(self._wait, min(2 * self._wait, MAX_SECONDS))
+        elif now >= self._due:  # The program gets at least half of the time.
+            self._due = max(now - cost + self._options.every, now + cost)
+
+    def _take(self, label: str, error: BaseException | None = None) -> bytes:
+        seconds = time.monotonic() - self._began
+        snapshot = self._recorder.take()
+        metadata = snapshot[METADATA_KEY]
+        metadata |= {"trigger": label.split("-")[0] if label.startswith("step") else label}
+        metadata |= {"seconds": seconds, "step": self._steps}
+        if error and self._history.device_type == "cpu":  # CUDA's allocator writes its own event.
+            snapshot["device_traces"][0].append(_out_of_memory_event(error))
+            metadata["trace_is_cut"] |= not self._history.has_trace
+        return pickle.dumps(snapshot, protocol=4)
+
+
+def _out_of_memory_event(error: BaseException) -> dict[str, Any]:
+    places = list(traceback.walk_tb(error.__traceback__))[::-1]
+    if places and places[-1][0].f_back:
+        places += traceback.walk_stack(places[-1][0].f_back)
+    calls = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in places)
+    request = _REQUEST.search(str(error))
+    size = int(request[1]) if request else getattr(error, "_total_size", 0)  # NumPy's has it.
+    event = {"action": "oom", "size": size, "stream": 0, "device_free": 0}
+    return event | {"time_us": time.time_ns() // 1000, "frames": Stacks()[calls]}
+
+
+def _files(frame: FrameType | None) -> Iterator[str]:
+    while frame:
+        yield frame.f_code.co_filename
+        frame = frame.f_back
+
+
+def _is_tracing(frame: FrameType | None) -> bool:
+    """A signal's handler can run while the exact trace is half updated."""
+    return OUR_FOLDER + "cpu.py" in _files(frame)
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # The program may have replaced or closed sys.stderr.
+        os.write(2, os.fsencode(f"minivllm record: {message}\n"))

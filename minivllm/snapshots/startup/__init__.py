@@ -1,0 +1,1 @@
+"""`minivllm record` puts this folder first on PYTHONPATH."""
