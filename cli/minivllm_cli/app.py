@@ -28,6 +28,7 @@ from minivllm_cli import (
     memdiff,
     profile,
     quantize,
+    record,
     report,
     run,
     serve,
@@ -47,7 +48,7 @@ TERMINATED = 143  # And after SIGTERM.
 
 def _command(function: Command) -> Command:
     expanded = expand_flags(function)
-    if function not in (run.run, serve.serve):  # These show no report.
+    if function not in (run.run, serve.serve, record.record):  # These show no report.
         expanded = with_verbose(expanded)
 
     # Typer would turn a closed pipe into status 1, which here means a failed gate.
@@ -78,6 +79,10 @@ app = typer.Typer(
 _add_command(app, "run", run.run)
 _add_command(app, "serve", serve.serve)
 _add_command(app, "profile", profile.profile)
+# Words after the program's name are its own, even with no `--` before it.
+app.command(cls=HelpCommand, context_settings={"allow_interspersed_args": False})(
+    _command(record.record)
+)
 _add_command(app, "memdiff", memdiff.memdiff)
 _add_command(app, "quantize", quantize.quantize)
 _add_command(app, "verify", verify.verify)
