@@ -2,17 +2,18 @@
 
 import gc
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain, cycle
 from types import CodeType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
 from minivllm.snapshots.buffers import Buffers, Frames, segment
 from minivllm.snapshots.cpu import saved_names, storages_in
@@ -20,6 +21,7 @@ from minivllm.snapshots.stacks import Stacks
 
 # An operation's name, and then each frame's code and offset. A line number is slow to find.
 RawStack = list[Any]
+Reference = weakref.ref[torch.UntypedStorage]
 
 _STACK = "minivllm_stack"  # A key in the metadata of an autograd node.
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
@@ -35,15 +37,17 @@ class CallHistory(TorchFunctionMode):
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self._on_error = on_error
         # torch keeps a storage's Python object for as long as the storage itself lives.
-        self._made_by: dict[weakref.ref[torch.UntypedStorage], RawStack] = {}
+        self._made_by: dict[Reference, RawStack] = {}
         self._forget = self._made_by.pop
         self._last_backward: RawStack = []
-        self._stepped = weakref.WeakSet[torch.optim.Optimizer]()
-        self._thread = threading.local()
+        self.num_calls = 0
+        # What was made before the first step that went unfollowed. That is no sample of the rest.
+        self._early: set[Reference] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **kwargs or {})
+        self.num_calls += 1
         try:
             if func in _BACKWARD:
                 return self._backward(func, types, args, kwargs or {})
@@ -80,24 +84,14 @@ class CallHistory(TorchFunctionMode):
         with self:  # Hooks and custom functions are the program's code too.
             return _redispatch(func, types, args, kwargs)
 
-    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        """torch's optimizers make most of a small model's calls, and keep only the first step's."""
-        has_closure = any(args[1:]) or any(kwargs.values())
-        if has_closure or not type(optimizer).__module__.startswith("torch.optim."):
-            return
-        if optimizer not in self._stepped:
-            self._stepped.add(optimizer)
-        elif _get_current_function_mode() is self:
-            self._thread.is_paused = True
-            _pop_mode()
-
-    def after_step(self) -> None:
-        if vars(self._thread).pop("is_paused", False):
-            _push_mode(self)
+    def begin_sampling(self) -> None:
+        """From now on some steps go unfollowed."""
+        if self._early is None:
+            self._early = set(self._made_by.copy())
 
     def snapshot(self) -> dict[str, Any]:
         with torch._C.DisableTorchFunction():
-            found = self._find_tensors()
+            found = self._find_stacks()
         stacks, line_at = Stacks(), cache(_line_at)
 
         def resolve(stack: RawStack) -> Frames:
@@ -107,7 +101,7 @@ class CallHistory(TorchFunctionMode):
 
         frames: dict[tuple[int, ...], Frames] = {}
         blocks = []
-        for reference, stack in (found | self._made_by).items():
+        for reference, stack in found.items():
             storage = reference()
             with suppress(RuntimeError):  # A fake or functional tensor's storage has no address.
                 if storage is not None and storage.device.type == "cpu" and storage.nbytes():
@@ -121,17 +115,34 @@ class CallHistory(TorchFunctionMode):
                 buffers.add(0, address, size, block_frames)
         return {"segments": [segment(*block) for block in buffers.blocks()], "device_traces": [[]]}
 
-    def _find_tensors(self) -> dict[weakref.ref[torch.UntypedStorage], RawStack]:
+    def _find_stacks(self) -> dict[Reference, RawStack]:
         """No call returns a gradient, nor what an operation saves for its backward pass."""
         tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
-        plain = [tensor for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
-        gradients = [tensor.grad for tensor in plain if tensor.is_leaf]
-        groups = [(tensors, []), *_saved_tensors(plain), (gradients, self._last_backward)]
-        return {
-            weakref.ref(storage): stack
-            for values, stack in groups
-            for storage in storages_in(values)
-        }
+        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf]
+        found: dict[Reference, RawStack] = {}
+        kinds: dict[object, list[Reference]] = defaultdict(list)
+        direct = ((tensor, tensor.grad_fn, []) for tensor in tensors)
+        for tensor, node, stack in chain(direct, _saved_tensors(tensors)):
+            for storage in storages_in([tensor]):
+                reference = weakref.ref(storage)
+                found[reference] = found.get(reference) or stack
+                kind = id(type(tensor)), type(node), tensor.dtype, tensor.dim(), storage.nbytes()
+                kinds[kind].append(reference)
+        of_gradients = dict.fromkeys(map(weakref.ref, storages_in(gradients)), self._last_backward)
+        found |= of_gradients | self._made_by.copy()
+        if self._early is not None:
+            _infer_stacks(found, kinds.values(), self._early | of_gradients.keys())
+        return found
+
+
+def _infer_stacks(
+    found: dict[Reference, RawStack], kinds: Iterable[list[Reference]], early: set[Reference]
+) -> None:
+    """Tensors of unfollowed steps share the stacks of their like that survive followed ones."""
+    for alike in kinds:
+        sample = [found[one] for one in alike if found[one] and one not in early]
+        unseen = [one for one in alike if not found[one]]
+        found.update(zip(unseen, cycle(sample), strict=False))
 
 
 def _raw_stack(operation: str) -> RawStack:
@@ -147,7 +158,7 @@ def _line_at(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
 
 
-def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[list[Any], RawStack]]:
+def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any, RawStack]]:
     """A node with no stack is inside the call that made the node after it."""
     nodes: list[tuple[Any, RawStack]] = [(tensor.grad_fn, []) for tensor in tensors]
     seen = {None}
@@ -163,5 +174,5 @@ def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[list[Any], Raw
                 value = getattr(node, name)
                 values = value if isinstance(value, tuple) else (value,)
                 saved += [getattr(item, "data", None) for item in values]
-        yield saved, stack
+        yield from ((tensor, node, stack) for tensor in saved if tensor is not None)
         nodes += ((earlier, stack) for earlier, _ in node.next_functions)

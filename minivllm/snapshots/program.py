@@ -53,6 +53,7 @@ class ProgramHistory:
         self._on_step = on_step
         self._on_error = on_error
         self._cpu: Any = None
+        self._sampler: Any = None
         self._cuda: CudaHistory | None = None
         self._thread = threading.local()
         self._is_on = False
@@ -69,6 +70,14 @@ class ProgramHistory:
     @property
     def has_trace(self) -> bool:
         return self._exact or self._cuda is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._sampler is not None and self._sampler.is_paused and not self._cuda
+
+    @property
+    def num_skipped(self) -> int:
+        return self._sampler.num_skipped if self._sampler else 0
 
     def start(self) -> None:
         self._is_on = True
@@ -99,9 +108,13 @@ class ProgramHistory:
 
     def follow_thread(self) -> None:
         """torch's modes belong to one thread, which must enter them itself."""
-        if self._is_on and self._cpu and not self._cuda and not vars(self._thread):
+        if not self._is_on or not self._cpu or self._cuda:
+            return
+        if not vars(self._thread):
             self._thread.is_followed = True
             self._cpu.__enter__()
+        elif self._sampler:
+            self._sampler.resume()
 
     def _leave_thread(self) -> None:
         if vars(self._thread).pop("is_followed", False):
@@ -121,22 +134,29 @@ class ProgramHistory:
 
         from minivllm.snapshots.calls import CallHistory
         from minivllm.snapshots.cpu import CpuHistory
+        from minivllm.snapshots.sampling import Sampler
+
+        def is_sampled() -> bool:
+            return self._is_on and self._sampler is not None and bool(vars(self._thread))
 
         def before_step(*arguments: Any) -> None:
-            if not torch.compiler.is_compiling() and not self._exact:
-                self._cpu.before_step(*arguments)
+            if not torch.compiler.is_compiling() and is_sampled():
+                self._sampler.before_step(*arguments)
 
         def after_step(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
+            if torch.compiler.is_compiling():
+                return
+            if not is_sampled():
                 self.follow_thread()
-                if not self._exact:
-                    self._cpu.after_step()
-                self._on_step()
+            elif not self._cuda:  # CUDA's allocator has the stacks, so a pause need not end.
+                self._sampler.after_step()
+            self._on_step()
 
         if self._exact:
             self._cpu = CpuHistory(DEFAULT_MAX_EVENTS, self._on_error)
         else:
             self._cpu = CallHistory(self._on_error)
+            self._sampler = Sampler(self._cpu)
         before_each_step(before_step)
         after_each_step(after_step)
         if self._device != "cpu":  # Starting CUDA ourselves would break the program's forks.
