@@ -1,0 +1,253 @@
+"""A breadth-first search of the heap, which gives each object its shortest chain from a root.
+
+It runs none of the program's code. References come from the garbage collector, and types are
+told apart by identity, since even `isinstance` or a hash can call a method.
+"""
+
+import contextlib
+import gc
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, compress, tee
+from types import CodeType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+
+from minivllm.snapshots.holders_roots import Namespace
+
+CONTAINERS = (list, dict, set, deque)
+MIN_CONTAINER_ITEMS = 4
+_LEAVES = (
+    *(str, int, float, bool, bytes, complex, type(None), CodeType),
+    *(GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType),
+)
+_LEAF_IDS = frozenset(map(id, _LEAVES))
+_TENSOR = torch._C.TensorBase
+class_dict = vars(type)["__dict__"].__get__
+class_name = vars(type)["__name__"].__get__
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """A part of a chain that is no Python object, such as an autograd graph."""
+
+    text: str
+
+
+def field(owner: type, value: object, name: str) -> Any:
+    """An attribute as `owner` defines it, whatever a subclass has put in its place."""
+    return getattr(owner, name).__get__(value)
+
+
+class Search:
+    def __init__(self, roots: list[Namespace], ignored: Iterable[object], seconds: float) -> None:
+        self.parents: dict[int, object] = dict.fromkeys(map(id, ignored))  # By the child's id.
+        self.roots = {id(root.variables): root for root in roots}
+        self.parents |= dict.fromkeys(self.roots)
+        self.tensors: list[torch.Tensor] = []
+        self.arrays: list[np.ndarray] = []
+        self.containers: list[tuple[int, object]] = []  # Each after its length.
+        self.deadline = time.thread_time() + seconds
+        self._queue: list[object] = []  # It keeps every object alive, so that no id is reused.
+        self._num_done = 0
+        self._num_graphs_done = 0
+        self._nodes: set[object] = set()
+        self._visitors: dict[int, Callable[[Any], list[object]] | None] = {}  # By the type's id.
+        names = (root.variables.get("__name__") for root in roots if root.is_users)
+        self._user_modules: set[str] | None = {name for name in names if type(name) is str}
+        self._library_classes: list[type] = []
+
+    def from_users_code(self) -> None:
+        """Stops at the modules and classes of libraries, which are most of the heap."""
+        self._from_namespaces(of_users=True)
+
+    def from_libraries(self) -> None:
+        self._user_modules = None
+        for cls in self._library_classes:
+            del self.parents[id(cls)]
+        self._from_namespaces(of_users=False)
+
+    def from_unreached(self, ignored: list[object], cycle: str) -> None:
+        """What no variable leads to is held by native code, or else by a cycle."""
+        own = [self, vars(self), *vars(self).values(), ignored]
+        self.parents |= dict.fromkeys(map(id, [own, *own, *ignored]))
+        rest = [value for value in _tracked_objects() if id(value) not in self.parents]
+        known = set(map(id, rest))
+        referrers: dict[int, object] = {}
+        for value in rest:
+            self.check_time()
+            for child in gc.get_referents(value):
+                if id(child) not in self.parents and gc.is_tracked(child):
+                    referrers[id(child)] = value
+                    if id(child) not in known:
+                        known.add(id(child))
+                        rest.append(child)
+        self._add(self._link("native code"), [one for one in rest if id(one) not in referrers])
+        self._run()
+        link = self._link(cycle)
+        for value in rest:
+            if id(value) not in self.parents:
+                self._add(link, [_on_cycle(value, referrers)])
+                self._run()
+
+    def check_time(self) -> None:
+        if time.thread_time() > self.deadline:
+            raise OutOfTimeError
+
+    def _from_namespaces(self, of_users: bool) -> None:
+        for root in self.roots.values():
+            if root.is_users == of_users and not root.is_ours:
+                self._add(root.variables, list(dict.values(root.variables)))
+        self._run()
+
+    def _run(self) -> None:
+        """A tensor that a variable leads to is named by that, and not by a graph that saved it."""
+        self._drain()
+        while self._num_graphs_done < len(self.tensors):
+            self._num_graphs_done += 1
+            self._add_graph(self.tensors[self._num_graphs_done - 1])
+            self._drain()
+
+    def _drain(self) -> None:
+        queue, parents, visitors = self._queue, self.parents, self._visitors
+        position = self._num_done
+        while position < len(queue):
+            self.check_time()
+            batch = queue[position : position + 256]
+            position += len(batch)
+            for value in batch:
+                if id(type(value)) not in visitors:
+                    visitors[id(type(value))] = self._visitor(type(value))
+                children = (visitors[id(type(value))] or gc.get_referents)(value)
+                if len(children) > 4096:
+                    self._add(value, children)
+                    continue
+                for child in children:  # `_add`, without the cost of a call.
+                    if id(type(child)) not in _LEAF_IDS and id(child) not in parents:
+                        parents[id(child)] = value
+                        queue.append(child)
+        self._num_done = position
+
+    def _add(self, parent: object, children: list[object]) -> None:
+        for index, child in enumerate(children, 1):
+            if not index & 4095:
+                self.check_time()
+            if id(type(child)) not in _LEAF_IDS and id(child) not in self.parents:
+                self.parents[id(child)] = parent
+                self._queue.append(child)
+
+    def _link(self, text: str, parent: object = None) -> Link:
+        link = Link(text)
+        self.parents[id(link)] = parent
+        self._queue.append(link)
+        return link
+
+    def _visitor(self, cls: type) -> Callable[[Any], list[object]] | None:
+        if issubclass(cls, _TENSOR):
+            return self._visit_tensor
+        if issubclass(cls, np.ndarray):
+            return self._visit_array
+        if issubclass(cls, type):
+            return self._visit_class
+        for base in CONTAINERS:
+            if issubclass(cls, base):
+                return _container_visitor(base.__len__, self.containers)
+        return None
+
+    def _visit_class(self, cls: type) -> list[object]:
+        if self._user_modules is not None:
+            module = class_dict(cls).get("__module__")
+            if type(module) is not str or module not in self._user_modules:
+                self._library_classes.append(cls)
+                return []
+        return gc.get_referents(cls)
+
+    def _visit_tensor(self, tensor: torch.Tensor) -> list[object]:
+        self.tensors.append(tensor)
+        with contextlib.suppress(RuntimeError):
+            has_grad = field(_TENSOR, tensor, "is_leaf") or field(_TENSOR, tensor, "retains_grad")
+            if has_grad and (grad := field(_TENSOR, tensor, "grad")) is not None:
+                self._add(self._link("grad", tensor), [grad])
+        return gc.get_referents(tensor)
+
+    def _visit_array(self, array: np.ndarray) -> list[object]:
+        self.arrays.append(array)
+        children = [field(np.ndarray, array, "base"), *gc.get_referents(array)]
+        if field(np.ndarray, array, "dtype").kind == "O":
+            children += np.ndarray.view(array, type=np.ndarray).flat
+        return children
+
+    def _add_graph(self, tensor: torch.Tensor) -> None:
+        try:
+            nodes = [field(_TENSOR, tensor, "grad_fn")]
+        except RuntimeError:  # A view whose base was changed in place may refuse.
+            return
+        held: list[object] = []
+        while nodes:
+            node = nodes.pop()
+            if node is None or node in self._nodes:
+                continue
+            self.check_time()
+            self._nodes.add(node)
+            with contextlib.suppress(RuntimeError):
+                nodes += (next_node for next_node, _ in node.next_functions)
+            held += _held_by_node(node)
+        if held:
+            self._add(self._link("autograd graph", tensor), held)
+
+
+def _container_visitor(
+    length: Callable[[Any], int], found: list[tuple[int, object]]
+) -> Callable[[Any], list[object]]:
+    def visit(container: object) -> list[object]:
+        if length(container) >= MIN_CONTAINER_ITEMS:
+            found.append((length(container), container))
+        return gc.get_referents(container)
+
+    return visit
+
+
+def _held_by_node(node: Any) -> Iterator[object]:
+    if issubclass(type(node), torch.autograd.function.BackwardCFunction):
+        yield node  # The `ctx` of a custom function, which may have attributes.
+    elif class_name(type(node)) == "AccumulateGrad":
+        yield node.variable
+    for name in _saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # A backward pass has freed the tensor.
+            saved = getattr(node, name)
+            for tensor in saved if type(saved) is tuple else (saved,):
+                yield getattr(tensor, "data", None)
+
+
+@cache
+def _saved_names(node_type: Any) -> list[str]:
+    """The raw attributes run no hook, so a checkpointed tensor is not computed again."""
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def _on_cycle(value: object, referrers: dict[int, object]) -> object:
+    """Follows referrers until they repeat. An instance names a cycle better than a list does."""
+    path: dict[int, object] = {}
+    while id(value) not in path:
+        path[id(value)] = value
+        value = referrers.get(id(value), value)
+    loop = list(path.values())[list(path).index(id(value)) :]
+    return min(loop, key=lambda one: (class_name(type(one)).islower(), class_name(type(one))))
+
+
+def _tracked_objects() -> list[object]:
+    """Leaves out tuples: another thread that is still building one fails if it is shared."""
+    # All is lazy until `list` runs it in C, so no other thread runs meanwhile.
+    objects, again = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
+    is_tuple = map(tuple.__subclasscheck__, map(type, again))
+    return list(compress(objects, map(operator.not_, is_tuple)))
