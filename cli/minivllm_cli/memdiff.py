@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from minivllm.errors import InputError
 from minivllm.utils.options import check, choice
 from minivllm.utils.progress import progress
 from minivllm_cli.flags import HtmlFile, OutputJson
@@ -14,7 +13,8 @@ from minivllm_cli.output import GATE_STATUS, Output
 
 def memdiff(
     snapshots: Annotated[
-        list[Path], typer.Argument(help="Two or more memory snapshots, oldest first.")
+        list[Path],
+        typer.Argument(help="Two or more memory snapshots, oldest first, or a folder of them."),
     ],
     max_growth: Annotated[
         str | None,
@@ -42,10 +42,10 @@ def memdiff(
     from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
     from minivllm_bench.memdiff.gates import GrowthGate
     from minivllm_bench.memdiff.reader import read_snapshot
+    from minivllm_bench.memdiff.series import snapshot_files
     from minivllm_bench.memdiff.sites import GROUPINGS
 
-    if len(snapshots) < 2:
-        raise InputError("Give two or more snapshots, as in: minivllm memdiff a.pkl b.pkl")
+    snapshots = snapshot_files(snapshots)
     limits = [
         ("--max-growth", "allocated_bytes", max_growth),
         ("--max-peak-growth", "peak_bytes", max_peak_growth),

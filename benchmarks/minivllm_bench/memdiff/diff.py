@@ -38,6 +38,7 @@ class _Usage:
 
     at_end: Counter[int] = field(default_factory=Counter)
     at_peak: Counter[int] = field(default_factory=Counter)
+    last_stack_ids: set[int] = field(default_factory=set)  # Its stacks in the last snapshot.
 
     @property
     def largest(self) -> int:
@@ -53,7 +54,8 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
     before, after = summaries[0], summaries[-1]
     gates = [gate.judge(before, after) for gate in options.gates]
     outcomes = [gate["outcome"] for gate in gates]
-    return new_record(
+    sites = _site_rows(snapshots, stacks, options.group_by)
+    record = new_record(
         "memdiff",
         outcome=max(outcomes, key=("passed", "failed", "refused").index, default=None),
         gates=gates,
@@ -64,10 +66,11 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
         group_by=options.group_by,
         top=options.top,
         device=options.device,
-        sites=_site_rows(snapshots, stacks, options.group_by),
+        sites=[row for row, _ in sites],
         stacks=_stack_rows(snapshots, stacks),
         warnings=list(dict.fromkeys(_warnings(snapshots, summaries, options.own_code))),
     )
+    return record
 
 
 def _one_device(snapshot: Snapshot, index: int) -> Snapshot:
@@ -137,6 +140,8 @@ def _usage_by(
                     usage = groups[key(stacks[index][stack_id])]
                     usage.at_end[index] += device.at_end[stack_id]
                     usage.at_peak[index] += device.at_peak[stack_id]
+                    if index == len(snapshots) - 1:
+                        usage.last_stack_ids.add(stack_id)
     return groups
 
 
@@ -154,8 +159,11 @@ def _growth(usage: _Usage, snapshots: Sequence[Snapshot]) -> Row:
     }
 
 
-def _site_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by: str) -> list[Row]:
-    rows: list[Row] = []
+def _site_rows(
+    snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by: str
+) -> list[tuple[Row, set[int]]]:
+    """Each site's row, and the ids of its stacks in the last snapshot."""
+    rows = []
     groups = _usage_by(lambda stack: stack.grouped(group_by), snapshots, stacks)
     for (site, frames), usage in groups.items():
         where = {"site": str(site), "file": site.file, "line": site.line, "function": site.function}
@@ -165,9 +173,12 @@ def _site_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by
         if len(snapshots) > 2:
             row["series_bytes"] = [usage.at_end[index] for index in range(len(snapshots))]
             row["steady"] = _grows_steadily(row["series_bytes"])
-        rows.append(row)
-    rows.sort(key=lambda row: (-row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]))
-    return rows
+        rows.append((row, usage.last_stack_ids))
+    return sorted(rows, key=lambda pair: _largest_growth_first(pair[0]))
+
+
+def _largest_growth_first(row: Row) -> tuple[int, int, str]:
+    return -row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]
 
 
 def _grows_steadily(series: Sequence[int]) -> bool:

@@ -1,10 +1,13 @@
 """Typed reads from unpickled data, any part of which may be of any shape."""
 
+import math
 from typing import Any
 
 Entry = dict[str, Any]  # A segment, a block, an event or a frame.
 
 MAX_TEXT = 500  # Longer names are cut, since many frames can share one huge string.
+MAX_PLAIN_DEPTH = 16
+MAX_PLAIN_VALUES = 4_000_000
 
 
 class MalformedError(Exception):
@@ -33,6 +36,33 @@ def get_str(entry: Entry, key: str, what: str) -> str:
     if type(value) is not str:
         raise _bad_field(entry, key, what, "text")
     return value[:MAX_TEXT]
+
+
+def as_plain(value: Any, what: str) -> Any:
+    """A copy of bounded size, with no cycles. It holds what JSON can, and keys may be numbers.
+
+    Tuples become lists, and long texts are cut. The copy may still be of any shape.
+    """
+    num_values = 0
+
+    def copy(item: Any, depth: int) -> Any:
+        nonlocal num_values
+        num_values += 1
+        if num_values > MAX_PLAIN_VALUES or depth > MAX_PLAIN_DEPTH:
+            raise MalformedError(f"{what} is too large or too deep")
+        if type(item) is str:
+            return item[:MAX_TEXT]
+        if type(item) is int and abs(item) < 1 << 64:
+            return item
+        if item is None or type(item) is bool or (type(item) is float and math.isfinite(item)):
+            return item
+        if type(item) in (list, tuple):
+            return [copy(child, depth + 1) for child in item]
+        if type(item) is dict and all(type(key) in (str, int) for key in item):
+            return {copy(key, depth): copy(child, depth + 1) for key, child in item.items()}
+        raise MalformedError(f"{what} holds {_describe(item)} that is not plain data")
+
+    return copy(value, 0)
 
 
 def _bad_field(entry: Entry, key: str, what: str, expected: str) -> MalformedError:

@@ -5,9 +5,16 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.snapshots.schema import ENGINE_COUNTS, METADATA_KEY, METADATA_VERSION
-from minivllm_bench.memdiff.fields import Entry, MalformedError, as_entries, get_int, get_str
+from minivllm_bench.memdiff.fields import (
+    Entry,
+    MalformedError,
+    as_entries,
+    as_plain,
+    get_int,
+    get_str,
+)
 from minivllm_bench.memdiff.invariants import Heap
-from minivllm_bench.memdiff.replay import LiveBlocks, replay
+from minivllm_bench.memdiff.replay import replay
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.stacks import StackTable
 
@@ -27,7 +34,6 @@ class _Parser:
     def __init__(self) -> None:
         self._stacks = StackTable()
         self._devices: dict[int, DeviceMemory] = defaultdict(DeviceMemory)
-        self._live: dict[int, LiveBlocks] = defaultdict(dict)
         self._heaps: dict[int, Heap] = defaultdict(Heap)
         self._visits: Counter[int] = Counter()
 
@@ -49,7 +55,7 @@ class _Parser:
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
             trace = self._visit(traces[index], "events") if index < len(traces) else []
-            replay(trace, self._live[index], device, self._stacks)
+            replay(trace, device, self._stacks)
             if not trace:
                 device.peak_warning = "is missing"
             elif contradiction := self._heaps[index].contradiction(trace):
@@ -96,7 +102,7 @@ class _Parser:
                 in_use = True
                 requested, stack_id = self._request(block, size)
                 address = get_int(block, "address", "a block", default=start + offset)
-                self._live[index][address] = requested, stack_id
+                device.blocks[address] = requested, stack_id
                 self._heaps[index].add_block(address, requested, state == "active_allocated")
                 device.requested += requested
                 if state == "active_allocated":
@@ -127,7 +133,7 @@ def _metadata(stored: Any) -> dict[str, Any]:
     version = get_int(metadata, "schema_version", "its minivllm part")
     if version != METADATA_VERSION:
         raise MalformedError(f"its schema_version is {version}. Upgrade minivllm")
-    return {
+    return as_plain(metadata, "its minivllm part") | {
         "device": get_str(metadata, "device", "its minivllm part"),
         "trace_is_cut": metadata.get("trace_is_cut") is True,
         "engines": [

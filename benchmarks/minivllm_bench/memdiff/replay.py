@@ -5,16 +5,15 @@ from collections import Counter
 from itertools import accumulate
 
 from minivllm_bench.memdiff.fields import Entry, get_int, get_str
-from minivllm_bench.memdiff.snapshot import NO_FRAMES, DeviceMemory, OutOfMemory
+from minivllm_bench.memdiff.snapshot import NO_FRAMES, DeviceMemory, LiveBlocks, OutOfMemory
 from minivllm_bench.memdiff.stacks import StackTable
 
-LiveBlocks = dict[int, tuple[int, int]]  # By address: requested bytes, and stack id.
 Change = tuple[int, int, int | None]  # Address, bytes gained, and stack id or None for a free.
 
 TIMELINE_SLICES = 300
 
 
-def replay(trace: list[Entry], final: LiveBlocks, device: DeviceMemory, stacks: StackTable) -> None:
+def replay(trace: list[Entry], device: DeviceMemory, stacks: StackTable) -> None:
     """Fills in the device's peak, timeline and out-of-memory events."""
     changes: list[Change] = []
     for event in trace:
@@ -38,7 +37,7 @@ def replay(trace: list[Entry], final: LiveBlocks, device: DeviceMemory, stacks: 
     device.num_events = len(trace)
     device.timeline = _downsample(totals) if trace else []
     device.peak = max(totals)
-    device.at_peak = _bytes_by_stack(changes, totals.index(device.peak), final)
+    device.at_peak = _bytes_by_stack(changes, totals.index(device.peak), device.blocks)
     # The rest of the peak was allocated before the trace began, and freed during it.
     device.at_peak[NO_FRAMES] += device.peak - device.at_peak.total()
 

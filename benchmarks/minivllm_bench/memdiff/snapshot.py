@@ -17,6 +17,7 @@ class Stack(NamedTuple):
 
 
 NO_FRAMES = 0  # The id of the empty stack.
+LiveBlocks = dict[int, tuple[int, int]]  # By address: requested bytes, and stack id.
 
 
 class OutOfMemory(NamedTuple):
@@ -35,6 +36,7 @@ class DeviceMemory:
     stranded: int = 0  # Free, but in a segment that a live block keeps from being given back.
     largest_free: int = 0
     live_blocks: int = 0
+    blocks: LiveBlocks = field(default_factory=dict)
     peak: int = 0
     at_end: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `allocated`.
     at_peak: Counter[int] = field(default_factory=Counter)  # By stack id. Sums to `peak`.
@@ -50,7 +52,9 @@ class Snapshot:
     devices: dict[int, DeviceMemory]
     stacks: list[Stack]
     sizes: list[set[int]]  # Some of the sizes that each stack asked for.
-    metadata: dict[str, Any] | None  # What our recorder adds to PyTorch's schema.
+    # What our recorder adds to PyTorch's schema. It is plain data, but only `device`,
+    # `trace_is_cut` and `engines` are known to have the right shape.
+    metadata: dict[str, Any] | None
     traced: bool  # Whether allocations were traced. If not, there is no peak.
 
     @property
