@@ -41,7 +41,7 @@ def memdiff(
     """Compare PyTorch memory snapshots, and find the code whose memory grew."""
     from minivllm_bench.memdiff.diff import DiffOptions, compare_snapshots
     from minivllm_bench.memdiff.gates import GrowthGate
-    from minivllm_bench.memdiff.reader import read_snapshot
+    from minivllm_bench.memdiff.reader import read_snapshots
     from minivllm_bench.memdiff.series import snapshot_files
     from minivllm_bench.memdiff.sites import GROUPINGS
 
@@ -55,10 +55,8 @@ def memdiff(
     ]
     grouping = check("--group-by", group_by, choice(*GROUPINGS))
     output = Output(output_json, snapshots, html)
-    loaded = []
-    for index, path in enumerate(snapshots, 1):
-        with progress(f"Reading snapshot {index} of {len(snapshots)}", unit="bytes") as report:
-            loaded.append(read_snapshot(path, report))
+    with progress(f"Reading {len(snapshots):,} snapshots", unit="bytes") as report:
+        loaded = read_snapshots(snapshots, report)
     options = DiffOptions(grouping, own_code=own_code or [], device=device, gates=gates, top=top)
     record = compare_snapshots(loaded, options)
     output.deliver(record)

@@ -114,6 +114,7 @@ def frontier(
 class Chart:
     """`lines` joins each series' points, `dots` marks them, and `points` does both.
 
+    `areas` stacks its series, which share their x. The first is lowest, and grey.
     `bars` has a bar for each series, whose y is the length and, optionally, an interval's ends.
     `intervals` is as `bars`, with a dot in place of the bar.
     A `history` has a series of labelled runs for each machine, and then their levels.
@@ -121,7 +122,7 @@ class Chart:
     A terminal shows only the kind `points`.
     """
 
-    kind: Literal["lines", "points", "dots", "bars", "intervals", "history", "roofline"]
+    kind: Literal["lines", "points", "dots", "areas", "bars", "intervals", "history", "roofline"]
     title: str
     x_label: str
     y_label: str

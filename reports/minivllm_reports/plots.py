@@ -37,6 +37,7 @@ def chart_image(chart: Chart, format: str, compact: bool = False) -> bytes:
         figure = Figure((width, height), dpi=130, layout="constrained")
         axes = figure.subplots()
         drawers = {"bars": _rows, "intervals": _rows, "history": _history, "roofline": _roofline}
+        drawers["areas"] = _areas
         drawers.get(chart.kind, _curves)(axes, chart)
         for index, mark in enumerate(chart.marks):
             _mark(axes, mark, index)
@@ -124,6 +125,20 @@ def _roofline(axes: Axes, chart: Chart) -> None:
         axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")
     axes.grid(alpha=0.3)
+
+
+def _areas(axes: Axes, chart: Chart) -> None:
+    colours = ["#c5cbd6", *map(_colour, range(len(chart.series)))]
+    heights = [series.y for series in chart.series]
+    areas = axes.stackplot(chart.series[0].x, heights, colors=colours, linewidth=0)
+    for series, area in zip(chart.series, areas, strict=True):
+        if any(series.y):
+            area.set_label(_label(series.name))
+    axes.locator_params(axis="x", nbins=5, integer=isinstance(chart.series[0].x[0], int))
+    axes.xaxis.set_major_formatter("{x:,.10g}")
+    axes.margins(x=0)
+    axes.set_ylim(0, None)
+    axes.grid(axis="y", alpha=0.3)
 
 
 def _colour(index: int) -> str:

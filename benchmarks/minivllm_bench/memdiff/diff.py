@@ -11,11 +11,12 @@ from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
+from minivllm_bench.memdiff.timeline import site_timelines
 
 Key = TypeVar("Key", bound=Hashable)
 Row = dict[str, Any]
 
-MAX_STACKS = 400  # In the flame graph. Smaller stacks are merged into one.
+MAX_STACKS = 400  # In the flame graph. Those that changed less are merged into one.
 MAX_OOMS_LISTED = 20
 _COMPARED = (
     *("reserved_bytes", "allocated_bytes", "requested_bytes", "peak_bytes"),
@@ -40,9 +41,9 @@ class _Usage:
     at_peak: Counter[int] = field(default_factory=Counter)
     last_stack_ids: set[int] = field(default_factory=set)  # Its stacks in the last snapshot.
 
-    @property
-    def largest(self) -> int:
-        return max(*self.at_end.values(), *self.at_peak.values())
+    def change_and_size(self, last: int) -> tuple[int, int]:
+        change = max(abs(sizes[last] - sizes[0]) for sizes in (self.at_end, self.at_peak))
+        return change, max(*self.at_end.values(), *self.at_peak.values())
 
 
 def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Record:
@@ -68,6 +69,10 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
         device=options.device,
         sites=[row for row, _ in sites],
         stacks=_stack_rows(snapshots, stacks),
+        site_timelines=site_timelines(
+            {"before": (snapshots[0], stacks[0]), "after": (snapshots[-1], stacks[-1])},
+            options.group_by,
+        ),
         warnings=list(dict.fromkeys(_warnings(snapshots, summaries, options.own_code))),
     )
     return record
@@ -189,7 +194,8 @@ def _grows_steadily(series: Sequence[int]) -> bool:
 
 def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list[Row]:
     groups = _usage_by(lambda stack: stack.frames, snapshots, stacks)
-    ranked = sorted(groups.items(), key=lambda group: group[1].largest)[::-1]
+    last = len(snapshots) - 1
+    ranked = sorted(groups.items(), key=lambda group: group[1].change_and_size(last))[::-1]
     if len(ranked) > MAX_STACKS:
         rest = _Usage()
         for _, usage in ranked[MAX_STACKS:]:
@@ -199,20 +205,29 @@ def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list
     return [{"frames": list(map(str, key)), **_growth(usage, snapshots)} for key, usage in ranked]
 
 
+def _own_warnings(snapshot: Snapshot, summary: Totals) -> Iterator[str]:
+    for warning in summary["peak_doubts"]:
+        yield f"A peak may be wrong: {warning}."
+    if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
+        yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
+    if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):
+        yield f"{snapshot.name}: {num_orphaned:,} KV block(s) are held by no live request."
+
+
 def _warnings(
     snapshots: Sequence[Snapshot], summaries: list[Totals], own_code: Sequence[str]
 ) -> Iterator[str]:
-    for snapshot, summary in zip(snapshots, summaries, strict=True):
-        for warning in summary["peak_doubts"]:
-            yield f"A peak may be wrong: {warning}."
-        if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
-            yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
-        if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):
-            yield f"{snapshot.name}: {num_orphaned:,} KV block(s) are held by no live request."
+    by_snapshot = [list(_own_warnings(*pair)) for pair in zip(snapshots, summaries, strict=True)]
+    # A long series would repeat one warning for each of its snapshots.
+    between = [warnings for warnings in by_snapshot[1:-1] if warnings]
+    for warnings in (by_snapshot[0], *between[:1], by_snapshot[-1]):
+        yield from warnings
+    if len(between) > 1:
+        yield f"{len(between) - 1:,} more snapshot(s) between the first and the last have warnings."
     compared_peak = max(summaries[0]["peak_bytes"] or 0, summaries[-1]["peak_bytes"] or 0)
-    for summary in summaries[1:-1]:
-        if (summary["peak_bytes"] or 0) > compared_peak:
-            yield f"{summary['file']} has a higher peak than the two that are compared."
+    highest = max(summaries, key=lambda summary: summary["peak_bytes"] or 0)
+    if (highest["peak_bytes"] or 0) > compared_peak:
+        yield f"{highest['file']} has a higher peak than the two that are compared."
     if len({snapshot.on_cpu for snapshot in snapshots}) > 1:
         yield "Some snapshots are of a CPU and some of a GPU, which allocate differently."
     files = {file.replace("\\", "/") for snapshot in snapshots for file in snapshot.files}

@@ -1,8 +1,8 @@
-"""Replays a device's trace to find its peak, and who held the memory then."""
+"""Replays a device's trace to find its peak, and who held the memory over time."""
 
 import math
-from collections import Counter
-from itertools import accumulate
+from collections import defaultdict
+from itertools import accumulate, pairwise
 
 from minivllm_bench.memdiff.fields import Entry, get_int, get_str
 from minivllm_bench.memdiff.snapshot import NO_FRAMES, DeviceMemory, LiveBlocks, OutOfMemory
@@ -37,24 +37,41 @@ def replay(trace: list[Entry], device: DeviceMemory, stacks: StackTable) -> None
     device.num_events = len(trace)
     device.timeline = _downsample(totals) if trace else []
     device.peak = max(totals)
-    device.at_peak = _bytes_by_stack(changes, totals.index(device.peak), device.blocks)
-    # The rest of the peak was allocated before the trace began, and freed during it.
-    device.at_peak[NO_FRAMES] += device.peak - device.at_peak.total()
+    peak_event = totals.index(device.peak)  # It is one of the timeline's points.
+    events = [event for event, _ in device.timeline] or [0]
+    gains = _gains_by_stack(changes, events, device.blocks, totals[0])
+    for gained in gains[: events.index(peak_event) + 1]:
+        device.at_peak.update(gained)
+    device.timeline_changes = gains
 
 
-def _bytes_by_stack(changes: list[Change], num_applied: int, final: LiveBlocks) -> Counter[int]:
-    """What each stack is known to hold after the first `num_applied` changes."""
+def _gains_by_stack(
+    changes: list[Change], events: list[int], final: LiveBlocks, first_total: int
+) -> list[dict[int, int]]:
+    """What each stack held at the first of the events, and gained from each to the next."""
     traced = {address for address, _, _ in changes}
-    live = {address: block for address, block in final.items() if address not in traced}
-    for address, size, stack_id in changes[:num_applied]:
-        if stack_id is None:
-            live.pop(address, None)
-        else:
-            live[address] = size, stack_id
-    held: Counter[int] = Counter()
-    for size, stack_id in live.values():
-        held[stack_id] += size
-    return held
+    gained: dict[int, int] = defaultdict(int)
+    for address in final.keys() - traced:
+        size, owner = final[address]
+        gained[owner] += size
+    # The rest was allocated before the trace began, and freed during it.
+    gained[NO_FRAMES] += first_total - sum(gained.values())
+    live: LiveBlocks = {}
+    gains = []
+    for start, end in pairwise([0, *events]):
+        for address, size, stack_id in changes[start:end]:
+            # Unless the trace contradicts itself, a block is here only if it is being freed.
+            old_size, owner = live.pop(address, (0, NO_FRAMES))
+            gained[owner] -= old_size
+            gained[NO_FRAMES] += old_size
+            if stack_id is None:
+                gained[NO_FRAMES] += size
+            else:
+                gained[stack_id] += size
+                live[address] = size, stack_id
+        gains.append({stack_id: size for stack_id, size in gained.items() if size})
+        gained.clear()
+    return gains
 
 
 def _downsample(totals: list[int]) -> list[tuple[int, int]]:

@@ -43,6 +43,8 @@ class DeviceMemory:
     num_events: int = 0
     peak_warning: str | None = None  # Why the true peak may be another.
     timeline: list[tuple[int, int]] = field(default_factory=list)  # Event, and requested bytes.
+    # For each point of the timeline, the bytes that stacks gained since the point before.
+    timeline_changes: list[dict[int, int]] = field(default_factory=list)
     ooms: list[OutOfMemory] = field(default_factory=list)
 
 
@@ -56,6 +58,11 @@ class Snapshot:
     # `trace_is_cut` and `engines` are known to have the right shape.
     metadata: dict[str, Any] | None
     traced: bool  # Whether allocations were traced. If not, there is no peak.
+
+    def drop_detail(self) -> None:
+        """Forgets what only the first and the last of a series need."""
+        for device in self.devices.values():
+            device.blocks, device.timeline_changes = {}, []
 
     @property
     def files(self) -> set[str]:

@@ -43,6 +43,7 @@ class EngineMemory(TypedDict):
 
 class SnapshotTotals(MemoryTotals):
     file: str
+    on_cpu: NotRequired[bool]
     devices: list[DeviceTotals]
     out_of_memory_count: int
     out_of_memory: list[FailedAllocation]
@@ -69,6 +70,18 @@ class StackGrowth(Growth):
     frames: list[str]
 
 
+class SiteBytes(TypedDict):
+    site: str
+    bytes: list[int]  # At each point of the timeline.
+
+
+class SiteTimeline(TypedDict):
+    snapshot: Literal["before", "after"]
+    device: int  # The one with the highest peak.
+    timeline: list[Pair[int]]
+    sites: list[SiteBytes]  # The few that vary most.
+
+
 class GateResult(TypedDict):
     metric: NotRequired[str]
     outcome: NotRequired[str]
@@ -88,4 +101,5 @@ class MemdiffRecord(Header):
     device: int | None
     sites: list[SiteGrowth]
     stacks: list[StackGrowth]
+    site_timelines: NotRequired[list[SiteTimeline]]
     warnings: list[str]

@@ -1,4 +1,4 @@
-"""A differential flame graph, from stacks with their bytes before and after."""
+"""A flame graph of the difference, from stacks with their bytes before and after."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from minivllm_reports.quantities import size_change
 MIN_WIDTH = 0.001  # Widths are shares of the whole graph.
 MIN_LABELLED_WIDTH = 0.03
 _CAPTION = (
-    "Callers are above their callees. A box is as wide as the larger of before and after; "
+    "Callers are above their callees. A box is as wide as the changes below it; "
     "red grew and blue shrank. Hover for figures."
 )
 
@@ -34,7 +34,7 @@ def flame_graph(title: str, stacks: Iterable[tuple[Sequence[str], int, int]]) ->
         for node in path:
             node.before += before
             node.after += after
-            node.width += max(before, after, 0)
+            node.width += abs(after - before)
     boxes = _boxes("all", root, row=0, left=0.0, total=root.width or 1)
     return Diagram(title, _CAPTION, list(boxes))
 

@@ -11,16 +11,14 @@ from minivllm.records.schemas.memdiff import (
     SiteGrowth,
 )
 from minivllm.utils.units import format_size
-from minivllm_reports.document import Cell, Chart, Diagram, Document, Quantity, Row, Series, Table
-from minivllm_reports.quantities import change, count, percent, size, size_change
+from minivllm_reports.document import Cell, Diagram, Document, Quantity, Row, Table
+from minivllm_reports.quantities import change, count, counted, percent, size, size_change
+from minivllm_reports.views import memory_plots
 from minivllm_reports.views.flame import flame_graph
 
 Moment = Literal["end", "peak"]
-Timeline = list[list[int]]  # Pairs of an event's number and the requested bytes after it.
 
 _OUTCOMES = {"passed": "Passed.", "failed": "Failed.", "refused": "Not judged."}
-_SPARK_BARS = "▁▂▃▄▅▆▇█"
-_SPARK_WIDTH = 48
 _MAX_SNAPSHOT_COLUMNS = 6
 
 
@@ -43,14 +41,30 @@ def _known_moments(record: MemdiffRecord) -> list[Moment]:
     return ["end"] if record["delta"]["peak_bytes"] is None else ["end", "peak"]
 
 
+def _total(record: MemdiffRecord, moment: Moment) -> _Sizes:
+    before, after = record["before"], record["after"]
+    if moment == "end":
+        return _Sizes(before["allocated_bytes"], after["allocated_bytes"])
+    return _Sizes(before["peak_bytes"] or 0, after["peak_bytes"] or 0)
+
+
+def _ranked_moments(record: MemdiffRecord) -> list[Moment]:
+    """The one with the larger change comes first."""
+    return sorted(_known_moments(record), key=lambda moment: -abs(_total(record, moment).delta))
+
+
 def view(record: MemdiffRecord) -> Document:
     facts = {"Before": record["before"]["file"], "After": record["after"]["file"]}
-    if record["between"]:
-        facts["Between"] = ", ".join(snapshot["file"] for snapshot in record["between"])
+    if between := [snapshot["file"] for snapshot in record["between"]]:
+        facts["Between"] = between[0] if len(between) == 1 else counted(len(between), "snapshot")
     if record["device"] is not None:
         facts["Device"] = str(record["device"])
-    moments = _known_moments(record)
-    timelines = _timelines(record)
+    moments = _ranked_moments(record)
+    # A series is taken to find a leak, which shows at the end.
+    is_leak = any(site.get("steady") for site in record["sites"])
+    shown: Moment = "end" if is_leak else moments[0]
+    engines = engine_table(record)
+    same_engines = record["before"]["engines"] == record["after"]["engines"]
     notes = [
         f"{snapshot['file']} has no trace, so its peak is not known."
         for snapshot in (record["before"], record["after"])
@@ -60,16 +74,17 @@ def view(record: MemdiffRecord) -> Document:
         "Memory",
         facts,
         tables=[
+            sites_table(record, shown),
             _totals_table(record),
-            _devices_table(record),
-            _sparkline_table(timelines),
-            *(sites_table(record, moment) for moment in moments),
-            steady_table(record),
             _out_of_memory_table(record),
-            engine_table(record),
+            engines.as_detail() if same_engines else engines,
+            *(sites_table(record, moment).as_detail() for moment in moments if moment != shown),
+            steady_table(record).as_detail(),
+            _devices_table(record).as_detail(),
+            memory_plots.sparkline_table(record).as_detail(),
         ],
-        charts=[_timeline_chart(timelines)],
-        diagrams=[_flame_graph(record, moment) for moment in reversed(moments)],
+        charts=memory_plots.charts(record),
+        diagrams=[_flame_graph(record, moment) for moment in dict.fromkeys([shown, *moments])],
         notes=list(dict.fromkeys(notes)),
         warnings=record["warnings"],
         conclusion=conclusion(record),
@@ -77,38 +92,66 @@ def view(record: MemdiffRecord) -> Document:
 
 
 def conclusion(record: MemdiffRecord) -> str:
-    sites = record["sites"]
     sentences = [_OUTCOMES[record["outcome"]]] if record["outcome"] else []
     sentences += [gate["reason"] for gate in record["gates"]]
+    largest, *others = _ranked_moments(record)
+    sentences.append(_change_sentence(record, largest))
+    # A larger change of the peak must not hide a leak.
+    site = _leading_site(record, "end")
+    if "end" in others and site and site is not _leading_site(record, largest):
+        fell = _total(record, largest).delta < 0 < _total(record, "end").delta
+        if fell or site.get("steady") or site.get("held_by"):
+            sentences.append(_change_sentence(record, "end"))
     if record["between"]:
-        num_steady = sum(site.get("steady", False) for site in sites)
-        sentences.append(
-            f"{num_steady} site(s) grow steadily." if num_steady else "No site grows steadily."
+        num_steady = sum(site.get("steady", False) for site in record["sites"])
+        subject = {0: "No site grows", 1: "1 site grows"}.get(num_steady)
+        sentences.append(f"{subject or f'{num_steady:,} sites grow'} steadily.")
+    return " ".join(sentences)
+
+
+def _change_sentence(record: MemdiffRecord, moment: Moment) -> str:
+    total = _total(record, moment)
+    subject = "Peak memory" if moment == "peak" else "Memory at the end"
+    if total.delta:
+        verb = "grew" if total.delta > 0 else "fell"
+        sentence = (
+            f"{subject} {verb} to {format_size(total.after)} ({size_change(total.delta).text})"
         )
-    for moment in _known_moments(record):
-        deltas = [_sizes(site, moment).delta for site in sites]
-        largest = max(deltas, default=0)
-        if largest > 0:
-            name = sites[deltas.index(largest)]["site"]
-            sentences.append(f"At the {moment}, {name} grew most ({size_change(largest).text}).")
-    return " ".join(sentences) or "No site grew."
+    else:
+        sentence = f"{subject} stayed at {format_size(total.after)}"
+    if site := _leading_site(record, moment):
+        delta = _sizes(site, moment).delta
+        name = site["site"] if _has_frames(site) else "memory with no frames"
+        sentence += f": {name} {'grew' if delta > 0 else 'fell'} most ({size_change(delta).text})"
+    return sentence + "."
+
+
+def _leading_site(record: MemdiffRecord, moment: Moment) -> SiteGrowth | None:
+    """The site that moved most in the direction of the total."""
+    sign = -1 if _total(record, moment).delta < 0 else 1
+    sites = [site for site in record["sites"] if sign * _sizes(site, moment).delta > 0]
+    return max(sites, key=lambda site: abs(_sizes(site, moment).delta), default=None)
 
 
 def _totals_table(record: MemdiffRecord) -> Table:
     before, after, delta = record["before"], record["after"], record["delta"]
+    # On a CPU each block is a segment of just the size that was asked for.
+    on_cpu = before.get("on_cpu") and after.get("on_cpu")
     old_sizes, new_sizes = _total_sizes(before), _total_sizes(after)
     rows: list[list[Cell]] = []
     for name, difference in _total_sizes(delta).items():
         old, new = old_sizes[name], new_sizes[name]
         relative = difference / old if old and difference is not None else None
-        rows.append([name, size(old), size(new), size_change(difference), change(relative)])
-    points = Quantity(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")
-    shares = [percent(before["fragmentation"]), percent(after["fragmentation"])]
-    rows.append(["Fragmentation", *shares, points, ""])
+        if name in ("Allocated", "Peak") or not on_cpu:
+            rows.append([name, size(old), size(new), size_change(difference), change(relative)])
+    if not on_cpu:
+        points = Quantity(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")
+        shares = [percent(before["fragmentation"]), percent(after["fragmentation"])]
+        rows.append(["Fragmentation", *shares, points, ""])
     blocks = Quantity(delta["live_blocks"], f"{delta['live_blocks']:+,}".replace("+0", "0"))
     counts = [count(before["live_blocks"]), count(after["live_blocks"])]
     rows.append(["Live blocks", *counts, blocks, ""])
-    caption = "Free memory is stranded if its segment also holds a live block."
+    caption = "" if on_cpu else "Free memory is stranded if its segment also holds a live block."
     return Table("Totals", ["", "before", "after", "change", "%"], rows, caption)
 
 
@@ -146,7 +189,10 @@ def sites_table(record: MemdiffRecord, moment: Moment) -> Table:
         before = sum(_sizes(site, moment).before for site in sites)
         after = sum(_sizes(site, moment).after for site in sites)
         delta = size_change(after - before)
-        return {"site": name, "before": size(before), "after": size(after), "change": delta}
+        cells: Row = {"site": name, "before": size(before), "after": size(after), "change": delta}
+        if moment == "end" and name != "Total" and len(sites) == 1 and sites[0].get("steady"):
+            cells["grows"] = "steadily"
+        return cells
 
     def delta_and_size(site: SiteGrowth) -> tuple[int, int]:
         return _sizes(site, moment).delta, _sizes(site, moment).after
@@ -248,44 +294,4 @@ def _engine_totals(engines: list[EngineMemory]) -> dict[str, Quantity]:
 
 def _flame_graph(record: MemdiffRecord, moment: Moment) -> Diagram:
     stacks = [(stack["frames"], *_sizes(stack, moment)) for stack in record["stacks"]]
-    return flame_graph(f"Stacks at the {moment}", stacks)
-
-
-def _timelines(record: MemdiffRecord) -> dict[str, Timeline]:
-    timelines = {}
-    for side in ("before", "after"):
-        devices = record[side]["devices"]
-        for device in devices:
-            name = f"{side}, device {device['device']}" if len(devices) > 1 else side
-            if any(event > 0 for event, _ in device["timeline"]):
-                timelines[name] = device["timeline"]
-    return timelines
-
-
-def _timeline_chart(timelines: dict[str, Timeline]) -> Chart:
-    series = []
-    for name, timeline in timelines.items():
-        last_event = max(event for event, _ in timeline)
-        progress = [100 * event / last_event for event, _ in timeline]
-        series.append(Series(name, progress, [num_bytes / 2**20 for _, num_bytes in timeline]))
-    return Chart("lines", "Memory timeline", "% of the trace's events", "requested MiB", series)
-
-
-def _sparkline_table(timelines: dict[str, Timeline]) -> Table:
-    sizes = [num_bytes for timeline in timelines.values() for _, num_bytes in timeline]
-    low = min(sizes, default=0)
-    high = max(sizes, default=0)
-
-    def sparkline(timeline: Timeline) -> str:
-        last_event = max(event for event, _ in timeline)
-        peaks: dict[int, int] = {}
-        for event, num_bytes in timeline:
-            column = event * (_SPARK_WIDTH - 1) // last_event
-            peaks[column] = max(num_bytes, peaks.get(column, low))
-        top_bar = len(_SPARK_BARS) - 1
-        heights = [round(top_bar * (peak - low) / (high - low or 1)) for peak in peaks.values()]
-        return "".join(_SPARK_BARS[height] for height in heights)
-
-    scale = f"requested, from {format_size(low)} to {format_size(high)}"
-    rows = [[name, sparkline(timeline)] for name, timeline in timelines.items()]
-    return Table("Timeline", ["", scale], rows)
+    return flame_graph(f"Flame graph of the difference at the {moment}", stacks)

@@ -1,0 +1,104 @@
+"""Memory over time: within a trace, and across a series of snapshots."""
+
+from collections.abc import Sequence
+
+from minivllm.records.schemas.memdiff import MemdiffRecord, SiteTimeline
+from minivllm.utils.units import format_size
+from minivllm_reports.document import Chart, Series, Table
+
+Timeline = list[list[int]]  # Pairs of an event's number and the requested bytes after it.
+Band = tuple[str, Sequence[int]]  # A site, and its bytes at each point.
+
+_MAX_BANDS = 7
+_MAX_LABEL = 44  # As many letters as fit across a plot on a phone.
+_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_SPARK_BARS = "▁▂▃▄▅▆▇█"
+_SPARK_WIDTH = 48
+
+
+def charts(record: MemdiffRecord) -> list[Chart]:
+    if "site_timelines" not in record:  # An older record has only the totals.
+        traces = [_totals_chart(_timelines(record))]
+    else:
+        traces = [_trace_chart(record, trace) for trace in reversed(record["site_timelines"])]
+    if record["between"]:
+        return [_series_chart(record), *traces[:1], *(chart.as_detail() for chart in traces[1:])]
+    return traces
+
+
+def _series_chart(record: MemdiffRecord) -> Chart:
+    snapshots = [record["before"], *record["between"], record["after"]]
+    bands = [
+        (site["site"], site["series_bytes"]) for site in record["sites"] if "series_bytes" in site
+    ]
+    bands.sort(key=lambda band: (max(band[1]) - min(band[1]), max(band[1])), reverse=True)
+    points = [[index, one["allocated_bytes"]] for index, one in enumerate(snapshots, 1)]
+    return _stacked("Allocated memory in each snapshot, by site", "snapshot", points, bands)
+
+
+def _trace_chart(record: MemdiffRecord, trace: SiteTimeline) -> Chart:
+    title = f"{trace['snapshot'].capitalize()}: requested memory over the trace, by site"
+    if len(record[trace["snapshot"]]["devices"]) > 1:
+        title += f", on device {trace['device']}"
+    bands = [(site["site"], site["bytes"]) for site in trace["sites"]]
+    return _stacked(title, "allocations and frees so far", trace["timeline"], bands)
+
+
+def _stacked(title: str, x_label: str, points: Timeline, bands: Sequence[Band]) -> Chart:
+    """`bands` has first the site that varies most. It goes on top, where it moves no other."""
+    totals = [total for _, total in points]
+    bands = [band for band in bands if len(band[1]) == len(points)][:_MAX_BANDS]
+    rest = [total - sum(sizes[i] for _, sizes in bands) for i, total in enumerate(totals)]
+    unit = next((name for name in _UNITS if max(totals, default=0) >= 2 * _UNITS[name]), "KiB")
+    x = [point for point, _ in points]
+    series = [
+        Series(_short(name), x, [max(size, 0) / _UNITS[unit] for size in sizes])
+        for name, sizes in [("(other sites)", rest), *reversed(bands)]
+    ]
+    return Chart("areas", title, x_label, unit, series if len(x) > 1 and any(totals) else [])
+
+
+def _short(site: str) -> str:
+    """The end of a site's name says most."""
+    return site if len(site) <= _MAX_LABEL else "…" + site[1 - _MAX_LABEL :]
+
+
+def _timelines(record: MemdiffRecord) -> dict[str, Timeline]:
+    timelines = {}
+    for side in ("before", "after"):
+        devices = record[side]["devices"]
+        for device in devices:
+            name = f"{side}, device {device['device']}" if len(devices) > 1 else side
+            if any(event > 0 for event, _ in device["timeline"]):
+                timelines[name] = device["timeline"]
+    return timelines
+
+
+def _totals_chart(timelines: dict[str, Timeline]) -> Chart:
+    series = []
+    for name, timeline in timelines.items():
+        last_event = max(event for event, _ in timeline)
+        progress = [100 * event / last_event for event, _ in timeline]
+        series.append(Series(name, progress, [num_bytes / 2**20 for _, num_bytes in timeline]))
+    return Chart("lines", "Memory timeline", "% of the trace's events", "requested MiB", series)
+
+
+def sparkline_table(record: MemdiffRecord) -> Table:
+    timelines = _timelines(record)
+    sizes = [num_bytes for timeline in timelines.values() for _, num_bytes in timeline]
+    low = min(sizes, default=0)
+    high = max(sizes, default=0)
+
+    def sparkline(timeline: Timeline) -> str:
+        last_event = max(event for event, _ in timeline)
+        peaks: dict[int, int] = {}
+        for event, num_bytes in timeline:
+            column = event * (_SPARK_WIDTH - 1) // last_event
+            peaks[column] = max(num_bytes, peaks.get(column, low))
+        top_bar = len(_SPARK_BARS) - 1
+        heights = [round(top_bar * (peak - low) / (high - low or 1)) for peak in peaks.values()]
+        return "".join(_SPARK_BARS[height] for height in heights)
+
+    scale = f"requested, from {format_size(low)} to {format_size(high)}"
+    rows = [[name, sparkline(timeline)] for name, timeline in timelines.items()]
+    return Table("Timeline", ["", scale], rows)
