@@ -27,13 +27,14 @@ def snapshot(num_allocations: int) -> bytes:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "snapshot.pkl")
         for num_allocations in (33_000, 110_000, 330_000):
-            megabytes = path.write_bytes(snapshot(num_allocations)) / 1e6
+            data = snapshot(num_allocations)
+            for name in ("before.pkl", "after.pkl"):
+                Path(folder, name).write_bytes(data)
             start = time.perf_counter()
-            command = [sys.executable, "-m", "minivllm_cli", "memdiff", path, path]
+            command = [sys.executable, "-m", "minivllm_cli", "memdiff", folder]
             subprocess.run(command, check=True, capture_output=True)
-            print(f"Two files of {megabytes:.0f} MB: {time.perf_counter() - start:.1f} s")
+            print(f"Two files of {len(data) / 1e6:.0f} MB: {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":
