@@ -17,6 +17,7 @@ DEFAULT_MAX_GROWTH = "64KiB"
 
 _CHROME_TRACE = typer.Option(metavar="FILE", help="Write a timeline that ui.perfetto.dev opens.")
 _SNAPSHOT = typer.Option(metavar="FILE", help="Write a memory snapshot for `minivllm memdiff`.")
+_NATIVE = typer.Option("--native", help="Make --snapshot see inside operations and C libraries.")
 _LEAK_CHECK = typer.Option("--leak-check", help="Repeat the workload, and fail if memory grows.")
 _LEAK_ROUNDS = typer.Option(min=3, max=100, metavar="N", help="Runs that --leak-check compares.")
 _MAX_GROWTH = typer.Option(metavar="SIZE|X%", help="The growth in memory that --leak-check allows.")
@@ -29,6 +30,7 @@ def profile(
     chrome_trace: Annotated[Path | None, _CHROME_TRACE] = None,
     html: HtmlFile = None,
     snapshot: Annotated[Path | None, _SNAPSHOT] = None,
+    native: Annotated[bool, _NATIVE] = False,
     leak_check: Annotated[bool, _LEAK_CHECK] = False,
     leak_rounds: Annotated[int, _LEAK_ROUNDS] = DEFAULT_LEAK_ROUNDS,
     max_growth: Annotated[str, _MAX_GROWTH] = DEFAULT_MAX_GROWTH,
@@ -42,11 +44,13 @@ def profile(
 
     if not leak_check and (leak_rounds, max_growth) != (DEFAULT_LEAK_ROUNDS, DEFAULT_MAX_GROWTH):
         raise InputError("--leak-rounds and --max-growth need --leak-check.")
+    if native and not snapshot:
+        raise InputError("--native needs --snapshot FILE.")
     output = Output(output_json, input_files(workload, config), html, [chrome_trace, snapshot])
     leak_gate = (
         GrowthGate.parse("--max-growth", "allocated_bytes", max_growth) if leak_check else None
     )
-    extras = ProfileOptions(chrome_trace, snapshot, leak_gate, leak_rounds, device_times)
+    extras = ProfileOptions(chrome_trace, snapshot, leak_gate, leak_rounds, device_times, native)
     record = run_profile(EngineConfig.load(config, **engine), WorkloadOptions(**workload), extras)
     output.deliver(record)
     if record["leak_check"]:

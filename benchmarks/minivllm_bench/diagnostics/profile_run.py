@@ -36,6 +36,7 @@ class ProfileOptions:
     leak_gate: GrowthGate | None = None
     leak_rounds: int = 3
     device_times: bool = True
+    native: bool = False
 
 
 class _WorkloadRunner:
@@ -69,11 +70,15 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: ProfileO
     Checkpoint.configured(config)  # A wrong name is reported before the wait for torch.
     from minivllm import memory_snapshot
     from minivllm.profiling.session import Profile, profile_engine
+    from minivllm_bench.diagnostics.profile_memory import PeakMemory
 
     if extras.snapshot:
         # The recording starts before the model loads, so that its weights and pool have stacks.
         device = config.preferred_device
-        with memory_snapshot(extras.snapshot, device=device, native_frames=False) as recorder:
+        recording = memory_snapshot(
+            extras.snapshot, device=device, native_frames=False, native=extras.native
+        )
+        with recording as recorder:
             runner = _WorkloadRunner(config, source)
             if runner.engine.config.has_workers:
                 recorder.take()  # Workers start to record at the first snapshot.
@@ -85,10 +90,12 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: ProfileO
     # torch.profiler's overhead cannot be counted, but a GPU is steady enough to measure it.
     plain_seconds = None if runner.on_cpu else runner.run("Running without the profiler")
     result = Profile()
+    peak = PeakMemory(runner.engine)
     with profile_engine(runner.engine, result, device_times=extras.device_times):
         seconds = runner.run("Profiling")
     record = result.record
     record.update(workload=runner.workload.describe(), leak_check=None)
+    record["memory"] = peak.record(was_recorded=bool(extras.snapshot))
     if plain_seconds is not None:
         extra = max(seconds - plain_seconds, record["overhead"]["seconds"])
         record["overhead"] = {"seconds": extra, "share": extra / seconds, "method": "plain run"}

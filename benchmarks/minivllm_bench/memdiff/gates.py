@@ -15,6 +15,7 @@ Totals = dict[str, Any]  # The record's figures for a snapshot, or for one of it
 
 RECORD_HISTORY = "Call torch.cuda.memory._record_memory_history() before the work"
 _PEAK = "peak_bytes"
+_RESIDENT = "resident_bytes"  # Of the process, so no device has its own.
 _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*%")
 
 
@@ -49,7 +50,7 @@ class GrowthGate:
         earlier = {totals["device"]: totals for totals in before["devices"]}
         for totals in after["devices"]:
             index = totals["device"]
-            if index in earlier and len(earlier) > 1:
+            if index in earlier and len(earlier) > 1 and self.metric != _RESIDENT:
                 results.append(self._compare(f"{what} on device {index}", earlier[index], totals))
         verdict |= next((result for result in results if result["outcome"] == "failed"), results[0])
         # An allocation that failed is in no total, so it fails a peak gate by itself.
@@ -58,6 +59,10 @@ class GrowthGate:
         return verdict
 
     def _why_unknown(self, before: Totals, after: Totals) -> str | None:
+        if self.metric == _RESIDENT:
+            lacking = (side["file"] for side in (before, after) if not side[_RESIDENT])
+            advice = "Record it on Linux, with `minivllm record` or memory_snapshot"
+            return next((f"{file} does not have it. {advice}" for file in lacking), None)
         if before["on_cpu"] != after["on_cpu"]:
             return "one snapshot is of a CPU and the other of a GPU"
         for side in (before, after):

@@ -16,6 +16,7 @@ from minivllm.records.schemas.common import (
     WorkloadInfo,
 )
 from minivllm.records.schemas.memdiff import MemdiffRecord
+from minivllm.records.schemas.resident import PeakPrediction, ProfileMemory
 
 
 class OperationTimes(TypedDict):
@@ -94,9 +95,10 @@ class ProfileRecord(Header, EngineInfo):
     versions: NotRequired[dict[str, str]]
     warnings: list[str]
     ranks: NotRequired[list[RankStats]]
-    # The command adds these two, and `minivllm.profile` does not.
+    # The command adds these three, and `minivllm.profile` does not.
     workload: NotRequired[WorkloadInfo]
     leak_check: NotRequired[MemdiffRecord | None]
+    memory: NotRequired[ProfileMemory]
 
 
 class LogitErrors(TypedDict):
@@ -242,6 +244,7 @@ class ModelFit(TypedDict):
     kv_tokens: float
     most_kv_tokens: float
     fits: bool
+    predicted_memory: NotRequired[PeakPrediction | None]  # On a CPU.
 
 
 class ExtensionCheck(TypedDict):

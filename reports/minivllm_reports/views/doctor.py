@@ -4,6 +4,7 @@ from minivllm.records.schemas.diagnostics import DoctorRecord, KernelCheck, Mach
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Document, Quantity, Row, Table
 from minivllm_reports.quantities import count, size
+from minivllm_reports.views import resident
 from minivllm_reports.views.common import at_commit
 
 
@@ -41,7 +42,10 @@ def view(record: DoctorRecord) -> Document:
         tables.append(_model_table(model))
         conclusion += f" {_fit_verdict(model)}"
     tables += [Table.of("Extensions", extensions), Table.of("Findings", findings)]
-    return Document("Doctor", facts, tables, conclusion=conclusion)
+    document = Document("Doctor", facts, tables, conclusion=conclusion)
+    if model and (prediction := model.get("predicted_memory")):
+        resident.add_to_doctor(document, prediction)
+    return document
 
 
 def _cores(machine: MachineInfo) -> str:

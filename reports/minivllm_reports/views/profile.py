@@ -14,7 +14,7 @@ from minivllm.records.schemas.diagnostics import (
 from minivllm.records.schemas.memdiff import MemdiffRecord
 from minivllm_reports.document import Box, Chart, Detail, Diagram, Document, Row, Series, Table
 from minivllm_reports.quantities import count, in_billions, in_ms, percent
-from minivllm_reports.views import memdiff, workload
+from minivllm_reports.views import memdiff, resident, workload
 from minivllm_reports.views.common import SHARE_OF_ROOFLINE, engine_facts, peak_facts, rank_tables
 
 MAX_TIMELINE_REQUESTS = 48
@@ -59,6 +59,8 @@ def view(record: ProfileRecord) -> Document:
         document.tables += rank_tables(ranks)
     else:
         document.charts.insert(0, _roofline(record))
+    if "memory" in record:
+        resident.add_to_profile(document, record["memory"])
     if leak_check := record.get("leak_check"):
         _add_leak_check(document, leak_check)
     return document

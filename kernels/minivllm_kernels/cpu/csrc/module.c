@@ -50,10 +50,13 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 
 static PyObject *last_num_tasks(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(pool_last_count()); }
 
+static PyObject *scratch_bytes(PyObject *module, PyObject *unused) { return PyLong_FromSize_t(pool_scratch_bytes()); }
+
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "(name, lanes) of each usable set, newest first."},
     {"run", run, METH_VARARGS, "run(instruction set, threads, program, log or None)"},
     {"last_num_tasks", last_num_tasks, METH_NOARGS, "How many tasks the latest kernel's work was split into."},
+    {"scratch_bytes", scratch_bytes, METH_NOARGS, "The scratch memory that all threads have used, and keep."},
     {NULL},
 };
 

@@ -20,9 +20,11 @@ struct task_queue {
     int64_t end;
     void *scratch;
     size_t scratch_bytes;
+    size_t used_bytes; /* The most that was asked for. The pages past it are never touched. */
 };
 
 static struct task_queue queues[MAX_THREADS];
+static _Atomic size_t total_used_bytes;
 static struct {
     task_fn *run;
     const void *job;
@@ -109,6 +111,7 @@ static void reset_after_fork(void) {
 }
 
 static void free_queue(void *queue) {
+    total_used_bytes -= ((struct task_queue *)queue)->used_bytes;
     free(((struct task_queue *)queue)->scratch);
     free(queue);
 }
@@ -132,6 +135,10 @@ static int start_workers(int threads) {
 }
 
 static int grow_scratch(struct task_queue *queue, size_t bytes) {
+    if (queue->used_bytes < bytes) {
+        total_used_bytes += bytes - queue->used_bytes;
+        queue->used_bytes = bytes;
+    }
     if (queue->scratch_bytes >= bytes) return 0;
     void *grown;
     if (posix_memalign(&grown, 64, 2 * bytes)) return -1;
@@ -146,7 +153,7 @@ void *caller_scratch(size_t bytes) {
     if (!queue) {
         if (posix_memalign((void **)&queue, _Alignof(struct task_queue), sizeof *queue)) return NULL;
         queue->scratch = NULL;
-        queue->scratch_bytes = 0;
+        queue->scratch_bytes = queue->used_bytes = 0;
         pthread_setspecific(caller_key, queue);
     }
     return grow_scratch(queue, bytes + 1) ? NULL : queue->scratch;
@@ -165,6 +172,8 @@ static void run_on_workers(void) {
 }
 
 int64_t pool_last_count(void) { return current.count; }
+
+size_t pool_scratch_bytes(void) { return total_used_bytes; }
 
 int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes, int threads) {
     if (threads > count) threads = (int)count;

@@ -22,5 +22,8 @@ int pool_run(task_fn *run, const void *job, int64_t count, size_t scratch_bytes,
 /* The `count` of the latest pool_run. It shows how many threads a kernel can keep busy. */
 int64_t pool_last_count(void);
 
+/* The scratch memory that all threads have used, and keep. */
+size_t pool_scratch_bytes(void);
+
 /* Memory that a kernel shares with its tasks, valid until this thread's next call. NULL on failure. */
 void *caller_scratch(size_t bytes);

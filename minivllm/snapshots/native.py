@@ -1,0 +1,130 @@
+"""Follows malloc and mmap with memray, which sees inside torch's operations and C libraries."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minivllm.errors import InputError
+from minivllm.snapshots.buffers import Frames
+from minivllm.snapshots.cpu import segment
+from minivllm.snapshots.resident_heaps import Range
+
+MIN_SCRATCH = 64 << 10
+MAX_SCRATCH_STACKS = 100
+_FIRST_ADDRESS = 3 << 61  # Past every real address, and past those of Python's objects.
+_PYTHON_ARENA = 1 << 20  # Python maps this much at a time, for whichever line fills the last.
+_MAX_FRAMES = 128
+_OUR_FOLDER = os.path.dirname(__file__)
+
+_Stack = tuple[tuple[str, str, int], ...]  # Function, file and line, innermost first.
+
+
+class NativeMemory(NamedTuple):
+    ranges: list[Range]  # What is live, and is no tensor.
+    segments: list[dict[str, Any]]  # The same, with one segment for each stack.
+    scratch: list[dict[str, Any]]  # For each stack, the largest block that it has freed again.
+
+
+def require_memray() -> Any:
+    try:
+        import memray
+    except ImportError:
+        raise InputError("--native needs memray. Run: pip install 'minivllm[native]'") from None
+    return memray
+
+
+class NativeHistory:
+    """memray's file is whole only once it is closed, so each snapshot starts another."""
+
+    def __init__(self) -> None:
+        self._memray = require_memray()
+        self._live: dict[int, tuple[int, _Stack]] = {}  # By address.
+        self._scratch: Counter[_Stack] = Counter()
+        self._stacks: dict[_Stack, _Stack] = {}
+        self._num_files = 0
+
+    def start(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="minivllm-native-")
+        try:
+            self._start_file()
+        except RuntimeError as error:
+            raise InputError(f"memray cannot start: {error}. Drop --native.") from None
+
+    def stop(self) -> None:
+        self._tracker.__exit__(None, None, None)
+        self._folder.cleanup()
+
+    def snapshot(self, tensors: Collection[Range], counted: Collection[int]) -> NativeMemory:
+        """`tensors` are all that the trace knows, and `counted` the addresses in other segments."""
+        self._tracker.__exit__(None, None, None)
+        finished = self._file
+        self._start_file()  # At once, so that other threads' frees are not missed.
+        self._apply(finished, tensors)
+        finished.unlink()
+        ranges = []
+        sizes: Counter[_Stack] = Counter()
+        for address, (size, stack) in self._live.items():
+            if address not in counted:
+                ranges.append((address, size))
+                sizes[stack] += size
+        segments = []
+        address = _FIRST_ADDRESS
+        for stack, size in sizes.items():
+            segments.append(segment(address, size, _frames(stack)))
+            address += size
+        largest = self._scratch.most_common(MAX_SCRATCH_STACKS)
+        scratch = [{"size": size, "frames": _frames(stack)} for stack, size in largest]
+        return NativeMemory(ranges, segments, scratch)
+
+    def _start_file(self) -> None:
+        self._num_files += 1
+        self._file = Path(self._folder.name, f"{self._num_files}.bin")
+        destination = self._memray.FileDestination(self._file, compress_on_exit=False)
+        self._tracker = self._memray.Tracker(destination=destination)
+        self._tracker.__enter__()
+
+    def _apply(self, file: Path, tensors: Collection[Range]) -> None:
+        """Stacks are slow to read, so only those of surviving and of large blocks are."""
+        kinds = self._memray.AllocatorType
+        frees = {int(kinds.FREE), int(kinds.MUNMAP)}
+        new: dict[int, Any] = {}
+        scratch: dict[int, Any] = {}  # By the id of its stack.
+        with self._memray.FileReader(file) as reader:
+            for record in reader.get_allocation_records():
+                address = record.address
+                if record.allocator not in frees:
+                    new[address] = record
+                elif (freed := new.pop(address, None)) is None:
+                    self._live.pop(address, None)
+                elif freed.size >= MIN_SCRATCH and (address, freed.size) not in tensors:
+                    is_largest = freed.size >= scratch.get(freed.stack_id, freed).size
+                    if is_largest and freed.allocator != kinds.MMAP:
+                        scratch[freed.stack_id] = freed
+            stacks: dict[int, _Stack | None] = {}
+            for record in (*new.values(), *scratch.values()):
+                if record.stack_id not in stacks:
+                    stacks[record.stack_id] = self._program_stack(record.stack_trace(_MAX_FRAMES))
+        for address, record in new.items():
+            is_arena = record.allocator == kinds.MMAP and record.size == _PYTHON_ARENA
+            stack = stacks[record.stack_id]
+            if stack is not None and record.size and not is_arena:
+                self._live[address] = record.size, stack
+        for stack_id, record in scratch.items():
+            if stack := stacks[stack_id]:
+                self._scratch[stack] = max(self._scratch[stack], record.size)
+
+    def _program_stack(self, calls: Sequence[tuple[str, str, int]]) -> _Stack | None:
+        """None if the recorder allocated for itself, and not in an operation that it passed on."""
+        ours = [name for name, file, _ in calls if file.startswith(_OUR_FOLDER)]
+        if {"take", "save"} & set(ours) or (calls and calls[0][1].startswith(_OUR_FOLDER)):
+            return None
+        stack = tuple(call for call in calls if not call[1].startswith(_OUR_FOLDER))
+        return self._stacks.setdefault(stack, stack)
+
+
+def _frames(stack: _Stack) -> Frames:
+    calls = [("malloc", "??", 0), *stack]  # The first has the form of a native frame.
+    return [{"filename": file, "line": line, "name": name} for name, file, line in calls]
