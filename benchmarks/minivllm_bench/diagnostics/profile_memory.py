@@ -1,5 +1,9 @@
 """The peak memory of a profiled workload, and what it was made of."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.records.record import Record
 from minivllm.runtime.memory import peak_memory, reset_peak_memory
@@ -8,36 +12,44 @@ from minivllm.snapshots import resident
 
 
 class PeakMemory:
-    """Covers the engine's workers too. The peak counts from when this is made."""
+    """Covers the engine's workers too. The profiler's probes of the machine are left out."""
 
     def __init__(self, engine: LLMEngine) -> None:
         self._engine = engine
-        self._earlier_peak = sum(engine.executor.collective_rpc(_restart_peak))
-        if engine.config.has_workers:
-            self._earlier_peak += _restart_peak(None)
+        self._loading_peak, _ = self._peaks()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._in_each_process(reset_peak_memory)
+        yield
+        self._peak, self._gpu_peak = self._peaks()
 
     def record(self, was_recorded: bool) -> Record:
-        ranks = self._engine.executor.collective_rpc(_measure, slow=True)
-        processes = [process for process, _ in ranks]
-        if self._engine.config.has_workers:
-            processes.append(resident.measure())
-        gpu_peak = sum(peak for _, peak in ranks)
+        memory = resident.add_up(self._in_each_process(_measure))
+        if memory:
+            memory["peak_bytes"] = max(self._peak, memory["total_bytes"])
         stats = self._engine.memory_stats()
         return {
-            "resident": resident.add_up(processes),
-            "loading_peak_bytes": None if was_recorded else self._earlier_peak,
-            "gpu_peak_bytes": gpu_peak or None,
-            "gpu_weight_bytes": stats["weight_bytes"] if gpu_peak else 0,
-            "gpu_kv_bytes": stats["kv_cache_bytes"] if gpu_peak else 0,
+            "resident": memory,
+            "loading_peak_bytes": None if was_recorded else self._loading_peak,
+            "gpu_peak_bytes": self._gpu_peak or None,
+            "gpu_weight_bytes": stats["weight_bytes"] if self._gpu_peak else 0,
+            "gpu_kv_bytes": stats["kv_cache_bytes"] if self._gpu_peak else 0,
         }
 
+    def _peaks(self) -> tuple[int, int]:
+        peaks = self._in_each_process(peak_memory)
+        on_gpus = sum(peak["peak_gpu_memory_bytes"] or 0 for peak in peaks)
+        return sum(peak["peak_memory_bytes"] for peak in peaks), on_gpus
 
-def _restart_peak(runner: ModelRunner | None) -> int:
-    device = runner.config.device if runner else "cpu"
-    peak = peak_memory(device)["peak_memory_bytes"]
-    reset_peak_memory(device)
-    return peak or 0
+    def _in_each_process(self, function: Callable[[str], Any]) -> list[Any]:
+        results = self._engine.executor.collective_rpc(_on_rank, function, slow=True)
+        return [*results, function("cpu")] if self._engine.config.has_workers else results
 
 
-def _measure(runner: ModelRunner) -> tuple[resident.Resident | None, int]:
-    return resident.measure(), peak_memory(runner.config.device)["peak_gpu_memory_bytes"] or 0
+def _on_rank(runner: ModelRunner, function: Callable[[str], Any]) -> Any:
+    return function(runner.config.device)
+
+
+def _measure(device: str) -> resident.Resident | None:
+    return resident.measure()

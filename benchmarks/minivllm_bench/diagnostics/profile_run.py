@@ -91,7 +91,7 @@ def run_profile(config: EngineConfig, options: WorkloadOptions, extras: ProfileO
     plain_seconds = None if runner.on_cpu else runner.run("Running without the profiler")
     result = Profile()
     peak = PeakMemory(runner.engine)
-    with profile_engine(runner.engine, result, device_times=extras.device_times):
+    with profile_engine(runner.engine, result, device_times=extras.device_times), peak.watching():
         seconds = runner.run("Profiling")
     record = result.record
     record.update(workload=runner.workload.describe(), leak_check=None)

@@ -47,19 +47,20 @@ class Sizing:
         self.block_bytes = self._layout.for_stage(shard.layers, shard.spec.heads).all_groups_bytes
         self.weight_bytes = weight_bytes(shard.spec, self.dtype.itemsize, self.scheme)
         self.step_bytes = _estimate_step_bytes(shard.spec, config, ops, self.dtype)
+        self.draft_bytes = draft.spec.parameters * self.dtype.itemsize if draft else 0
+        self.step_bytes += self.draft_bytes
         if draft:
-            self.step_bytes += draft.spec.parameters * self.dtype.itemsize
             draft_layout = draft.spec.cache_layout(config, self.block_size, cache_dtype.itemsize)
             self.block_bytes += draft_layout.block_bytes
         # Ray may place ranks on other machines.
         shares_memory = ops.device.type == "cpu" and config.distributed_executor_backend == "mp"
-        self._num_ranks = parallel.world_size if shares_memory else 1
-        self.free_bytes = memory.free_memory(ops.device) // self._num_ranks
+        self.num_ranks = parallel.world_size if shares_memory else 1
+        self.free_bytes = memory.free_memory(ops.device) // self.num_ranks
 
     def num_kv_blocks(self) -> int:
         """Raises MemoryError if the weights or the pool do not fit."""
         config, device, weights = self._config, self._device, self.weight_bytes
-        memory.check_weights_fit(self._num_ranks * weights, device)
+        memory.check_weights_fit(self.num_ranks * weights, device)
         free = self.free_bytes - weights
         default = memory.default_pool_bytes(config, device, free, weights, self.step_bytes)
         num_blocks = memory.count_blocks(config, device, free, self.block_bytes, default)

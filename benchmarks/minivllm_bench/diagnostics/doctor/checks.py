@@ -37,6 +37,12 @@ def _check_engine(
     worker: WorkerProcess, config: EngineConfig, with_model: bool, facts: Record
 ) -> Iterator[Finding]:
     """Adds what the worker learns to `facts`."""
+    unmeasured = None
+    try:
+        if with_model:
+            worker.call("process", options=config.changes())
+    except InputError as error:  # A later check may name the cause better.
+        unmeasured = from_error(error)
     try:
         facts["machine"] |= worker.call("libraries")
     except InputError as error:
@@ -53,6 +59,8 @@ def _check_engine(
         if with_model:
             facts["model"], findings = worker.call("fit")
             yield from findings
+            if unmeasured:
+                yield unmeasured
     except InputError as error:
         yield from_error(error)
     if facts["backend"]:

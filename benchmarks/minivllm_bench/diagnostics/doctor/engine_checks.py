@@ -16,6 +16,14 @@ from minivllm_bench.harness.worker_process import MinivllmHandler
 
 
 class EngineChecks(MinivllmHandler):
+    _process: tuple[int, int] | None = None
+
+    def process(self, options: Record) -> None:
+        """Runs first, since the other checks load more than an engine does."""
+        from minivllm_bench.diagnostics.doctor.peak import process_bytes
+
+        self._process = process_bytes(EngineConfig.load(**options))
+
     def libraries(self) -> Record:
         logging.getLogger("minivllm.kernels").setLevel(logging.ERROR)  # `backend` reports these.
         import torch
@@ -77,4 +85,4 @@ class EngineChecks(MinivllmHandler):
     def fit(self) -> tuple[Record, list[Finding]]:
         from minivllm_bench.diagnostics.doctor.fit import check_fit
 
-        return check_fit(self._config, self._ops)
+        return check_fit(self._config, self._ops, self._process)

@@ -4,14 +4,17 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.loader.weights import dtype_name
 from minivllm.records.record import Record
 from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warning
+from minivllm_bench.diagnostics.doctor.peak import predict_peak
 from minivllm_bench.harness.sizing import Sizing
 from minivllm_kernels.interface import Backend
 
 
-def check_fit(config: EngineConfig, ops: Backend) -> tuple[Record, list[Finding]]:
+def check_fit(
+    config: EngineConfig, ops: Backend, process: tuple[int, int] | None
+) -> tuple[Record, list[Finding]]:
     sizing = Sizing(config, ops)
     spare_bytes = max(0, sizing.free_bytes - sizing.weight_bytes - sizing.step_bytes)
-    fit = {
+    fit: Record = {
         "model_id": config.model,
         "revision": sizing.commit,
         "parameters": sizing.shard.spec.parameters,
@@ -28,6 +31,8 @@ def check_fit(config: EngineConfig, ops: Backend) -> tuple[Record, list[Finding]
     except MemoryError as error:
         return fit | {"fits": False, "kv_tokens": 0}, [from_error(error)]
 
+    if process and ops.device.type == "cpu":
+        fit["predicted_memory"] = predict_peak(config, sizing, num_blocks, process)
     findings = []
     if sizing.ops.name == "cpu":
         findings += _check_units(sizing)
