@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minivllm.errors import InputError
-from minivllm.snapshots.buffers import Frames
-from minivllm.snapshots.cpu import segment
+from minivllm.snapshots.buffers import Frames, segment
 from minivllm.snapshots.resident_heaps import Range
 
 MIN_SCRATCH = 64 << 10

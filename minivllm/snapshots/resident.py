@@ -1,4 +1,7 @@
-"""Splits this process's resident memory into the parts of `RESIDENT_PARTS`. It needs Linux."""
+"""Splits this process's resident memory into the parts of `RESIDENT_PARTS`. It needs Linux.
+
+It imports neither torch nor NumPy, since the recorded program may use neither.
+"""
 
 import gc
 import mmap
@@ -11,9 +14,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from minivllm.snapshots import resident_heaps as heaps
 from minivllm.snapshots.resident_heaps import Range
 from minivllm.snapshots.resident_parts import RESIDENT_TOTALS
@@ -21,7 +21,9 @@ from minivllm.snapshots.resident_parts import RESIDENT_TOTALS
 Resident = dict[str, Any]
 
 _PAGEMAP = "/proc/self/pagemap"
-_PRESENT, _FILE_OR_SHARED = np.uint64(1 << 63), np.uint64(1 << 61)  # Bits of a page's entry there.
+# A page's entry there has eight bytes. These are bits of the highest.
+_PRESENT, _FILE_OR_SHARED = 0x80, 0x20
+_KEEP_BITS = bytes(byte & (_PRESENT | _FILE_OR_SHARED) for byte in range(256))
 _MIN_CHECKED = 64 << 10  # A smaller block is taken to be resident, which saves a system call.
 _PAGES_AT_ONCE = 1 << 18
 
@@ -90,17 +92,13 @@ def measure() -> Resident | None:
 
 
 def reachable_tensors() -> list[Range]:
-    sizes: dict[int, int] = {}
-    for value in gc.get_objects():
-        is_plain = type(value) is torch.Tensor or type(value) is torch.nn.Parameter
-        if is_plain and value.is_cpu and value.layout == torch.strided:
-            try:
-                storage = value.untyped_storage()
-                address = storage.data_ptr()
-            except RuntimeError:  # functorch's wrappers show no storage.
-                continue
-            sizes[address] = max(storage.nbytes(), sizes.get(address, 0))
-    return list(sizes.items())
+    """The CPU tensors that Python holds."""
+    import torch
+
+    from minivllm.snapshots.cpu import storages_in
+
+    tensors = heaps.of_types(gc.get_objects(), {torch.Tensor, torch.nn.Parameter})
+    return list({storage.data_ptr(): storage.nbytes() for storage in storages_in(tensors)}.items())
 
 
 def add_up(processes: Sequence[Resident | None]) -> Resident | None:
@@ -123,15 +121,14 @@ def resident_bytes(ranges: Iterable[Range]) -> tuple[int, int]:
             if size < _MIN_CHECKED:
                 resident += size
                 continue
-            num_present = num_file = 0
+            num_anonymous = num_file = 0
             end = -(-(address + size) // mmap.PAGESIZE)
             for page in range(address // mmap.PAGESIZE, end, _PAGES_AT_ONCE):
                 data = os.pread(pagemap.fileno(), 8 * min(_PAGES_AT_ONCE, end - page), 8 * page)
-                entries = np.frombuffer(data, np.uint64)
-                present = entries[entries >= _PRESENT]
-                num_present += len(present)
-                num_file += int(np.count_nonzero(present & _FILE_OR_SHARED))
-            resident += min(size, num_present * mmap.PAGESIZE)
+                flags = data[7::8].translate(_KEEP_BITS)
+                num_file += flags.count(_PRESENT | _FILE_OR_SHARED)
+                num_anonymous += flags.count(_PRESENT)
+            resident += min(size, (num_anonymous + num_file) * mmap.PAGESIZE)
             in_files += min(size, num_file * mmap.PAGESIZE)
     return resident, in_files
 

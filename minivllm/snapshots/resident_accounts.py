@@ -21,7 +21,7 @@ def account(
     if on_cpu:
         blocks = ((segment["address"], segment["total_size"]) for segment in snapshot["segments"])
         tensors = [block for block in blocks if block[0] < _REAL_ADDRESSES]
-        trace = snapshot["device_traces"][0]
+        trace = [event for events in snapshot["device_traces"] for event in events]
     else:
         tensors, trace = reachable_tensors(), []
     trace_bytes = _BYTES_PER_EVENT * len(trace)

@@ -9,8 +9,6 @@ from itertools import compress
 from operator import not_
 from typing import Any, NamedTuple
 
-import numpy as np
-
 Range = tuple[int, int]  # An address and a size.
 
 _SMALL_OBJECT = 512  # Python keeps objects up to this size in its arenas, and the others in malloc.
@@ -23,6 +21,10 @@ class _Mallinfo(ctypes.Structure):
     """glibc's struct mallinfo2, whose ninth field is the free bytes."""
 
     _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+class _NoArray:
+    """Stands for NumPy's array type in a program that has not imported it."""
 
 
 class Arenas(NamedTuple):
@@ -62,23 +64,24 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
     The collector lists neither arrays nor strings, nor a dict or tuple that holds only those. There
     are millions of references, so every pass over them stays in C.
     """
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", _NoArray)
     arrays: dict[int, int] = {}
     objects: dict[int, int] = {}
     seen: set[int] = set()
     holders = tracked
     while holders:
-        values = _of_types(gc.get_referents(*holders), _SIZED | {np.ndarray})
-        for array in _of_types(values, {np.ndarray}):
-            while isinstance(array.base, np.ndarray):
+        values = of_types(gc.get_referents(*holders), _SIZED | {ndarray})
+        for array in of_types(values, {ndarray}):
+            while isinstance(array.base, ndarray):
                 array = array.base
             if array.flags.owndata:
-                arrays[array.ctypes.data] = array.nbytes
+                arrays[array.__array_interface__["data"][0]] = array.nbytes
             elif type(array.base) in _SIZED:
                 values.append(array.base)
-        values = _of_types(values, _SIZED) + (_of_types(tracked, {list}) if not seen else [])
+        values = of_types(values, _SIZED) + (of_types(tracked, {list}) if not seen else [])
         long = list(compress(values, map(_MIN_LEN.__lt__, map(len, values))))
         objects.update(zip(map(id, long), map(sys.getsizeof, long), strict=True))
-        containers = _of_types(values, {dict, tuple})
+        containers = of_types(values, {dict, tuple})
         untracked = list(compress(containers, map(not_, map(gc.is_tracked, containers))))
         by_id = dict(zip(map(id, untracked), untracked, strict=True))
         holders = list(map(by_id.__getitem__, by_id.keys() - seen))
@@ -86,7 +89,7 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
     return list(arrays.items()), [item for item in objects.items() if item[1] > _SMALL_OBJECT]
 
 
-def _of_types(values: Sequence[Any], types: Collection[type]) -> list[Any]:
+def of_types(values: Sequence[Any], types: Collection[type]) -> list[Any]:
     """Exact types run none of the program's code."""
     ids = set(map(id, types))  # A metaclass may make a type unhashable.
     matches: Iterator[bool] = map(ids.__contains__, map(id, map(type, values)))
