@@ -11,26 +11,20 @@ from dataclasses import dataclass, field
 from itertools import islice
 from mmap import mmap
 from operator import itemgetter
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from minivllm.snapshots import holders_search
-from minivllm.snapshots.cpu import _SPARSE_COMPONENTS, segment
+from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.holders_names import Chain, Names, Step, own_step
 from minivllm.snapshots.holders_roots import namespaces
-from minivllm.snapshots.holders_search import OutOfTimeError, Search, class_name
+from minivllm.snapshots.holders_search import OutOfTimeError, Search, array_class, class_name, tensor_class, torch_reader
 from minivllm.snapshots.source import read_source
 
 SEARCH_SECONDS = 3.0  # Of CPU time. Naming what was found may take half as long again.
 MAX_CONTAINERS = 100
 FIRST_ARRAY_ADDRESS = 3 << 61  # Past every real address, and those of `python_heap`.
-_TENSOR = torch._C.TensorBase
 _SIZED = frozenset(map(id, (str, bytes, bytearray, int, float, list, tuple, dict, set)))
 _basic_size = vars(type)["__basicsize__"].__get__
-_get = holders_search.field
 
 Shape = tuple[tuple[int, ...], str]  # With the dtype.
 
@@ -57,15 +51,16 @@ def describe(
     snapshot: dict[str, Any],
     *,
     count_arrays: bool = False,
-    ignored: Iterable[object] = (),
+    ended_frames: Iterable[FrameType] = (),
     seconds: float = SEARCH_SECONDS,
 ) -> dict[str, Any]:
-    """The metadata keys `holders`, `shapes` and `source`. The search does not enter `ignored`.
+    """The metadata keys `holders`, `shapes`, `source` and `search_gave_up`.
 
     With `count_arrays`, the arrays of each holder are also added to the snapshot as a segment.
+    The variables of `ended_frames` are named like those of running ones.
     """
     state = "not yet collected" if program_collects() else "gc is disabled"
-    with _quietly(), contextlib.closing(_Inventory(snapshot, ignored, seconds)) as found:
+    with _quietly(), contextlib.closing(_Inventory(snapshot, ended_frames, seconds)) as found:
         found.fill(everywhere=count_arrays, cycle=f"reference cycle ({state})")
         metadata = found.metadata(snapshot["segments"] if count_arrays else None)
     return metadata | {"source": read_source(snapshot)}
@@ -86,10 +81,11 @@ def program_collects() -> bool:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """No subclass or mode sees a call, and no collection frees a cycle that the program has."""
+    reader = torch_reader()
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with reader.without_modes() if reader else contextlib.nullcontext():
             yield
     finally:
         if was_enabled:
@@ -97,9 +93,9 @@ def _quietly() -> Iterator[None]:
 
 
 class _Inventory:
-    def __init__(self, snapshot: dict[str, Any], ignored: Iterable[object], seconds: float) -> None:
+    def __init__(self, snapshot: dict[str, Any], frames: Iterable[FrameType], seconds: float) -> None:
         self._snapshot = snapshot
-        self._search = Search(namespaces(), [*ignored, snapshot], seconds)
+        self._search = Search(namespaces(list(frames)), [snapshot], seconds)
         self._names = Names(self._search)
         self._seconds = seconds
         self._blocks = sorted(_live_blocks(snapshot))
@@ -159,10 +155,10 @@ class _Inventory:
         arrays = self._search.arrays[self._num_arrays :]
         self._num_tensors += len(tensors)
         self._num_arrays += len(arrays)
-        views = []
+        reader, views = torch_reader(), []
         for tensor in tensors:
             self._search.check_time()
-            for address, size, is_view, shape in _storages(tensor):
+            for address, size, is_view, shape in reader.storages(tensor):
                 if is_view:
                     views.append((tensor, address, size, shape))
                 else:
@@ -175,20 +171,21 @@ class _Inventory:
             self._search.check_time()
             self._claim_range(tensor, address, size, shape, Step("view"), own_step(tensor))
 
-    def _name_array(self, array: np.ndarray, is_listed: bool) -> None:
-        base = _get(np.ndarray, array, "base")
+    def _name_array(self, array: object, is_listed: bool) -> None:
+        ndarray = array_class()
+        base = ndarray.base.__get__(array)
         if type(base) is memoryview:
             with contextlib.suppress(ValueError):  # It was released.
                 base = base.obj
         # The search goes on to such a base. The pages of a mapped file are not allocated.
-        if issubclass(type(base), np.ndarray | _TENSOR | mmap):
+        if issubclass(type(base), (ndarray, tensor_class(), mmap)):
             return
-        plain = np.ndarray.view(array, type=np.ndarray)
+        plain = ndarray.view(array, type=ndarray)
         address, size = plain.__array_interface__["data"][0], plain.nbytes
         if not size or address in self._array_addresses:
             return
         self._array_addresses.add(address)
-        shape = plain.shape, _dtype_name(plain.dtype)
+        shape = plain.shape, class_name(plain.dtype.type).removesuffix("_")
         self._claim_range(array, address, size, shape, own_step(array))
         for block in self._overlapping(address, size):  # A tensor counts these bytes already.
             size -= min(block.end, address + plain.nbytes) - max(block.address, address)
@@ -266,31 +263,10 @@ def _live_blocks(snapshot: dict[str, Any]) -> Iterator[_Block]:
             address += block["size"]
 
 
-def _storages(tensor: torch.Tensor) -> Iterator[tuple[int, int, bool, Shape]]:
-    """The address and size of each, whether the tensor is only a part of it, and its shape."""
-    # Fake, wrapper, MKL-DNN and lazy tensors show no storage.
-    with contextlib.suppress(RuntimeError, ValueError):
-        components = _SPARSE_COMPONENTS.get(_get(_TENSOR, tensor, "layout"), ())
-        for part in [getattr(_TENSOR, name)(tensor) for name in components] or [tensor]:
-            storage = _TENSOR.untyped_storage(part)
-            if storage.device.type == "meta" or not (address := storage.data_ptr()):
-                continue
-            size, dtype = storage.nbytes(), _get(_TENSOR, part, "dtype")
-            is_view = _TENSOR.numel(part) * dtype.itemsize < size
-            whole = _get(_TENSOR, part, "_base") if is_view else part
-            shape = (size // dtype.itemsize,) if whole is None else tuple(_TENSOR.size(whole))
-            dtype = dtype if whole is None else _get(_TENSOR, whole, "dtype")
-            yield address, size, is_view, (shape, str(dtype).removeprefix("torch."))
-
-
-def _dtype_name(dtype: np.dtype) -> str:
-    return class_name(dtype.type).removesuffix("_")  # `dtype.name` is slow.
-
-
 def _estimated_size(container: object, depth: int = 3) -> int:
     """From a few of its items. Only built-in types are asked their size, which runs no code."""
     cls = type(container)
-    if issubclass(cls, _TENSOR | np.ndarray | type | ModuleType | FunctionType):
+    if issubclass(cls, (tensor_class(), array_class(), type, ModuleType, FunctionType)):
         return 0
     size = sys.getsizeof(container) if id(cls) in _SIZED else _basic_size(cls)
     items = gc.get_referents(container) if depth else []

@@ -16,11 +16,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from minivllm.snapshots.holders_roots import read_locals
-from minivllm.snapshots.holders_search import CONTAINERS, Link, Search, class_dict, class_name
+from minivllm.snapshots.holders_search import CONTAINERS, Link, Search, array_class, class_dict, class_name, tensor_class
 
 MAX_STEPS = 12
 MAX_NAMED_KEYS = 32
@@ -94,9 +91,9 @@ class Names:
         if name := self._names_in(owner).get(id(child)):
             is_key = issubclass(cls, dict) and name.startswith("[")
             return Step(class_name(cls) + name) if is_key else _attribute(owner, name)
-        if issubclass(cls, np.ndarray) and np.ndarray.base.__get__(owner) is child:  # type: ignore[attr-defined]
+        if issubclass(cls, array_class()) and array_class().base.__get__(owner) is child:
             return Step("view")
-        if issubclass(cls, torch.Tensor) and issubclass(type(child), dict):
+        if issubclass(cls, tensor_class()) and issubclass(type(child), dict):
             return Step(f"hooks of a {class_name(cls)}")
         return own_step(owner)
 

@@ -32,10 +32,11 @@ def _is_users(file: str) -> bool:
     return bool(file) and not is_stdlib(file) and not _INSTALLED.search(file)
 
 
-def namespaces() -> list[Namespace]:
+def namespaces(ended_frames: list[FrameType]) -> list[Namespace]:
     """Globals come before locals, which come and go."""
     modules = [module for module in sys.modules.copy().values() if _is_module(module)]
     frames = [frame for top in sys._current_frames().values() for frame in _outermost_first(top)]
+    frames += ended_frames
     scopes = [*(frame.f_globals for frame in frames), *map(_module_dict, modules)]
     found = [_globals(scope) for scope in {id(scope): scope for scope in scopes}.values()]
     for frame in frames:

@@ -4,20 +4,16 @@ It runs none of the program's code. References come from the garbage collector, 
 told apart by identity, since even `isinstance` or a hash can call a method.
 """
 
-import contextlib
 import gc
 import operator
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, compress, tee
 from types import CodeType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
-
-import numpy as np
-import torch
 
 from minivllm.snapshots.holders_roots import Namespace
 
@@ -28,7 +24,6 @@ _LEAVES = (
     *(GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType),
 )
 _LEAF_IDS = frozenset(map(id, _LEAVES))
-_TENSOR = torch._C.TensorBase
 class_dict = vars(type)["__dict__"].__get__
 class_name = vars(type)["__name__"].__get__
 
@@ -44,9 +39,26 @@ class Link:
     text: str
 
 
-def field(owner: type, value: object, name: str) -> Any:
-    """An attribute as `owner` defines it, whatever a subclass has put in its place."""
-    return getattr(owner, name).__get__(value)
+class _Absent:
+    """Stands for a class of a library that the program has not imported."""
+
+
+def array_class() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", _Absent)
+
+
+def tensor_class() -> Any:
+    return getattr(sys.modules.get("torch._C"), "TensorBase", _Absent)
+
+
+def torch_reader() -> Any:
+    """The recorded program may not use torch, or may be in the middle of importing it."""
+    spec = getattr(sys.modules.get("torch"), "__spec__", None)
+    if spec is None or getattr(spec, "_initializing", False):
+        return None
+    from minivllm.snapshots import holders_torch
+
+    return holders_torch
 
 
 class Search:
@@ -54,11 +66,12 @@ class Search:
         self.parents: dict[int, object] = dict.fromkeys(map(id, ignored))  # By the child's id.
         self.roots = {id(root.variables): root for root in roots}
         self.parents |= dict.fromkeys(self.roots)
-        self.tensors: list[torch.Tensor] = []
-        self.arrays: list[np.ndarray] = []
+        self.tensors: list[object] = []
+        self.arrays: list[object] = []
         self.containers: list[tuple[int, object]] = []  # Each after its length.
         self.deadline = time.thread_time() + seconds
         self._queue: list[object] = []  # It keeps every object alive, so that no id is reused.
+        self._torch = torch_reader()
         self._num_done = 0
         self._num_graphs_done = 0
         self._nodes: set[object] = set()
@@ -82,6 +95,11 @@ class Search:
         own = [self, vars(self), *vars(self).values(), ignored]
         self.parents |= dict.fromkeys(map(id, [own, *own, *ignored]))
         rest = [value for value in _tracked_objects() if id(value) not in self.parents]
+        classes = {id(type(value)): type(value) for value in rest}
+        ours = {key for key, cls in classes.items() if _is_ours(cls)}
+        self._add(self._link("recorder"), [value for value in rest if id(type(value)) in ours])
+        self._run()
+        rest = [value for value in rest if id(value) not in self.parents]
         known = set(map(id, rest))
         referrers: dict[int, object] = {}
         for value in rest:
@@ -153,9 +171,11 @@ class Search:
         return link
 
     def _visitor(self, cls: type) -> Callable[[Any], list[object]] | None:
-        if issubclass(cls, _TENSOR):
+        if _is_ours(cls):
+            return self._visit_ours
+        if self._torch and issubclass(cls, tensor_class()):
             return self._visit_tensor
-        if issubclass(cls, np.ndarray):
+        if issubclass(cls, array_class()):
             return self._visit_array
         if issubclass(cls, type):
             return self._visit_class
@@ -172,38 +192,38 @@ class Search:
                 return []
         return gc.get_referents(cls)
 
-    def _visit_tensor(self, tensor: torch.Tensor) -> list[object]:
+    def _visit_ours(self, value: object) -> list[object]:
+        """The recorder's trace can be longer than all the rest."""
+        for child in getattr(value, "__dict__", {}).values():
+            if type(child) is deque:
+                self.parents[id(child)] = None
+        return []
+
+    def _visit_tensor(self, tensor: object) -> list[object]:
         self.tensors.append(tensor)
-        with contextlib.suppress(RuntimeError):
-            has_grad = field(_TENSOR, tensor, "is_leaf") or field(_TENSOR, tensor, "retains_grad")
-            if has_grad and (grad := field(_TENSOR, tensor, "grad")) is not None:
-                self._add(self._link("grad", tensor), [grad])
+        if (grad := self._torch.grad_of(tensor)) is not None:
+            self._add(self._link("grad", tensor), [grad])
         return gc.get_referents(tensor)
 
-    def _visit_array(self, array: np.ndarray) -> list[object]:
+    def _visit_array(self, array: object) -> list[object]:
         self.arrays.append(array)
-        children = [field(np.ndarray, array, "base"), *gc.get_referents(array)]
-        if field(np.ndarray, array, "dtype").kind == "O":
-            children += np.ndarray.view(array, type=np.ndarray).flat
+        ndarray = array_class()
+        children = [ndarray.base.__get__(array), *gc.get_referents(array)]
+        if ndarray.dtype.__get__(array).kind == "O":
+            children += ndarray.view(array, type=ndarray).flat
         return children
 
-    def _add_graph(self, tensor: torch.Tensor) -> None:
-        try:
-            nodes = [field(_TENSOR, tensor, "grad_fn")]
-        except RuntimeError:  # A view whose base was changed in place may refuse.
-            return
-        held: list[object] = []
-        while nodes:
-            node = nodes.pop()
-            if node is None or node in self._nodes:
-                continue
+    def _add_graph(self, tensor: object) -> None:
+        link = None
+        for held in self._torch.held_by_graph(tensor, self._nodes):
             self.check_time()
-            self._nodes.add(node)
-            with contextlib.suppress(RuntimeError):
-                nodes += (next_node for next_node, _ in node.next_functions)
-            held += _held_by_node(node)
-        if held:
-            self._add(self._link("autograd graph", tensor), held)
+            link = link or self._link("autograd graph", tensor)
+            self._add(link, held)
+
+
+def _is_ours(cls: type) -> bool:
+    module = class_dict(cls).get("__module__")
+    return type(module) is str and module.startswith("minivllm.snapshots.")
 
 
 def _container_visitor(
@@ -215,24 +235,6 @@ def _container_visitor(
         return gc.get_referents(container)
 
     return visit
-
-
-def _held_by_node(node: Any) -> Iterator[object]:
-    if issubclass(type(node), torch.autograd.function.BackwardCFunction):
-        yield node  # The `ctx` of a custom function, which may have attributes.
-    elif class_name(type(node)) == "AccumulateGrad":
-        yield node.variable
-    for name in _saved_names(node.__class__):
-        with contextlib.suppress(RuntimeError):  # A backward pass has freed the tensor.
-            saved = getattr(node, name)
-            for tensor in saved if type(saved) is tuple else (saved,):
-                yield getattr(tensor, "data", None)
-
-
-@cache
-def _saved_names(node_type: Any) -> list[str]:
-    """The raw attributes run no hook, so a checkpointed tensor is not computed again."""
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def _on_cycle(value: object, referrers: dict[int, object]) -> object:

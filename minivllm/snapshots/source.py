@@ -4,6 +4,7 @@ import ast
 import builtins
 import os
 import re
+import sys
 import tokenize
 import warnings
 from collections import defaultdict
@@ -11,13 +12,10 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import torch
-
 from minivllm.snapshots.holders_roots import OUR_FOLDER, is_stdlib
 
 MAX_STACKS = 20_000
 MAX_LINE = 200
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # Calls that make memory from a size alone.
 _FACTORY = re.compile(
     r"(new_)?(empty|zeros|ones|full|rand|randn|randint|arange|eye)(_like|_strided)?|frombuffer"
@@ -79,7 +77,8 @@ def _helpers(files: dict[str, _File], functions: dict[str, set[str]]) -> set[tup
 
 @cache  # The first reading is the nearest to the code that runs, if the file is edited meanwhile.
 def _read(path: str) -> _File | None:
-    is_hidden = path.startswith((_TORCH_FOLDER, OUR_FOLDER)) or is_stdlib(path)
+    torch_folders = [one + os.sep for one in getattr(sys.modules.get("torch"), "__path__", ())]
+    is_hidden = path.startswith((*torch_folders, OUR_FOLDER)) or is_stdlib(path)
     if is_hidden or not os.path.isfile(path):
         return None
     try:

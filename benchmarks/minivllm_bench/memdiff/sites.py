@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from minivllm_bench.memdiff.lines import LineSignature, match_lines
-from minivllm_bench.memdiff.paths import classify_file, match_files, shared_folder
+from minivllm_bench.memdiff.paths import Owner, classify_file, match_files, shared_folder
 from minivllm_bench.memdiff.snapshot import Frame, Snapshot, Stack
 
 GROUPINGS = ("line", "function", "file", "stack")
@@ -31,11 +31,12 @@ class Location(NamedTuple):
 class LocatedStack(NamedTuple):
     site: Location  # The innermost frame of the user's own code, or the nearest to that.
     frames: tuple[Location, ...]  # Outermost first.
+    source: str = ""  # The text of the site's line, if the snapshot has it.
 
     def grouped(self, group_by: str) -> "LocatedStack":
         """Without what the grouping ignores, so that the stacks of one group are equal."""
         if group_by == "stack":
-            return self
+            return LocatedStack(self.site, self.frames)
         if group_by == "line" or self.site.file is None:
             return LocatedStack(self.site, ())
         function = self.site.function if group_by == "function" else None
@@ -51,6 +52,14 @@ class _Program:
     def __init__(self, snapshot: Snapshot, own_code: Sequence[str]) -> None:
         self.stacks = snapshot.stacks
         self.files = {file: classify_file(file, own_code) for file in snapshot.files}
+        source = snapshot.metadata["source"] if snapshot.metadata else []
+        self.text = {file["filename"]: file["lines"] for file in source}
+        self.helpers = {  # Functions that only allocate, after their paths.
+            (self.files[file["filename"]].path, function)
+            for file in source
+            if file["filename"] in self.files
+            for function in file["helpers"]
+        }
         self.root = shared_folder(file.path for file in self.files.values())
         self.functions: dict[str, set[str]] = defaultdict(set)  # By path.
         self.lines: dict[tuple[str, str], dict[int, LineSignature]] = {}  # By path and function.
@@ -67,11 +76,24 @@ class _Program:
 
 def locate_stacks(snapshots: Sequence[Snapshot], own_code: Sequence[str]) -> StacksBySnapshot:
     programs = [_Program(snapshot, own_code) for snapshot in snapshots]
-    return [_locate(program, last=programs[-1]) for program in programs]
+    last = programs[-1]
+    matches = [match_files(program.functions, last.functions) for program in programs]
+    # An older snapshot may name no helpers, and must still have the same sites.
+    helpers = {
+        (last_paths.get(path, path), function)
+        for program, last_paths in zip(programs, matches, strict=True)
+        for path, function in program.helpers
+    }
+    return [_locate(one, last, paths, helpers) for one, paths in zip(programs, matches, strict=True)]
 
 
-def _locate(program: _Program, last: _Program) -> list[LocatedStack]:
-    last_paths = match_files(program.functions, last.functions)
+def _locate(
+    program: _Program, last: _Program, last_paths: dict[str, str], helpers: set[tuple[str, str]]
+) -> list[LocatedStack]:
+    @cache
+    def rank(frame: Frame) -> tuple[Owner, bool]:
+        path, owner = program.files[frame.file]
+        return owner, (last_paths.get(path, path), frame.function) in helpers
 
     @cache
     def moved_lines(path: str, function: str) -> dict[int, int]:
@@ -94,7 +116,9 @@ def _locate(program: _Program, last: _Program) -> list[LocatedStack]:
         if not stack.frames:
             site = Location(None, None, stack.operation or None)
             return LocatedStack(site, (site,))
-        innermost = min(stack.frames, key=lambda frame: program.files[frame.file].owner)
-        return LocatedStack(locate_frame(innermost), tuple(map(locate_frame, stack.frames[::-1])))
+        innermost = min(stack.frames, key=rank)
+        source = program.text.get(innermost.file, {}).get(innermost.line, "")
+        frames = tuple(map(locate_frame, stack.frames[::-1]))
+        return LocatedStack(locate_frame(innermost), frames, source)
 
     return list(map(locate_stack, program.stacks))
