@@ -20,17 +20,21 @@ _PREDICTED_PARTS = {
 
 
 def add_to_memdiff(document: Document, record: MemdiffRecord) -> None:
-    sentences = _oom_sentences(record)
+    sentences = [document.conclusion]
     before, after = record["before"].get("resident"), record["after"].get("resident")
     if before and after:
-        sentences.append(_growth_sentence(before, after))
-        document.tables.insert(0, _growth_table(before, after))
+        sentence = _growth_sentence(record, before, after)
+        table = _growth_table(before, after)
+        # Where the sites tell the whole story, they alone are shown.
+        sentences.insert(len(sentences) if record["gates"] else 0, sentence)
+        is_gated = any(gate.get("metric") == "resident_bytes" for gate in record["gates"])
+        document.tables.insert(0, table if sentence or is_gated else table.as_detail())
         document.warnings = [*document.warnings, *_unseen_growth(record, before, after)]
     elif record["before"].get("on_cpu") or record["after"].get("on_cpu"):
         document.notes.append(Detail(f"{_NOT_KNOWN}, and older snapshots lack it."))
     if after:
         document.tables.append(_scratch_table(before, after, record["top"]))
-    document.conclusion = " ".join(filter(None, [document.conclusion, *sentences]))
+    document.conclusion = " ".join(filter(None, [*_oom_sentences(record), *sentences]))
 
 
 def _growth(before: ResidentMemory, after: ResidentMemory) -> dict[str, int]:
@@ -39,12 +43,18 @@ def _growth(before: ResidentMemory, after: ResidentMemory) -> dict[str, int]:
     }
 
 
-def _growth_sentence(before: ResidentMemory, after: ResidentMemory) -> str:
+def _growth_sentence(record: MemdiffRecord, before: ResidentMemory, after: ResidentMemory) -> str:
+    """Empty if the allocated bytes say the same."""
     total = after["total_bytes"] - before["total_bytes"]
-    if abs(total) < _MIN_BYTES:
-        return ""
-    change = size_change(total).text
-    return f"Resident memory is {format_size(after['total_bytes'])} ({change})."
+    sentence = f"Resident memory is {format_size(after['total_bytes'])} ({size_change(total).text})"
+    name, delta = max(_growth(before, after).items(), key=lambda item: item[1])
+    if delta >= _MIN_UNSEEN_GROWTH:
+        sentence += f', and "{RESIDENT_PARTS[name]}" grew most ({size_change(delta).text})'
+    if after["untouched_bytes"] > _MIN_UNSEEN_SHARE * after["total_bytes"]:
+        untouched = format_size(after["untouched_bytes"])
+        return f"{sentence}. The figures that follow also count {untouched} that is not touched yet."
+    in_sites = max(0, record["delta"]["allocated_bytes"], record["delta"]["peak_bytes"] or 0)
+    return f"{sentence}." if total - 2 * in_sites >= _MIN_UNSEEN_GROWTH else ""
 
 
 def _growth_table(before: ResidentMemory, after: ResidentMemory) -> Table:
