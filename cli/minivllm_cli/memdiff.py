@@ -24,6 +24,10 @@ def memdiff(
         str | None,
         typer.Option(metavar="SIZE|X%", help="Fail if the peak grows by more than this."),
     ] = None,
+    max_rss_growth: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE|X%", help="Fail if resident memory grows by more than this."),
+    ] = None,
     group_by: Annotated[
         str, typer.Option(metavar="NAME", help="Group by line, function, file or stack.")
     ] = "line",
@@ -49,6 +53,7 @@ def memdiff(
     limits = [
         ("--max-growth", "allocated_bytes", max_growth),
         ("--max-peak-growth", "peak_bytes", max_peak_growth),
+        ("--max-rss-growth", "resident_bytes", max_rss_growth),
     ]
     gates = [
         GrowthGate.parse(flag, metric, limit) for flag, metric, limit in limits if limit is not None

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
+from minivllm_bench.memdiff.resident import oom_cause, resident_summary
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.timeline import site_timelines
@@ -21,6 +22,7 @@ MAX_OOMS_LISTED = 20
 _COMPARED = (
     *("reserved_bytes", "allocated_bytes", "requested_bytes", "peak_bytes"),
     *("stranded_bytes", "largest_free_bytes", "live_blocks", "fragmentation"),
+    "resident_bytes",
 )
 
 
@@ -110,6 +112,7 @@ def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
     return {
         "file": snapshot.name,
         **_totals(list(devices.values()), snapshot.traced),
+        **resident_summary(snapshot, stacks),
         "on_cpu": snapshot.on_cpu,
         "peak_doubts": [
             f"the trace of device {index} in {snapshot.name} {device.peak_warning}"
@@ -127,6 +130,7 @@ def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
                 "size_bytes": oom.size,
                 "device_free_bytes": oom.device_free,
                 "site": str(stacks[oom.stack_id].site),
+                **oom_cause(oom, snapshot),
             }
             for index, oom in ooms[-MAX_OOMS_LISTED:]
         ],

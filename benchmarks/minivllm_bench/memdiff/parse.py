@@ -15,6 +15,7 @@ from minivllm_bench.memdiff.fields import (
 )
 from minivllm_bench.memdiff.invariants import Heap
 from minivllm_bench.memdiff.replay import replay
+from minivllm_bench.memdiff.resident import ooms_with_totals, parse_resident
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.stacks import StackTable
 
@@ -51,11 +52,14 @@ class _Parser:
         if not isinstance(traces, list | tuple) or len(traces) > MAX_DEVICES:
             raise MalformedError("device_traces should be a list for each device")
         metadata = _metadata(root[METADATA_KEY]) if METADATA_KEY in root else None
+        if metadata:
+            metadata["resident"] = parse_resident(root[METADATA_KEY].get("resident"), self._stacks)
         indices = {*self._devices, *(index for index, trace in enumerate(traces) if trace)}
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
             trace = self._visit(traces[index], "events") if index < len(traces) else []
             replay(trace, device, self._stacks)
+            device.ooms = ooms_with_totals(trace, device)
             if not trace:
                 device.peak_warning = "is missing"
             elif contradiction := self._heaps[index].contradiction(trace):

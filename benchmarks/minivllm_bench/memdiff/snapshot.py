@@ -24,6 +24,8 @@ class OutOfMemory(NamedTuple):
     size: int
     device_free: int | None
     stack_id: int
+    live: int = 0  # The requested and the reserved bytes at that moment.
+    reserved: int = 0
 
 
 @dataclass

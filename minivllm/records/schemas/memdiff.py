@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from minivllm.records.schemas.common import Header, NonEmptyList, Pair
+from minivllm.records.schemas.resident import ResidentMemory
 
 
 class MemoryTotals(TypedDict):
@@ -16,6 +17,7 @@ class MemoryTotals(TypedDict):
     largest_free_bytes: int
     live_blocks: int
     fragmentation: float
+    resident_bytes: NotRequired[int | None]  # Of the process, so no device has it.
 
 
 class DeviceTotals(MemoryTotals):
@@ -27,6 +29,9 @@ class FailedAllocation(TypedDict):
     device: int
     size_bytes: int
     device_free_bytes: int | None
+    cause: NotRequired[Literal["live data", "fragmentation"]]
+    live_bytes: NotRequired[int]
+    kept_free_bytes: NotRequired[int]  # Free, but kept by the allocator.
     site: str
 
 
@@ -48,6 +53,7 @@ class SnapshotTotals(MemoryTotals):
     out_of_memory_count: int
     out_of_memory: list[FailedAllocation]
     engines: list[EngineMemory]
+    resident: NotRequired[ResidentMemory | None]
 
 
 class Growth(TypedDict):

@@ -13,7 +13,7 @@ from minivllm.records.schemas.memdiff import (
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Cell, Diagram, Document, Quantity, Row, Table
 from minivllm_reports.quantities import change, count, counted, percent, size, size_change
-from minivllm_reports.views import memory_plots
+from minivllm_reports.views import memory_plots, resident
 from minivllm_reports.views.flame import flame_graph
 
 Moment = Literal["end", "peak"]
@@ -70,7 +70,7 @@ def view(record: MemdiffRecord) -> Document:
         for snapshot in (record["before"], record["after"])
         if snapshot["peak_bytes"] is None
     ]
-    return Document(
+    document = Document(
         "Memory",
         facts,
         tables=[
@@ -89,6 +89,8 @@ def view(record: MemdiffRecord) -> Document:
         warnings=record["warnings"],
         conclusion=conclusion(record),
     )
+    resident.add_to_memdiff(document, record)
+    return document
 
 
 def conclusion(record: MemdiffRecord) -> str:
@@ -258,6 +260,7 @@ def _out_of_memory_table(record: MemdiffRecord) -> Table:
             "device": str(failure["device"]),
             "asked for": size(failure["size_bytes"]),
             "free then": size(failure["device_free_bytes"]),
+            "cause": failure.get("cause", ""),
             "site": failure["site"],
         }
         for snapshot in snapshots
