@@ -19,6 +19,9 @@ from minivllm.errors import InputError
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.cpu import CpuHistory
+from minivllm.snapshots.native import NativeHistory
+from minivllm.snapshots.resident import Reading, add_up
+from minivllm.snapshots.resident_accounts import account
 from minivllm.snapshots.schema import METADATA_KEY, METADATA_VERSION
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, integer
@@ -61,26 +64,32 @@ class MemoryRecorder:
         self._recorded_executors = weakref.WeakSet[Executor]()  # Their workers record too.
         self._history = history
         self._open = False
+        self._native = NativeHistory() if options["native"] else None
 
     def take(self) -> dict[str, Any]:
         """The snapshot as plain data: PyTorch's keys, and each live engine's `memory_stats`."""
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
         gc.collect()  # Garbage that waits in a cycle is no leak.
+        reading = Reading()
         python_segments = heap.python_segments() if self._options["python_heap"] else []
         engines = [engine.memory_stats() for engine in _live_engines()]
         snapshot = self._history.snapshot()
+        on_cpu, python_heap = self._device_type == "cpu", self._options["python_heap"]
+        resident = account(reading, snapshot, on_cpu, self._native, python_heap)
         snapshot["segments"] += python_segments
         self._include_workers()
         is_cut = self._history.is_cut
         for rank_snapshot in self._call_workers(_take_on_worker):
             _add_as_device(snapshot, rank_snapshot)
             is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
+            resident = add_up([resident, rank_snapshot[METADATA_KEY]["resident"]])
         snapshot[METADATA_KEY] = {
             "schema_version": METADATA_VERSION,
             "device": self._device_type,
             "trace_is_cut": is_cut,
             "engines": engines,
+            "resident": resident,
         }
         return snapshot
 
@@ -112,6 +121,9 @@ class MemoryRecorder:
             if self._options["python_heap"] and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
                 cleanup.callback(tracemalloc.stop)
+            if self._native:
+                self._native.start()
+                cleanup.callback(self._native.stop)
             self._include_workers()
             cleanup.callback(self._call_workers, _stop_on_worker)
             self._open = True
@@ -150,12 +162,14 @@ def memory_snapshot(
     *,
     device: str = "auto",
     python_heap: bool = False,
+    native: bool = False,
     native_frames: bool = True,
     max_events: int = DEFAULT_MAX_EVENTS,
 ) -> Iterator[MemoryRecorder]:
     """Record any torch code, and write a snapshot to `path` when the block ends or fails.
 
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    `native` adds what operations and C libraries allocate, and needs memray.
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
     max_events = check("max_events", max_events, integer(1))
@@ -163,6 +177,7 @@ def memory_snapshot(
     on_cpu = device_type == "cpu"
     history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
+    options["native"] = native
     recorder = MemoryRecorder(device_type, history, options)
     if path is not None:
         check_writable(Path(path))

@@ -7,7 +7,6 @@ from minivllm.snapshots.resident import Reading, Resident, reachable_tensors
 from minivllm.snapshots.resident_heaps import Range
 
 _BYTES_PER_EVENT = 60  # A CPU's trace keeps two tuples, a block and four integers for five events.
-_REAL_ADDRESSES = 1 << 62  # Python's objects have made-up ones past this.
 
 
 def account(
@@ -19,8 +18,7 @@ def account(
 ) -> Resident | None:
     """Returns the snapshot's `resident`, and gives it a segment for each stack that memray saw."""
     if on_cpu:
-        blocks = ((segment["address"], segment["total_size"]) for segment in snapshot["segments"])
-        tensors = [block for block in blocks if block[0] < _REAL_ADDRESSES]
+        tensors = [(segment["address"], segment["total_size"]) for segment in snapshot["segments"]]
         trace = [event for events in snapshot["device_traces"] for event in events]
     else:
         tensors, trace = reachable_tensors(), []
