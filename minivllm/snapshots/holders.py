@@ -18,6 +18,7 @@ from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.holders_names import Chain, Names, Step, own_step
 from minivllm.snapshots.holders_roots import namespaces
 from minivllm.snapshots.holders_search import OutOfTimeError, Search, array_class, class_name, tensor_class, torch_reader
+from minivllm.snapshots.python_heap import addresses_by_stack, traced_stack
 from minivllm.snapshots.source import read_source
 
 SEARCH_SECONDS = 3.0  # Of CPU time. Naming what was found may take half as long again.
@@ -51,19 +52,22 @@ def describe(
     snapshot: dict[str, Any],
     *,
     count_arrays: bool = False,
+    has_arrays: bool = False,
     ended_frames: Iterable[FrameType] = (),
     seconds: float = SEARCH_SECONDS,
 ) -> dict[str, Any]:
-    """The metadata keys `holders`, `shapes`, `source` and `search_gave_up`.
+    """The keys that this adds to the snapshot's metadata.
 
     With `count_arrays`, the arrays of each holder are also added to the snapshot as a segment.
+    `has_arrays` says that its segments include them already.
     The variables of `ended_frames` are named like those of running ones.
     """
     state = "not yet collected" if program_collects() else "gc is disabled"
     with _quietly(), contextlib.closing(_Inventory(snapshot, ended_frames, seconds)) as found:
         found.fill(everywhere=count_arrays, cycle=f"reference cycle ({state})")
-        metadata = found.metadata(snapshot["segments"] if count_arrays else None)
-    return metadata | {"source": read_source(snapshot)}
+        metadata = found.metadata(add_arrays=count_arrays and not has_arrays)
+    counted = count_arrays or has_arrays
+    return metadata | {"source": read_source(snapshot), "arrays_are_counted": counted}
 
 
 def add_rank(metadata: dict[str, Any], of_rank: dict[str, Any], device: int) -> None:
@@ -104,6 +108,7 @@ class _Inventory:
         self._holders: dict[tuple[str, int, tuple[str, ...]], _Holder] = {}
         self._shapes: dict[tuple[int, Shape], list[int]] = defaultdict(list)
         self._array_addresses: set[int] = set()
+        self._heap_addresses = addresses_by_stack(snapshot["segments"])
         self._num_tensors = self._num_arrays = 0  # That have been named.
         self._gave_up = False
 
@@ -194,6 +199,10 @@ class _Inventory:
             holder.num_bytes += size
             holder.count += 1
             holder.shapes[shape] += 1
+            # With `python_heap`, the segment of the stack that made the array has its bytes.
+            if traced := self._heap_addresses.pop(traced_stack(array), None):
+                holder.addresses.append(traced)
+                self._shapes[0, shape].append(traced)
 
     def _name_containers(self) -> None:
         longest = heapq.nlargest(MAX_CONTAINERS, self._search.containers, key=itemgetter(0))
@@ -234,12 +243,12 @@ class _Inventory:
         ]
         return holder
 
-    def metadata(self, segments: list[dict[str, Any]] | None) -> dict[str, Any]:
+    def metadata(self, add_arrays: bool) -> dict[str, Any]:
         address = FIRST_ARRAY_ADDRESS
         holders = []
         for (kind, device, texts), holder in self._holders.items():
-            if kind == "arrays" and segments is not None:
-                segments.append(segment(address, holder.num_bytes, []))
+            if kind == "arrays" and add_arrays:
+                self._snapshot["segments"].append(segment(address, holder.num_bytes, []))
                 holder.addresses.append(address)
                 self._shapes[device, holder.shapes.most_common(1)[0][0]].append(address)
                 address += holder.num_bytes
@@ -258,7 +267,7 @@ def _live_blocks(snapshot: dict[str, Any]) -> Iterator[_Block]:
     for one in snapshot["segments"]:
         address = one["address"]
         for block in one["blocks"]:
-            if block["state"] == "active_allocated" and address < 1 << 62:
+            if block["state"] == "active_allocated" and address < 1 << 60:
                 yield _Block(address, address + block["size"], one["device"], bool(block["frames"]))
             address += block["size"]
 

@@ -8,6 +8,8 @@ from typing import Any
 from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.schema import OBJECTS
 
+Places = tuple[tuple[str, int], ...]  # Files and lines, innermost first.
+
 DEPTH = 8  # Frames that tracemalloc keeps for an allocation.
 _FIRST_ADDRESS = 1 << 62  # Past every real address.
 _OUR_FOLDER = os.path.dirname(__file__)
@@ -29,3 +31,17 @@ def python_segments() -> list[dict[str, Any]]:
         segments.append(segment(address, group.size, frames))
         address += group.size
     return segments
+
+
+def addresses_by_stack(segments: list[dict[str, Any]]) -> dict[Places, int]:
+    """Those of `python_segments`."""
+    return {
+        tuple((frame["filename"], frame["line"]) for frame in one["frames"]): one["address"]
+        for one in segments
+        if one.get("frames") and one["frames"][0]["name"] == OBJECTS
+    }
+
+
+def traced_stack(value: object) -> Places:
+    frames = tracemalloc.get_object_traceback(value) or ()
+    return tuple((frame.filename, frame.lineno) for frame in reversed(frames))

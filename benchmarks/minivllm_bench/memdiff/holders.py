@@ -47,6 +47,7 @@ def read_holders(metadata: Entry) -> Entry:
         "shapes": list(map(_shape, as_entries(metadata.get("shapes", []), "shapes"))),
         "source": list(map(_source, as_entries(metadata.get("source", []), "source files"))),
         "search_gave_up": metadata.get("search_gave_up") is True,
+        "arrays_are_counted": metadata.get("arrays_are_counted") is True,
     }
 
 
@@ -182,7 +183,8 @@ def uncounted_growth(first: Snapshot, last: Snapshot) -> list[Row]:
         grew = holder.num_bytes > old_bytes and (
             holder.kind == "arrays" or holder.num_items > old_count
         )
-        if grew and not holder.addresses and holder.steps not in named:
+        is_counted = holder.kind == "arrays" and _stored(last, "arrays_are_counted")
+        if grew and not (holder.addresses or is_counted or holder.steps in named):
             rows.append(
                 {"held_by": str(holder), "kind": holder.kind, "count": holder.num_items}
                 | {"delta_count": holder.num_items - old_count}
