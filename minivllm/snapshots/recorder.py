@@ -15,9 +15,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from minivllm.errors import InputError
+from minivllm.snapshots import holders
 from minivllm.snapshots import python_heap as heap
 from minivllm.snapshots.native import NativeHistory
 from minivllm.snapshots.resident import Reading, add_up
@@ -77,18 +79,22 @@ class CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(self, history: History, options: dict[str, Any]) -> None:
+    def __init__(self, history: History, options: dict[str, Any], collect: bool = True) -> None:
         self._options = options
+        self._collect = collect
         self._recorded_executors = weakref.WeakSet["Executor"]()  # Their workers record too.
         self._history = history
         self._open = False
+        self._ended_frames: list[FrameType] = []  # Whose variables `minivllm record` keeps alive.
         self._native = NativeHistory() if options.get("native") else None
 
     def take(self) -> dict[str, Any]:
         """The snapshot as plain data: PyTorch's keys, and each live engine's `memory_stats`."""
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
-        gc.collect()  # Garbage that waits in a cycle is no leak.
+        # Garbage is no leak if the program would collect it. `minivllm record` leaves it be.
+        if holders.program_collects() and self._collect:
+            gc.collect()
         reading = Reading()
         python_segments = heap.python_segments() if self._options["python_heap"] else []
         engines = [engine.memory_stats() for engine in _live_engines()]
@@ -96,9 +102,16 @@ class MemoryRecorder:
         on_cpu, python_heap = self._history.device_type == "cpu", self._options["python_heap"]
         resident = account(reading, snapshot, on_cpu, self._native, python_heap)
         snapshot["segments"] += python_segments
+        held = holders.describe(
+            snapshot,
+            count_arrays=on_cpu and self._options["arrays"],
+            has_arrays=python_heap or self._native is not None,
+            ended_frames=self._ended_frames,
+        )
         self._include_workers()
         is_cut = self._history.is_cut
         for rank_snapshot in self._call_workers(_take_on_worker):
+            holders.add_rank(held, rank_snapshot[METADATA_KEY], len(snapshot["device_traces"]))
             _add_as_device(snapshot, rank_snapshot)
             is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
             resident = add_up([resident, rank_snapshot[METADATA_KEY]["resident"]])
@@ -108,6 +121,7 @@ class MemoryRecorder:
             "trace_is_cut": is_cut,
             "engines": engines,
             "resident": resident,
+            **held,
         }
         return snapshot
 
@@ -182,6 +196,7 @@ def memory_snapshot(
     path: str | os.PathLike[str] | None = None,
     *,
     device: str = "auto",
+    arrays: bool = False,
     python_heap: bool = False,
     native: bool = False,
     native_frames: bool = True,
@@ -190,6 +205,7 @@ def memory_snapshot(
     """Record any torch code, and write a snapshot to `path` when the block ends or fails.
 
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    `arrays` adds only the arrays, at little cost, by their holders and not by their lines.
     `native` adds what operations and C libraries allocate, and needs memray.
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
@@ -200,7 +216,7 @@ def memory_snapshot(
     on_cpu = select_device(str(device)).type == "cpu"
     history = CpuHistory(max_events) if on_cpu else CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
-    options["native"] = native
+    options |= {"native": native, "arrays": arrays}
     recorder = MemoryRecorder(history, options)
     if path is not None:
         check_writable(Path(path))

@@ -49,7 +49,9 @@ class Session:
                 "python_heap": options.python_heap,
                 "native_frames": options.exact,
                 "max_events": DEFAULT_MAX_EVENTS,
+                "arrays": True,
             },
+            collect=False,
         )
         self._recording = ExitStack()
         self._lock = threading.Lock()  # Held during a snapshot.
@@ -218,7 +220,9 @@ class Session:
 
     def _take(self, label: str, error: BaseException | None = None) -> bytes:
         seconds = time.monotonic() - self._began
+        self._recorder._ended_frames = self._last_calls
         snapshot = self._recorder.take()
+        self._recorder._ended_frames = []
         metadata = snapshot[METADATA_KEY]
         metadata |= {"trigger": label.split("-")[0] if label.startswith("step") else label}
         metadata |= {"seconds": seconds, "step": self._steps}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
+from minivllm_bench.memdiff.holders import holder_warnings, site_details, uncounted_growth
 from minivllm_bench.memdiff.resident import oom_cause, resident_summary
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
@@ -58,6 +59,7 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
     gates = [gate.judge(before, after) for gate in options.gates]
     outcomes = [gate["outcome"] for gate in gates]
     sites = _site_rows(snapshots, stacks, options.group_by)
+    uncounted = uncounted_growth(snapshots[0], snapshots[-1])
     record = new_record(
         "memdiff",
         outcome=max(outcomes, key=("passed", "failed", "refused").index, default=None),
@@ -70,6 +72,7 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
         top=options.top,
         device=options.device,
         sites=[row for row, _ in sites],
+        uncounted=uncounted,
         stacks=_stack_rows(snapshots, stacks),
         site_timelines=site_timelines(
             {"before": (snapshots[0], stacks[0]), "after": (snapshots[-1], stacks[-1])},
@@ -77,6 +80,7 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
         ),
         warnings=list(dict.fromkeys(_warnings(snapshots, summaries, options.own_code))),
     )
+    record["warnings"] += holder_warnings(snapshots, uncounted)
     return record
 
 
@@ -174,9 +178,11 @@ def _site_rows(
     """Each site's row, and the ids of its stacks in the last snapshot."""
     rows = []
     groups = _usage_by(lambda stack: stack.grouped(group_by), snapshots, stacks)
-    for (site, frames), usage in groups.items():
+    details = site_details(snapshots, stacks, group_by)
+    for group, usage in groups.items():
+        site, frames = group.site, group.frames
         where = {"site": str(site), "file": site.file, "line": site.line, "function": site.function}
-        row: Row = where | _growth(usage, snapshots)
+        row: Row = where | _growth(usage, snapshots) | details.get(group, {"count": 0})
         if group_by == "stack":
             row["stack"] = list(map(str, frames))
         if len(snapshots) > 2:

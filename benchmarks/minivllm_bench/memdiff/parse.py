@@ -13,6 +13,7 @@ from minivllm_bench.memdiff.fields import (
     get_int,
     get_str,
 )
+from minivllm_bench.memdiff.holders import name_by_holder, read_holders
 from minivllm_bench.memdiff.invariants import Heap
 from minivllm_bench.memdiff.replay import replay
 from minivllm_bench.memdiff.resident import ooms_with_totals, parse_resident
@@ -54,6 +55,8 @@ class _Parser:
         metadata = _metadata(root[METADATA_KEY]) if METADATA_KEY in root else None
         if metadata:
             metadata["resident"] = parse_resident(root[METADATA_KEY].get("resident"), self._stacks)
+            metadata |= read_holders(metadata)
+            name_by_holder(metadata["holders"], self._devices, self._stacks)
         indices = {*self._devices, *(index for index, trace in enumerate(traces) if trace)}
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():

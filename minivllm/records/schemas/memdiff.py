@@ -63,6 +63,17 @@ class Growth(TypedDict):
     after_peak_bytes: int | None
 
 
+class HolderGrowth(TypedDict):
+    held_by: str
+    delta_bytes: int
+
+
+class UncountedGrowth(HolderGrowth):
+    kind: str
+    count: int
+    delta_count: int
+
+
 class SiteGrowth(Growth):
     site: str
     file: str | None
@@ -70,6 +81,12 @@ class SiteGrowth(Growth):
     stack: NotRequired[list[str]]  # With --group-by stack.
     series_bytes: NotRequired[NonEmptyList[int]]  # With more than two snapshots, as is `steady`.
     steady: NotRequired[bool]
+    count: NotRequired[int]  # Live in the last snapshot, from which the next keys come too.
+    shape: NotRequired[list[int]]
+    dtype: NotRequired[str]
+    source: NotRequired[str]
+    held_by: NotRequired[str]  # The chain of references whose bytes grew most.
+    other_holders: NotRequired[list[HolderGrowth]]
 
 
 class StackGrowth(Growth):
@@ -106,6 +123,7 @@ class MemdiffRecord(Header):
     top: int
     device: int | None
     sites: list[SiteGrowth]
+    uncounted: NotRequired[list[UncountedGrowth]]  # What grew outside the totals.
     stacks: list[StackGrowth]
     site_timelines: NotRequired[list[SiteTimeline]]
     warnings: list[str]

@@ -13,7 +13,7 @@ from minivllm.records.schemas.memdiff import (
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Cell, Diagram, Document, Quantity, Row, Table
 from minivllm_reports.quantities import change, count, counted, percent, size, size_change
-from minivllm_reports.views import memory_plots, resident
+from minivllm_reports.views import holders, memory_plots, resident
 from minivllm_reports.views.flame import flame_graph
 
 Moment = Literal["end", "peak"]
@@ -74,6 +74,7 @@ def view(record: MemdiffRecord) -> Document:
         "Memory",
         facts,
         tables=[
+            *holders.holder_tables(record),
             sites_table(record, shown),
             _totals_table(record),
             _out_of_memory_table(record),
@@ -125,6 +126,8 @@ def _change_sentence(record: MemdiffRecord, moment: Moment) -> str:
         delta = _sizes(site, moment).delta
         name = site["site"] if _has_frames(site) else "memory with no frames"
         sentence += f": {name} {'grew' if delta > 0 else 'fell'} most ({size_change(delta).text})"
+        if moment == "end" and delta > 0 and site["file"] and "held_by" in site:
+            sentence += f", held by {site['held_by']}"
     return sentence + "."
 
 
