@@ -15,10 +15,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from minivllm.errors import InputError
+from minivllm.snapshots import holders
 from minivllm.snapshots import python_heap as heap
+from minivllm.snapshots.native import NativeHistory
+from minivllm.snapshots.resident import Reading, add_up
+from minivllm.snapshots.resident_accounts import account
 from minivllm.snapshots.schema import METADATA_KEY, METADATA_VERSION
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, integer
@@ -74,31 +79,49 @@ class CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(self, history: History, options: dict[str, Any]) -> None:
+    def __init__(self, history: History, options: dict[str, Any], collect: bool = True) -> None:
         self._options = options
+        self._collect = collect
         self._recorded_executors = weakref.WeakSet["Executor"]()  # Their workers record too.
         self._history = history
         self._open = False
+        self._ended_frames: list[FrameType] = []  # Whose variables `minivllm record` keeps alive.
+        self._native = NativeHistory() if options.get("native") else None
 
     def take(self) -> dict[str, Any]:
         """The snapshot as plain data: PyTorch's keys, and each live engine's `memory_stats`."""
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
-        gc.collect()  # Garbage that waits in a cycle is no leak.
+        # Garbage is no leak if the program would collect it. `minivllm record` leaves it be.
+        if holders.program_collects() and self._collect:
+            gc.collect()
+        reading = Reading()
         python_segments = heap.python_segments() if self._options["python_heap"] else []
         engines = [engine.memory_stats() for engine in _live_engines()]
         snapshot = self._history.snapshot()
+        on_cpu, python_heap = self._history.device_type == "cpu", self._options["python_heap"]
+        resident = account(reading, snapshot, on_cpu, self._native, python_heap)
         snapshot["segments"] += python_segments
+        held = holders.describe(
+            snapshot,
+            count_arrays=on_cpu and self._options["arrays"],
+            has_arrays=python_heap or self._native is not None,
+            ended_frames=self._ended_frames,
+        )
         self._include_workers()
         is_cut = self._history.is_cut
         for rank_snapshot in self._call_workers(_take_on_worker):
+            holders.add_rank(held, rank_snapshot[METADATA_KEY], len(snapshot["device_traces"]))
             _add_as_device(snapshot, rank_snapshot)
             is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
+            resident = add_up([resident, rank_snapshot[METADATA_KEY]["resident"]])
         snapshot[METADATA_KEY] = {
             "schema_version": METADATA_VERSION,
             "device": self._history.device_type,
             "trace_is_cut": is_cut,
             "engines": engines,
+            "resident": resident,
+            **held,
         }
         return snapshot
 
@@ -130,6 +153,9 @@ class MemoryRecorder:
             if self._options["python_heap"] and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
                 cleanup.callback(tracemalloc.stop)
+            if self._native:
+                self._native.start()
+                cleanup.callback(self._native.stop)
             self._include_workers()
             cleanup.callback(self._call_workers, _stop_on_worker)
             self._open = True
@@ -170,13 +196,17 @@ def memory_snapshot(
     path: str | os.PathLike[str] | None = None,
     *,
     device: str = "auto",
+    arrays: bool = False,
     python_heap: bool = False,
+    native: bool = False,
     native_frames: bool = True,
     max_events: int = DEFAULT_MAX_EVENTS,
 ) -> Iterator[MemoryRecorder]:
     """Record any torch code, and write a snapshot to `path` when the block ends or fails.
 
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    `arrays` adds only the arrays, at little cost, by their holders and not by their lines.
+    `native` adds what operations and C libraries allocate, and needs memray.
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
     from minivllm.snapshots.cpu import CpuHistory
@@ -186,6 +216,7 @@ def memory_snapshot(
     on_cpu = select_device(str(device)).type == "cpu"
     history = CpuHistory(max_events) if on_cpu else CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
+    options |= {"native": native, "arrays": arrays}
     recorder = MemoryRecorder(history, options)
     if path is not None:
         check_writable(Path(path))

@@ -9,17 +9,21 @@ from typing import Any, TypeVar
 from minivllm.errors import InputError
 from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
+from minivllm_bench.memdiff.holders import holder_warnings, site_details, uncounted_growth
+from minivllm_bench.memdiff.resident import oom_cause, resident_summary
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
+from minivllm_bench.memdiff.timeline import site_timelines
 
 Key = TypeVar("Key", bound=Hashable)
 Row = dict[str, Any]
 
-MAX_STACKS = 400  # In the flame graph. Smaller stacks are merged into one.
+MAX_STACKS = 400  # In the flame graph. Those that changed less are merged into one.
 MAX_OOMS_LISTED = 20
 _COMPARED = (
     *("reserved_bytes", "allocated_bytes", "requested_bytes", "peak_bytes"),
     *("stranded_bytes", "largest_free_bytes", "live_blocks", "fragmentation"),
+    "resident_bytes",
 )
 
 
@@ -38,10 +42,11 @@ class _Usage:
 
     at_end: Counter[int] = field(default_factory=Counter)
     at_peak: Counter[int] = field(default_factory=Counter)
+    last_stack_ids: set[int] = field(default_factory=set)  # Its stacks in the last snapshot.
 
-    @property
-    def largest(self) -> int:
-        return max(*self.at_end.values(), *self.at_peak.values())
+    def change_and_size(self, last: int) -> tuple[int, int]:
+        change = max(abs(sizes[last] - sizes[0]) for sizes in (self.at_end, self.at_peak))
+        return change, max(*self.at_end.values(), *self.at_peak.values())
 
 
 def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Record:
@@ -53,7 +58,9 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
     before, after = summaries[0], summaries[-1]
     gates = [gate.judge(before, after) for gate in options.gates]
     outcomes = [gate["outcome"] for gate in gates]
-    return new_record(
+    sites = _site_rows(snapshots, stacks, options.group_by)
+    uncounted = uncounted_growth(snapshots[0], snapshots[-1])
+    record = new_record(
         "memdiff",
         outcome=max(outcomes, key=("passed", "failed", "refused").index, default=None),
         gates=gates,
@@ -64,10 +71,17 @@ def compare_snapshots(snapshots: Sequence[Snapshot], options: DiffOptions) -> Re
         group_by=options.group_by,
         top=options.top,
         device=options.device,
-        sites=_site_rows(snapshots, stacks, options.group_by),
+        sites=[row for row, _ in sites],
+        uncounted=uncounted,
         stacks=_stack_rows(snapshots, stacks),
+        site_timelines=site_timelines(
+            {"before": (snapshots[0], stacks[0]), "after": (snapshots[-1], stacks[-1])},
+            options.group_by,
+        ),
         warnings=list(dict.fromkeys(_warnings(snapshots, summaries, options.own_code))),
     )
+    record["warnings"] += holder_warnings(snapshots, uncounted)
+    return record
 
 
 def _one_device(snapshot: Snapshot, index: int) -> Snapshot:
@@ -102,6 +116,7 @@ def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
     return {
         "file": snapshot.name,
         **_totals(list(devices.values()), snapshot.traced),
+        **resident_summary(snapshot, stacks),
         "on_cpu": snapshot.on_cpu,
         "peak_doubts": [
             f"the trace of device {index} in {snapshot.name} {device.peak_warning}"
@@ -119,6 +134,7 @@ def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
                 "size_bytes": oom.size,
                 "device_free_bytes": oom.device_free,
                 "site": str(stacks[oom.stack_id].site),
+                **oom_cause(oom, snapshot),
             }
             for index, oom in ooms[-MAX_OOMS_LISTED:]
         ],
@@ -137,6 +153,8 @@ def _usage_by(
                     usage = groups[key(stacks[index][stack_id])]
                     usage.at_end[index] += device.at_end[stack_id]
                     usage.at_peak[index] += device.at_peak[stack_id]
+                    if index == len(snapshots) - 1:
+                        usage.last_stack_ids.add(stack_id)
     return groups
 
 
@@ -154,20 +172,28 @@ def _growth(usage: _Usage, snapshots: Sequence[Snapshot]) -> Row:
     }
 
 
-def _site_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by: str) -> list[Row]:
-    rows: list[Row] = []
+def _site_rows(
+    snapshots: Sequence[Snapshot], stacks: StacksBySnapshot, group_by: str
+) -> list[tuple[Row, set[int]]]:
+    """Each site's row, and the ids of its stacks in the last snapshot."""
+    rows = []
     groups = _usage_by(lambda stack: stack.grouped(group_by), snapshots, stacks)
-    for (site, frames), usage in groups.items():
+    details = site_details(snapshots, stacks, group_by)
+    for group, usage in groups.items():
+        site, frames = group.site, group.frames
         where = {"site": str(site), "file": site.file, "line": site.line, "function": site.function}
-        row: Row = where | _growth(usage, snapshots)
+        row: Row = where | _growth(usage, snapshots) | details.get(group, {"count": 0})
         if group_by == "stack":
             row["stack"] = list(map(str, frames))
         if len(snapshots) > 2:
             row["series_bytes"] = [usage.at_end[index] for index in range(len(snapshots))]
             row["steady"] = _grows_steadily(row["series_bytes"])
-        rows.append(row)
-    rows.sort(key=lambda row: (-row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]))
-    return rows
+        rows.append((row, usage.last_stack_ids))
+    return sorted(rows, key=lambda pair: _largest_growth_first(pair[0]))
+
+
+def _largest_growth_first(row: Row) -> tuple[int, int, str]:
+    return -row["delta_bytes"], -(row["delta_peak_bytes"] or 0), row["site"]
 
 
 def _grows_steadily(series: Sequence[int]) -> bool:
@@ -178,7 +204,8 @@ def _grows_steadily(series: Sequence[int]) -> bool:
 
 def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list[Row]:
     groups = _usage_by(lambda stack: stack.frames, snapshots, stacks)
-    ranked = sorted(groups.items(), key=lambda group: group[1].largest)[::-1]
+    last = len(snapshots) - 1
+    ranked = sorted(groups.items(), key=lambda group: group[1].change_and_size(last))[::-1]
     if len(ranked) > MAX_STACKS:
         rest = _Usage()
         for _, usage in ranked[MAX_STACKS:]:
@@ -188,20 +215,29 @@ def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list
     return [{"frames": list(map(str, key)), **_growth(usage, snapshots)} for key, usage in ranked]
 
 
+def _own_warnings(snapshot: Snapshot, summary: Totals) -> Iterator[str]:
+    for warning in summary["peak_doubts"]:
+        yield f"A peak may be wrong: {warning}."
+    if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
+        yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
+    if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):
+        yield f"{snapshot.name}: {num_orphaned:,} KV block(s) are held by no live request."
+
+
 def _warnings(
     snapshots: Sequence[Snapshot], summaries: list[Totals], own_code: Sequence[str]
 ) -> Iterator[str]:
-    for snapshot, summary in zip(snapshots, summaries, strict=True):
-        for warning in summary["peak_doubts"]:
-            yield f"A peak may be wrong: {warning}."
-        if len(snapshot.stacks) == 1 and summary["allocated_bytes"] and not snapshot.metadata:
-            yield f"{snapshot.name} has no stack frames. {RECORD_HISTORY}."
-        if num_orphaned := sum(engine["orphaned_blocks"] for engine in summary["engines"]):
-            yield f"{snapshot.name}: {num_orphaned:,} KV block(s) are held by no live request."
+    by_snapshot = [list(_own_warnings(*pair)) for pair in zip(snapshots, summaries, strict=True)]
+    # A long series would repeat one warning for each of its snapshots.
+    between = [warnings for warnings in by_snapshot[1:-1] if warnings]
+    for warnings in (by_snapshot[0], *between[:1], by_snapshot[-1]):
+        yield from warnings
+    if len(between) > 1:
+        yield f"{len(between) - 1:,} more snapshot(s) between the first and the last have warnings."
     compared_peak = max(summaries[0]["peak_bytes"] or 0, summaries[-1]["peak_bytes"] or 0)
-    for summary in summaries[1:-1]:
-        if (summary["peak_bytes"] or 0) > compared_peak:
-            yield f"{summary['file']} has a higher peak than the two that are compared."
+    highest = max(summaries, key=lambda summary: summary["peak_bytes"] or 0)
+    if (highest["peak_bytes"] or 0) > compared_peak:
+        yield f"{highest['file']} has a higher peak than the two that are compared."
     if len({snapshot.on_cpu for snapshot in snapshots}) > 1:
         yield "Some snapshots are of a CPU and some of a GPU, which allocate differently."
     files = {file.replace("\\", "/") for snapshot in snapshots for file in snapshot.files}

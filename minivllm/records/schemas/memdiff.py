@@ -5,6 +5,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from minivllm.records.schemas.common import Header, NonEmptyList, Pair
+from minivllm.records.schemas.resident import ResidentMemory
 
 
 class MemoryTotals(TypedDict):
@@ -16,6 +17,7 @@ class MemoryTotals(TypedDict):
     largest_free_bytes: int
     live_blocks: int
     fragmentation: float
+    resident_bytes: NotRequired[int | None]  # Of the process, so no device has it.
 
 
 class DeviceTotals(MemoryTotals):
@@ -27,6 +29,9 @@ class FailedAllocation(TypedDict):
     device: int
     size_bytes: int
     device_free_bytes: int | None
+    cause: NotRequired[Literal["live data", "fragmentation"]]
+    live_bytes: NotRequired[int]
+    kept_free_bytes: NotRequired[int]  # Free, but kept by the allocator.
     site: str
 
 
@@ -43,10 +48,12 @@ class EngineMemory(TypedDict):
 
 class SnapshotTotals(MemoryTotals):
     file: str
+    on_cpu: NotRequired[bool]
     devices: list[DeviceTotals]
     out_of_memory_count: int
     out_of_memory: list[FailedAllocation]
     engines: list[EngineMemory]
+    resident: NotRequired[ResidentMemory | None]
 
 
 class Growth(TypedDict):
@@ -56,6 +63,17 @@ class Growth(TypedDict):
     after_peak_bytes: int | None
 
 
+class HolderGrowth(TypedDict):
+    held_by: str
+    delta_bytes: int
+
+
+class UncountedGrowth(HolderGrowth):
+    kind: str
+    count: int
+    delta_count: int
+
+
 class SiteGrowth(Growth):
     site: str
     file: str | None
@@ -63,10 +81,28 @@ class SiteGrowth(Growth):
     stack: NotRequired[list[str]]  # With --group-by stack.
     series_bytes: NotRequired[NonEmptyList[int]]  # With more than two snapshots, as is `steady`.
     steady: NotRequired[bool]
+    count: NotRequired[int]  # Live in the last snapshot, from which the next keys come too.
+    shape: NotRequired[list[int]]
+    dtype: NotRequired[str]
+    source: NotRequired[str]
+    held_by: NotRequired[str]  # The chain of references whose bytes grew most.
+    other_holders: NotRequired[list[HolderGrowth]]
 
 
 class StackGrowth(Growth):
     frames: list[str]
+
+
+class SiteBytes(TypedDict):
+    site: str
+    bytes: list[int]  # At each point of the timeline.
+
+
+class SiteTimeline(TypedDict):
+    snapshot: Literal["before", "after"]
+    device: int  # The one with the highest peak.
+    timeline: list[Pair[int]]
+    sites: list[SiteBytes]  # The few that vary most.
 
 
 class GateResult(TypedDict):
@@ -87,5 +123,7 @@ class MemdiffRecord(Header):
     top: int
     device: int | None
     sites: list[SiteGrowth]
+    uncounted: NotRequired[list[UncountedGrowth]]  # What grew outside the totals.
     stacks: list[StackGrowth]
+    site_timelines: NotRequired[list[SiteTimeline]]
     warnings: list[str]
