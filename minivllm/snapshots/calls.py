@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain, cycle
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -34,7 +34,11 @@ class CallHistory(TorchFunctionMode):
     device_type = "cpu"
     is_cut = False
 
-    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, on_error: Callable[[BaseException], None], on_growth: Callable[[FrameType], None]
+    ) -> None:
+        self._on_growth = on_growth  # Called each time the number of tensors has doubled.
+        self._most_tensors = 0
         self._on_error = on_error
         # torch keeps a storage's Python object for as long as the storage itself lives.
         self._made_by: dict[Reference, RawStack] = {}
@@ -76,6 +80,9 @@ class CallHistory(TorchFunctionMode):
                 self._made_by[reference] = stack = _raw_stack(name)
                 if node := tensor.grad_fn:
                     node.metadata[_STACK] = stack  # type: ignore[index]
+        if len(self._made_by) > 2 * self._most_tensors:
+            self._most_tensors = len(self._made_by)
+            self._on_growth(sys._getframe())
 
     def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self._last_backward = _raw_stack("backward")

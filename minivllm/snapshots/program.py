@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from types import FrameType
 from typing import Any
 
+from minivllm.snapshots.launch import RecordOptions
 from minivllm.snapshots.recorder import DEFAULT_MAX_EVENTS, CudaHistory
 
 
@@ -43,13 +45,14 @@ class ProgramHistory:
 
     def __init__(
         self,
-        device: str,
-        exact: bool,
+        options: RecordOptions,
         on_step: Callable[[], None],
         on_error: Callable[[BaseException], None],
+        on_growth: Callable[[FrameType], None],
     ) -> None:
-        self._device = device
-        self._exact = exact
+        self._device = options.device
+        self._exact = options.exact
+        self._on_growth = on_growth
         self._on_step = on_step
         self._on_error = on_error
         self._cpu: Any = None
@@ -155,7 +158,7 @@ class ProgramHistory:
         if self._exact:
             self._cpu = CpuHistory(DEFAULT_MAX_EVENTS, self._on_error)
         else:
-            self._cpu = CallHistory(self._on_error)
+            self._cpu = CallHistory(self._on_error, self._on_growth)
             self._sampler = Sampler(self._cpu)
         before_each_step(before_step)
         after_each_step(after_step)

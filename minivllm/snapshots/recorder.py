@@ -79,9 +79,10 @@ class CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(self, history: History, options: dict[str, Any], collect: bool = True) -> None:
+    def __init__(self, history: History, options: dict[str, Any], is_outside: bool = False) -> None:
+        """`is_outside` is for `minivllm record`, whose snapshots come at any moment."""
         self._options = options
-        self._collect = collect
+        self._is_outside = is_outside
         self._recorded_executors = weakref.WeakSet["Executor"]()  # Their workers record too.
         self._history = history
         self._open = False
@@ -93,7 +94,7 @@ class MemoryRecorder:
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
         # Garbage is no leak if the program would collect it. `minivllm record` leaves it be.
-        if holders.program_collects() and self._collect:
+        if holders.program_collects() and not self._is_outside:
             gc.collect()
         reading = Reading()
         python_segments = heap.python_segments() if self._options["python_heap"] else []
@@ -131,6 +132,8 @@ class MemoryRecorder:
 
     def _include_workers(self) -> None:
         """Workers that start inside the block record from its next snapshot on."""
+        if self._is_outside:  # The program may be in the middle of a call to them.
+            return
         for engine in _live_engines():
             is_new = engine.executor not in self._recorded_executors
             if is_new and engine.config.has_workers and not engine.executor.failure:
@@ -143,10 +146,13 @@ class MemoryRecorder:
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        if not _RECORDING_LOCK.acquire(blocking=False):
+        lock = (
+            threading.Lock() if self._is_outside else _RECORDING_LOCK
+        )  # It may record itself too.
+        if not lock.acquire(blocking=False):
             raise InputError("Memory is being recorded already. Call that recorder's save().")
         with ExitStack() as cleanup:
-            cleanup.callback(_RECORDING_LOCK.release)
+            cleanup.callback(lock.release)
             gc.collect()
             self._history.start()
             cleanup.callback(self._history.stop)

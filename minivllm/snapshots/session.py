@@ -32,7 +32,10 @@ MAX_SECONDS = 600.0
 MAX_SHARE = 0.05  # Of the time that such snapshots may take.
 POLL_SECONDS = 0.05
 PATIENCE_SECONDS = 0.5  # How long a snapshot waits for a better moment, or for a better thread.
+IMPORT_SECONDS = 30.0  # How long it waits for an import, in which a program may do all its work.
 RESERVE_BYTES = 64 << 20
+# Its handler runs our code on the main thread. It is only simulated, so it cuts no system call.
+NUDGE = signal.SIGURG
 
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|not enough memory|bad_alloc")
 _REQUEST = re.compile(r"tried to allocate (\d+) bytes")
@@ -42,7 +45,9 @@ class Session:
     def __init__(self, options: RecordOptions) -> None:
         self._options = options
         self._series = Series(Path(options.folder), options.max_files, options.max_bytes)
-        self._history = ProgramHistory(options.device, options.exact, self._on_step, self._on_error)
+        self._history = ProgramHistory(
+            options, self._on_step, self._on_error, self._hold_last_calls
+        )
         self._recorder = MemoryRecorder(
             self._history,
             {
@@ -50,8 +55,9 @@ class Session:
                 "native_frames": options.exact,
                 "max_events": DEFAULT_MAX_EVENTS,
                 "arrays": True,
+                "native": options.native,
             },
-            collect=False,
+            is_outside=True,
         )
         self._recording = ExitStack()
         self._lock = threading.Lock()  # Held during a snapshot.
@@ -62,7 +68,7 @@ class Session:
         self._steps = 0
         self._stepped_at = -math.inf
         self._step_seconds = 0.0
-        self._is_nudged = False
+        self._num_late_polls = 0
         self._ran_out_at = -math.inf
         self._last_calls: list[FrameType] = []
         self._start_snapshot = b""
@@ -75,6 +81,7 @@ class Session:
         self._start_snapshot = self._take("start")
         self._is_on = True
         signal.signal(self._options.signal, self._on_signal)
+        signal.signal(NUDGE, self._on_nudge)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_terminate)
         report_thread_error = threading.excepthook
@@ -95,31 +102,41 @@ class Session:
             if not self._is_on or self._lock.locked():
                 continue
             with suppress(MemoryError):
-                self._poll(sys._current_frames().get(main))
+                self._hold_last_calls(sys._current_frames().get(main))
+                self._poll(is_importing=_is_importing(sys._current_frames().get(main)))
 
-    def _poll(self, main_frame: FrameType | None) -> None:
-        self._last_calls = last_calls(main_frame) or self._last_calls
+    def _poll(self, is_importing: bool) -> None:
         now = time.monotonic()
-        if any(file.startswith("<frozen importlib") for file in _files(main_frame)):
-            self._due = max(self._due, now + POLL_SECONDS)  # torch may be half imported.
-        next_step = self._stepped_at + 2 * self._step_seconds + PATIENCE_SECONDS
-        late = now - max(self._due, next_step)
-        if late > PATIENCE_SECONDS:
-            del main_frame
+        late = self._lateness()
+        if is_importing and late < IMPORT_SECONDS:  # torch may be half imported.
+            return
+        is_loop_over = self._history.is_paused and now > self._stepped_at + POLL_SECONDS
+        self._num_late_polls = self._num_late_polls + 1 if late > 0 else 0
+        if self._num_late_polls * POLL_SECONDS > PATIENCE_SECONDS:
             self._save("time")
-        elif late > 0 and signal.getsignal(self._options.signal) == self._on_signal:
-            self._is_nudged = True
-            _thread.interrupt_main(signal.Signals(self._options.signal))  # No system call is cut.
+        elif (late > 0 or is_loop_over) and signal.getsignal(NUDGE) == self._on_nudge:
+            _thread.interrupt_main(NUDGE)
+
+    def _lateness(self) -> float:
+        next_step = self._stepped_at + 2 * self._step_seconds + PATIENCE_SECONDS
+        return time.monotonic() - max(self._due, next_step)
+
+    def _hold_last_calls(self, frame: FrameType | None) -> None:
+        calls = last_calls(frame)
+        if calls != self._last_calls[: len(calls)]:
+            self._last_calls = calls
+
+    def _on_nudge(self, number: int, frame: FrameType | None) -> None:
+        if not _is_tracing(frame) and not self._lock.locked():
+            self._history.follow_thread()
+            if self._lateness() > 0:
+                self._save("time")
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        is_nudged, self._is_nudged = self._is_nudged, False
-        if is_nudged and time.monotonic() < self._due:
-            return
-        if not _is_tracing(frame):
-            self._history.follow_thread()
-            self._save("time" if is_nudged else "signal")
-        elif not is_nudged:
-            _thread.start_new_thread(self._save, ("signal",))
+        if self._lock.locked() or _is_tracing(frame):
+            _thread.start_new_thread(self._save, ("signal", None, True))
+        else:
+            self._save("signal")
 
     def _on_step(self) -> None:
         now = time.monotonic()
@@ -129,7 +146,7 @@ class Session:
         every = self._options.every_steps
         is_warm = not every and self._steps == WARM_STEP
         if is_warm or now >= self._due or (every and self._steps % every == 0):
-            self._last_calls = last_calls(sys._getframe()) or self._last_calls
+            self._hold_last_calls(sys._getframe())
             while is_warm and not self._options.every and self._has_only_timed_files():
                 self._series.remove(0)  # They show the program loading.
             self._save(f"step-{self._steps}")
@@ -139,13 +156,9 @@ class Session:
         names = [file.path.stem for file in self._series.files]
         return self._is_on and bool(names) and all(name.endswith("time") for name in names)
 
-    def _on_error(self, error: BaseException | None, is_fatal: bool = False) -> None:
-        is_torch_error = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
-        if error is None or not (is_torch_error or isinstance(error, MemoryError)):
-            return
+    def _on_error(self, error: BaseException | None) -> None:
         # A search for the largest batch runs out again and again.
-        is_recent = time.monotonic() < self._ran_out_at + FIRST_SECONDS
-        if is_fatal or not is_recent:
+        if _is_out_of_memory(error) and time.monotonic() > self._ran_out_at + FIRST_SECONDS:
             self._reserve.close()
             self._save("out-of-memory", error)
             self._ran_out_at = time.monotonic()
@@ -154,9 +167,8 @@ class Session:
         signal.signal(number, signal.SIG_DFL)  # A second one does not wait.
 
         def finish() -> None:
-            with self._lock:  # A snapshot that is under way is written first.
-                pass
-            self._finish("terminated")
+            self._save("terminated", wait=True)
+            self._finish()
             os.kill(os.getpid(), number)
 
         if self._lock.locked() or _is_tracing(frame):
@@ -173,27 +185,33 @@ class Session:
 
     def _on_exit(self) -> None:
         """Python calls this after the program's threads end, and before it clears any global."""
-        if self._is_on:
-            self._due = math.inf
-            with self._lock:
-                self._ran_out_at, ran_out_at = -math.inf, self._ran_out_at
-            self._on_error(getattr(sys, "last_value", None), is_fatal=True)
-            self._finish(None if self._ran_out_at > ran_out_at else "exit")
-            self._last_calls = []
-            with suppress(Exception):
-                self._recording.close()
+        if not self._is_on:
+            return
+        error = getattr(sys, "last_value", None)
+        # An uncaught exception keeps the variables of each frame that it left.
+        if frames := [
+            frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))
+        ]:
+            self._last_calls = frames
+        if _is_out_of_memory(error):
+            self._reserve.close()
+            self._save("out-of-memory", error, wait=True)
+        else:
+            self._save("exit", wait=True)
+        self._finish()
+        self._last_calls = []
+        with suppress(Exception):
+            self._recording.close()
 
-    def _finish(self, label: str | None) -> None:
-        if label:
-            self._save(label)
+    def _finish(self) -> None:
         if self._is_on and self._series.files:
             count, folder = len(self._series.files), self._series.folder
             _say(f"Wrote {count} snapshots. Compare them with: minivllm memdiff {folder}")
         self._is_on = False
 
-    def _save(self, label: str, error: BaseException | None = None) -> None:
+    def _save(self, label: str, error: BaseException | None = None, wait: bool = False) -> None:
         """Nothing that goes wrong here may stop the program."""
-        if not self._is_on or not self._lock.acquire(blocking=False):
+        if not self._is_on or not self._lock.acquire(blocking=wait):
             return
         began = time.monotonic()
         try:
@@ -206,7 +224,10 @@ class Session:
         except Exception as failure:
             _say(f"The {label} snapshot is lost: {str(failure) or type(failure).__name__}")
         finally:
-            if label.startswith(("time", "step")):
+            self._recorder._ended_frames = []
+            if label in ("exit", "terminated"):
+                self._due = math.inf
+            elif label.startswith(("time", "step")):
                 self._schedule(cost=time.monotonic() - began)
             self._lock.release()
 
@@ -222,14 +243,19 @@ class Session:
         seconds = time.monotonic() - self._began
         self._recorder._ended_frames = self._last_calls
         snapshot = self._recorder.take()
-        self._recorder._ended_frames = []
         metadata = snapshot[METADATA_KEY]
         metadata |= {"trigger": label.split("-")[0] if label.startswith("step") else label}
         metadata |= {"seconds": seconds, "step": self._steps}
+        metadata["unfollowed_steps"] = self._history.num_skipped
         if error and self._history.device_type == "cpu":  # CUDA's allocator writes its own event.
             snapshot["device_traces"][0].append(_out_of_memory_event(error))
             metadata["trace_is_cut"] |= not self._history.has_trace
         return pickle.dumps(snapshot, protocol=4)
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    is_torchs = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(is_torchs) or isinstance(error, MemoryError)
 
 
 def _out_of_memory_event(error: BaseException) -> dict[str, Any]:
@@ -247,6 +273,10 @@ def _files(frame: FrameType | None) -> Iterator[str]:
     while frame:
         yield frame.f_code.co_filename
         frame = frame.f_back
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    return any(file.startswith("<frozen importlib") for file in _files(frame))
 
 
 def _is_tracing(frame: FrameType | None) -> bool:

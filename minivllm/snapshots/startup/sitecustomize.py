@@ -45,8 +45,9 @@ def _record(settings: "dict[str, Any]") -> None:
 
         Session(RecordOptions(**settings["options"])).start()
     except Exception as error:  # Python would report it and run the program unrecorded.
-        problem = "error: Cannot record in " + sys.executable + ": " + str(error).rstrip(".")
-        print(problem + ". Install this version of minivllm there.", file=sys.stderr, flush=True)
+        problem = "error: Cannot record in " + sys.executable + ": " + str(error)
+        advice = "" if type(error).__name__ == "InputError" else ". Install this minivllm there."
+        print(problem + advice, file=sys.stderr, flush=True)
         os._exit(2)
 
 
