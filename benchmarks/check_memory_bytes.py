@@ -41,10 +41,10 @@ def status(key: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
 
 
-def fill_pool(llm: LLM, seed: int = 0) -> None:
+def fill_pool(llm: LLM) -> None:
     """Requests of two blocks each, which together need the whole pool."""
-    prompts = [[seed, 1 + index, *[7] * 26] for index in range(llm.config.num_kv_blocks // 2)]
-    llm.generate(prompts, SamplingParams(max_tokens=4, ignore_eos=True))
+    prompts = [[index, *[7] * 27] for index in range(llm.config.num_kv_blocks // 2)]
+    llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=4, ignore_eos=True))
 
 
 def run_engine(options: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def in_new_process(function: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(name: str, folder: Path) -> None:
-    options = CASES[name] | {"load_format": "dummy", "device": "cpu"}
+    options = CASES[name] | {"load_format": "dummy", "device": "cpu", "threads": 1}
     if shape := SHAPES.get(options["model"]):
         (folder / "config.json").write_text(json.dumps(shape))
         options["model"] = str(folder)

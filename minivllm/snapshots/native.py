@@ -1,22 +1,24 @@
 """Follows malloc and mmap with memray, which sees inside torch's operations and C libraries."""
 
-import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minivllm.errors import InputError
 from minivllm.snapshots.buffers import Frames, segment
+from minivllm.snapshots.native_ctypes import visible_to_memray
 from minivllm.snapshots.resident_heaps import Range
+from minivllm.snapshots.stacks import OUR_FOLDER
 
 MIN_SCRATCH = 64 << 10
 MAX_SCRATCH_STACKS = 100
 _FIRST_ADDRESS = 3 << 61  # Past every real address, and past those of Python's objects.
 _PYTHON_ARENA = 1 << 20  # Python maps this much at a time, for whichever line fills the last.
 _MAX_FRAMES = 128
-_OUR_FOLDER = os.path.dirname(__file__)
 
 _Stack = tuple[tuple[str, str, int], ...]  # Function, file and line, innermost first.
 
@@ -44,17 +46,21 @@ class NativeHistory:
         self._scratch: Counter[_Stack] = Counter()
         self._stacks: dict[_Stack, _Stack] = {}
         self._num_files = 0
+        self._cleanup = ExitStack()
 
     def start(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="minivllm-native-")
+        self._folder = tempfile.mkdtemp(prefix="minivllm-native-")
+        self._cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         try:
             self._start_file()
         except RuntimeError as error:
+            self._cleanup.close()
             raise InputError(f"memray cannot start: {error}. Drop --native.") from None
+        self._cleanup.enter_context(visible_to_memray())
 
     def stop(self) -> None:
         self._tracker.__exit__(None, None, None)
-        self._folder.cleanup()
+        self._cleanup.close()
 
     def snapshot(self, tensors: Collection[Range], counted: Collection[int]) -> NativeMemory:
         """`tensors` are all that the trace knows, and `counted` the addresses in other segments."""
@@ -80,7 +86,7 @@ class NativeHistory:
 
     def _start_file(self) -> None:
         self._num_files += 1
-        self._file = Path(self._folder.name, f"{self._num_files}.bin")
+        self._file = Path(self._folder, f"{self._num_files}.bin")
         destination = self._memray.FileDestination(self._file, compress_on_exit=False)
         self._tracker = self._memray.Tracker(destination=destination)
         self._tracker.__enter__()
@@ -117,10 +123,10 @@ class NativeHistory:
 
     def _program_stack(self, calls: Sequence[tuple[str, str, int]]) -> _Stack | None:
         """None if the recorder allocated for itself, and not in an operation that it passed on."""
-        ours = [name for name, file, _ in calls if file.startswith(_OUR_FOLDER)]
-        if {"take", "save"} & set(ours) or (calls and calls[0][1].startswith(_OUR_FOLDER)):
+        ours = [name for name, file, _ in calls if file.startswith(OUR_FOLDER)]
+        if {"take", "save"} & set(ours) or (calls and calls[0][1].startswith(OUR_FOLDER)):
             return None
-        stack = tuple(call for call in calls if not call[1].startswith(_OUR_FOLDER))
+        stack = tuple(call for call in calls if not call[1].startswith(OUR_FOLDER))
         return self._stacks.setdefault(stack, stack)
 
 
