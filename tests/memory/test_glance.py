@@ -12,7 +12,7 @@ from minivllm_bench.memdiff.parse import parse
 from minivllm_reports.render import render
 from minivllm_reports.views import view
 from support.commands import minivllm, real_data, record_of
-from support.snapshots import block, diff, event, saved, segment, snapshot
+from support.snapshots import block, changes, diff, event, frames, saved, segment, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -158,3 +158,21 @@ def test_two_readers_share_one_allowance_and_a_larger_file_is_read_alone(tmp_pat
     whole = 128 * MIB + 40 * len(costly)
     tries = [line for line in log.read_text().splitlines() if line.startswith("s1")]
     assert tries == [f"s1.pkl {whole // 2}", f"s1.pkl {whole}"]
+
+
+def test_stacks_that_differ_in_one_frame_stay_apart():
+    shared = frames(*(f"m.py:{line}:main" for line in range(100, 140)))
+    blocks = [
+        block(line) | {"frames": [shared[0], *frames(f"m.py:{line}:f")[1:], *shared[1:]]}
+        for line in [*range(1, 21)] * 2
+    ]
+    record = diff(snapshot(), snapshot(*blocks))
+    assert changes(record) == {f"m.py:{line} f": 2 * line for line in range(1, 21)}
+
+
+def test_frames_that_hold_themselves_are_refused():
+    blocks = [block(8, "m.py:1:f") for _ in range(2)]
+    for one in blocks:
+        one["frames"][1]["more"] = one["frames"][1]
+    with pytest.raises(ValueError, match="a frame holds itself"):
+        parse(snapshot(*blocks), "s")

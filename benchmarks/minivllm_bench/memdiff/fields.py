@@ -4,6 +4,10 @@ import math
 from typing import Any
 
 Entry = dict[str, Any]  # A segment, a block, an event or a frame.
+Event = tuple[str, int, int]  # Action, address and size.
+
+BLOCK_ACTIONS = frozenset({"alloc", "free_requested", "free_completed"})
+SEGMENT_ACTIONS = frozenset({"segment_alloc", "segment_free", "segment_map", "segment_unmap"})
 
 MAX_TEXT = 500  # Longer names are cut, since many frames can share one huge string.
 MAX_PLAIN_DEPTH = 16
@@ -36,6 +40,21 @@ def get_str(entry: Entry, key: str, what: str) -> str:
     if type(value) is not str:
         raise _bad_field(entry, key, what, "text")
     return value[:MAX_TEXT]
+
+
+def read_events(trace: list[Entry]) -> list[Event]:
+    """An event that is about no block or segment gets the address and size 0."""
+    with_range = BLOCK_ACTIONS | SEGMENT_ACTIONS
+    events = []
+    for entry in trace:
+        action, address, size = entry.get("action"), entry.get("addr"), entry.get("size")
+        # A trace has millions of events, so a sound one is checked without a call.
+        if type(action) is not str or action not in with_range:
+            action, address, size = get_str(entry, "action", "an event"), 0, 0
+        elif type(address) is not int or type(size) is not int or (address | size) >> 64:
+            size, address = get_int(entry, "size", "an event"), get_int(entry, "addr", "an event")
+        events.append((action, address, size))
+    return events
 
 
 def as_plain(value: Any, what: str) -> Any:

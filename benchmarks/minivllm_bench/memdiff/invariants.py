@@ -2,10 +2,7 @@
 
 from bisect import bisect_left
 
-from minivllm_bench.memdiff.fields import Entry, get_int
-
-_BLOCK_ACTIONS = ("alloc", "free_requested", "free_completed")
-_SEGMENT_ACTIONS = ("segment_alloc", "segment_free", "segment_map", "segment_unmap")
+from minivllm_bench.memdiff.fields import BLOCK_ACTIONS, Event
 
 
 class _Ranges:
@@ -52,18 +49,16 @@ class Heap:
         if size and is_allocated:
             self._allocated.add(address)
 
-    def contradiction(self, trace: list[Entry]) -> str | None:
+    def contradiction(self, trace: list[Event]) -> str | None:
         """Undoes the events from last to first, since a trace may have lost its start."""
         if self._has_overlap:
             return "it ends in blocks that overlap"
+        undo_block, undo_segment = self._undo_block, self._undo_segment
         for index in reversed(range(len(trace))):
-            action = trace[index]["action"]
-            if action in _BLOCK_ACTIONS or action in _SEGMENT_ACTIONS:
-                address = get_int(trace[index], "addr", "an event")
-                size = get_int(trace[index], "size", "an event")
-                undo = self._undo_block if action in _BLOCK_ACTIONS else self._undo_segment
-                if size and (fault := undo(action, address, size)):
-                    return f"event {index:,} ({action} of {size:,} bytes at {address:#x}) {fault}"
+            action, address, size = trace[index]
+            undo = undo_block if action in BLOCK_ACTIONS else undo_segment
+            if size and (fault := undo(action, address, size)):
+                return f"event {index:,} ({action} of {size:,} bytes at {address:#x}) {fault}"
         return None
 
     def _undo_block(self, action: str, address: int, size: int) -> str | None:

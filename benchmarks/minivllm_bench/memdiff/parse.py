@@ -12,6 +12,7 @@ from minivllm_bench.memdiff.fields import (
     as_plain,
     get_int,
     get_str,
+    read_events,
 )
 from minivllm_bench.memdiff.invariants import Heap
 from minivllm_bench.memdiff.replay import replay
@@ -28,6 +29,8 @@ def parse(root: Any, name: str) -> Snapshot:
         return _Parser().parse(root, name)
     except MalformedError as error:
         raise InputError(f"{name} is not a usable memory snapshot: {error}.") from None
+    except RecursionError:  # From comparing two frames.
+        raise InputError(f"{name} is not a usable memory snapshot: a frame holds itself.") from None
 
 
 class _Parser:
@@ -55,10 +58,11 @@ class _Parser:
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
             trace = self._visit(traces[index], "events") if index < len(traces) else []
-            replay(trace, device, self._stacks)
+            events = read_events(trace)
+            replay(trace, events, device, self._stacks)
             if not trace:
                 device.peak_warning = "is missing"
-            elif contradiction := self._heaps[index].contradiction(trace):
+            elif contradiction := self._heaps[index].contradiction(events):
                 device.peak_warning = f"contradicts its segments: {contradiction}"
             elif metadata and metadata["trace_is_cut"]:
                 device.peak_warning = "lost its start; record with a larger max_events"

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from itertools import accumulate, pairwise
 
-from minivllm_bench.memdiff.fields import Entry, get_int, get_str
+from minivllm_bench.memdiff.fields import Entry, Event, get_int
 from minivllm_bench.memdiff.snapshot import NO_FRAMES, DeviceMemory, LiveBlocks, OutOfMemory
 from minivllm_bench.memdiff.stacks import StackTable
 
@@ -13,23 +13,20 @@ Change = tuple[int, int, int | None]  # Address, bytes gained, and stack id or N
 TIMELINE_SLICES = 300
 
 
-def replay(trace: list[Entry], device: DeviceMemory, stacks: StackTable) -> None:
+def replay(
+    trace: list[Entry], events: list[Event], device: DeviceMemory, stacks: StackTable
+) -> None:
     """Fills in the device's peak, timeline and out-of-memory events."""
     changes: list[Change] = []
-    for event in trace:
-        action = get_str(event, "action", "an event")
-        if action not in ("alloc", "free_completed", "oom"):
-            continue
-        size = get_int(event, "size", "an event")
-        if action == "free_completed":
-            changes.append((get_int(event, "addr", "an event"), -size, None))
-            continue
-        stack_id = stacks.intern(event.get("frames"), size)
+    for entry, (action, address, size) in zip(trace, events, strict=True):
         if action == "alloc":
-            changes.append((get_int(event, "addr", "an event"), size, stack_id))
-        else:
-            free = get_int(event, "device_free", "an event") if "device_free" in event else None
-            device.ooms.append(OutOfMemory(size, free, stack_id))
+            changes.append((address, size, stacks.intern(entry.get("frames"), size)))
+        elif action == "free_completed":
+            changes.append((address, -size, None))
+        elif action == "oom":
+            size = get_int(entry, "size", "an event")
+            free = get_int(entry, "device_free", "an event") if "device_free" in entry else None
+            device.ooms.append(OutOfMemory(size, free, stacks.intern(entry.get("frames"), size)))
 
     # The trace is a ring buffer that may have lost its start, so totals are anchored at its end.
     sizes = [size for _, size, _ in changes]
@@ -37,38 +34,34 @@ def replay(trace: list[Entry], device: DeviceMemory, stacks: StackTable) -> None
     device.num_events = len(trace)
     device.timeline = _downsample(totals) if trace else []
     device.peak = max(totals)
-    peak_event = totals.index(device.peak)  # It is one of the timeline's points.
-    events = [event for event, _ in device.timeline] or [0]
-    gains = _gains_by_stack(changes, events, device.blocks, totals[0])
-    for gained in gains[: events.index(peak_event) + 1]:
+    points = [point for point, _ in device.timeline] or [0]
+    device.timeline_changes = _gains_by_stack(changes, points, device.blocks, totals)
+    # The peak is the highest of its slice, so it is one of the points.
+    for gained in device.timeline_changes[: points.index(totals.index(device.peak)) + 1]:
         device.at_peak.update(gained)
-    device.timeline_changes = gains
 
 
 def _gains_by_stack(
-    changes: list[Change], events: list[int], final: LiveBlocks, first_total: int
+    changes: list[Change], points: list[int], final: LiveBlocks, totals: list[int]
 ) -> list[dict[int, int]]:
-    """What each stack held at the first of the events, and gained from each to the next."""
-    traced = {address for address, _, _ in changes}
+    """What each stack held at the first of the points, and gained from each to the next."""
     gained: dict[int, int] = defaultdict(int)
-    for address in final.keys() - traced:
+    for address in set(final).difference(address for address, _, _ in changes):
         size, owner = final[address]
         gained[owner] += size
-    # The rest was allocated before the trace began, and freed during it.
-    gained[NO_FRAMES] += first_total - sum(gained.values())
+    explained = 0
     live: LiveBlocks = {}
     gains = []
-    for start, end in pairwise([0, *events]):
+    for start, end in pairwise([0, *points]):
         for address, size, stack_id in changes[start:end]:
-            # Unless the trace contradicts itself, a block is here only if it is being freed.
             old_size, owner = live.pop(address, (0, NO_FRAMES))
             gained[owner] -= old_size
-            gained[NO_FRAMES] += old_size
-            if stack_id is None:
-                gained[NO_FRAMES] += size
-            else:
+            if stack_id is not None:
                 gained[stack_id] += size
                 live[address] = size, stack_id
+        # The rest was allocated before the trace began, and freed during it.
+        gained[NO_FRAMES] += totals[end] - explained - sum(gained.values())
+        explained = totals[end]
         gains.append({stack_id: size for stack_id, size in gained.items() if size})
         gained.clear()
     return gains

@@ -1,6 +1,7 @@
 """Gives each distinct call stack an id, and reduces its native frames to one operation."""
 
 import re
+from collections import defaultdict
 from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
@@ -10,6 +11,8 @@ from minivllm_bench.memdiff.snapshot import NO_FRAMES, Frame, Stack
 
 MAX_PYTHON_FRAMES = 128
 MAX_SIZES_PER_STACK = 8
+SAMPLE_STRIDE = 16  # Stacks are similar if they share one frame in this many.
+MAX_SIMILAR = 8
 
 _PYTHON_FILE = re.compile(r".*\.(py[cw]?|ipynb)", re.S | re.I)
 # GCC gives code from link-time optimisation the file <artificial>.
@@ -27,6 +30,7 @@ class StackTable:
         self.sizes: list[set[int]] = [set()]
         self._by_content = {self.stacks[0]: NO_FRAMES}
         self._by_list_id: dict[int, int] = {}
+        self._by_sample: dict[tuple[int, ...], list[tuple[list[Entry], int]]] = defaultdict(list)
         self._by_frame_ids: dict[tuple[int, ...], int] = {}
         self._frames: dict[int, Frame] = {}  # By the id of the entry.
         self._parse = cache(_parse_frame)
@@ -37,15 +41,25 @@ class StackTable:
             return NO_FRAMES
         stack_id = self._by_list_id.get(id(frames))
         if stack_id is None:
-            # Any other type gets a key that is never stored, because as_entries raises first.
-            frame_ids = tuple(map(id, frames)) if isinstance(frames, list | tuple) else ()
-            stack_id = self._by_frame_ids.get(frame_ids)
-            if stack_id is None:
-                stack_id = self._by_frame_ids[frame_ids] = self._add(as_entries(frames, "frames"))
-            self._by_list_id[id(frames)] = stack_id
+            stack_id = self._by_list_id[id(frames)] = self._find(frames)
         if len(self.sizes[stack_id]) < MAX_SIZES_PER_STACK:
             self.sizes[stack_id].add(size)
         return stack_id
+
+    def _find(self, frames: Any) -> int:
+        if type(frames) is not list:
+            frames = list(as_entries(frames, "frames"))
+        # Comparing lists of shared frames is several times quicker than hashing all their ids.
+        similar = self._by_sample[len(frames), *map(id, frames[::SAMPLE_STRIDE])]
+        for known, stack_id in similar:
+            if known == frames:
+                return stack_id
+        frame_ids = tuple(map(id, frames))
+        if frame_ids not in self._by_frame_ids:
+            self._by_frame_ids[frame_ids] = self._add(as_entries(frames, "frames"))
+        if len(similar) < MAX_SIMILAR:
+            similar.append((frames, self._by_frame_ids[frame_ids]))
+        return self._by_frame_ids[frame_ids]
 
     def _add(self, entries: list[Entry]) -> int:
         frames = [self._frames.get(id(entry)) or self._read_frame(entry) for entry in entries]
