@@ -1,51 +1,77 @@
-"""Records allocations with their stacks, and saves snapshots of them."""
+"""Records allocations with their stacks, and saves snapshots of them.
+
+It imports torch late, since `minivllm record` also loads it into programs that use none.
+"""
+
+from __future__ import annotations
 
 import gc
 import os
 import pickle
+import sys
 import threading
 import tracemalloc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-
-from minivllm.core.executor import Executor
-from minivllm.engine.llm_engine import LLMEngine
 from minivllm.errors import InputError
-from minivllm.runtime.model_runner import ModelRunner
+from minivllm.snapshots import holders
 from minivllm.snapshots import python_heap as heap
-from minivllm.snapshots.cpu import CpuHistory
+from minivllm.snapshots.native import NativeHistory
+from minivllm.snapshots.resident import Reading, add_up
+from minivllm.snapshots.resident_accounts import account
 from minivllm.snapshots.schema import METADATA_KEY, METADATA_VERSION
 from minivllm.utils.files import check_writable, write_atomically
 from minivllm.utils.options import check, integer
-from minivllm_kernels.choose import select_device
+
+if TYPE_CHECKING:
+    from minivllm.core.executor import Executor
+    from minivllm.engine.llm_engine import LLMEngine
+    from minivllm.runtime.model_runner import ModelRunner
 
 DEFAULT_MAX_EVENTS = 1_000_000
 
 _RECORDING_LOCK = threading.Lock()
 # In a worker process, the recording stays open from one of the driver's calls to the next.
 _WORKER_RECORDING = ExitStack()
-_WORKER_RECORDERS: list["MemoryRecorder"] = []
+_WORKER_RECORDERS: list[MemoryRecorder] = []
 
 
-class _CudaHistory:
+class History(Protocol):
+    """Follows the tensors of one kind of device."""
+
+    @property
+    def device_type(self) -> str: ...
+    @property
+    def is_cut(self) -> bool: ...
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def snapshot(self) -> dict[str, Any]: ...
+
+
+class CudaHistory:
+    device_type = "cuda"
+
     def __init__(self, max_events: int, native_frames: bool) -> None:
+        import torch
+
+        self._memory = torch.cuda.memory
         self._max_events = max_events
         self._stacks = "all" if native_frames else "python"
         self.is_cut = False
 
     def start(self) -> None:
-        torch.cuda.memory._record_memory_history(stacks=self._stacks, max_entries=self._max_events)
+        self._memory._record_memory_history(stacks=self._stacks, max_entries=self._max_events)
 
     def stop(self) -> None:
-        torch.cuda.memory._record_memory_history(None)
+        self._memory._record_memory_history(None)
 
     def snapshot(self) -> dict[str, Any]:
-        snapshot = torch.cuda.memory._snapshot()
+        snapshot = self._memory._snapshot()
         self.is_cut = any(len(trace) >= self._max_events for trace in snapshot["device_traces"])
         return snapshot
 
@@ -53,34 +79,50 @@ class _CudaHistory:
 class MemoryRecorder:
     """What `memory_snapshot` yields."""
 
-    def __init__(
-        self, device_type: str, history: CpuHistory | _CudaHistory, options: dict[str, Any]
-    ) -> None:
-        self._device_type = device_type
+    def __init__(self, history: History, options: dict[str, Any], is_outside: bool = False) -> None:
+        """`is_outside` is for `minivllm record`, whose snapshots come at any moment."""
         self._options = options
-        self._recorded_executors = weakref.WeakSet[Executor]()  # Their workers record too.
+        self._is_outside = is_outside
+        self._recorded_executors = weakref.WeakSet["Executor"]()  # Their workers record too.
         self._history = history
         self._open = False
+        self._ended_frames: list[FrameType] = []  # Whose variables `minivllm record` keeps alive.
+        self._native = NativeHistory() if options.get("native") else None
 
     def take(self) -> dict[str, Any]:
         """The snapshot as plain data: PyTorch's keys, and each live engine's `memory_stats`."""
         if not self._open:
             raise InputError("The recording has ended. Take snapshots inside the `with` block.")
-        gc.collect()  # Garbage that waits in a cycle is no leak.
+        # Garbage is no leak if the program would collect it. `minivllm record` leaves it be.
+        if holders.program_collects() and not self._is_outside:
+            gc.collect()
+        reading = Reading()
         python_segments = heap.python_segments() if self._options["python_heap"] else []
         engines = [engine.memory_stats() for engine in _live_engines()]
         snapshot = self._history.snapshot()
+        on_cpu, python_heap = self._history.device_type == "cpu", self._options["python_heap"]
+        resident = account(reading, snapshot, on_cpu, self._native, python_heap)
         snapshot["segments"] += python_segments
+        held = holders.describe(
+            snapshot,
+            count_arrays=on_cpu and self._options["arrays"],
+            has_arrays=python_heap or self._native is not None,
+            ended_frames=self._ended_frames,
+        )
         self._include_workers()
         is_cut = self._history.is_cut
         for rank_snapshot in self._call_workers(_take_on_worker):
+            holders.add_rank(held, rank_snapshot[METADATA_KEY], len(snapshot["device_traces"]))
             _add_as_device(snapshot, rank_snapshot)
             is_cut |= rank_snapshot[METADATA_KEY]["trace_is_cut"]
+            resident = add_up([resident, rank_snapshot[METADATA_KEY]["resident"]])
         snapshot[METADATA_KEY] = {
             "schema_version": METADATA_VERSION,
-            "device": self._device_type,
+            "device": self._history.device_type,
             "trace_is_cut": is_cut,
             "engines": engines,
+            "resident": resident,
+            **held,
         }
         return snapshot
 
@@ -90,6 +132,8 @@ class MemoryRecorder:
 
     def _include_workers(self) -> None:
         """Workers that start inside the block record from its next snapshot on."""
+        if self._is_outside:  # The program may be in the middle of a call to them.
+            return
         for engine in _live_engines():
             is_new = engine.executor not in self._recorded_executors
             if is_new and engine.config.has_workers and not engine.executor.failure:
@@ -102,16 +146,22 @@ class MemoryRecorder:
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        if not _RECORDING_LOCK.acquire(blocking=False):
+        lock = (
+            threading.Lock() if self._is_outside else _RECORDING_LOCK
+        )  # It may record itself too.
+        if not lock.acquire(blocking=False):
             raise InputError("Memory is being recorded already. Call that recorder's save().")
         with ExitStack() as cleanup:
-            cleanup.callback(_RECORDING_LOCK.release)
+            cleanup.callback(lock.release)
             gc.collect()
             self._history.start()
             cleanup.callback(self._history.stop)
             if self._options["python_heap"] and not tracemalloc.is_tracing():
                 tracemalloc.start(heap.DEPTH)
                 cleanup.callback(tracemalloc.stop)
+            if self._native:
+                self._native.start()
+                cleanup.callback(self._native.stop)
             self._include_workers()
             cleanup.callback(self._call_workers, _stop_on_worker)
             self._open = True
@@ -120,7 +170,10 @@ class MemoryRecorder:
 
 
 def _live_engines() -> list[LLMEngine]:
-    return [obj for obj in gc.get_objects() if type(obj) is LLMEngine and not obj.closed]
+    engine_type = getattr(sys.modules.get("minivllm.engine.llm_engine"), "LLMEngine", None)
+    if engine_type is None:
+        return []
+    return [obj for obj in gc.get_objects() if type(obj) is engine_type and not obj.closed]
 
 
 def _start_on_worker(runner: ModelRunner, options: dict[str, Any]) -> None:
@@ -149,21 +202,28 @@ def memory_snapshot(
     path: str | os.PathLike[str] | None = None,
     *,
     device: str = "auto",
+    arrays: bool = False,
     python_heap: bool = False,
+    native: bool = False,
     native_frames: bool = True,
     max_events: int = DEFAULT_MAX_EVENTS,
 ) -> Iterator[MemoryRecorder]:
     """Record any torch code, and write a snapshot to `path` when the block ends or fails.
 
     `python_heap` adds Python's objects and NumPy's arrays. The trace keeps the last `max_events`.
+    `arrays` adds only the arrays, at little cost, by their holders and not by their lines.
+    `native` adds what operations and C libraries allocate, and needs memray.
     On a GPU, only `native_frames` name what a backward pass allocates; they are slow to resolve.
     """
+    from minivllm.snapshots.cpu import CpuHistory
+    from minivllm_kernels.choose import select_device
+
     max_events = check("max_events", max_events, integer(1))
-    device_type = select_device(str(device)).type
-    on_cpu = device_type == "cpu"
-    history = CpuHistory(max_events) if on_cpu else _CudaHistory(max_events, native_frames)
+    on_cpu = select_device(str(device)).type == "cpu"
+    history = CpuHistory(max_events) if on_cpu else CudaHistory(max_events, native_frames)
     options = {"python_heap": python_heap, "native_frames": native_frames, "max_events": max_events}
-    recorder = MemoryRecorder(device_type, history, options)
+    options |= {"native": native, "arrays": arrays}
+    recorder = MemoryRecorder(history, options)
     if path is not None:
         check_writable(Path(path))
     with recorder._recording():

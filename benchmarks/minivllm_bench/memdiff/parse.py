@@ -14,8 +14,10 @@ from minivllm_bench.memdiff.fields import (
     get_str,
     read_events,
 )
+from minivllm_bench.memdiff.holders import name_by_holder, read_holders
 from minivllm_bench.memdiff.invariants import Heap
 from minivllm_bench.memdiff.replay import replay
+from minivllm_bench.memdiff.resident import ooms_with_totals, parse_resident
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.stacks import StackTable
 
@@ -54,12 +56,17 @@ class _Parser:
         if not isinstance(traces, list | tuple) or len(traces) > MAX_DEVICES:
             raise MalformedError("device_traces should be a list for each device")
         metadata = _metadata(root[METADATA_KEY]) if METADATA_KEY in root else None
+        if metadata:
+            metadata["resident"] = parse_resident(root[METADATA_KEY].get("resident"), self._stacks)
+            metadata |= read_holders(metadata)
+            name_by_holder(metadata["holders"], self._devices, self._stacks)
         indices = {*self._devices, *(index for index, trace in enumerate(traces) if trace)}
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
             trace = self._visit(traces[index], "events") if index < len(traces) else []
             events = read_events(trace)
             replay(trace, events, device, self._stacks)
+            device.ooms = ooms_with_totals(trace, device)
             if not trace:
                 device.peak_warning = "is missing"
             elif contradiction := self._heaps[index].contradiction(events):
