@@ -1,13 +1,14 @@
 """Follows CPU tensors cheaply: it notes who made each, and leaves the rest to the snapshot."""
 
 import gc
+import operator
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from itertools import chain, cycle
+from functools import cache, partial
+from itertools import chain, compress, cycle, tee
 from types import CodeType, FrameType
 from typing import Any
 
@@ -124,7 +125,7 @@ class CallHistory(TorchFunctionMode):
 
     def _find_stacks(self) -> dict[Reference, RawStack]:
         """No call returns a gradient, nor what an operation saves for its backward pass."""
-        tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+        tensors = _live_tensors()
         gradients = [tensor.grad for tensor in tensors if tensor.is_leaf]
         found: dict[Reference, RawStack] = {}
         kinds: dict[object, list[Reference]] = defaultdict(list)
@@ -140,6 +141,13 @@ class CallHistory(TorchFunctionMode):
         if self._early is not None:
             _infer_stacks(found, kinds.values(), self._early | of_gradients.keys())
         return found
+
+
+def _live_tensors() -> list[torch.Tensor]:
+    """All is lazy until `list` runs it in C, so no other thread finds its objects shared."""
+    objects, again = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
+    is_tensor = partial(type.__subclasscheck__, torch.Tensor)  # isinstance would wake proxies.
+    return list(compress(objects, map(is_tensor, map(type, again))))
 
 
 def _infer_stacks(

@@ -145,7 +145,8 @@ class Session:
         self._steps += 1
         every = self._options.every_steps
         is_warm = not every and self._steps == WARM_STEP
-        if is_warm or now >= self._due or (every and self._steps % every == 0):
+        is_due = now >= self._due and self._steps >= WARM_STEP
+        if is_warm or is_due or (every and self._steps % every == 0):
             self._hold_last_calls(sys._getframe())
             while is_warm and not self._options.every and self._has_only_timed_files():
                 self._series.remove(0)  # They show the program loading.
