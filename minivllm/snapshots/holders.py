@@ -17,11 +17,19 @@ from typing import Any, NamedTuple
 from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.holders_names import Chain, Names, Step, own_step
 from minivllm.snapshots.holders_roots import namespaces
-from minivllm.snapshots.holders_search import OutOfTimeError, Search, array_class, class_name, tensor_class, torch_reader
+from minivllm.snapshots.holders_search import (
+    OutOfTimeError,
+    Search,
+    array_class,
+    class_name,
+    tensor_class,
+    torch_reader,
+)
 from minivllm.snapshots.python_heap import addresses_by_stack, traced_stack
 from minivllm.snapshots.source import read_source
 
 SEARCH_SECONDS = 3.0  # Of CPU time. Naming what was found may take half as long again.
+MIN_MISSING_BYTES = 256 << 10
 MAX_CONTAINERS = 100
 FIRST_ARRAY_ADDRESS = 3 << 61  # Past every real address, and those of `python_heap`.
 _SIZED = frozenset(map(id, (str, bytes, bytearray, int, float, list, tuple, dict, set)))
@@ -53,6 +61,7 @@ def describe(
     *,
     count_arrays: bool = False,
     has_arrays: bool = False,
+    arrays: Iterable[tuple[int, int]] | None = None,
     ended_frames: Iterable[FrameType] = (),
     seconds: float = SEARCH_SECONDS,
 ) -> dict[str, Any]:
@@ -60,11 +69,12 @@ def describe(
 
     With `count_arrays`, the arrays of each holder are also added to the snapshot as a segment.
     `has_arrays` says that its segments include them already.
+    Given the address and size of all `arrays`, it searches libraries only if much is missing.
     The variables of `ended_frames` are named like those of running ones.
     """
     state = "not yet collected" if program_collects() else "gc is disabled"
     with _quietly(), contextlib.closing(_Inventory(snapshot, ended_frames, seconds)) as found:
-        found.fill(everywhere=count_arrays, cycle=f"reference cycle ({state})")
+        found.fill(count_arrays, f"reference cycle ({state})", arrays)
         metadata = found.metadata(add_arrays=count_arrays and not has_arrays)
     counted = count_arrays or has_arrays
     return metadata | {"source": read_source(snapshot), "arrays_are_counted": counted}
@@ -97,7 +107,9 @@ def _quietly() -> Iterator[None]:
 
 
 class _Inventory:
-    def __init__(self, snapshot: dict[str, Any], frames: Iterable[FrameType], seconds: float) -> None:
+    def __init__(
+        self, snapshot: dict[str, Any], frames: Iterable[FrameType], seconds: float
+    ) -> None:
         self._snapshot = snapshot
         self._search = Search(namespaces(list(frames)), [snapshot], seconds)
         self._names = Names(self._search)
@@ -112,7 +124,7 @@ class _Inventory:
         self._num_tensors = self._num_arrays = 0  # That have been named.
         self._gave_up = False
 
-    def fill(self, everywhere: bool, cycle: str) -> None:
+    def fill(self, everywhere: bool, cycle: str, arrays: Iterable[tuple[int, int]] | None) -> None:
         """Libraries are most of the heap, so they are searched only if there is a reason."""
         search = self._search
         with self._in_time():
@@ -120,6 +132,8 @@ class _Inventory:
         with self._in_time():
             self._name_found(with_arrays=True)
             self._name_containers()
+        if arrays is not None and not self._misses_much(arrays):
+            return
         if self._gave_up or not (everywhere or any(one.has_frames for one in self._unclaimed)):
             return
         with self._in_time():
@@ -135,6 +149,13 @@ class _Inventory:
             text = "a reference cycle that gc.freeze() hides, or " * is_frozen + "native code"
             for block in sorted(self._unclaimed):
                 self._claim(block, (Step(text),), None)
+
+    def _misses_much(self, arrays: Iterable[tuple[int, int]]) -> bool:
+        missing = sum(one.end - one.address for one in self._unclaimed if one.has_frames)
+        for address, size in arrays:
+            if address not in self._array_addresses and not self._overlapping(address, size):
+                missing += size
+        return missing > MIN_MISSING_BYTES
 
     def _own_objects(self) -> list[object]:
         segments = self._snapshot["segments"]

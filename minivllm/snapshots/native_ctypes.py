@@ -25,7 +25,9 @@ def visible_to_memray() -> Iterator[None]:
         yield  # Python then pads its blocks, and a library could not free one.
         return
     process = ctypes.CDLL(None)
-    raw = {_address(process[name]): _address(process[f"PyMem_Raw{name.title()}"]) for name in _NAMES}
+    raw = {
+        _address(process[name]): _address(process[f"PyMem_Raw{name.title()}"]) for name in _NAMES
+    }
     look_up = ctypes.CDLL.__getitem__
 
     def look_up_raw(library: Any, name: str) -> Any:

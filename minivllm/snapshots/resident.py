@@ -33,11 +33,13 @@ class Reading:
 
     def __init__(self) -> None:
         self._sizes = _process_sizes()
+        self.arrays: list[Range] | None = None
         if self._sizes:
             self._arenas = heaps.python_arenas()
             self._malloc_free = heaps.malloc_free_bytes()
             tracked = gc.get_objects()
             self._arrays, self._objects = heaps.large_objects(tracked)
+            self.arrays = self._arrays
             self._weights, self._pools = _engine_memory(tracked)
 
     def split(
@@ -149,6 +151,7 @@ def _engine_memory(tracked: list[Any]) -> tuple[int, list[Range]]:
     """The bytes of the weights, and the KV pools, of the models that run on this process's CPU."""
     module = sys.modules.get("minivllm.runtime.model_runner")
     runner_type = getattr(module, "ModelRunner", None)
+    tracked = tracked if runner_type else []
     runners = [obj for obj in tracked if type(obj) is runner_type and obj.config.device == "cpu"]
     storages = (cache.blocks.untyped_storage() for runner in runners for cache in runner.kv.caches)
     pools = {(storage.data_ptr(), storage.nbytes()) for storage in storages}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
 from operator import not_
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 Range = tuple[int, int]  # An address and a size.
@@ -14,6 +15,7 @@ Range = tuple[int, int]  # An address and a size.
 _SMALL_OBJECT = 512  # Python keeps objects up to this size in its arenas, and the others in malloc.
 _MIN_LEN = 64  # A shorter string or container adds little beside its arena.
 _SIZED = {bytes, bytearray, str, list, tuple, dict, set}
+_CODE = {FunctionType, BuiltinFunctionType, type, property}  # Most references, and no data.
 _ARENA_LINE = re.compile(rb"^(# bytes in allocated blocks|\d+ arenas \*).*= *([\d,]+)$", re.M)
 
 
@@ -68,20 +70,23 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
     arrays: dict[int, int] = {}
     objects: dict[int, int] = {}
     seen: set[int] = set()
-    holders = tracked
+    holders = list(compress(tracked, map(not_, _matches(tracked, _CODE))))
+    lists = of_types(holders, {list})
     while holders:
         values = of_types(gc.get_referents(*holders), _SIZED | {ndarray})
-        for array in of_types(values, {ndarray}):
+        kinds = list(map(type, values))
+        for array in list(compress(values, map({ndarray}.__contains__, kinds))):
             while isinstance(array.base, ndarray):
                 array = array.base
             if array.flags.owndata:
                 arrays[array.__array_interface__["data"][0]] = array.nbytes
             elif type(array.base) in _SIZED:
                 values.append(array.base)
-        values = of_types(values, _SIZED) + (of_types(tracked, {list}) if not seen else [])
+                kinds.append(type(array.base))
+        containers = list(compress(values, map({dict, tuple}.__contains__, kinds)))
+        values, lists = [*compress(values, map(_SIZED.__contains__, kinds)), *lists], []
         long = list(compress(values, map(_MIN_LEN.__lt__, map(len, values))))
         objects.update(zip(map(id, long), map(sys.getsizeof, long), strict=True))
-        containers = of_types(values, {dict, tuple})
         untracked = list(compress(containers, map(not_, map(gc.is_tracked, containers))))
         by_id = dict(zip(map(id, untracked), untracked, strict=True))
         holders = list(map(by_id.__getitem__, by_id.keys() - seen))
@@ -91,6 +96,9 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
 
 def of_types(values: Sequence[Any], types: Collection[type]) -> list[Any]:
     """Exact types run none of the program's code."""
+    return list(compress(values, _matches(values, types)))
+
+
+def _matches(values: Sequence[Any], types: Collection[type]) -> Iterator[bool]:
     ids = set(map(id, types))  # A metaclass may make a type unhashable.
-    matches: Iterator[bool] = map(ids.__contains__, map(id, map(type, values)))
-    return list(compress(values, matches))
+    return map(ids.__contains__, map(id, map(type, values)))
