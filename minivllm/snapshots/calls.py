@@ -130,12 +130,12 @@ class CallHistory(TorchFunctionMode):
         found: dict[Reference, RawStack] = {}
         kinds: dict[object, list[Reference]] = defaultdict(list)
         direct = ((tensor, tensor.grad_fn, []) for tensor in tensors)
-        for tensor, node, stack in chain(direct, _saved_tensors(tensors)):
+        for tensor, node, stack in chain(_saved_tensors(tensors), direct):
             for storage in storages_in([tensor]):
                 reference = weakref.ref(storage)
                 found[reference] = found.get(reference) or stack
-                kind = id(type(tensor)), type(node), tensor.dtype, tensor.dim(), storage.nbytes()
-                kinds[kind].append(reference)
+                form = tensor.dtype, tensor.dim(), tensor.requires_grad, storage.nbytes()
+                kinds[id(type(tensor)), type(node), form].append(reference)
         of_gradients = dict.fromkeys(map(weakref.ref, storages_in(gradients)), self._last_backward)
         found |= of_gradients | self._made_by.copy()
         if self._early is not None:

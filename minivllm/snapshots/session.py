@@ -107,6 +107,9 @@ class Session:
 
     def _poll(self, is_importing: bool) -> None:
         now = time.monotonic()
+        is_loading = is_importing and now < self._began + IMPORT_SECONDS
+        if is_loading and not self._options.every:
+            self._due = max(self._due, now + FIRST_SECONDS)
         late = self._lateness()
         if is_importing and late < IMPORT_SECONDS:  # torch may be half imported.
             return
