@@ -89,7 +89,10 @@ def check(name: str, folder: Path) -> None:
     growth = sum(real["growth"].values())
     unexplained = f"{real['growth']['rest'] / growth:.1%} of {growth // MIB} MiB unexplained"
     print(f"{name}: {'; '.join(errors)}; {unexplained}", flush=True)
-    print({k:v>>20 for k,v in predicted["parts"].items()},{k:(v>>20, real["growth"][k]>>20) for k,v in real["parts"].items()})  # DEBUG
+    print(
+        {k: v >> 20 for k, v in predicted["parts"].items()},
+        {k: (v >> 20, real["growth"][k] >> 20) for k, v in real["parts"].items()},
+    )  # DEBUG
 
 
 def main() -> None:

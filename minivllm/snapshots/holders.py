@@ -17,7 +17,14 @@ from typing import Any, NamedTuple
 from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.holders_names import Chain, Names, Step, own_step
 from minivllm.snapshots.holders_roots import namespaces
-from minivllm.snapshots.holders_search import OutOfTimeError, Search, array_class, class_name, tensor_class, torch_reader
+from minivllm.snapshots.holders_search import (
+    OutOfTimeError,
+    Search,
+    array_class,
+    class_name,
+    tensor_class,
+    torch_reader,
+)
 from minivllm.snapshots.python_heap import addresses_by_stack, traced_stack
 from minivllm.snapshots.source import read_source
 
@@ -97,7 +104,9 @@ def _quietly() -> Iterator[None]:
 
 
 class _Inventory:
-    def __init__(self, snapshot: dict[str, Any], frames: Iterable[FrameType], seconds: float) -> None:
+    def __init__(
+        self, snapshot: dict[str, Any], frames: Iterable[FrameType], seconds: float
+    ) -> None:
         self._snapshot = snapshot
         self._search = Search(namespaces(list(frames)), [snapshot], seconds)
         self._names = Names(self._search)

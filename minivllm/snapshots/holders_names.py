@@ -17,7 +17,15 @@ from types import (
 from typing import Any, NamedTuple
 
 from minivllm.snapshots.holders_roots import read_locals
-from minivllm.snapshots.holders_search import CONTAINERS, Link, Search, array_class, class_dict, class_name, tensor_class
+from minivllm.snapshots.holders_search import (
+    CONTAINERS,
+    Link,
+    Search,
+    array_class,
+    class_dict,
+    class_name,
+    tensor_class,
+)
 
 MAX_STEPS = 12
 MAX_NAMED_KEYS = 32

@@ -152,7 +152,9 @@ def site_details(
     for group, site in last.items():
         row: Row = {"count": site.count}
         if site.shapes:
-            [((shape, dtype), _)] = (site.shapes - first[group].shapes or site.shapes).most_common(1)
+            [((shape, dtype), _)] = (site.shapes - first[group].shapes or site.shapes).most_common(
+                1
+            )
             row |= {"shape": list(shape), "dtype": dtype}
         if group.site.line and (source := max(site.sources)):
             row["source"] = source

@@ -84,7 +84,9 @@ def locate_stacks(snapshots: Sequence[Snapshot], own_code: Sequence[str]) -> Sta
         for program, last_paths in zip(programs, matches, strict=True)
         for path, function in program.helpers
     }
-    return [_locate(one, last, paths, helpers) for one, paths in zip(programs, matches, strict=True)]
+    return [
+        _locate(one, last, paths, helpers) for one, paths in zip(programs, matches, strict=True)
+    ]
 
 
 def _locate(

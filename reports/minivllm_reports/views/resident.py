@@ -52,7 +52,9 @@ def _growth_sentence(record: MemdiffRecord, before: ResidentMemory, after: Resid
         sentence += f', and "{RESIDENT_PARTS[name]}" grew most ({size_change(delta).text})'
     if after["untouched_bytes"] > _MIN_UNSEEN_SHARE * after["total_bytes"]:
         untouched = format_size(after["untouched_bytes"])
-        return f"{sentence}. The figures that follow also count {untouched} that is not touched yet."
+        return (
+            f"{sentence}. The figures that follow also count {untouched} that is not touched yet."
+        )
     in_sites = max(0, record["delta"]["allocated_bytes"], record["delta"]["peak_bytes"] or 0)
     return f"{sentence}." if total - 2 * in_sites >= _MIN_UNSEEN_GROWTH else ""
 
