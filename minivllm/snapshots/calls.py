@@ -129,7 +129,7 @@ class CallHistory(TorchFunctionMode):
         gradients = [tensor.grad for tensor in tensors if tensor.is_leaf]
         found: dict[Reference, RawStack] = {}
         kinds: dict[object, list[Reference]] = defaultdict(list)
-        direct = ((tensor, tensor.grad_fn, []) for tensor in tensors)
+        direct: list[tuple[Any, Any, RawStack]] = [(one, one.grad_fn, []) for one in tensors]
         for tensor, node, stack in chain(_saved_tensors(tensors), direct):
             for storage in storages_in([tensor]):
                 reference = weakref.ref(storage)

@@ -18,7 +18,7 @@ def last_calls(frame: FrameType | None) -> list[FrameType]:
     while frame:
         stack.append(frame)
         frame = frame.f_back
-    while stack and stack[-1].f_globals.get("__name__") != "__main__":
+    while stack and not _is_script(stack[-1]):
         stack.pop()  # `python -m` starts in runpy.
     held = []
     while len(stack) > 1 and _only_ends(stack.pop()):
@@ -26,6 +26,10 @@ def last_calls(frame: FrameType | None) -> list[FrameType]:
             break
         held.append(stack[-1])
     return held
+
+
+def _is_script(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
 
 
 def _only_ends(frame: FrameType) -> bool:

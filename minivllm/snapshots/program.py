@@ -175,4 +175,4 @@ class ProgramHistory:
         if self._is_on:
             self._cuda = CudaHistory(DEFAULT_MAX_EVENTS, native_frames=self._exact)
             self._cuda.start()
-            torch._C._cuda_attach_out_of_memory_observer(on_out_of_memory)
+            torch._C._cuda_attach_out_of_memory_observer(on_out_of_memory)  # type: ignore[attr-defined]

@@ -96,6 +96,7 @@ class Session:
 
     def _watch(self) -> None:
         """Snapshots are best taken between steps, and next best by the main thread."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the program's.
         main = threading.main_thread().ident or 0
         while True:
             time.sleep(POLL_SECONDS)
@@ -250,10 +251,10 @@ class Session:
         metadata = snapshot[METADATA_KEY]
         metadata |= {"trigger": label.split("-")[0] if label.startswith("step") else label}
         metadata |= {"seconds": seconds, "step": self._steps}
+        metadata["has_trace"] = self._history.has_trace or not snapshot["segments"]
         metadata["unfollowed_steps"] = self._history.num_skipped
         if error and self._history.device_type == "cpu":  # CUDA's allocator writes its own event.
             snapshot["device_traces"][0].append(_out_of_memory_event(error))
-            metadata["trace_is_cut"] |= not self._history.has_trace
         return pickle.dumps(snapshot, protocol=4)
 
 
