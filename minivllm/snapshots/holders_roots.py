@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -61,6 +62,9 @@ def _outermost_first(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _globals(scope: dict[str, Any]) -> Namespace:
     file, name = (dict.get(scope, key) for key in ("__file__", "__name__"))
+    loader = dict.get(scope, "__loader__")
+    if file is None and type(loader) is SourceFileLoader:  # A script loses `__file__` as it ends.
+        file = loader.path
     file = file if type(file) is str else ""
     name = name if type(name) is str else "?"
     is_users = name == "__main__" or (_is_users(file) and file.endswith(".py"))

@@ -234,6 +234,8 @@ def _warnings(
         yield from warnings
     if len(between) > 1:
         yield f"{len(between) - 1:,} more snapshot(s) between the first and the last have warnings."
+    if (snapshots[-1].metadata or {}).get("unfollowed_steps"):
+        yield "Steps were short, so sites come from a sample of them. --exact records every one."
     compared_peak = max(summaries[0]["peak_bytes"] or 0, summaries[-1]["peak_bytes"] or 0)
     highest = max(summaries, key=lambda summary: summary["peak_bytes"] or 0)
     if (highest["peak_bytes"] or 0) > compared_peak:

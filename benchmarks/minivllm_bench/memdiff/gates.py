@@ -14,6 +14,7 @@ from minivllm.utils.units import format_size, parse_size
 Totals = dict[str, Any]  # The record's figures for a snapshot, or for one of its devices.
 
 RECORD_HISTORY = "Call torch.cuda.memory._record_memory_history() before the work"
+RECORD_EXACT = "Run minivllm record with --exact"
 _PEAK = "peak_bytes"
 _RESIDENT = "resident_bytes"  # Of the process, so no device has its own.
 _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*%")
@@ -69,7 +70,7 @@ class GrowthGate:
             if not side["reserved_bytes"] and side["peak_bytes"] is None:
                 return f"{side['file']} holds no memory and no trace, so the work ran elsewhere"
             if side[self.metric] is None:
-                return f"{side['file']} has no trace. {RECORD_HISTORY}"
+                return f"{side['file']} has no trace. {RECORD_EXACT if side['on_cpu'] else RECORD_HISTORY}"
             if self.metric == _PEAK and side["peak_doubts"]:
                 return side["peak_doubts"][0]
         if self.fraction is not None and before[self.metric] == 0 < after[self.metric]:

@@ -60,6 +60,8 @@ class _Parser:
             metadata["resident"] = parse_resident(root[METADATA_KEY].get("resident"), self._stacks)
             metadata |= read_holders(metadata)
             name_by_holder(metadata["holders"], self._devices, self._stacks)
+        # By default `minivllm record` writes no event but that of running out of memory.
+        is_untraced = metadata is not None and metadata.get("has_trace") is False
         indices = {*self._devices, *(index for index, trace in enumerate(traces) if trace)}
         devices = {index: self._devices[index] for index in sorted(indices)}
         for index, device in devices.items():
@@ -67,14 +69,14 @@ class _Parser:
             events = read_events(trace)
             replay(trace, events, device, self._stacks)
             device.ooms = ooms_with_totals(trace, device)
-            if not trace:
+            if not trace or is_untraced:
                 device.peak_warning = "is missing"
             elif contradiction := self._heaps[index].contradiction(events):
                 device.peak_warning = f"contradicts its segments: {contradiction}"
             elif metadata and metadata["trace_is_cut"]:
                 device.peak_warning = "lost its start; record with a larger max_events"
         # PyTorch may write marker events without tracing allocations. Our recorder always traces.
-        traced = any(
+        traced = not is_untraced and any(
             len(device.timeline) > 1 or (metadata and device.num_events)
             for device in devices.values()
         )
