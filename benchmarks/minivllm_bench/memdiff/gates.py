@@ -70,7 +70,8 @@ class GrowthGate:
             if not side["reserved_bytes"] and side["peak_bytes"] is None:
                 return f"{side['file']} holds no memory and no trace, so the work ran elsewhere"
             if side[self.metric] is None:
-                return f"{side['file']} has no trace. {RECORD_EXACT if side['on_cpu'] else RECORD_HISTORY}"
+                advice = RECORD_EXACT if side["on_cpu"] else RECORD_HISTORY
+                return f"{side['file']} has no trace. {advice}"
             if self.metric == _PEAK and side["peak_doubts"]:
                 return side["peak_doubts"][0]
         if self.fraction is not None and before[self.metric] == 0 < after[self.metric]:
