@@ -24,7 +24,7 @@ for _ in range(steps):
     optimizer.step()
 print(time.process_time() - start)
 """
-LOOPS = [("64", "32", "10000", "SGD"), ("256", "64", "3000", "Adam")]
+LOOPS = [("64", "32", "20000", "SGD"), ("256", "64", "6000", "Adam")]
 
 
 def cpu_seconds(command: list[str]) -> tuple[float, float]:
@@ -49,11 +49,10 @@ def overhead(loop: tuple[str, ...], flags: list[str], rounds: int) -> None:
         before, after = (
             statistics.median(run[index] for run in side) for side in (plain, recorded)
         )
-        print(
-            f"  {name}: {before:.2f} s of CPU time, {after:.2f} s recorded ({after / before - 1:+.0%})"
-        )
+        change = after / before - 1
+        print(f"  {name}: {before:.2f} s of CPU time, {after:.2f} s recorded ({change:+.0%})")
 
 
 if __name__ == "__main__":
     for loop in LOOPS:
-        overhead(loop, flags=sys.argv[1:], rounds=2)
+        overhead(loop, flags=sys.argv[1:], rounds=1)
