@@ -46,8 +46,12 @@ def overhead(loop: tuple[str, ...], flags: list[str], rounds: int) -> None:
             recorded.append(cpu_seconds([*record, *train]))
     print("Width {}, batch {}, {} steps of {}:".format(*loop))
     for index, name in enumerate(("whole command", "loop")):
-        before, after = (statistics.median(run[index] for run in side) for side in (plain, recorded))
-        print(f"  {name}: {before:.2f} s of CPU time, {after:.2f} s recorded ({after / before - 1:+.0%})")
+        before, after = (
+            statistics.median(run[index] for run in side) for side in (plain, recorded)
+        )
+        print(
+            f"  {name}: {before:.2f} s of CPU time, {after:.2f} s recorded ({after / before - 1:+.0%})"
+        )
 
 
 if __name__ == "__main__":

@@ -138,8 +138,6 @@ class _Inventory:
             return
         with self._in_time():
             search.from_libraries()
-            if everywhere:
-                self._name_containers()
             search.from_unreached(self._own_objects(), cycle)
         with self._in_time():
             self._name_found(with_arrays=everywhere)
@@ -227,7 +225,6 @@ class _Inventory:
 
     def _name_containers(self) -> None:
         longest = heapq.nlargest(MAX_CONTAINERS, self._search.containers, key=itemgetter(0))
-        self._search.containers.clear()
         for length, container in longest:
             if not self._names.is_namespace(container):
                 chain = (*self._names.chain_to(container), own_step(container))

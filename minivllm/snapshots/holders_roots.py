@@ -7,12 +7,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 OUR_FOLDER = os.path.dirname(__file__) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_OUR_PACKAGES = {"minivllm" + end for end in ("", "_kernels", "_bench", "_reports", "_cli")}
 _module_dict = vars(ModuleType)["__dict__"].__get__  # `vars` would wake a lazy module.
 
 
@@ -41,9 +43,8 @@ def namespaces(ended_frames: list[FrameType]) -> list[Namespace]:
     found = [_globals(scope) for scope in {id(scope): scope for scope in scopes}.values()]
     for frame in frames:
         file = frame.f_code.co_filename
-        if not file.startswith(OUR_FOLDER):
-            where = f"{frame.f_code.co_name} in {os.path.basename(file)}"
-            found.append(Namespace(read_locals(frame), where, _is_users(file), False))
+        where = f"{frame.f_code.co_name} in {os.path.basename(file)}"
+        found.append(Namespace(read_locals(frame), where, _is_users(file), False))
     return found
 
 
@@ -54,16 +55,22 @@ def _is_module(value: object) -> bool:
 def _outermost_first(frame: FrameType | None) -> Iterator[FrameType]:
     frames = []
     while frame:
-        frames.append(frame)
+        # Our own frames would hold this list, and so the program's variables, in a cycle.
+        if not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            frames.append(frame)
         frame = frame.f_back
     return reversed(frames)
 
 
 def _globals(scope: dict[str, Any]) -> Namespace:
     file, name = (dict.get(scope, key) for key in ("__file__", "__name__"))
+    loader = dict.get(scope, "__loader__")
+    if type(loader) is SourceFileLoader:  # A script loses its `__file__` as it ends.
+        file = loader.path
     file = file if type(file) is str else ""
     name = name if type(name) is str else "?"
-    is_users = name == "__main__" or (_is_users(file) and file.endswith(".py"))
+    is_library = name.partition(".")[0] in _OUR_PACKAGES or not _is_users(file)
+    is_users = name == "__main__" or (file.endswith(".py") and not is_library)
     is_named_by_file = is_users and file and not file.endswith("__init__.py")
     where = os.path.basename(file) if is_named_by_file else name
     return Namespace(scope, where, is_users, file.startswith(OUR_FOLDER))

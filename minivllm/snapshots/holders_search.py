@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain, compress, tee
+from itertools import chain, compress
 from types import CodeType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -94,12 +94,21 @@ class Search:
         """What no variable leads to is held by native code, or else by a cycle."""
         own = [self, vars(self), *vars(self).values(), ignored]
         self.parents |= dict.fromkeys(map(id, [own, *own, *ignored]))
-        rest = [value for value in _tracked_objects() if id(value) not in self.parents]
+        tracked = _tracked_objects()
+        self.parents[id(tracked)] = None
+        rest = self._unreached(tracked)
+        tracked.clear()  # It holds itself.
+        self._from_rest(rest, cycle)
+
+    def _unreached(self, values: list[object]) -> list[object]:
+        return [value for value in values if id(value) not in self.parents]
+
+    def _from_rest(self, rest: list[object], cycle: str) -> None:
         classes = {id(type(value)): type(value) for value in rest}
         ours = {key for key, cls in classes.items() if _is_ours(cls)}
         self._add(self._link("recorder"), [value for value in rest if id(type(value)) in ours])
         self._run()
-        rest = [value for value in rest if id(value) not in self.parents]
+        rest = self._unreached(rest)
         known = set(map(id, rest))
         referrers: dict[int, object] = {}
         for value in rest:
@@ -115,8 +124,18 @@ class Search:
         link = self._link(cycle)
         for value in rest:
             if id(value) not in self.parents:
-                self._add(link, [_on_cycle(value, referrers)])
+                self._add(link, [self._on_cycle(value, referrers)])
                 self._run()
+
+    def _on_cycle(self, value: object, referrers: dict[int, object]) -> object:
+        """Follows referrers until they repeat. An instance names a cycle better than a list."""
+        path: dict[int, object] = {}
+        while id(value) not in path:
+            path[id(value)] = value
+            referrer = referrers.get(id(value), value)
+            value = value if id(referrer) in self.parents else referrer
+        loop = list(path.values())[list(path).index(id(value)) :]
+        return min(loop, key=lambda one: (class_name(type(one)).islower(), class_name(type(one))))
 
     def check_time(self) -> None:
         if time.thread_time() > self.deadline:
@@ -237,19 +256,11 @@ def _container_visitor(
     return visit
 
 
-def _on_cycle(value: object, referrers: dict[int, object]) -> object:
-    """Follows referrers until they repeat. An instance names a cycle better than a list does."""
-    path: dict[int, object] = {}
-    while id(value) not in path:
-        path[id(value)] = value
-        value = referrers.get(id(value), value)
-    loop = list(path.values())[list(path).index(id(value)) :]
-    return min(loop, key=lambda one: (class_name(type(one)).islower(), class_name(type(one))))
-
-
 def _tracked_objects() -> list[object]:
     """Leaves out tuples: another thread that is still building one fails if it is shared."""
     # All is lazy until `list` runs it in C, so no other thread runs meanwhile.
-    objects, again = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
-    is_tuple = map(tuple.__subclasscheck__, map(type, again))
-    return list(compress(objects, map(operator.not_, is_tuple)))
+    objects: list[object] = []
+    fill = filter(None, map(objects.extend, map(operator.call, [gc.get_objects])))
+    is_tuple = map(tuple.__subclasscheck__, map(type, objects))
+    clear = filter(None, map(operator.call, [objects.clear]))
+    return list(chain(fill, compress(objects, map(operator.not_, is_tuple)), clear))

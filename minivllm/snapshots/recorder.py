@@ -107,7 +107,7 @@ class MemoryRecorder:
             snapshot,
             count_arrays=on_cpu and self._options["arrays"],
             has_arrays=python_heap or self._native is not None,
-            arrays=reading.arrays if self._is_outside and not python_heap else None,
+            arrays=reading.arrays if self._options["arrays"] else None,
             ended_frames=self._ended_frames,
         )
         self._include_workers()

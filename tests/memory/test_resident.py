@@ -107,7 +107,9 @@ def test_native_sees_a_leak_in_c_and_an_operations_scratch(small_heap):
         after = recorder.take()
     ctypes.CDLL(None).free(leaked)
     record = diff(before, after)
-    assert sorted(changes(record).values())[-2:] == pytest.approx([tensor.nbytes, 44 * MIB], rel=0.01)
+    assert sorted(changes(record).values())[-2:] == pytest.approx(
+        [tensor.nbytes, 44 * MIB], rel=0.01
+    )
     assert "leak_in_c" in record["sites"][0]["site"]
     assert growth(before, after)["native"] == pytest.approx(44, abs=2)
     scratch = record["after"]["resident"]["scratch"][0]
