@@ -114,7 +114,7 @@ def frontier(
 class Chart:
     """`lines` joins each series' points, `dots` marks them, and `points` does both.
 
-    `areas` stacks its series, which share their x. The first is lowest, and grey.
+    `areas` stacks its series, which share their x. The last is lowest, and grey.
     `bars` has a bar for each series, whose y is the length and, optionally, an interval's ends.
     `intervals` is as `bars`, with a dot in place of the bar.
     A `history` has a series of labelled runs for each machine, and then their levels.

@@ -9,10 +9,12 @@ from jinja2 import Environment
 from minivllm_reports.document import Chart, Document, visible
 from minivllm_reports.plots import chart_image
 
+PHONE_INCHES = 4.4  # An image of this width can be read on a phone.
+
 
 def html(documents: Sequence[Document]) -> str:
-    def image(chart: Chart) -> str:
-        svg = chart_image(chart, "svg", compact=True)
+    def image(chart: Chart, width: float = PHONE_INCHES) -> str:
+        svg = chart_image(chart, "svg", width)
         return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
     def finalize(value: object) -> object:

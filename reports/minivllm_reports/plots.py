@@ -26,11 +26,10 @@ _STYLE: dict[Any, Any] = {
 _BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5}
 
 
-def chart_image(chart: Chart, format: str, compact: bool = False) -> bytes:
-    """A compact image can be read at the width of a phone."""
-    width = 4.4 if compact else 7.5
+def chart_image(chart: Chart, format: str, width: float = 7.5) -> bytes:
+    """`width` is in inches."""
     has_rows = chart.kind in ("bars", "intervals")
-    height = 1.3 + 0.34 * len(chart.series) if has_rows else 1.8 + width / 4
+    height = 1.3 + 0.34 * len(chart.series) if has_rows else 1.8 + min(width, 7.5) / 4
     letters = int(11 * width)  # As many as fit across the image.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -128,16 +127,23 @@ def _roofline(axes: Axes, chart: Chart) -> None:
 
 
 def _areas(axes: Axes, chart: Chart) -> None:
-    colours = ["#c5cbd6", *map(_colour, range(len(chart.series)))]
-    heights = [series.y for series in chart.series]
-    areas = axes.stackplot(chart.series[0].x, heights, colors=colours, linewidth=0)
-    for series, area in zip(chart.series, areas, strict=True):
+    """The legend and the colours run from the top down."""
+    *bands, base = chart.series
+    top = [sum(heights) for heights in zip(*(series.y for series in chart.series), strict=True)]
+    highest = max(*top, *(mark.value for mark in chart.marks))
+    lowest = min(*base.y, *(mark.value for mark in chart.marks))
+    for series, colour in [*zip(bands, _COLOURS, strict=False), (base, "#c5cbd6")]:
+        bottom = [edge - height for edge, height in zip(top, series.y, strict=True)]
         if any(series.y):
-            area.set_label(_label(series.name))
-    axes.locator_params(axis="x", nbins=5, integer=isinstance(chart.series[0].x[0], int))
+            axes.fill_between(base.x, bottom, top, color=colour, lw=0, label=_label(series.name))
+        top = bottom
+    axes.locator_params(axis="x", nbins=5, integer=isinstance(base.x[0], int))
     axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.margins(x=0)
-    axes.set_ylim(0, None)
+    # A base that never moves, such as the weights, would squeeze the rest into a sliver.
+    margin = max(0.1 * (highest - lowest), 0.001 * highest)
+    axes.set_ylim(max(0, lowest - margin), highest + margin)
+    axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(axis="y", alpha=0.3)
 
 

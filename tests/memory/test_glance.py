@@ -121,10 +121,26 @@ def test_each_band_is_what_its_site_held_then(random):
 def test_the_page_stacks_the_sites_and_draws_only_the_difference():
     document = view(diff(run(MIB), run(2 * MIB), run(4 * MIB)))
     bands = {series.name: series.y for series in document.charts[0].series}
-    assert bands == {"(other sites)": [0] * 3, "m.py:1 load": [64] * 3, "m.py:2 leak": [1, 2, 4]}
+    assert bands == {"m.py:2 leak": [1, 2, 4], "(other sites)": [64] * 3}
     boxes = {box.label: box.width for box in document.diagrams[0].boxes}
-    assert boxes == {"all": 1, "m.py:2 leak": 1}
+    assert boxes == {"all (+3.0 MiB)": 1, "m.py:2 leak (+3.0 MiB)": 1}
     assert "<img" in render([document], "html")
+
+
+def test_a_leak_is_steady_under_passing_tensors_and_a_full_cache_is_not():
+    def at(step):
+        passing = 50 * (step % 3 == 0)
+        sizes = [step + passing, min(step, 9) + passing, 1 + passing]
+        return snapshot(*(block(size, f"m.py:{line}:f") for line, size in enumerate(sizes, 1)))
+
+    record = diff(*map(at, range(1, 31)))
+    assert [site["line"] for site in record["sites"] if site["steady"]] == [1]
+
+
+@pytest.mark.parametrize(("times", "x"), [([1, 2.5, 9], [1, 2.5, 9]), ([4, 9, 2], [1, 2, 3])])
+def test_a_series_is_plotted_by_its_clock_if_it_has_one(times, x):
+    roots = [run(MIB) | {"minivllm": CPU | {"seconds": seconds}} for seconds in times]
+    assert view(diff(*roots)).charts[0].series[0].x == x
 
 
 def test_metadata_is_kept_as_plain_data():

@@ -20,6 +20,7 @@ Row = dict[str, Any]
 
 MAX_STACKS = 400  # In the flame graph. Those that changed less are merged into one.
 MAX_OOMS_LISTED = 20
+STEADY_PARTS = 6  # Noise alone would rise through this many parts of a series once in 720 times.
 _COMPARED = (
     *("reserved_bytes", "allocated_bytes", "requested_bytes", "peak_bytes"),
     *("stranded_bytes", "largest_free_bytes", "live_blocks", "fragmentation"),
@@ -112,12 +113,14 @@ def _totals(devices: Sequence[DeviceMemory], traced: bool) -> Totals:
 
 def _summary(snapshot: Snapshot, stacks: list[LocatedStack]) -> Totals:
     devices = snapshot.devices
+    seconds = (snapshot.metadata or {}).get("seconds")
     ooms = [(index, oom) for index, device in devices.items() for oom in device.ooms]
     return {
         "file": snapshot.name,
         **_totals(list(devices.values()), snapshot.traced),
         **resident_summary(snapshot, stacks),
         "on_cpu": snapshot.on_cpu,
+        **({"seconds": seconds} if type(seconds) in (int, float) else {}),
         "peak_doubts": [
             f"the trace of device {index} in {snapshot.name} {device.peak_warning}"
             for index, device in devices.items()
@@ -199,7 +202,14 @@ def _largest_growth_first(row: Row) -> tuple[int, int, str]:
 def _grows_steadily(series: Sequence[int]) -> bool:
     """Whether the series never falls and mostly rises, unlike a cache that fills once."""
     steps = [after - before for before, after in pairwise(series)]
-    return min(steps) >= 0 and 2 * sum(step > 0 for step in steps) > len(steps)
+    if min(steps) >= 0 and 2 * sum(step > 0 for step in steps) > len(steps):
+        return True
+    if len(series) < 2 * STEADY_PARTS or series[-1] <= series[0]:
+        return False
+    # Snapshots by the clock also catch a step's passing tensors, but a leak lifts the low points.
+    edges = [len(series) * part // STEADY_PARTS for part in range(STEADY_PARTS + 1)]
+    lows = [min(series[start:end]) for start, end in pairwise(edges)]
+    return all(before < after for before, after in pairwise(lows))
 
 
 def _stack_rows(snapshots: Sequence[Snapshot], stacks: StacksBySnapshot) -> list[Row]:

@@ -49,6 +49,7 @@ class EngineMemory(TypedDict):
 class SnapshotTotals(MemoryTotals):
     file: str
     on_cpu: NotRequired[bool]
+    seconds: NotRequired[float]  # Since `minivllm record` began.
     devices: list[DeviceTotals]
     out_of_memory_count: int
     out_of_memory: list[FailedAllocation]

@@ -45,7 +45,7 @@ def _boxes(name: str, node: _Node, row: int, left: float, total: int) -> Iterato
         return
     change = size_change(node.after - node.before).text
     details = f"{name}\n{format_size(node.before)} → {format_size(node.after)} ({change})"
-    label = name.rpartition("/")[2] if width >= MIN_LABELLED_WIDTH else ""
+    label = f"{name.rpartition('/')[2]} ({change})" if width >= MIN_LABELLED_WIDTH else ""
     yield Box(row, left, width, _colour(node), label, details)
     for child_name, child in sorted(node.children.items()):
         yield from _boxes(child_name, child, row + 1, left, total)

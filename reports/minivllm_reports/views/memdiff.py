@@ -65,18 +65,18 @@ def view(record: MemdiffRecord) -> Document:
     shown: Moment = "end" if is_leak else moments[0]
     engines = engine_table(record)
     same_engines = record["before"]["engines"] == record["after"]["engines"]
-    notes = [
-        f"{snapshot['file']} has no trace, so its peak is not known."
-        for snapshot in (record["before"], record["after"])
-        if snapshot["peak_bytes"] is None
-    ]
+    held = holders.holder_tables(record)
+    totals = _totals_table(record)
+    # On a CPU the totals say little that the sites do not, so they make room for the holders.
+    if _on_cpu(record) and any(table.rows and not table.is_detail for table in held):
+        totals = totals.as_detail()
     document = Document(
         "Memory",
         facts,
         tables=[
-            *holders.holder_tables(record),
+            *held,
             sites_table(record, shown),
-            _totals_table(record),
+            totals,
             _out_of_memory_table(record),
             engines.as_detail() if same_engines else engines,
             *(sites_table(record, moment).as_detail() for moment in moments if moment != shown),
@@ -86,12 +86,24 @@ def view(record: MemdiffRecord) -> Document:
         ],
         charts=memory_plots.charts(record),
         diagrams=[_flame_graph(record, moment) for moment in dict.fromkeys([shown, *moments])],
-        notes=list(dict.fromkeys(notes)),
+        notes=_no_trace_notes(record),
         warnings=record["warnings"],
         conclusion=conclusion(record),
     )
     resident.add_to_memdiff(document, record)
     return document
+
+
+def _on_cpu(record: MemdiffRecord) -> bool:
+    return record["before"].get("on_cpu", False) and record["after"].get("on_cpu", False)
+
+
+def _no_trace_notes(record: MemdiffRecord) -> list[str]:
+    sides = (record["before"], record["after"])
+    files = [snapshot["file"] for snapshot in sides if snapshot["peak_bytes"] is None]
+    subject = f"{files[0]} has no" if len(set(files)) == 1 else "Neither snapshot has a"
+    advice = " On a CPU, `minivllm record --exact` keeps one." if _on_cpu(record) else ""
+    return [f"{subject} trace, so the peak is not known.{advice}"] if files else []
 
 
 def conclusion(record: MemdiffRecord) -> str:
@@ -141,13 +153,13 @@ def _leading_site(record: MemdiffRecord, moment: Moment) -> SiteGrowth | None:
 def _totals_table(record: MemdiffRecord) -> Table:
     before, after, delta = record["before"], record["after"], record["delta"]
     # On a CPU each block is a segment of just the size that was asked for.
-    on_cpu = before.get("on_cpu") and after.get("on_cpu")
+    on_cpu = _on_cpu(record)
     old_sizes, new_sizes = _total_sizes(before), _total_sizes(after)
     rows: list[list[Cell]] = []
     for name, difference in _total_sizes(delta).items():
         old, new = old_sizes[name], new_sizes[name]
         relative = difference / old if old and difference is not None else None
-        if name in ("Allocated", "Peak") or not on_cpu:
+        if (old, new) != (None, None) and (name in ("Allocated", "Peak") or not on_cpu):
             rows.append([name, size(old), size(new), size_change(difference), change(relative)])
     if not on_cpu:
         points = Quantity(delta["fragmentation"], f"{100 * delta['fragmentation']:+.1f} points")

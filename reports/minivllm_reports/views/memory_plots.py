@@ -1,16 +1,18 @@
 """Memory over time: within a trace, and across a series of snapshots."""
 
+import math
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from minivllm.records.schemas.memdiff import MemdiffRecord, SiteTimeline
 from minivllm.utils.units import format_size
-from minivllm_reports.document import Chart, Series, Table
+from minivllm_reports.document import Chart, Mark, Series, Table
 
 Timeline = list[list[int]]  # Pairs of an event's number and the requested bytes after it.
 Band = tuple[str, Sequence[int]]  # A site, and its bytes at each point.
 
 _MAX_BANDS = 7
-_MAX_LABEL = 44  # As many letters as fit across a plot on a phone.
 _UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
 _SPARK_BARS = "▁▂▃▄▅▆▇█"
 _SPARK_WIDTH = 48
@@ -32,8 +34,13 @@ def _series_chart(record: MemdiffRecord) -> Chart:
         (site["site"], site["series_bytes"]) for site in record["sites"] if "series_bytes" in site
     ]
     bands.sort(key=lambda band: (max(band[1]) - min(band[1]), max(band[1])), reverse=True)
-    points = [[index, one["allocated_bytes"]] for index, one in enumerate(snapshots, 1)]
-    return _stacked("Allocated memory in each snapshot, by site", "snapshot", points, bands)
+    x_label, x = "seconds", [one.get("seconds", math.nan) for one in snapshots]
+    if not all(
+        early < late for early, late in pairwise(x)
+    ):  # They are of several runs, or untimed.
+        x_label, x = "snapshot", list(range(1, len(snapshots) + 1))
+    points = list(zip(x, (one["allocated_bytes"] for one in snapshots), strict=True))
+    return _stacked("Allocated memory in each snapshot, by site", x_label, points, bands, {})
 
 
 def _trace_chart(record: MemdiffRecord, trace: SiteTimeline) -> Chart:
@@ -41,26 +48,40 @@ def _trace_chart(record: MemdiffRecord, trace: SiteTimeline) -> Chart:
     if len(record[trace["snapshot"]]["devices"]) > 1:
         title += f", on device {trace['device']}"
     bands = [(site["site"], site["bytes"]) for site in trace["sites"]]
-    return _stacked(title, "allocations and frees so far", trace["timeline"], bands)
+    # The other side's peak puts the two plots on one scale.
+    peaks = {
+        f"peak {other['snapshot']}": max((total for _, total in other["timeline"]), default=0)
+        for other in record.get("site_timelines", [])
+        if other is not trace
+    }
+    return _stacked(title, "allocations and frees so far", trace["timeline"], bands, peaks)
 
 
-def _stacked(title: str, x_label: str, points: Timeline, bands: Sequence[Band]) -> Chart:
+def _stacked(
+    title: str,
+    x_label: str,
+    points: Sequence[Sequence[float]],
+    bands: Sequence[Band],
+    levels: dict[str, int],
+) -> Chart:
     """`bands` has first the site that varies most. It goes on top, where it moves no other."""
     totals = [total for _, total in points]
-    bands = [band for band in bands if len(band[1]) == len(points)][:_MAX_BANDS]
+    bands = [band for band in bands if len(band[1]) == len(points)]
+    bands = ([band for band in bands if len(set(band[1])) > 1] or bands)[:_MAX_BANDS]
     rest = [total - sum(sizes[i] for _, sizes in bands) for i, total in enumerate(totals)]
-    unit = next((name for name in _UNITS if max(totals, default=0) >= 2 * _UNITS[name]), "KiB")
+    unit = next((name for name in _UNITS if max(totals, default=0) >= _UNITS[name]), "KiB")
     x = [point for point, _ in points]
     series = [
         Series(_short(name), x, [max(size, 0) / _UNITS[unit] for size in sizes])
-        for name, sizes in [("(other sites)", rest), *reversed(bands)]
+        for name, sizes in [*bands, ("(other sites)", rest)]
     ]
-    return Chart("areas", title, x_label, unit, series if len(x) > 1 and any(totals) else [])
+    marks = [Mark("y", size / _UNITS[unit], name) for name, size in levels.items()]
+    return Chart("areas", title, x_label, unit, series if len(x) > 1 and any(totals) else [], marks)
 
 
 def _short(site: str) -> str:
-    """The end of a site's name says most."""
-    return site if len(site) <= _MAX_LABEL else "…" + site[1 - _MAX_LABEL :]
+    """Without its file's folders."""
+    return re.sub(r"^[^ (]*/", "", site)
 
 
 def _timelines(record: MemdiffRecord) -> dict[str, Timeline]:
