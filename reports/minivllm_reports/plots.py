@@ -96,6 +96,7 @@ def _mark(axes: Axes, mark: Mark, index: int) -> None:
     colour = _COLOURS[-1]
     style: dict[str, Any] = {"color": colour, "linestyle": "--", "linewidth": 1}
     text: dict[str, Any] = {"color": colour, "textcoords": "offset points", "fontsize": 8}
+    text["bbox"] = _BEHIND_TEXT
     label = visible(mark.label)
     if mark.axis == "y":
         axes.axhline(mark.value, **style)
@@ -105,7 +106,7 @@ def _mark(axes: Axes, mark: Mark, index: int) -> None:
     # A label is on the side of its line that has more room, and neighbours take turns in height.
     is_left = (axes.transScale + axes.transLimits).transform((mark.value, 1))[0] > 0.5
     offset = (-3 if is_left else 3, -8 - 10 * (index % 2))
-    text |= {"ha": "right" if is_left else "left", "bbox": _BEHIND_TEXT}
+    text |= {"ha": "right" if is_left else "left"}
     axes.annotate(label, (mark.value, 1), offset, axes.get_xaxis_transform(), **text)
 
 
