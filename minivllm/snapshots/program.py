@@ -132,6 +132,7 @@ class ProgramHistory:
         if not self._is_on or self._cpu:
             return
         import torch
+        from torch.compiler import is_dynamo_compiling
         from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
         from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 
@@ -143,11 +144,11 @@ class ProgramHistory:
             return self._is_on and self._sampler is not None and bool(vars(self._thread))
 
         def before_step(*arguments: Any) -> None:
-            if not torch.compiler.is_compiling() and is_sampled():
+            if not is_dynamo_compiling() and is_sampled():
                 self._sampler.before_step(*arguments)
 
         def after_step(*_: Any) -> None:
-            if torch.compiler.is_compiling():
+            if is_dynamo_compiling():
                 return
             if not is_sampled():
                 self.follow_thread()

@@ -13,8 +13,8 @@ from torch.overrides import _pop_mode, _push_mode
 
 from minivllm.snapshots.calls import CallHistory
 
-CALL_SECONDS = 8e-6  # About what following one call costs.
-MAX_SHARE = 0.05  # Of a loop's time.
+CALL_SECONDS = 1e-5  # About what following one call costs.
+MAX_SHARE = 0.04  # Of a loop's time.
 FREE_SECONDS = 0.03  # What may be spent before any step is left out.
 
 
@@ -27,7 +27,8 @@ class Sampler:
         self._stepped = weakref.WeakSet[torch.optim.Optimizer]()
         self._paused: set[int] = set()  # The ids of threads.
         self._credit = FREE_SECONDS
-        self._counted_at = time.monotonic()
+        self._skip_until = 0.0
+        self._counted_at = time.monotonic(), time.process_time()
         self._random = random.Random(0)  # The program's own sequence stays as it is.
 
     @property
@@ -36,6 +37,8 @@ class Sampler:
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         """An optimizer makes most of a small model's calls, and keeps only its first step's."""
+        if threading.get_ident() in self._paused:
+            return
         has_closure = any(args[1:]) or any(kwargs.values())
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
         if is_torchs and not has_closure and optimizer in self._stepped:
@@ -43,16 +46,20 @@ class Sampler:
         self._stepped.add(optimizer)
 
     def after_step(self) -> None:
-        now = time.monotonic()
-        earned = (now - self._counted_at) * MAX_SHARE
+        if time.monotonic() < self._skip_until and threading.get_ident() in self._paused:
+            self.num_skipped += 1
+            return
+        now = time.monotonic(), time.process_time()
+        # A wait for a busy core earns nothing, and neither do more threads.
+        earned = min(now[0] - self._counted_at[0], now[1] - self._counted_at[1]) * MAX_SHARE
         spent = self._history.num_calls * CALL_SECONDS
         self._counted_at, self._history.num_calls = now, 0
-        self._credit = min(FREE_SECONDS, self._credit + earned - spent)
-        # Chance keeps the sample from falling into step with what the program does every N steps.
-        is_affordable = self._credit > 0 and (self._credit > 0.005 or self._random.random() < 0.5)
+        self._credit = max(-FREE_SECONDS, min(FREE_SECONDS, self._credit + earned - spent))
         # Compiled code would be compiled again for a change of modes.
         is_compiled = "torch._inductor.compile_fx" in sys.modules
-        if not (is_affordable or is_compiled) and self._pause():
+        if self._credit < 0 and not is_compiled and self._pause():
+            # Chance keeps the sample out of step with what the program does every N steps.
+            self._skip_until = now[0] - self._credit / MAX_SHARE * self._random.uniform(1, 2)
             self._history.begin_sampling()
             self.num_skipped += 1
         else:

@@ -29,7 +29,7 @@ from minivllm.snapshots.stacks import OUR_FOLDER, Stacks
 WARM_STEP = 2  # By now the optimizer has its state, so later growth is no start-up.
 FIRST_SECONDS = 1.0  # With no schedule given, the wait starts here and doubles.
 MAX_SECONDS = 600.0
-MAX_SHARE = 0.05  # Of the time that such snapshots may take.
+MAX_SHARE = 0.03  # Of the time that such snapshots may take.
 POLL_SECONDS = 0.05
 PATIENCE_SECONDS = 0.5  # How long a snapshot waits for a better moment, or for a better thread.
 IMPORT_SECONDS = 30.0  # How long it waits for an import, in which a program may do all its work.
