@@ -144,8 +144,11 @@ def run(tmp_path, monkeypatch):
     """Snapshots of a program after its first step, and after its fifth."""
     # The search would go through all of pytest and torch, for the tensors of other tests.
     real = holders.namespaces
-    mine = ("train.py", "work in test_holders.py")
-    monkeypatch.setattr(holders, "namespaces", lambda f: [n for n in real(f) if n.where in mine])
+
+    def only_the_program(frames):
+        return [one._replace(is_ours=one.where != "train.py") for one in real(frames)]
+
+    monkeypatch.setattr(holders, "namespaces", only_the_program)
 
     def run(code, leak=True, **options):
         module = types.ModuleType("train")
