@@ -28,7 +28,7 @@ from minivllm.snapshots.holders_search import (
 from minivllm.snapshots.python_heap import addresses_by_stack, traced_stack
 from minivllm.snapshots.source import read_source
 
-SEARCH_SECONDS = 3.0  # Of CPU time. Naming what was found may take half as long again.
+SEARCH_SECONDS = 3.0  # Of CPU time. Naming what was found may take as long again.
 MIN_MISSING_BYTES = 256 << 10
 MAX_CONTAINERS = 100
 FIRST_ARRAY_ADDRESS = 3 << 61  # Past every real address, and those of `python_heap`.
@@ -130,8 +130,11 @@ class _Inventory:
         with self._in_time():
             search.from_users_code()
         with self._in_time():
-            self._name_found(with_arrays=True)
             self._name_containers()
+            if self._gave_up:
+                search.only_graphs()
+        with self._in_time():
+            self._name_found(with_arrays=True)
         if arrays is not None and not self._misses_much(arrays):
             return
         if self._gave_up or not (everywhere or any(one.has_frames for one in self._unclaimed)):
@@ -170,8 +173,8 @@ class _Inventory:
         try:
             yield
         except OutOfTimeError:
-            if not self._gave_up:
-                self._search.deadline += self._seconds / 2
+            # What has been found is still worth its name. At most three stages follow.
+            self._search.deadline += self._seconds / 4
             self._gave_up = True
 
     def _name_found(self, with_arrays: bool) -> None:

@@ -77,7 +77,7 @@ class Names:
         if cls is dict and _is_namespace_of(holder, owner):
             return _attribute(holder, self._names_in(owner).get(id(child)))
         if cls is CellType:
-            return self._closure_variable(owner)
+            return None if type(holder) is FrameType else self._closure_variable(owner)
         if cls is TracebackType:
             return None if type(holder) is TracebackType else Step("traceback")
         if cls is FrameType:
@@ -107,7 +107,7 @@ class Names:
 
     def _names_in(self, owner: Any) -> dict[int, str]:
         if id(owner) not in self._variables:
-            holder = self._search.parents[id(owner)]
+            holder = self._search.parents.get(id(owner))
             if type(owner) is FrameType:
                 pairs = list(read_locals(owner).items())
             elif id(owner) in self._search.roots or _is_namespace_of(holder, owner):
@@ -119,6 +119,8 @@ class Names:
         return self._variables[id(owner)]
 
     def _local(self, frame: FrameType, child: object) -> Step | None:
+        if type(child) is CellType:  # A variable that an inner function shares.
+            child = next(iter(gc.get_referents(child)), None)
         name = self._names_in(frame).get(id(child))
         return Step(f"local {name} of {frame.f_code.co_name}") if name else None
 

@@ -5,6 +5,7 @@ told apart by identity, since even `isinstance` or a hash can call a method.
 """
 
 import gc
+import heapq
 import operator
 import sys
 import time
@@ -19,6 +20,7 @@ from minivllm.snapshots.holders_roots import Namespace
 
 CONTAINERS = (list, dict, set, deque)
 MIN_CONTAINER_ITEMS = 4
+LARGE = 4096  # References from one object.
 _LEAVES = (
     *(str, int, float, bool, bytes, complex, type(None), CodeType),
     *(GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType),
@@ -72,6 +74,7 @@ class Search:
         self.deadline = time.thread_time() + seconds
         self._queue: list[object] = []  # It keeps every object alive, so that no id is reused.
         self._torch = torch_reader()
+        self._large: list[tuple[int, int, object, list[object]]] = []
         self._num_done = 0
         self._num_graphs_done = 0
         self._nodes: set[object] = set()
@@ -83,6 +86,12 @@ class Search:
     def from_users_code(self) -> None:
         """Stops at the modules and classes of libraries, which are most of the heap."""
         self._from_namespaces(of_users=True)
+
+    def only_graphs(self) -> None:
+        """When time has run out, the graphs of the tensors found so far matter most."""
+        self._num_done = len(self._queue)
+        self._large.clear()
+        self._run()
 
     def from_libraries(self) -> None:
         self._user_modules = None
@@ -150,9 +159,12 @@ class Search:
     def _run(self) -> None:
         """A tensor that a variable leads to is named by that, and not by a graph that saved it."""
         self._drain()
-        while self._num_graphs_done < len(self.tensors):
-            self._num_graphs_done += 1
-            self._add_graph(self.tensors[self._num_graphs_done - 1])
+        while self._num_graphs_done < len(self.tensors) or self._large:
+            if self._num_graphs_done < len(self.tensors):
+                self._num_graphs_done += 1
+                self._add_graph(self.tensors[self._num_graphs_done - 1])
+            else:
+                self._add(*heapq.heappop(self._large)[2:])
             self._drain()
 
     def _drain(self) -> None:
@@ -166,8 +178,8 @@ class Search:
                 if id(type(value)) not in visitors:
                     visitors[id(type(value))] = self._visitor(type(value))
                 children = (visitors[id(type(value))] or gc.get_referents)(value)
-                if len(children) > 4096:
-                    self._add(value, children)
+                if len(children) > LARGE:  # It waits, so that a data set cannot use up the time.
+                    heapq.heappush(self._large, (len(children), id(value), value, children))
                     continue
                 for child in children:  # `_add`, without the cost of a call.
                     if id(type(child)) not in _LEAF_IDS and id(child) not in parents:
@@ -177,7 +189,7 @@ class Search:
 
     def _add(self, parent: object, children: list[object]) -> None:
         for index, child in enumerate(children, 1):
-            if not index & 4095:
+            if index % LARGE == 0:
                 self.check_time()
             if id(type(child)) not in _LEAF_IDS and id(child) not in self.parents:
                 self.parents[id(child)] = parent

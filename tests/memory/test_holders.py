@@ -102,6 +102,20 @@ def step(i):
 """,
         "reference cycle (gc is disabled) → Node.state → Tensor",
     ),
+    "generator": (
+        """
+def averager():
+    seen = []
+    while True:
+        seen.append((yield))
+        del seen[: 0 if LEAK else -1]
+average = averager()
+next(average)
+def step(i):
+    average.send(torch.ones(128, 128))
+""",
+        "average (train.py) → local seen of averager → list of 5 → Tensor",
+    ),
     "view": (
         """
 def step(i):
@@ -210,7 +224,7 @@ def step(i):
 @pytest.mark.slow
 def test_an_array_that_tracemalloc_counts_has_a_line_and_a_holder(run):
     code = "def step(i):\n    kept.append(np.empty(1 << 17))\n"
-    record = diff(*run(code, arrays=True, python_heap=True))
+    record = diff(*run(code, python_heap=True))
     site = record["sites"][0]
     assert (site["line"], site["held_by"]) == (4, "kept (train.py) → list of 5 → ndarray")
     assert record["delta"]["allocated_bytes"] < 5 << 20

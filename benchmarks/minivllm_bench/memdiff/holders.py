@@ -46,6 +46,7 @@ def read_holders(metadata: Entry) -> Entry:
         "holders": list(map(_holder, as_entries(metadata.get("holders", []), "holders"))),
         "shapes": list(map(_shape, as_entries(metadata.get("shapes", []), "shapes"))),
         "source": list(map(_source, as_entries(metadata.get("source", []), "source files"))),
+        "was_searched": "holders" in metadata,
         "search_gave_up": metadata.get("search_gave_up") is True,
         "arrays_are_counted": metadata.get("arrays_are_counted") is True,
     }
@@ -170,7 +171,7 @@ def site_details(
 
 def uncounted_growth(first: Snapshot, last: Snapshot) -> list[Row]:
     """Containers of Python objects, and arrays, that grew and that the totals leave out."""
-    if not _stored(first, "holders"):
+    if not _stored(first, "was_searched"):
         return []
     earlier = {(one.kind, one.device, one.steps): one for one in _stored(first, "holders")}
     holders: list[Holder] = _stored(last, "holders")

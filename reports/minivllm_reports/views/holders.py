@@ -27,14 +27,11 @@ def holder_tables(record: MemdiffRecord) -> list[Table]:
 
 
 def _site_row(site: SiteGrowth) -> Row:
-    lines = [site["site"]]
-    if "source" in site:
-        lines.append(f"  {site['source']}")
+    heading = site["site"]
     if "shape" in site:
-        usual = f"{site.get('dtype', '')}{site['shape']}"
-        lines.append(f"  {site.get('count', 0):,} live, mostly {usual}")
-    change = size_change(_growth(site))
-    return {"site": "\n".join(lines), "change": change, "held by": site["held_by"]}
+        heading += f": {site.get('count', 0):,} live, mostly {site.get('dtype', '')}{site['shape']}"
+    lines = [heading, site.get("source"), f"held by {site['held_by']}"]
+    return {"change": size_change(_growth(site)), "site": "\n  ".join(filter(None, lines))}
 
 
 def _other_holders_table(sites: list[SiteGrowth]) -> Table:
