@@ -1,14 +1,12 @@
 """Follows CPU tensors cheaply: it notes who made each, and leaves the rest to the snapshot."""
 
-import gc
-import operator
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from itertools import chain, compress, cycle, tee
+from itertools import chain, cycle
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from minivllm.snapshots.buffers import Buffers, Frames, segment
 from minivllm.snapshots.cpu import saved_names, storages_in
+from minivllm.snapshots.holders_search import tracked_objects
 from minivllm.snapshots.stacks import Stacks
 
 # An operation's name, and then each frame's code and offset. A line number is slow to find.
@@ -144,10 +143,8 @@ class CallHistory(TorchFunctionMode):
 
 
 def _live_tensors() -> list[torch.Tensor]:
-    """All is lazy until `list` runs it in C, so no other thread finds its objects shared."""
-    objects, again = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
     is_tensor = partial(type.__subclasscheck__, torch.Tensor)  # isinstance would wake proxies.
-    return list(compress(objects, map(is_tensor, map(type, again))))
+    return tracked_objects(lambda classes: map(is_tensor, classes))
 
 
 def _infer_stacks(

@@ -10,7 +10,7 @@ import operator
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, compress
 from types import CodeType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
@@ -103,7 +103,7 @@ class Search:
         """What no variable leads to is held by native code, or else by a cycle."""
         own = [self, vars(self), *vars(self).values(), ignored]
         self.parents |= dict.fromkeys(map(id, [own, *own, *ignored]))
-        tracked = _tracked_objects()
+        tracked = tracked_objects(_not_tuples)
         self.parents[id(tracked)] = None
         rest = self._unreached(tracked)
         tracked.clear()  # It holds itself.
@@ -268,11 +268,17 @@ def _container_visitor(
     return visit
 
 
-def _tracked_objects() -> list[object]:
-    """Leaves out tuples: another thread that is still building one fails if it is shared."""
-    # All is lazy until `list` runs it in C, so no other thread runs meanwhile.
+def tracked_objects(select: Callable[[Iterator[type]], Iterator[object]]) -> list[Any]:
+    """`select` lazily maps their classes to truth values, with functions written in C.
+
+    All is lazy until `list` runs it, so no other thread runs meanwhile. One that is still
+    building a tuple would fail if it found it shared.
+    """
     objects: list[object] = []
     fill = filter(None, map(objects.extend, map(operator.call, [gc.get_objects])))
-    is_tuple = map(tuple.__subclasscheck__, map(type, objects))
-    clear = filter(None, map(operator.call, [objects.clear]))
-    return list(chain(fill, compress(objects, map(operator.not_, is_tuple)), clear))
+    clear = filter(None, map(operator.call, [objects.clear]))  # The list holds itself.
+    return list(chain(fill, compress(objects, select(map(type, objects))), clear))
+
+
+def _not_tuples(classes: Iterator[type]) -> Iterator[object]:
+    return map(operator.not_, map(tuple.__subclasscheck__, classes))
