@@ -108,6 +108,7 @@ class Names:
     def _names_in(self, owner: Any) -> dict[int, str]:
         if id(owner) not in self._variables:
             holder = self._search.parents.get(id(owner))
+            pairs: list[tuple[object, object]]
             if type(owner) is FrameType:
                 pairs = list(read_locals(owner).items())
             elif id(owner) in self._search.roots or _is_namespace_of(holder, owner):
@@ -128,7 +129,7 @@ class Names:
         cells = self._search.parents[id(cell)]
         function = self._search.parents.get(id(cells))
         if type(function) is FunctionType and function.__closure__ is cells:
-            for name, one in zip(function.__code__.co_freevars, cells or (), strict=True):  # type: ignore[call-overload]
+            for name, one in zip(function.__code__.co_freevars, cells or (), strict=True):
                 if one is cell:
                     return Step(f"{name} in the closure of {function.__name__}")
         return Step("closure")

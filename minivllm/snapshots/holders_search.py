@@ -275,8 +275,9 @@ def tracked_objects(select: Callable[[Iterator[type]], Iterator[object]]) -> lis
     building a tuple would fail if it found it shared.
     """
     objects: list[object] = []
-    fill = filter(None, map(objects.extend, map(operator.call, [gc.get_objects])))
-    clear = filter(None, map(operator.call, [objects.clear]))  # The list holds itself.
+    fill: Iterator[Any] = filter(None, map(objects.extend, map(operator.call, [gc.get_objects])))
+    # The list holds itself, so it would outlive this call.
+    clear: Iterator[Any] = filter(None, map(operator.call, [objects.clear]))
     return list(chain(fill, compress(objects, select(map(type, objects))), clear))
 
 

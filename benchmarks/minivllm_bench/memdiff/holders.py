@@ -179,7 +179,7 @@ def uncounted_growth(first: Snapshot, last: Snapshot) -> list[Row]:
     named = {
         one.steps[:end] for one in holders if one.kind != "objects" for end in range(len(one.steps))
     }
-    rows = []
+    rows: list[Row] = []
     for holder in holders:
         old = earlier.get((holder.kind, holder.device, holder.steps))
         old_bytes, old_count = (old.num_bytes, old.num_items) if old else (0, 0)
