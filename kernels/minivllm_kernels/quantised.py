@@ -139,8 +139,11 @@ def round_to_nearest(
     inputs = weight.shape[1]
     group_size = min(group_size or inputs, inputs)
     rotated = may_rotate and inputs % HADAMARD_SIZE == 0 and group_size % HADAMARD_SIZE == 0
-    chunks = []
-    for rows in weight.split(max(1, _CHUNK_ENTRIES // inputs)):
+    # Results that were kept in chunks would lie between the freed temporaries, and strand them.
+    results: list[Tensor] = []
+    step = max(1, _CHUNK_ENTRIES // inputs)
+    for start in range(0, len(weight), step):
+        rows = weight[start : start + step]
         rows = hadamard_rotate(rows) / HADAMARD_SIZE if rotated else rows.float()
         grouped = F.pad(rows, (0, -inputs % group_size)).unflatten(1, (-1, group_size))
         if format == "int4":
@@ -154,8 +157,11 @@ def round_to_nearest(
             signed, scales = quantise_absmax(grouped, dtype, scale_dtype)
             zeros = torch.full_like(scales, zero)
             qweight = signed.view(torch.uint8) ^ zero  # Flipping an int8's sign bit adds 128.
-        chunks.append((qweight.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()))
-    qweight, scales, zeros = map(torch.cat, zip(*chunks, strict=True))
+        chunks = qweight.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0].byte()
+        results = results or [chunk.new_empty(len(weight), chunk.shape[1]) for chunk in chunks]
+        for result, chunk in zip(results, chunks, strict=True):
+            result[start : start + step] = chunk
+    qweight, scales, zeros = results
     return Quantised(format, qweight, scales, zeros, sequential_groups(inputs, group_size), rotated)
 
 

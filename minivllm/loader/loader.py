@@ -12,6 +12,7 @@ from minivllm.loader.weights import Weights
 from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import Matrix, ModelSpec
+from minivllm.utils.host import trim_heap
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
 from minivllm_kernels.quantised import Quantised, concat_rows
 
@@ -32,6 +33,7 @@ class Loader:
         decoder = self.without_layers()
         for layer in self.layers(range(self.spec.num_layers), max_len):
             decoder.layers.append(layer)
+            trim_heap()  # malloc would keep some of each layer's temporary copies for good.
             progress(len(decoder.layers), self.spec.num_layers)
         return decoder
 

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use, container limits included."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -70,3 +71,9 @@ def available_memory() -> int:
         # The cgroup's usage counter includes the page cache, which can be reclaimed, so use RSS.
         available = min(available, max(0, limit - psutil.Process().memory_info().rss))
     return available
+
+
+def trim_heap() -> None:
+    """Gives the free pages of glibc's malloc back to the system."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
