@@ -42,8 +42,8 @@ def status(key: str) -> int:
 
 
 def fill_pool(llm: LLM) -> None:
-    """Requests of two blocks each, which together need the whole pool."""
-    prompts = [[index, *[7] * 27] for index in range(llm.config.num_kv_blocks // 2)]
+    """Prompts of two blocks each, which together need the whole pool."""
+    prompts = [[index, *[7] * 31] for index in range(llm.config.num_kv_blocks // 2)]
     llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=4, ignore_eos=True))
 
 

@@ -9,24 +9,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minivllm.errors import InputError
-from minivllm.snapshots.buffers import Frames, segment
+from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.native_ctypes import visible_to_memray
 from minivllm.snapshots.resident_heaps import Range
-from minivllm.snapshots.stacks import OUR_FOLDER
+from minivllm.snapshots.stacks import OUR_FOLDER, Call, Stacks
 
 MIN_SCRATCH = 64 << 10
 MAX_SCRATCH_STACKS = 100
 _FIRST_ADDRESS = 3 << 61  # Past every real address, and past those of Python's objects.
 _PYTHON_ARENA = 1 << 20  # Python maps this much at a time, for whichever line fills the last.
-_MAX_FRAMES = 128
+_MAX_FRAMES = 32
+_BYTES_PER_BLOCK = 170  # An entry of a dict, a tuple and two integers.
+_MALLOC = ("??", 0, "malloc")  # The form of a native frame.
+_IMPORTS = ("<imports>", 1, "<module>")
 
-_Stack = tuple[tuple[str, str, int], ...]  # Function, file and line, innermost first.
+_Stack = tuple[Call, ...]  # Innermost first.
 
 
 class NativeMemory(NamedTuple):
     ranges: list[Range]  # What is live, and is no tensor.
     segments: list[dict[str, Any]]  # The same, with one segment for each stack.
     scratch: list[dict[str, Any]]  # For each stack, the largest block that it has freed again.
+    own_bytes: int
 
 
 def require_memray() -> Any:
@@ -45,6 +49,8 @@ class NativeHistory:
         self._live: dict[int, tuple[int, _Stack]] = {}  # By address.
         self._scratch: Counter[_Stack] = Counter()
         self._stacks: dict[_Stack, _Stack] = {}
+        self._calls: dict[Call, Call] = {}
+        self._frames = Stacks()
         self._num_files = 0
         self._cleanup = ExitStack()
 
@@ -78,11 +84,11 @@ class NativeHistory:
         segments = []
         address = _FIRST_ADDRESS
         for stack, size in sizes.items():
-            segments.append(segment(address, size, _frames(stack)))
+            segments.append(segment(address, size, self._frames[stack]))
             address += size
         largest = self._scratch.most_common(MAX_SCRATCH_STACKS)
-        scratch = [{"size": size, "frames": _frames(stack)} for stack, size in largest]
-        return NativeMemory(ranges, segments, scratch)
+        scratch = [{"size": size, "frames": self._frames[stack]} for stack, size in largest]
+        return NativeMemory(ranges, segments, scratch, _BYTES_PER_BLOCK * len(self._live))
 
     def _start_file(self) -> None:
         self._num_files += 1
@@ -118,7 +124,7 @@ class NativeHistory:
             if stack is not None and record.size and not is_arena:
                 self._live[address] = record.size, stack
         for stack_id, record in scratch.items():
-            if stack := stacks[stack_id]:
+            if (stack := stacks[stack_id]) and _IMPORTS not in stack:
                 self._scratch[stack] = max(self._scratch[stack], record.size)
 
     def _program_stack(self, calls: Sequence[tuple[str, str, int]]) -> _Stack | None:
@@ -126,10 +132,9 @@ class NativeHistory:
         ours = [name for name, file, _ in calls if file.startswith(OUR_FOLDER)]
         if {"take", "save"} & set(ours) or (calls and calls[0][1].startswith(OUR_FOLDER)):
             return None
-        stack = tuple(call for call in calls if not call[1].startswith(OUR_FOLDER))
+        places = [(file, line, name) for name, file, line in calls]
+        # What imports allocate would make thousands of stacks, and is no leak.
+        if any(file.startswith("<frozen importlib") for file, _, _ in places):
+            places = [_IMPORTS]
+        stack = (_MALLOC, *(self._calls.setdefault(place, place) for place in places))
         return self._stacks.setdefault(stack, stack)
-
-
-def _frames(stack: _Stack) -> Frames:
-    calls = [("malloc", "??", 0), *stack]  # The first has the form of a native frame.
-    return [{"filename": file, "line": line, "name": name} for name, file, line in calls]

@@ -36,6 +36,8 @@ class Reading:
         if self._sizes:
             self._arenas = heaps.python_arenas()
             self._malloc_free = heaps.malloc_free_bytes()
+            self._heap = heaps.main_heap()
+            self._heap_absent = _absent_bytes([self._heap])
             tracked = gc.get_objects()
             self._arrays, self._objects = heaps.large_objects(tracked)
             self._weights, self._pools = _engine_memory(tracked)
@@ -57,6 +59,11 @@ class Reading:
         python += resident_bytes(arrays)[0]
         trace_bytes = min(trace_bytes, python)
         in_native, in_file_native = resident_bytes(r for r in native or () if r[0] not in addresses)
+        kernels = _kernel_bytes()
+        # Absent pages of malloc's heap are in no part. Those of no live block were free.
+        start, length = self._heap
+        in_heap = [block for block in (*tensors, *arrays) if start <= block[0] < start + length]
+        trimmed = max(0, self._heap_absent - _absent_bytes(in_heap))
         # Later parts are less exact, and get only what the earlier ones leave.
         claims = {
             "weights": weights,
@@ -65,9 +72,9 @@ class Reading:
             "files": max(0, self._sizes["Rss"] - self._sizes["Anonymous"] - in_file_tensors),
             "python": python - trace_bytes,
             "recorder": trace_bytes + tracemalloc.get_tracemalloc_memory(),
-            "kernels": (kernels := _kernel_bytes()),
+            "kernels": kernels,
             "native": max(0, in_native - in_file_native - kernels),
-            "freed": self._malloc_free + self._arenas.free,
+            "freed": max(0, self._malloc_free - trimmed) + self._arenas.free,
             "rest": self._sizes["Rss"],
         }
         parts: dict[str, int] = {}
@@ -131,6 +138,10 @@ def resident_bytes(ranges: Iterable[Range]) -> tuple[int, int]:
             resident += min(size, (num_anonymous + num_file) * mmap.PAGESIZE)
             in_files += min(size, num_file * mmap.PAGESIZE)
     return resident, in_files
+
+
+def _absent_bytes(ranges: Sequence[Range]) -> int:
+    return sum(size for _, size in ranges) - resident_bytes(ranges)[0]
 
 
 def _process_sizes() -> dict[str, int]:

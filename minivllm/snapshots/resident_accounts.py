@@ -32,5 +32,5 @@ def account(
         counted |= reading.python_addresses()
     memory = native.snapshot(traced, counted)
     snapshot["segments"] += memory.segments
-    resident = reading.split(tensors, trace_bytes, memory.ranges)
+    resident = reading.split(tensors, trace_bytes + memory.own_bytes, memory.ranges)
     return resident and resident | {"scratch": memory.scratch}

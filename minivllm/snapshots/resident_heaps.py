@@ -41,6 +41,13 @@ def malloc_free_bytes() -> int:
     return mallinfo().fields[8]
 
 
+def main_heap() -> Range:
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [line.split()[0].split(b"-") for line in maps if line.endswith(b" [heap]\n")]
+    start, end = (int(spans[0][0], 16), int(spans[-1][1], 16)) if spans else (0, 0)
+    return start, end - start
+
+
 def python_arenas() -> Arenas:
     """The figures of `sys._debugmallocstats`, which itself writes only to standard error."""
     libc = ctypes.PyDLL(None)

@@ -26,8 +26,8 @@ def add_to_memdiff(document: Document, record: MemdiffRecord) -> None:
         sentence = _growth_sentence(record, before, after)
         table = _growth_table(before, after)
         # Where the sites tell the whole story, they alone are shown.
-        sentences.insert(len(sentences) if record["gates"] else 0, sentence)
         is_gated = any(gate.get("metric") == "resident_bytes" for gate in record["gates"])
+        sentences.insert(len(sentences) if record["gates"] else 0, sentence)
         document.tables.insert(0, table if sentence or is_gated else table.as_detail())
         document.warnings = [*document.warnings, *_unseen_growth(record, before, after)]
     elif record["before"].get("on_cpu") or record["after"].get("on_cpu"):
@@ -97,7 +97,7 @@ def _unseen_growth(
     in_sites = record["delta"]["allocated_bytes"] - _growth(before, after)["tensors"]
     if "python" in growth and in_sites < growth["python"] / 2:
         warnings.append(
-            f"Python and NumPy grew by {format_size(growth['python'])}, which no site shows. "
+            f"Python and NumPy grew by {format_size(growth['python'])}, more than the sites show. "
             "Record with --python-heap (python_heap=True) to see its lines."
         )
     return warnings
