@@ -73,7 +73,7 @@ def record(
         max_files=max_files,
         max_bytes=parse_size(max_size),
         device=check("--device", device, choice("auto", "cpu", cuda="auto")),
-        exact=exact,
+        exact=exact or native,  # Only the trace tells a freed tensor from scratch memory.
         python_heap=python_heap,
         native=native,
         children=children,
