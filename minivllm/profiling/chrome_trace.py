@@ -21,8 +21,7 @@ def to_chrome_trace(trace: EngineTrace) -> str:
         track = writer.track("Ranks", f"rank {rank}")
         for name, start, end in timeline:
             writer.slice(track, "rank", name, trace.start + start, trace.start + end)
-    document = {"displayTimeUnit": "ms", "traceEvents": writer.events}
-    return json.dumps(document, separators=(",", ":"))
+    return json.dumps({"traceEvents": writer.events}, separators=(",", ":"))
 
 
 class _EventWriter:
@@ -33,10 +32,10 @@ class _EventWriter:
         self._num_tracks = 0
 
     def track(self, process: str, name: str) -> Track:
-        if process not in self._pids:
-            self._pids[process] = len(self._pids) + 1
-            self._add("M", "process_name", pid=self._pids[process], args={"name": process})
         self._num_tracks += 1  # Perfetto wants thread ids that are unique across processes.
+        if process not in self._pids:
+            self._pids[process] = self._num_tracks  # As on Linux, the id of its first thread.
+            self._add("M", "process_name", pid=self._pids[process], args={"name": process})
         track = {"pid": self._pids[process], "tid": self._num_tracks}
         self._add("M", "thread_name", **track, args={"name": name})
         return track

@@ -84,6 +84,9 @@ def test_the_trace_nests_and_has_request_tracks_and_counters(tiny, tmp_path):
             open_ends = [end for end in open_ends if end > event["ts"]]
             assert 0 <= event["ts"] <= event["ts"] + event["dur"] <= open_ends[-1]
             open_ends.append(event["ts"] + event["dur"])
+    # Perfetto takes a process's id for that of its main thread, and adds one if it is another's.
+    threads = {(event["pid"], event["tid"]) for event in events if event["name"] == "thread_name"}
+    assert all((pid, pid) in threads for pid, _ in threads)
     names = Counter((event["cat"], event["name"]) for event in slices)
     assert (names["step", "prefill step"], names["step", "decode step"]) == (2, 6)
     assert (names["kernel", "attention"], names["request", "decode"]) == (16, 2)
