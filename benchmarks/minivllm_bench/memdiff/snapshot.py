@@ -56,8 +56,8 @@ class Snapshot:
     devices: dict[int, DeviceMemory]
     stacks: list[Stack]
     sizes: list[set[int]]  # Some of the sizes that each stack asked for.
-    # What our recorder adds to PyTorch's schema. It is plain data, but only `device`,
-    # `trace_is_cut` and `engines` are known to have the right shape.
+    # What our recorder adds to PyTorch's schema. A key that `parse` does not check is
+    # plain data of any shape.
     metadata: dict[str, Any] | None
     traced: bool  # Whether allocations were traced. If not, there is no peak.
 
@@ -65,6 +65,8 @@ class Snapshot:
         """Forgets what only the first and the last of a series need."""
         for device in self.devices.values():
             device.blocks, device.timeline_changes = {}, []
+        if self.metadata:
+            self.metadata |= {"holders": [], "shapes": []}
 
     @property
     def files(self) -> set[str]:
