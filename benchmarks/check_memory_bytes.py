@@ -42,12 +42,9 @@ def status(key: str) -> int:
 
 
 def fill_pool(llm: LLM) -> None:
-    """Requests of two blocks each, which together need the whole pool."""
-    prompts = [[index, *[7] * 27] for index in range(llm.config.num_kv_blocks // 2)]
-    llm.generate(
-        [{"prompt_token_ids": ids} for ids in prompts],
-        SamplingParams(max_tokens=4, ignore_eos=True),
-    )
+    """Prompts of two blocks each, which together need the whole pool."""
+    prompts = [[index, *[7] * 31] for index in range(llm.config.num_kv_blocks // 2)]
+    llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=4, ignore_eos=True))
 
 
 def run_engine(options: dict[str, Any]) -> dict[str, Any]:
@@ -92,10 +89,7 @@ def check(name: str, folder: Path) -> None:
     growth = sum(real["growth"].values())
     unexplained = f"{real['growth']['rest'] / growth:.1%} of {growth // MIB} MiB unexplained"
     print(f"{name}: {'; '.join(errors)}; {unexplained}", flush=True)
-    print(
-        {k: v >> 20 for k, v in predicted["parts"].items()},
-        {k: (v >> 20, real["growth"][k] >> 20) for k, v in real["parts"].items()},
-    )  # DEBUG
+    print({k:v>>20 for k,v in predicted["parts"].items()},{k:(v>>20, real["growth"][k]>>20) for k,v in real["parts"].items()})  # DEBUG
 
 
 def main() -> None:
