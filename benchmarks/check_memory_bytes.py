@@ -1,7 +1,7 @@
 """Checks the accounts of resident memory against real engines, with dummy weights.
 
 For each engine: how far `doctor`'s prediction is from the kernel's own peak, and how much of the
-growth during a run a snapshot leaves unexplained. Name cases to run only those.
+growth during a run a snapshot leaves unexplained. Name other `CASES` to run those.
 """
 
 import json
@@ -44,7 +44,10 @@ def status(key: str) -> int:
 def fill_pool(llm: LLM) -> None:
     """Prompts of two blocks each, which together need the whole pool."""
     prompts = [[index, *[7] * 31] for index in range(llm.config.num_kv_blocks // 2)]
-    llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(max_tokens=4, ignore_eos=True))
+    llm.generate(
+        [{"prompt_token_ids": ids} for ids in prompts],
+        SamplingParams(max_tokens=4, ignore_eos=True),
+    )
 
 
 def run_engine(options: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def run_engine(options: dict[str, Any]) -> dict[str, Any]:
     after = measure()
     assert before and after
     growth = {name: size - before["parts"][name] for name, size in after["parts"].items()}
-    return figures | {"growth": growth, "parts": after["parts"]}
+    return figures | {"growth": growth}
 
 
 def predict(options: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +92,6 @@ def check(name: str, folder: Path) -> None:
     growth = sum(real["growth"].values())
     unexplained = f"{real['growth']['rest'] / growth:.1%} of {growth // MIB} MiB unexplained"
     print(f"{name}: {'; '.join(errors)}; {unexplained}", flush=True)
-    print({k:v>>20 for k,v in predicted["parts"].items()},{k:(v>>20, real["growth"][k]>>20) for k,v in real["parts"].items()})  # DEBUG
 
 
 def main() -> None:
@@ -97,7 +99,7 @@ def main() -> None:
         print(json.dumps(globals()[sys.argv[2]](json.loads(sys.argv[3]))))
         return
     with tempfile.TemporaryDirectory() as folder:
-        for name in sys.argv[1:] or CASES:
+        for name in sys.argv[1:] or ("smol", "smol-int4", "wide-int8", "thin"):
             check(name, Path(folder))
 
 

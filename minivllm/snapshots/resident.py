@@ -163,7 +163,9 @@ def _engine_memory(tracked: list[Any]) -> tuple[int, list[Range]]:
     module = sys.modules.get("minivllm.runtime.model_runner")
     runner_type = getattr(module, "ModelRunner", None)
     tracked = tracked if runner_type else []
-    runners = [obj for obj in tracked if type(obj) is runner_type and obj.config.device == "cpu"]
+    runners = heaps.of_types(tracked, {runner_type}) if runner_type else []
+    # One that is still being built has no launcher.
+    runners = [r for r in runners if hasattr(r, "launcher") and r.config.device == "cpu"]
     storages = (cache.blocks.untyped_storage() for runner in runners for cache in runner.kv.caches)
     pools = {(storage.data_ptr(), storage.nbytes()) for storage in storages}
     return sum(runner.decoder.weight_bytes for runner in runners), list(pools)

@@ -24,6 +24,9 @@ def test_a_healthy_machine_and_the_pool_that_the_engine_would_make(tiny):
     config = load(tiny(), num_kv_blocks=None, kv_cache_memory="100KiB").config
     assert record["model"]["kv_tokens"] == config.num_kv_blocks * 16 == 256
     assert "less than one sequence of 512" in record["findings"][-1]["what"]
+    predicted = record["model"]["predicted_memory"]
+    assert 90 << 10 < predicted["parts"]["kv_pool"] <= 100 << 10
+    assert predicted["peak_bytes"] > predicted["started_bytes"] > 100 << 20  # It has torch.
 
 
 @pytest.mark.service
