@@ -37,7 +37,7 @@ def visible_to_memray() -> Iterator[None]:
             function.__name__ = name
         return function
 
-    ctypes.CDLL.__getitem__ = look_up_raw  # type: ignore[method-assign, assignment]
+    ctypes.CDLL.__getitem__ = look_up_raw  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -73,7 +73,8 @@ class Reading:
             "tensors": in_tensors - kv_pool - weights,
             "files": max(0, self._sizes["Rss"] - self._sizes["Anonymous"] - in_file_tensors),
             "python": python - trace_bytes,
-            "recorder": trace_bytes + tracemalloc.get_tracemalloc_memory(),
+            "recorder": trace_bytes
+            + tracemalloc.is_tracing() * tracemalloc.get_tracemalloc_memory(),
             "kernels": kernels,
             "native": max(0, in_native - in_file_native - kernels),
             "freed": max(0, self._malloc_free - trimmed) + self._arenas.free,
