@@ -18,7 +18,8 @@ STEPS = 100
 
 
 def record_and_compare(code: str, leak: bool) -> dict[str, Any]:
-    loop = f"for i in range({STEPS}):\n    step(i)\n"
+    # A gate does not judge a snapshot with nothing in it, and a real program has its weights.
+    loop = f"weights = torch.ones(9)\nfor i in range({STEPS}):\n    step(i)\n"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(f"{PLANTED['START']}LEAK = {leak}{code}{loop}")
         record = [MINIVLLM, "record", "-o", "out", "--every", "60s", "--"]

@@ -68,12 +68,16 @@ def _globals(scope: dict[str, Any]) -> Namespace:
     if type(loader) is SourceFileLoader:  # A script loses its `__file__` as it ends.
         file = loader.path
     file = file if type(file) is str else ""
-    name = name if type(name) is str else "?"
+    return Namespace(scope, *_describe_module(file, name if type(name) is str else "?"))
+
+
+@cache  # There are thousands, in every snapshot.
+def _describe_module(file: str, name: str) -> tuple[str, bool, bool]:
     is_library = name.partition(".")[0] in _OUR_PACKAGES or not _is_users(file)
     is_users = name == "__main__" or (file.endswith(".py") and not is_library)
     is_named_by_file = is_users and file and not file.endswith("__init__.py")
     where = os.path.basename(file) if is_named_by_file else name
-    return Namespace(scope, where, is_users, file.startswith(OUR_FOLDER))
+    return where, is_users, file.startswith(OUR_FOLDER)
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
