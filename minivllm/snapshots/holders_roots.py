@@ -30,7 +30,7 @@ def is_stdlib(file: str) -> bool:
 
 
 @cache
-def _is_users(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     return bool(file) and not is_stdlib(file) and not _INSTALLED.search(file)
 
 
@@ -44,7 +44,7 @@ def namespaces(ended_frames: list[FrameType]) -> list[Namespace]:
     for frame in frames:
         file = frame.f_code.co_filename
         where = f"{frame.f_code.co_name} in {os.path.basename(file)}"
-        found.append(Namespace(read_locals(frame), where, _is_users(file), False))
+        found.append(Namespace(read_locals(frame), where, is_users_file(file), False))
     return found
 
 
@@ -73,7 +73,7 @@ def _globals(scope: dict[str, Any]) -> Namespace:
 
 @cache  # There are thousands, in every snapshot.
 def _describe_module(file: str, name: str) -> tuple[str, bool, bool]:
-    is_library = name.partition(".")[0] in _OUR_PACKAGES or not _is_users(file)
+    is_library = name.partition(".")[0] in _OUR_PACKAGES or not is_users_file(file)
     is_users = name == "__main__" or (file.endswith(".py") and not is_library)
     is_named_by_file = is_users and file and not file.endswith("__init__.py")
     where = os.path.basename(file) if is_named_by_file else name

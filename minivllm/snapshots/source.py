@@ -12,7 +12,7 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from minivllm.snapshots.holders_roots import OUR_FOLDER, is_stdlib
+from minivllm.snapshots.holders_roots import OUR_FOLDER, is_stdlib, is_users_file
 
 MAX_STACKS = 20_000
 MAX_LINE = 200
@@ -84,7 +84,7 @@ def _read(path: str) -> _File | None:
     try:
         with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
             text = file.read()
-            tree = ast.parse(text)
+            tree = ast.parse(text if is_users_file(path) else "")  # Libraries are slow to parse.
     except (OSError, SyntaxError, ValueError, RecursionError):  # Native frames name C++ files.
         return None
     calls: dict[str, list[set[str]]] = defaultdict(list)
