@@ -45,7 +45,8 @@ class CallHistory(TorchFunctionMode):
         self._forget = self._made_by.pop
         self._last_backward: RawStack = []
         self.num_calls = 0
-        # What was made before the first step that went unfollowed. That is no sample of the rest.
+        self.num_skipped = 0  # Steps.
+        # What the first step left, such as weights, is no sample of what later ones leave.
         self._early: set[Reference] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,8 +92,8 @@ class CallHistory(TorchFunctionMode):
         with self:  # Hooks and custom functions are the program's code too.
             return _redispatch(func, types, args, kwargs)
 
-    def begin_sampling(self) -> None:
-        """From now on some steps go unfollowed."""
+    def end_step(self) -> None:
+        self.num_calls = 0
         if self._early is None:
             self._early = set(self._made_by.copy())
 
@@ -137,7 +138,7 @@ class CallHistory(TorchFunctionMode):
                 kinds[id(type(tensor)), type(node), form].append(reference)
         of_gradients = dict.fromkeys(map(weakref.ref, storages_in(gradients)), self._last_backward)
         found |= of_gradients | self._made_by.copy()
-        if self._early is not None:
+        if self._early is not None and self.num_skipped:
             _infer_stacks(found, kinds.values(), self._early | of_gradients.keys())
         return found
 

@@ -80,7 +80,7 @@ class ProgramHistory:
 
     @property
     def num_skipped(self) -> int:
-        return self._sampler.num_skipped if self._sampler else 0
+        return self._cpu.num_skipped if self._sampler else 0
 
     def start(self) -> None:
         self._is_on = True

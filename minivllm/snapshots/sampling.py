@@ -22,7 +22,6 @@ class Sampler:
     """Leaves out torch's own optimizers, and whole steps where these are very short."""
 
     def __init__(self, history: CallHistory) -> None:
-        self.num_skipped = 0  # Steps.
         self._history = history
         self._stepped = weakref.WeakSet[torch.optim.Optimizer]()
         self._paused: set[int] = set()  # The ids of threads.
@@ -47,21 +46,21 @@ class Sampler:
 
     def after_step(self) -> None:
         if time.monotonic() < self._skip_until and threading.get_ident() in self._paused:
-            self.num_skipped += 1
+            self._history.num_skipped += 1
             return
         now = time.monotonic(), time.process_time()
         # A wait for a busy core earns nothing, and neither do more threads.
         earned = min(now[0] - self._counted_at[0], now[1] - self._counted_at[1]) * MAX_SHARE
         spent = self._history.num_calls * CALL_SECONDS
-        self._counted_at, self._history.num_calls = now, 0
+        self._counted_at = now
+        self._history.end_step()
         self._credit = max(-FREE_SECONDS, min(FREE_SECONDS, self._credit + earned - spent))
         # Compiled code would be compiled again for a change of modes.
         is_compiled = "torch._inductor.compile_fx" in sys.modules
         if self._credit < 0 and not is_compiled and self._pause():
             # Chance keeps the sample out of step with what the program does every N steps.
             self._skip_until = now[0] - self._credit / MAX_SHARE * self._random.uniform(1, 2)
-            self._history.begin_sampling()
-            self.num_skipped += 1
+            self._history.num_skipped += 1
         else:
             self.resume()
 
