@@ -73,7 +73,8 @@ class Reading:
             "tensors": in_tensors - kv_pool - weights,
             "files": max(0, self._sizes["Rss"] - self._sizes["Anonymous"] - in_file_tensors),
             "python": python - trace_bytes,
-            "recorder": trace_bytes + tracemalloc.get_tracemalloc_memory(),
+            "recorder": trace_bytes
+            + tracemalloc.is_tracing() * tracemalloc.get_tracemalloc_memory(),
             "kernels": kernels,
             "native": max(0, in_native - in_file_native - kernels),
             "freed": max(0, self._malloc_free - trimmed) + self._arenas.free,
@@ -163,7 +164,9 @@ def _engine_memory(tracked: list[Any]) -> tuple[int, list[Range]]:
     module = sys.modules.get("minivllm.runtime.model_runner")
     runner_type = getattr(module, "ModelRunner", None)
     tracked = tracked if runner_type else []
-    runners = [obj for obj in tracked if type(obj) is runner_type and obj.config.device == "cpu"]
+    runners = heaps.of_types(tracked, {runner_type}) if runner_type else []
+    # One that is still being built has no launcher.
+    runners = [r for r in runners if hasattr(r, "launcher") and r.config.device == "cpu"]
     storages = (cache.blocks.untyped_storage() for runner in runners for cache in runner.kv.caches)
     pools = {(storage.data_ptr(), storage.nbytes()) for storage in storages}
     return sum(runner.decoder.weight_bytes for runner in runners), list(pools)
