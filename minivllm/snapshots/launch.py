@@ -12,7 +12,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
-import minivllm
 import minivllm_kernels
 from minivllm.errors import InputError
 from minivllm.snapshots.series import prepare_folder
@@ -50,8 +49,8 @@ def launch(command: list[str], options: RecordOptions, environment: dict[str, st
         "options": asdict(options),
         "python_path": environment.get("PYTHONPATH"),
         "packages": {
-            package.__name__: os.path.dirname(package.__path__[0])
-            for package in (minivllm, minivllm_kernels)
+            "minivllm": str(Path(__file__).parents[2]),
+            "minivllm_kernels": os.path.dirname(minivllm_kernels.__path__[0]),
         },
     }
     paths = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
