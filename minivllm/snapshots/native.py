@@ -73,6 +73,7 @@ class NativeHistory:
         self._tracker.__exit__(None, None, None)
         finished = self._file
         self._start_file()  # At once, so that other threads' frees are not missed.
+        own_bytes = _BYTES_PER_BLOCK * len(self._live)  # As the process's totals were read.
         self._apply(finished, tensors)
         finished.unlink()
         ranges = []
@@ -88,7 +89,7 @@ class NativeHistory:
             address += size
         largest = self._scratch.most_common(MAX_SCRATCH_STACKS)
         scratch = [{"size": size, "frames": self._frames[stack]} for stack, size in largest]
-        return NativeMemory(ranges, segments, scratch, _BYTES_PER_BLOCK * len(self._live))
+        return NativeMemory(ranges, segments, scratch, own_bytes)
 
     def _start_file(self) -> None:
         self._num_files += 1
@@ -124,7 +125,7 @@ class NativeHistory:
             if stack is not None and record.size and not is_arena:
                 self._live[address] = record.size, stack
         for stack_id, record in scratch.items():
-            if (stack := stacks[stack_id]) and _IMPORTS not in stack:
+            if (stack := stacks[stack_id]) and stack[1:] not in ((), (_IMPORTS,)):
                 self._scratch[stack] = max(self._scratch[stack], record.size)
 
     def _program_stack(self, calls: Sequence[tuple[str, str, int]]) -> _Stack | None:
