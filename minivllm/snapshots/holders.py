@@ -4,6 +4,7 @@ import contextlib
 import gc
 import heapq
 import sys
+import tracemalloc
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -135,7 +136,9 @@ class _Inventory:
                 search.only_graphs()
         with self._in_time():
             self._name_found(with_arrays=True)
-        if arrays is not None and not self._misses_much(arrays):
+        # tracemalloc makes the search several times slower.
+        is_sparing = arrays is not None or (tracemalloc.is_tracing() and not everywhere)
+        if is_sparing and not self._misses_much(arrays or ()):
             return
         if self._gave_up or not (everywhere or any(one.has_frames for one in self._unclaimed)):
             return

@@ -2,20 +2,23 @@
 
 import ast
 import builtins
+import inspect
 import os
 import re
 import sys
+import textwrap
 import tokenize
 import warnings
 from collections import defaultdict
 from functools import cache
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from minivllm.snapshots.holders_roots import OUR_FOLDER, is_stdlib, is_users_file
 
 MAX_STACKS = 20_000
 MAX_LINE = 200
+MAX_HELPER_LINES = 30
 # Calls that make memory from a size alone.
 _FACTORY = re.compile(
     r"(new_)?(empty|zeros|ones|full|rand|randn|randint|arange|eye)(_like|_strided)?|frombuffer"
@@ -24,12 +27,6 @@ _FACTORY = re.compile(
 _ALLOCATOR = re.compile(r"_*(empty|(reserve|m?alloc|allocate)(_\w+)?|\w*arena)")
 # Methods that give the same values back, or fill them in place.
 _PASSES_ON = re.compile(r"view|reshape|to|cpu|cuda|float|half|contiguous|pin_memory|[a-z]\w*_")
-
-
-class _File(NamedTuple):
-    lines: list[str]
-    # For each function that does nothing but return what it calls, the names of those calls.
-    wrappers: dict[str, set[str]]
 
 
 def read_source(snapshot: dict[str, Any]) -> list[dict[str, Any]]:
@@ -48,9 +45,9 @@ def read_source(snapshot: dict[str, Any]) -> list[dict[str, Any]]:
         {
             "filename": name,
             "lines": {
-                line: file.lines[line - 1].strip()[:MAX_LINE]
+                line: file[line - 1].strip()[:MAX_LINE]
                 for line in sorted(lines[name])
-                if 0 < line <= len(file.lines)
+                if 0 < line <= len(file)
             },
             "helpers": sorted(function for path, function in helpers if path == name),
         }
@@ -58,7 +55,7 @@ def read_source(snapshot: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _helpers(files: dict[str, _File], functions: dict[str, set[str]]) -> set[tuple[str, str]]:
+def _helpers(files: dict[str, list[str]], functions: dict[str, set[str]]) -> set[tuple[str, str]]:
     """A helper returns only what factories and other helpers make."""
     seen = [(path, name) for path in files for name in functions[path]]
     helpers = {(path, name) for path, name in seen if _ALLOCATOR.fullmatch(name)}
@@ -67,7 +64,7 @@ def _helpers(files: dict[str, _File], functions: dict[str, set[str]]) -> set[tup
         more = {
             (path, name)
             for path, name in seen
-            if (calls := files[path].wrappers.get(name))
+            if (calls := _wrapped_calls(path, name))
             and all(call in names or _FACTORY.fullmatch(call) for call in calls)
         }
         if more <= helpers:
@@ -76,28 +73,38 @@ def _helpers(files: dict[str, _File], functions: dict[str, set[str]]) -> set[tup
 
 
 @cache  # The first reading is the nearest to the code that runs, if the file is edited meanwhile.
-def _read(path: str) -> _File | None:
+def _read(path: str) -> list[str] | None:
     torch_folders = [one + os.sep for one in getattr(sys.modules.get("torch"), "__path__", ())]
     is_hidden = path.startswith((*torch_folders, OUR_FOLDER)) or is_stdlib(path)
     if is_hidden or not os.path.isfile(path):
         return None
     try:
-        with tokenize.open(path) as file, warnings.catch_warnings(action="ignore"):
-            text = file.read()
-            tree = ast.parse(text if is_users_file(path) else "")  # Libraries are slow to parse.
-    except (OSError, SyntaxError, ValueError, RecursionError):  # Native frames name C++ files.
+        with tokenize.open(path) as file:
+            return file.read().split("\n")
+    except (OSError, SyntaxError, ValueError):  # Native frames name files of any kind.
         return None
-    calls: dict[str, list[set[str]]] = defaultdict(list)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            calls[node.name].append(_returned_calls(node))
+
+
+@cache
+def _wrapped_calls(path: str, name: str) -> set[str]:
+    """The names that a function calls, if it does nothing but return what they make."""
+    lines = (_read(path) or []) if is_users_file(path) and name.isidentifier() else []
+    start = re.compile(rf"\s*def {re.escape(name)}\(")
     # A frame has only a name, which the methods of several classes may share.
-    wrappers = {name: set().union(*each) for name, each in calls.items() if all(each)}
-    return _File(text.split("\n"), wrappers)
+    each = [_returned_calls(lines[at:]) for at, line in enumerate(lines) if start.match(line)]
+    return set().union(*each) if all(each) else set()
 
 
-def _returned_calls(function: ast.FunctionDef) -> set[str]:
-    """Empty if the function computes, loops, or keeps anything."""
+def _returned_calls(lines: list[str]) -> set[str]:
+    """Empty if the function that starts here computes, loops, or keeps anything."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            text = "".join(inspect.getblock([line + "\n" for line in lines[:MAX_HELPER_LINES]]))
+            function: Any = ast.parse(textwrap.dedent(text)).body[0]
+    except (SyntaxError, ValueError, RecursionError, tokenize.TokenError):
+        return set()
+    if function.end_lineno >= MAX_HELPER_LINES:
+        return set()
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     calls = set()
     made: dict[str | None, bool] = {}  # Whether each variable has only the results of calls.
