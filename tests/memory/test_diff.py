@@ -93,6 +93,7 @@ def test_each_device_has_its_own_peak_and_failures():
     assert record["after"]["peak_bytes"] == 270
     assert record["after"]["out_of_memory"] == [
         {"device": 2, "size_bytes": 900, "device_free_bytes": 5, "site": "m.py:7 f"}
+        | {"cause": "live data", "live_bytes": 30, "kept_free_bytes": 0}
     ]
     assert {"Devices", "Out of memory"} <= {table.title for table in view(record).tables}
     assert diff(root, root, device=2)["after"]["allocated_bytes"] == 30
