@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -153,27 +154,25 @@ def test_metadata_is_kept_as_plain_data():
             parse(run(1) | {"minivllm": CPU | {"more": value}}, "s")
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits address space")
 def test_two_readers_share_one_allowance_and_a_larger_file_is_read_alone(tmp_path, monkeypatch):
-    # Each `]` makes a list, so this takes more than half of what its size allows.
-    lists = b"(" + b"]" * 1_800_000 + b"l0"
-    costly = b"\x80\x02" + lists + pickle.dumps(run(2), 2)[2:]
-    files = saved(tmp_path, run(1), costly, run(3))
-    log = tmp_path / "allowances"
-    child_main = reader._child_main
+    unpickle = reader._unpickle
+    log = tmp_path / "tries"
 
-    def logged(file, name, memory, *rest):
-        with log.open("a") as out:
-            out.write(f"{name[-6:]} {memory}\n")
-        child_main(file, name, memory, *rest)
+    def costly(file, name):
+        if name.endswith("s1.pkl"):
+            with log.open("a") as out:
+                out.write("began ")
+            bytes(768 * MIB)  # More than half of the allowance. Its pages are never touched.
+        return unpickle(file, name)
 
-    monkeypatch.setattr(reader, "_child_main", logged)
+    monkeypatch.setattr(reader, "_unpickle", costly)
+    monkeypatch.setattr(reader, "BASE_MEMORY", 1024 * MIB)
+    monkeypatch.setattr(reader, "available_memory", lambda: 1 << 40)
     monkeypatch.setattr(reader, "usable_cores", lambda: 2)
-    read = reader.read_snapshots(files)
+    read = reader.read_snapshots(saved(tmp_path, run(1), run(2), run(3)))
     assert [one.devices[0].allocated - 64 * MIB for one in read] == [1, 2, 3]
-    whole = 128 * MIB + 40 * len(costly)
-    tries = [line for line in log.read_text().splitlines() if line.startswith("s1")]
-    assert tries == [f"s1.pkl {whole // 2}", f"s1.pkl {whole}"]
+    assert log.read_text() == "began began "
 
 
 def test_stacks_that_differ_in_one_frame_stay_apart():
