@@ -114,7 +114,7 @@ class TuneCommand:
         record["notes"].append(f"Wrote {summary or 'no change'} to {path}.")
 
 
-def _parse_list(flag: str, text: str, kind: OptionType) -> list[Any]:
+def parse_list(flag: str, text: str, kind: OptionType) -> list[Any]:
     # Spaces also separate values, except sizes such as "4 GiB".
     words = text.split(",") if kind is SIZE else text.replace(",", " ").split()
     if not 0 < len(words) <= MAX_VALUES:
@@ -122,7 +122,7 @@ def _parse_list(flag: str, text: str, kind: OptionType) -> list[Any]:
     return list(dict.fromkeys(check(flag, number_or_word(word), kind) for word in words))
 
 
-def _list_flag(help: str, metavar: str = "N,..") -> Any:
+def list_flag(help: str, metavar: str = "N,..") -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
@@ -131,13 +131,13 @@ def block_size(
     tuning: TuneFlags,
     files: FileFlags,
     engine: EngineFlags,
-    candidates: Annotated[str, _list_flag("Block sizes to compare.")] = DEFAULT_CANDIDATES,
+    candidates: Annotated[str, list_flag("Block sizes to compare.")] = DEFAULT_CANDIDATES,
 ) -> None:
     """Choose the KV block size for a workload."""
     from minivllm_bench.tune.block_size import tune_block_size
     from minivllm_bench.tune.tuner import Tuner
 
-    sizes = sorted(_parse_list("--candidates", candidates, integer(1, MAX_SIMULATED_BLOCK_SIZE)))
+    sizes = sorted(parse_list("--candidates", candidates, integer(1, MAX_SIMULATED_BLOCK_SIZE)))
     command = TuneCommand(workload, tuning, files, engine)
     if sizes[0] > MAX_BLOCK_SIZE and (command.files.write_config or command.options.measure):
         raise InputError(
@@ -155,13 +155,13 @@ def scheduler(
     tuning: TuneFlags,
     files: FileFlags,
     engine: EngineFlags,
-    seqs: Annotated[str, _list_flag("Values of --max-num-seqs to try.")] = "4,8,16,32,64,128,256",
+    seqs: Annotated[str, list_flag("Values of --max-num-seqs to try.")] = "4,8,16,32,64,128,256",
     budgets: Annotated[
         str | None,
-        _list_flag("Values of --max-num-batched-tokens to try; 1/16 to 4 times yours if unset."),
+        list_flag("Values of --max-num-batched-tokens to try; 1/16 to 4 times yours if unset."),
     ] = None,
     policies: Annotated[
-        str, _list_flag("Values of --scheduling-policy to try.", "NAME,..")
+        str, list_flag("Values of --scheduling-policy to try.", "NAME,..")
     ] = "fcfs,sjf,ljf,throughput",
     goodput: Goodput = None,
     attainment: Annotated[
@@ -175,9 +175,9 @@ def scheduler(
     min_attainment = check("--attainment", attainment, number(1, 100, above=True)) / 100
     objectives = parse_objectives(goodput or [])
     axes = {
-        "max_num_batched_tokens": _parse_list("--budgets", budgets, _BUDGET) if budgets else [],
-        "max_num_seqs": _parse_list("--seqs", seqs, integer(1, 1 << 16)),
-        "scheduling_policy": _parse_list("--policies", policies, POLICY),
+        "max_num_batched_tokens": parse_list("--budgets", budgets, _BUDGET) if budgets else [],
+        "max_num_seqs": parse_list("--seqs", seqs, integer(1, 1 << 16)),
+        "scheduling_policy": parse_list("--policies", policies, POLICY),
     }
     command = TuneCommand(workload, tuning, files, engine)
     tuner = Tuner(command.config, command.dataset, command.options, objectives=objectives)

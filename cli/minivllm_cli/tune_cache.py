@@ -21,8 +21,8 @@ from minivllm_cli.tune import (
     TuneCommand,
     TuneFiles,
     WorkloadFlags,
-    _list_flag,
-    _parse_list,
+    list_flag,
+    parse_list,
 )
 
 _TUNE_FLAGS = Flags(
@@ -77,7 +77,7 @@ def cache(
     tuning: Annotated[dict[str, Any], _TUNE_FLAGS],
     files: Annotated[dict[str, Any], Flags(TuneFiles, "Files", omit=("histogram",))],
     engine: Annotated[dict[str, Any], Flags(EngineConfig, "Engine", omit=("block_size",))],
-    sizes: Annotated[str | None, _list_flag("Cache sizes to try: 1GiB,4GiB.", "SIZE,..")] = None,
+    sizes: Annotated[str | None, list_flag("Cache sizes to try: 1GiB,4GiB.", "SIZE,..")] = None,
     block_size: Annotated[
         int | None,
         typer.Option(
@@ -92,7 +92,7 @@ def cache(
     """Choose the prefix cache's size, swap and eviction policy, from hit rates and TTFT."""
     from minivllm_bench.tune.cache import tune_cache
 
-    cache_bytes = _parse_list("--sizes", sizes, SIZE) if sizes else []
+    cache_bytes = parse_list("--sizes", sizes, SIZE) if sizes else []
     cache_limits = CacheLimits(**limits)
     objectives = parse_objectives(goodput or [])
     if objectives.keys() - {"ttft"}:

@@ -15,6 +15,7 @@ MAX_WORK = 60_000
 RECORDED_METRICS = (
     *("output_throughput", "request_throughput", "mean_e2el_ms", "p99_e2el_ms", "p99_ttft_ms"),
     *("prefix_cache_hit_rate", "preemptions", "kv_use", "peak_kv_usage", "kv_timeline"),
+    "by_turn",
 )
 
 
@@ -52,6 +53,7 @@ def tune_block_size(tuner: Tuner, sizes: Sequence[int]) -> Record:
         "tune.block-size",
         recommended=recommended,
         present=present,
+        by_turn=rows[best]["by_turn"],
         candidates=[rows[size] for size in sizes],
         simulated_requests=len(sample.requests),
         **verdict.entries,

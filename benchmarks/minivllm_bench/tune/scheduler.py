@@ -151,6 +151,7 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
         ]
     recommended = None
     unmet = []
+    chosen = present
     if search.is_acceptable(best):
         verdict = _decide(tuner, search, present, best)
         chosen = verdict.change.options if verdict.change else present
@@ -172,6 +173,7 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
         unmet=unmet,
         request_rate=rate,
         candidates=rows,
+        by_turn=search.metrics(chosen, rate)["by_turn"],
         simulated_requests=len(search.sample.requests),
         **entries,
         **tuner.describe(),

@@ -14,7 +14,7 @@ from minivllm_bench.driver.jobs import Job
 from minivllm_bench.driver.loop import Clock, Update, drive
 from minivllm_bench.harness.kv_meter import KvMeter
 from minivllm_bench.own_engine import job_params, job_update
-from minivllm_bench.stats.metrics import summarise
+from minivllm_bench.stats.metrics import by_turn, summarise
 from minivllm_bench.workloads.options import MAX_LENGTH
 
 _ANY_TOKEN = [0]
@@ -76,6 +76,7 @@ def simulate(
         "peak_kv_usage": scheduler.stats.peak_blocks / scheduler.kv.num_blocks,
         "kv_use": meter.use,
         "kv_timeline": meter.timeline(),
+        "by_turn": by_turn(timings) if any(timing.turn for timing in timings) else [],
     }
 
 

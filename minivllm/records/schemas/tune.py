@@ -14,6 +14,7 @@ from minivllm.records.schemas.common import (
     Positive,
     RatioInterval,
     Rule,
+    TurnMetrics,
     WorkloadEdits,
 )
 
@@ -87,6 +88,7 @@ class SimulatedResult(TuneResult):
     judged_by: str
     cost_model: CostModelSource
     measured: FinalistRuns | None  # Null after --no-measure.
+    by_turn: NotRequired[list[TurnMetrics]]  # Predicted for the recommended setting.
     max_regret: NotRequired[float]
     gain: NotRequired[CandidateGain | None]
     # Of --check. An objective that cannot be met fails without it.

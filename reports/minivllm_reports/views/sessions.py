@@ -10,7 +10,7 @@ from minivllm_reports.quantities import count, number, percent
 _MAX_TURNS_SHOWN = 5
 
 
-def turn_tables(turns: Sequence[TurnMetrics]) -> list[Table]:
+def turn_tables(turns: Sequence[TurnMetrics], caption: str = "") -> list[Table]:
     rows: list[Row] = [
         {
             "turn": count(turn["turn"]),
@@ -22,7 +22,7 @@ def turn_tables(turns: Sequence[TurnMetrics]) -> list[Table]:
         }
         for turn in turns
     ]
-    return _for_one_screen(rows)
+    return _for_one_screen(rows, caption)
 
 
 def side_by_side(runs: Mapping[str, Sequence[TurnMetrics]]) -> list[Table]:

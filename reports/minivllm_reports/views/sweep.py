@@ -1,6 +1,7 @@
 """The report of `bench sweep`."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from minivllm.records.schemas.bench import EngineResult, SweepPoint, SweepRecord, was_measured
@@ -18,6 +19,7 @@ from minivllm_reports.document import (
 from minivllm_reports.quantities import count, counted, number, percent
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import code_facts, engine_facts, fold_noise, titled
+from minivllm_reports.views.sessions import turn_charts, turn_tables
 
 Measured = list[tuple[SweepPoint, EngineResult]]
 Latency = Literal["median_e2el_ms", "median_service_ms"]
@@ -86,6 +88,11 @@ def view(record: SweepRecord) -> Document:
         shown = ranked[:_MAX_POINTS_SHOWN]
         fastest = _table(title, record["varied"], shown, latency, axes[0], best)
         tables = [fastest, tables[0].as_detail()]
+    turns = {point["name"]: run["by_turn"] for point, run in measured if run.get("by_turn")}
+    for name, by_turn in turns.items():
+        whole = turn_tables(by_turn)[-1]
+        tables.append(replace(whole, title=f"By turn: {name}", is_detail=len(turns) > 2))
+    charts += turn_charts(turns) if turns else []
     return Document(
         titled("Sweep", record["label"]),
         _facts(runs) | code_facts(record),

@@ -31,6 +31,7 @@ from minivllm_reports.quantities import (
     precise_percent,
 )
 from minivllm_reports.views.common import at_commit
+from minivllm_reports.views.sessions import turn_tables
 
 _BAR_WIDTH = 40
 _MAX_ROWS = 6
@@ -263,7 +264,7 @@ def _scheduler_conclusion(record: SchedulerRecord) -> str:
     return conclusion
 
 
-def _tune_document(title: str, record: TuneResult) -> Document:
+def tune_document(title: str, record: TuneResult) -> Document:
     """What every tuner's report opens with: the model and the workload."""
     workload = record["workload"]
     source = workload["source"]
@@ -292,15 +293,16 @@ def _tune_document(title: str, record: TuneResult) -> Document:
 
 
 def _simulated_document(title: str, record: SimulatedResult, estimates: list[Table]) -> Document:
-    document = _tune_document(title, record)
+    document = tune_document(title, record)
     workload = record["workload"]
     if workload["request_rate"]:
         document.facts["Arrivals"] = f"{workload['request_rate']:g} {_rate_unit(record)}"
     else:
         document.facts["Arrivals"] = "the trace's own" if workload["trace_times"] else "all at once"
     document.facts["KV pool"] = format_size(record["kv_cache_bytes"])
-    document.facts["Cost model"] = _cost_model_fact(record["cost_model"])
-    document.tables[:0] = estimates
+    document.facts["Cost model"] = cost_model_fact(record["cost_model"])
+    by_turn = turn_tables(record.get("by_turn", []), "Predicted for the recommended setting.")
+    document.tables[:0] = [*estimates, *by_turn]
     runs = record["measured"]
     if runs is None:
         document.notes.append("Times are estimates: nothing was run on the real engine.")
@@ -314,7 +316,7 @@ def _simulated_document(title: str, record: SimulatedResult, estimates: list[Tab
     return document
 
 
-def _cost_model_fact(costs: CostModelSource) -> str:
+def cost_model_fact(costs: CostModelSource) -> str:
     if costs["hardware"] is None:
         return "assumed for a small CPU; run once without --no-measure to fit one"
     machine = costs["hardware"]["gpu"] or costs["hardware"]["cpu"]

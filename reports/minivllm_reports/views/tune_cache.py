@@ -6,13 +6,13 @@ from minivllm.records.schemas.tune_cache import CacheFigures, CacheRecord, Cache
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Detail, Document, Highlight, Mark, Row, Series, Table
 from minivllm_reports.quantities import count, number, percent, size
-from minivllm_reports.views.tune import _cost_model_fact, _tune_document
+from minivllm_reports.views.tune import cost_model_fact, tune_document
 
 _NEARLY_ALL = 0.99
 
 
 def view(record: CacheRecord) -> Document:
-    document = _tune_document("Prefix cache", record)
+    document = tune_document("Prefix cache", record)
     replay = f"one request at a time, in blocks of {record['block_size']} tokens"
     document.facts["Replay"] = Detail(replay)
     document.tables = [_sizes_table(record), *(table.as_detail() for table in document.tables)]
@@ -25,7 +25,7 @@ def view(record: CacheRecord) -> Document:
 
     costs, limits = record["cost_model"], record["limits"]
     assumed = "assumed for a small CPU; --measure fits one"
-    document.facts["Cost model"] = _cost_model_fact(costs) if costs["hardware"] else assumed
+    document.facts["Cost model"] = cost_model_fact(costs) if costs["hardware"] else assumed
     document.facts["Limits"] = (
         f"--max-pool {format_size(limits['pool_bytes'])}, "
         f"--max-swap {format_size(limits['swap_bytes'])}"
