@@ -13,8 +13,9 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from minivllm.records.metrics import worse_sign
 from minivllm.records.record import Record
-from minivllm_bench.stats.compare import HIGHER_IS_BETTER, METRICS
+from minivllm_bench.stats.compare import METRICS
 from minivllm_bench.suites.history import run_history
 
 ROOT = Path(__file__).parents[1]
@@ -54,7 +55,7 @@ def write_series(
 def scaled(original: Record, name: str, factor: float) -> float:
     if name.endswith("_bytes"):
         return round(original[name] * factor)
-    return original[name] / factor if name in HIGHER_IS_BETTER else original[name] * factor
+    return original[name] * factor ** worse_sign(name)
 
 
 def main() -> None:

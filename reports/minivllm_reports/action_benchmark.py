@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from minivllm.errors import InputError
+from minivllm.records.metrics import metric_unit
 
 Entry = dict[str, Any]
 
@@ -77,7 +78,7 @@ def _run_entries(file: str, run: Mapping[str, Any]) -> Iterator[Entry]:
             continue
         extra = f"Median of {len(samples)} repeat(s)\n{run['model_id']}\n{run['setting']}"
         if metric in _RATES:
-            extra = f"{statistics.median(samples):.4g} tokens/s\n{extra}"
+            extra = f"{statistics.median(samples):.4g} {metric_unit(metric)}\n{extra}"
             samples = [1000 / rate for rate in samples]
         entry = {"name": name, "unit": unit, "value": statistics.median(samples), "extra": extra}
         if len(samples) > 1:

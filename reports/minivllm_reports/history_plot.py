@@ -1,6 +1,6 @@
 """The plot of one metric over a history of runs."""
 
-import textwrap
+import math
 from itertools import pairwise
 
 from matplotlib.axes import Axes
@@ -11,6 +11,7 @@ from minivllm_reports.document import Chart, visible
 _COLOURS = ["#0b6bcb", "#e07b00", "#1a8a5a", "#6b55c9", "#7a6a55", "#00929f"]
 _MAX_MACHINE_LINES = 6  # Runners that take turns are told apart by colour alone.
 _MAX_VECTOR_POINTS = 500
+_INCHES_PER_TICK = 1.25  # A date, and its share of the margins.
 
 
 def draw_history(axes: Axes, chart: Chart) -> None:
@@ -21,6 +22,7 @@ def draw_history(axes: Axes, chart: Chart) -> None:
         (x, label, one.name) for one in machines for x, label in zip(one.x, one.labels, strict=True)
     )
     is_crowded = len(runs) > _MAX_VECTOR_POINTS
+    has_legend = 1 < len(machines) <= len(_COLOURS)
     for series in machines:
         axes.plot(
             series.x,
@@ -29,7 +31,7 @@ def draw_history(axes: Axes, chart: Chart) -> None:
             markersize=1.5 if is_crowded else 3.5,
             alpha=0.7,
             color=colours[series.name],
-            label=textwrap.shorten(visible(series.name), 100),
+            label=visible(series.name) if has_legend else "",
             rasterized=is_crowded,
         )
     for level in chart.series[len(machines) :]:
@@ -41,10 +43,9 @@ def draw_history(axes: Axes, chart: Chart) -> None:
         for index, place in enumerate(changes):
             label = "" if index else "change of machine"
             axes.axvline(place, color="grey", linestyle=":", label=label)
-    if 1 < len(machines) <= len(_COLOURS):
-        axes.figure.legend(loc="outside lower left", frameon=False)
 
-    ticks = runs[:: len(runs) // 7 + 1]
+    max_ticks = int(axes.figure.bbox.width / axes.figure.dpi / _INCHES_PER_TICK)
+    ticks = runs[:: math.ceil(len(runs) / max_ticks)]
     axes.set_xticks([x for x, _, _ in ticks], [visible(label) for _, label, _ in ticks])
     axes.margins(y=0.15)
     axes.ticklabel_format(axis="y", useOffset=False)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from minivllm.errors import InputError
+from minivllm.records.metrics import metric_name
 from minivllm.records.schemas.bench import AbRecord, CompareRecord
 from minivllm.records.schemas.bisect import BisectRecord
 from minivllm.records.schemas.diagnostics import DoctorRecord, ProfileRecord, VerifyRecord
 from minivllm.records.schemas.memdiff import MemdiffRecord
 from minivllm_reports.document import visible
-from minivllm_reports.quantities import change, number
+from minivllm_reports.quantities import change, metric_value
 from minivllm_reports.terminal import plain_text
 from minivllm_reports.views import view
 
@@ -79,13 +80,16 @@ def _comparison_cases(record: CompareRecord | AbRecord) -> Iterator[Case]:
     for metric in record["metrics"]:
         if not metric["gate"]:
             continue
-        amount = f"from {number(metric['a']).text} to {number(metric['b']).text}"
+        key = metric["name"]
+        amount = (
+            f"from {metric_value(key, metric['a']).text} to {metric_value(key, metric['b']).text}"
+        )
         if metric["change"] is not None:
             amount += f", by {change(metric['change']).text}"
-        if metric.get("low") is not None:
+        if metric.get("low") is not None and record.get("compared") != "counts":
             amount += f" ({change(metric['low']).text} to {change(metric['high']).text})"
-        message = f"{metric['name']} went {amount}. The limit is {limit}."
-        yield Case(metric["name"], metric["gate"], message)
+        message = f"{metric_name(key)} went {amount}. The limit is {limit}."
+        yield Case(key, metric["gate"], message)
 
 
 def _bisect_cases(record: BisectRecord) -> Iterator[Case]:

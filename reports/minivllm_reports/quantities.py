@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from minivllm.records.metrics import metric_unit
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Quantity
 
@@ -38,6 +39,13 @@ precise_percent = _formatter("{:.2%}".format)
 change = _formatter("{:+.1%}".format)
 precise_change = _formatter("{:+.2%}".format)
 factor = _formatter("{:.2f}×".format)
+
+
+def metric_value(key: str, value: float) -> Quantity:
+    """With the metric's unit. One that has none is a size or a count."""
+    if unit := metric_unit(key):
+        return Quantity(value, f"{number(value).text} {unit}")
+    return size(value) if key.endswith("bytes") else count(value)
 
 
 def counted(amount: int, noun: str) -> str:

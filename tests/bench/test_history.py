@@ -4,14 +4,22 @@ import gzip
 import json
 import random
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
+import matplotlib
 import pytest
+from matplotlib.figure import Figure
 
+from minivllm.records.schemas.counts import KERNEL_COUNTS
 from minivllm_bench.stats.change_points import align, noisy_steps
+from minivllm_reports.document import Chart, Series
+from minivllm_reports.history_plot import draw_history
 from support.commands import minivllm, record_of
 
 RECORDS = Path(__file__).parents[1] / "release/1/records"
+
+COUNTED = json.loads((RECORDS.parents[2] / "records/counts_and_startup.json").read_text())
 
 
 def commit(index):
@@ -100,8 +108,9 @@ def test_the_report_gives_the_answer_and_the_next_command(tmp_path):
     folder, saved = write(tmp_path / "runs", [1] * 4 + [1.25] * 4), tmp_path / "history.json"
     shown = minivllm("bench", "history", folder, "--output-json", saved).stdout
     for text in (shown, minivllm("report", saved).stdout):
-        assert "1 regression in 8 runs: output_throughput fell 20.0% at run 4 (0404040)." in text
+        assert "1 regression in 8 runs: output throughput fell 20.0% at run 4 (0404040)." in text
         assert f"bench bisect {commit(3)[:12]} {commit(4)[:12]} --model models/llama" in text
+        assert "models/llama --dtype bfloat16 --threads 1 --num-kv-blocks 64 --input-len" in text
         assert "--input-len 20 --output-len 3 --num-prompts 2" in text
         assert "--metric output_throughput --max-regression 10.0%" in text
 
@@ -169,9 +178,10 @@ def test_commits_that_were_measured_out_of_order(tmp_path, key):
 
 def test_any_change_of_a_count_is_a_change(tmp_path):
     def count(record, index):
-        kernels = {"copy": {"bytes": 8}} if index == 2 else {}
+        kernels = {"copy": dict.fromkeys(KERNEL_COUNTS, 0) | {"bytes": 8}} if index == 2 else {}
         counts = {"steps": 100_000 + (index > 0), "cache_hit_tokens": 2 - index // 2}
-        record |= {"kind": "bench.counts", "counts": counts | {"kernels": kernels}}
+        counts = COUNTED["bench.counts"]["counts"] | counts | {"kernels": kernels}
+        record |= {"kind": "bench.counts", "counts": counts}
 
     found = history(write(tmp_path, [1] * 3, count))["change_points"]
     assert [(one["index"], one["metric"], one["change"], one["verdict"]) for one in found] == [
@@ -179,6 +189,43 @@ def test_any_change_of_a_count_is_a_change(tmp_path):
         (2, "cache_hit_tokens", -0.5, "worse"),
         (2, "kernels.copy.bytes", None, "worse"),
     ]
+
+
+def test_only_the_runs_that_were_judged_are_counted_as_such(tmp_path):
+    record = COUNTED["bench.counts"]
+    lacking = {key: value for key, value in record["counts"].items() if key != "steps"}
+    for name, one in {"a": record, "b": record, "c": record | {"counts": lacking}}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(one))
+    shown = minivllm("bench", "history", write(tmp_path, [1] * 3)).stdout
+    assert shown.startswith("No change found in 2 runs. 3 more could not be judged")
+    assert "c.json is damaged" in shown
+
+
+def test_rate_searches_are_alike_and_instruction_sets_are_not(tmp_path):
+    def search(record, index):
+        found = {"max_request_rate": 9.0 + index, "request_throughput": 20.0}
+        record["rate_search"] = found | {"attainment": 0.9, "trials": []}
+        record["request_rate"] = record["workload"]["options"]["request_rate"] = 9.0 + index
+        record["workload"]["fingerprint"] = str(index)
+        record["setting"] = f"cpu back end ({'avx2' if index else 'portable'}, 1 thread)"
+
+    first, second = history(write(tmp_path, [1] * 4, search, "serve"))["groups"]
+    assert (first["name"], len(first["runs"])) == ("serve of models/llama, isa=avx2", 3)
+    assert second["name"] == "serve of models/llama, isa=portable"
+    assert "mean_tpot_ms" not in first["runs"][0]["metrics"]
+    assert "--request-rate" not in first["flags"]
+
+
+@pytest.mark.parametrize(("width", "num_runs"), [(4.4, 3), (4.4, 4), (4.4, 60), (7.5, 6)])
+def test_the_dates_of_a_plot_stay_apart(width, num_runs):
+    runs = Series("cpu", range(num_runs), [20_000] * num_runs, ["2026-08-08"] * num_runs)
+    with matplotlib.rc_context({"font.size": 9}):
+        figure = Figure((width, 3), layout="constrained")
+        axes = figure.subplots()
+        draw_history(axes, Chart("history", "", "", "", [runs]))
+        figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+    assert len(boxes) > 1 and all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_damage_is_named_and_other_files_are_counted(tmp_path):

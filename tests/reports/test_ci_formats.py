@@ -1,11 +1,14 @@
 """JUnit XML as junitparser reads it, and the JSON of github-action-benchmark."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 from junitparser import JUnitXml
 
+from minivllm_bench.stats.compare import RegressionGate
+from minivllm_bench.stats.counts import compare_counts
 from minivllm_reports.action_benchmark import action_benchmark
 from support.commands import minivllm
 
@@ -47,10 +50,23 @@ def test_each_gated_metric_is_a_test_case(tmp_path, name):
         "p99_itl_ms": ["Skipped"],
     }
     assert "+20.0% (+10.0% to +30.0%)" in cases["mean_tpot_ms"][0].message
+    assert re.match(r"TPOT went from [\d.]+ ms to [\d.]+ ms,", cases["mean_tpot_ms"][0].message)
     broken = record | {"outcome": "failed", "b": record["b"] | {"failed": 2}}
     assert kinds(results(tmp_path, broken))["requests"] == ["Failure"]
     refused = record | {"outcome": "refused", "refusal": "The workloads differ."}
     assert kinds(results(tmp_path, refused)) == {"comparable": ["Error"]}
+
+
+def test_a_count_is_whole_and_has_no_interval(tmp_path):
+    a = json.loads((RECORDS.parents[2] / "records/counts_and_startup.json").read_text())
+    a, b = (
+        a["bench.counts"] | {"counts": a["bench.counts"]["counts"] | {"cache_hit_tokens": hits}}
+        for hits in (256, 0)
+    )
+    [failure] = results(tmp_path, compare_counts(a, b, RegressionGate(0.05), "AB"))[
+        "cache_hit_tokens"
+    ]
+    assert failure.message == "cache_hit_tokens went from 256 to 0, by -100.0%. The limit is 5%."
 
 
 def test_other_verdicts_are_test_cases_whatever_their_text(tmp_path):

@@ -1,5 +1,6 @@
 """What a reader sees first, and where the rest goes."""
 
+import gzip
 import json
 import re
 from pathlib import Path
@@ -7,7 +8,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from minivllm.records.schemas.counts import COUNTS
 from minivllm.utils import progress
+from minivllm_bench.stats.compare import RegressionGate
+from minivllm_bench.stats.counts import compare_counts
+from minivllm_bench.suites.history import run_history
 from minivllm_reports.document import Detail, Document, Table
 from minivllm_reports.render import render
 from support.commands import minivllm
@@ -34,6 +39,46 @@ def report_of(record, folder, *flags):
     return minivllm("report", folder / "r.json", *flags).stdout
 
 
+def stored(kind):
+    text = (ROOT / "tests/records/counts_and_startup.json").read_text()
+    zipped = (ROOT / "tests/records/bisect.json.gz").read_bytes()
+    return (json.loads(text) | json.loads(gzip.decompress(zipped)))[kind]
+
+
+def counts(folder):
+    return stored("bench.counts")
+
+
+def startup(folder):
+    return stored("bench.startup") | {"uncompiled_modules": 160}
+
+
+def changed_counts(folder):
+    a = stored("bench.counts")
+    b = a | {"counts": a["counts"] | {name: 2 * a["counts"][name] + 1 for name in COUNTS}}
+    b["counts"]["kernels"] = {}
+    b["options"] = a["options"] | {"enable_prefix_caching": False}
+    return compare_counts(a, b, RegressionGate(0.05), ["a.json", "b.json"])
+
+
+def long_bisect(folder):
+    record = stored("bench.bisect")
+    return record | {"steps": record["steps"] * 10}
+
+
+def eventful_history(folder):
+    """Five regressions, a change of machine, and two damaged files."""
+    for index in range(9):
+        record = stored("bench.counts")
+        record["git"] = {"commit": str(index) * 40, "branch": "main", "dirty": False}
+        record["counts"]["steps"] += min(index, 5)
+        record["hardware"]["cpu"] = "new" if index > 6 else "old"
+        (folder / f"{index}.json").write_text(json.dumps(record))
+    for name in ("cut.json", "torn.json"):
+        (folder / name).write_text("{")
+    return run_history(sorted(folder.iterdir()), None)
+
+
 @pytest.mark.parametrize(
     ("path", "answer"),
     [
@@ -43,10 +88,19 @@ def report_of(record, folder, *flags):
         (RECORDS / "bench.sweep.json", "Of 2 points, block_size=16 has the highest throughput"),
         (RECORDS / "bench.kernels.json", "The kernels beat plain torch in 6 of 13 cases"),
         (RECORDS / "bench.workload.json", "This would send 2 requests, with 40 tokens in"),
+        (counts, f"{counts(None)['counts']['steps']} steps computed"),
+        (changed_counts, "Failed: tokens_computed rose"),
+        (startup, "The first token comes"),
+        (long_bisect, "The first bad commit is"),
+        (eventful_history, "5 regressions in 9 runs"),
     ],
-    ids=lambda value: getattr(value, "stem", ""),
+    ids=lambda value: getattr(value, "stem", getattr(value, "__name__", "")),
 )
-def test_a_benchmark_opens_with_its_answer_and_fits_a_screen(path, answer):
+def test_a_benchmark_opens_with_its_answer_and_fits_a_screen(path, answer, tmp_path, monkeypatch):
+    if callable(path):
+        monkeypatch.chdir(tmp_path)
+        record, path = path(tmp_path), Path("r.json")
+        path.write_text(json.dumps(record))
     lines = on_screen("report", path)
     assert " ".join(lines).startswith(answer)
     assert len(lines) <= 23 and max(map(len, lines)) <= 80

@@ -45,6 +45,7 @@ GATED = (
 MAX_MACHINE_CHANGE = 0.1  # A larger change in the machine's own limits gets a warning.
 MAX_NEGLIGIBLE_CHANGE = 0.02  # An interval within this is "no difference", even if it excludes 0.
 MAX_NO_DIFFERENCE = 0.05  # An interval that holds 0 is "no difference" only if it is within this.
+WORKLOADS_DIFFER = "The workloads differ, so there is no gate. Run both with the same options."
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,6 @@ def compare(
         rows.append(row)
     headline = _headline(rows)
 
-    workload_differences = _differences(a.workload, b.workload)
-    if len(workload_differences) > 1:  # The fingerprint says only that something differs.
-        workload_differences.pop("fingerprint", None)
     return new_record(
         "bench.ab" if paired else "bench.compare",
         outcome="refused" if refusal else _outcome(rows, b.failed),
@@ -93,11 +91,11 @@ def compare(
         a=a.describe(),
         b=b.describe(),
         differences={
-            "workload": workload_differences,
-            "model": _differences(a.model, b.model),
-            "hardware": _differences(a.hardware, b.hardware),
-            "options": _differences(a.options, b.options),
-            "versions": _differences(a.versions, b.versions),
+            "workload": differences(a.workload, b.workload),
+            "model": differences(a.model, b.model),
+            "hardware": differences(a.hardware, b.hardware),
+            "options": differences(a.options, b.options),
+            "versions": differences(a.versions, b.versions),
         },
         warnings=_warnings(a, b),
         metrics=rows,
@@ -132,8 +130,8 @@ def _explain(
 
 def _refusal(a: Samples, b: Samples, gated: list[str], shared: list[str]) -> str | None:
     """Why the gate cannot judge these two, if it cannot."""
-    if _differences(a.workload, b.workload):
-        return "The workloads differ, so there is no gate. Run both with the same options."
+    if differences(a.workload, b.workload):
+        return WORKLOADS_DIFFER
     if not gated or not set(gated) <= set(shared):
         return f"The two do not both have {', '.join(gated) or 'a gated metric'}."
     if "request_goodput" in gated and a.objectives != b.objectives:
@@ -196,8 +194,11 @@ def _verdict(best: float, worst: float) -> str:
     return "no difference" if largest_change <= MAX_NO_DIFFERENCE else "cannot tell"
 
 
-def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {key: [a[key], b[key]] for key in a if key in b and a[key] != b[key]}
+def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[Any]]:
+    differing = {key: [a[key], b[key]] for key in a if key in b and a[key] != b[key]}
+    if len(differing) > 1:  # A workload's fingerprint says only that something differs.
+        differing.pop("fingerprint", None)
+    return differing
 
 
 def _warnings(a: Samples, b: Samples) -> list[str]:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.errors import InputError
+from minivllm.records.metrics import worse_sign
 from minivllm.records.reader import validate
 from minivllm.records.record import Record, is_record, new_record, read_json
 from minivllm.records.schemas.counts import COUNTS, KERNEL_COUNTS, CountsRecord
-from minivllm_bench.stats.compare import RegressionGate
+from minivllm_bench.stats.compare import WORKLOADS_DIFFER, RegressionGate, differences
 
 AnyMapping = Mapping[str, Any]
 
-HIGHER_IS_BETTER = ("cache_hit_tokens",)
 # The calls of a step rise when the same work takes fewer steps, so their total is gated instead.
 GATED = tuple(name for name in COUNTS if name != "python_calls_per_step")
 
@@ -47,16 +47,12 @@ def compare_counts(
     if unknown := [name for name in gate.metrics if name not in COUNTS]:
         raise InputError(f"{unknown[0]} is not a count. Choose from: {', '.join(COUNTS)}.")
     a, b = _aspects(a_record), _aspects(b_record)
-    differences = {aspect: _differences(a[aspect], b[aspect]) for aspect in a}
-    refusal = None
-    if differences["workload"]:
-        refusal = "The workloads differ, so there is no gate. Run both with the same options."
-    if len(differences["workload"]) > 1:  # The fingerprint says only that something differs.
-        differences["workload"].pop("fingerprint", None)
+    differing = {aspect: differences(a[aspect], b[aspect]) for aspect in a}
+    refusal = WORKLOADS_DIFFER if differing["workload"] else None
 
     gated = gate.metrics or GATED
     warnings = []
-    if changed := [name for name in ("python", "torch") if name in differences["versions"]]:
+    if changed := [name for name in ("python", "torch") if name in differing["versions"]]:
         gated = gate.metrics or [name for name in GATED if name != "python_calls"]
         warnings.append(
             f"The versions of {' and '.join(changed)} differ, so Python calls and torch's kernels "
@@ -79,7 +75,7 @@ def compare_counts(
         confidence=1.0,
         a=_side(a_record, names[0]),
         b=_side(b_record, names[1]),
-        differences=differences,
+        differences=differing,
         warnings=warnings,
         metrics=rows,
         causes=[] if refusal else _causes(a_counts, b_counts),
@@ -97,17 +93,13 @@ def _aspects(record: AnyMapping) -> dict[str, AnyMapping]:
     }
 
 
-def _differences(a: AnyMapping, b: AnyMapping) -> dict[str, list[Any]]:
-    return {key: [a[key], b[key]] for key in a if key in b and a[key] != b[key]}
-
-
 def _side(record: AnyMapping, name: str) -> Record:
     facts = {key: record.get(key) for key in ("label", "setting", "git")}
     return {"name": name, **facts, "samples": 1, "failed": 0}
 
 
 def _judge(name: str, a: float, b: float, max_regression: float) -> Record:
-    regression = a - b if name in HIGHER_IS_BETTER else b - a
+    regression = worse_sign(name) * (b - a)
     change = (b - a) / a if a else None if b else 0.0  # A rise from zero has no percentage.
     return {
         "name": name,

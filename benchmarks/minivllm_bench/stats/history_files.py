@@ -14,22 +14,17 @@ from urllib.parse import urlsplit
 from pydantic_core import from_json
 
 from minivllm.errors import InputError
+from minivllm.records.metrics import worse_sign
 from minivllm.records.reader import validate, validate_records
 from minivllm.records.record import MAX_RECORD_BYTES, Record, check_version, is_record, read_json
 from minivllm.records.schemas.common import Header
+from minivllm.records.schemas.counts import CountsRecord
 from minivllm.utils.progress import progress
 from minivllm.utils.units import format_size
 from minivllm_bench.stats.samples import arrival_facts
 
 COUNTS = "bench.counts"
 KINDS = ("bench.throughput", "bench.latency", "bench.serve", "bench.ab", COUNTS)
-
-
-class _Counted(Header):
-    model_id: str
-    options: dict[str, Any]
-    workload: dict[str, Any]
-    counts: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,7 @@ class Run:
     created: datetime
     git: Mapping[str, Any]  # Empty if the commit is not known.
     machine: str
+    hardware: Mapping[str, Any]
     model: str
     workload: Mapping[str, Any]  # The facts that are equal for equal work.
     workload_options: Mapping[str, Any]
@@ -108,7 +104,7 @@ def _run(record: Record, name: str, names: Sequence[str]) -> Run:
     kind = record.get("kind")
     if kind == COUNTS:
         check_version(record, name)
-        validate(record, _Counted, name)
+        validate(record, CountsRecord, name)
     else:
         validate_records(record, name)
     result = record["runs"][1] if kind == "bench.ab" else record
@@ -128,10 +124,12 @@ def _run(record: Record, name: str, names: Sequence[str]) -> Run:
             if git and "committed" in git
             else git or {},
             machine=_machine(result),
+            hardware=result.get("hardware") or {},
             model=result["model_id"],
             workload=_workload(result),
-            workload_options=dict(result["workload"].get("options", {})),
-            options=result["options"] or {"server": result.get("setting")},
+            workload_options=dict(result["workload"].get("options", {}))
+            | ({"request_rate": None} if result.get("rate_search") else {}),
+            options=_options(result),
             versions={key: str(value) for key, value in result.get("versions", {}).items()},
             metrics=metrics,
             headline=headline,
@@ -163,6 +161,8 @@ def _timings(
     repeats = [repeat["metrics"] for repeat in result["repeats"]]
     if any(repeat["failed"] for repeat in repeats):
         raise InputError(f"Requests failed in {name}, so its figures are of other work.")
+    if result.get("rate_search"):  # Each search ends at its own rate, so only rates compare.
+        names = [metric for metric in names if worse_sign(metric) < 0]
     medians, headline = {}, {}
     for metric in names:
         key = "duration" if metric == "avg_latency" and metric in result else metric
@@ -178,7 +178,18 @@ def _workload(result: Record) -> dict[str, Any]:
     workload = result["workload"]
     keys = ("requests", "input_tokens", "output_tokens", "fingerprint")
     facts = {key: workload.get(key) for key in keys}
-    return facts | arrival_facts(result) | {"goodput": result.get("objectives_ms") or None}
+    facts |= arrival_facts(result) | {"goodput": result.get("objectives_ms") or None}
+    if result.get("rate_search"):  # The rate is a result, and the fingerprint depends on it.
+        facts |= {"request_rate": "searched", "fingerprint": None}
+    return facts
+
+
+def _options(result: Record) -> dict[str, Any]:
+    """With the instruction set, which MINIVLLM_CPU_ISA can choose and only `setting` names."""
+    if not result["options"]:
+        return {"server": result.get("setting")}
+    isa = re.match(r"cpu back end \((\w+),", result.get("setting") or "")
+    return {**result["options"], "isa": isa and isa[1]}
 
 
 def _machine(result: Record) -> str:

@@ -11,12 +11,12 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.records.environment import hardware, versions
+from minivllm.records.metrics import regression_interval
 from minivllm.records.record import Record, new_record, read_json
 from minivllm.utils.files import cache_folder, locked, write_atomically
 from minivllm_bench.commits.build import keep_newest
 from minivllm_bench.commits.repository import Repository
 from minivllm_bench.commits.search import Search
-from minivllm_bench.stats.compare import HIGHER_IS_BETTER
 
 logger = logging.getLogger("minivllm.bench")
 
@@ -199,13 +199,11 @@ def _why_not_bad(comparison: Record) -> str:
 def _failed_metrics(comparison: Record) -> list[Record]:
     """The one with the surest regression comes first."""
     failed = [metric for metric in comparison["metrics"] if metric["gate"] == "failed"]
-    return sorted(failed, key=_regression, reverse=True)
-
-
-def _regression(metric: Record) -> tuple[float, float]:
-    """The smallest and the largest regression that the samples allow."""
-    low, high = metric["low"], metric["high"]
-    return (-high, -low) if metric["name"] in HIGHER_IS_BETTER else (low, high)
+    return sorted(
+        failed,
+        key=lambda one: regression_interval(one["name"], one["low"], one["high"]),
+        reverse=True,
+    )
 
 
 def _verdict(comparison: Record, whole: Record) -> str:
@@ -228,8 +226,9 @@ def _metric_verdict(metric: Record | None, in_bad: Record) -> str:
     if metric["gate"] != "undecided":
         return "bad" if metric["gate"] == "failed" else "good"
     # An interval that spans the limit may still fit only one of GOOD and BAD.
-    least, most = _regression(metric)
-    fits_good, fits_bad = least <= 0, most >= _regression(in_bad)[0]
+    least, most = regression_interval(metric["name"], metric["low"], metric["high"])
+    least_in_bad, _ = regression_interval(in_bad["name"], in_bad["low"], in_bad["high"])
+    fits_good, fits_bad = least <= 0, most >= least_in_bad
     if fits_good == fits_bad:
         return "undecided"
     return "good" if fits_good else "bad"

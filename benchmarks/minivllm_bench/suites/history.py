@@ -8,20 +8,21 @@ from statistics import median
 from typing import NamedTuple
 
 from minivllm.errors import InputError
+from minivllm.records.metrics import worse_sign
 from minivllm.records.record import Record, new_record
 from minivllm.utils.options import refuse_unknown
 from minivllm_bench.stats import change_points
 from minivllm_bench.stats.change_points import MIN_RUNS, Step
-from minivllm_bench.stats.compare import GATED, HIGHER_IS_BETTER, METRICS
+from minivllm_bench.stats.compare import GATED, METRICS
 from minivllm_bench.stats.history_files import COUNTS, Files, Run, read_runs
-from minivllm_bench.suites.history_groups import by_commit, by_time, flags_of, group_runs
+from minivllm_bench.suites.history_flags import flags_of
+from minivllm_bench.suites.history_groups import by_commit, by_time, group_runs
 
 # Each further metric makes the test of all the others a little stricter.
 DEFAULT_METRICS = (
     *GATED,
     *("request_goodput", "p99_ttft_ms", "p99_itl_ms", "peak_memory_bytes", "peak_gpu_memory_bytes"),
 )
-_SAVINGS = ("cache_hit", "cached")  # Words for the counts of which more is better.
 
 
 class Track(NamedTuple):
@@ -73,6 +74,8 @@ def _add_group(
     runs = by_commit(runs) if order == "commit" else by_time(runs)
     values = _values(runs, metrics)
     tracks = _tracks(runs, values)
+    needed = 2 if runs[0].kind == COUNTS else MIN_RUNS
+    judged = {index for track in tracks if len(track.indices) >= needed for index in track.indices}
     record["groups"].append(
         {
             "name": name,
@@ -81,6 +84,7 @@ def _add_group(
             "flags": flags_of(runs[-1]),
             "order": order,
             "runs": [_describe(run, one) for run, one in zip(runs, values, strict=True)],
+            "judged_runs": len(judged),
             "levels": [level for track in tracks for level in _levels(track)],
         }
     )
@@ -90,7 +94,6 @@ def _add_group(
         for index, (before, after) in enumerate(pairwise(runs), 1)
         if before.machine != after.machine
     ]
-    needed = 2 if runs[0].kind == COUNTS else MIN_RUNS
     longest = max((len(track.values) for track in tracks), default=needed)
     if longest < needed:
         record["warnings"].append(
@@ -153,11 +156,8 @@ def _points(runs: Sequence[Run], tracks: Sequence[Track]) -> list[Record]:
     """A change that several machines show is one point, with the figures of the most used."""
     points: dict[tuple[int, str, bool], Record] = {}
     for track in sorted(tracks, key=lambda track: -len(track.indices)):
-        is_saving = runs[0].kind == COUNTS and any(word in track.metric for word in _SAVINGS)
         for step in track.steps:
-            is_better = (step.after > step.before) == (
-                is_saving or track.metric in HIGHER_IS_BETTER
-            )
+            is_better = worse_sign(track.metric) * (step.after - step.before) < 0
             point = {"metric": track.metric, "verdict": "better" if is_better else "worse"}
             points.setdefault((step.index, track.metric, is_better), point | _point(runs, step))
     return sorted(points.values(), key=lambda point: point["index"])

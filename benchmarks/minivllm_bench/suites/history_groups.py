@@ -10,17 +10,18 @@ from typing import Any
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm_bench.stats.history_files import Run
-from minivllm_bench.workloads.options import WorkloadOptions
 
 _DEFAULTS = {option.name: option.default for option in fields(EngineConfig)}
-_WORKLOAD_DEFAULTS = {option.name: option.default for option in fields(WorkloadOptions)}
 # These change by themselves between like runs, or say only where something is kept.
 _IGNORED = {
     *("model", "revision", "length_history", "swap_dir", "ray_address", "worker_timeout"),
     *("num_kv_blocks", "kv_cache_memory", "gpu_memory_utilization", "kv_store_timeout"),
 }
 # If unset, these follow the machine. So they part runs only where one machine has several values.
-_BY_MACHINE = ("threads", "arithmetic", "kv_cache_dtype", "max_model_len", "max_num_batched_tokens")
+_BY_MACHINE = (
+    *("isa", "threads", "arithmetic", "kv_cache_dtype"),
+    *("max_model_len", "max_num_batched_tokens"),
+)
 
 
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -84,14 +85,18 @@ def _facts(run: Run) -> dict[str, Any]:
     if "kv_store" in facts:
         facts["kv_store"] = True
     # The size of a pool matters only if the workload can fill it, and then only roughly.
-    sizes = [run.options.get("num_kv_blocks", 0), run.options.get("block_size", 0)]
-    totals = [run.workload["input_tokens"], run.workload["output_tokens"]]
-    if all(type(n) is int and n > 0 for n in sizes + totals) and math.prod(sizes) < sum(totals):
-        facts["num_kv_blocks"] = f"~{2 ** round(math.log2(sizes[0]))}"
+    if can_fill_pool(run):
+        facts["num_kv_blocks"] = f"~{2 ** round(math.log2(run.options['num_kv_blocks']))}"
     # 1 and 1.0 are the same value.
     return {
         key: int(one) if type(one) is float and one % 1 == 0 else one for key, one in facts.items()
     }
+
+
+def can_fill_pool(run: Run) -> bool:
+    sizes = [run.options.get("num_kv_blocks", 0), run.options.get("block_size", 0)]
+    totals = [run.workload["input_tokens"], run.workload["output_tokens"]]
+    return all(type(n) is int and n > 0 for n in sizes + totals) and math.prod(sizes) < sum(totals)
 
 
 def _chosen_options(run: Run) -> dict[str, Any]:
@@ -105,28 +110,6 @@ def _chosen_options(run: Run) -> dict[str, Any]:
 
 def _machine_options(run: Run) -> dict[str, Any]:
     return {option: run.options.get(option) for option in _BY_MACHINE}
-
-
-def flags_of(run: Run) -> list[str]:
-    """The flags that repeat a run, but for options that the engine may have chosen by itself."""
-    options = {
-        key: value
-        for key, value in _chosen_options(run).items()
-        if _DEFAULTS.get(key, "auto") != "auto"
-    }
-    for key, value in run.workload_options.items():
-        if value != _WORKLOAD_DEFAULTS.get(key, value):
-            options[key] = (
-                ":".join(dict.fromkeys(map(str, value))) if type(value) is list else value
-            )
-    words = ["--model", run.model]
-    for key, value in options.items():
-        flag = key.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            words += [f"--{flag}", str(value)]
-    return words
 
 
 def by_time(runs: Iterable[Run]) -> list[Run]:

@@ -1,6 +1,6 @@
 """The record of `minivllm bench history`."""
 
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -33,6 +33,7 @@ class HistoryGroup(TypedDict):
     flags: list[str]  # Those that run this workload again.
     order: Literal["commit", "time"]
     runs: NonEmptyList[HistoryRun]
+    judged_runs: NotRequired[int]  # Those with enough like runs on their machine.
     levels: list[Level]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from minivllm.records.metrics import worse_sign
 from minivllm.records.schemas.counts import (
     COUNTS,
     KERNEL_COUNTS,
@@ -11,23 +12,26 @@ from minivllm.records.schemas.counts import (
     CountsComparison,
     CountsRecord,
 )
-from minivllm_reports.document import Chart, Document, Mark, Quantity, Row, Series, Table
-from minivllm_reports.quantities import count, size, size_change
+from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
+from minivllm_reports.quantities import count, counted, metric_value, size_change
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import code_name, engine_facts, titled
 
 BLIND_SPOT = "Counts cannot see a slower kernel: time that with `minivllm bench ab`."
 MAX_DETAIL_ROWS = 20
-MAX_CAUSES = 5
+MAX_CHANGES = 3
+MAX_CAUSES = 3
+# The conclusion has the other main counts.
+_SHOWN = ("cache_hit_tokens", "preemptions", "peak_kv_blocks", "operations", "bytes", "allocations")
 
 
 def view(record: CountsRecord) -> Document:
     counts: Mapping[str, Any] = record["counts"]
     kernels = sorted(counts["kernels"].items(), key=lambda item: -item[1]["bytes"])
     functions = sorted(counts["functions"].items(), key=lambda item: -item[1])[:MAX_DETAIL_ROWS]
-    totals: list[Row] = [{"count": name, "value": _value(name, counts[name])} for name in COUNTS]
+    totals = {name: metric_value(name, counts[name]) for name in COUNTS}
     kernel_rows: list[Row] = [
-        {"kernel": name} | {key: _value(key, kernel[key]) for key in KERNEL_COUNTS}
+        {"kernel": name} | {key: metric_value(key, kernel[key]) for key in KERNEL_COUNTS}
         for name, kernel in kernels
     ]
     function_rows: list[Row] = [{"function": name, "calls": count(n)} for name, n in functions]
@@ -38,7 +42,8 @@ def view(record: CountsRecord) -> Document:
         facts={key: facts[key] for key in ("Model", "Engine")}
         | {"Workload": workload.summary(record["workload"])},
         tables=[
-            Table.of("Totals", totals),
+            Table.of_columns("Count", {"total": {name: totals[name] for name in _SHOWN}}),
+            Table.of_columns("Every count", {"total": totals}).as_detail(),
             Table.of("By kernel", kernel_rows).as_detail(),
             Table.of("Most called functions", function_rows).as_detail(),
         ],
@@ -58,7 +63,7 @@ def _notes(record: CountsRecord) -> list[str]:
         notes.append("Nothing hit the prefix cache, so a lost hit cannot show. See --prefix-len.")
     options = record["workload"]["options"]
     if options["request_rate"] or options["trace_times"]:
-        notes.append("Requests arrived by a clock that steps and tokens move, not by real time.")
+        notes.append(Detail("Requests arrived by a clock of steps and tokens, not by real time."))
     if any(name.startswith("triton.") for name in record["counts"]["kernels"]):
         notes.append(
             "Triton's kernels ran with no CUDA graphs. Their operations, and their bytes in the "
@@ -69,24 +74,26 @@ def _notes(record: CountsRecord) -> list[str]:
 
 def comparison_view(record: CountsComparison) -> Document:
     changed = [metric for metric in record["metrics"] if metric["a"] != metric["b"]]
-    equal = [metric for metric in record["metrics"] if metric["a"] == metric["b"]]
+    # The sort is stable, so the counts that explain the others stay first.
+    shown = sorted(changed, key=lambda metric: metric["gate"] != "failed")[:MAX_CHANGES]
+    title = "Changed" if len(shown) == len(changed) else f"{len(shown)} of {len(changed)} changed"
     causes = [_cause_row(cause) for cause in record["causes"]]
-    caption = "A share is of that count in A."
     document = Document(
-        "Counts of A against B",
+        "Counts of B against A",
         facts={"A": _side_fact(record["a"]), "B": _side_fact(record["b"])},
         tables=[
-            Table.of("Counts that changed (* is gated)", [_row(metric) for metric in changed]),
-            Table.of("Largest causes", causes[:MAX_CAUSES], caption),
-            Table.of("Equal counts", [_row(metric) for metric in equal]).as_detail(),
-            Table.of("Next causes", causes[MAX_CAUSES:][:MAX_DETAIL_ROWS], caption).as_detail(),
+            Table.of(title, [_row(metric) for metric in shown]),
+            Table.of("Largest causes", causes[:MAX_CAUSES]),
+            Table.of("Every count", [_row(metric) for metric in record["metrics"]]).as_detail(),
+            Table.of("Next causes", causes[MAX_CAUSES:][:MAX_DETAIL_ROWS]).as_detail(),
         ],
         notes=[BLIND_SPOT],
         warnings=list(record["warnings"]),
         conclusion=_conclusion(record),
     )
     if bars := [_bar(metric) for metric in changed if metric["change"] is not None]:
-        limit = Mark("x", 100 * record["max_regression"], "--max-regression")
+        percent = 100 * record["max_regression"]
+        limit = Mark("x", percent, f"limit, {percent:g}%")
         label = "regression (%): right is worse"
         document.charts.append(Chart("bars", "Counts that changed", label, "", bars, [limit]))
     for aspect, differences in record["differences"].items():
@@ -95,10 +102,6 @@ def comparison_view(record: CountsComparison) -> Document:
             remarks = document.warnings if aspect in ("workload", "model") else document.notes
             remarks.append(f"Different {aspect}: {listed}.")
     return document
-
-
-def _value(name: str, value: float) -> Quantity:
-    return size(value) if name.endswith("bytes") else count(value)
 
 
 def _difference(name: str, value: float) -> Quantity:
@@ -123,26 +126,27 @@ def _side_fact(side: Mapping[str, Any]) -> str:
 def _row(metric: CountChange) -> Row:
     name = metric["name"]
     return {
-        "count": f"{name} *" if metric["gate"] else name,
-        "A": _value(name, metric["a"]),
-        "B": _value(name, metric["b"]),
+        "": name,
+        "A": metric_value(name, metric["a"]),
+        "B": metric_value(name, metric["b"]),
         "change": _change(metric["change"]),
         "verdict": metric["verdict"],
+        "gate": metric["gate"] or "",
     }
 
 
 def _cause_row(cause: CountCause) -> Row:
     return {
-        "cause": cause["name"],
+        "": cause["name"],
         "count": cause["metric"],
         "B less A": _difference(cause["metric"], cause["difference"]),
-        "share": _change(cause["change"]),
+        "share of A": _change(cause["change"]),
     }
 
 
 def _bar(metric: CountChange) -> Series:
-    sign = 1 if metric["verdict"] == "worse" else -1
-    return Series(metric["name"], [], [sign * 100 * abs(metric["change"] or 0)])
+    name = metric["name"]
+    return Series(name, [], [worse_sign(name) * 100 * (metric["change"] or 0)])
 
 
 def _conclusion(record: CountsComparison) -> str:
@@ -162,4 +166,6 @@ def _conclusion(record: CountsComparison) -> str:
     causes = (one for one in record["causes"] if one["metric"] == name and one["change"] > 0)
     if cause := next(causes, None):
         sentence += f", most of all in {cause['name']}"
-    return f"{sentence}; {len(others)} other count(s) failed too." if others else f"{sentence}."
+    if others:
+        sentence += f"; {counted(len(others), 'other count')} failed too"
+    return f"{sentence}."

@@ -4,22 +4,18 @@ import shlex
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
+from minivllm.records.metrics import metric_name, metric_unit
 from minivllm.records.schemas.history import ChangePoint, HistoryGroup, HistoryRecord, HistoryRun
-from minivllm_reports.document import Chart, Document, Mark, Quantity, Row, Series, Table, visible
-from minivllm_reports.quantities import change, count, counted, number, precise_change, size
+from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
+from minivllm_reports.quantities import change, count, counted, metric_value, precise_change
 
-_MAX_ROWS = 6
-_MAX_LINES = 3
+_MAX_ROWS = 3
+_MAX_GROUPS = 2
+_MAX_NAMES = 4
 _MAX_MARKS = 8
 _COUNTS = "bench.counts"
-_UNITS = {
-    "output_throughput": "tokens/s",
-    "total_token_throughput": "tokens/s",
-    "request_throughput": "requests/s",
-    "request_goodput": "requests/s",
-    "avg_latency": "s",
-}
 
 Event = list[ChangePoint]  # The change points of one group at one run. The first stands for all.
 
@@ -27,13 +23,29 @@ Event = list[ChangePoint]  # The change points of one group at one run. The firs
 def view(record: HistoryRecord) -> Document:
     groups = {group["name"]: group for group in record["groups"]}
     events = _events(record["change_points"])
-    # Regressions take the rows first, and then the latest.
-    shown = sorted(events, key=lambda event: (_is_worse(event), event[0]["index"]))[-_MAX_ROWS:]
+    # Regressions take the rows first, and then the largest.
+    ranked = sorted(events, key=lambda event: (not _is_worse(event), -abs(event[0]["change"] or 0)))
+    shown = ranked[:_MAX_ROWS]
     title = "Changes" if len(shown) == len(events) else f"{len(shown)} of {len(events)} changes"
-    rows = [_event_row(event, len(groups) > 1) for event in events if event in shown]
-    every_point = [_row(point, len(groups) > 1) for point in record["change_points"]]
+    title += ", by the first run after each"
+    if any(len(event) > 1 for event in shown):
+        title += "; (+N) other metrics moved too"
+    numbers = {name: n for n, name in enumerate(groups, 1)} if len(groups) > 1 else {}
+    rows = [_row(event, numbers) for event in events if event in shown]
+    every_point = [_row([point], numbers) for point in record["change_points"]]
+    group_rows = [_group_row(n, group) for n, group in enumerate(groups.values(), 1)]
+    advice = [
+        _advice(event[0], groups.get(event[0]["group"]))
+        for event in ranked
+        if _is_worse(event) and (event[0]["good"] or event[0]["versions"])
+    ]
     moves: list[Row] = [
-        {"group": move["group"], "run": count(move["index"]), "machine": move["after"]}
+        {
+            "group": move["group"],
+            "run": count(move["index"]),
+            "from": move["before"],
+            "to": move["after"],
+        }
         for move in record["machine_changes"]
     ]
     skipped: list[Row] = [
@@ -41,36 +53,32 @@ def view(record: HistoryRecord) -> Document:
     ]
     return Document(
         "History",
-        conclusion=_conclusion(record, events),
+        conclusion=_conclusion(record, ranked),
         facts=_facts(record),
         tables=[
-            Table.of(title, rows, "Each is named by the first run after it, counted from 0."),
+            Table.of(title, rows),
             Table.of("Every change point", every_point).as_detail(),
-            Table.of("Groups", [_group_row(group) for group in groups.values()]).as_detail(),
+            Table.of("Groups", group_rows).as_detail(),
             Table.of("Changes of machine", moves).as_detail(),
             Table.of("Skipped files", skipped).as_detail(),
         ],
         charts=[chart for group in groups.values() for chart in _charts(group, record)],
-        notes=[
-            *_machine_notes(record),
-            *(
-                _advice(event[0], groups.get(event[0]["group"]))
-                for event in shown[-_MAX_LINES:]
-                if _is_worse(event) and (event[0]["good"] or event[0]["versions"])
-            ),
-        ],
+        notes=[*_machine_notes(record), *advice[:1], *map(Detail, advice[1:])],
         warnings=[
-            *_first(
-                [f"Skipped: {one['reason']}" for one in record["skipped"]], 10, "skipped files"
-            ),
-            *_first(record["warnings"], _MAX_LINES, "warnings"),
+            *_skipped(record),
+            # The conclusion counts the runs that these are about.
+            *(record["warnings"] if len(groups) == 1 else map(Detail, record["warnings"])),
         ],
     )
 
 
-def _first(lines: list[str], most: int, what: str) -> list[str]:
-    rest = len(lines) - most
-    return lines if rest <= 1 else [*lines[:most], f"The record has {rest:,} more {what}."]
+def _skipped(record: HistoryRecord) -> list[str]:
+    skipped = record["skipped"]
+    if len(skipped) <= 1:
+        return [f"Skipped: {one['reason']}" for one in skipped]
+    names = ", ".join(PurePath(one["file"]).name for one in skipped[:_MAX_NAMES])
+    more = f" and {len(skipped) - _MAX_NAMES:,} more" if len(skipped) > _MAX_NAMES else ""
+    return [f"Skipped as damaged or failed: {names}{more}."]
 
 
 def _events(points: Sequence[ChangePoint]) -> list[Event]:
@@ -85,14 +93,23 @@ def _is_worse(event: Event) -> bool:
 
 
 def _conclusion(record: HistoryRecord, events: Sequence[Event]) -> str:
-    runs = counted(sum(len(group["runs"]) for group in record["groups"]), "run")
-    if len(record["warnings"]) >= len(record["groups"]) and not events:
-        return f"Cannot tell from {runs}: too few are alike."
+    total = sum(len(group["runs"]) for group in record["groups"])
+    judged = sum(group.get("judged_runs", len(group["runs"])) for group in record["groups"])
+    if not judged:
+        return f"Cannot tell from {counted(total, 'run')}: too few are alike."
+    finding = _finding(record, events, counted(judged, "run"))
+    if judged == total:
+        return finding
+    return f"{finding} {total - judged:,} more could not be judged: too few are alike."
+
+
+def _finding(record: HistoryRecord, events: Sequence[Event], runs: str) -> str:
+    """The first event is the one to name."""
     if not events:
         aside = ", apart from a change of machine" if record["machine_changes"] else ""
         return f"No change found in {runs}{aside}."
     worse = [event for event in events if _is_worse(event)]
-    point = max((event[0] for event in worse or events), key=lambda one: abs(one["change"] or 0))
+    point = events[0][0]
     verb = "rose" if point["after"] > point["before"] else "fell"
     amount = _change(point).text.lstrip("+-")
     commit = f" ({point['commit_after'][:7]})" if point["commit_after"] else ""
@@ -101,23 +118,24 @@ def _conclusion(record: HistoryRecord, events: Sequence[Event]) -> str:
         found += f" and {counted(len(events) - len(worse), 'improvement')}"
     lead = "; the largest" if len(worse or events) > 1 else ""
     where = f"at run {point['index']}{commit}"
-    return f"{found} in {runs}{lead}: {point['metric']} {verb} {amount} {where}."
+    return f"{found} in {runs}{lead}: {metric_name(point['metric'])} {verb} {amount} {where}."
 
 
 def _facts(record: HistoryRecord) -> dict[str, str]:
     groups = record["groups"]
     lines = [
-        f"{group['name']}: {counted(len(group['runs']), 'run')} by {group['order']}, {_span(group)}"
+        f"{textwrap.shorten(group['name'], 80, placeholder=' …')}: "
+        f"{counted(len(group['runs']), 'run')} by {group['order']}, {_span(group)}"
         for group in groups
     ]
     names = ["Runs"] if len(groups) == 1 else [f"Group {n + 1}" for n in range(len(groups))]
-    facts = dict(zip(names, lines[:_MAX_LINES], strict=False))
-    if len(groups) > _MAX_LINES:
-        facts["And"] = counted(len(groups) - _MAX_LINES, "more group")
+    facts = dict(zip(names, lines[:_MAX_GROUPS], strict=False))
+    if len(groups) > _MAX_GROUPS:
+        facts["And"] = counted(len(groups) - _MAX_GROUPS, "more group")
     if others := record["other_files"]:
         kinds = ", ".join(f"{amount:,} {kind}" for kind, amount in others.items())
         facts["Left out"] = counted(sum(others.values()), "other file")
-        if len(others) <= _MAX_LINES:
+        if len(others) < _MAX_NAMES:
             facts["Left out"] += f" ({kinds})"
     return facts
 
@@ -127,9 +145,10 @@ def _span(group: HistoryGroup) -> str:
     return " to ".join(dict.fromkeys([min(days), max(days)]))
 
 
-def _group_row(group: HistoryGroup) -> Row:
+def _group_row(number: int, group: HistoryGroup) -> Row:
     return {
-        "group": group["name"],
+        "group": count(number),
+        "name": group["name"],
         "runs": count(len(group["runs"])),
         "machines": count(len({run["machine"] for run in group["runs"]})),
         "order": group["order"],
@@ -145,45 +164,26 @@ def _change(point: ChangePoint) -> Quantity:
     return (change if abs(point["change"]) >= 0.01 else precise_change)(point["change"])
 
 
-def _unit(metric: str) -> str:
-    return "ms" if metric.endswith("_ms") else _UNITS.get(metric, "")
-
-
-def _figure(metric: str, value: float) -> Quantity:
-    if unit := _unit(metric):
-        return Quantity(value, f"{number(value).text} {unit}")
-    return size(value) if metric.endswith("memory_bytes") else count(value)
-
-
-def _row(point: ChangePoint, with_group: bool) -> Row:
-    row: Row = {"group": point["group"]} if with_group else {}
+def _row(event: Event, group_numbers: dict[str, int]) -> Row:
+    point, metric = event[0], event[0]["metric"]
+    row: Row = {"group": count(group_numbers.get(point["group"]))} if group_numbers else {}
     row["run"] = count(point["index"])
     if point["commit_after"]:
         row["commit"] = point["commit_after"][:7]
     return row | {
-        "metric": point["metric"],
-        "before": _figure(point["metric"], point["before"]),
-        "after": _figure(point["metric"], point["after"]),
+        "metric": metric_name(metric) + (f" (+{len(event) - 1})" if len(event) > 1 else ""),
+        "before": metric_value(metric, point["before"]),
+        "after": metric_value(metric, point["after"]),
         "change": _change(point),
         "verdict": point["verdict"],
     }
 
 
-def _event_row(event: Event, with_group: bool) -> Row:
-    more = f" and {len(event) - 1} more" if len(event) > 1 else ""
-    return _row(event[0], with_group) | {"metric": event[0]["metric"] + more}
-
-
 def _machine_notes(record: HistoryRecord) -> list[str]:
-    moves = record["machine_changes"]
-    notes = [
-        f"The machine changed at run {move['index']}, from {move['before']} to {move['after']}."
-        for move in moves
-    ]
-    if len(moves) > 2:
-        machines = {move[side] for move in moves for side in ("before", "after")}
-        notes = [f"The machine changed {len(moves):,} times, among {len(machines)} kinds."]
-    return [*notes, "Runs are compared only with others on the same machine."] if moves else []
+    if not (moves := record["machine_changes"]):
+        return []
+    when = f"at run {moves[0]['index']}" if len(moves) == 1 else f"{len(moves):,} times"
+    return [f"The machine changed {when}. Only runs on the same machine are compared."]
 
 
 def _advice(point: ChangePoint, group: HistoryGroup | None) -> str:
@@ -215,7 +215,7 @@ def _charts(group: HistoryGroup, record: HistoryRecord) -> Iterator[Chart]:
 
 
 def _chart(group: HistoryGroup, metric: str, points: Sequence[ChangePoint]) -> Chart:
-    scale, unit = (2**20, "MiB") if metric.endswith("memory_bytes") else (1, _unit(metric))
+    scale, unit = (2**20, "MiB") if metric.endswith("bytes") else (1, metric_unit(metric))
     by_machine = defaultdict(list)
     for index, run in enumerate(group["runs"]):
         if metric in run["metrics"]:
@@ -234,8 +234,8 @@ def _chart(group: HistoryGroup, metric: str, points: Sequence[ChangePoint]) -> C
         Mark("x", point["index"] - 0.5, label if len(points) <= _MAX_MARKS else "")
         for point, label in zip(points, labels, strict=True)
     ]
-    x_label = textwrap.fill(f"runs by {group['order']}: {visible(group['name'])}", 100)
-    return Chart("history", metric, x_label, unit or "count", series, marks)
+    x_label = f"runs by {group['order']}: {group['name']}"
+    return Chart("history", metric_name(metric), x_label, unit or "count", series, marks)
 
 
 def _tick(index: int, run: HistoryRun) -> str:
