@@ -26,6 +26,7 @@ from minivllm_cli import (
     build,
     doctor,
     memdiff,
+    plan,
     profile,
     quantize,
     report,
@@ -77,6 +78,7 @@ app = typer.Typer(
 )
 _add_command(app, "run", run.run)
 _add_command(app, "serve", serve.serve)
+_add_command(app, "plan", plan.plan)
 _add_command(app, "profile", profile.profile)
 _add_command(app, "memdiff", memdiff.memdiff)
 _add_command(app, "quantize", quantize.quantize)
@@ -121,7 +123,7 @@ def root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-    elif context.invoked_subcommand in ("bench", "tune"):
+    elif context.invoked_subcommand in ("bench", "plan", "tune"):
         signal.signal(signal.SIGTERM, _terminate)
 
 

@@ -16,6 +16,7 @@ from minivllm.records.schemas import (
     diagnostics,
     history,
     memdiff,
+    plan,
     startup,
     tune,
     tune_cache,
@@ -44,6 +45,7 @@ AnyRecord = (
     | diagnostics.QuantizeRecord
     | diagnostics.BuildRecord
     | diagnostics.DoctorRecord
+    | plan.PlanRecord
     | tune.BlockSizeRecord
     | tune.SchedulerRecord
     | tune_cache.CacheRecord

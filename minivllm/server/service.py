@@ -123,7 +123,8 @@ class Service:
                 encode = partial(self._encode_all, prompts, request.encoding_options(), abandoned)
                 encoded = await self.run_in_thread(encode, body_size, has_images)
                 route = self._router.route(encoded[0].tokens, num_sequences, self._live_replicas())
-                thread = self.threads[taken.enter_context(route)]
+                replica = taken.enter_context(route)
+                thread = self.threads[replica]
                 prepare = partial(
                     self._prepare, thread.engine, encoded, params, request.json_schema()
                 )
@@ -131,6 +132,8 @@ class Service:
             submission = Submission(generations, arrival)
             thread.submit(submission)
             taken.callback(thread.abort, submission)
+            # The engine appends the answer to this list.
+            taken.callback(self._router.remember, replica, generations[0].root.tokens)
             return RequestHandle(submission, close=taken.pop_all().close)
 
     def encode(self, prompt: Json, options: Json, min_limit: int = 0) -> EncodedPrompt:

@@ -31,6 +31,7 @@ RECORDS |= json.loads(gzip.decompress(BRANCHES.read_bytes()))
 RECORDS |= json.loads(Path(__file__).with_name("counts_and_startup.json").read_text())
 RECORDS["bench.history"] = run_history(FILES, order=None)
 RECORDS |= json.loads(gzip.decompress(BRANCHES.with_name("bisect.json.gz").read_bytes()))
+RECORDS |= json.loads(gzip.decompress(BRANCHES.with_name("plan.json.gz").read_bytes()))
 
 DROP = object()
 WRONG_VALUES = [DROP, DROP, None, "text", True, 0, -1, 1.5, float("nan"), [], [1], {}, {"a": 1}]

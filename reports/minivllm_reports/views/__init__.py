@@ -32,6 +32,7 @@ _VIEWS = {
     "tune.scheduler": "tune:scheduler_view",
     "tune.cache": "tune_cache:view",
     "tune.parallel": "parallel:view",
+    "plan": "plan:view",
     "cost_model": "tune:cost_model_view",
 }
 

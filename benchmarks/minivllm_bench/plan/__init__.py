@@ -1,0 +1,1 @@
+"""`minivllm plan`: how many replicas, with which options, meet latency objectives."""
