@@ -155,3 +155,13 @@ def test_a_sample_keeps_a_burst_and_whole_sessions(tiny):
     assert taken.turns.tolist() == [0, 1] * 200
     assert np.mean(abs(taken.arrivals - 500.5) <= 0.5) == pytest.approx(0.5, abs=0.01)
     assert sample.scale(200) == (20, pytest.approx(1))
+
+
+def test_a_request_past_the_context_does_not_stop_a_plan(tiny, costs, tmp_path, monkeypatch):
+    costs()
+    fitted = cost_model.CostModel.load(tmp_path / "costs.json"), "measured"
+    monkeypatch.setattr("minivllm_bench.tune.tuner.find_cost_model", lambda *_: fitted)
+    config = EngineConfig(model=tiny(), max_model_len=32)
+    options = WorkloadOptions(input_len=40, output_len=1, request_rate=1, num_prompts=3)
+    variant = Variant(config, load_dataset(config, options, None, built_in.chat), TuneOptions())
+    assert "3 request(s) are past the context length of 32 tokens" in variant.warnings[0]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from minivllm_bench.plan.cluster import Cluster, Replica
 from minivllm_bench.plan.sample import Load, shares_prefixes
 from minivllm_bench.tune.cost_lookup import cost_model_warnings
 from minivllm_bench.tune.cost_model import CostModel
-from minivllm_bench.tune.dataset import Dataset
+from minivllm_bench.tune.dataset import Dataset, max_model_len
 from minivllm_bench.tune.engine_options import as_flags, unsimulated_options
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.tuner import Tuner
@@ -57,20 +56,28 @@ class Variant(Tuner):
         super().__init__(one_device, dataset, options)
         if layout:  # The tuners warn of a layout, since they simulate one device.
             others = {name: value for name, value in stored.items() if name not in layout}
-            costs = replace(self._costs, options=others)
+            costs = replace(self.costs, options=others)
             self.warnings = cost_model_warnings(costs, one_device, options, {self.block_size})
+            self.check_lengths()
         ignored = set(unsimulated_options(config)) - {"data_parallel_size", *layout}
         if ignored:
             self.warnings.append(
                 f"No cost model covers {as_flags(sorted(ignored))}. It is ignored."
             )
-        self.name = Path(options.cost_model).name if options.cost_model else self._costs_source
-        self.present = Settings(self.token_budget, config.max_num_seqs, self._kv_bytes)
+        self.name = Path(options.cost_model).name if options.cost_model else self.costs_source
+        self.present = Settings(self.token_budget, config.max_num_seqs, self.kv_bytes)
         self._longest = max(dataset.lengths)
         self._shares_prefixes = shares_prefixes(dataset.workload.requests)
-        self._step_seconds = partial(
-            self._costs.seconds, rates=self._costs.rates(self.block_size), windows=self._windows
-        )
+
+    def check_lengths(self) -> None:
+        """No request is really run, so one that is too long need not stop a plan."""
+        max_len = max_model_len(self.config, self.spec)
+        if num_too_long := self.dataset.num_longer_than(max_len):
+            self.warnings.append(
+                f"{num_too_long:,} request(s) are past the context length of {max_len:,} tokens. "
+                "They are planned for in full, but a server would refuse them. "
+                "Raise --max-model-len, or add --clip-lengths."
+            )
 
     @property
     def can_skip_cache(self) -> bool:
@@ -80,7 +87,7 @@ class Variant(Tuner):
 
     def holds_longest(self, settings: Settings) -> bool:
         num_blocks = self._num_blocks(settings, self.block_size)
-        pool = self._sizing_pool(self.block_size, settings.max_num_batched_tokens, num_blocks)
+        pool = self.sizing_pool(self.block_size, settings.max_num_batched_tokens, num_blocks)
         return pool.capacity + 1 >= self._longest
 
     def engine_options(self, settings: Settings) -> dict[str, Any]:
@@ -100,7 +107,7 @@ class Variant(Tuner):
         input_len = math.ceil(requests.input_lens.mean())
         num_new = math.ceil(requests.new_lens.mean())
         output_len = requests.output_lens.mean()
-        seconds = partial(self._step_seconds, block_bytes=0)
+        seconds = self.step_timer(self.block_size, block_bytes=0)
         prefill = seconds(StepPlan((Span(0, input_len - num_new, (0,) * num_new, ()),)))
         decoding = Span(0, input_len, (0,), (), SamplingMetadata(SamplingParams()))
 
@@ -116,7 +123,7 @@ class Variant(Tuner):
         while 2 * batch <= max_batch and 2000 * batch * replica_seconds(2 * batch) <= max_ms:
             batch *= 2
         rate = len(requests) / float(np.ptp(requests.arrivals))  # type: ignore[arg-type]
-        num_groups = len(self._cache_layout(self.block_size).groups)
+        num_groups = len(self.cache_layout(self.block_size).groups)
         return Load(math.ceil(rate * replica_seconds(batch)), batch, self.token_budget, num_groups)
 
     def simulate(
@@ -132,9 +139,9 @@ class Variant(Tuner):
         config = replace(self.config, max_num_seqs=settings.max_num_seqs)
         if skip_cache:
             config = replace(config, enable_prefix_caching=False)
-        layout = self._cache_layout(block_size)
+        layout = self.cache_layout(block_size)
         num_blocks = self._num_blocks(settings, block_size)
-        step_seconds = partial(self._step_seconds, block_bytes=layout.block_bytes)
+        step_seconds = self.step_timer(self.block_size, layout.block_bytes)
         schedulers: list[Scheduler] = [
             create_scheduler(config, self.spec, layout, num_blocks, settings.max_num_batched_tokens)
             for _ in range(num_replicas)
@@ -150,4 +157,4 @@ class Variant(Tuner):
         }
 
     def _num_blocks(self, settings: Settings, block_size: int) -> int:
-        return settings.kv_bytes // self._cache_layout(block_size).all_groups_bytes
+        return settings.kv_bytes // self.cache_layout(block_size).all_groups_bytes

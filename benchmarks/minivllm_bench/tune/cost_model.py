@@ -7,6 +7,7 @@ import json
 import math
 import os
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -24,7 +25,7 @@ from minivllm.records.record import dump_record, new_record, read_json
 from minivllm.records.schemas.tune import CostModelFields
 from minivllm.utils.files import cache_folder, write_atomically
 from minivllm_bench.tune.engine_options import calibrated_options
-from minivllm_kernels.shapes import round_up
+from minivllm_kernels.shapes import NO_WINDOW, round_up
 
 KIND = "cost_model"
 # With no measurement, the machine is taken for a small CPU.
@@ -131,6 +132,12 @@ def interpolate(curve: Curve, size: int) -> float:
     index = bisect_left(curve, [size])
     (x0, y0), (x1, y1) = curve[index - 1], curve[index]
     return y0 + (y1 - y0) * (size - x0) / (x1 - x0)
+
+
+def window_shares(spec: ModelSpec) -> dict[int, float]:
+    """The share of the layers that look back over each number of tokens."""
+    layers = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
+    return {window: count / layers.total() for window, count in layers.items()}
 
 
 def shape_of(spec: ModelSpec) -> str:

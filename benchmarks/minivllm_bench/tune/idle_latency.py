@@ -1,13 +1,11 @@
 """How long a request takes on an engine that runs nothing else, by the cost model."""
 
-from collections import Counter
 from functools import cache
 from typing import Any
 
 from minivllm.core.step import Span, StepPlan
 from minivllm.model.spec import ModelSpec
-from minivllm_bench.tune.cost_model import CostModel
-from minivllm_kernels.shapes import NO_WINDOW
+from minivllm_bench.tune.cost_model import CostModel, window_shares
 
 _ANY_SAMPLING: Any = True  # A cost model asks only whether a span samples.
 
@@ -17,8 +15,7 @@ class IdleLatency:
         self._costs = costs
         self._rates = costs.rates(block_size)
         self._budget = budget
-        layers = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
-        self._windows = {window: count / layers.total() for window, count in layers.items()}
+        self._windows = window_shares(spec)
         self._chunk_ends = [0.0]  # When each full chunk of a prompt with no hit is done.
         self.ttft = cache(self._ttft)
 

@@ -1,7 +1,6 @@
 """What `tune block-size` and `tune scheduler` share: predicting how engine options perform."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConfig
 from minivllm.core.kv.manager import KVCacheManager
+from minivllm.core.step import StepPlan
 from minivllm.engine.create import create_scheduler, open_checkpoint
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
@@ -17,11 +17,12 @@ from minivllm.records.record import Record
 from minivllm.utils.units import format_size
 from minivllm_bench.driver.jobs import Job
 from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
+from minivllm_bench.tune.cost_model import window_shares
 from minivllm_bench.tune.dataset import Dataset, max_model_len
 from minivllm_bench.tune.options import TuneOptions
 from minivllm_bench.tune.simulator import simulate
 from minivllm_bench.workloads.workload import Workload
-from minivllm_kernels.shapes import NO_WINDOW, ceil_div
+from minivllm_kernels.shapes import ceil_div
 
 Overrides = Mapping[str, Any]  # The engine options that a candidate changes.
 
@@ -49,29 +50,27 @@ class Tuner:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.spec = checkpoint.spec
-        self._check_lengths()
-        layers = Counter(layer.cache.window or NO_WINDOW for layer in self.spec.layers)
-        self._windows = {window: count / layers.total() for window, count in layers.items()}
+        self.check_lengths()
 
         self._block_sizes = sorted({*block_sizes, self.block_size})
         runnable = {size for size in self._block_sizes if size <= MAX_BLOCK_SIZE}
-        self._costs, self._costs_source = find_cost_model(config, checkpoint, options, runnable)
-        self.warnings += cost_model_warnings(self._costs, config, options, runnable)
+        self.costs, self.costs_source = find_cost_model(config, checkpoint, options, runnable)
+        self.warnings += cost_model_warnings(self.costs, config, options, runnable)
         if options.save_cost_model:
-            self._costs.save(Path(options.save_cost_model))
-        self.token_budget = config.max_num_batched_tokens or self._costs.token_budget
-        self._kv_bytes = self._choose_pool_bytes()
+            self.costs.save(Path(options.save_cost_model))
+        self.token_budget = config.max_num_batched_tokens or self.costs.token_budget
+        self.kv_bytes = self._choose_pool_bytes()
 
     def num_kv_blocks(self, block_size: int) -> int:
-        return self._kv_bytes // self._cache_layout(block_size).all_groups_bytes
+        return self.kv_bytes // self.cache_layout(block_size).all_groups_bytes
 
     def max_request_len(self, block_size: int, token_budget: int) -> int:
         """The most tokens that the KV pool can hold for one request."""
-        return self._sizing_pool(block_size, token_budget, self.num_kv_blocks(block_size)).capacity
+        return self.sizing_pool(block_size, token_budget, self.num_kv_blocks(block_size)).capacity
 
     def requests_that_fit(self, block_size: int, lengths: Sequence[int]) -> float:
         """How many requests like these the pool holds at their full length, if they share none."""
-        kv = self._sizing_pool(block_size, self.token_budget, self.num_kv_blocks(block_size))
+        kv = self.sizing_pool(block_size, self.token_budget, self.num_kv_blocks(block_size))
         return kv.num_blocks * len(lengths) / sum(map(kv.peak_blocks, lengths))
 
     def drop_oversized_blocks(self, sizes: Sequence[int]) -> list[int]:
@@ -128,18 +127,20 @@ class Tuner:
         changes = dict(overrides)
         block_size = changes.pop("block_size", self.block_size)  # It may be past a config's limit.
         config = EngineConfig.load(self.config, **changes)
-        layout = self._cache_layout(block_size)
+        layout = self.cache_layout(block_size)
         num_kv_blocks = self.num_kv_blocks(block_size)
         token_budget = config.max_num_batched_tokens or self.token_budget
         scheduler = create_scheduler(config, self.spec, layout, num_kv_blocks, token_budget)
-        rates = self._costs.rates(block_size)
-        step_seconds = partial(
-            self._costs.seconds, rates=rates, block_bytes=layout.block_bytes, windows=self._windows
-        )
+        step_seconds = self.step_timer(block_size, layout.block_bytes)
         max_concurrency = self.dataset.workload.options.max_concurrency
         return simulate(
             scheduler, step_seconds, jobs, max_concurrency, objectives or self.objectives
         )
+
+    def step_timer(self, block_size: int, block_bytes: int) -> Callable[[StepPlan], float]:
+        """Predicts a step's seconds. `block_bytes` is what a copy to or from swap moves."""
+        rates, windows = self.costs.rates(block_size), window_shares(self.spec)
+        return partial(self.costs.seconds, rates=rates, block_bytes=block_bytes, windows=windows)
 
     @property
     def judged_by(self) -> str:
@@ -156,18 +157,18 @@ class Tuner:
             "model_id": self.config.model,
             "revision": self.config.revision,
             "workload": self.dataset.describe(),
-            "kv_cache_bytes": self._kv_bytes,
+            "kv_cache_bytes": self.kv_bytes,
             "cost_model": {
-                "source": self._costs_source,
-                "setting": self._costs.setting,
-                "hardware": self._costs.hardware,
+                "source": self.costs_source,
+                "setting": self.costs.setting,
+                "hardware": self.costs.hardware,
             },
             "options": asdict(self.config),
             "notes": self.notes,
             "warnings": self.warnings,
         }
 
-    def _check_lengths(self) -> None:
+    def check_lengths(self) -> None:
         max_len = max_model_len(self.config, self.spec)
         if num_too_long := self.dataset.num_longer_than(max_len):
             problem = (
@@ -178,31 +179,31 @@ class Tuner:
                 raise InputError(f"{problem}. Add --clip-lengths, --scale-lengths or --no-measure.")
             self.notes.append(f"{problem}, and are simulated at their full length.")
 
-    def _cache_layout(self, block_size: int) -> CacheLayout:
+    def cache_layout(self, block_size: int) -> CacheLayout:
         dtype = self.config.kv_cache_dtype
-        itemsize = ITEM_BYTES[self._costs.kv_cache_dtype if dtype == "auto" else dtype]
+        itemsize = ITEM_BYTES[self.costs.kv_cache_dtype if dtype == "auto" else dtype]
         return self.spec.cache_layout(self.config, block_size, itemsize)
 
     def _choose_pool_bytes(self) -> int:
         if self.config.num_kv_blocks:
-            return self.config.num_kv_blocks * self._cache_layout(self.block_size).all_groups_bytes
+            return self.config.num_kv_blocks * self.cache_layout(self.block_size).all_groups_bytes
         if self.config.kv_cache_memory is not None:
             return self.config.kv_cache_memory
         needed = max(map(self._bytes_for_longest_request, self._block_sizes))
-        if self.options.measure or needed <= self._costs.kv_bytes:
-            return self._costs.kv_bytes
+        if self.options.measure or needed <= self.costs.kv_bytes:
+            return self.costs.kv_bytes
         self.notes.append(f"Raised the KV pool to {format_size(needed)} for the longest request.")
         return needed
 
     def _bytes_for_longest_request(self, block_size: int) -> int:
-        layout = self._cache_layout(block_size)
-        kv = self._sizing_pool(block_size, self.token_budget, num_kv_blocks=1)
+        layout = self.cache_layout(block_size)
+        kv = self.sizing_pool(block_size, self.token_budget, num_kv_blocks=1)
         num_blocks = kv.peak_blocks(max(self.dataset.lengths) + 1)
         return ceil_div(num_blocks, len(layout.groups)) * layout.all_groups_bytes
 
-    def _sizing_pool(self, size: int, token_budget: int, num_kv_blocks: int) -> KVCacheManager:
+    def sizing_pool(self, size: int, token_budget: int, num_kv_blocks: int) -> KVCacheManager:
         """An empty pool, for asking what fits."""
-        groups = self._cache_layout(size).groups
+        groups = self.cache_layout(size).groups
         windows = [group.spec.window for group in groups]
         num_blocks = num_kv_blocks * len(groups)
         return KVCacheManager(num_blocks, size, windows=windows, token_budget=token_budget)
