@@ -92,6 +92,22 @@ def test_an_unmet_objective_is_named(plan, costs, tmp_path, flags, reason):
     assert not config.exists()
 
 
+def test_an_objective_far_out_of_reach_is_not_searched_for(plan, costs):
+    record, shown = plan(f"{STEADY} {costs()} --goodput ttft:1000", status=1)
+    assert "the prefill alone of a prompt of 10 tokens takes 1,900 ms" in shown
+    assert len(record["candidates"]) == 2
+
+
+@pytest.mark.slow
+def test_replicas_that_the_router_leaves_idle_do_not_help(plan, costs):
+    """Only a replica with one request meets this TTFT, but the router lets two queue for a hit."""
+    load = "--prefix-len 384 --input-len 385 --output-len 1 --request-rate 1.5 --burstiness inf"
+    flags = f"{load} --num-prompts 200 --seqs 1 --budgets 512 --max-num-seqs 1 {costs()}"
+    record, shown = plan(f"{flags} --goodput ttft:1100 --attainment 99", status=1)
+    assert "More replicas would stay idle" in shown
+    assert len({each["attainment"] for each in record["candidates"] if each["replicas"] > 99}) == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [

@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minivllm.records.record import Record
 from minivllm_bench.driver.jobs import Job, Timing
-from minivllm_bench.plan.sample import take_sample
+from minivllm_bench.plan.sample import MAX_SIMULATED_REPLICAS, take_sample
 from minivllm_bench.plan.variant import Settings, Variant
 from minivllm_bench.suites.rate_search import bisect_rate
-from minivllm_bench.tune.objectives import Objectives, is_enough, unmet_under_load, unmet_when_idle
+from minivllm_bench.tune.objectives import (
+    Objectives,
+    is_enough,
+    is_out_of_reach,
+    unmet_under_load,
+    unmet_when_idle,
+)
 
 NUM_PASSES = 2
 MIN_GAIN = 0.01  # An option changes only for this much more attainment.
@@ -60,7 +67,7 @@ class Search:
         return sorted(choice for choice, load in self._results if load == 1)
 
     def run(self) -> Choice:
-        """If nothing meets the objectives, the best choice at the most replicas."""
+        """If nothing meets the objectives, the best choice at the most replicas that it tried."""
         choice = self._descend()
         if not self.passes(choice):
             return choice
@@ -73,6 +80,10 @@ class Search:
         settings = self.variant.present
         if sizes := self._goal.axes["kv_bytes"]:
             settings = settings._replace(kv_bytes=max(sizes))
+        if self._is_hopeless(first := Choice(self._guess, settings)):
+            most = first._replace(replicas=min(4 * self._guess, self._goal.max_replicas))
+            if not self.passes(most):
+                return most
         replicas = self._fewest_replicas(settings, self._guess)
         for _ in range(NUM_PASSES):
             # Options are compared where they have something to mend: at too few replicas.
@@ -86,6 +97,23 @@ class Search:
             settings = better.settings
             replicas = self._fewest_replicas(settings, fewer)
         return Choice(replicas, settings)
+
+    def _is_hopeless(self, choice: Choice) -> bool:
+        goal = self._goal
+        alone = partial(self._simulate_alone, choice.settings)
+        return not self.passes(choice) and is_out_of_reach(
+            alone, self._jobs, goal.objectives, goal.attainment
+        )
+
+    def _simulate_alone(
+        self, settings: Settings, jobs: Sequence[Job], objectives: Objectives
+    ) -> Record:
+        """A request that is alone is fastest with its prompt in as few steps as can be."""
+        budgets = self._goal.axes["max_num_batched_tokens"]
+        budget = max([settings.max_num_batched_tokens, *budgets])
+        roomy = settings._replace(kv_bytes=1 << 50, max_num_batched_tokens=budget)
+        timings, _ = self.variant.simulate(roomy, 1, jobs, self.sample.block_size)
+        return _as_metrics(timings, objectives)
 
     def headroom(self, choice: Choice) -> float:
         """The share of extra load that it takes, with arrivals sped up, before it misses."""
@@ -136,22 +164,23 @@ class Search:
                 )
                 return [{"objectives": [*goal.objectives], "attainment": fitting, "reason": reason}]
 
-        def alone(jobs: Sequence[Job], objectives: Objectives) -> Record:
-            roomy = choice.settings._replace(kv_bytes=1 << 50)
-            timings, _ = self.variant.simulate(roomy, 1, jobs, self.sample.block_size)
-            return _as_metrics(timings, objectives)
-
-        timings, _ = self._simulate(choice, 1.0, skip_cache=False)
+        alone = partial(self._simulate_alone, choice.settings)
+        if unmet := unmet_when_idle(alone, self._jobs, goal.objectives, goal.attainment):
+            return unmet
+        timings, figures = self._simulate(choice, 1.0, skip_cache=False)
 
         def loaded(jobs: Sequence[Job], objectives: Objectives) -> Record:
             return _as_metrics(timings, objectives)
 
-        if unmet := unmet_when_idle(alone, self._jobs, goal.objectives, goal.attainment):
-            return unmet
         unmet = unmet_under_load(loaded, self._jobs, goal.objectives, goal.attainment)
         remedy = (
             f" That is with {choice.replicas:,} replica(s), the most that --max-replicas allows."
         )
+        if figures["unused_replicas"]:
+            remedy = (
+                " More replicas would stay idle, since the router sends requests to those that "
+                "have their prefix cached."
+            )
         return [entry | {"reason": entry["reason"] + remedy} for entry in unmet]
 
     def passes(self, choice: Choice, load: float = 1.0) -> bool:
@@ -218,13 +247,23 @@ class Search:
         self, choice: Choice, load: float, skip_cache: bool
     ) -> tuple[list[Timing], Record]:
         simulated, speed = self.sample.scale(choice.replicas)
-        jobs = [job._replace(arrival=job.arrival / (speed * load)) for job in self._jobs]
-        if limit := self.sample.workload.options.max_concurrency:
-            limit = math.ceil(limit * simulated / choice.replicas)
-        block_size = self.sample.block_size
-        return self.variant.simulate(
-            choice.settings, simulated, jobs, block_size, limit, skip_cache
-        )
+
+        def run(speed: float) -> tuple[list[Timing], Record]:
+            jobs = [job._replace(arrival=job.arrival / (speed * load)) for job in self._jobs]
+            if limit := self.sample.workload.options.max_concurrency:
+                limit = math.ceil(limit * speed * self.sample.traffic_share - 1e-9)
+            block_size = self.sample.block_size
+            return self.variant.simulate(
+                choice.settings, simulated, jobs, block_size, limit, skip_cache
+            )
+
+        timings, figures = run(speed)
+        # Slower arrivals stand for more replicas, but only if the router would use those.
+        if simulated == MAX_SIMULATED_REPLICAS and speed < 1 and figures["unused_replicas"]:
+            at_full_speed = run(1.0)
+            if at_full_speed[1]["unused_replicas"]:
+                return at_full_speed
+        return timings, figures
 
     def _summarise(self, timings: list[Timing], figures: Record) -> Record:
         goal = self._goal

@@ -154,6 +154,7 @@ class Variant(Tuner):
             "preemptions": sum(scheduler.stats.preemptions for scheduler in schedulers),
             "peak_kv_usage": peak_blocks / max(1, schedulers[0].kv.num_blocks),
             "peak_batch": max(replica.peak_batch for replica in replicas),
+            "unused_replicas": sum(not replica.peak_batch for replica in replicas),
         }
 
     def _num_blocks(self, settings: Settings, block_size: int) -> int:

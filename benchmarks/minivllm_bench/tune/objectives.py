@@ -11,6 +11,7 @@ Objectives = Mapping[str, float]  # Limits in milliseconds, by latency.
 Simulate = Callable[[Sequence[Job], Objectives], Mapping[str, Any]]  # It returns the metrics.
 
 MAX_JOBS = 500
+MAX_IDLE_SPEEDUP = 1.5  # No scheduler option makes a request that is alone this much faster.
 _CAUSES = {
     "ttft": "the prefill alone of a prompt of {input_len:,} tokens takes {ms} ms",
     "tpot": "a decode step alone, after a prompt of {input_len:,} tokens, takes {ms} ms",
@@ -27,6 +28,14 @@ def is_enough(share: float, attainment: float) -> bool:
     return share >= attainment - 1e-9
 
 
+def is_out_of_reach(
+    simulate: Simulate, jobs: Sequence[Job], objectives: Objectives, attainment: float
+) -> bool:
+    """Whether requests miss by so much, even alone, that a search would be in vain."""
+    loose = {name: MAX_IDLE_SPEEDUP * ms for name, ms in objectives.items()}
+    return not is_enough(attainment_of(simulate(_one_at_a_time(simulate, jobs), loose)), attainment)
+
+
 def unmet_when_idle(
     simulate: Simulate, jobs: Sequence[Job], objectives: Objectives, attainment: float
 ) -> list[Record]:
@@ -34,7 +43,7 @@ def unmet_when_idle(
 
     Each entry has the `objectives`, the `attainment` that they reach, and a `reason`.
     """
-    alone = _one_at_a_time(simulate, jobs[:: math.ceil(len(jobs) / MAX_JOBS)])
+    alone = _one_at_a_time(simulate, jobs)
     unmet = []
     for missed, share in _missed(simulate, alone, objectives, attainment):
         cause = "different requests miss each"
@@ -56,6 +65,7 @@ def unmet_under_load(
 
 def _one_at_a_time(simulate: Simulate, jobs: Sequence[Job]) -> list[Job]:
     """Each job arrives once the one before is sure to have ended."""
+    jobs = jobs[:: math.ceil(len(jobs) / MAX_JOBS)]
     lengths = [pair for job in jobs for pair in job.lengths()]
     # No request takes as long as those with the most prompt, tokens and output do together.
     slowest = max(lengths), max(lengths, key=sum), max(lengths, key=lambda pair: pair[1])

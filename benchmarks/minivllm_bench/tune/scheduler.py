@@ -10,8 +10,10 @@ from minivllm_bench.driver.jobs import Job, Turn
 from minivllm_bench.suites.rate_search import at_rate, bisect_rate
 from minivllm_bench.tune.gains import Rule
 from minivllm_bench.tune.objectives import (
+    Simulate,
     attainment_of,
     is_enough,
+    is_out_of_reach,
     unmet_under_load,
     unmet_when_idle,
 )
@@ -112,11 +114,19 @@ class SchedulerSearch:
             return self.highest_rate(candidate) > 0
         return not self._tuner.objectives or self._meets_objectives(candidate, None)
 
-    def why_unmet(self, best: Overrides, largest_budget: int) -> list[Record]:
-        """A request that is alone is fastest with its prompt in as few steps as can be."""
+    def is_hopeless(self, present: Overrides, largest_budget: int) -> bool:
         demands = self._tuner.objectives, self._min_attainment
-        alone = partial(self._tuner.predict, {**best, "max_num_batched_tokens": largest_budget})
-        if unmet := unmet_when_idle(alone, self.jobs, *demands):
+        return not self.is_acceptable(present) and is_out_of_reach(
+            self._alone(present, largest_budget), self.jobs, *demands
+        )
+
+    def _alone(self, candidate: Overrides, largest_budget: int) -> Simulate:
+        """A request that is alone is fastest with its prompt in as few steps as can be."""
+        return partial(self._tuner.predict, {**candidate, "max_num_batched_tokens": largest_budget})
+
+    def why_unmet(self, best: Overrides, largest_budget: int) -> list[Record]:
+        demands = self._tuner.objectives, self._min_attainment
+        if unmet := unmet_when_idle(self._alone(best, largest_budget), self.jobs, *demands):
             return unmet
         jobs = self._jobs_at(self._sustained_rate(best) * MIN_LOAD if self.seeks_rate else None)
         return unmet_under_load(partial(self._tuner.predict, best), jobs, *demands)
@@ -140,8 +150,11 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
     }
     search = SchedulerSearch(tuner, attainment)
     budgets = _budgets_that_fit(tuner, axes["max_num_batched_tokens"], search.sample.longest)
+    largest_budget = max([tuner.token_budget, *budgets])
+    axes = {**axes, "max_num_batched_tokens": budgets}
     with progress("Simulating", unit="settings") as report:
-        best, tried = search.run(present, {**axes, "max_num_batched_tokens": budgets}, report)
+        is_hopeless = search.is_hopeless(present, largest_budget)
+        best, tried = search.run(present, {} if is_hopeless else axes, report)
         if not search.seeks_rate and not search.is_acceptable(best):
             best = max(filter(search.is_acceptable, tried), key=search.score, default=best)
         rate = (search.highest_rate(best) or None) if search.seeks_rate else None
@@ -162,7 +175,7 @@ def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: 
                 "That policy reads max_tokens, which here is the true output length."
             )
     else:
-        unmet = search.why_unmet(best, max(one["max_num_batched_tokens"] for one in tried))
+        unmet = search.why_unmet(best, largest_budget)
         entries = {"judged_by": search.judged_by, "outcome": "failed", "measured": None}
     return new_record(
         "tune.scheduler",
