@@ -49,6 +49,7 @@ def plan(tiny, tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_plan_by_hand(plan, costs, tmp_path):
     config = tmp_path / "engine.yaml"
     config.write_text("num_kv_blocks: 64\nport: 8123\n")
@@ -66,6 +67,7 @@ def test_a_plan_by_hand(plan, costs, tmp_path):
     assert run_command(["report", str(tmp_path / "plan.json")]) == 0
 
 
+@pytest.mark.slow
 def test_the_fewest_devices_win(plan, costs):
     int8 = costs("int8.json", speed=2, quantization="int8")
     split = costs("split.json", speed=4, tensor_parallel_size=4)
@@ -100,7 +102,7 @@ def test_an_objective_far_out_of_reach_is_not_searched_for(plan, costs):
 
 @pytest.mark.slow
 def test_replicas_that_the_router_leaves_idle_do_not_help(plan, costs):
-    """Only a replica with one request meets this TTFT, but the router lets two queue for a hit."""
+    """Only a request that does not wait meets this TTFT, but the router lets it wait for a hit."""
     load = "--prefix-len 384 --input-len 385 --output-len 1 --request-rate 1.5 --burstiness inf"
     flags = f"{load} --num-prompts 200 --seqs 1 --budgets 512 --max-num-seqs 1 {costs()}"
     record, shown = plan(f"{flags} --goodput ttft:1100 --attainment 99", status=1)

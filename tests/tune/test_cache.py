@@ -93,6 +93,15 @@ def test_turns_interleave_by_their_times(tiny):
     assert evicted("--think-time", 0) == 0 < evicted("--think-time", 30)
 
 
+def test_a_pool_that_is_too_small_is_given_as_the_reason(tiny, tmp_path):
+    prompts = [list(range(10, 43)), list(range(10, 210))]
+    path = write_rows(tmp_path / "p.jsonl", [{"prompt_token_ids": ids} for ids in prompts])
+    flags = ["--prompts", path, "--output-len", 2, "--num-kv-blocks", 4]
+    record = record_of("tune", "cache", "--model", tiny(), *flags)
+    assert record["recommended"]["hit_rate"] > record["present"]["hit_rate"]
+    assert "Your pool does not hold the longest request." in view(record).conclusion
+
+
 def test_text_after_an_edit_is_a_prefix_that_changed(tiny, tmp_path):
     text = list(range(10, 138))
     rows = [{"prompt_token_ids": text}, {"prompt_token_ids": [1, 2, 3, *text]}]

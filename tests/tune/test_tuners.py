@@ -246,6 +246,13 @@ def test_an_objective_that_cannot_be_met_is_named(make_tuner, objectives, rate, 
     assert words in view(record).conclusion
 
 
+def test_an_objective_far_out_of_reach_is_not_searched_for(make_tuner):
+    workload = {"input_len": 200, "output_len": 3, "num_prompts": 10}
+    tuner = make_tuner(workload, objectives={"ttft": 1000})
+    record = tune_scheduler(tuner, {"max_num_batched_tokens": [32, 512]}, 0.9)
+    assert len(record["candidates"]) == 1 and "the prefill alone" in view(record).conclusion
+
+
 def test_nothing_is_written_for_an_objective_that_cannot_be_met(tiny, tmp_path):
     flags = [*small(tiny()), "--input-len", 20, "--output-len", 2, "--num-prompts", 2]
     flags += ["--no-measure", "--goodput", "ttft:1e-6", "--output-json", tmp_path / "r.json"]

@@ -195,9 +195,12 @@ def tune_cache(
     now, recommended = describe(present), describe(chosen)
     unbounded = outcomes.of(Cache("lru", replay.unbounded))
     gate = "failed" if regret > options.regret_limit else "passed"
+    reason = _reason(now, recommended, chosen == present, regret)
+    if present.pool < requests.longest <= chosen.pool:
+        reason = f"Your pool does not hold the longest request. {reason}"
     return new_record(
         "tune.cache",
-        recommended=recommended | {"reason": _reason(now, recommended, chosen == present, regret)},
+        recommended=recommended | {"reason": reason},
         present=now | {"pool_is_set": bool(pool_bytes)},
         best=describe(best),
         regret=regret,
@@ -312,11 +315,10 @@ def _smallest(low: int, high: int, block_bytes: int, is_enough: Callable[[int], 
 
 def _reason(now: Record, then: Record, is_kept: bool, regret: float) -> str:
     if is_kept:
-        return (
-            f"It hits {now['hit_rate']:.1%}, and its mean TTFT is within {regret:.1%} of the best."
-        )
-    if then["hit_rate"] == now["hit_rate"] and then["kv_cache_memory"] > now["kv_cache_memory"]:
-        return "Your pool does not hold the longest request."
+        gap = f"is within {regret:.1%} of" if regret >= 0.0005 else "equals"
+        return f"It hits {now['hit_rate']:.1%}, and its estimated mean TTFT {gap} the best."
+    if then["mean_ttft_ms"] == now["mean_ttft_ms"]:
+        return f"Hits stay at {now['hit_rate']:.1%} of prompt tokens."
     change = then["mean_ttft_ms"] / now["mean_ttft_ms"] - 1
     return (
         f"Hits go from {now['hit_rate']:.1%} to {then['hit_rate']:.1%} of prompt tokens, and mean "

@@ -17,16 +17,18 @@ from minivllm_reports.quantities import count, counted, number, percent, size
 from minivllm_reports.views.common import at_commit
 
 MAX_PLOTTED_MISS = 5  # Times the objective. An overloaded candidate would flatten the others.
+MAX_LABELS = 10
 
 
 def view(record: PlanRecord) -> Document:
     workload, best = record["workload"], record["recommended"]
     span = record["span_seconds"]
     duration = f"{span / 60:,.0f} min" if span >= 120 else f"{number(span).text} s"
+    sessions = f" of {counted(workload['sessions'], 'session')}" if "sessions" in workload else ""
     facts = {
         "Model": at_commit(record["model_id"], record.get("revision")),
-        "Workload": f"{workload['source']}: {counted(workload['requests'], 'request')} in "
-        f"{duration}, or {number(workload['requests'] / span).text} a second",
+        "Workload": f"{workload['source']}: {counted(workload['requests'], 'request')}{sessions} "
+        f"in {duration}, or {number(workload['requests'] / span).text} requests a second",
         "Tokens": Detail(f"{workload['input_tokens']:,} in and {workload['output_tokens']:,} out"),
     }
     for name, costs in record["cost_models"].items():
@@ -212,7 +214,7 @@ def _chart(record: PlanRecord, candidates: list[PlanCandidate], name: str) -> Ch
         ceiling = max(MAX_PLOTTED_MISS * objective, min(misses, default=0))
         candidates = [each for each in candidates if point(each)[1] <= ceiling]
     series = []
-    labelled = _nearest(record)
+    labelled = candidates if len(candidates) <= MAX_LABELS else _nearest(record)
     for variant in record["cost_models"]:
         if own := [each for each in candidates if each["cost_model"] == variant]:
             labels = [

@@ -35,13 +35,14 @@ from minivllm_reports.views.sessions import turn_tables
 
 _BAR_WIDTH = 40
 _MAX_ROWS = 6
+_EMPTY_POOL = 0.01  # At a lower peak, how many requests would fit says nothing.
 _SHORT_NAMES = {
     "max_num_seqs": " seqs",
     "max_num_batched_tokens": " tokens",
     "scheduling_policy": "",
 }
 _CHECKS = {
-    "passed": "Passed: nothing beats your setting by more than {}.",
+    "passed": "Passed: nothing was found to beat your setting by more than {}.",
     "undecided": "Undecided: a loss of more than {} is neither shown nor ruled out.",
     "failed": "Failed: your setting is more than {} worse than the best.",
 }
@@ -94,9 +95,10 @@ def _block_size_row(record: BlockSizeRecord, one: BlockSizeCandidate, roles: lis
     if _has_arrivals(record):
         row["p99 TTFT ms"] = number(one["p99_ttft_ms"])
     row["waste at finish"] = precise_percent(one["waste_at_finish"])
-    if "requests_that_fit" in one:
-        row["requests that fit"] = number(one["requests_that_fit"])
-    row["peak of pool"] = percent(one["peak_kv_usage"])
+    if any(other["peak_kv_usage"] >= _EMPTY_POOL for other in record["candidates"]):
+        if "requests_that_fit" in one:
+            row["requests that fit"] = number(one["requests_that_fit"])
+        row["peak of pool"] = percent(one["peak_kv_usage"])
     if any(other["prefix_cache_hit_rate"] for other in record["candidates"]):
         row["prefix hits"] = percent(one["prefix_cache_hit_rate"])
     if any(other["preemptions"] for other in record["candidates"]):

@@ -30,7 +30,9 @@ def view(record: CacheRecord) -> Document:
         f"--max-pool {format_size(limits['pool_bytes'])}, "
         f"--max-swap {format_size(limits['swap_bytes'])}"
     )
-    document.tables[0] = document.tables[0].as_detail() if _is_flat(record) else document.tables[0]
+    if not _is_flat(record):
+        document.facts["Hits by pool"] = _hits_by_pool(record)
+    document.tables[0] = document.tables[0].as_detail()
     document.tables[:0] = _settings_tables(record)
     document.charts.insert(1, _ttft_chart(record))
     document.conclusion = _conclusion(record)
@@ -47,6 +49,15 @@ def view(record: CacheRecord) -> Document:
 def _is_flat(record: CacheRecord) -> bool:
     rates = {rate for cache in record["sizes"] for rate in cache["hit_rates"].values()}
     return rates == {record["unbounded"]["hit_rate"]}
+
+
+def _hits_by_pool(record: CacheRecord) -> str:
+    policy = record["recommended"]["eviction_policy"]
+    points = (
+        f"{cache['hit_rates'][policy]:.1%} at {format_size(cache['bytes'])}"
+        for cache in record["sizes"]
+    )
+    return f"{', '.join(points)} ({policy}, no swap)"
 
 
 def _name(setting: CacheSetting) -> str:
@@ -70,6 +81,9 @@ def _conclusion(record: CacheRecord) -> str:
         sentence += f" {chosen['attainment']:.1%} of requests would meet a TTFT of {limit:g} ms."
     if not record["outcome"]:
         return sentence
+    if _is_kept(record):  # The reason gives the regret already.
+        limit_text = f"{100 * record['max_regret']:g}%"
+        return f"The check {record['outcome']}, with a limit of {limit_text}. {sentence}"
     return (
         f"The check {record['outcome']}: mean TTFT is an estimated {record['regret']:.1%} above "
         f"the best cache's, and the limit is {100 * record['max_regret']:g}%. {sentence}"
