@@ -82,9 +82,8 @@ class Service:
         self.num_slots = len(replicas) * engine.config.max_num_seqs + options.max_queue
         self.free_slots = self.num_slots
         self._chat_template = chat_template
-        self._router = ReplicaRouter(
-            len(replicas), engine.config.block_size, engine.config.num_kv_blocks
-        )
+        cached_blocks = engine.config.num_kv_blocks if engine.config.enable_prefix_caching else 0
+        self._router = ReplicaRouter(len(replicas), engine.config.block_size, cached_blocks)
         self._large_body_thread = ThreadPoolExecutor(1, "large-requests")
         self._image_thread = ThreadPoolExecutor(1, "images")
         self._image_lock = asyncio.Lock()

@@ -110,6 +110,17 @@ def test_replicas_that_the_router_leaves_idle_do_not_help(plan, costs):
     assert len({each["attainment"] for each in record["candidates"] if each["replicas"] > 99}) == 1
 
 
+def test_with_no_cache_a_prefix_does_not_hold_requests_on_one_replica(tiny):
+    config = EngineConfig(model=tiny(), enable_prefix_caching=False)
+    options = WorkloadOptions(
+        prefix_len=384, input_len=385, output_len=1, request_rate=1e6, num_prompts=3
+    )
+    dataset = load_dataset(config, options, None, built_in.chat)
+    variant = Variant(config, dataset, TuneOptions(measure=False))
+    _, figures = variant.simulate(variant.present, 3, variant.jobs(dataset.workload), 16)
+    assert figures["unused_replicas"] == 0
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [

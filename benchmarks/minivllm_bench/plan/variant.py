@@ -147,7 +147,8 @@ class Variant(Tuner):
             for _ in range(num_replicas)
         ]
         replicas = [Replica(scheduler, step_seconds) for scheduler in schedulers]
-        router = ReplicaRouter(num_replicas, block_size, num_blocks)
+        cached_blocks = num_blocks if config.enable_prefix_caching else 0
+        router = ReplicaRouter(num_replicas, block_size, cached_blocks)
         timings = Cluster(replicas, router, self._shares_prefixes).run(jobs, max_concurrency)
         peak_blocks = max(scheduler.stats.peak_blocks for scheduler in schedulers)
         return timings, {
