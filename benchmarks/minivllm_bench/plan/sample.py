@@ -13,6 +13,7 @@ from minivllm_bench.workloads.workload import Workload
 
 MAX_WORK = 800_000  # For one simulation. A unit is about a microsecond.
 MIN_REQUESTS = 300
+MIN_SAVING = 1.25  # A sample that is not this many times quicker is not worth its error.
 SAMPLED_REPLICAS = 16  # Enough for the router to even out the load about as it does among more.
 MIN_REPLICAS = 4
 MIN_SESSIONS = 10  # The sample lasts as long as this many sessions, so that its load builds up.
@@ -62,7 +63,7 @@ def take_sample(workload: Workload, size: int | None, block_size: int, load: Loa
     If that is still too much, it takes evenly spaced windows of time, and joins them.
     """
     requests = workload.requests
-    if len(requests) <= (size or _affordable(requests, block_size, load)):
+    if len(requests) <= (size or MIN_SAVING * _affordable(requests, block_size, load)):
         return Sample(workload, block_size, is_whole=size is not None)
     block_size = _coarse_block_size(requests, block_size)
     size = size or _affordable(requests, block_size, load)

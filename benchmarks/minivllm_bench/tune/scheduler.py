@@ -143,7 +143,7 @@ class SchedulerSearch:
 
 def tune_scheduler(tuner: Tuner, axes: Mapping[str, Sequence[Any]], attainment: float) -> Record:
     """`axes` has the values to try for each option."""
-    present = {
+    present: Overrides = {
         "max_num_seqs": tuner.config.max_num_seqs,
         "max_num_batched_tokens": tuner.token_budget,
         "scheduling_policy": tuner.config.scheduling_policy,

@@ -110,7 +110,7 @@ class Tuner:
             which = "the first" if self.dataset.order_matters else "a random sample of"
             self.notes.append(
                 f"Simulated {which} {len(sample.requests):,} of {num_requests:,} requests; "
-                "--sample sets how many. Totals and waste cover all of them."
+                "--sample sets how many. Totals cover all of them."
             )
         return sample
 
