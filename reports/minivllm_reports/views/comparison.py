@@ -63,10 +63,10 @@ def view(record: Comparison) -> Document:
         )
     for aspect, differences in record["differences"].items():
         if differences:
-            listed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
+            pairs = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
             # Options and versions are what a user sets out to compare.
             remarks = document.notes if aspect in ("options", "versions") else document.warnings
-            remarks.append(f"Different {aspect}: {listed}.")
+            remarks.append(f"Different {aspect}: {pairs}.")
     return document
 
 
