@@ -1,6 +1,6 @@
 """The reports of `bench compare` and `bench ab`."""
 
-from minivllm.records.metrics import metric_name, metric_unit, worse_sign
+from minivllm.records.metrics import metric_name, worse_sign
 from minivllm.records.schemas.bench import (
     AbRecord,
     Cause,
@@ -9,7 +9,7 @@ from minivllm.records.schemas.bench import (
     MetricChange,
 )
 from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
-from minivllm_reports.quantities import change, counted, number, size
+from minivllm_reports.quantities import change, counted, metric_value
 from minivllm_reports.views import workload
 from minivllm_reports.views.common import code_name
 
@@ -58,10 +58,10 @@ def view(record: Comparison) -> Document:
         )
     for aspect, differences in record["differences"].items():
         if differences:
-            listed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
+            changed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
             # Options and versions are what a user sets out to compare.
             remarks = document.notes if aspect in ("options", "versions") else document.warnings
-            remarks.append(f"Different {aspect}: {listed}.")
+            remarks.append(f"Different {aspect}: {changed}.")
     return document
 
 
@@ -98,12 +98,6 @@ def _turns(record: AbRecord) -> str:
     return f"{text}, since {reason}" if (reason := record.get("turns_reason")) else text
 
 
-def _value(key: str, value: float) -> Quantity:
-    if key.endswith("_bytes"):
-        return size(value)
-    return Quantity(value, f"{number(value).text} {metric_unit(key)}".strip())
-
-
 def _row(metric: MetricChange, record: Comparison) -> Row:
     """Where a change is adjusted, A and B are as they were measured, and so is a second change."""
     key = metric["name"]
@@ -119,7 +113,7 @@ def _row(metric: MetricChange, record: Comparison) -> Row:
     a, b = metric["a"], metric["b"]
     if shows_raw:
         a, b = metric.get("raw_a", a), metric.get("raw_b", b)
-    return row | {"A": _value(key, a), "B": _value(key, b)}
+    return row | {"A": metric_value(key, a), "B": metric_value(key, b)}
 
 
 def _verdict_row(metric: MetricChange, record: Comparison) -> Row:
