@@ -26,6 +26,7 @@ from minivllm_cli import (
     build,
     doctor,
     memdiff,
+    plan,
     profile,
     quantize,
     record,
@@ -78,6 +79,7 @@ app = typer.Typer(
 )
 _add_command(app, "run", run.run)
 _add_command(app, "serve", serve.serve)
+_add_command(app, "plan", plan.plan)
 _add_command(app, "profile", profile.profile)
 # Words after the program's name are its own, even with no `--` before it.
 app.command(cls=HelpCommand, context_settings={"allow_interspersed_args": False})(
@@ -126,7 +128,7 @@ def root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-    elif context.invoked_subcommand in ("bench", "tune"):
+    elif context.invoked_subcommand in ("bench", "plan", "tune"):
         signal.signal(signal.SIGTERM, _terminate)
 
 

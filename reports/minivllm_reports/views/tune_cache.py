@@ -6,13 +6,13 @@ from minivllm.records.schemas.tune_cache import CacheFigures, CacheRecord, Cache
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Detail, Document, Highlight, Mark, Row, Series, Table
 from minivllm_reports.quantities import count, number, percent, size
-from minivllm_reports.views.tune import _cost_model_fact, _tune_document
+from minivllm_reports.views.tune import cost_model_fact, tune_document
 
 _NEARLY_ALL = 0.99
 
 
 def view(record: CacheRecord) -> Document:
-    document = _tune_document("Prefix cache", record)
+    document = tune_document("Prefix cache", record)
     replay = f"one request at a time, in blocks of {record['block_size']} tokens"
     document.facts["Replay"] = Detail(replay)
     document.tables = [_sizes_table(record), *(table.as_detail() for table in document.tables)]
@@ -25,12 +25,14 @@ def view(record: CacheRecord) -> Document:
 
     costs, limits = record["cost_model"], record["limits"]
     assumed = "assumed for a small CPU; --measure fits one"
-    document.facts["Cost model"] = _cost_model_fact(costs) if costs["hardware"] else assumed
+    document.facts["Cost model"] = cost_model_fact(costs) if costs["hardware"] else assumed
     document.facts["Limits"] = (
         f"--max-pool {format_size(limits['pool_bytes'])}, "
         f"--max-swap {format_size(limits['swap_bytes'])}"
     )
-    document.tables[0] = document.tables[0].as_detail() if _is_flat(record) else document.tables[0]
+    if not _is_flat(record):
+        document.facts["Hits by pool"] = _hits_by_pool(record)
+    document.tables[0] = document.tables[0].as_detail()
     document.tables[:0] = _settings_tables(record)
     document.charts.insert(1, _ttft_chart(record))
     document.conclusion = _conclusion(record)
@@ -47,6 +49,15 @@ def view(record: CacheRecord) -> Document:
 def _is_flat(record: CacheRecord) -> bool:
     rates = {rate for cache in record["sizes"] for rate in cache["hit_rates"].values()}
     return rates == {record["unbounded"]["hit_rate"]}
+
+
+def _hits_by_pool(record: CacheRecord) -> str:
+    policy = record["recommended"]["eviction_policy"]
+    points = (
+        f"{cache['hit_rates'][policy]:.1%} at {format_size(cache['bytes'])}"
+        for cache in record["sizes"]
+    )
+    return f"{', '.join(points)} ({policy}, no swap)"
 
 
 def _name(setting: CacheSetting) -> str:
@@ -70,6 +81,9 @@ def _conclusion(record: CacheRecord) -> str:
         sentence += f" {chosen['attainment']:.1%} of requests would meet a TTFT of {limit:g} ms."
     if not record["outcome"]:
         return sentence
+    if _is_kept(record):  # The reason gives the regret already.
+        limit_text = f"{100 * record['max_regret']:g}%"
+        return f"The check {record['outcome']}, with a limit of {limit_text}. {sentence}"
     return (
         f"The check {record['outcome']}: mean TTFT is an estimated {record['regret']:.1%} above "
         f"the best cache's, and the limit is {100 * record['max_regret']:g}%. {sentence}"
