@@ -40,8 +40,15 @@ class Reading:
             self._heap = heaps.main_heap()
             self._heap_absent = _absent_bytes([self._heap])
             tracked = gc.get_objects()
-            self._arrays, self._objects = heaps.large_objects(tracked)
-            self.arrays = self._arrays
+            self._arrays: list[Range] = []
+            self._objects: list[Range] = []
+            self._traced_bytes = 0
+            # The walk makes millions of objects, and tracemalloc would take a stack for each.
+            if tracemalloc.is_tracing():
+                self._traced_bytes = heaps.large_traced_bytes()
+            else:
+                self._arrays, self._objects = heaps.large_objects(tracked)
+                self.arrays = self._arrays
             self._weights, self._pools = _engine_memory(tracked)
 
     def split(
@@ -57,7 +64,7 @@ class Reading:
         in_tensors, in_file_tensors = resident_bytes(tensors)
         kv_pool = min(resident_bytes(self._pools)[0], in_tensors)
         weights = min(self._weights, in_tensors - kv_pool)
-        python = self._arenas.used + sum(size for _, size in self._objects)
+        python = self._arenas.used + self._traced_bytes + sum(size for _, size in self._objects)
         python += resident_bytes(arrays)[0]
         trace_bytes = min(trace_bytes, python)
         in_native, in_file_native = resident_bytes(r for r in native or () if r[0] not in addresses)

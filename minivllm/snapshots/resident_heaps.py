@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 import sys
+import tracemalloc
 from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
 from operator import not_
@@ -99,6 +100,12 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
         holders = list(map(by_id.__getitem__, by_id.keys() - seen))
         seen.update(by_id)
     return list(arrays.items()), [item for item in objects.items() if item[1] > _SMALL_OBJECT]
+
+
+def large_traced_bytes() -> int:
+    """The arrays and large objects that were made while tracemalloc ran."""
+    sizes = (trace.size for trace in tracemalloc.take_snapshot().traces)
+    return sum(size for size in sizes if size > _SMALL_OBJECT)
 
 
 def of_types(values: Sequence[Any], types: Collection[type]) -> list[Any]:

@@ -262,6 +262,15 @@ def test_the_leak_check_fails_the_command(tiny, tmp_path):
     assert "sitecustomize.py:5 leaky grew most (+281.2 KiB)" in run.stdout
 
 
+def test_a_program_that_holds_no_tensor_passes_a_gate(tmp_path):
+    path = tmp_path / "s.pkl"
+    with memory_snapshot(device="cpu") as recorder:
+        snapshot = recorder.take() | {"segments": [], "device_traces": []}
+    snapshot["minivllm"] |= {"has_trace": False}
+    path.write_bytes(pickle.dumps(snapshot))
+    assert record_of("memdiff", path, path, "--max-growth", "1MiB")["outcome"] == "passed"
+
+
 def test_a_peak_with_no_trace_is_never_a_pass(tmp_path):
     files = saved(tmp_path, snapshot(block(8)), snapshot(block(8)))
     run = minivllm("memdiff", *files, "--max-growth", "1", "--max-peak-growth", "1GiB", status=2)

@@ -67,7 +67,9 @@ class GrowthGate:
         if before["on_cpu"] != after["on_cpu"]:
             return "one snapshot is of a CPU and the other of a GPU"
         for side in (before, after):
-            if not side["reserved_bytes"] and side["peak_bytes"] is None:
+            # `minivllm record` leaves no trace, and a clean program may end with no tensor.
+            is_ours = side["on_cpu"] and side[_RESIDENT]
+            if not (side["reserved_bytes"] or is_ours) and side["peak_bytes"] is None:
                 return f"{side['file']} holds no memory and no trace, so the work ran elsewhere"
             if side[self.metric] is None:
                 advice = RECORD_EXACT if side["on_cpu"] else RECORD_HISTORY
