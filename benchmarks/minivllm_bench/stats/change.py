@@ -13,6 +13,10 @@ from minivllm_bench.stats.intervals import Ratio, difference_half_width, linear_
 from minivllm_bench.stats.paired import Estimate, PairedRuns
 from minivllm_bench.stats.samples import Samples
 
+# Beside a busy neighbour, these make a pair's weight follow the inverse of its variance.
+SHARED_LOAD_WEIGHT = 0.4
+IMBALANCE_WEIGHT = 3
+
 
 class Change:
     """`of_a` and `of_b` are the samples that are judged, which may have been adjusted."""
@@ -61,14 +65,15 @@ class Change:
         """How much slower than usual something else made each pair, as a logarithm.
 
         One slow side may be the regression itself. So that counts only as far as the system says
-        that its threads waited for a core.
+        that one side's threads waited longer for a core. A load that both met does less harm.
         """
         if self.name.endswith("bytes"):
             return [0] * len(self.of_a)
         sign = worse_sign(self.name)
         of_faster = np.minimum(sign * np.log(self.of_a), sign * np.log(self.of_b))
         wait_a, wait_b = (side.metrics.get("core_wait_share") for side in (self._a, self._b))
-        return list(of_faster + wait_a + wait_b if wait_a and wait_b else of_faster)
+        imbalance = np.abs(np.subtract(wait_a, wait_b)) if wait_a and wait_b else 0
+        return list(SHARED_LOAD_WEIGHT * of_faster + IMBALANCE_WEIGHT * imbalance)
 
     def _separate_ratio(self) -> Ratio:
         a, b = self._a, self._b

@@ -52,7 +52,7 @@ class Effort:
         return (self.max_seconds or DEFAULT_SECONDS) if self.stops_early else math.inf
 
     def next_round(self, contest: Contest, began: float) -> RoundLength:
-        """A round runs for a little longer than it took to start, or less if time is short."""
+        """Starts narrow the interval more than runs do, so a round runs about as long as it loads."""
         deadline = began + self.max_seconds if self.max_seconds else math.inf
         max_runs = MAX_RUNS_A_ROUND
         if self.repeats:
@@ -60,7 +60,7 @@ class Effort:
             max_runs = math.ceil((self.repeats - contest.num_runs) / rounds_left)
             return RoundLength(math.inf, deadline, max_runs)
         start = contest.start_seconds
-        wanted = max(1.5 * start, (time.monotonic() - began) / 10)
+        wanted = max(0.8 * start, (time.monotonic() - began) / 15)
         affordable = max(self.seconds / NUM_STARTS - start, start / 4)
         return RoundLength(min(wanted, affordable), deadline, max_runs)
 
