@@ -52,7 +52,7 @@ class Effort:
         return (self.max_seconds or DEFAULT_SECONDS) if self.stops_early else math.inf
 
     def next_round(self, contest: Contest, began: float) -> RoundLength:
-        """Starts narrow the interval more than runs do, so a round runs about as long as it loads."""
+        """Starts narrow the interval more than runs do, so a round runs as long as it loads."""
         deadline = began + self.max_seconds if self.max_seconds else math.inf
         max_runs = MAX_RUNS_A_ROUND
         if self.repeats:
