@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from itertools import chain, cycle
 from types import CodeType, FrameType
 from typing import Any
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from minivllm.snapshots.buffers import Buffers, Frames, segment
 from minivllm.snapshots.cpu import saved_names, storages_in
-from minivllm.snapshots.holders_search import tracked_objects
+from minivllm.snapshots.holders_search import tracked_instances
 from minivllm.snapshots.stacks import Stacks
 
 # An operation's name, and then each frame's code and offset. A line number is slow to find.
@@ -125,7 +125,7 @@ class CallHistory(TorchFunctionMode):
 
     def _find_stacks(self) -> dict[Reference, RawStack]:
         """No call returns a gradient, nor what an operation saves for its backward pass."""
-        tensors = _live_tensors()
+        tensors = tracked_instances(torch.Tensor)
         gradients = [tensor.grad for tensor in tensors if tensor.is_leaf]
         found: dict[Reference, RawStack] = {}
         kinds: dict[object, list[Reference]] = defaultdict(list)
@@ -141,11 +141,6 @@ class CallHistory(TorchFunctionMode):
         if self._early is not None and self.num_skipped:
             _infer_stacks(found, kinds.values(), self._early | of_gradients.keys())
         return found
-
-
-def _live_tensors() -> list[torch.Tensor]:
-    is_tensor = partial(type.__subclasscheck__, torch.Tensor)  # isinstance would wake proxies.
-    return tracked_objects(lambda classes: map(is_tensor, classes))
 
 
 def _infer_stacks(

@@ -1,7 +1,6 @@
 """Follows CPU tensors as PyTorch's CUDA allocator follows its blocks."""
 
 import contextlib
-import gc
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from minivllm.snapshots.buffers import Block, Buffers, Frames, segment
+from minivllm.snapshots.holders_search import tracked_instances
 from minivllm.snapshots.stacks import Stacks
 
 # The events that the CUDA allocator would write for a block that is a whole segment.
@@ -159,12 +159,11 @@ def _microseconds() -> int:
 def _reachable_tensors() -> Iterator[object]:
     """Tensors that Python holds, their gradients, and tensors that their autograd graphs saved."""
     nodes = []
-    for value in gc.get_objects():
-        if issubclass(type(value), torch.Tensor):  # isinstance would wake lazy proxies.
-            yield value
-            if type(value) in (torch.Tensor, torch.nn.Parameter):
-                yield value.grad if value.is_leaf else None
-                nodes.append(value.grad_fn)
+    for value in tracked_instances(torch.Tensor):
+        yield value
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            yield value.grad if value.is_leaf else None
+            nodes.append(value.grad_fn)
     seen = set()
     while nodes:
         node = nodes.pop()

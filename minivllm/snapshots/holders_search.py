@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, compress
 from types import CodeType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -103,11 +104,7 @@ class Search:
         """What no variable leads to is held by native code, or else by a cycle."""
         own = [self, vars(self), *vars(self).values(), ignored]
         self.parents |= dict.fromkeys(map(id, [own, *own, *ignored]))
-        tracked = tracked_objects(_not_tuples)
-        self.parents[id(tracked)] = None
-        rest = self._unreached(tracked)
-        tracked.clear()  # It holds itself.
-        self._from_rest(rest, cycle)
+        self._from_rest(self._unreached(tracked_but_tuples()), cycle)
 
     def _unreached(self, values: list[object]) -> list[object]:
         return [value for value in values if id(value) not in self.parents]
@@ -279,6 +276,18 @@ def tracked_objects(select: Callable[[Iterator[type]], Iterator[object]]) -> lis
     # The list holds itself, so it would outlive this call.
     clear: Iterator[Any] = filter(None, map(operator.call, [objects.clear]))
     return list(chain(fill, compress(objects, select(map(type, objects))), clear))
+
+
+def tracked_instances(cls: type) -> list[Any]:
+    is_subclass = partial(type.__subclasscheck__, cls)  # isinstance would wake proxies.
+    return tracked_objects(lambda classes: map(is_subclass, classes))
+
+
+def tracked_but_tuples() -> list[Any]:
+    found = tracked_objects(_not_tuples)
+    others = list(filter(partial(operator.is_not, found), found))
+    found.clear()  # It holds itself, and so would keep every object alive.
+    return others
 
 
 def _not_tuples(classes: Iterator[type]) -> Iterator[object]:

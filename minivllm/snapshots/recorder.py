@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from minivllm.errors import InputError
 from minivllm.snapshots import holders
 from minivllm.snapshots import python_heap as heap
+from minivllm.snapshots.holders_search import tracked_instances
 from minivllm.snapshots.native import NativeHistory
 from minivllm.snapshots.resident import Reading, add_up
 from minivllm.snapshots.resident_accounts import account
@@ -174,7 +175,7 @@ def _live_engines() -> list[LLMEngine]:
     engine_type = getattr(sys.modules.get("minivllm.engine.llm_engine"), "LLMEngine", None)
     if engine_type is None:
         return []
-    return [obj for obj in gc.get_objects() if type(obj) is engine_type and not obj.closed]
+    return [obj for obj in tracked_instances(engine_type) if not obj.closed]
 
 
 def _start_on_worker(runner: ModelRunner, options: dict[str, Any]) -> None:

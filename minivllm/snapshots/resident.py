@@ -3,7 +3,6 @@
 It imports neither torch nor NumPy, since the recorded program may use neither.
 """
 
-import gc
 import mmap
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from minivllm.snapshots import resident_heaps as heaps
+from minivllm.snapshots.holders_search import tracked_but_tuples, tracked_instances
 from minivllm.snapshots.resident_heaps import Range
 from minivllm.snapshots.resident_parts import RESIDENT_TOTALS
 
@@ -39,7 +39,7 @@ class Reading:
             self._malloc_free = heaps.malloc_free_bytes()
             self._heap = heaps.main_heap()
             self._heap_absent = _absent_bytes([self._heap])
-            tracked = gc.get_objects()
+            tracked = tracked_but_tuples()
             self._arrays: list[Range] = []
             self._objects: list[Range] = []
             self._traced_bytes = 0
@@ -114,7 +114,7 @@ def reachable_tensors() -> list[Range]:
 
     from minivllm.snapshots.cpu import storages_in
 
-    tensors = heaps.of_types(gc.get_objects(), {torch.Tensor, torch.nn.Parameter})
+    tensors = heaps.of_types(tracked_instances(torch.Tensor), {torch.Tensor, torch.nn.Parameter})
     return list({storage.data_ptr(): storage.nbytes() for storage in storages_in(tensors)}.items())
 
 

@@ -71,8 +71,8 @@ def python_arenas() -> Arenas:
 def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
     """The data of NumPy's arrays, and the objects too large for Python's arenas.
 
-    The collector lists neither arrays nor strings, nor a dict or tuple that holds only those. There
-    are millions of references, so every pass over them stays in C.
+    `tracked` has no array, string or tuple, nor a dict that holds only those. There are millions of
+    references, so every pass over them stays in C.
     """
     ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", _NoArray)
     arrays: dict[int, int] = {}
@@ -91,12 +91,13 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
             elif type(array.base) in _SIZED:
                 values.append(array.base)
                 kinds.append(type(array.base))
-        containers = list(compress(values, map({dict, tuple}.__contains__, kinds)))
+        dicts = list(compress(values, map({dict}.__contains__, kinds)))
+        unlisted = list(compress(values, map({tuple}.__contains__, kinds)))
+        unlisted += compress(dicts, map(not_, map(gc.is_tracked, dicts)))
         values, lists = [*compress(values, map(_SIZED.__contains__, kinds)), *lists], []
         long = list(compress(values, map(_MIN_LEN.__lt__, map(len, values))))
         objects.update(zip(map(id, long), map(sys.getsizeof, long), strict=True))
-        untracked = list(compress(containers, map(not_, map(gc.is_tracked, containers))))
-        by_id = dict(zip(map(id, untracked), untracked, strict=True))
+        by_id = dict(zip(map(id, unlisted), unlisted, strict=True))
         holders = list(map(by_id.__getitem__, by_id.keys() - seen))
         seen.update(by_id)
     return list(arrays.items()), [item for item in objects.items() if item[1] > _SMALL_OBJECT]

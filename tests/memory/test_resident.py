@@ -2,6 +2,8 @@ import ctypes
 import gc
 import mmap
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -114,6 +116,27 @@ def test_native_sees_a_leak_in_c_and_an_operations_scratch(small_heap):
     assert growth(before, after)["native"] == pytest.approx(44, abs=2)
     scratch = record["after"]["resident"]["scratch"][0]
     assert f":{line}" in scratch["site"] and scratch["size_bytes"] == values.nbytes
+
+
+@on_linux
+def test_a_thread_that_is_building_a_tuple_is_unharmed(monkeypatch):
+    turn = threading.Barrier(2, timeout=60)
+    kept = [([], np.ones(77_777, np.uint8))]  # The list keeps the tuple tracked.
+    real = resident.heaps.large_objects
+
+    def items():
+        yield turn.wait(), turn.wait()
+
+    def after_the_thread(tracked):
+        turn.wait()
+        built.result()  # CPython raises SystemError if a tuple that it resizes is shared.
+        return real([kept])
+
+    monkeypatch.setattr(resident.heaps, "large_objects", after_the_thread)
+    with ThreadPoolExecutor() as pool:
+        built = pool.submit(tuple, items())
+        turn.wait()
+        assert [size for _, size in resident.Reading().arrays] == [77_777]
 
 
 def test_native_without_memray_names_the_extra(monkeypatch):
