@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import chain, cycle
+from itertools import chain, cycle, repeat
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from minivllm.snapshots.buffers import Buffers, Frames, segment
-from minivllm.snapshots.cpu import saved_names, storages_in
+from minivllm.snapshots.cpu import node_and_gradient, saved_names, storages_in
 from minivllm.snapshots.holders_search import tracked_instances
 from minivllm.snapshots.stacks import Stacks
 
@@ -79,8 +79,9 @@ class CallHistory(TorchFunctionMode):
             reference = weakref.ref(storage, self._forget)
             if reference not in self._made_by:
                 self._made_by[reference] = stack = _raw_stack(name)
-                if node := tensor.grad_fn:
-                    node.metadata[_STACK] = stack  # type: ignore[index]
+                with suppress(RuntimeError):  # As in `node_and_gradient`.
+                    if node := tensor.grad_fn:
+                        node.metadata[_STACK] = stack  # type: ignore[index]
         if len(self._made_by) > 2 * self._most_tensors:
             self._most_tensors = len(self._made_by)
             self._on_growth(sys._getframe())
@@ -126,11 +127,14 @@ class CallHistory(TorchFunctionMode):
     def _find_stacks(self) -> dict[Reference, RawStack]:
         """No call returns a gradient, nor what an operation saves for its backward pass."""
         tensors = tracked_instances(torch.Tensor)
-        gradients = [tensor.grad for tensor in tensors if tensor.is_leaf]
+        nodes, gradients = [], []
+        for node, gradient in map(node_and_gradient, tensors):
+            nodes.append(node)
+            gradients.append(gradient)
         found: dict[Reference, RawStack] = {}
         kinds: dict[object, list[Reference]] = defaultdict(list)
-        direct: list[tuple[Any, Any, RawStack]] = [(one, one.grad_fn, []) for one in tensors]
-        for tensor, node, stack in chain(_saved_tensors(tensors), direct):
+        direct: list[tuple[Any, Any, RawStack]] = list(zip(tensors, nodes, repeat([])))
+        for tensor, node, stack in chain(_saved_tensors(nodes), direct):
             for storage in storages_in([tensor]):
                 reference = weakref.ref(storage)
                 found[reference] = found.get(reference) or stack
@@ -166,9 +170,9 @@ def _line_at(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
 
 
-def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any, RawStack]]:
+def _saved_tensors(last_nodes: list[Any]) -> Iterator[tuple[Any, Any, RawStack]]:
     """A node with no stack is inside the call that made the node after it."""
-    nodes: list[tuple[Any, RawStack]] = [(tensor.grad_fn, []) for tensor in tensors]
+    nodes: list[tuple[Any, RawStack]] = [(node, []) for node in last_nodes]
     seen = {None}
     while nodes:
         node, stack = nodes.pop()
@@ -182,5 +186,9 @@ def _saved_tensors(tensors: list[torch.Tensor]) -> Iterator[tuple[Any, Any, RawS
                 value = getattr(node, name)
                 values = value if isinstance(value, tuple) else (value,)
                 saved += [getattr(item, "data", None) for item in values]
-        yield from ((tensor, node, stack) for tensor in saved if tensor is not None)
+        # A hook may have packed a tensor into a tuple, as `save_on_cpu` does.
+        for value in saved:
+            for item in value if isinstance(value, (tuple, list)) else (value,):
+                if isinstance(item, torch.Tensor):
+                    yield item, node, stack
         nodes += ((earlier, stack) for earlier, _ in node.next_functions)

@@ -162,8 +162,9 @@ def _reachable_tensors() -> Iterator[object]:
     for value in tracked_instances(torch.Tensor):
         yield value
         if type(value) in (torch.Tensor, torch.nn.Parameter):
-            yield value.grad if value.is_leaf else None
-            nodes.append(value.grad_fn)
+            node, gradient = node_and_gradient(value)
+            yield gradient
+            nodes.append(node)
     seen = set()
     while nodes:
         node = nodes.pop()
@@ -175,6 +176,14 @@ def _reachable_tensors() -> Iterator[object]:
                     saved = getattr(node, name)
                     for tensor in saved if isinstance(saved, tuple) else (saved,):
                         yield getattr(tensor, "data", None)
+
+
+def node_and_gradient(tensor: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # A view from `no_grad` refuses, once its base has changed in place.
+        return None, None
+    return node, tensor.grad if node is None else None
 
 
 @cache

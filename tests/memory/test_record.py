@@ -34,6 +34,11 @@ def main():
         optimizer.step()
         logits = torch.ones(50, 8, requires_grad=True)  # logits
         history.append(torch.nn.functional.cross_entropy(logits, torch.arange(50) % 8))  # loss
+    with torch.no_grad():
+        row = model.weight[0]  # Its grad_fn raises after the next line.
+        model.weight.add_(1)
+    with torch.autograd.graph.save_on_cpu():
+        packed = model(torch.ones(8))
     thread = threading.Thread(target=work, args=(kept,))
     thread.start()
     thread.join()
