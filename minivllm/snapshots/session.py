@@ -2,8 +2,10 @@
 
 import _thread
 import atexit
+import gc
 import math
 import mmap
+import operator
 import os
 import pickle
 import re
@@ -103,8 +105,8 @@ class Session:
             if not self._is_on or self._lock.locked():
                 continue
             with suppress(MemoryError):
-                self._hold_last_calls(sys._current_frames().get(main))
-                self._poll(is_importing=_is_importing(sys._current_frames().get(main)))
+                self._hold_last_calls(_current_frame(main))
+                self._poll(is_importing=_is_importing(_current_frame(main)))
 
     def _poll(self, is_importing: bool) -> None:
         now = time.monotonic()
@@ -272,6 +274,14 @@ def _out_of_memory_event(error: BaseException) -> dict[str, Any]:
     size = int(request[1]) if request else getattr(error, "_total_size", 0)  # NumPy's has it.
     event = {"action": "oom", "size": size, "stream": 0, "device_free": 0}
     return event | {"time_us": time.time_ns() // 1000, "frames": Stacks()[calls]}
+
+
+def _current_frame(thread: int) -> FrameType | None:
+    """Python 3.11 deadlocks if it collects garbage in this call. No thread runs within `map`."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    calls: list[Any] = [gc.disable, sys._current_frames, restore]
+    results: list[Any] = list(map(operator.call, calls))
+    return results[1].get(thread)
 
 
 def _files(frame: FrameType | None) -> Iterator[str]:
