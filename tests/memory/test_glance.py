@@ -144,6 +144,25 @@ def test_a_series_is_plotted_by_its_clock_if_it_has_one(times, x):
     assert view(diff(*roots)).charts[0].series[0].x == x
 
 
+@pytest.mark.parametrize(
+    ("moments", "warning"),
+    [
+        ([("start", 0, 1), ("exit", 0, 9)], "s0 is from before the program"),
+        ([("time", 0, 1), ("exit", 9, 9)], "s0 is from before the first step"),
+        ([("step", 2, 1), ("step", 9, 9), ("exit", 9, 1)], "run: minivllm memdiff s0 s1"),
+        ([("step", 2, 9), ("exit", 9, 1)], "record with --every-steps"),
+        ([("time", 0, 1), ("exit", 0, 9)], None),
+        ([("step", 2, 9), ("exit", 9, 8)], None),
+    ],
+)
+def test_a_recording_says_when_its_ends_would_mislead(moments, warning):
+    roots = [
+        snapshot(block(size * MIB, "m.py:1:f")) | {"minivllm": CPU | {"trigger": why, "step": step}}
+        for why, step, size in moments
+    ]
+    assert [warning in one for one in diff(*roots)["warnings"]] == [True] * bool(warning)
+
+
 def test_metadata_is_kept_as_plain_data():
     kept = parse(run(1) | {"minivllm": CPU | {"more": ("x" * 9000, {1: None})}}, "s").metadata
     assert kept["more"] == ["x" * 500, {1: None}]

@@ -11,6 +11,7 @@ from minivllm.records.record import Record, new_record
 from minivllm_bench.memdiff.gates import RECORD_HISTORY, GrowthGate, Totals
 from minivllm_bench.memdiff.holders import holder_warnings, site_details, uncounted_growth
 from minivllm_bench.memdiff.resident import oom_cause, resident_summary
+from minivllm_bench.memdiff.series import recording_warnings
 from minivllm_bench.memdiff.sites import LocatedStack, Location, StacksBySnapshot, locate_stacks
 from minivllm_bench.memdiff.snapshot import DeviceMemory, Snapshot
 from minivllm_bench.memdiff.timeline import site_timelines
@@ -244,6 +245,7 @@ def _warnings(
         yield from warnings
     if len(between) > 1:
         yield f"{len(between) - 1:,} more snapshot(s) between the first and the last have warnings."
+    yield from recording_warnings(snapshots, [one["allocated_bytes"] for one in summaries])
     if (snapshots[-1].metadata or {}).get("unfollowed_steps"):
         yield "Steps were short, so sites come from a sample of them. --exact records every one."
     compared_peak = max(summaries[0]["peak_bytes"] or 0, summaries[-1]["peak_bytes"] or 0)

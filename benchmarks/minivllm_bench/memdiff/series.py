@@ -1,12 +1,15 @@
-"""Finds the snapshots that a command line names."""
+"""Finds the snapshots that a command line names, and checks the ends of a recording."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from minivllm.errors import InputError
+from minivllm_bench.memdiff.snapshot import Snapshot
 
 SUFFIXES = (".pkl", ".pickle", ".pkl.gz", ".pickle.gz")
+MIN_FREED_BYTES = 1 << 20
 
 
 def snapshot_files(paths: Sequence[Path]) -> list[Path]:
@@ -44,3 +47,29 @@ def _natural_order(path: Path) -> tuple[list[str | int], str]:
     """step9 comes before step10."""
     parts = re.split(r"(\d+)", path.name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.name
+
+
+def recording_warnings(snapshots: Sequence[Snapshot], allocated: Sequence[int]) -> Iterator[str]:
+    """Says when the ends of a series from `minivllm record` are not the moments to compare."""
+    first, last = snapshots[0], snapshots[-1]
+    if _trigger(first) == "start":
+        yield f"{first.name} is from before the program's first line, so start-up counts as growth."
+    elif _trigger(first) == "time" and _step(first) == 0 < _step(last):
+        yield f"{first.name} is from before the first step, so start-up counts as growth."
+    most = max(range(len(snapshots)), key=allocated.__getitem__)
+    if _trigger(last) == "exit" and allocated[most] >= 2 * allocated[-1] + MIN_FREED_BYTES:
+        freed = f"Most memory was freed before {last.name}, as when a function returns."
+        if most:
+            pair = shlex.join([first.name, snapshots[most].name])
+            yield f"{freed} To see what grew until then, run: minivllm memdiff {pair}"
+        else:
+            yield f"{freed} To see what grew until then, record with --every-steps or --every."
+
+
+def _trigger(snapshot: Snapshot) -> object:
+    return (snapshot.metadata or {}).get("trigger")
+
+
+def _step(snapshot: Snapshot) -> int:
+    step = (snapshot.metadata or {}).get("step")
+    return step if type(step) is int else 0
