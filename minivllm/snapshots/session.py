@@ -214,6 +214,8 @@ class Session:
         if self._is_on and self._series.files:
             count, folder = len(self._series.files), self._series.folder
             _say(f"Wrote {count} snapshots. Compare them with: minivllm memdiff {folder}")
+        if self._is_on and self._options.every_steps and not self._steps:
+            _say("No torch optimizer took a step, so --every-steps did nothing. Use --every.")
         self._is_on = False
 
     def _save(self, label: str, error: BaseException | None = None, wait: bool = False) -> None:

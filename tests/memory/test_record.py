@@ -148,7 +148,8 @@ def test_a_module_runs_as_it_would_alone_in_a_python_without_minivllm(tmp_path):
     ],
 )
 def test_a_program_that_dies_leaves_a_series(tmp_path, code, status, label):
-    assert record(tmp_path, "--every", "1h", sys.executable, "-c", code).returncode == status
+    result = record(tmp_path, "--every-steps", "5", sys.executable, "-c", code)
+    assert result.returncode == status and "No torch optimizer took a step" in result.stderr
     assert list(load(tmp_path)) == ["start", label]
 
 
