@@ -11,7 +11,8 @@ from importlib.machinery import SourceFileLoader
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-OUR_FOLDER = os.path.dirname(__file__) + os.sep
+from minivllm.snapshots.stacks import OUR_FOLDER
+
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _OUR_PACKAGES = {"minivllm" + end for end in ("", "_kernels", "_bench", "_reports", "_cli")}

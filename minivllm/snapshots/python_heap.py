@@ -1,18 +1,17 @@
 """Python's own objects and NumPy's arrays, as segments: one for each stack that holds any."""
 
-import os
 import sys
 import tracemalloc
 from typing import Any
 
 from minivllm.snapshots.buffers import segment
 from minivllm.snapshots.schema import OBJECTS
+from minivllm.snapshots.stacks import OUR_FOLDER
 
 Places = tuple[tuple[str, int], ...]  # Files and lines, innermost first.
 
 DEPTH = 8  # Frames that tracemalloc keeps for an allocation.
 _FIRST_ADDRESS = 1 << 62  # Past every real address.
-_OUR_FOLDER = os.path.dirname(__file__)
 
 
 def python_segments() -> list[dict[str, Any]]:
@@ -22,7 +21,7 @@ def python_segments() -> list[dict[str, Any]]:
     address = _FIRST_ADDRESS
     for group in tracemalloc.take_snapshot().statistics("traceback"):
         innermost_first = list(reversed(group.traceback))
-        if any(frame.filename.startswith(_OUR_FOLDER) for frame in innermost_first):
+        if any(frame.filename.startswith(OUR_FOLDER) for frame in innermost_first):
             continue
         frames = [
             {"filename": frame.filename, "line": frame.lineno, "name": OBJECTS}

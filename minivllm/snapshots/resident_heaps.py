@@ -11,6 +11,8 @@ from operator import not_
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
+from minivllm.snapshots.holders_search import array_class
+
 Range = tuple[int, int]  # An address and a size.
 
 _SMALL_OBJECT = 512  # Python keeps objects up to this size in its arenas, and the others in malloc.
@@ -24,10 +26,6 @@ class _Mallinfo(ctypes.Structure):
     """glibc's struct mallinfo2, whose ninth field is the free bytes."""
 
     _fields_ = (("fields", ctypes.c_size_t * 10),)
-
-
-class _NoArray:
-    """Stands for NumPy's array type in a program that has not imported it."""
 
 
 class Arenas(NamedTuple):
@@ -74,7 +72,7 @@ def large_objects(tracked: list[Any]) -> tuple[list[Range], list[Range]]:
     `tracked` has no array, string or tuple, nor a dict that holds only those. There are millions of
     references, so every pass over them stays in C.
     """
-    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", _NoArray)
+    ndarray = array_class()
     arrays: dict[int, int] = {}
     objects: dict[int, int] = {}
     seen: set[int] = set()

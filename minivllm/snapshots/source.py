@@ -14,7 +14,8 @@ from functools import cache
 from itertools import chain, islice
 from typing import Any
 
-from minivllm.snapshots.holders_roots import OUR_FOLDER, is_stdlib, is_users_file
+from minivllm.snapshots.holders_roots import is_stdlib, is_users_file
+from minivllm.snapshots.stacks import OUR_FOLDER
 
 MAX_STACKS = 20_000
 MAX_LINE = 200
