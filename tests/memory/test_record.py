@@ -34,6 +34,11 @@ def main():
         optimizer.step()
         logits = torch.ones(50, 8, requires_grad=True)  # logits
         history.append(torch.nn.functional.cross_entropy(logits, torch.arange(50) % 8))  # loss
+    with torch.no_grad():
+        row = model.weight[0]  # Its grad_fn raises after the next line.
+        model.weight.add_(1)
+    with torch.autograd.graph.save_on_cpu():
+        packed = model(torch.ones(8))
     thread = threading.Thread(target=work, args=(kept,))
     thread.start()
     thread.join()
@@ -143,7 +148,8 @@ def test_a_module_runs_as_it_would_alone_in_a_python_without_minivllm(tmp_path):
     ],
 )
 def test_a_program_that_dies_leaves_a_series(tmp_path, code, status, label):
-    assert record(tmp_path, "--every", "1h", sys.executable, "-c", code).returncode == status
+    result = record(tmp_path, "--every-steps", "5", sys.executable, "-c", code)
+    assert result.returncode == status and "No torch optimizer took a step" in result.stderr
     assert list(load(tmp_path)) == ["start", label]
 
 
