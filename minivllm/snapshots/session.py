@@ -133,13 +133,13 @@ class Session:
             self._last_calls = calls
 
     def _on_nudge(self, number: int, frame: FrameType | None) -> None:
-        if not _is_tracing(frame) and not self._lock.locked():
+        if not _must_not_interrupt(frame) and not self._lock.locked():
             self._history.follow_thread()
             if self._lateness() > 0:
                 self._save("time")
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._lock.locked() or _is_tracing(frame):
+        if self._lock.locked() or _must_not_interrupt(frame):
             _thread.start_new_thread(self._save, ("signal", None, True))
         else:
             self._save("signal")
@@ -178,7 +178,7 @@ class Session:
             self._finish()
             os.kill(os.getpid(), number)
 
-        if self._lock.locked() or _is_tracing(frame):
+        if self._lock.locked() or _must_not_interrupt(frame):
             _thread.start_new_thread(finish, ())
         else:
             finish()
@@ -296,9 +296,12 @@ def _is_importing(frame: FrameType | None) -> bool:
     return any(file.startswith("<frozen importlib") for file in _files(frame))
 
 
-def _is_tracing(frame: FrameType | None) -> bool:
-    """A signal's handler can run while the exact trace is half updated."""
-    return OUR_FOLDER + "cpu.py" in _files(frame)
+def _must_not_interrupt(frame: FrameType | None) -> bool:
+    """A signal's handler can run while the exact trace is half updated, or in torch.compile.
+
+    That would compile the snapshot's code too, and fails if a mode is entered while it works.
+    """
+    return any(file == OUR_FOLDER + "cpu.py" or "/_dynamo/" in file for file in _files(frame))
 
 
 def _say(message: str) -> None:

@@ -5,14 +5,17 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import venv
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from torch.cuda import _memory_viz
 
 from minivllm.snapshots.series import Series
+from minivllm.snapshots.session import Session
 from minivllm_cli.app import run_command
 
 TRAIN = """
@@ -170,6 +173,14 @@ def test_bad_input_runs_nothing(tmp_path, capsys, monkeypatch, words, message):
     assert run_command(["record", "-o", str(tmp_path), *words]) == 2
     assert message in capsys.readouterr().err
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(("file", "is_entered"), [("a.py", True), ("torch/_dynamo/a.py", False)])
+def test_no_mode_is_entered_inside_torch_compile(file, is_entered):
+    session = Mock(_lock=threading.Lock(), _lateness=lambda: 0)
+    frame = eval(compile("sys._getframe()", file, "eval"))
+    Session._on_nudge(session, 0, frame)
+    assert session._history.follow_thread.called == is_entered
 
 
 @pytest.mark.parametrize("limits", [(5, 10**9), (10**9, 50)])
