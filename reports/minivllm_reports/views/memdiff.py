@@ -138,7 +138,8 @@ def _change_sentence(record: MemdiffRecord, moment: Moment) -> str:
         delta = _sizes(site, moment).delta
         name = site["site"] if _has_frames(site) else "memory with no frames"
         sentence += f": {name} {'grew' if delta > 0 else 'fell'} most ({size_change(delta).text})"
-        if moment == "end" and delta > 0 and site["file"] and "held_by" in site:
+        is_kept = 0 < delta <= 2 * _sizes(site, "end").delta  # A holder is known only at the end.
+        if is_kept and site["file"] and "held_by" in site:
             sentence += f", held by {site['held_by']}"
     return sentence + "."
 
