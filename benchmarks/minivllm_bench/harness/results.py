@@ -14,6 +14,8 @@ from minivllm_bench.stats import noise
 from minivllm_bench.stats.intervals import paired_ratio
 from minivllm_bench.stats.metrics import by_turn, session_seconds
 
+# A resumed sweep stores its stored repeats again, and they no longer have their steps.
+_STORED_KEYS = ("metrics", "machine", "start", "stage_seconds")
 TIMED = (
     "From each request's scheduled arrival to its last token id: scheduling, the model and greedy "
     "sampling. Not loading, warm-up, tokenising or detokenising."
@@ -156,7 +158,7 @@ def for_record(repeat: Repeat) -> Repeat:
         request | {"token_times": [round(time, 6) for time in request["token_times"]]}
         for request in repeat["requests"]
     ]
-    stored: Repeat = {key: repeat[key] for key in ("metrics", "machine", "start") if key in repeat}
+    stored: Repeat = {key: repeat[key] for key in _STORED_KEYS if key in repeat}
     stage_seconds: dict[str, float] = defaultdict(float)
     for stage, _, _, seconds in repeat.get("steps", ()):
         stage_seconds[stage] += seconds
