@@ -10,8 +10,9 @@ from minivllm_kernels.interface import Backend
 
 
 def check_fit(
-    config: EngineConfig, ops: Backend, process: tuple[int, int] | None
+    config: EngineConfig, ops: Backend, process: tuple[int, int] | None = None
 ) -> tuple[Record, list[Finding]]:
+    """The peak is predicted only with `process`, which `process_bytes` measures."""
     sizing = Sizing(config, ops)
     spare_bytes = max(0, sizing.free_bytes - sizing.weight_bytes - sizing.step_bytes)
     fit: Record = {
