@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from minivllm_kernels.errors import InputError
-from minivllm_kernels.quantised import Quantised, round_to_nearest
+from minivllm_kernels.ggml import BlockMatrix
+from minivllm_kernels.quantised import Mixed, Quantised, round_to_nearest
 from minivllm_kernels.shapes import Activation as Activation
 from minivllm_kernels.shapes import Format, Heads
 
@@ -57,6 +58,8 @@ class Linear:
     gated: bool = False
     packing: QuantState | None = None  # None unless it is quantised.
     experts: int = 1
+    block_type: str | None = None  # If the weight is in one of ggml's block types.
+    dtype: torch.dtype = torch.float32  # The type to dequantise such blocks to.
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +71,7 @@ class Linear:
     def essential_bytes(self) -> int:
         """`nbytes`, less any padding that the back end added to an unquantised matrix."""
         entries = self.experts * (2 if self.gated else 1) * self.outputs * self.inputs
-        return self.nbytes if self.packing else entries * self.weight.element_size()
+        return self.nbytes if self.packing or self.block_type else entries * self.weight.element_size()
 
 
 @dataclass(frozen=True)
@@ -199,18 +202,34 @@ class Backend(ABC):
     ) -> Linear:
         """Copy a quantised matrix to the device, still quantised. The model's type is `dtype`."""
 
+    def pack_blocks(
+        self,
+        matrix: BlockMatrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Linear:
+        """Copy a matrix in one of ggml's block types to the device. Widened for now."""
+        return self.pack_linear(matrix.dequantize().to(dtype), bias, gated, experts)
+
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
         """Quantise a matrix as it loads. Only this back end may be able to pack the result."""
         return round_to_nearest(weight, format, group)
 
     def pack(
         self,
-        matrix: Tensor | Quantised,
+        matrix: Tensor | Quantised | BlockMatrix | Mixed,
         bias: Tensor | None,
         dtype: torch.dtype,
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
+        if isinstance(matrix, Mixed):  # Widened for now.
+            parts = [p if isinstance(p, Tensor) else p.dequantize() for p in matrix.parts]
+            matrix = torch.cat([part.to(dtype) for part in parts])
+        if isinstance(matrix, BlockMatrix):
+            return self.pack_blocks(matrix, bias, dtype, gated, experts)
         if isinstance(matrix, Quantised):
             return self.pack_quantised(matrix, bias, dtype, gated, experts)
         return self.pack_linear(matrix.to(dtype), bias, gated, experts)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minivllm_kernels.errors import InputError
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.shapes import Format, round_up
 
 FP8 = torch.float8_e4m3fn
@@ -165,17 +166,36 @@ def round_to_nearest(
     return Quantised(format, qweight, scales, zeros, sequential_groups(inputs, group_size), rotated)
 
 
-def concat_rows(matrices: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
+@dataclass(frozen=True)
+class Mixed:
+    """A fused matrix whose parts, from the first rows to the last, differ in type."""
+
+    parts: Sequence[Tensor | BlockMatrix]
+
+    def by_position(self, experts: int) -> list[Tensor | Quantised | BlockMatrix | Mixed]:
+        """Every expert's first part as one matrix, then every expert's second, and so on."""
+        count = len(self.parts) // experts
+        return [concat_rows(self.parts[index::count]) for index in range(count)]
+
+
+def concat_rows(
+    matrices: Sequence[Tensor | Quantised | BlockMatrix],
+) -> Tensor | Quantised | BlockMatrix | Mixed:
     """Fuses matrices that share their input, such as Q, K and V."""
     if len(matrices) == 1:
         return matrices[0]
     plain = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
     quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
-    if not quantised:
+    blocks = [matrix for matrix in matrices if isinstance(matrix, BlockMatrix)]
+    if len(plain) == len(matrices):
         return torch.cat(plain)
+    if not quantised:
+        if plain or len({matrix.type for matrix in blocks}) > 1:
+            return Mixed([matrix for matrix in matrices if not isinstance(matrix, Quantised)])
+        return replace(blocks[0], data=torch.cat([matrix.data for matrix in blocks]))
     first = quantised[0]
     alike = all(m.g_idx.equal(first.g_idx) and m.rotated == first.rotated for m in quantised)
-    if plain or not alike:
+    if plain or blocks or not alike:
         raise InputError("they are fused into one matrix, and are not quantised alike")
     fields = ((matrix.qweight, matrix.scales, matrix.zeros) for matrix in quantised)
     qweight, scales, zeros = map(torch.cat, zip(*fields, strict=True))
