@@ -39,16 +39,15 @@ BLOCK_TYPES = {
     "Q4_K": BlockType(256, 144, bits=4, zero=0, has_offset=True),
     "Q5_K": BlockType(256, 176, bits=5, zero=0, has_offset=True),
     "Q6_K": BlockType(256, 210, bits=6, zero=32, group_size=16),
-    "MXFP4": BlockType(32, 17, bits=4, zero=0),  # Its codes stand for FP4_VALUES.
+    "MXFP4": BlockType(32, 17, bits=4, zero=0),  # Its codes are E2M1 floats, doubled.
 }
-FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # Twice those of E2M1.
 
 
 class Fields(NamedTuple):
     """A matrix's blocks, taken apart. Each tensor is [outputs, blocks, ...]."""
 
     codes: Tensor  # uint8 [..., weights in a block]
-    scales: Tensor  # float16 [..., 1]. MXFP4 has float32.
+    scales: Tensor  # float16 [..., 1]. MXFP4 has bfloat16.
     offsets: Tensor | None = None  # float16 [..., 1]
     sub_scales: Tensor | None = None  # int8 [..., groups in a block]
     sub_offsets: Tensor | None = None  # Likewise.
@@ -98,7 +97,7 @@ class BlockMatrix:
         block, fields = BLOCK_TYPES[self.type], self.fields()
         codes = fields.codes.unflatten(2, (-1, block.group_size))
         if self.type == "MXFP4":
-            codes = torch.tensor(FP4_VALUES, device=codes.device)[codes.long()]
+            codes = _twice_e2m1(codes)
         weight = (codes.float() - block.zero) * _by_group(fields.scales, fields.sub_scales)
         if fields.offsets is not None:
             weight += _by_group(fields.offsets, fields.sub_offsets)
@@ -113,7 +112,8 @@ class BlockMatrix:
                 return Fields(codes ^ 128, _half(scales))
             case "MXFP4":
                 exponents, codes = blocks.split([1, 16], -1)
-                return Fields(_split_bits(codes, 4), torch.exp2(exponents.double() - 128).float())
+                scales = torch.exp2(exponents.double() - 128).bfloat16()
+                return Fields(_split_bits(codes, 4), scales)
             case "Q6_K":
                 low, high, sub_scales, scales = blocks.split([128, 64, 16, 2], -1)
                 codes = _split_bits(low, 4, run=64) | (_split_bits(high, 2, run=32) << 4)
@@ -146,6 +146,13 @@ def _six_bit_pairs(packed: Tensor) -> tuple[Tensor, Tensor]:
     scales = torch.cat([scales & 63, (nibbles & 15) | (scales >> 6 << 4)], -1)
     offsets = torch.cat([offsets & 63, (nibbles >> 4) | (offsets >> 6 << 4)], -1)
     return scales.view(torch.int8), offsets.view(torch.int8)
+
+
+def _twice_e2m1(codes: Tensor) -> Tensor:
+    """0, 1, 2, 3, 4, 6, 8 and 12, and then their negatives."""
+    low = codes.view(torch.int8) & 7
+    magnitude = low + (low - 4).clamp(min=0) + 2 * (low == 7)
+    return magnitude.where(codes < 8, -magnitude)
 
 
 def _half(pairs: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Norm:
 class QuantState:
     """What a kernel needs to dequantise a packed matrix. See `Quantised.sort_by_group`."""
 
-    format: Format
+    format: str  # A `Format`, or one of ggml's BLOCK_TYPES.
     group_size: int
     width: int  # The number of columns, padding included.
     perm: Tensor | None  # int32 [width]: the input that each column takes. None if in order.
@@ -58,20 +58,24 @@ class Linear:
     gated: bool = False
     packing: QuantState | None = None  # None unless it is quantised.
     experts: int = 1
-    block_type: str | None = None  # If the weight is in one of ggml's block types.
-    dtype: torch.dtype = torch.float32  # The type to dequantise such blocks to.
+    # A fused matrix of mixed types has no weight of its own. Its parts lie side by side, ungated.
+    parts: tuple[Linear, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.packing or self.parts)
 
     @property
     def nbytes(self) -> int:
         quant = self.packing
         tensors = (self.weight, quant.scales, quant.zeros, quant.perm) if quant else (self.weight,)
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return sum(one.nbytes for one in (*tensors, *self.parts) if one is not None)
 
     @property
     def essential_bytes(self) -> int:
         """`nbytes`, less any padding that the back end added to an unquantised matrix."""
         entries = self.experts * (2 if self.gated else 1) * self.outputs * self.inputs
-        return self.nbytes if self.packing or self.block_type else entries * self.weight.element_size()
+        return entries * self.weight.element_size() if self.is_plain else self.nbytes
 
 
 @dataclass(frozen=True)
@@ -202,6 +206,7 @@ class Backend(ABC):
     ) -> Linear:
         """Copy a quantised matrix to the device, still quantised. The model's type is `dtype`."""
 
+    @abstractmethod
     def pack_blocks(
         self,
         matrix: BlockMatrix,
@@ -210,8 +215,7 @@ class Backend(ABC):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
-        """Copy a matrix in one of ggml's block types to the device. Widened for now."""
-        return self.pack_linear(matrix.dequantize().to(dtype), bias, gated, experts)
+        """Copy a matrix in one of ggml's block types to the device, at its own width."""
 
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
         """Quantise a matrix as it loads. Only this back end may be able to pack the result."""
@@ -225,14 +229,27 @@ class Backend(ABC):
         gated: bool = False,
         experts: int = 1,
     ) -> Linear:
-        if isinstance(matrix, Mixed):  # Widened for now.
-            parts = [p if isinstance(p, Tensor) else p.dequantize() for p in matrix.parts]
-            matrix = torch.cat([part.to(dtype) for part in parts])
+        if isinstance(matrix, Mixed):
+            return self._pack_mixed(matrix, bias, dtype, gated, experts)
         if isinstance(matrix, BlockMatrix):
             return self.pack_blocks(matrix, bias, dtype, gated, experts)
         if isinstance(matrix, Quantised):
             return self.pack_quantised(matrix, bias, dtype, gated, experts)
         return self.pack_linear(matrix.to(dtype), bias, gated, experts)
+
+    def _pack_mixed(
+        self, matrix: Mixed, bias: Tensor | None, dtype: torch.dtype, gated: bool, experts: int
+    ) -> Linear:
+        parts, rows = [], 0
+        for weight in matrix.split(gated, experts):
+            end = rows + len(weight.data) // experts
+            own_bias = None if bias is None else bias.view(experts, -1)[:, rows:end].flatten()
+            parts.append(self.pack(weight, own_bias, dtype, experts=experts))
+            rows = end
+        outputs = rows // 2 if gated else rows
+        return Linear(
+            torch.empty(0), None, parts[0].inputs, outputs, gated, None, experts, tuple(parts)
+        )
 
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:

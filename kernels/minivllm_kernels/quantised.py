@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ def sequential_groups(inputs: int, group_size: int | None) -> Tensor:
     return torch.arange(inputs) // (group_size or inputs)
 
 
-def dequantize(format: Format, qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+def dequantize(format: str, qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return (qweight.view(FP8).float() if format == "fp8" else qweight.float() - zeros) * scales
 
 
@@ -172,10 +173,21 @@ class Mixed:
 
     parts: Sequence[Tensor | BlockMatrix]
 
-    def by_position(self, experts: int) -> list[Tensor | Quantised | BlockMatrix | Mixed]:
-        """Every expert's first part as one matrix, then every expert's second, and so on."""
+    def split(self, gated: bool, experts: int) -> Iterator[Tensor | BlockMatrix]:
+        """Matrices of one type each, with the same rows of every expert. Gate and up stay apart."""
         count = len(self.parts) // experts
-        return [concat_rows(self.parts[index::count]) for index in range(count)]
+        if gated or experts > 1:
+            runs = [self.parts[index::count] for index in range(count)]
+        else:
+            runs = [list(run) for _, run in groupby(self.parts, _block_type)]
+        for matrix in map(concat_rows, runs):
+            if not isinstance(matrix, Tensor | BlockMatrix):
+                raise InputError("A layer's experts differ in type. Quantise them alike.")
+            yield matrix
+
+
+def _block_type(matrix: Tensor | Quantised | BlockMatrix) -> str | None:
+    return matrix.type if isinstance(matrix, BlockMatrix) else None
 
 
 def concat_rows(
@@ -190,7 +202,7 @@ def concat_rows(
     if len(plain) == len(matrices):
         return torch.cat(plain)
     if not quantised:
-        if plain or len({matrix.type for matrix in blocks}) > 1:
+        if len(set(map(_block_type, matrices))) > 1:
             return Mixed([matrix for matrix in matrices if not isinstance(matrix, Quantised)])
         return replace(blocks[0], data=torch.cat([matrix.data for matrix in blocks]))
     first = quantised[0]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import (
     NO_SLOT,
     NO_TOKEN,
@@ -83,6 +84,19 @@ class ReferenceBackend(Backend):
         linear = self.pack_linear(qweight, bias, gated, experts)
         return replace(linear, inputs=len(matrix.g_idx), packing=quant)
 
+    def pack_blocks(
+        self,
+        matrix: BlockMatrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Linear:
+        group_size = BLOCK_TYPES[matrix.type].group_size
+        quant = QuantState(matrix.type, group_size, matrix.inputs, None, dtype)
+        linear = self.pack_linear(matrix.data, bias, gated, experts)
+        return replace(linear, inputs=matrix.inputs, packing=quant)
+
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         return Norm(self._copy(weight), None if bias is None else self._copy(bias), eps)
 
@@ -144,7 +158,10 @@ class ReferenceBackend(Backend):
         return out
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        out = F.linear(permute_inputs(x, linear), _dense_weight(linear), linear.bias)
+        if linear.parts:
+            out = torch.cat([self.project(x, part) for part in linear.parts], dim=1)
+        else:
+            out = F.linear(permute_inputs(x, linear), _dense_weight(linear), linear.bias)
         return out if add_to is None else add_to.add_(out)
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -181,6 +198,8 @@ class ReferenceBackend(Backend):
 
     def grouped_matmul(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
         """Rows starts[e] to starts[e + 1] go through expert e. Later rows are undefined."""
+        if linear.parts:
+            return torch.cat([self.grouped_matmul(x, part, starts) for part in linear.parts], dim=1)
         counts = starts.diff()
         outputs = len(linear.weight) // linear.experts
         [active] = counts.nonzero(as_tuple=True)
@@ -272,6 +291,8 @@ def _dense_weight(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
     quant = linear.packing
     if quant is None:
         return weight
+    if quant.format in BLOCK_TYPES:
+        return BlockMatrix(quant.format, weight, quant.width).dequantize().to(quant.dtype)
     assert quant.scales is not None and quant.zeros is not None
     qweight = unpack_nibbles(weight) if quant.format == "int4" else weight
     qweight = F.pad(qweight, (0, -quant.width % quant.group_size))

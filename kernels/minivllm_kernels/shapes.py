@@ -10,6 +10,11 @@ NO_WINDOW = 1 << 30  # A sliding window that is longer than any context.
 BLOCK_ALIGNMENT = 128  # Bytes: a GPU cache line, and two of a CPU's.
 
 
+def holds_integers(format: str | None) -> bool:
+    """Whether weights of this format, or of this block type, can meet inputs that are int8."""
+    return format not in (None, "fp8")
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 

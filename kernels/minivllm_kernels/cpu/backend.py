@@ -15,6 +15,7 @@ from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.cpu.jobs import NULL, float_ptr, int_ptr
 from minivllm_kernels.cpu.repack import Repacker
 from minivllm_kernels.errors import InputError
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import (
     QKV,
     Activation,
@@ -29,7 +30,7 @@ from minivllm_kernels.interface import (
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, round_to_nearest
-from minivllm_kernels.shapes import NO_WINDOW, Format, Heads
+from minivllm_kernels.shapes import NO_WINDOW, Format, Heads, holds_integers
 
 
 class CpuBackend(Backend):
@@ -46,7 +47,7 @@ class CpuBackend(Backend):
     def __init__(
         self, device: torch.device, threads: int, isa: str | None = None, int8_inputs: bool = False
     ) -> None:
-        """With `int8_inputs`, the inputs of int8 and int4 matrices are quantised to int8."""
+        """With `int8_inputs`, the inputs of matrices of integers are quantised to int8."""
         super().__init__(device, threads)
         name = isa or isas.forced()
         self._isa = isas.named(name, threads) if name else isas.fastest(threads)
@@ -150,6 +151,16 @@ class CpuBackend(Backend):
             matrix.refuse_rotated()
         return self._repacker.pack_quantised(matrix, bias, gated, experts)
 
+    def pack_blocks(
+        self,
+        matrix: BlockMatrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Linear:
+        return self._repacker.pack_blocks(matrix, bias, gated, experts)
+
     def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
         """For W8A8, a Hadamard rotation first evens out both the weights and the inputs."""
         may_rotate = self._int8_inputs and format == "int8"
@@ -231,18 +242,30 @@ class CpuBackend(Backend):
             raise ValueError("Experts' matrices need a router.")
         rows = x.shape[0]
         out = self.empty(rows, linear.outputs) if add_to is None else add_to
-        has_integers = linear.packing is not None and linear.packing.format != "fp8"
-        self._launch(
-            jobs.INT8_MATMUL if self._int8_inputs and has_integers else jobs.MATMUL,
-            *jobs.matrix(linear),
-            float_ptr(x, rows, linear.inputs),
-            float_ptr(out, rows, linear.outputs),
-            NULL if expert_starts is None else expert_starts.data_ptr(),
-            rows,
-            jobs.ACTIVATIONS[activation],
-            add_to is not None,
-        )
+        first_column = 0
+        for index, part in enumerate(linear.parts or [linear]):
+            is_gate, is_up = (bool(linear.parts) and linear.gated and index == i for i in (0, 1))
+            self._launch(
+                self._matmul_kernel(part),
+                *jobs.matrix(part),
+                linear.outputs,
+                first_column,
+                is_up,
+                float_ptr(x, rows, linear.inputs),
+                float_ptr(out, rows, linear.outputs),
+                NULL if expert_starts is None else expert_starts.data_ptr(),
+                rows,
+                jobs.ACTIVATIONS[None if is_gate else activation],
+                add_to is not None,
+            )
+            first_column += 0 if is_gate else part.outputs
         return out
+
+    def _matmul_kernel(self, linear: Linear) -> jobs.Kernel:
+        format = linear.packing.format if linear.packing else None
+        if not (self._int8_inputs and holds_integers(format)):
+            return jobs.MATMUL
+        return jobs.BLOCK_MATMUL if format in BLOCK_TYPES else jobs.INT8_MATMUL
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = self.empty(hidden.shape[0], hidden.shape[1])

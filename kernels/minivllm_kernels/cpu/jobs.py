@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from minivllm_kernels.ggml import BLOCK_TYPES
 from minivllm_kernels.interface import KVCache, Linear, Norm
 from minivllm_kernels.quantised import FP8
 
@@ -29,25 +30,27 @@ _MATRIX = "2P8qP"
 _KV_CACHE = "P7q"
 _NORM = "2Pd"
 EMBED = _kernel("embed", _MATRIX + "2P2qd")
-MATMUL = _kernel("matmul", _MATRIX + "3P3q")
+MATMUL = _kernel("matmul", _MATRIX + "3q3P3q")
 ADD_NORM = _kernel("add_norm", _NORM + "3P2q")
 ROPE_CACHE = _kernel("rope_cache", _KV_CACHE + _NORM + _NORM + "5Pq")
 ATTENTION = _kernel("attention", _KV_CACHE + "6P2qd")
 LOG_SOFTMAX = _kernel("log_softmax", "3P2q")
 SAMPLE = _kernel("sample", "3P2q")
 GATHER = _kernel("gather", "3P2q")
-INT8_MATMUL = _kernel("integer_matmul", _MATRIX + "3P3q")
+INT8_MATMUL = _kernel("integer_matmul", _MATRIX + "3q3P3q")
 ROUTE = _kernel("route", "5P6q")
 COMBINE = _kernel("combine", "4P3q")
 PROBE_BANDWIDTH = _kernel("probe_bandwidth", "2P2q")
 PROBE_FLOPS = _kernel("probe_flops", "2P2q")
 PROBE_INT8_OPS = _kernel("probe_int8_ops", "2P2q")
 CHECK_AMX = _kernel("check_amx", "P")
+BLOCK_MATMUL = _kernel("block_matmul", _MATRIX + "3q3P3q")
 
 NULL = 0
 PROBE_ACCUMULATORS = 12
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, FP8: 4}
 FORMATS = {"int8": 3, "fp8": 4, "int4": 5}  # These are values of `enum dtype` too.
+FORMATS |= {name: value for value, name in enumerate(BLOCK_TYPES, start=7)}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3}
 
 

@@ -1,4 +1,4 @@
-"""Repacks matrices into the layouts of csrc/matmul.h and csrc/qweight.h, once, at load.
+"""Repacks matrices into the layouts of matmul.h, qweight.h and ggml.h in csrc, once, at load.
 
 A panel is two halves of `lanes` outputs each, stored input by input, so that a matmul reads memory
 sequentially. In a gated matrix the halves are matching outputs of gate and up.
@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import Linear, QuantState
 from minivllm_kernels.memory import reserve
 from minivllm_kernels.quantised import Quantised
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT, num_outputs, round_up
 
 _ARENA_BYTES = 64 << 20
+_CHUNK_ENTRIES = 1 << 20  # So many weights are unpacked at once, and stay in the cache.
 
 
 class Repacker:
@@ -37,9 +39,7 @@ class Repacker:
             panels = pairs.permute(0, 3, 1, 2, 4)  # [panel, pair, half, lane, 2]
         else:
             panels = panels.permute(0, 3, 2, 1)  # [panel, input, lane, half]
-        if bias is not None:
-            column = bias[:, None].to(torch.float32, copy=True)
-            bias = self._split_into_panels(column, gated).contiguous()
+        bias = self._pack_bias(bias, gated, experts)
         outputs = num_outputs(rows, gated, experts)
         return Linear(self._copy_to_arena(panels), bias, inputs, outputs, gated, experts=experts)
 
@@ -65,6 +65,35 @@ class Repacker:
         linear = self.pack(torch.cat(words, dim=1), bias, gated, experts)
         return replace(linear, inputs=len(matrix.g_idx), packing=quant)
 
+    def pack_blocks(
+        self, matrix: BlockMatrix, bias: Tensor | None, gated: bool, experts: int
+    ) -> Linear:
+        numbers = torch.arange(len(matrix.data))[:, None]
+        # Padding repeats the first row. Its outputs are never stored.
+        panel_rows = self._split_into_panels(numbers, gated, experts).flatten(1)
+        step = max(1, _CHUNK_ENTRIES // (2 * self._lanes * matrix.inputs))
+        weight = None
+        for start in range(0, len(panel_rows), step):
+            rows = panel_rows[start : start + step]
+            chunk = replace(matrix, data=matrix.data.index_select(0, rows.flatten()))
+            fields = [_side_by_side(field, rows.shape) for field in _block_fields(chunk)]
+            panels = torch.cat(fields, dim=2).flatten(1)
+            if weight is None:
+                weight = self._allocate(len(panel_rows) * panels.shape[1])
+            weight.view(len(panel_rows), -1)[start : start + step] = panels
+        assert weight is not None
+        group_size = BLOCK_TYPES[matrix.type].group_size
+        quant = QuantState(matrix.type, group_size, matrix.inputs, None, torch.float32)
+        bias = self._pack_bias(bias, gated, experts)
+        outputs = num_outputs(len(matrix.data), gated, experts)
+        return Linear(weight, bias, matrix.inputs, outputs, gated, quant, experts)
+
+    def _pack_bias(self, bias: Tensor | None, gated: bool, experts: int) -> Tensor | None:
+        if bias is None:
+            return None
+        column = bias[:, None].to(torch.float32, copy=True)
+        return self._split_into_panels(column, gated, experts).contiguous()
+
     def _split_into_panels(self, matrix: Tensor, gated: bool, experts: int = 1) -> Tensor:
         """[panel, half, lane, input], with zeros past each expert's last output."""
         if gated:
@@ -74,11 +103,36 @@ class Repacker:
         return padded.unflatten(1, (-1, 2, self._lanes)).flatten(0, 1)
 
     def _copy_to_arena(self, tensor: Tensor) -> Tensor:
-        if tensor.nbytes > len(self._arena):
-            self._arena = reserve(max(tensor.nbytes, _ARENA_BYTES), torch.device("cpu"))
-        memory = self._arena[: tensor.nbytes]
-        self._arena = self._arena[round_up(tensor.nbytes, BLOCK_ALIGNMENT) :]
-        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return self._allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _allocate(self, nbytes: int) -> Tensor:
+        if nbytes > len(self._arena):
+            self._arena = reserve(max(nbytes, _ARENA_BYTES), torch.device("cpu"))
+        memory = self._arena[:nbytes]
+        self._arena = self._arena[round_up(nbytes, BLOCK_ALIGNMENT) :]
+        return memory
+
+
+def _block_fields(matrix: BlockMatrix) -> list[Tensor]:
+    """The fields of ggml.h, in order. Each is [output, block, item]."""
+    block = BLOCK_TYPES[matrix.type]
+    codes, *header = matrix.fields()
+    words = codes.view(torch.int32).unflatten(2, (-1, block.group_size // 4))
+    if block.bits < 8:
+        low = words & 0x0F0F0F0F if block.bits > 4 else words
+        steps = [low[..., 0::2] | (low[..., 1::2] << 4)]
+        if block.bits > 4:
+            shifts = torch.arange(0, 8, block.bits - 4, dtype=torch.int32)
+            high = ((words ^ low) >> 4) << shifts
+            steps.append(high.sum(-1, keepdim=True, dtype=torch.int32))
+        words = torch.cat(steps, dim=-1)
+    return [field for field in header if field is not None] + [words.flatten(2)]
+
+
+def _side_by_side(field: Tensor, panels: torch.Size) -> Tensor:
+    """[output, block, item] -> [panel, block, the bytes of [item, output]]"""
+    by_panel = field.unflatten(0, panels).permute(0, 2, 3, 1).contiguous()
+    return by_panel.view(torch.uint8).flatten(2)
 
 
 def _pad_rows(matrix: Tensor, multiple: int) -> Tensor:

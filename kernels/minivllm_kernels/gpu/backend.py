@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from minivllm_kernels.ggml import BLOCK_TYPES
 from minivllm_kernels.gpu.attention import attention_kernel, merge_kernel
 from minivllm_kernels.gpu.matmul import matmul_kernel
 from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
@@ -48,6 +49,8 @@ class TritonBackend(ReferenceBackend):
         kernel[grid](*args, **constants, enable_fp_fusion=True)
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        if linear.parts:
+            return super().project(x, linear, add_to)
         if linear.packing:
             return self._matmul(x, linear, starts=None, add_to=add_to)
         if add_to is not None and linear.bias is None:
@@ -55,6 +58,8 @@ class TritonBackend(ReferenceBackend):
         return super().project(x, linear, add_to)
 
     def grouped_matmul(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        if linear.parts:
+            return super().grouped_matmul(x, linear, starts)
         return self._matmul(x, linear, starts, add_to=None)
 
     def _matmul(
@@ -69,6 +74,8 @@ class TritonBackend(ReferenceBackend):
         m_tiles = ceil_div(tokens, tile_m) if starts is None else tokens // tile_m + linear.experts
         quant = linear.packing
         scales, zeros = (quant.scales, quant.zeros) if quant else (None, None)
+        block = BLOCK_TYPES.get(quant.format) if quant else None
+        run = block_k(quant.group_size) if quant else 128 // x.itemsize
         self.launch(
             matmul_kernel,
             grid=(m_tiles, ceil_div(outputs, tile_n)),
@@ -78,7 +85,8 @@ class TritonBackend(ReferenceBackend):
             OUTPUTS=outputs,
             EXPERTS=linear.experts,
             GROUP=quant.group_size if quant else None,
-            RUN=block_k(quant.group_size) if quant else 128 // x.itemsize,
+            BLOCK_BYTES=block.nbytes if block else None,
+            RUN=32 if block else run,
             ADD=add_to is not None,
             TOKENS=tile_m,
             OUTPUT_TILE=tile_n,
@@ -113,7 +121,7 @@ class TritonBackend(ReferenceBackend):
         heads = cache.heads
         pairs = max(MIN_DOT // 2, next_power_of_2(heads.size // 2))
         weights: tuple[Tensor | None, ...]
-        if tokens <= MAX_FUSED_QKV_TOKENS and not qkv.linear.packing:
+        if tokens <= MAX_FUSED_QKV_TOKENS and qkv.linear.is_plain:
             source = hidden
             weights = (qkv.norm.weight, qkv.norm.bias, qkv.linear.weight, qkv.linear.bias)
             if qkv.query_norm is None and not cache.is_quantised:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from minivllm_kernels.gpu.attention import find_sequence
-from minivllm_kernels.gpu.quantised import dequantize_tile
+from minivllm_kernels.gpu.quantised import dequantize_blocks, dequantize_tile
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -22,6 +22,7 @@ def matmul_kernel(
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     GROUP: tl.constexpr,  # Inputs that share a scale.
+    BLOCK_BYTES: tl.constexpr,  # None unless FORMAT is one of ggml's block types.
     RUN: tl.constexpr,  # The tile's K.
     ADD: tl.constexpr,  # Whether to add to `out`.
     TOKENS: tl.constexpr,  # The tile's M. All its rows go through one expert.
@@ -51,6 +52,9 @@ def matmul_kernel(
         if FORMAT is None:
             weight_ptrs = weight + rows[:, None] * WIDTH + k  # [OUTPUT_TILE, RUN]
             w = tl.load(weight_ptrs, row_mask[:, None] & (k < WIDTH), other=0.0)
+        elif BLOCK_BYTES is not None:
+            in_bounds = tl.where(row_mask, rows, 0)[:, None]
+            w = dequantize_blocks(weight, in_bounds, start, FORMAT, WIDTH, BLOCK_BYTES)
         else:
             n, n_mask = rows[:, None], row_mask[:, None]
             w = dequantize_tile(weight, scales, zeros, n, n_mask, start, FORMAT, WIDTH, GROUP, RUN)

@@ -18,6 +18,20 @@ INLINE vec load_partial(const float *from, int64_t count, float fill) {
     return _mm512_mask_loadu_ps(splat(fill), count > 0 ? (1u << count) - 1 : 0, from);
 }
 
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+    return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+}
+
+#ifndef HAS_VNNI
+#define HAS_SHORT_DOT 1
+INLINE ivec add_halves(ivec acc) { return (ivec)_mm512_madd_epi16((__m512i)acc, _mm512_set1_epi16(1)); }
+INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) {
+    acc = (ivec)_mm512_add_epi16((__m512i)acc, _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
+    __asm__("" : "+v"(acc)); /* Keeps gcc from reordering the sums, and spilling them. */
+    return acc;
+}
+#endif
+
 #define INT8_ROWS 8
 #define DOT_OFFSET(dtype) 0
 INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {

@@ -34,6 +34,7 @@ static const size_t job_bytes[NUM_KERNELS] = {
     [SAMPLE] = sizeof(struct logits_job),
     [GATHER] = sizeof(struct gather_job),
     [INT8_MATMUL] = sizeof(struct matmul_job),
+    [BLOCK_MATMUL] = sizeof(struct matmul_job),
     [ROUTE] = sizeof(struct route_job),
     [COMBINE] = sizeof(struct combine_job),
     [PROBE_BANDWIDTH] = sizeof(struct probe_job),

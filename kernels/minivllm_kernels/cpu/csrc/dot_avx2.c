@@ -17,7 +17,7 @@ INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
     return (ivec)_mm256_dpbusd_avx_epi32((__m256i)acc, (__m256i)qweight, (__m256i)inputs);
 }
 
-#include "matmul_int8.h"
+#include "matmul_blocks.h"
 const struct isa ext_avx2_vnni = {"avx2_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__

@@ -10,7 +10,7 @@
 
 #define HAS_VNNI
 #include "avx512.h"
-#include "matmul_int8.h"
+#include "matmul_blocks.h"
 const struct isa ext_avx512_vnni = {"avx512_vnni", LANES, {INT8_KERNELS}};
 
 #ifdef __clang__

@@ -4,6 +4,6 @@
 
 #define HAS_DOTPROD
 #include "neon.h"
-#include "matmul_int8.h"
+#include "matmul_blocks.h"
 const struct isa ext_neon_dot = {"neon_dot", LANES, {INT8_KERNELS}};
 #endif

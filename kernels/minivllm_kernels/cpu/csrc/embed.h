@@ -13,7 +13,7 @@ static void embed_task(const void *arguments, int64_t row, void *scratch) {
     const struct matrix *table = &job->table;
     if (table->group_size) {
         const float *weights = scratch;
-        dequantize_row(table, job->ids[row], scratch);
+        (has_blocks(table) ? dequantize_block_row : dequantize_row)(table, job->ids[row], scratch);
         for (int64_t first = 0; first < table->inputs; first += LANES)
             store_embedding(job, row, first, load_n(weights + first, table->inputs - first, 0));
         return;
@@ -37,5 +37,6 @@ static void embed_task(const void *arguments, int64_t row, void *scratch) {
 
 static int embed(const void *arguments, int threads) {
     const struct embed_job *job = arguments;
-    return pool_run(embed_task, job, job->rows, job->table.width * sizeof(float), threads);
+    int64_t floats = job->table.width * (has_blocks(&job->table) ? PANEL : 1);
+    return pool_run(embed_task, job, job->rows, floats * sizeof(float), threads);
 }

@@ -21,6 +21,14 @@ INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
     return (ivec)_mm256_add_epi32((__m256i)acc, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
+#define HAS_SHORT_DOT 1
+INLINE ivec add_halves(ivec acc) { return (ivec)_mm256_madd_epi16((__m256i)acc, _mm256_set1_epi16(1)); }
+INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) {
+    acc = (ivec)_mm256_add_epi16((__m256i)acc, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
+    __asm__("" : "+x"(acc)); /* Keeps gcc from reordering the sums, and spilling them. */
+    return acc;
+}
+
 #include "kernels.h"
 const struct isa isa_avx2 = {"avx2", LANES, ALL_KERNELS};
 

@@ -21,7 +21,10 @@
 #endif
 
 /* BFLOAT16_PAIRS is a bfloat16 KV cache that is read two values at a time. Only C uses it. */
-enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS };
+enum dtype {
+    FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS,
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4 /* ggml.h has these. */
+};
 enum activation { IDENTITY, SILU, GELU_TANH, RELU };
 
 /* A weight matrix as repack.py lays it out. matmul.h describes the layout. */
@@ -57,8 +60,11 @@ struct embed_job {
 
 struct matmul_job {
     struct matrix matrix;
+    /* A fused matrix of mixed types takes a job for each part. One fills the columns of `out` from
+     * `first_column` on. With `is_up`, it gates its results with those that `out` holds. */
+    int64_t out_width, first_column, is_up;
     const float *x;               /* [rows][inputs] */
-    float *out;                   /* [rows][outputs] */
+    float *out;                   /* [rows][out_width] */
     const int32_t *expert_starts; /* [num_experts + 1] offsets into the rows, or NULL for one matrix. */
     int64_t rows, activation, accumulate;
 };
@@ -145,7 +151,7 @@ typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
-    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, NUM_KERNELS
+    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */

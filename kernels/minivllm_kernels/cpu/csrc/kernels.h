@@ -5,7 +5,7 @@
 #include "matmul_fp8.h"
 #include "embed.h"
 #include "kv_cache.h"
-#include "matmul_int8.h"
+#include "matmul_blocks.h"
 #include "rowwise.h"
 #include "attention.h"
 #include "experts.h"
@@ -16,6 +16,7 @@
 static int matmul_with(const struct matmul_job *job, const struct microkernel *for_pairs, int threads) {
     const struct matrix *matrix = &job->matrix;
     if (fp8_in_pairs(matrix)) return fp8_matmul(job, for_pairs, threads);
+    if (has_blocks(matrix)) return dequant_block_matmul(job, threads);
     if (matrix->group_size) return dequant_matmul(job, threads);
     const struct microkernel *microkernel = in_pairs(matrix->dtype) ? for_pairs : &float_microkernel;
     if (microkernel == &float_microkernel && suits_matvec(job, threads)) return matvec(job, threads);

@@ -28,9 +28,20 @@ INLINE vec activate(vec x, int64_t activation) {
     return x / (1.0f + vec_exp(-vec_max(splat(-88), z)));
 }
 
+INLINE vec gate(const struct matmul_job *job, vec gates, vec ups) { return activate(gates, job->activation) * ups; }
+
+INLINE float *output_at(const struct matmul_job *job, int64_t row, int64_t column) {
+    return job->out + row * job->out_width + job->first_column + column;
+}
+
 INLINE void store_output(const struct matmul_job *job, int64_t row, int64_t column, vec value) {
-    int64_t width = job->matrix.outputs;
-    store_or_add(job->out + row * width + column, value, width - column, job->accumulate);
+    store_or_add(output_at(job, row, column), value, job->matrix.outputs - column, job->accumulate);
+}
+
+INLINE void activate_and_store(const struct matmul_job *job, int64_t row, int64_t column, vec value) {
+    if (job->is_up) value = gate(job, load_n(output_at(job, row, column), job->matrix.outputs - column, 0), value);
+    else value = activate(value, job->activation);
+    store_output(job, row, column, value);
 }
 
 /* Adds the bias, activates and stores one row of a tile. */
@@ -41,10 +52,10 @@ INLINE void epilogue(const struct matmul_job *job, int64_t row, int64_t panel, v
         high += load(matrix->bias + panel * PANEL + LANES);
     }
     if (matrix->gated) {
-        store_output(job, row, panel * LANES, activate(low, job->activation) * high);
+        store_output(job, row, panel * LANES, gate(job, low, high));
     } else {
-        store_output(job, row, panel * PANEL, activate(low, job->activation));
-        store_output(job, row, panel * PANEL + LANES, activate(high, job->activation));
+        activate_and_store(job, row, panel * PANEL, low);
+        activate_and_store(job, row, panel * PANEL + LANES, high);
     }
 }
 
@@ -83,6 +94,11 @@ INLINE void prefetch_step(struct tile *tile, int64_t step_bytes) {
     __builtin_prefetch(tile->prefetch, 0, 2);
     if (step_bytes > 64) __builtin_prefetch(tile->prefetch + 64, 0, 2);
     tile->prefetch += tile->prefetch_stride;
+}
+
+INLINE void prefetch_steps(struct tile *tile, int64_t count) {
+    for (int64_t line = 0; line < count * tile->prefetch_stride; line += 64) __builtin_prefetch(tile->prefetch + line, 0, 2);
+    tile->prefetch += count * tile->prefetch_stride;
 }
 
 /* Neighbouring rows that all go through one expert's matrix. */
@@ -143,7 +159,7 @@ static void matmul_task(const void *arguments, int64_t task, void *scratch) {
         int64_t rows = first + count * (t + 1) / num_tiles - row;
         tile.x = plan->x + row * plan->x_stride;
         for (int r = 0; r < rows; r++) { /* Output rows are far apart, and would each miss the cache. */
-            const float *out = job->out + (row + r) * job->matrix.outputs + panel * (job->matrix.gated ? LANES : PANEL);
+            const float *out = output_at(job, row + r, panel * (job->matrix.gated ? LANES : PANEL));
             __builtin_prefetch(out, 1);
             if (LANES == 16 && !job->matrix.gated) __builtin_prefetch(out + LANES, 1);
         }

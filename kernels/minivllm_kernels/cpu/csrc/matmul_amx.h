@@ -61,11 +61,6 @@ INLINE void store_sums(int64_t rows, float *out, int64_t stride) {
     amx_store(BOTTOM_HIGH, out + AMX_ROWS * stride + LANES, 4 * stride);
 }
 
-INLINE void prefetch_steps(struct tile *tile, int64_t count) {
-    for (int64_t line = 0; line < count * tile->prefetch_stride; line += 64) __builtin_prefetch(tile->prefetch + line, 0, 2);
-    tile->prefetch += count * tile->prefetch_stride;
-}
-
 /* One instruction rounds 16 steps as a group. Groups count from the first step, whatever the batch. */
 static void run_amx_bf16_tile(int64_t rows, const struct tile *given) {
     struct tile tile = *given;

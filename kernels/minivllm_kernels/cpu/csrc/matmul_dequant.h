@@ -1,13 +1,13 @@
-/* Weight-only quantisation: weights in the layout of qweight.h, times float32 inputs.
+/* Weight-only quantisation: weights in the layout of qweight.h or ggml.h, times float32 inputs.
  *
  * For a few rows, weights are dequantised in registers. For many, a task dequantises its panel once,
- * and the float microkernel does the same sums.
+ * and the float microkernel does the same sums. ggml's types always take the second way.
  *
  * Loop order in a tile: groups > words > the weights of a word > rows.
  */
 #pragma once
 #include "matmul_float.h"
-#include "qweight.h"
+#include "ggml.h"
 #include "hadamard.h"
 
 #define WITH_QUANTIZED_DTYPE(value, ...)                            \
@@ -87,6 +87,23 @@ static int dequant_matmul(const struct matmul_job *job, int threads) {
         plan.dtype = FLOAT32;
     }
     return run_matmul(plan, threads);
+}
+
+static void dequantize_block_panel(const struct matrix *matrix, const char *from, vec *to) {
+    WITH_BLOCK_TYPE(matrix->dtype, dequantize_blocks(DTYPE, matrix->inputs, from, to))
+}
+
+static int dequant_block_matmul(const struct matmul_job *job, int threads) {
+    return run_matmul((struct matmul_plan){
+        .job = job, .microkernel = &float_microkernel, .num_steps = job->matrix.inputs, .dtype = FLOAT32,
+        .panel_bytes = block_panel_bytes(&job->matrix), .prepare_panel = dequantize_block_panel,
+    }, threads);
+}
+
+/* As dequantize_row, but `out` must hold a whole panel. */
+static void dequantize_block_row(const struct matrix *matrix, int64_t row, float *out) {
+    dequantize_block_panel(matrix, matrix->weight + row / PANEL * block_panel_bytes(matrix), (vec *)out);
+    for (int64_t k = 0; k < matrix->inputs; k++) out[k] = out[k * PANEL + row % PANEL];
 }
 
 /* Writes one output's weights in the order of the inputs. `out` is aligned, and holds `width` floats. */

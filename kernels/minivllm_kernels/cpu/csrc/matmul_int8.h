@@ -155,5 +155,3 @@ static void int8_ops_task(const void *arguments, int64_t task, void *scratch) {
 static int probe_int8_ops(const void *job, int threads) {
     return pool_run(int8_ops_task, job, ((const struct probe_job *)job)->tasks, 0, threads);
 }
-
-#define INT8_KERNELS [INT8_MATMUL] = int8_matmul, [PROBE_INT8_OPS] = probe_int8_ops

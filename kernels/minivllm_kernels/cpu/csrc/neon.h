@@ -16,6 +16,8 @@ INLINE uvec load_u16(const void *from) { return (uvec)vmovl_u16(vld1_u16(from));
 INLINE vec load_float16(const void *from) { return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE hvec to_float16(vec value) { return (hvec)vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)value)); }
 
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) { return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+
 INLINE ivec load_i8(const void *from) {
     uint32_t word;
     __builtin_memcpy(&word, from, 4);

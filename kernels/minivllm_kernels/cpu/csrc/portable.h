@@ -23,6 +23,11 @@ INLINE ivec load_i8(const void *from) {
     return __builtin_convertvector(bytes, ivec);
 }
 
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
+    for (uint8_t *byte = (uint8_t *)&indices; byte < (uint8_t *)(&indices + 1); byte++) *byte = table[*byte];
+    return indices;
+}
+
 #define DOT_OFFSET(dtype) 0
 /* The product of two bytes fits in 16 bits, and every baseline has a 16-bit multiply. */
 INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {

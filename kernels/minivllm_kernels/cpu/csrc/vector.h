@@ -29,6 +29,7 @@ INLINE uvec load_u16(const void *from);
 INLINE ivec load_i8(const void *from);
 INLINE vec load_float16(const void *from);
 INLINE hvec to_float16(vec value);
+INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices); /* For each of a lane's four bytes. */
 
 /* With HAS_BF16_DOT, a lane can hold a pair of bfloat16. dot_bf16 adds both products of a pair to
  * `c`, and zip_bf16 makes pairs out of two arrays. */

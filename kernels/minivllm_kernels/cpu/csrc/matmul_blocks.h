@@ -1,0 +1,176 @@
+/* Weights in the layout of ggml.h, times inputs that are quantised to int8 with a scale for each group.
+ *
+ * A group's products are summed exactly, as integers, and then scaled:
+ *   sum += dot(codes - centre, inputs) * scale * input scale + offset * sum of the inputs.
+ * The dot product starts from -centre times the inputs' sum, so the codes can stay unsigned.
+ *
+ * One row waits for memory, so it unpacks the weights in registers. For more, a task unpacks its
+ * panel once. Both do the same sums. Loop order in a tile: groups > words > rows.
+ */
+#pragma once
+#include "ggml.h"
+#include "matmul_int8.h"
+
+/* Without an instruction that sums four products, codes of under 8 bits are summed in the two 16-bit
+ * halves of a lane, which saves an instruction in three. Sums may wrap on the way, but once centred
+ * they end in range: 16 products of 16 by 127, or in Q6_K 8 of 32 by 127. */
+#ifndef HAS_SHORT_DOT
+#define HAS_SHORT_DOT 0
+INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) { return dot_int8(INT4, acc, codes, inputs); }
+INLINE ivec add_halves(ivec acc) { return acc; }
+#endif
+
+#ifndef BLOCK_ROWS
+#define BLOCK_ROWS INT8_ROWS
+#endif
+
+struct input_group {
+    float scale, sum;
+    int32_t start, words[];
+};
+
+struct weight_group {
+    vec scales[2], offsets[2];
+    uvec words[][2];
+};
+
+INLINE int input_floats(struct block_type type) { return sizeof(struct input_group) / 4 + type.group_size / 4; }
+INLINE int weight_steps(struct block_type type) { return 2 + type.group_size / 4; }
+INLINE int centre(struct block_type type) { return type.zero ? type.zero : 1 << (type.bits - 1); }
+
+INLINE void quantize_groups(int group_size, const struct matrix *matrix, const float *from, float *to) {
+    struct block_type type = block_type(matrix->dtype);
+    int32_t factor = (type.bits == 8 ? DOT_OFFSET(INT8) : 0) - centre(type);
+    for (const float *end = from + matrix->inputs; from < end; from += group_size, to += input_floats(type)) {
+        struct input_group *group = (struct input_group *)to;
+        vec amax = splat(1e-30f), sums = splat(0);
+        UNROLL for (int i = 0; i < group_size; i += LANES) amax = vec_max(vec_abs(load(from + i)), amax);
+        UNROLL for (int stride = 1; stride < LANES; stride *= 2)
+            amax = vec_max(shuffle(amax, lane_ids() ^ stride), amax);
+        vec inverse = 127 / amax;
+        UNROLL for (int i = 0; i < group_size; i += LANES) {
+            vec rounded = load(from + i) * inverse + ROUND_MAGIC;
+            bvec bytes = low_bytes((uvec)rounded);
+            __builtin_memcpy((char *)group->words + i, &bytes, LANES);
+            sums += rounded - ROUND_MAGIC;
+        }
+        /* Lane 0 gets the sum of the first two bytes of every word, and lane 2 that of the last two. */
+        UNROLL for (int stride = 1; stride < LANES; stride *= 2)
+            if (stride != 2) sums += shuffle(sums, lane_ids() ^ stride);
+        float sum = sums[0] + sums[2];
+        group->scale = amax[0] * (1.0f / 127) + 0 * sum; /* The sum carries any NaN into the outputs. */
+        group->sum = sum * group->scale;
+        uvec starts = ((uvec)(sums + ROUND_MAGIC) - (uvec)splat(ROUND_MAGIC)) * (uint32_t)factor;
+        group->start = HAS_SHORT_DOT && type.bits < 8 ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0] + starts[2];
+    }
+}
+
+static void quantize_row_in_groups(const struct matrix *matrix, const float *from, float *to) {
+    if (matrix->group_size == 16) quantize_groups(16, matrix, from, to);
+    else quantize_groups(32, matrix, from, to);
+}
+
+INLINE ivec dot_word(struct block_type type, ivec dots, uvec codes, int32_t inputs) {
+    return type.bits == 8 ? dot_int8(INT8, dots, codes, (ivec){0} + inputs) : dot_short(dots, codes, (ivec){0} + inputs);
+}
+
+INLINE vec add_group(struct block_type type, vec acc, ivec dots, vec scale, vec offset, const struct input_group *x) {
+    acc = fmadd(__builtin_convertvector(type.bits == 8 ? dots : add_halves(dots), vec), scale * x->scale, acc);
+    return type.has_offset ? fmadd(offset, splat(x->sum), acc) : acc;
+}
+
+/* The offset that goes with centred codes. */
+INLINE vec centred_offset(int dtype, const char *block, int group, int half, vec scale) {
+    struct block_type type = block_type(dtype);
+    return type.has_offset ? fmadd(scale, splat(centre(type)), group_factor(dtype, block, group, half, 1)) : splat(0);
+}
+
+INLINE void packed_row(int dtype, struct tile tile) {
+    struct block_type type = block_type(dtype);
+    vec acc[1][2] = {{splat(0), splat(0)}};
+    for (int64_t k = 0; k < tile.matrix->inputs; k += type.size, tile.panel += block_bytes(type))
+        _Pragma("GCC unroll 1") for (int group = 0; group < groups_in_block(type); group++) {
+            const struct input_group *x = (const struct input_group *)tile.x;
+            int64_t stride = block_bytes(type) / groups_in_block(type);
+            UNROLL for (int line = 0; line < stride; line += 64) __builtin_prefetch(tile.prefetch + line, 0, 2);
+            tile.prefetch += stride;
+            tile.x += input_floats(type);
+            UNROLL for (int half = 0; half < 2; half++) {
+                ivec dots = (ivec){0} + x->start;
+                UNROLL for (int word = 0; word < type.group_size / 4; word++)
+                    dots = dot_word(type, dots, group_word(dtype, tile.panel, group, half, word), x->words[word]);
+                vec scale = group_factor(dtype, tile.panel, group, half, 0);
+                vec offset = centred_offset(dtype, tile.panel, group, half, scale);
+                acc[0][half] = add_group(type, acc[0][half], dots, scale, offset, x);
+            }
+        }
+    store_tile(1, &tile, acc);
+}
+
+static void run_packed_row(int64_t rows, const struct tile *tile) { WITH_BLOCK_TYPE(tile->dtype, packed_row(DTYPE, *tile)) }
+
+INLINE void unpack_blocks(int dtype, int64_t inputs, const char *block, vec *to) {
+    struct block_type type = block_type(dtype);
+    for (int64_t k = 0; k < inputs; k += type.size, block += block_bytes(type))
+        _Pragma("GCC unroll 1") for (int group = 0; group < groups_in_block(type); group++, to += 2 * weight_steps(type))
+            UNROLL for (int half = 0; half < 2; half++) {
+                struct weight_group *weights = (struct weight_group *)to;
+                vec scale = weights->scales[half] = group_factor(dtype, block, group, half, 0);
+                if (type.has_offset) weights->offsets[half] = centred_offset(dtype, block, group, half, scale);
+                UNROLL for (int word = 0; word < type.group_size / 4; word++)
+                    weights->words[word][half] = group_word(dtype, block, group, half, word);
+            }
+}
+
+static void unpack_panel(const struct matrix *matrix, const char *from, vec *to) {
+    WITH_BLOCK_TYPE(matrix->dtype, unpack_blocks(DTYPE, matrix->inputs, from, to))
+}
+
+INLINE void unpacked_tile(int rows, int dtype, struct tile tile) {
+    struct block_type type = block_type(dtype);
+    vec acc[BLOCK_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
+    for (int64_t step = 0; step < tile.num_steps; step += weight_steps(type), tile.x += input_floats(type)) {
+        const struct weight_group *weights = (const struct weight_group *)(tile.panel + step * QSTEP_BYTES);
+        const struct input_group *x[BLOCK_ROWS];
+        ivec dots[BLOCK_ROWS][2];
+        prefetch_steps(&tile, weight_steps(type));
+        UNROLL for (int r = 0; r < rows; r++) {
+            x[r] = (const struct input_group *)(tile.x + r * tile.x_stride);
+            dots[r][0] = dots[r][1] = (ivec){0} + x[r]->start;
+        }
+        UNROLL for (int word = 0; word < type.group_size / 4; word++)
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int half = 0; half < 2; half++)
+                    dots[r][half] = dot_word(type, dots[r][half], weights->words[word][half], x[r]->words[word]);
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int half = 0; half < 2; half++)
+                acc[r][half] = add_group(type, acc[r][half], dots[r][half], weights->scales[half], weights->offsets[half], x[r]);
+    }
+    store_tile(rows, &tile, acc);
+}
+
+/* Once unpacked, the types are of only four kinds. */
+static void run_unpacked_tile(int64_t rows, const struct tile *tile) {
+    WITH_ROWS(rows, BLOCK_ROWS,
+        if (tile->dtype == Q8_0) unpacked_tile(ROWS, Q8_0, *tile);
+        else if (tile->dtype == Q6_K) unpacked_tile(ROWS, Q6_K, *tile);
+        else if (block_type(tile->dtype).has_offset) unpacked_tile(ROWS, Q4_1, *tile);
+        else unpacked_tile(ROWS, Q4_0, *tile))
+}
+
+static int block_matmul(const void *arguments, int threads) {
+    static const struct microkernel packed = {run_packed_row, 1}, unpacked = {run_unpacked_tile, BLOCK_ROWS};
+    const struct matmul_job *job = arguments;
+    const struct matrix *matrix = &job->matrix;
+    struct block_type type = block_type(matrix->dtype);
+    int64_t groups = matrix->inputs / type.group_size;
+    int unpacks = job->rows > matrix->num_experts;
+    return run_matmul((struct matmul_plan){
+        .job = job, .microkernel = unpacks ? &unpacked : &packed, .num_steps = groups * weight_steps(type),
+        .dtype = matrix->dtype, .panel_bytes = block_panel_bytes(matrix), .prepare_row = quantize_row_in_groups,
+        .x_stride = groups * input_floats(type), .prepare_panel = unpacks ? unpack_panel : NULL,
+    }, threads);
+}
+
+#define INT8_KERNELS [INT8_MATMUL] = int8_matmul, [BLOCK_MATMUL] = block_matmul, [PROBE_INT8_OPS] = probe_int8_ops
