@@ -6,14 +6,19 @@ import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
+from minivllm.loader.gguf.locate import HubFile, files_in, locate
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.model.families import read_spec
 from minivllm.records.record import read_json
 from minivllm.utils.files import file_digest
+
+if TYPE_CHECKING:
+    from minivllm.loader.gguf.model import GgufModel
+    from minivllm.loader.hub import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -29,21 +34,50 @@ TOKENIZER_FILES = [*VOCAB_FILES, "merges.txt", *_TOKENIZER_SETTINGS, *_PROCESSOR
 
 
 class Checkpoint:
-    """Opening a checkpoint fetches only its small files, so an unsupported model fails quickly."""
+    """Opening a checkpoint fetches only its small files, so an unsupported model fails quickly.
+
+    A GGUF file has no small files, and is fetched whole.
+    """
+
+    gguf: GgufModel | None = None
+    commit: str | None = None
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._snapshot = None
-        if _is_hub_name(name):
+        self._snapshot: Snapshot | None = None
+        if found := locate(name):
+            self._open_gguf(found, revision)
+        else:
+            self._open_folder(name, revision)
+        if revision and not self.commit:
+            logger.warning("%s is on disk, so revision %s is ignored.", name, revision)
+
+    def _open_gguf(self, found: Path | HubFile, revision: str | None) -> None:
+        from minivllm.loader.gguf.model import GgufModel
+
+        if isinstance(found, HubFile):
+            from minivllm.loader.gguf.hub import download
+
+            _check_hub_name(found.repo)
+            found, self.commit = download(found, revision)
+        self.gguf = GgufModel(found)
+        self.folder = found.parent
+        self.config = self.gguf.config
+        self.spec = self.gguf.spec
+        self.stored_scheme = self.gguf.scheme()
+
+    def _open_folder(self, name: str, revision: str | None) -> None:
+        if not Path(name).expanduser().is_dir():
             from minivllm.loader.hub import Snapshot
 
+            _check_hub_name(name)
             self._snapshot = Snapshot(name, revision)
             self._snapshot.complete(_small_files)
-        elif revision:
-            logger.warning("%s is a folder, so revision %s is ignored.", name, revision)
         self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
         self.commit = self._snapshot.commit if self._snapshot else None
         if not (self.folder / "config.json").is_file():
+            if files := files_in(self.folder):
+                raise InputError(f"{name} holds GGUF files. Name one, such as {Path(name, files[0])}.")
             raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
         self.config = self._read_json("config.json")
         try:
@@ -63,8 +97,12 @@ class Checkpoint:
         """Opens the config's model and revision, and applies --load-format and --sliding-window."""
         checkpoint = cls(config.model, config.revision)
         if config.load_format == "safetensors":
+            if checkpoint.gguf:
+                raise InputError(f"{config.model} is a GGUF file. Drop --load-format safetensors.")
             names = checkpoint._weight_names
             checkpoint._weight_names = [name for name in names if name.endswith(".safetensors")]
+        if config.load_format == "gguf" and not checkpoint.gguf:
+            raise InputError(f"{config.model} is not a GGUF file. Name one, or drop --load-format.")
         if limit := config.sliding_window:
             spec = checkpoint.spec
             windows = {i: min(limit, spec.windows.get(i, limit)) for i in range(spec.num_layers)}
@@ -75,7 +113,14 @@ class Checkpoint:
         return choose_scheme(self.spec, self.stored_scheme, config.quantization, config.group_size)
 
     @property
+    def path(self) -> Path:
+        """What holds the config and the tokenizer: the folder, or a GGUF model's first file."""
+        return self.gguf.file.path if self.gguf else self.folder
+
+    @property
     def has_tokenizer(self) -> bool:
+        if self.gguf:
+            return self.gguf.file.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
         return any((self.folder / name).is_file() for name in VOCAB_FILES)
 
     @property
@@ -84,6 +129,8 @@ class Checkpoint:
 
     def eos_ids(self) -> set[int]:
         """Reads config.json and generation_config.json, either of which may hold a list."""
+        if self.gguf:
+            return self.gguf.end_ids()
         ids: list[Any] = []
         for source in (self.config, self._read_json("generation_config.json")):
             value = source.get("eos_token_id")
@@ -92,6 +139,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded first if need be."""
+        if self.gguf:
+            return self.gguf.file.paths
         names = self._weight_names
         # Weights that are on disk come before a better format that is not.
         for name in sorted(names, key=lambda name: bool(self._missing_shards(name))):
@@ -158,12 +207,7 @@ def _small_files(folder: Path) -> list[str]:
     return names
 
 
-def _is_hub_name(name: str) -> bool:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return False
-    if path.exists():
-        raise InputError(f"{name} is a file. Name the folder that holds config.json.")
+def _check_hub_name(name: str) -> None:
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
@@ -171,4 +215,3 @@ def _is_hub_name(name: str) -> bool:
         validate_repo_id(name)
     except HFValidationError:
         raise InputError(f"{name} is not a folder, nor a hub name such as owner/model.") from None
-    return True

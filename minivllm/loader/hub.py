@@ -23,12 +23,14 @@ _NO_SUCH_FILE = "no-such-file.json"
 
 
 class Snapshot:
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, first: str = CONFIG) -> None:
+        """The file `first` is fetched at once, and tells which commit the revision names."""
+        self._first = first
         self._name = name
         self._revision = revision
-        cached = hf.try_to_load_from_cache(name, CONFIG, revision=revision)
+        cached = hf.try_to_load_from_cache(name, first, revision=revision)
         self._was_cached = isinstance(cached, str)
-        self.folder = Path(str(cached)).parent if self._was_cached else self._resolve()
+        self.folder = self._folder_of(str(cached)) if self._was_cached else self._resolve()
 
     @property
     def commit(self) -> str:
@@ -70,7 +72,7 @@ class Snapshot:
         if not (revision := self._served_as()):
             raise InputError(
                 f"{constants.ENDPOINT} does not serve commit {self.commit} of {self._name}. "
-                f"Refresh the cache with `hf download {self._name} {CONFIG}`."
+                f"Refresh the cache with `hf download {self._name} {self._first}`."
             )
         with ThreadPool(PARALLEL_DOWNLOADS) as pool:  # Ctrl-C does not wait for this kind of pool.
             pool.map(partial(self._download, revision), unknown, chunksize=1)
@@ -92,9 +94,12 @@ class Snapshot:
         """The folder of the commit that the revision names now."""
         try:
             self._ask(self._revision)
-            return Path(hf.hf_hub_download(self._name, CONFIG, revision=self._revision)).parent
+            return self._folder_of(hf.hf_hub_download(self._name, self._first, revision=self._revision))
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
-            raise self._explain(error) from error
+            raise explain(error, self._name, self._revision, self._first) from error
+
+    def _folder_of(self, first: str) -> Path:
+        return Path(first).parents[self._first.count("/")]
 
     def _served_as(self) -> str | None:
         """The name that the hub serves this commit by. Under any other, 404s say nothing of files.
@@ -106,13 +111,14 @@ class Snapshot:
                 if self._ask(revision) == self.commit:
                     return revision
             except Exception as error:
-                if _status(error) != 404:
-                    raise self._explain(error) from error
+                if http_status(error) != 404:
+                    raise explain(error, self._name, self._revision, self._first) from error
         return None
 
     def _ask(self, revision: str | None) -> str | None:
         """The revision's commit. Fails at once where a download would retry for long."""
-        metadata = hf.get_hf_file_metadata(hf.hf_hub_url(self._name, CONFIG, revision=revision))
+        url = hf.hf_hub_url(self._name, self._first, revision=revision)
+        metadata = hf.get_hf_file_metadata(url)
         _announce(self._name)
         return metadata.commit_hash
 
@@ -130,7 +136,7 @@ class Snapshot:
             raise InputError(f"{revision} of {self._name} changed during the download. Run again.")
 
     def _means_absent(self, error: Exception, revision: str, name: str) -> bool:
-        status = _status(error)
+        status = http_status(error)
         if status not in (401, 403):
             return status == 404 and isinstance(error, errors.EntryNotFoundError)
         # A mirror that hides its listing forbids every missing file. On others, this is a refusal.
@@ -141,38 +147,39 @@ class Snapshot:
         try:
             hf.get_hf_file_metadata(hf.hf_hub_url(self._name, name, revision=revision))
         except Exception as error:
-            return None if isinstance(error, errors.GatedRepoError) else _status(error)
+            return None if isinstance(error, errors.GatedRepoError) else http_status(error)
         return None
 
-    def _explain(self, error: Exception) -> InputError:
-        name = self._name
-        if isinstance(error, errors.RevisionNotFoundError):
-            return InputError(f"{name} has no revision {self._revision}. Check --revision.")
-        if isinstance(error, errors.RemoteEntryNotFoundError):
-            return InputError(f"{name} has no {CONFIG}. Name a model saved by transformers.")
-        if self._revision:
-            name += f" at revision {self._revision}"
-        if _status(error) in (401, 403, 404):
-            return InputError(
-                f"{name} is neither a folder nor a model open to you at {constants.ENDPOINT} "
-                f"({_reason(error)}). Check the name; for a gated model, run `hf auth login`."
-            )
+
+def explain(error: Exception, name: str, revision: str | None, file: str = CONFIG) -> InputError:
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"{name} has no revision {revision}. Check --revision.")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        advice = f"Name a model saved by transformers, or a GGUF file as in {name}:Q4_K_M."
+        return InputError(f"{name} has no {file}. {advice if file == CONFIG else 'Check the name.'}")
+    if revision:
+        name += f" at revision {revision}"
+    if http_status(error) in (401, 403, 404):
         return InputError(
-            f"{name} is not on disk and could not be downloaded ({_reason(error)}). "
-            f"Check the network and {constants.HF_HUB_CACHE}, or give --model a folder."
+            f"{name} is neither a folder nor a model open to you at {constants.ENDPOINT} "
+            f"({_reason(error)}). Check the name; for a gated model, run `hf auth login`."
         )
+    return InputError(
+        f"{name} is not on disk and could not be downloaded ({_reason(error)}). "
+        f"Check the network and {constants.HF_HUB_CACHE}, or give --model a folder."
+    )
 
 
 def _cause(error: BaseException | None) -> BaseException | None:
     return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
 
 
-def _status(error: BaseException | None) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     return getattr(getattr(_cause(error), "response", None), "status_code", None)
 
 
 def _reason(error: BaseException | None) -> str:
-    if status := _status(error):
+    if status := http_status(error):
         return f"HTTP {status}"
     if isinstance(_cause(error), errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set"

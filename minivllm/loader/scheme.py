@@ -1,7 +1,7 @@
 """How a model's weights are quantised: in its checkpoint, or as it loads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minivllm.errors import InputError
@@ -23,6 +23,9 @@ class Scheme:
     layout: str | None = None  # One of those in layouts.py; None if we quantise at load.
     block_rows: int = 1  # Outputs that share a scale.
     skip_embeddings: bool = False
+    # The share of a GGUF file's weights that stay in blocks, and the mean bytes that one takes.
+    block_share: float = field(default=0, repr=False)
+    block_itemsize: float = field(default=0, repr=False)
 
     @property
     def bits(self) -> int:
@@ -40,6 +43,8 @@ def weight_bytes(spec: ModelSpec, itemsize: int, scheme: Scheme | None) -> int:
     """An estimate from the spec alone. A checkpoint with unquantised layers takes more."""
     if scheme is None:
         return spec.parameters * itemsize
+    if share := scheme.block_share:
+        return round(spec.parameters * (share * scheme.block_itemsize + (1 - share) * itemsize))
     bytes_per_weight = scheme.bits / 8 + BYTES_PER_GROUP / (scheme.group or spec.hidden_size)
     embedding_itemsize = 1 if scheme.embedding_format else itemsize
     embedding_bytes = (spec.parameters - spec.layer_parameters) * embedding_itemsize
@@ -69,6 +74,8 @@ def choose_scheme(
         if requested == "int4" and not group_size:
             group_size = default_group_size(spec)
         return Scheme(requested, requested, group_size, skip_embeddings=spec.fragile_head)
+    if requested == "gguf":
+        raise InputError("The model is not a quantised GGUF file. Name one, or drop --quantization.")
     if requested:
         raise InputError(
             f"The checkpoint is not quantised with {requested}. Make one with `minivllm quantize`, "

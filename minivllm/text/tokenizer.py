@@ -11,8 +11,8 @@ from minivllm.text.tokenizer_files import load_tokenizer
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.inner = load_tokenizer(folder)
+    def __init__(self, path: Path) -> None:
+        self.inner = load_tokenizer(path)
         # transformers' own decode cleans up spaces, which would rewrite text that was streamed.
         self._decode = self.inner.backend_tokenizer.decode
         # The text of single tokens, for each value of skip_special_tokens.

@@ -25,7 +25,12 @@ _PROBE = "Hello to  the world,\n🦙 and all"
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """`folder` may also be a GGUF file."""
     try:
+        if folder.is_file():
+            from minivllm.text.tokenizer_gguf import load_gguf_tokenizer
+
+            return load_gguf_tokenizer(folder)
         tokenizer = _load_any_format(folder)
     except InputError:
         raise

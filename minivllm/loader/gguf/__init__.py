@@ -1,0 +1,1 @@
+"""GGUF files, made to look like the checkpoints of transformers that they came from."""
