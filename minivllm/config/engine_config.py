@@ -41,7 +41,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
 _SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
 _SPELLINGS |= {"half": "float16", "fp16": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 _DTYPE = choice("auto", "float32", "bfloat16", "float16", **_SPELLINGS)
-_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors")
+_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "gguf")
 
 
 def _group_size(value: Any) -> int:
@@ -87,15 +87,17 @@ _MODEL_LEN = replace(  # vLLM's -1 and auto leave the choice to the engine.
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str = option(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", text("NAME"), "A hub name or a folder."
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        text("NAME"),
+        "A hub name, a folder, a GGUF file, or owner/repo:Q4_K_M.",
     )
     revision: str | None = option(
         None, text("NAME"), "A branch, tag or commit of a hub model; main if unset."
     )
     load_format: str = option(
         "auto",
-        choice("auto", "safetensors", "dummy"),
-        "auto, safetensors, or dummy for random weights from config.json alone.",
+        choice("auto", "safetensors", "gguf", "dummy"),
+        "auto, safetensors, gguf, or dummy for random weights from config.json alone.",
     )
     dtype: str = option(
         "auto",

@@ -21,6 +21,7 @@ from minivllm.distributed.processes import ProcessPool
 from minivllm.distributed.ray_actors import RayPool
 from minivllm.errors import GenerationError, InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.gguf.locate import locate
 from minivllm.model.shard import ParallelLayout
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.worker.communicator import RankInfo
@@ -59,8 +60,9 @@ class DistributedExecutor(Executor):
     def _start(self, config: EngineConfig, block_size: int) -> ResolvedConfig:
         host = self.workers[0].address
         [port] = self._wait(self._send("host_store", [(host,)]), slow=True)
-        folder = Path(config.model).expanduser()
-        model = str(folder.resolve()) if folder.is_dir() else config.model
+        found = locate(config.model)
+        path = found if isinstance(found, Path) else Path(config.model).expanduser()
+        model = str(path.absolute()) if path.exists() else config.model
         ranks_by_machine = Counter(worker.address for worker in self.workers)
         arguments = []
         for rank, worker in enumerate(self.workers):

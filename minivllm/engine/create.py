@@ -60,7 +60,7 @@ def create_engine(
 
     with progress("Loading the model", unit="layers") as report:
         has_tokenizer = with_tokenizer and checkpoint.has_tokenizer
-        tokenizer = Tokenizer(checkpoint.folder) if has_tokenizer else None
+        tokenizer = Tokenizer(checkpoint.path) if has_tokenizer else None
         image_encoder = _create_image_encoder(options, checkpoint, tokenizer)
         executor, config = _start_executor(options, checkpoint, block_size, draft, replica, report)
     config = ResolvedConfig.of(requested, **asdict(config))
@@ -111,6 +111,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     """Also refuses any option that cannot work with this model."""
     checkpoint = Checkpoint.configured(config)
     checkpoint.scheme(config)
+    checkpoint.warn_of_widening(config)
     ParallelLayout.of(config).check(checkpoint.spec)
     if config.compile and checkpoint.spec.experts:
         raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
@@ -129,6 +130,7 @@ def open_draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoin
             f"{draft.name} has {draft.spec.vocab_size:,} tokens and {target.name} has "
             f"{target.spec.vocab_size:,}. A draft model needs the same tokenizer."
         )
+    draft.warn_of_widening(config)
     if draft.spec.parameters >= target.spec.parameters:
         logger.warning("%s is no smaller than the model, so it will never be asked.", draft.name)
     return draft

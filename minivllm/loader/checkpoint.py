@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from minivllm.config.engine_config import EngineConfig
+from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.gguf.locate import HubFile, files_in, locate
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
@@ -77,7 +77,9 @@ class Checkpoint:
         self.commit = self._snapshot.commit if self._snapshot else None
         if not (self.folder / "config.json").is_file():
             if files := files_in(self.folder):
-                raise InputError(f"{name} holds GGUF files. Name one, such as {Path(name, files[0])}.")
+                raise InputError(
+                    f"{name} holds GGUF files. Name one, such as {Path(name, files[0])}."
+                )
             raise InputError(f"{name} has no config.json. Name a model saved by transformers.")
         self.config = self._read_json("config.json")
         try:
@@ -111,6 +113,12 @@ class Checkpoint:
 
     def scheme(self, config: EngineConfig) -> Scheme | None:
         return choose_scheme(self.spec, self.stored_scheme, config.quantization, config.group_size)
+
+    def warn_of_widening(self, config: EngineConfig) -> None:
+        if self.gguf:
+            in_torch = config.backend == "reference" or config.compile
+            default = "float32" if in_torch and config.device == "cpu" else self.declared_dtype
+            self.gguf.warn_of_widening(ITEM_BYTES.get(config.dtype) or ITEM_BYTES[default])
 
     @property
     def path(self) -> Path:

@@ -94,7 +94,9 @@ class Snapshot:
         """The folder of the commit that the revision names now."""
         try:
             self._ask(self._revision)
-            return self._folder_of(hf.hf_hub_download(self._name, self._first, revision=self._revision))
+            return self._folder_of(
+                hf.hf_hub_download(self._name, self._first, revision=self._revision)
+            )
         except Exception as error:  # The hub's HTTP library, and so its errors, vary by version.
             raise explain(error, self._name, self._revision, self._first) from error
 
@@ -156,7 +158,9 @@ def explain(error: Exception, name: str, revision: str | None, file: str = CONFI
         return InputError(f"{name} has no revision {revision}. Check --revision.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         advice = f"Name a model saved by transformers, or a GGUF file as in {name}:Q4_K_M."
-        return InputError(f"{name} has no {file}. {advice if file == CONFIG else 'Check the name.'}")
+        return InputError(
+            f"{name} has no {file}. {advice if file == CONFIG else 'Check the name.'}"
+        )
     if revision:
         name += f" at revision {revision}"
     if http_status(error) in (401, 403, 404):

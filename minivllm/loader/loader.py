@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from minivllm.model.decoder import Decoder, Layer
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.utils.host import trim_heap
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
 from minivllm_kernels.quantised import Quantised, concat_rows
 
@@ -112,7 +114,8 @@ class Loader:
             raise InputError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
         bias = None
         if matrix.has_bias:
-            bias = torch.cat([self._read(name + ".bias", rows) for name, rows in modules.items()])
+            read = partial(self._read, widest=self.ops.activation_dtype(self.dtype))
+            bias = torch.cat([read(name + ".bias", rows) for name, rows in modules.items()])
         return self.ops.pack(fused, bias, self.dtype, matrix.gated, matrix.experts)
 
     def _embedding(self, module: str) -> Linear:
@@ -132,7 +135,7 @@ class Loader:
 
     def _matrix(
         self, module: str, outputs: int, inputs: int, transposed: bool = False
-    ) -> Tensor | Quantised:
+    ) -> Tensor | Quantised | BlockMatrix:
         if quantised := self.weights.quantised(module, outputs, inputs):
             return quantised
         if transposed:
@@ -140,11 +143,16 @@ class Loader:
         return self._read(module + ".weight", outputs, inputs)
 
     def _norm(self, name: str, width: int) -> Norm:
-        weight = self._read(name + ".weight", width)
+        weight = self._read(name + ".weight", width, widest=torch.float32)
         if self.spec.norm_offset:  # In 16 bits, the sum would lose most of a small weight.
             weight = weight.float() + self.spec.norm_offset
-        bias = self._read(name + ".bias", width) if self.spec.layer_norm else None
+        bias = None
+        if self.spec.layer_norm:
+            bias = self._read(name + ".bias", width, widest=torch.float32)
         return self.ops.pack_norm(weight, bias, self.spec.norm_eps)
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        return self.weights.read(name, *shape).to(self.dtype)
+    def _read(self, name: str, *shape: int, widest: torch.dtype | None = None) -> Tensor:
+        """GGUF keeps vectors in float32 beside narrower matrices. They take the `widest` type."""
+        tensor = self.weights.read(name, *shape)
+        is_wider = tensor.dtype == torch.float32 != self.weights.dtype
+        return tensor.to(widest if widest and is_wider else self.dtype)

@@ -75,7 +75,9 @@ def choose_scheme(
             group_size = default_group_size(spec)
         return Scheme(requested, requested, group_size, skip_embeddings=spec.fragile_head)
     if requested == "gguf":
-        raise InputError("The model is not a quantised GGUF file. Name one, or drop --quantization.")
+        raise InputError(
+            "The model is not a quantised GGUF file. Name one, or drop --quantization."
+        )
     if requested:
         raise InputError(
             f"The checkpoint is not quantised with {requested}. Make one with `minivllm quantize`, "

@@ -6,13 +6,14 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minivllm.errors import InputError
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.utils.files import refuse_lfs_pointer
 
 _SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -68,7 +69,20 @@ class TorchFile:
         return self._tensors[key].detach()
 
 
-WeightFile = SafetensorsFile | TorchFile
+class WeightFile(Protocol):
+    path: Path
+
+    def entries(self) -> Entries: ...
+
+    def tensor(self, key: str) -> Tensor: ...
+
+
+def open_weight_files(checkpoint: Checkpoint) -> list[WeightFile]:
+    if checkpoint.gguf:
+        from minivllm.loader.gguf.tensors import GgufTensors
+
+        return [GgufTensors(checkpoint.gguf)]
+    return [open_weight_file(path) for path in checkpoint.weight_files()]
 
 
 def open_weight_file(path: Path) -> WeightFile:

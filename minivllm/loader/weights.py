@@ -1,7 +1,7 @@
 """Where tensors come from: a checkpoint's files, or a random generator."""
 
 from collections import Counter
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.layouts import MatrixReader
-from minivllm.loader.weight_files import WeightFile, open_weight_file
+from minivllm.loader.weight_files import WeightFile, open_weight_files
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.quantised import FP8, Quantised, Region
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -25,7 +26,7 @@ class Weights(Protocol):
 
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
-    ) -> Quantised | None:
+    ) -> Quantised | BlockMatrix | None:
         """Returns None for a matrix that is not stored quantised."""
 
 
@@ -39,12 +40,12 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._locations: dict[str, tuple[WeightFile, str]] = {}
         num_params: Counter[torch.dtype | None] = Counter()
-        for file in map(open_weight_file, checkpoint.weight_files()):
+        for file in open_weight_files(checkpoint):
             for key, (dtype, count) in file.entries().items():
                 self._locations[checkpoint.spec.names.without_root(key)] = file, key
                 num_params[dtype] += count
         self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
-        self._folder = checkpoint.folder
+        self._folder = checkpoint.path
         self._scheme = checkpoint.stored_scheme
 
     def holds(self, name: str) -> bool:
@@ -65,9 +66,13 @@ class StoredWeights:
 
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
-    ) -> Quantised | None:
+    ) -> Quantised | BlockMatrix | None:
         if not self._scheme:
             return None
+        if self._scheme.layout == "gguf":
+            file: Any
+            file, key = self._locations.get(module + ".weight", (None, ""))
+            return file.blocks(key, (outputs, inputs), region) if file else None
         region = region or Region([range(outputs)], range(inputs))
         return MatrixReader(self, self._scheme, module, outputs, inputs, region).read()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minivllm.loader.weights import Weights
 from minivllm.model.shard import Shard
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.quantised import Quantised, Region
 
 
@@ -59,7 +60,7 @@ class ShardWeights:
 
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
-    ) -> Quantised | None:
+    ) -> Quantised | BlockMatrix | None:
         part = self._slices.get(module)
         if part is None:
             return self._whole.quantised(self._checkpoint_name(module), outputs, inputs)

@@ -263,7 +263,7 @@ class WorkloadSource:
             raise InputError(f"{need} {error}") from None
         if not checkpoint.has_tokenizer:
             raise InputError(f"{config.model} has no tokenizer. Give lengths or token ids.")
-        return Tokenizer(checkpoint.folder)
+        return Tokenizer(checkpoint.path)
 
 
 def random_arrivals(options: WorkloadOptions, seed: int, requests: Trace) -> Any:

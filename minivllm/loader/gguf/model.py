@@ -13,7 +13,7 @@ from minivllm.loader.gguf.file import GgufFile, StoredTensor
 from minivllm.loader.gguf.vocabulary import end_ids
 from minivllm.loader.scheme import Scheme
 from minivllm.model.families import read_spec
-from minivllm.utils.units import size
+from minivllm.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ class GgufModel:
                 self.file.path.name,
                 ", ".join(sorted({tensor.type for tensor in tensors})),
                 8 * itemsize,
-                size(_count(tensors) * itemsize),
-                size(sum(tensor.nbytes for tensor in tensors)),
+                format_size(_count(tensors) * itemsize),
+                format_size(sum(tensor.nbytes for tensor in tensors)),
             )
 
     def _dtype(self) -> str:

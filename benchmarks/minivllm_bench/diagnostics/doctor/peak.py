@@ -17,7 +17,7 @@ def process_bytes(config: EngineConfig) -> tuple[int, int]:
     import_module("minivllm.runtime.startup")
     with_code = memory.process_memory("cpu")["resident_bytes"]
     checkpoint = open_checkpoint(config)
-    tokenizer = Tokenizer(checkpoint.folder) if checkpoint.has_tokenizer else None  # noqa: F841
+    tokenizer = Tokenizer(checkpoint.path) if checkpoint.has_tokenizer else None  # noqa: F841
     return with_code, memory.process_memory("cpu")["resident_bytes"]
 
 
