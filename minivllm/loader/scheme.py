@@ -23,6 +23,7 @@ class Scheme:
     layout: str | None = None  # One of those in layouts.py; None if we quantise at load.
     block_rows: int = 1  # Outputs that share a scale.
     skip_embeddings: bool = False
+    block_types: tuple[str, ...] = field(default=(), repr=False)  # ggml's, the commonest first.
     # The share of a GGUF file's weights that stay in blocks, and the mean bytes that one takes.
     block_share: float = field(default=0, repr=False)
     block_itemsize: float = field(default=0, repr=False)

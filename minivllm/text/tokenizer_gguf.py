@@ -44,8 +44,8 @@ _PATTERNS_BY_NAMES = {  # Each pattern splits the pieces that the one before it 
     "tekken pixtral": [_TEKKEN],
     "gpt-4o llama4": [_GPT4O],
     "falcon": [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]"],
-    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"],
-    "deepseek-v3": [r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", _DEEPSEEK3],
+    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"],
+    "deepseek-v3": [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3],
 }
 PATTERNS = {name: value for names, value in _PATTERNS_BY_NAMES.items() for name in names.split()}
 _SPACE = "▁"
@@ -133,9 +133,9 @@ def _merges(file: GgufFile, vocab: dict[str, int]) -> list[tuple[str, str]]:
 def _merges_by_score(file: GgufFile, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token with the best score."""
     scores = file.get("tokenizer.ggml.scores", None) or [0] * (max(vocab.values()) + 1)
-    # A tie goes to the leftmost pair. In a run of spaces, that one has the longest left part.
+    # Runs of spaces tie, and the leftmost pair wins. It has the longest left part.
     ranked = sorted(
-        (-scores[id], -cut, id, token[:cut], token[cut:])
+        (-scores[id], id if token.strip(_SPACE) else len(scores), -cut, token[:cut], token[cut:])
         for token, id in vocab.items()
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab

@@ -24,7 +24,7 @@ TRIAL_SECONDS = 10.0
 class PeerConfig:
     """What our engine was given, which a peer gets too."""
 
-    folder: str  # The model, in the form that this peer reads.
+    folder: str  # The model, in the form that this peer reads. It may be a GGUF file.
     dummy: bool  # Random weights.
     device: str
     dtype: str

@@ -35,6 +35,7 @@ class Baseline:
     exporter: str | None = None  # Converts the model to the peer's format.
     needs_own_env: bool = False  # True if its requirements clash with ours.
     cpu_only: bool = False
+    reads_gguf: bool = False
 
     @property
     def python_variable(self) -> str:
@@ -84,6 +85,7 @@ BASELINES = {
             ("llama_cpp", "gguf"),
             "pip install --no-binary llama-cpp-python llama-cpp-python gguf",
             exporter="gguf_export:GgufExporter",
+            reads_gguf=True,
         ),
         Baseline("vllm", "vllm_peer:Vllm", ("vllm",), "pip install vllm", needs_own_env=True),
     )
@@ -128,7 +130,12 @@ def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
         raise InputError(f"{name} is compared only on one device. Drop the parallel options.")
     if options["sliding_window"]:
         raise InputError(f"{name} cannot be given --sliding-window. Drop one of them.")
-    if ours["prequantised"] and baseline.exporter:
+    if Path(ours["folder"]).is_file():
+        if not baseline.reads_gguf:
+            raise InputError(f"{name} is not run on a GGUF file. Use --baseline llama.cpp.")
+        if options["load_format"] == "dummy" or options["quantization"] not in (None, "gguf"):
+            raise InputError(f"{name} runs the file as it is. Drop --quantization and --load-format.")
+    elif ours["prequantised"] and baseline.exporter:
         raise InputError(
             f"{name} converts a 16-bit checkpoint. Give the original, with --quantization."
         )
@@ -153,7 +160,8 @@ def _peer_config(baseline: Baseline, ours: dict[str, Any], task: PreparedWorkloa
         prefix_caching=use_cache,
         gpu_memory_utilization=options["gpu_memory_utilization"],
     )
-    return replace(config, folder=_convert(baseline, config)) if baseline.exporter else config
+    converts = baseline.exporter and not Path(config.folder).is_file()
+    return replace(config, folder=_convert(baseline, config)) if converts else config
 
 
 @contextmanager

@@ -48,8 +48,10 @@ class LlamaCpp(Peer):
             _check_built_for_avx2(llama_cpp.llama_print_system_info().decode())
         self._num_slots = min(self.config.max_num_seqs, llama_cpp.llama_max_parallel_sequences())
         self._batch = llama_cpp.llama_batch_init(_STEP_TOKENS, 0, 1)
+        model = Path(self.config.folder)
+        self._files = {path.stem: path for path in model.glob("*.gguf")} or {model.stem: model}
         return f"llama-cpp-python {llama_cpp.__version__}", {
-            "weights": sorted(path.stem for path in Path(self.config.folder).glob("*.gguf")),
+            "weights": sorted(self._files),
             "flash attention": ["on", "off"],
             "KV": ["per sequence", "unified"] if self._num_slots > 1 else ["per sequence"],
         }
@@ -62,7 +64,7 @@ class LlamaCpp(Peer):
             api.llama_model_free(self._model)
         options = api.llama_model_default_params()
         options.n_gpu_layers = 0 if config.device == "cpu" else 999
-        path = Path(config.folder, f"{settings['weights']}.gguf")
+        path = self._files[settings["weights"]]
         self._model: Any = api.llama_model_load_from_file(bytes(path), options)
         options = api.llama_context_default_params()
         options.kv_unified = settings["KV"] == "unified"

@@ -3,7 +3,9 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,10 +32,12 @@ class Source(NamedTuple):
     tensor: StoredTensor
     module: str  # ggml's name, without the layer.
     expert: int | None = None  # A layer's experts are stacked in one tensor.
+    rows: range | None = None  # If the tensor has those of other modules too.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        return (len(self.rows), *shape[1:]) if self.rows else shape
 
 
 class GgufModel:
@@ -52,6 +56,9 @@ class GgufModel:
         except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
             named = str(error).startswith(str(path))
             raise InputError(str(error) if named else f"{path}: {error}") from error
+        if self.scheme():  # This tells a model's files apart wherever the config is a cache's key.
+            types = dict(Counter(tensor.type for tensor in self._matrices))
+            self.config["quantization_config"] = {"quant_method": "gguf", "types": types}
         self.sources = dict(self._sources())  # By the keys of transformers' checkpoint.
 
     def scheme(self) -> Scheme | None:
@@ -64,6 +71,7 @@ class GgufModel:
             "int4" if nbytes < 0.8 * count else "int8",  # The nearer of ours, for estimates.
             group=32,
             layout="gguf",
+            block_types=tuple(type for type, _ in Counter(t.type for t in blocks).most_common()),
             block_share=count / _count(self._matrices),
             block_itemsize=nbytes / count,
         )
@@ -94,15 +102,31 @@ class GgufModel:
             if name in ROPE_TENSORS:
                 continue
             match = _TENSOR_NAME.fullmatch(name)
-            if not match or match[2] not in self.architecture.names:
+            if not match or not (parts := self._parts(match[2])):
                 raise InputError(
                     f"{self.file.path} has the tensor {name}, which is not supported in this "
                     "architecture. Convert the model again, or choose another."
                 )
-            layer, module, suffix = match.groups()
-            key = self.architecture.names[module] + suffix
-            for expert in range(tensor.shape[0]) if "{expert}" in key else [None]:
-                yield key.format(layer=layer, expert=expert), Source(tensor, module, expert)
+            for module, rows in parts.items():
+                key = self.architecture.names[module] + match[3]
+                for expert in range(tensor.shape[0]) if "{expert}" in key else [None]:
+                    source = Source(tensor, module, expert, rows)
+                    yield key.format(layer=match[1], expert=expert), source
+
+    def _parts(self, module: str) -> dict[str, range | None]:
+        """The converter can fuse modules that transformers keeps apart."""
+        names, heads = self.architecture.names, self.spec.heads
+        if module in names:
+            return {module: None}
+        if module == "attn_qkv":
+            counts = {"attn_q": heads.query, "attn_k": heads.kv, "attn_v": heads.kv}
+            sizes = {name: count * heads.size for name, count in counts.items()}
+        elif module == "ffn_gate_up_exps" and "ffn_gate_exps" in names:
+            sizes = dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], self.spec.mlp_size)
+        else:
+            return {}
+        ends = zip(sizes, accumulate(sizes.values()), strict=True)
+        return {name: range(end - sizes[name], end) for name, end in ends}
 
 
 def _architecture(file: GgufFile) -> Architecture:

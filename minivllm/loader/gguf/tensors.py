@@ -55,7 +55,12 @@ class GgufTensors:
 
     def _bytes(self, source: Source) -> Tensor:
         data = torch.from_numpy(source.tensor.mapped())
-        return data if source.expert is None else data[source.expert]
+        data = data if source.expert is None else data[source.expert]
+        if not source.rows:
+            return data
+        rows = data.view(source.tensor.shape[0], -1) if len(source.shape) == 1 else data
+        rows = rows[source.rows.start : source.rows.stop]
+        return rows.flatten() if len(source.shape) == 1 else rows
 
     def _dequantise(self, source: Source, data: Tensor) -> Tensor:
         type = gguf.GGMLQuantizationType[source.tensor.type]
@@ -68,7 +73,7 @@ class GgufTensors:
             ) from None
 
     def _in_our_order(self, source: Source, rows: Tensor) -> Tensor:
-        """Our RoPE pairs row i of a head with row i + size / 2. Whole rows move, so none changes."""
+        """Our RoPE pairs row i of a head with row i + size / 2. Blocks move with their rows."""
         size = self._model.spec.heads.size
         is_rotated = self._model.architecture.interleaved and source.module in ("attn_q", "attn_k")
         if not is_rotated or len(rows) % size:
