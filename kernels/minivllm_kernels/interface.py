@@ -14,7 +14,7 @@ from minivllm_kernels.errors import InputError
 from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.quantised import Mixed, Quantised, round_to_nearest
 from minivllm_kernels.shapes import Activation as Activation
-from minivllm_kernels.shapes import Format, Heads
+from minivllm_kernels.shapes import DeltaHeads, Format, Heads
 
 NO_SLOT = -1  # The slot of a padding token: nothing is written for it.
 NO_TOKEN = -1  # What `sample` returns for logits that are not finite.
@@ -48,7 +48,7 @@ class Linear:
     """A matrix in the layout of the back end that packed it.
 
     A gated one holds two matrices, gate and up, of `outputs` rows each. Experts' matrices lie end
-    to end, and have no bias.
+    to end, and so do their biases.
     """
 
     weight: Tensor
@@ -82,21 +82,74 @@ class Linear:
 class QKV:
     """All that lies between the residual stream and attention in one layer."""
 
-    norm: Norm
-    linear: Linear  # Outputs are the query heads, then the key heads, then the value heads.
-    query_norm: Norm | None  # Per head. Either both are set or neither is.
+    norm: Norm | None
+    linear: Linear  # `split` says what its outputs are.
+    query_norm: Norm | None  # Of each head, or of all together if it is that wide.
     key_norm: Norm | None
-    rope: Tensor | None  # float32 [position, head size]: the cosines, then the sines.
+    rope: Tensor | None  # float32 [position, features that it turns]: the cosines, then the sines.
+    value_norm: Norm | None = None
+    interleaved: bool = False  # RoPE turns neighbours together, and not i with i + half.
+    query_scales: Tensor | None = None  # float32 [position]
+    has_gates: bool = False  # Each query head is followed by the gate of its output.
+
+    def split(self, projected: Tensor, heads: Heads) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The queries, keys and values, as views of [tokens, heads, size].
+
+        A layer with no value heads uses its keys, before their norm and RoPE. One with no key
+        heads either reads the cache of another layer.
+        """
+        by_head = projected.unflatten(1, (-1, heads.size))
+        step = 2 if self.has_gates else 1
+        queries, kv = by_head[:, : step * heads.query : step], by_head[:, step * heads.query :]
+        if kv.shape[1] == 0:
+            return queries, None, None
+        return queries, kv[:, : heads.kv], kv[:, -heads.kv :]
+
+    def gates(self, projected: Tensor, heads: Heads) -> Tensor:
+        return projected.unflatten(1, (-1, heads.size))[:, 1 : 2 * heads.query : 2]
 
 
 @dataclass(frozen=True)
 class Router:
-    """Sends each token to its top-k experts, weighted by their softmax."""
+    """Sends each token to the top-k experts by score, and weighs them by their scores."""
 
     linear: Linear
     chosen: int  # The k of top-k.
     normalise: bool  # Whether the k weights are rescaled to sum to one.
     first: int = 0  # The first expert on this rank. Experts on other ranks add nothing here.
+    # With this float32 [experts], scores are sigmoids and not a softmax. It is added to them for
+    # the choice alone, which is limited to the groups whose two best experts have the largest sum.
+    choice_bias: Tensor | None = None
+    groups: int = 1
+    chosen_groups: int = 1
+    scales: Tensor | None = None  # float32 [experts]: the last factor of each one's weight.
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A causal convolution of each channel by itself."""
+
+    weight: Tensor  # float32 [taps, channels]. The last tap is the current token's.
+    bias: Tensor | None
+    activation: Activation | None
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A head's state decays by exp(-rate * softplus(a + bias)) at each token."""
+
+    shape: DeltaHeads
+    rates: Tensor  # float32 [value heads]
+    biases: Tensor  # float32 [value heads]
+    state_offset: int  # A layer's state starts with this many floats of its convolution's.
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One recurrent layer's view of the pool. A state is cut into pages, each in its own block."""
+
+    pages: Tensor  # float32 [blocks, floats in a page]
+    first_page: int  # Where this layer's pages start in a state's block table.
 
 
 @dataclass(frozen=True)
@@ -117,6 +170,10 @@ class Batch:
     """One step's sequences laid end to end, as int32 tensors on the device.
 
     A sequence's queries are the last tokens of its context.
+
+    Recurrent layers get a batch whose block tables are those of states. `table_starts` finds the
+    state that a sequence starts from, unless it has no earlier tokens. A token's slot is where the
+    table starts that the state after it is saved in, which may be the same one, or is NO_SLOT.
     """
 
     token_ids: Tensor  # [tokens]
@@ -280,6 +337,22 @@ class Backend(ABC):
         """Norm, QKV projection and RoPE. Caches the keys and values, and returns the queries."""
 
     @abstractmethod
+    def rope_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        qkv: QKV,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        """What `norm_qkv` does after its projection, on views of [tokens, heads, size].
+
+        RoPE turns the first features of a head. A latent has its norm on the first, RoPE on the
+        last, and no values.
+        """
+
+    @abstractmethod
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
@@ -288,6 +361,37 @@ class Backend(ABC):
         With a window, a token sees itself and `window` - 1 before it. Blocks that no token of the
         step sees may have been freed, and are not read.
         """
+
+    @abstractmethod
+    def attention_with_sinks(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor,
+    ) -> Tensor:
+        """Each head's softmax has one more score, from float32 `sinks`, which has no value."""
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, conv: Conv, cache: StateCache, batch: Batch) -> Tensor:
+        """Convolves each sequence, continuing from its state. `x` may be some columns of a tensor."""
+
+    @abstractmethod
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        """Linear attention, as in Gated DeltaNet. It may overwrite `qkv` and `gates`.
+
+        `gates` is each value head's b, and then each one's a. With queries and keys of length one,
+        a token decays the state S, adds key x sigmoid(b) (value - key S), and gives query S over
+        the root of the key size.
+        """
+
+    @abstractmethod
+    def project_heads(self, x: Tensor, linear: Linear) -> Tensor:
+        """Each head of a row goes through a matrix of its own. They are packed as experts' are."""
 
     @abstractmethod
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
@@ -303,9 +407,26 @@ class Backend(ABC):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+        self,
+        x: Tensor,
+        router: Router,
+        first: Linear,
+        second: Linear,
+        activation: Activation,
+        router_input: Tensor | None = None,
     ) -> Tensor:
         """For each token, the weighted sum of its experts' MLPs: `first`, then `second`."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> Tensor:
+        """x * activation(gates), as [tokens, features], from views of [tokens, heads, size].
+
+        `gates` may have a size of one.
+        """
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        """Multiplies `x` in place. With a cap, it then becomes cap * tanh(x / cap)."""
 
     @abstractmethod
     def add(self, hidden: Tensor, update: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minivllm_kernels import reference_recurrent
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import (
     NO_SLOT,
@@ -17,12 +18,15 @@ from minivllm_kernels.interface import (
     Activation,
     Backend,
     Batch,
+    Conv,
+    DeltaRule,
     KVCache,
     Linear,
     Norm,
     QuantState,
     Router,
     RowSampling,
+    StateCache,
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import (
@@ -32,12 +36,13 @@ from minivllm_kernels.quantised import (
     quantise_absmax,
     unpack_nibbles,
 )
-from minivllm_kernels.shapes import NO_WINDOW, Heads, num_outputs
+from minivllm_kernels.shapes import NO_WINDOW, SWIGLU_ALPHA, SWIGLU_LIMIT, Heads, num_outputs
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "sigmoid": F.sigmoid,
 }
 
 
@@ -117,29 +122,28 @@ class ReferenceBackend(Backend):
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
         queries, kv = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
-        has_slot = batch.slots != NO_SLOT
-        kv = kv[has_slot]
-        slots = batch.slots[has_slot].long()
-        blocks, offsets = slots // cache.block_size, slots % cache.block_size
-        if cache.is_quantised:
-            kv, scales = quantise_absmax(kv, cache.blocks.dtype)
-            _scales_view(cache)[blocks, offsets] = scales
-        _kv_view(cache)[blocks, offsets] = kv.to(cache.blocks.dtype)
+        _write_kv(kv, cache, batch)
         return queries
 
     def rotated_qkv(
         self, hidden: Tensor, qkv: QKV, heads: Heads, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Queries [tokens, heads * size], and keys and values [tokens, KV heads, 2, size]."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """The part of `norm_qkv` that torch.compile can follow."""
         projected = self.project(_normalise(hidden, qkv.norm), qkv.linear)
-        by_head = projected.unflatten(1, (-1, heads.size))  # [tokens, heads + 2 * KV heads, size]
-        queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], dim=1)
-        if qkv.query_norm is not None and qkv.key_norm is not None:
-            queries, keys = _normalise(queries, qkv.query_norm), _normalise(keys, qkv.key_norm)
-        if qkv.rope is not None:
-            cos_sin = qkv.rope[positions]
-            queries, keys = _apply_rope(queries, cos_sin), _apply_rope(keys, cos_sin)
-        return queries.flatten(1).contiguous(), torch.stack([keys, values], dim=2)
+        return _rotate(*qkv.split(projected, heads), qkv, heads, positions)
+
+    def rope_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        qkv: QKV,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        queries, kv = _rotate(queries, keys, values, qkv, cache.heads, batch.positions)
+        _write_kv(kv, cache, batch)
+        return queries
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
@@ -157,6 +161,40 @@ class ReferenceBackend(Backend):
             out[rows] = attended[0].transpose(0, 1).flatten(1)
         return out
 
+    def attention_with_sinks(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor,
+    ) -> Tensor:
+        out = torch.zeros_like(queries)
+        heads = cache.heads
+        for rows, keys, values, visible in contexts(cache, batch, window):
+            by_group = queries[rows].float().unflatten(1, (heads.kv, heads.group, heads.size))
+            scores = scale * torch.einsum("qhgd,khd->hgqk", by_group, keys)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            totals = scores.logsumexp(-1, keepdim=True).logaddexp(sinks.view(heads.kv, -1, 1, 1))
+            out[rows] = torch.einsum("hgqk,khd->qhgd", (scores - totals).exp(), values).flatten(1)
+        return out
+
+    def causal_conv(self, x: Tensor, conv: Conv, cache: StateCache, batch: Batch) -> Tensor:
+        out = reference_recurrent.causal_conv(x, conv, cache, batch)
+        return (ACTIVATIONS[conv.activation](out) if conv.activation else out).to(x.dtype)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        return reference_recurrent.gated_delta_rule(qkv, gates, rule, cache, batch).to(qkv.dtype)
+
+    def project_heads(self, x: Tensor, linear: Linear) -> Tensor:
+        weights = _dense_weight(linear).unflatten(0, (linear.experts, -1))
+        return torch.einsum("thi,hoi->tho", x.unflatten(1, (linear.experts, -1)), weights).flatten(
+            1
+        )
+
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         if linear.parts:
             out = torch.cat([self.project(x, part) for part in linear.parts], dim=1)
@@ -170,21 +208,37 @@ class ReferenceBackend(Backend):
     def add(self, hidden: Tensor, update: Tensor) -> None:
         hidden.add_(update)
 
+    def multiply(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> Tensor:
+        return (x * (ACTIVATIONS[activation](gates) if activation else gates)).flatten(1)
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        if soft_cap:
+            x.mul_(factor / soft_cap).tanh_().mul_(soft_cap)
+        else:
+            x.mul_(factor)
+
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         return self.activate(self.project(x, linear), linear, activation)
 
     def activate(self, projected: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        if activation == "swiglu_oai":
+            gate, up = projected.clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
+            return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(min=-SWIGLU_LIMIT) + 1)
         out = ACTIVATIONS[activation](projected[:, : linear.outputs])
         return out * projected[:, linear.outputs :] if linear.gated else out
 
     def experts(
-        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+        self,
+        x: Tensor,
+        router: Router,
+        first: Linear,
+        second: Linear,
+        activation: Activation,
+        router_input: Tensor | None = None,
     ) -> Tensor:
         """Each token's choice of an expert becomes a row, and the rows are sorted by expert."""
-        probs = self.project(x, router.linear).float().softmax(-1)  # [tokens, all experts]
-        weights, expert_ids = probs.topk(router.chosen)  # [tokens, top-k]
-        if router.normalise:
-            weights = weights / weights.sum(-1, keepdim=True)
+        logits = self.project(x if router_input is None else router_input, router.linear)
+        weights, expert_ids = _route(logits.float(), router)  # [tokens, top-k]
         expert_ids = expert_ids.flatten() - router.first
         is_local = (expert_ids >= 0) & (expert_ids < first.experts)
         sorted_ids, order = expert_ids.where(is_local, first.experts).sort()  # The others go last.
@@ -211,7 +265,10 @@ class ReferenceBackend(Backend):
         weight_rows = active[:, None] * outputs + torch.arange(outputs, device=x.device)
         weights = _dense_weight(linear, weight_rows.flatten()).unflatten(0, weight_rows.shape)
         out = x.new_zeros(len(x), outputs)
-        out[rows[is_real]] = (inputs @ weights.mT)[is_real]
+        products = inputs @ weights.mT
+        if linear.bias is not None:
+            products += linear.bias[weight_rows][:, None]
+        out[rows[is_real]] = products[is_real]
         return out
 
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
@@ -272,7 +329,7 @@ def contexts(cache: KVCache, batch: Batch, window: int | None) -> Iterator[Conte
         if cache.is_quantised:
             kv *= _scales_view(cache)[blocks, offsets]
         distance = batch.positions[rows, None] - positions
-        yield Context(rows, kv[:, :, 0], kv[:, :, 1], (distance >= 0) & (distance < window))
+        yield Context(rows, kv[:, :, 0], kv[:, :, -1], (distance >= 0) & (distance < window))
 
 
 def permute_inputs(x: Tensor, linear: Linear) -> Tensor:
@@ -302,7 +359,25 @@ def _dense_weight(linear: Linear, rows: Tensor | slice = slice(None)) -> Tensor:
     return weight.flatten(1)[:, : quant.width].to(quant.dtype)
 
 
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
+def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's experts."""
+    if router.choice_bias is None:
+        weights, expert_ids = logits.softmax(-1).topk(router.chosen)
+    else:
+        scores = logits.sigmoid()
+        by_group = (scores + router.choice_bias).unflatten(1, (router.groups, -1))
+        best_groups = by_group.topk(2).values.sum(-1).topk(router.chosen_groups).indices
+        mask = by_group.new_full(by_group.shape[:2], -torch.inf).scatter(1, best_groups, 0)
+        expert_ids = (by_group + mask[..., None]).flatten(1).topk(router.chosen).indices
+        weights = scores.gather(1, expert_ids)
+    if router.normalise:
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
+    return weights if router.scales is None else weights * router.scales[expert_ids], expert_ids
+
+
+def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
     y = x.float()
     if norm.bias is not None:
         y = y - y.mean(-1, keepdim=True)
@@ -310,10 +385,59 @@ def _normalise(x: Tensor, norm: Norm) -> Tensor:
     return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
 
-def _apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = cos_sin[:, None].chunk(2, dim=-1)  # [tokens, 1, size / 2]
-    x1, x2 = x.float().chunk(2, dim=-1)  # [tokens, heads, size / 2]
-    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(x.dtype)
+def _rotate(
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    qkv: QKV,
+    heads: Heads,
+    positions: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    """Queries [tokens, heads * size], and what is cached: [tokens, KV heads, 2 or 1, size]."""
+    queries = _apply_rope(_normalise_heads(queries, qkv.query_norm, heads), qkv, heads, positions)
+    if qkv.query_scales is not None:
+        queries = (queries * qkv.query_scales[positions, None, None]).to(queries.dtype)
+    queries = queries.flatten(1).contiguous()
+    if keys is None:
+        return queries, None
+    planes = [_apply_rope(_normalise_heads(keys, qkv.key_norm, heads), qkv, heads, positions)]
+    if values is not None:
+        planes.append(_normalise(values, qkv.value_norm))
+    return queries, torch.stack(planes, dim=2)
+
+
+def _normalise_heads(x: Tensor, norm: Norm | None, heads: Heads) -> Tensor:
+    if norm is None:
+        return x
+    width = len(norm.weight)
+    if heads.is_latent:
+        return torch.cat([_normalise(x[..., :width], norm), x[..., width:]], dim=-1)
+    return _normalise(x.reshape(len(x), -1, width), norm).reshape(x.shape)
+
+
+def _apply_rope(x: Tensor, qkv: QKV, heads: Heads, positions: Tensor) -> Tensor:
+    if qkv.rope is None:
+        return x
+    width = qkv.rope.shape[1]
+    first = heads.size - width if heads.is_latent else 0
+    cos, sin = qkv.rope[positions, None].chunk(2, dim=-1)  # [tokens, 1, width / 2]
+    pair_dim, shape = (-1, (-1, 2)) if qkv.interleaved else (-2, (2, -1))
+    x1, x2 = x[..., first : first + width].float().unflatten(-1, shape).unbind(pair_dim)
+    turned = torch.stack([x1 * cos - x2 * sin, x2 * cos + x1 * sin], pair_dim).flatten(-2)
+    return torch.cat([x[..., :first], turned.to(x.dtype), x[..., first + width :]], dim=-1)
+
+
+def _write_kv(kv: Tensor | None, cache: KVCache, batch: Batch) -> None:
+    if kv is None:
+        return
+    has_slot = batch.slots != NO_SLOT
+    kv = kv[has_slot]
+    slots = batch.slots[has_slot].long()
+    blocks, offsets = slots // cache.block_size, slots % cache.block_size
+    if cache.is_quantised:
+        kv, scales = quantise_absmax(kv, cache.blocks.dtype)
+        _scales_view(cache)[blocks, offsets] = scales
+    _kv_view(cache)[blocks, offsets] = kv.to(cache.blocks.dtype)
 
 
 def _kv_view(cache: KVCache) -> Tensor:
@@ -329,8 +453,8 @@ def _scales_view(cache: KVCache) -> Tensor:
 
 def _by_offset(blocks: Tensor, cache: KVCache, size: int) -> Tensor:
     """In memory a block is [KV head, key or value, offset, size], here and in Triton."""
-    used = blocks[:, : 2 * cache.heads.kv * cache.block_size * size]
-    return used.unflatten(1, (cache.heads.kv, 2, cache.block_size, size)).permute(0, 3, 1, 2, 4)
+    used = blocks[:, : cache.heads.planes * cache.block_size * size]
+    return used.unflatten(1, (cache.heads.kv, -1, cache.block_size, size)).permute(0, 3, 1, 2, 4)
 
 
 def _heads_first(x: Tensor) -> Tensor:

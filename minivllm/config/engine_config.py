@@ -41,7 +41,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
 _SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
 _SPELLINGS |= {"half": "float16", "fp16": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 _DTYPE = choice("auto", "float32", "bfloat16", "float16", **_SPELLINGS)
-_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "gguf")
+_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "gguf", "mxfp4")
 
 
 def _group_size(value: Any) -> int:
@@ -162,6 +162,9 @@ class EngineConfig:
         None, integer(1), "Tokens that every layer looks back over; the model's own if unset."
     )
     enable_prefix_caching: bool = option(True, SWITCH, "Reuse the KV of prompts that start alike.")
+    mamba_block_size: int = option(
+        256, integer(1), "Tokens between the recurrent states that the prefix cache keeps."
+    )
     eviction_policy: str = option(
         "hybrid",
         choice(*EVICTION_POLICIES),

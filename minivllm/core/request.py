@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from minivllm.core.kv.prefix import Prefix
-from minivllm.core.step import BlockTable, ImageFeature, SamplingMetadata, Span
+from minivllm.core.step import BlockTable, ImageFeature, SamplingMetadata, Span, StateTables
 from minivllm.outputs import FinishReason, Logprobs
 from minivllm.sampling_params import SamplingParams
 
@@ -35,6 +35,24 @@ class RequestBlocks:
     @property
     def held(self) -> BlockTable:
         return self.table[self.num_freed :]
+
+
+@dataclass(slots=True)
+class RequestStates:
+    """A request's blocks for recurrent layers. See core/kv/states.py."""
+
+    working: BlockTable = ()  # Holds the latest state, unless that is among the saved ones.
+    saved: dict[int, BlockTable] = field(default_factory=dict)  # By the tokens that they follow.
+    latest: Prefix | None = None  # The output's last cached state, if it lies between intervals.
+    superseded: Prefix | None = None  # The one before that, until it has left the cache.
+
+    @property
+    def held(self) -> list[int]:
+        return [block for table in (self.working, *self.saved.values()) for block in table]
+
+    def tables(self, start: int, end: int) -> StateTables:
+        saves = tuple(item for item in self.saved.items() if start < item[0] <= end)
+        return StateTables(self.saved.get(start, self.working), self.working, saves)
 
 
 @dataclass(slots=True)
@@ -87,6 +105,7 @@ class Request:
     # The KV cache manager keeps these.
     blocks: list[RequestBlocks] = field(default_factory=list)  # One for each cache group.
     block_tables: tuple[BlockTable, ...] = ()  # Their tables, ready for the next span.
+    states: RequestStates | None = None
     num_slots: int = 0  # The request can reach this length with no new or copied block.
 
     # Speculative decoding keeps these.

@@ -113,8 +113,7 @@ class Scheduler:
 
     def fork(self, parent: Request, child: Request, now: float) -> None:
         """Starts the child on the parent's blocks. If it cannot, it waits like any request."""
-        if parent.blocks and len(self.running) < self.max_num_seqs:
-            self.kv.fork(parent, child)
+        if len(self.running) < self.max_num_seqs and self.kv.fork(parent, child):
             self._start(child, now)
         else:
             self.waiting.add(child)

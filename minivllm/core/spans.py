@@ -20,6 +20,8 @@ def next_span(request: Request, budget: int) -> Span:
         span.prompt_logprobs = _prompt_logprobs_query(request, start, end)
     if request.images:
         span.images = request.images_in(start, end)
+    if request.states:
+        span.states = request.states.tables(start, span.end)
     return span
 
 

@@ -105,7 +105,7 @@ def _reserve_slots(scheduler: Scheduler, request: Request, num_draft_tokens: int
         return True
     # A block is left for every request, so that none is preempted for another's draft.
     kv = scheduler.kv
-    margin = len(kv.groups) * (len(scheduler.running) + kv.blocks_for(num_draft_tokens))
+    margin = len(kv.groups) * len(scheduler.running) + kv.blocks_to_draft(num_draft_tokens)
     return kv.pool.num_free > margin and kv.allocate_slots(request, num_draft_tokens)
 
 

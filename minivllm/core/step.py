@@ -40,6 +40,14 @@ class PromptLogprobsQuery(NamedTuple):
     num_top_logprobs: int
 
 
+class StateTables(NamedTuple):
+    """The blocks of the recurrent state that a span starts from, and of those that it saves."""
+
+    source: BlockTable  # It is not read if the span starts the request.
+    working: BlockTable  # For the state at the span's end, unless that is among `saves`.
+    saves: tuple[tuple[int, BlockTable], ...] = ()  # For the states after this many tokens.
+
+
 @dataclass(slots=True)  # One is made for each request in each step, and a NamedTuple is slower.
 class Span:
     """A run of one request's tokens to compute: a chunk of its prompt, or its latest token."""
@@ -52,6 +60,7 @@ class Span:
     prompt_logprobs: PromptLogprobsQuery | None = None
     num_draft_tokens: int = 0  # The span ends in this many draft tokens, to be verified.
     images: tuple[ImageFeature, ...] = ()
+    states: StateTables | None = None  # Set if the model has recurrent layers.
 
     @property
     def end(self) -> int:

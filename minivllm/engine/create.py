@@ -101,6 +101,8 @@ def create_scheduler(
         windows=[group.spec.window for group in layout.groups],
         token_budget=token_budget,
         attention_parity=spec.attention_parity,
+        blocks_per_state=layout.blocks_per_state,
+        state_interval=config.mamba_block_size,
     )
     name = config.scheduling_policy
     policy_class = POLICIES.get(name) or entry_points.load("policies", name, Policy)
@@ -115,6 +117,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     ParallelLayout.of(config).check(checkpoint.spec)
     if config.compile and checkpoint.spec.experts:
         raise InputError("torch.compile cannot follow a mixture's routing. Drop --compile.")
+    if config.kv_store and checkpoint.spec.recurrent:
+        raise InputError("The KV store cannot hold recurrent layers' states. Drop --kv-store.")
     if config.kv_store:
         kv_store.require_client()
     return checkpoint
@@ -131,6 +135,11 @@ def open_draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoin
             f"{target.spec.vocab_size:,}. A draft model needs the same tokenizer."
         )
     draft.warn_of_widening(config)
+    if draft.spec.recurrent:
+        raise InputError(
+            f"{draft.name} has recurrent layers, which a draft model cannot roll back. "
+            "Choose another, or --speculative-model ngram."
+        )
     if draft.spec.parameters >= target.spec.parameters:
         logger.warning("%s is no smaller than the model, so it will never be asked.", draft.name)
     return draft

@@ -133,14 +133,20 @@ class Checkpoint:
 
     @property
     def declared_dtype(self) -> str:
-        return str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
+        config = self._text_config | self.config
+        return str(config.get("dtype") or config.get("torch_dtype") or "float32")
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or {}
 
     def eos_ids(self) -> set[int]:
         """Reads config.json and generation_config.json, either of which may hold a list."""
         if self.gguf:
             return self.gguf.end_ids()
         ids: list[Any] = []
-        for source in (self.config, self._read_json("generation_config.json")):
+        config = self.config if self.spec.image_token else self._text_config | self.config
+        for source in (config, self._read_json("generation_config.json")):
             value = source.get("eos_token_id")
             ids += value if isinstance(value, list) else [value]
         return {token for token in ids if isinstance(token, int)}

@@ -1,35 +1,26 @@
-"""Builds a decoder: reads, quantises, fuses and packs one matrix at a time."""
+"""Builds a decoder, one layer at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from minivllm.errors import InputError
-from minivllm.loader.scheme import Scheme
-from minivllm.loader.weights import Weights
-from minivllm.model.decoder import Decoder, Layer
+from minivllm.loader.mixers import MixerLoader
+from minivllm.loader.packing import Packer
+from minivllm.model.decoder import Decoder, PerLayerEmbedding
+from minivllm.model.layer import ExpertNorms, Layer, PerLayerGate, SharedExpert
+from minivllm.model.layer_spec import ExpertsSpec
 from minivllm.model.rope import rope_table
-from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.utils.host import trim_heap
-from minivllm_kernels.ggml import BlockMatrix
-from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router
-from minivllm_kernels.quantised import Quantised, concat_rows
+from minivllm_kernels.interface import Linear, Norm, Router
 
 # Stands for an embedding or output head that another pipeline stage holds.
 _ON_OTHER_STAGE = Linear(torch.empty(0), bias=None, inputs=0, outputs=0)
 
 
 @dataclass(frozen=True)
-class Loader:
-    spec: ModelSpec
-    weights: Weights
-    ops: Backend
-    dtype: torch.dtype
-    rounding: Scheme | None = None  # How to quantise, as they load, weights that are not yet.
-
+class Loader(Packer):
     def load(self, max_len: int, progress: Callable[[int, int], None]) -> Decoder:
         # The embedding and head go first: their temporary copies are the largest.
         decoder = self.without_layers()
@@ -41,6 +32,7 @@ class Loader:
 
     def without_layers(self) -> Decoder:
         spec, names = self.spec, self.spec.names
+        hidden, width = spec.hidden_size, spec.embedding_width
         embedding = self._embedding(names.embedding) if spec.embeds else _ON_OTHER_STAGE
         if not spec.predicts:
             head = _ON_OTHER_STAGE
@@ -48,38 +40,59 @@ class Loader:
             head = embedding if spec.embeds else self._embedding(names.embedding)
         else:
             head = self._embedding(names.head)
-        final_norm = self._norm(names.final_norm, spec.hidden_size)
-        return Decoder(spec, self.ops, embedding, self._position_embedding(), [], final_norm, head)
+        is_narrow = width != hidden
+        return Decoder(
+            spec,
+            self.ops,
+            embedding,
+            self._position_embedding(),
+            layers=[],
+            final_norm=None if spec.post_norm else self.norm(names.final_norm, hidden),
+            head=head,
+            project_in=self.exact_linear(names.project_in, hidden, width) if is_narrow else None,
+            project_out=self.exact_linear(names.project_out, width, hidden) if is_narrow else None,
+            per_layer_embedding=self._per_layer_embedding() if spec.per_layer_size else None,
+        )
 
     def layers(self, indices: Iterable[int], max_len: int) -> Iterator[Layer]:
-        spec = self.spec
         tables: dict[int, Tensor] = {}  # Layers with the same RoPE share its table.
         for index in indices:
-            rope = spec.layers[index].rope
-            if rope and id(rope) not in tables:
-                tables[id(rope)] = rope_table(rope, spec.heads.size, max_len).to(self.ops.device)
+            rope, heads = self.spec.layers[index].rope, self.spec.layers[index].heads
+            if rope and heads and id(rope) not in tables:
+                tables[id(rope)] = rope_table(rope, heads.size, max_len).to(self.ops.device)
             yield self.layer(index, tables.get(id(rope)))
 
     def layer(self, index: int, rope: Tensor | None) -> Layer:
         spec, names = self.spec, self.spec.names
         prefix = names.layer.format(index)
+        experts = spec.layers[index].experts
+        matrices = spec.layers[index].matrices
+        linears = {role: self.linear(prefix, matrix) for role, matrix in matrices.items()}
 
-        def norm(name: str, width: int = spec.hidden_size) -> Norm:
-            return self._norm(prefix + name, width)
+        def norm(name: str) -> Norm:
+            return self.norm(prefix + name, spec.hidden_size)
 
-        linears = {name: self._linear(prefix, matrix) for name, matrix in spec.matrices.items()}
-        query_norm = norm(names.query_norm, spec.heads.size) if spec.qk_norm else None
-        key_norm = norm(names.key_norm, spec.heads.size) if spec.qk_norm else None
+        per_layer = None
+        if spec.per_layer_size:
+            gate, out = linears["per_layer_in"], linears["per_layer_out"]
+            per_layer = PerLayerGate(gate, out, norm(names.per_layer_out_norm))
+        scale = self.floats(prefix + names.output_scale, 1).item() if names.output_scale else 1
         return Layer(
-            qkv=QKV(norm(names.attention_norm), linears["qkv"], query_norm, key_norm, rope),
-            window=spec.layers[index].cache.window,
+            mixer=MixerLoader(self, prefix, linears).load(index, rope),
             attention_out=linears["attention_out"],
             attention_out_norm=norm(names.attention_out_norm) if names.attention_out_norm else None,
-            mlp_norm=norm(names.mlp_norm),
-            router=self._router(prefix + names.router),
+            mlp_norm=norm(names.mlp_norm) if names.mlp_norm and not spec.post_norm else None,
+            router=self._router(prefix, experts) if experts else None,
             mlp_in=linears["mlp_in"],
             mlp_out=linears["mlp_out"],
             mlp_out_norm=norm(names.mlp_out_norm) if names.mlp_out_norm else None,
+            shared=self._shared(prefix, linears) if experts and experts.shared_size else None,
+            expert_norms=self._expert_norms(prefix) if experts and names.router_norm else None,
+            per_layer=per_layer,
+            post_norms=(norm(names.attention_norm), norm(names.mlp_norm))
+            if spec.post_norm
+            else None,
+            output_scale=scale,
         )
 
     def _is_tied(self) -> bool:
@@ -88,71 +101,71 @@ class Loader:
         if not (self.spec.tied and self.weights.holds(head)):
             return self.spec.tied
         embedding = self.spec.names.embedding + ".weight"
-        shape = (self.spec.vocab_size, self.spec.hidden_size)
-        return self._read(head, *shape).equal(self._read(embedding, *shape))
+        shape = (self.spec.vocab_size, self.spec.embedding_width)
+        return self.read(head, *shape).equal(self.read(embedding, *shape))
 
-    def _router(self, module: str) -> Router | None:
+    def _router(self, prefix: str, experts: ExpertsSpec) -> Router:
         """A router is never quantised at load: a small error there picks another expert."""
-        experts = self.spec.experts
-        if not experts:
-            return None
-        weight = self._matrix(module, experts.among or experts.count, self.spec.hidden_size)
-        linear = self.ops.pack(weight, None, self.dtype)
-        return Router(linear, experts.chosen, experts.normalise, experts.first)
+        names = self.spec.names
+        count = experts.among or experts.count
+        module = prefix + names.router
+        linear = self.exact_linear(module, count, self.spec.hidden_size, experts.router_bias)
+        scales = None
+        if names.expert_scales:
+            scales = self.floats(prefix + names.expert_scales, count)
+        elif experts.scale != 1:
+            scales = torch.full((count,), experts.scale, device=self.ops.device)
+        return Router(
+            linear,
+            experts.chosen,
+            experts.normalise,
+            experts.first,
+            self.floats(prefix + names.choice_bias, count) if names.choice_bias else None,
+            experts.groups,
+            experts.chosen_groups,
+            scales,
+        )
 
-    def _linear(self, prefix: str, matrix: Matrix) -> Linear:
-        modules = {prefix + name: rows for name, rows in matrix.modules.items()}
-        weights = []
-        for module, rows in modules.items():
-            weight = self._matrix(module, rows, matrix.inputs, self.spec.names.transposed)
-            if self.rounding and isinstance(weight, Tensor):
-                weight = self.ops.quantise(weight, self.rounding.format, self.rounding.group)
-            weights.append(weight)
-        try:
-            fused = concat_rows(weights)
-        except InputError as error:
-            raise InputError(f"Cannot load {', '.join(list(modules)[:3])}: {error}.") from None
-        bias = None
-        if matrix.has_bias:
-            read = partial(self._read, widest=self.ops.activation_dtype(self.dtype))
-            bias = torch.cat([read(name + ".bias", rows) for name, rows in modules.items()])
-        return self.ops.pack(fused, bias, self.dtype, matrix.gated, matrix.experts)
+    def _shared(self, prefix: str, linears: Mapping[str, Linear]) -> SharedExpert:
+        names, hidden = self.spec.names, self.spec.hidden_size
+        return SharedExpert(
+            linears["shared_in"],
+            linears["shared_out"],
+            self.exact_linear(prefix + names.shared_gate, 1, hidden) if names.shared_gate else None,
+            self.norm(prefix + names.shared_out_norm, hidden) if names.shared_out_norm else None,
+        )
+
+    def _expert_norms(self, prefix: str) -> ExpertNorms:
+        names, hidden = self.spec.names, self.spec.hidden_size
+        router_weight = self.floats(prefix + names.router_norm, hidden) * hidden**-0.5
+        return ExpertNorms(
+            self.ops.pack_norm(router_weight, None, self.spec.norm_eps),
+            self.norm(prefix + names.experts_norm, hidden),
+            self.norm(prefix + names.experts_out_norm, hidden),
+        )
 
     def _embedding(self, module: str) -> Linear:
-        """Loads the token embedding, or the output head, which has the same shape."""
-        weight = self._matrix(module, self.spec.vocab_size, self.spec.hidden_size)
-        if self.rounding and self.rounding.embedding_format and isinstance(weight, Tensor):
-            weight = self.ops.quantise(weight, self.rounding.embedding_format, None)
-        return self.ops.pack(weight, None, self.dtype)
+        return self.table(module, self.spec.vocab_size, self.spec.embedding_width)
 
     def _position_embedding(self) -> Linear | None:
         spec = self.spec
         if spec.rope or not spec.embeds:
             return None
         name = spec.names.position_embedding + ".weight"
-        table = self._read(name, spec.position_offset + spec.max_positions, spec.hidden_size)
+        table = self.read(name, spec.position_offset + spec.max_positions, spec.hidden_size)
         return self.ops.pack_linear(table[spec.position_offset :], None)
 
-    def _matrix(
-        self, module: str, outputs: int, inputs: int, transposed: bool = False
-    ) -> Tensor | Quantised | BlockMatrix:
-        if quantised := self.weights.quantised(module, outputs, inputs):
-            return quantised
-        if transposed:
-            return self._read(module + ".weight", inputs, outputs).T
-        return self._read(module + ".weight", outputs, inputs)
+    def _per_layer_embedding(self) -> PerLayerEmbedding:
+        """An input is (norm(projection / sqrt(hidden)) + sqrt(size) * the table's row) / sqrt(2).
 
-    def _norm(self, name: str, width: int) -> Norm:
-        weight = self._read(name + ".weight", width, widest=torch.float32)
-        if self.spec.norm_offset:  # In 16 bits, the sum would lose most of a small weight.
-            weight = weight.float() + self.spec.norm_offset
-        bias = None
-        if self.spec.layer_norm:
-            bias = self._read(name + ".bias", width, widest=torch.float32)
-        return self.ops.pack_norm(weight, bias, self.spec.norm_eps)
-
-    def _read(self, name: str, *shape: int, widest: torch.dtype | None = None) -> Tensor:
-        """GGUF keeps vectors in float32 beside narrower matrices. They take the `widest` type."""
-        tensor = self.weights.read(name, *shape)
-        is_wider = tensor.dtype == torch.float32 != self.weights.dtype
-        return tensor.to(widest if widest and is_wider else self.dtype)
+        Scaling a norm's input does the same as scaling its epsilon the other way.
+        """
+        spec, names = self.spec, self.spec.names
+        size, hidden = spec.per_layer_size, spec.hidden_size
+        weight = self.floats(names.per_layer_norm + ".weight", size) / 2**0.5
+        return PerLayerEmbedding(
+            self.table(names.per_layer_embedding, spec.vocab_size, spec.num_layers * size),
+            self.exact_linear(names.per_layer_projection, spec.num_layers * size, hidden),
+            self.ops.pack_norm(weight, None, spec.norm_eps * hidden),
+            table_scale=(size / 2) ** 0.5,
+        )

@@ -12,6 +12,7 @@ from minivllm_kernels.shapes import Format
 
 ONLINE_FORMATS: tuple[Format, ...] = ("int8", "int4", "fp8")  # These need no quantised checkpoint.
 GROUP_SIZES = (128, 64, 32)
+MXFP4_ITEMSIZE = 17 / 32
 BYTES_PER_GROUP = 4  # A scale and its zero point.
 
 
@@ -46,6 +47,10 @@ def weight_bytes(spec: ModelSpec, itemsize: int, scheme: Scheme | None) -> int:
         return spec.parameters * itemsize
     if share := scheme.block_share:
         return round(spec.parameters * (share * scheme.block_itemsize + (1 - share) * itemsize))
+    if scheme.layout == "mxfp4":
+        matrices = (matrix for layer in spec.layers for matrix in layer.matrices.values())
+        in_experts = sum(matrix.entries for matrix in matrices if matrix.experts > 1)
+        return round(in_experts * MXFP4_ITEMSIZE + (spec.parameters - in_experts) * itemsize)
     bytes_per_weight = scheme.bits / 8 + BYTES_PER_GROUP / (scheme.group or spec.hidden_size)
     embedding_itemsize = 1 if scheme.embedding_format else itemsize
     embedding_bytes = (spec.parameters - spec.layer_parameters) * embedding_itemsize
@@ -54,8 +59,9 @@ def weight_bytes(spec: ModelSpec, itemsize: int, scheme: Scheme | None) -> int:
 
 def default_group_size(spec: ModelSpec) -> int:
     """The largest of GROUP_SIZES that divides every matrix's inputs, or else the smallest."""
+    widths = {matrix.inputs for layer in spec.layers for matrix in layer.matrices.values()}
     for size in GROUP_SIZES:
-        if all(matrix.inputs % size == 0 for matrix in spec.matrices.values()):
+        if all(width % size == 0 for width in widths):
             return size
     return GROUP_SIZES[-1]
 
@@ -180,5 +186,6 @@ _READERS: dict[str, Callable[[Config], Scheme]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
+    "mxfp4": lambda config: Scheme("mxfp4", "int4", 32, layout="mxfp4", block_types=("MXFP4",)),
     "compressed-tensors": _compressed_tensors,
 }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.fused_experts import locate_expert
 from minivllm.loader.layouts import MatrixReader
 from minivllm.loader.weight_files import WeightFile, open_weight_files
 from minivllm_kernels.ggml import BlockMatrix
@@ -47,6 +48,7 @@ class StoredWeights:
         self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
         self._folder = checkpoint.path
         self._scheme = checkpoint.stored_scheme
+        self._interleaved = checkpoint.spec.names.interleaved_experts
 
     def holds(self, name: str) -> bool:
         return name in self._locations
@@ -74,27 +76,53 @@ class StoredWeights:
             file, key = self._locations.get(module + ".weight", (None, ""))
             return file.blocks(key, (outputs, inputs), region) if file else None
         region = region or Region([range(outputs)], range(inputs))
+        if self._scheme.layout == "mxfp4":
+            return self._mxfp4(module, (outputs, inputs), region)
         return MatrixReader(self, self._scheme, module, outputs, inputs, region).read()
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self._locations:
-            if any(key.endswith("experts.gate_up_proj") for key in self._locations):
-                raise InputError(
-                    f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
-                    "Save it again with transformers' default, save_original_format=True."
-                )
-            raise InputError(
-                f"The checkpoint in {self._folder} lacks the weight {name}. "
-                "Check that config.json belongs to it."
-            )
-        file, key = self._locations[name]
-        tensor = file.tensor(key)
-        if shape is not None and tensor.shape != shape:
-            raise InputError(
-                f"{key} in {file.path} has shape {tuple(tensor.shape)}; "
-                f"config.json implies {shape}. Check that the two belong together."
-            )
+        if name in self._locations:
+            file, key = self._locations[name]
+            tensor, source = file.tensor(key), f"{key} in {file.path}"
+        else:
+            tensor, source = self._fused_expert(name), f"{name} in {self._folder}"
+        if shape is not None:
+            _check_shape(source, tuple(tensor.shape), shape)
         return tensor
+
+    def _fused_expert(self, name: str) -> Tensor:
+        module, _, kind = name.rpartition(".")
+        expert = locate_expert(module, self._interleaved)
+        suffix = {"weight": "", "bias": "_bias"}.get(kind)
+        if expert and suffix is not None and self.holds(expert.tensor + suffix):
+            return expert.take(self.tensor, suffix)
+        if ".experts." in name and any(key.endswith("gate_up_proj") for key in self._locations):
+            raise InputError(
+                f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
+                "Save it again with transformers' default, save_original_format=True."
+            )
+        raise InputError(
+            f"The checkpoint in {self._folder} lacks the weight {name}. "
+            "Check that config.json belongs to it."
+        )
+
+    def _mxfp4(self, module: str, shape: tuple[int, int], region: Region) -> BlockMatrix | None:
+        """Only the experts of such a checkpoint are quantised."""
+        expert = locate_expert(module, self._interleaved)
+        if not (expert and self.holds(expert.tensor + "_blocks")):
+            return None
+        blocks, scales = (expert.take(self.tensor, suffix) for suffix in ("_blocks", "_scales"))
+        matrix = BlockMatrix.from_mxfp4(blocks, scales)
+        _check_shape(f"{module} in {self._folder}", (len(matrix.data), matrix.inputs), shape)
+        return matrix.take(*region)
+
+
+def _check_shape(source: str, stored: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if stored != expected:
+        raise InputError(
+            f"{source} has shape {stored}; config.json implies {expected}. "
+            "Check that the two belong together."
+        )
 
 
 class DummyWeights:

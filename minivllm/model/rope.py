@@ -14,9 +14,13 @@ _CHUNK_ROWS = 4096  # Bounds the float64 temporaries of a long context.
 
 def frequencies(rope: RopeSpec, head_size: int, positions: int = 0) -> Tensor:
     """inv_freq: radians per position for each pair of features, in float32 as in training."""
-    inv_freq = 1.0 / rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    size = rope.size or head_size
+    inv_freq = 1.0 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     if rope.kind == "default":
         return inv_freq
+    if rope.kind == "proportional":  # The slowest pairs do not turn at all.
+        inv_freq[int((rope.scaling["partial_rotary_factor"] or 1) * size // 2) :] = 0
+        return inv_freq / rope.scaling.get("factor", 1)
     if rope.kind == "longrope":
         # Cached keys rule out changing factors part-way, so the longest allowed sequence decides.
         is_long = positions > rope.scaling[ORIGINAL_LEN]
@@ -26,17 +30,25 @@ def frequencies(rope: RopeSpec, head_size: int, positions: int = 0) -> Tensor:
 
 
 def rope_table(rope: RopeSpec, head_size: int, positions: int) -> Tensor:
-    """float32 [positions, head_size]: the cosines, then the sines."""
+    """float32 [positions, features that it turns]: the cosines, then the sines."""
     inv_freq = frequencies(rope, head_size, positions).numpy()
     factor = _attention_factor(rope) if rope.kind in ("yarn", "longrope") else 1.0
 
     # NumPy uses one thread, so the table's bits cannot depend on how the work was divided.
-    table = np.empty((positions, head_size), np.float32)
+    table = np.empty((positions, 2 * len(inv_freq)), np.float32)
     for start in range(0, positions, _CHUNK_ROWS):
         rows = np.arange(start, min(start + _CHUNK_ROWS, positions))
         angles = np.outer(rows.astype(np.float32), inv_freq).astype(np.float64)
         table[rows] = factor * np.hstack([np.cos(angles), np.sin(angles)])
     return torch.from_numpy(table)
+
+
+def query_scales(rope: RopeSpec, positions: int) -> Tensor | None:
+    """Llama 4's attention temperature, which rises each time the original context is passed."""
+    if not (beta := rope.scaling.get("llama_4_scaling_beta")):
+        return None
+    passes = np.arange(positions) // rope.scaling[ORIGINAL_LEN]
+    return torch.from_numpy((1 + beta * np.log1p(passes)).astype(np.float32))
 
 
 def _interpolation_ramp(rope: RopeSpec, inv_freq: Tensor) -> Tensor:

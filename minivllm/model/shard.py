@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.model.spec import ModelSpec, partition
-from minivllm_kernels.shapes import Heads, ceil_div
+from minivllm_kernels.shapes import ceil_div
+
+T = TypeVar("T")
 
 # The MLP is cut at a multiple of the largest of these that fits, to keep quantised groups whole.
 MLP_ALIGNMENTS = (128, 64, 32, 16, 8)
@@ -45,6 +49,15 @@ class ParallelLayout:
             raise InputError("This model has no experts. Drop --enable-expert-parallel.")
         if self.expert_parallel and self.tensor == 1:
             raise InputError("Experts are spread over tensor ranks. Raise --tensor-parallel-size.")
+        if self.tensor > 1 and (part := _cannot_be_cut(spec)):
+            raise InputError(
+                f"Tensor parallelism cannot divide {part}. Drop --tensor-parallel-size."
+            )
+        if self.pipeline > 1 and (spec.kv_sources or spec.per_layer_size):
+            raise InputError(
+                "Layers that share KV or have per-layer embeddings cannot be divided into stages. "
+                "Drop --pipeline-parallel-size."
+            )
         sizes = self.tensor_sizes(spec)
         if self.tensor not in sizes:
             counts = f"{spec.heads.query} heads and {spec.heads.kv} KV heads"
@@ -62,6 +75,8 @@ class ParallelLayout:
 
     def tensor_sizes(self, spec: ModelSpec) -> list[int]:
         """The sizes that divide the query heads, and either divide or replicate the KV heads."""
+        if _cannot_be_cut(spec):
+            return [1]
         heads = spec.heads
         limit = spec.experts.count if spec.experts and self.expert_parallel else spec.mlp_size
         return [
@@ -69,6 +84,22 @@ class ParallelLayout:
             for size in range(1, min(heads.query, limit) + 1)
             if heads.query % size == 0 and (heads.kv % size == 0 or size % heads.kv == 0)
         ]
+
+
+def _cannot_be_cut(spec: ModelSpec) -> str | None:
+    """The first part of a model that tensor parallelism has no slices for."""
+    parts = {
+        "recurrent layers": spec.recurrent,
+        "latent attention": spec.latent,
+        "layers that differ in their heads": spec.own_heads,
+        "gated attention": spec.attention_gates,
+        "attention sinks": spec.names.sinks,
+        "norms across heads": spec.qk_norm_across_heads,
+        "a projected embedding": spec.embedding_size,
+        "shared experts": spec.experts and spec.experts.shared_size,
+        "layers that differ in their MLPs": spec.dense_sizes,
+    }
+    return next((name for name, is_present in parts.items() if is_present), None)
 
 
 @dataclass(frozen=True)
@@ -141,15 +172,28 @@ class Shard:
             experts = replace(experts, count=len(held), first=held.start, among=experts.count)
         # One more row, of zeros, is the embedding of the tokens that other ranks hold.
         zero_rows = 1 if self.layout.tensor > 1 else 0
+        recurrent = whole.recurrent
+        if recurrent:
+            recurrent = replace(recurrent, layers=self._local_layers(recurrent.layers))
         return replace(
             whole,
             vocab_size=len(self.vocabulary) + zero_rows,
             mlp_size=len(self.mlp),
             num_layers=len(layers),
-            heads=Heads(len(self.query_heads), len(self.kv_heads), whole.heads.size),
-            windows={i - layers[0]: size for i, size in whole.windows.items() if i in layers},
-            own_ropes={i - layers[0]: rope for i, rope in whole.own_ropes.items() if i in layers},
+            heads=replace(whole.heads, query=len(self.query_heads), kv=len(self.kv_heads)),
+            windows=self._by_local_layer(whole.windows),
+            own_ropes=self._by_local_layer(whole.own_ropes),
+            own_heads=self._by_local_layer(whole.own_heads),
+            dense_sizes=self._by_local_layer(whole.dense_sizes),
+            keys_as_values=self._local_layers(whole.keys_as_values),
+            recurrent=recurrent,
             experts=experts,
             embeds=self.is_first,
             predicts=self.is_last,
         )
+
+    def _by_local_layer(self, by_layer: Mapping[int, T]) -> dict[int, T]:
+        return {i - self.layers.start: value for i, value in by_layer.items() if i in self.layers}
+
+    def _local_layers(self, layers: frozenset[int]) -> frozenset[int]:
+        return frozenset(i - self.layers.start for i in layers if i in self.layers)

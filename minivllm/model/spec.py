@@ -3,10 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
-from minivllm.cache_spec import CacheLayout, CacheSpec, group_layers
+from minivllm.cache_spec import (
+    CacheGroup,
+    CacheLayout,
+    CacheSpec,
+    StateGroup,
+    StateSpec,
+    group_layers,
+)
 from minivllm.config.engine_config import EngineConfig
+from minivllm.model import matrices
+from minivllm.model.layer_spec import ExpertsSpec as ExpertsSpec
+from minivllm.model.layer_spec import LatentSpec, LayerSpec, RecurrentSpec
+from minivllm.model.layer_spec import RopeSpec as RopeSpec
 from minivllm_kernels.shapes import Activation, Heads
 
 
@@ -17,32 +27,11 @@ def partition(total: int, num_parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class RopeSpec:
-    kind: str
-    theta: float
-    scaling: Mapping[str, Any]  # The rest of config.json's settings for this kind.
-
-
-@dataclass(frozen=True)
-class ExpertsSpec:
-    count: int
-    chosen: int  # Experts that each token goes to.
-    normalise: bool  # Whether the weights of a token's experts are made to sum to one.
-    first: int = 0  # A shard holds `count` experts, from this one on.
-    among: int | None = None  # In a shard, the number of experts in the whole model.
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """What may differ from one layer to the next."""
-
-    cache: CacheSpec
-    rope: RopeSpec | None
-
-
-@dataclass(frozen=True)
 class WeightNames:
-    """Module names, without `.weight`. Several names are stacked into one matrix, in order."""
+    """Module names, without `.weight`. Several names are stacked into one matrix, in order.
+
+    A layer does without a norm, a gate or a scale whose name is empty.
+    """
 
     root: str  # The prefix of all but the output head.
     embedding: str
@@ -63,24 +52,51 @@ class WeightNames:
     mlp_out_norm: str = ""
     transposed: bool = False  # The layers' matrices are stored as [inputs, outputs].
     other_roots: tuple[str, ...] = ()  # Prefixes that other ways of saving the model use.
+    project_in: str = ""  # These two lead from and to a narrower embedding.
+    project_out: str = ""
+    sinks: str = ""  # A tensor, as are `output_scale` and the others that say so.
+    output_scale: str = ""
+
+    # Mixtures of experts.
+    dense_in: tuple[str, ...] = ()  # These two name the MLP of a layer that has no experts.
+    dense_out: str = ""
+    shared_in: tuple[str, ...] = ()
+    shared_out: str = ""
+    shared_gate: str = ""
+    shared_out_norm: str = ""
+    choice_bias: str = ""  # A tensor. With it, the router's scores are sigmoids.
+    expert_scales: str = ""  # A tensor.
+    router_norm: str = ""  # A tensor. With it, the experts have these two norms of their own.
+    experts_norm: str = ""
+    experts_out_norm: str = ""
+    interleaved_experts: bool = False  # See loader/fused_experts.py.
+
+    # Latent attention. `query_norm` and `key_norm` follow the two that lead down.
+    query_down: str = ""
+    query_up: str = ""
+    kv_down: str = ""
+    kv_up: str = ""
+
+    # Recurrent layers.
+    recurrent_in: tuple[str, ...] = ()
+    recurrent_out: str = ""
+    conv: str = ""
+    delta_gates: tuple[str, ...] = ()
+    delta_norm: str = ""
+    decay_log_rates: str = ""  # Both are tensors.
+    decay_biases: str = ""
+
+    # Per-layer embeddings. The first three belong to the model, and the others to each layer.
+    per_layer_embedding: str = ""
+    per_layer_projection: str = ""
+    per_layer_norm: str = ""
+    per_layer_in: str = ""
+    per_layer_out: str = ""
+    per_layer_out_norm: str = ""
 
     def without_root(self, key: str) -> str:
         roots = (root for root in (self.root, *self.other_roots) if key.startswith(root))
-        return key.removeprefix(next(roots, ""))
-
-
-class Matrix(NamedTuple):
-    """The weights of one of a layer's matmuls."""
-
-    modules: dict[str, int]  # The checkpoint's modules that are stacked into it, with their rows.
-    inputs: int
-    has_bias: bool
-    gated: bool = False
-    experts: int = 1
-
-    @property
-    def entries(self) -> int:
-        return self.inputs * sum(self.modules.values())
+        return key.removeprefix(max(roots, key=len, default=""))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +121,7 @@ class ModelSpec:
     mlp_bias: bool = False
     tied: bool = False  # The output head is the embedding matrix.
     windows: Mapping[int, int] = field(default_factory=dict)  # Sliding windows, by layer.
-    own_ropes: Mapping[int, RopeSpec] = field(default_factory=dict)  # By layer, in place of `rope`.
+    own_ropes: Mapping[int, RopeSpec | None] = field(default_factory=dict)  # In place of `rope`.
     experts: ExpertsSpec | None = None
     norm_offset: float = 0  # It is added to each norm's stored weight.
     embedding_scale: float = 1
@@ -116,71 +132,120 @@ class ModelSpec:
     fragile_head: bool = False  # The head's inputs are so large that quantising it ruins logits.
     embeds: bool = True  # False for every pipeline stage but the first.
     predicts: bool = True  # False for every pipeline stage but the last.
+    embedding_size: int | None = None  # If it is not `hidden_size`.
+    post_norm: bool = False  # The two norms follow their residual sums, and there is no final one.
+    qk_norm_across_heads: bool = False
+    value_norm: bool = False  # An RMSNorm with no weight.
+    attention_gates: bool = False  # Each query head comes with a sigmoid gate for its output.
+    residual_scale: float = 1  # Of each update to the residual stream.
+    logit_scale: float = 1
+    logit_soft_cap: float | None = None
+    per_layer_size: int = 0  # Of the embedding that each layer has of a token.
+    latent: LatentSpec | None = None
+    recurrent: RecurrentSpec | None = None
+    own_heads: Mapping[int, Heads] = field(default_factory=dict)  # By layer, in place of `heads`.
+    dense_sizes: Mapping[int, int] = field(default_factory=dict)  # Plain MLPs of their own sizes.
+    kv_sources: Mapping[int, int] = field(default_factory=dict)  # Whose cache a layer reads.
+    keys_as_values: frozenset[int] = frozenset()  # Layers that have no projection for values.
 
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
-        return tuple(
-            LayerSpec(CacheSpec(self.heads, self.windows.get(i)), self.own_ropes.get(i, self.rope))
-            for i in range(self.num_layers)
-        )
+        return tuple(map(self._layer, range(self.num_layers)))
+
+    def _layer(self, index: int) -> LayerSpec:
+        heads = self.own_heads.get(index, self.heads)
+        cache: CacheSpec | StateSpec = CacheSpec(heads, self.windows.get(index))
+        rope = self.own_ropes.get(index, self.rope)
+        absorbed = 0
+        if self.recurrent and index in self.recurrent.layers:
+            cache, rope = self.recurrent.state, None
+            by_role = matrices.of_recurrent(self, self.recurrent)
+        elif latent := self.latent:
+            by_role = matrices.of_latent_attention(self, latent)
+            absorbed = heads.query * heads.size * (latent.query_size + latent.value_size)
+        else:
+            projections = 1 if index in self.kv_sources else 3 - (index in self.keys_as_values)
+            by_role = matrices.of_attention(self, heads, projections)
+
+        names = self.names
+        experts = None if index in self.dense_sizes else self.experts
+        size = self.dense_sizes.get(index, self.mlp_size)
+        if self.experts and not experts:
+            by_role |= matrices.of_mlp(self, "mlp", names.dense_in, names.dense_out, size)
+        else:
+            count = experts.count if experts else 1
+            by_role |= matrices.of_mlp(self, "mlp", names.mlp_in, names.mlp_out, size, count)
+        if experts and (shared := experts.shared_size):
+            by_role |= matrices.of_mlp(self, "shared", names.shared_in, names.shared_out, shared)
+        if self.per_layer_size:
+            by_role |= matrices.of_per_layer_input(self)
+        return LayerSpec(cache, rope, experts, size, by_role, absorbed)
+
+    @cached_property
+    def attention_layers(self) -> dict[int, CacheSpec]:
+        """What each layer attends to, in its own cache or another's. Recurrent ones are left out."""
+        caches = enumerate(layer.cache for layer in self.layers)
+        return {index: cache for index, cache in caches if isinstance(cache, CacheSpec)}
+
+    @cached_property
+    def cached_layers(self) -> dict[int, CacheSpec]:
+        """The attention layers that have a cache of their own."""
+        return {i: cache for i, cache in self.attention_layers.items() if i not in self.kv_sources}
 
     def cache_layout(self, config: EngineConfig, block_size: int, itemsize: int) -> CacheLayout:
-        specs = [layer.cache for layer in self.layers]
-        if config.draft_model:  # Both models use one block table, so neither may free from it.
-            specs = [CacheSpec(self.heads)] * self.num_layers
+        def layer_bytes(heads: Heads) -> int:
+            return heads.block_bytes(block_size, itemsize)
+
+        specs = self.cached_layers
         num_stages = config.pipeline_parallel_size
         stages = [partition(self.num_layers, num_stages, stage) for stage in range(num_stages)]
-        groups = group_layers([specs[layers.start : layers.stop] for layers in stages])
-        return CacheLayout(groups, block_size, itemsize)
+        # With a draft model, both use one block table, so neither may free from it. A model with
+        # no attention needs a table too, since states take their keys from its blocks.
+        if config.draft_model or not specs:
+            widest = max([self.heads, *self.own_heads.values()], key=layer_bytes)
+            groups: tuple[CacheGroup, ...] = (CacheGroup(CacheSpec(widest), tuple(specs)),)
+        else:
+            groups = group_layers([list(map(specs.get, stage)) for stage in stages], layer_bytes)
+        own_heads = {i: cache.heads for i, cache in self.attention_layers.items() if self.own_heads}
+        layout = CacheLayout(groups, block_size, itemsize, None, self.kv_sources, own_heads)
+        if not self.recurrent:
+            return layout
+        states = StateGroup(self.recurrent.state, tuple(sorted(self.recurrent.layers)))
+        return layout.with_states(states, stages)
 
     def block_bytes(self, block_size: int, itemsize: int) -> int:
         """The keys and values of `block_size` tokens, over all layers."""
-        return self.num_layers * self.heads.block_bytes(block_size, itemsize)
+        caches = self.cached_layers.values()
+        return sum(cache.heads.block_bytes(block_size, itemsize) for cache in caches)
 
     @property
-    def matrices(self) -> dict[str, Matrix]:
-        """The matrices of one layer, by their role in it."""
-        names = self.names
-        hidden = self.hidden_size
-        query_size = self.heads.query * self.heads.size
-        kv_size = self.heads.kv * self.heads.size
-        num_experts = self.experts.count if self.experts else 1
-        mlp_in_sizes = [self.mlp_size] * (2 if self.gated else 1)
-        qkv = _modules(names.qkv, [query_size, kv_size, kv_size])
-        mlp_in = _modules(names.mlp_in, mlp_in_sizes, num_experts)
-        mlp_out = _modules((names.mlp_out,), [hidden], num_experts)
-        return {
-            "qkv": Matrix(qkv, hidden, self.qkv_bias),
-            "attention_out": Matrix({names.attention_out: hidden}, query_size, self.out_bias),
-            "mlp_in": Matrix(mlp_in, hidden, self.mlp_bias, self.gated, num_experts),
-            "mlp_out": Matrix(mlp_out, self.mlp_size, self.mlp_bias, experts=num_experts),
-        }
+    def state_bytes(self) -> int:
+        """One sequence's state, over all recurrent layers."""
+        return len(self.recurrent.layers) * self.recurrent.state.nbytes if self.recurrent else 0
 
     @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @cached_property
     def layer_parameters(self) -> int:
         """Weights in the matrices of all layers."""
-        return self.num_layers * sum(matrix.entries for matrix in self.matrices.values())
+        return sum(layer.parameters for layer in self.layers)
 
     @property
     def parameters(self) -> int:
         """Weights in all matrices. Norms, routers and biases are too small to count."""
         num_tables = int(self.embeds) + int(self.predicts)
         rows = self.vocab_size * (min(num_tables, 1) if self.tied else num_tables)
-        if self.embeds and not self.rope:
-            rows += self.max_positions
-        return self.layer_parameters + rows * self.hidden_size
+        positions = self.max_positions if self.embeds and not self.rope else 0
+        tables = rows * self.embedding_width + positions * self.hidden_size
+        per_layer = self.num_layers * self.per_layer_size * (self.vocab_size + self.hidden_size)
+        return self.layer_parameters + tables + per_layer
 
     @property
     def attention_parity(self) -> float:
         """The context length at which a token's attention takes as many FLOPs as its matmuls."""
-        return self.layer_parameters / (2 * self.num_layers * self.heads.query * self.heads.size)
-
-
-def _modules(names: tuple[str, ...], sizes: list[int], num_experts: int = 1) -> dict[str, int]:
-    """Each module's rows. A checkpoint has either a module for each size, or one for all."""
-    rows = sizes if len(names) > 1 else [sum(sizes)]
-    return {
-        name.format(expert): size
-        for expert in range(num_experts)
-        for name, size in zip(names, rows, strict=True)
-    }
+        width = sum(
+            cache.heads.query * cache.heads.size for cache in self.attention_layers.values()
+        )
+        return self.layer_parameters / (2 * max(1, width))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.model.decoder import Decoder, Layer
+from minivllm.model.decoder import Decoder
+from minivllm.model.layer import Layer
 from minivllm_kernels.reference import ReferenceBackend
 
 MAX_GRAPHS = 64
@@ -19,8 +20,8 @@ MAX_GRAPHS = 64
 
 @dataclass(frozen=True)
 class CompiledDecoder(Decoder):
-    def after_attention(self, layer: Layer, hidden: Tensor, attended: Tensor) -> None:
-        self._after_attention(layer, hidden, attended)
+    def after_attention(self, layer: Layer, hidden: Tensor, attended: Tensor) -> Tensor:
+        return self._after_attention(layer, hidden, attended)
 
     @cached_property
     def _after_attention(self) -> Any:

@@ -25,10 +25,13 @@ class InputBuffer:
     max_seqs: int
     max_table_len: int
     num_groups: int = 1
+    blocks_per_state: int = 0
 
     def __post_init__(self) -> None:
         per_group = self.max_tokens + (1 + self.max_table_len) * self.max_seqs
         capacity = 2 * self.max_tokens + 2 * self.max_seqs + 1 + self.num_groups * per_group
+        if self.blocks_per_state:  # A sequence reads one state, and any token may save one.
+            capacity += (self.max_tokens + self.max_seqs) * (1 + self.blocks_per_state)
         on_gpu = self.device.type == "cuda"
         self._host = torch.empty(capacity, dtype=torch.int32, pin_memory=on_gpu)
         self._host_values = self._host.numpy().data
@@ -36,7 +39,7 @@ class InputBuffer:
         self._copy_done = torch.cuda.Event() if on_gpu else None
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> list[Batch]:
-        """A batch for each cache group. They differ only in their slots and block tables."""
+        """A batch for each cache group, then one for states. Only slots and tables differ."""
         sizes = self.fill(spans, padding)
         tensors = self._on_device.split([*sizes, len(self._on_device) - sum(sizes)])
         token_ids, positions, query_starts, context_lens, *by_group, block_ids = tensors
@@ -80,6 +83,9 @@ class InputBuffer:
                 table_starts.append(len(block_ids))
                 block_ids += table
             sections += [slots + [NO_SLOT] * padding, table_starts + zeros]
+        if self.blocks_per_state:
+            slots, table_starts = _add_state_tables(spans, block_ids)
+            sections += [slots + [NO_SLOT] * padding, table_starts + zeros]
         self._upload([*sections, block_ids])
         return [len(section) for section in sections]
 
@@ -96,6 +102,23 @@ class InputBuffer:
             self._on_device[:size].copy_(self._host[:size], non_blocking=bool(self._copy_done))
         if self._copy_done:
             self._copy_done.record()
+
+
+def _add_state_tables(spans: Sequence[Span], block_ids: list[int]) -> tuple[list[int], list[int]]:
+    """Appends the tables to `block_ids`, and returns the slots and the table starts."""
+    slots: list[int] = []
+    table_starts = []
+    for span in spans:
+        assert span.states, "A span needs states, since the model has recurrent layers."
+        source, working, saves = span.states
+        table_starts.append(len(block_ids))
+        block_ids += source
+        slots += [NO_SLOT] * len(span.tokens)
+        for position, table in {span.end: working, **dict(saves)}.items():
+            is_in_place = table is source
+            slots[position - span.end - 1] = table_starts[-1] if is_in_place else len(block_ids)
+            block_ids += () if is_in_place else table
+    return slots, table_starts
 
 
 def make_batch(device: torch.device, block_size: int, spans: Sequence[Span]) -> Batch:

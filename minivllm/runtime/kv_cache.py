@@ -1,6 +1,7 @@
 """One rank's KV memory, and the copies of whole blocks within it and to and from it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -11,14 +12,14 @@ from minivllm.cache_spec import CacheLayout
 from minivllm.core.executor import GroupBlocks
 from minivllm.core.step import NULL_BLOCK, BlockPairs, BlockTransfers
 from minivllm.runtime.swap import SwapSpace
-from minivllm_kernels.interface import Backend
+from minivllm_kernels.interface import Backend, KVCache, StateCache
 from minivllm_kernels.memory import whole_pool
 
 MAX_RUN_BYTES = 32 << 20  # Swapped blocks pass through a buffer of at most this size.
 
 
 class KVMemory:
-    """The pool is [part, block, byte], where a part is one layer's share of a block.
+    """The pool is [part, block, byte], where a part is one layer's share of a block, or a few's.
 
     Layers of different groups share a part. They never meet, since a block is in one group at a
     time.
@@ -32,17 +33,24 @@ class KVMemory:
         dtype: torch.dtype,
         swap: SwapSpace | None = None,
     ) -> None:
-        heads = layout.groups[0].spec.heads
         parts = ops.allocate_cache(
-            layout.layers_per_block, num_blocks, layout.block_size, heads, dtype
+            layout.parts_per_block, num_blocks, layout.block_size, layout.widest_heads, dtype
         )
         self.layout = layout
-        self.caches = [parts[part] for _, part in layout.placements]  # One for each layer.
+        self.caches = [
+            _layer_cache(layout, layer, parts) for layer in range(len(layout.placements))
+        ]
+        # The group and part of each piece of a stored value. Several layers may share a part.
+        self._stored_parts = list(dict.fromkeys(place[:2] for place in layout.placements))
         self._swap = swap
         self._device = ops.device
         blocks = whole_pool(parts).transpose(0, 1)  # [block, part, byte]
         # On a CPU, torch would wake its own thread pool for each copy, and NumPy does not.
         self._blocks: Any = blocks.numpy() if blocks.is_cpu else blocks
+
+    @property
+    def stored_block_bytes(self) -> int:
+        return len(self._stored_parts) * self.layout.part_bytes
 
     def transfer(self, transfers: BlockTransfers) -> None:
         for slot, blocks in self._runs(transfers.swap_out):
@@ -70,7 +78,7 @@ class KVMemory:
     def write(self, runs: Sequence[GroupBlocks], values: Sequence[bytes]) -> None:
         for group_blocks, value in zip(runs, values, strict=True):
             layers, blocks, parts = self._locate(group_blocks)
-            data = np.frombuffer(value, np.uint8).reshape(len(self.caches), -1)[layers]
+            data = np.frombuffer(value, np.uint8).reshape(len(self._stored_parts), -1)[layers]
             on_cpu = self._device.type == "cpu"
             self._blocks[blocks, parts] = data if on_cpu else torch.tensor(data).to(self._device)
 
@@ -78,7 +86,7 @@ class KVMemory:
         """The layers that have a block among these, with each one's block and its part of that."""
         places = [
             (layer, group_blocks[group], part)
-            for layer, (group, part) in enumerate(self.layout.placements)
+            for layer, (group, part) in enumerate(self._stored_parts)
             if group_blocks[group] != NULL_BLOCK
         ]
         return [[place[column] for place in places] for column in range(3)]
@@ -91,3 +99,13 @@ class KVMemory:
             slots, blocks = zip(*(pair for _, pair in run), strict=True)
             for start in range(0, len(slots), max_len):
                 yield slots[start], list(blocks[start : start + max_len])
+
+
+def _layer_cache(layout: CacheLayout, layer: int, parts: list[KVCache]) -> KVCache | StateCache:
+    group, index, offset = layout.placements[layer]
+    part = parts[index]
+    if group == len(layout.groups):
+        return StateCache(part.blocks.view(torch.float32), first_page=offset)
+    heads = layout.own_heads.get(layer, layout.groups[group].spec.heads)
+    own_bytes = part.blocks.view(torch.uint8)[:, offset : offset + layout.layer_bytes(heads)]
+    return replace(part, blocks=own_bytes.view(part.blocks.dtype), heads=heads)

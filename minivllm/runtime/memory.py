@@ -7,9 +7,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from minivllm.cache_spec import CacheLayout
 from minivllm.config.engine_config import EngineConfig
 from minivllm.utils import host
 from minivllm.utils.units import format_size
+from minivllm_kernels.shapes import ceil_div
 
 DEFAULT_CPU_POOL = 2 << 30
 GRAPH_RESERVE = 512 << 20  # Captured graphs and their activations come after the pool.
@@ -85,6 +87,17 @@ def count_blocks(
             f"Lower {flag}."
         )
     return size // block_bytes
+
+
+def check_states_fit(layout: CacheLayout, num_kv_blocks: int) -> None:
+    """A request needs room for two states beside its first tokens."""
+    needed = 1 + ceil_div(2 * layout.blocks_per_state, len(layout.groups))
+    if num_kv_blocks < needed:
+        raise MemoryError(
+            f"The KV pool has {num_kv_blocks} blocks, and a request's recurrent states need "
+            f"{needed}, or {format_size(needed * layout.all_groups_bytes)}. "
+            "Raise --kv-cache-memory or --num-kv-blocks."
+        )
 
 
 def reset_peak_memory(device: str) -> None:

@@ -56,7 +56,7 @@ class ModelRunner:
         self, batches: list[Batch], rows: list[int] | None = None, embeddings: Tensor | None = None
     ) -> Tensor:
         """Runs the layers, each on its cache group's batch, and returns these rows or all."""
-        by_layer = [batches[group] for group, _ in self.kv.layout.placements]
+        by_layer = [batches[place.group] for place in self.kv.layout.placements]
         return self.decoder.forward(by_layer, self.kv.caches, rows, embeddings)
 
     def logits(
@@ -82,7 +82,7 @@ class ModelRunner:
 
     def summary(self) -> RankSummary:
         ops = self.decoder.ops
-        stored_block_bytes = len(self.kv.caches) * self.kv.layout.layer_bytes
+        stored_block_bytes = self.kv.stored_block_bytes
         # Back ends and instruction sets lay a block out, and round it, in their own ways.
         block_format = f"{ops.name} {getattr(ops, 'isa', '')} {ops.arithmetic} {stored_block_bytes}"
         return RankSummary(
@@ -104,6 +104,8 @@ class ModelRunner:
             if not span.num_draft_tokens:
                 singles.append(span)
                 continue
+            if span.states:  # A recurrent layer must take the tokens in order.
+                return None
             # Each draft token becomes a sequence of its own on the same blocks. That gives the
             # same result, since a layer writes all its KV before it reads any.
             for position, token in enumerate(span.tokens, span.start):

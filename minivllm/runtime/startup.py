@@ -8,7 +8,7 @@ import torch
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.config.resolved import ResolvedConfig
-from minivllm.core.step import SamplingMetadata, Span, StepPlan
+from minivllm.core.step import SamplingMetadata, Span, StateTables, StepPlan
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import weight_bytes
@@ -97,6 +97,7 @@ class Startup:
             block_bytes += draft_layout.block_bytes
         default = memory.default_pool_bytes(config, device, free, decoder.weight_bytes, step_bytes)
         num_blocks = memory.count_blocks(config, device, free, block_bytes, default)
+        memory.check_states_fit(layout, num_blocks)
         return min(num_blocks, MAX_SLOTS // (layout.block_size * len(layout.groups)))
 
     def finish(self, decoder: Decoder, num_kv_blocks: int, cuda_graphs: bool = True) -> ModelRunner:
@@ -148,6 +149,7 @@ class Startup:
             max_seqs=self._max_seqs,
             max_table_len=ceil_div(self._max_len, layout.block_size),
             num_groups=len(layout.groups),
+            blocks_per_state=layout.blocks_per_state,
         )
         return ModelRunner(self._resolved(num_kv_blocks), decoder, kv, inputs)
 
@@ -161,8 +163,10 @@ class Startup:
             [0] * ceil_div(max(lengths), self._layout.block_size)
         )
         sampling = SamplingMetadata(SamplingParams(top_p=0.9, logprobs=1))
+        state = (0,) * self._layout.blocks_per_state
         spans = tuple(
-            Span(i, 0, (0,) * length, tables, sampling) for i, length in enumerate(lengths)
+            Span(i, 0, (0,) * length, tables, sampling, states=StateTables(state, state))
+            for i, length in enumerate(lengths)
         )
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from minivllm.model.decoder import Decoder
+from minivllm.model.mixers import Cache
 from minivllm.model.shard import Shard
 from minivllm.worker.communicator import Communicator
-from minivllm_kernels.interface import Batch, KVCache, Norm
+from minivllm_kernels.interface import Batch, Norm
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ShardDecoder(Decoder):
     def forward(
         self,
         batches: Sequence[Batch],
-        caches: Sequence[KVCache],
+        caches: Sequence[Cache],
         rows: list[int] | None = None,
         embeddings: Tensor | None = None,
     ) -> Tensor:

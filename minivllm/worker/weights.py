@@ -83,9 +83,11 @@ def _slices(shard: Shard) -> Iterator[tuple[str, _Slice]]:
     """Every matrix of the shard, by the name that the shard's own spec gives it."""
     spec = shard.whole
     tokens = range(spec.vocab_size)[shard.vocabulary.start : shard.vocabulary.stop]
-    shape = spec.vocab_size, spec.hidden_size
+    shape = spec.vocab_size, spec.embedding_width
     for table in (spec.names.embedding, spec.names.head):
-        yield table, _Slice(table, shape, [tokens], range(spec.hidden_size), is_vocabulary=True)
+        yield table, _Slice(table, shape, [tokens], range(shape[1]), is_vocabulary=True)
+    if shard.layout.tensor == 1:  # A pipeline stage holds whole layers.
+        return
     for local_layer, layer in enumerate(shard.layers):
         for local_expert, expert in enumerate(shard.experts):
             for part in _layer_slices(shard):

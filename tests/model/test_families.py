@@ -105,7 +105,7 @@ def test_a_missing_weight_is_an_error(tiny, tmp_path, missing):
         ({"intermediate_size": 64}, r"has shape \(100, 72\); config.json implies \(64, 72\)"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "does not generate text"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
-        ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before"),
+        ({"model_type": "opt", "enable_bias": False}, "enable_bias"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
     ],
 )

@@ -48,6 +48,42 @@ _GEMMA = _SHAPE | {
         "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
     },
 }
+_GEMMA4 = _SHAPE | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]
+    + ["sliding_attention", "full_attention"],
+    "sliding_window": 13,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": VOCAB,
+}
+_QWEN3_5 = _SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 36,
+}
+_DEEPSEEK = _SHAPE | {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 34,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 11,
+    "moe_intermediate_size": 20,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+}
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 TINY = {
     "llama": ("llama", _SHAPE),
@@ -129,6 +165,83 @@ TINY = {
         "mixtral",
         _SHAPE | _EVEN | {"num_key_value_heads": 1, "num_local_experts": 5},
     ),
+    "smollm3": ("smollm3", _SHAPE | {"no_rope_layer_interval": 2, "pad_token_id": 258}),
+    "phi4-mini": ("phi3", _SHAPE | {"partial_rotary_factor": 0.75, "pad_token_id": 258}),
+    "granite": (
+        "granite",
+        _SHAPE
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+        | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
+    ),
+    "ministral3": (
+        "ministral3",
+        _SHAPE
+        | {
+            "head_dim": 12,
+            "rope_parameters": _STRETCHED
+            | {"rope_type": "yarn", "original_max_position_embeddings": 16}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "olmo3": (
+        "olmo3",
+        _SHAPE
+        | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+                "full_attention": _STRETCHED | {"rope_type": "yarn"},
+            }
+        },
+    ),
+    "glm4": ("glm4", _SHAPE | {"head_dim": 20, "pad_token_id": 258}),
+    "opt-350m": (
+        "opt",
+        {"hidden_size": 48, "ffn_dim": 100, "num_attention_heads": 4, "num_hidden_layers": 2}
+        | {"max_position_embeddings": 512, "word_embed_proj_dim": 20}
+        | {"do_layer_norm_before": False},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "global_head_dim": 16, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _SHAPE
+        | {"head_dim": 12, "sliding_window": 9, "num_local_experts": 5, "num_experts_per_tok": 2},
+    ),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN3_5
+        | {"num_experts": 5, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
+    ),
+    "lfm2": (
+        "lfm2",
+        _SHAPE
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"block_multiple_of": 10, "conv_bias": True},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {"rope_parameters": _STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek-no-query-rank": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}
+        | {"norm_topk_prob": False},
+    ),
     # Widths that the layouts of quantised checkpoints can hold.
     "llama-64": ("llama", _SHAPE | _EVEN | {"attention_bias": True, "mlp_bias": True}),
     "gpt2-64": ("gpt2", {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512}),
@@ -150,8 +263,13 @@ def save_random(auto_class, config, folder):
     # transformers starts norms at one and biases at zero, which would hide their being ignored.
     with torch.no_grad():
         for key, parameter in model.named_parameters():
-            gain = parameter.ndim == 1 and key.endswith("weight")
+            gain = parameter.ndim == 1 and key.endswith(("weight", "scale"))
             parameter.normal_(1 if gain else 0, 0.15)
+            if key.endswith("A_log"):  # States must last for more than a few tokens.
+                parameter -= 2
+        for key, buffer in model.named_buffers():
+            if key.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer += 0.15 * torch.randn_like(buffer)
     model.save_pretrained(folder)
 
 

@@ -2,11 +2,14 @@
 
 from array import array
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm_kernels.cpu import isa as isas
@@ -22,11 +25,14 @@ from minivllm_kernels.interface import (
     Backend,
     Batch,
     Capabilities,
+    Conv,
+    DeltaRule,
     KVCache,
     Linear,
     Norm,
     Router,
     RowSampling,
+    StateCache,
 )
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Quantised, round_to_nearest
@@ -186,26 +192,60 @@ class CpuBackend(Backend):
         return out
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
-        rows = hidden.shape[0]
+        normed = self.add_norm(hidden, None, qkv.norm) if qkv.norm else hidden
+        projected = self.project(normed, qkv.linear)
+        return self.rope_cache(*qkv.split(projected, cache.heads), qkv, cache, batch)
+
+    def rope_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        qkv: QKV,
+        cache: KVCache,
+        batch: Batch,
+    ) -> Tensor:
+        rows = queries.shape[0]
         heads = cache.heads
-        projected = self.project(self.add_norm(hidden, None, qkv.norm), qkv.linear)
-        queries = self.empty(rows, heads.query * heads.size)
+        out = self.empty(rows, heads.query * heads.size)
+        norms = qkv.query_norm, qkv.key_norm
+        query_width, key_width = (norm.weight.shape[0] if norm else 0 for norm in norms)
+        num_positions, rope_width = (0, 0) if qkv.rope is None else qkv.rope.shape
         self._launch(
             jobs.ROPE_CACHE,
             *jobs.kv_cache(cache),
-            *jobs.norm(qkv.query_norm, heads.size),
-            *jobs.norm(qkv.key_norm, heads.size),
-            float_ptr(projected, rows, (heads.query + 2 * heads.kv) * heads.size),
-            NULL if qkv.rope is None else float_ptr(qkv.rope, qkv.rope.shape[0], heads.size),
+            *jobs.strided(queries, rows, heads.query, heads.size),
+            *jobs.strided(keys, rows, heads.kv, heads.size),
+            *jobs.strided(values, rows, heads.kv, heads.size),
+            *jobs.norm(qkv.query_norm, query_width),
+            *jobs.norm(qkv.key_norm, key_width),
+            *jobs.norm(qkv.value_norm, heads.size),
+            float_ptr(qkv.rope, num_positions, rope_width),
+            float_ptr(qkv.query_scales, num_positions),
             int_ptr(batch.positions, rows),
             int_ptr(batch.slots, rows),
-            queries.data_ptr(),
+            out.data_ptr(),
             rows,
+            query_width,
+            key_width,
+            rope_width,
+            qkv.interleaved,
         )
-        return queries
+        return out
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        return self.attention_with_sinks(queries, cache, batch, scale, window, sinks=None)
+
+    def attention_with_sinks(
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         num_seqs = batch.context_lens.shape[0]
         out = self.empty(queries.shape[0], queries.shape[1])
@@ -217,12 +257,70 @@ class CpuBackend(Backend):
             int_ptr(batch.context_lens, num_seqs),
             int_ptr(batch.table_starts, num_seqs),
             int_ptr(batch.block_ids, batch.block_ids.shape[0]),
+            float_ptr(sinks, cache.heads.query),
             out.data_ptr(),
             num_seqs,
             min(window or NO_WINDOW, NO_WINDOW),
             scale,
         )
         return out
+
+    def causal_conv(self, x: Tensor, conv: Conv, cache: StateCache, batch: Batch) -> Tensor:
+        rows = x.shape[0]
+        taps, channels = conv.weight.shape
+        out = self.empty(rows, channels)
+        self._launch(
+            jobs.CAUSAL_CONV,
+            *jobs.states(cache, batch, rows),
+            *jobs.strided(x[:, None], rows, 1, channels),
+            float_ptr(conv.weight, taps, channels),
+            float_ptr(conv.bias, channels),
+            out.data_ptr(),
+            taps,
+            channels,
+            jobs.ACTIVATIONS[conv.activation],
+        )
+        return out
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        rows = qkv.shape[0]
+        shape = rule.shape
+        out = self.empty(rows, shape.value_width)
+        self._launch(
+            jobs.GATED_DELTA_RULE,
+            *jobs.states(cache, batch, rows),
+            float_ptr(qkv, rows, shape.qkv_width),
+            float_ptr(gates, rows, 2 * shape.value_heads),
+            float_ptr(rule.rates, shape.value_heads),
+            float_ptr(rule.biases, shape.value_heads),
+            out.data_ptr(),
+            *astuple(shape),
+            rule.state_offset,
+        )
+        return out
+
+    def project_heads(self, x: Tensor, linear: Linear) -> Tensor:
+        """Rows are sorted by head for a grouped matmul, and then put back."""
+        rows, num_heads = x.shape[0], linear.experts
+        order = np.arange(rows * num_heads, dtype=np.int32)
+        by_head = self._table(order.reshape(rows, num_heads).T)
+        by_row = self._table(order.reshape(num_heads, rows).T)
+        starts = self._table(rows * np.arange(num_heads + 1, dtype=np.int32))
+        inputs = self._gather(x.view(-1, linear.inputs), by_head.data_ptr(), len(order))
+        outputs = self._matmul(inputs, linear, expert_starts=starts)
+        out = self.empty(rows, num_heads * linear.outputs)
+        pointers = outputs.data_ptr(), by_row.data_ptr(), out.data_ptr()
+        self._launch(jobs.GATHER, *pointers, *outputs.shape)
+        return out
+
+    def _table(self, values: NDArray[np.int32]) -> Tensor:
+        """Integers that a kernel reads, kept for as long as its graph."""
+        table = torch.from_numpy(values.flatten())
+        if self._graph:
+            self._graph.keep_alive.append(table)
+        return table
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         return self._matmul(x, linear, add_to=add_to)
@@ -282,12 +380,36 @@ class CpuBackend(Backend):
             jobs.ADD_NORM, *jobs.norm(norm, width), hidden_ptr, update_ptr, out, rows, width
         )
 
+    def multiply(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> Tensor:
+        rows, num_heads, size = x.shape
+        is_broadcast = gates.shape[2] == 1
+        out = self.empty(rows, num_heads * size)
+        self._launch(
+            jobs.MULTIPLY,
+            *jobs.strided(x, rows, num_heads, size),
+            *jobs.strided(gates, rows, num_heads, 1 if is_broadcast else size),
+            out.data_ptr(),
+            *x.shape,
+            is_broadcast,
+            jobs.ACTIVATIONS[activation],
+        )
+        return out
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        self._launch(jobs.SCALE, float_ptr(x, *x.shape), *x.shape, factor, soft_cap or 0)
+
     def experts(
-        self, x: Tensor, router: Router, first: Linear, second: Linear, activation: Activation
+        self,
+        x: Tensor,
+        router: Router,
+        first: Linear,
+        second: Linear,
+        activation: Activation,
+        router_input: Tensor | None = None,
     ) -> Tensor:
         rows, width = x.shape
         top_k = router.chosen
-        logits = self.project(x, router.linear)
+        logits = self.project(x if router_input is None else router_input, router.linear)
         weights = self.empty(rows, top_k)
         # The kernels use these three as int32. They are float32 here, as is all of a graph's pool.
         sorted_rows = self.empty(rows, top_k)
@@ -296,11 +418,15 @@ class CpuBackend(Backend):
         self._launch(
             jobs.ROUTE,
             *(table.data_ptr() for table in (logits, weights, sorted_rows, sorted_tokens, starts)),
+            float_ptr(router.choice_bias, logits.shape[1]),
+            float_ptr(router.scales, logits.shape[1]),
             *logits.shape,
             top_k,
             router.normalise,
             router.first,
             first.experts,
+            router.groups,
+            router.chosen_groups,
         )
         by_expert = self._gather(x, sorted_tokens.data_ptr(), rows * top_k)
         activated = self._matmul(by_expert, first, activation, expert_starts=starts)
@@ -319,10 +445,8 @@ class CpuBackend(Backend):
     def take_rows(self, x: Tensor, rows: list[int]) -> Tensor:
         if not 0 <= rows[0] <= rows[-1] < len(x):
             raise ValueError(f"There are only {len(x)} rows.")
-        indices = array("i", rows)
-        if self._graph:
-            self._graph.keep_alive.append(indices)
-        return self._gather(x, jobs.array_ptr(indices), len(rows))
+        indices = self._table(np.array(rows, np.int32))
+        return self._gather(x, indices.data_ptr(), len(rows))
 
     def _gather(self, x: Tensor, indices_ptr: int, rows: int) -> Tensor:
         out = self.empty(rows, x.shape[1])

@@ -20,6 +20,7 @@ class CpuGraph:
 
     Captured jobs hold raw addresses, so the pool never frees a buffer. It reuses one as soon as its
     tensor is gone, in this capture or a later one, so an output lasts only until the next replay.
+    A view does not keep a buffer from being reused: hold the tensor while any view of it is needed.
     """
 
     def __init__(self) -> None:

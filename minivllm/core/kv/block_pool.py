@@ -68,6 +68,15 @@ class BlockPool:
         cached_block = self._block_of.setdefault(prefix, block)
         return self._prefix_of.setdefault(cached_block, prefix)
 
+    def discard(self, prefix: Prefix) -> None:
+        """Empties a cached block before its time, unless it is in use or has had a hit."""
+        block = self._block_of.get(prefix)
+        if block is None or block in self.ref_counts or self._prefix_of[block].num_hits:
+            return
+        self._eviction.remove(block)
+        del self._block_of[prefix], self._prefix_of[block]
+        self._empty.append(block)
+
     def find(self, prefix: Prefix) -> int | None:
         return self._block_of.get(prefix)
 

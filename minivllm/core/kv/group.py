@@ -19,6 +19,22 @@ class Lookup(NamedTuple):
     block: int | None  # A hit with no block is in swap.
 
 
+def look_up(pool: BlockPool, swap: SwapTable, prefix: Prefix) -> Lookup:
+    block = pool.find(prefix)
+    cached = swap.find(prefix) if block is None else pool.prefix_of(block)
+    return Lookup(cached or prefix, cached is not None, block)
+
+
+def swap_in(pool: BlockPool, swap: SwapTable, hit: Lookup) -> int:
+    """The block of a claimed hit. One that is in swap gets a new block, and is copied into it."""
+    if hit.block is not None:
+        return hit.block
+    block = pool.allocate()
+    swap.swap_in(hit.prefix, block)
+    pool.cache(block, hit.prefix)  # The copy runs before anything in its step is computed.
+    return block
+
+
 @dataclass
 class GroupManager:
     index: int
@@ -81,11 +97,10 @@ class GroupManager:
         lookups: list[Lookup] = []
         for index in range(max_blocks):
             prefix = self.prefix(request, index, lookups[-1].prefix if index else None)
-            block = self.pool.find(prefix)
-            cached = self.swap.find(prefix) if block is None else self.pool.prefix_of(block)
-            if cached is None and self.window is None:
+            lookup = look_up(self.pool, self.swap, prefix)
+            if not lookup.is_hit and self.window is None:
                 break
-            lookups.append(Lookup(cached or prefix, cached is not None, block))
+            lookups.append(lookup)
         return lookups
 
     def find_block(self, request: Request, index: int) -> int | None:
@@ -101,10 +116,8 @@ class GroupManager:
 
     def take_hits(self, lookups: list[Lookup]) -> RequestBlocks:
         """A new request's table. The caller has claimed the hits, so none is evicted meanwhile."""
-        table = tuple(
-            self._swap_in(hit.prefix) if hit.block is None else hit.block
-            for hit in self.needed(lookups, len(lookups))
-        )
+        hits = self.needed(lookups, len(lookups))
+        table = tuple(swap_in(self.pool, self.swap, hit) for hit in hits)
         num_freed = len(lookups) - len(table)
         prefixes = [lookup.prefix for lookup in lookups]
         return RequestBlocks((NULL_BLOCK,) * num_freed + table, num_freed, prefixes)
@@ -117,9 +130,3 @@ class GroupManager:
             scope = () if self.prefix_caching else (request.root_id,)
             parent = Prefix(None, (self.index, *scope))
         return Prefix(parent, request.block_content(index, self.block_size))
-
-    def _swap_in(self, prefix: Prefix) -> int:
-        block = self.pool.allocate()
-        self.swap.swap_in(prefix, block)
-        self.pool.cache(block, prefix)  # The copy runs before anything in its step is computed.
-        return block

@@ -1,7 +1,7 @@
 """Gives each request the blocks for its tokens: new, cached, swapped, or shared with a fork.
 
-A request has a block table in each cache group, and all groups draw on one pool. Each operation
-here succeeds for every group, or changes none.
+A request has a block table in each cache group, and blocks for its states if the model has
+recurrent layers. All draw on one pool. Each operation here succeeds for all, or changes none.
 """
 
 from bisect import bisect_right
@@ -12,10 +12,11 @@ from itertools import zip_longest
 from minivllm.core.kv.block_pool import BlockPool
 from minivllm.core.kv.eviction import EvictionPolicy, LRUPolicy
 from minivllm.core.kv.group import GroupManager, Lookup
+from minivllm.core.kv.states import StateManager
 from minivllm.core.kv.swap import SwapTable
 from minivllm.core.request import Request, RequestBlocks
 from minivllm.core.step import NULL_BLOCK, BlockTransfers
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.shapes import ceil_div, round_up
 
 MAX_TOKENS = 2**31 - 1  # A position is an int32.
 
@@ -30,6 +31,8 @@ class KVCacheManager:
     windows: Sequence[int | None] = (None,)  # The sliding window of each cache group.
     token_budget: int = 0  # The most tokens in a step, which a window must leave room for.
     attention_parity: float = 4096  # The context length at which attention doubles a token's cost.
+    blocks_per_state: int = 0
+    state_interval: int = 256  # The tokens between cached states, before rounding to blocks.
 
     def __post_init__(self) -> None:
         self.reset()
@@ -43,6 +46,14 @@ class KVCacheManager:
         shared = self.block_size, self.token_budget, self.prefix_caching, self.pool, self.swap
         self.groups = [GroupManager(i, window, *shared) for i, window in enumerate(self.windows)]
         self._windowed_groups = [group for group in self.groups if group.window]
+        self.states = None
+        self._caches_blocks = self.prefix_caching
+        if self.blocks_per_state:
+            # A state cannot be saved once it is passed, so swap needs them cached all along.
+            self._caches_blocks = self.prefix_caching or self.num_swap_blocks > 0
+            interval = round_up(self.state_interval, self.block_size)
+            sizes = self.blocks_per_state, self.block_size, interval
+            self.states = StateManager(*sizes, self._caches_blocks, self.pool, self.swap)
         # By target. A preempted request's target may be given out again, and the last copy wins.
         self._copy_sources: dict[int, int] = {}
 
@@ -50,7 +61,8 @@ class KVCacheManager:
         return ceil_div(num_tokens, self.block_size)
 
     def peak_blocks(self, num_tokens: int) -> int:
-        return sum(group.peak_blocks(num_tokens) for group in self.groups)
+        for_states = self.states.peak_blocks if self.states else 0
+        return for_states + sum(group.peak_blocks(num_tokens) for group in self.groups)
 
     def admit(self, request: Request) -> bool:
         """Gives a waiting request its cached prefix and new blocks, if all its tokens will fit.
@@ -59,8 +71,9 @@ class KVCacheManager:
         """
         cached = self.find_cached_prefix(request)
         num_cached_blocks = len(cached[0])
-        hits: list[Lookup] = []
-        num_required = 0
+        state_hits = self._find_state(cached[0], num_cached_blocks) or []
+        hits = [*state_hits]
+        num_required = len(state_hits) + self.blocks_per_state
         for group, lookups in zip(self.groups, cached, strict=True):
             needed = group.needed(lookups, num_cached_blocks)
             num_skipped_tokens = (num_cached_blocks - len(needed)) * self.block_size
@@ -80,6 +93,8 @@ class KVCacheManager:
                 self.pool.hold(hit.block)
         request.blocks = [group.take_hits(cached[group.index]) for group in self.groups]
         request.num_computed_tokens = num_cached_blocks * self.block_size
+        if self.states:
+            request.states = self.states.take_hits(state_hits, request.num_computed_tokens)
         return self.allocate_slots(request)
 
     def allocate_slots(self, request: Request, num_draft_tokens: int = 0) -> bool:
@@ -87,7 +102,11 @@ class KVCacheManager:
         num_tokens = len(request.tokens) + num_draft_tokens
         num_new = [group.num_new_blocks(request, num_tokens) for group in self.groups]
         shared = [request.blocks[g.index] for g in self.groups if g.must_copy_last(request)]
-        if sum(num_new) + len(shared) > self.pool.num_free:
+        for_states = 0
+        if self.states:
+            self._settle_states(self.states, request)
+            for_states = self.states.num_required(request, num_draft_tokens)
+        if sum(num_new) + len(shared) + for_states > self.pool.num_free:
             return False
         for blocks in shared:  # Copy on write.
             copy = self.pool.allocate()
@@ -98,23 +117,40 @@ class KVCacheManager:
             blocks.table += tuple(self.pool.allocate() for _ in range(count))
         request.block_tables = tuple(blocks.table for blocks in request.blocks)
         request.num_slots = self.block_size * min(map(len, request.block_tables))
+        if self.states:  # Each step saves other states, so these are good for the next one only.
+            request.num_slots = min(num_tokens, request.num_computed_tokens + self.token_budget)
+            self.states.allocate(request, end=request.num_slots)
         return True
+
+    def blocks_to_draft(self, num_draft_tokens: int) -> int:
+        for_states = num_draft_tokens * self.blocks_per_state
+        return for_states + len(self.groups) * self.blocks_for(num_draft_tokens)
 
     def cache_full_blocks(self, request: Request) -> None:
         """Makes the request's full blocks findable, now that their KV is computed."""
         num_full_blocks = request.num_computed_tokens // self.block_size
-        if self.prefix_caching and num_full_blocks > len(request.blocks[0].prefixes):
+        if self._caches_blocks and num_full_blocks > len(request.blocks[0].prefixes):
             for group in self.groups:
                 group.cache_full_blocks(request)
+            if self.states:
+                self.states.cache(request)
+        if self.states:
+            request.num_slots = 0
 
     def free_behind_windows(self, request: Request) -> None:
         for group in self._windowed_groups:
             if group.free_behind_window(request):
                 request.block_tables = tuple(blocks.table for blocks in request.blocks)
 
-    def fork(self, parent: Request, child: Request) -> None:
-        """Shares the parent's blocks with a child that differs at most in its last token."""
+    def fork(self, parent: Request, child: Request) -> bool:
+        """Shares the parent's blocks, if it can, with a child that differs only in its last token."""
+        if not parent.blocks:
+            return False
         num_shared = min(parent.num_computed_tokens, len(child.tokens) - 1)
+        if self.states:
+            child.states = self.states.fork(parent, num_shared)
+            if child.states is None:
+                return False
         child.num_computed_tokens = num_shared
         for blocks in parent.blocks:
             table = blocks.table[: self.blocks_for(num_shared)]
@@ -123,6 +159,7 @@ class KVCacheManager:
             for block in child.blocks[-1].held:
                 self.pool.hold(block)
         parent.num_slots = 0  # The parent's last block may now need a copy too.
+        return True
 
     def preempt(self, request: Request) -> None:
         """The blocks stay cached, and are swapped out only if their space is taken."""
@@ -141,6 +178,8 @@ class KVCacheManager:
             for block in position:
                 if block != NULL_BLOCK:
                     self.pool.release(block, recompute_cost)
+        if self.states:
+            self.states.free(request, recompute_cost)
         request.blocks = []
         request.num_slots = 0
         request.num_computed_tokens = 0
@@ -163,14 +202,24 @@ class KVCacheManager:
         for group in self.groups:
             cached.append(group.look_up(request, num_blocks))
             num_blocks = len(cached[-1])
-        # Shorten the prefix until every group has the blocks in its window.
-        while not all(
+        # Shorten the prefix until it has a state, and every group has the blocks in its window.
+        while self._find_state(cached[0], num_blocks) is None or not all(
             lookup.is_hit
             for group in self.groups
             for lookup in reversed(group.needed(cached[group.index], num_blocks))
         ):
             num_blocks -= 1
         return [lookups[:num_blocks] for lookups in cached]
+
+    def _find_state(self, lookups: list[Lookup], num_blocks: int) -> list[Lookup] | None:
+        """The blocks of the state after this many of a prompt's, or None if it is not cached."""
+        if not (self.states and num_blocks):
+            return []
+        return self.states.look_up(lookups[num_blocks - 1].prefix)
+
+    def _settle_states(self, states: StateManager, request: Request) -> None:
+        self.cache_full_blocks(request)  # Draft tokens may have been accepted since the last call.
+        states.release_unneeded(request)
 
     def find_blocks(self, request: Request, index: int) -> list[int] | None:
         """A running request's block `index` in every group, or None if one has been evicted."""
@@ -221,7 +270,8 @@ class KVCacheManager:
 
         As in `num_kv_blocks`, one block of each group counts as one. Leaks are rounded up.
         """
-        owned = {block for request in live for blocks in request.blocks for block in blocks.held}
+        holders = (holder for request in live for holder in (*request.blocks, request.states))
+        owned = {block for holder in holders if holder for block in holder.held}
         num_groups = len(self.groups)
         total = self.num_blocks // num_groups
         orphaned = ceil_div(len(self.pool.ref_counts.keys() - owned), num_groups)

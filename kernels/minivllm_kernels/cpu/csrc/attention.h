@@ -92,7 +92,7 @@ static void attend_partition(const struct attention_plan *plan, const struct att
         .origin = origin, .first = start - origin, .length = end - origin,
     };
     /* A matrix unit rounds differently from the vector instructions, so it takes every batch or none. */
-    int packs = plan->microkernel != &float_microkernel || num_rows >= MIN_ROWS_TO_PACK;
+    int packs = plan->microkernel != &float_microkernel || num_rows >= MIN_ROWS_TO_PACK || job->cache.is_latent;
     if (packs) pack_partition(&context, &work->packed);
 
     int64_t tile_rows = packs ? plan->microkernel->max_rows : ATTENTION_ROWS;
@@ -153,6 +153,7 @@ static void run_attention_task(const void *arguments, int64_t index, void *scrat
         struct partial *whole = partial_at(work.partials, row, size);
         for (int64_t split = 1; split < task->num_splits; split++)
             merge(whole, partial_at(work.partials, split * num_rows + row, size), size, job->scale);
+        if (job->sinks) add_sink(whole, job->sinks[task->head * plan->group + row % plan->group], job->scale);
         finish(whole, size, job->out + row_offset(plan, task, row));
     }
 }

@@ -46,6 +46,20 @@ INLINE void pack_keys(int dtype, const struct context *context, struct packed_pa
     }
 }
 
+/* A latent is stored as values are, so this transposes it. Every head shares the work. */
+INLINE void pack_latent_keys(int dtype, const struct context *context, struct packed_partition packed) {
+    int64_t steps = packed.head_size >> packed.paired;
+    struct value_cursor cursor = open_values(context, 0);
+    for (int64_t pos = context->first; pos < context->length; pos++) {
+        const char *from = next_values(context, &cursor);
+        float *to = packed.keys + pos / PANEL * key_panel_floats(&packed) + pos % PANEL;
+        for (int64_t step = 0; step < steps; step += LANES) {
+            vec items = load_as(from + step * key_itemsize(dtype), dtype == BFLOAT16_PAIRS ? FLOAT32 : dtype);
+            for (int lane = 0; lane < min(LANES, steps - step); lane++) to[(step + lane) * PANEL] = items[lane];
+        }
+    }
+}
+
 /* Positions that are not visible get zeros, up to a whole panel: a weight of 0 would not hide a NaN. */
 INLINE void pack_values(int dtype, const struct context *context, struct packed_partition packed) {
     static const char zeros[sizeof(vec)];
@@ -70,7 +84,10 @@ INLINE void pack_values(int dtype, const struct context *context, struct packed_
 
 static void pack_partition(const struct context *context, const struct packed_partition *packed) {
     int64_t dtype = cache_dtype(context->cache);
-    WITH_CACHE_DTYPE(dtype, pack_keys(DTYPE, context, *packed); pack_values(DTYPE, context, *packed))
+    WITH_CACHE_DTYPE(dtype,
+        if (context->cache->is_latent) pack_latent_keys(DTYPE, context, *packed);
+        else pack_keys(DTYPE, context, *packed);
+        pack_values(DTYPE, context, *packed))
 }
 
 INLINE struct tile packed_tile(const struct packed_partition *packed, const float *x, int64_t x_stride) {

@@ -90,6 +90,11 @@ static void merge(struct partial *into, const struct partial *next, int64_t head
         store(into->out + i, fmadd(splat(factors[1]), load(next->out + i), factors[0] * load(into->out + i)));
 }
 
+/* A sink is a score with no value. The cap keeps the sum finite, and the output is then all but zero. */
+INLINE void add_sink(struct partial *partial, float sink, float scale) {
+    if (partial->sum != 0) partial->sum += vec_exp(-vec_max(splat(-80), splat(partial->max * scale - sink)))[0];
+}
+
 /* A padding sequence has seen nothing, and gets zeros. */
 INLINE void finish(const struct partial *partial, int64_t head_size, float *out) {
     for (int64_t i = 0; i < head_size; i += LANES)

@@ -21,6 +21,10 @@ union job {
     struct probe_job probe;
     struct route_job route;
     struct combine_job combine;
+    struct multiply_job multiply;
+    struct scale_job scale;
+    struct conv_job conv;
+    struct delta_job delta;
     struct check_job check;
 };
 
@@ -37,6 +41,10 @@ static const size_t job_bytes[NUM_KERNELS] = {
     [BLOCK_MATMUL] = sizeof(struct matmul_job),
     [ROUTE] = sizeof(struct route_job),
     [COMBINE] = sizeof(struct combine_job),
+    [MULTIPLY] = sizeof(struct multiply_job),
+    [SCALE] = sizeof(struct scale_job),
+    [CAUSAL_CONV] = sizeof(struct conv_job),
+    [GATED_DELTA_RULE] = sizeof(struct delta_job),
     [PROBE_BANDWIDTH] = sizeof(struct probe_job),
     [PROBE_FLOPS] = sizeof(struct probe_job),
     [PROBE_INT8_OPS] = sizeof(struct probe_job),

@@ -2,23 +2,54 @@
  * Both take one token to a task. route_job in jobs.h describes the tables that pass between them. */
 #pragma once
 
-/* Softmax and top-k. The first of equal logits wins, and NaN loses. `logits` is overwritten. */
+/* The first of equal values wins, and NaN loses. The winner is struck out, and its value returned. */
+INLINE float take_largest(float *values, int64_t count, int64_t *index) {
+    int64_t best = 0;
+    for (int64_t i = 1; i < count; i++)
+        if (values[i] > values[best]) best = i;
+    float value = values[best];
+    values[best] = NEG_INF;
+    *index = best;
+    return value;
+}
+
+/* Writes the sigmoids to `scores`, and turns the logits into what the choice goes by. */
+static void sigmoid_scores(const struct route_job *job, float *logits, float *scores) {
+    int64_t count = job->num_experts, size = count / job->num_groups, index;
+    for (int64_t i = 0; i < count; i += LANES) store(scores + i, sigmoid(load_n(logits + i, count - i, 0)));
+    for (int64_t i = 0; i < count; i++) logits[i] = scores[i] + job->choice_bias[i];
+    float group_scores[job->num_groups];
+    for (int64_t group = 0; group < job->num_groups; group++) {
+        float largest = take_largest(logits + group * size, size, &index);
+        group_scores[group] = largest + take_largest(logits + group * size, size, &index);
+    }
+    for (int64_t i = 0; i < count; i++) logits[i] = NEG_INF;
+    for (int64_t k = 0; k < job->top_groups; k++) {
+        take_largest(group_scores, job->num_groups, &index);
+        for (int64_t i = index * size; i < (index + 1) * size; i++) logits[i] = scores[i] + job->choice_bias[i];
+    }
+}
+
+/* Scores and top-k. `logits` is overwritten. */
 static void top_k_task(const void *arguments, int64_t row, void *scratch) {
     const struct route_job *job = arguments;
     float *logits = job->logits + row * job->num_experts;
-    float *exps = scratch;
+    float *scores = scratch;
     float *weights = job->weights + row * job->top_k;
-    float sum = row_exp(logits, job->num_experts, row_max(logits, job->num_experts), 1, exps);
-    float top_sum = 0;
-    for (int64_t k = 0; k < job->top_k; k++) {
-        int64_t best = 0;
-        for (int64_t expert = 1; expert < job->num_experts; expert++)
-            if (logits[expert] > logits[best]) best = expert;
-        logits[best] = NEG_INF;
-        top_sum += weights[k] = exps[best];
-        job->sorted_rows[row * job->top_k + k] = best - job->first_local; /* `route` turns this into a row. */
+    int32_t *choices = job->sorted_rows + row * job->top_k;
+    float sum = 1, top_sum = 0;
+    if (job->choice_bias) sigmoid_scores(job, logits, scores);
+    else sum = row_exp(logits, job->num_experts, row_max(logits, job->num_experts), 1, scores);
+    for (int64_t k = 0, best; k < job->top_k; k++) {
+        take_largest(logits, job->num_experts, &best);
+        top_sum += weights[k] = scores[best];
+        choices[k] = best;
     }
-    for (int64_t k = 0; k < job->top_k; k++) weights[k] /= job->renormalise ? top_sum : sum;
+    for (int64_t k = 0; k < job->top_k; k++) {
+        weights[k] /= job->renormalise ? (top_sum < 1e-20f ? 1e-20f : top_sum) : sum;
+        if (job->scales) weights[k] *= job->scales[choices[k]];
+        choices[k] -= job->first_local; /* `route` turns this into a row. */
+    }
 }
 
 /* Chooses each token's experts, and then sorts the choices by expert with a counting sort. */

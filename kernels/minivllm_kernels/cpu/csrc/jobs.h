@@ -25,7 +25,7 @@ enum dtype {
     FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS,
     Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4 /* ggml.h has these. */
 };
-enum activation { IDENTITY, SILU, GELU_TANH, RELU };
+enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI };
 
 /* A weight matrix as repack.py lays it out. matmul.h describes the layout. */
 struct matrix {
@@ -43,6 +43,21 @@ struct matrix {
 struct kv_cache {
     char *blocks;
     int64_t block_bytes, scales_bytes, block_size, query_heads, kv_heads, head_size, dtype;
+    int64_t is_latent; /* A key is also its value. */
+};
+
+/* A recurrent layer's pages, and each sequence's tables. See StateCache and Batch in interface.py. */
+struct states {
+    float *pages;
+    int64_t page_stride, page_floats, first_page;
+    const int32_t *query_starts, *context_lens, *table_starts, *slots, *block_ids;
+    int64_t num_seqs;
+};
+
+/* A view of [rows][heads][size], in which only a head's features are contiguous. */
+struct strided {
+    float *data;
+    int64_t row_stride, head_stride;
 };
 
 struct norm {
@@ -79,18 +94,20 @@ struct norm_job {
 
 struct rope_job {
     struct kv_cache cache;
-    struct norm query_norm, key_norm;
-    float *qkv;        /* [rows][query_heads + 2 * kv_heads][head_size] */
-    const float *rope; /* [position][head_size]: the cosines, then the sines. May be NULL. */
+    struct strided queries, keys, values; /* The keys and the values may be NULL. */
+    struct norm query_norm, key_norm, value_norm;
+    const float *rope;         /* [position][rope_width]: the cosines, then the sines. May be NULL. */
+    const float *query_scales; /* [position], or NULL. */
     const int32_t *positions, *slots;
-    float *queries;    /* [rows][query_heads][head_size] */
-    int64_t rows;
+    float *out; /* The queries: [rows][query_heads][head_size] */
+    int64_t rows, query_norm_width, key_norm_width, rope_width, interleaved;
 };
 
 struct attention_job {
     struct kv_cache cache;
     const float *queries; /* [tokens][query_heads][head_size], as is `out`. */
     const int32_t *query_starts, *context_lens, *table_starts, *block_ids; /* See Batch in interface.py. */
+    const float *sinks; /* [query_heads], or NULL. */
     float *out;
     int64_t num_seqs, window; /* A token sees itself and window - 1 tokens before it. */
     double scale;
@@ -110,7 +127,8 @@ struct route_job {
     int32_t *sorted_rows;   /* [rows][top_k] each choice's row, or -1 if its expert is not local. */
     int32_t *sorted_tokens; /* [rows * top_k] each sorted row's token. */
     int32_t *expert_starts; /* [num_local + 1] */
-    int64_t rows, num_experts, top_k, renormalise, first_local, num_local;
+    const float *choice_bias, *scales; /* [num_experts], or NULL. See Router in interface.py. */
+    int64_t rows, num_experts, top_k, renormalise, first_local, num_local, num_groups, top_groups;
 };
 
 struct combine_job {
@@ -119,6 +137,34 @@ struct combine_job {
     const int32_t *sorted_rows;
     float *out;
     int64_t rows, top_k, width;
+};
+
+struct multiply_job {
+    struct strided x, gates;
+    float *out;
+    int64_t rows, heads, size, one_gate_per_head, activation;
+};
+
+struct scale_job {
+    float *x;
+    int64_t rows, width;
+    double factor, soft_cap; /* A cap of 0 is none. */
+};
+
+struct conv_job {
+    struct states states;
+    struct strided x;
+    const float *weight, *bias; /* [taps][channels], and [channels] or NULL. */
+    float *out;
+    int64_t taps, channels, activation;
+};
+
+struct delta_job {
+    struct states states;
+    float *qkv, *gates;          /* Both are overwritten. */
+    const float *rates, *biases; /* [value_heads] */
+    float *out;
+    int64_t key_heads, value_heads, key_size, value_size, state_offset;
 };
 
 struct sampling {
@@ -151,7 +197,8 @@ typedef int kernel_fn(const void *job, int threads);
 
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
-    ROUTE, COMBINE, PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, NUM_KERNELS
+    ROUTE, COMBINE, MULTIPLY, SCALE, CAUSAL_CONV, GATED_DELTA_RULE,
+    PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */

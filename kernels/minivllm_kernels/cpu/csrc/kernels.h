@@ -7,6 +7,8 @@
 #include "kv_cache.h"
 #include "matmul_blocks.h"
 #include "rowwise.h"
+#include "rope.h"
+#include "recurrent.h"
 #include "attention.h"
 #include "experts.h"
 #include "probes.h"
@@ -35,6 +37,8 @@ static int attention(const void *job, int threads) { return attention_with(job, 
         [EMBED] = embed, [MATMUL] = matmul, [ADD_NORM] = add_norm, [GATHER] = gather, \
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                           \
         [ROUTE] = route, [COMBINE] = combine,                                         \
+        [MULTIPLY] = multiply, [SCALE] = scale_rows,                                  \
+        [CAUSAL_CONV] = causal_conv, [GATED_DELTA_RULE] = gated_delta_rule,           \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                               \
         [PROBE_BANDWIDTH] = probe_bandwidth, [PROBE_FLOPS] = probe_flops,             \
         INT8_KERNELS,                                                                 \

@@ -6,6 +6,7 @@
  *   values   [block_size][head_size].
  *
  * As BFLOAT16_PAIRS, a lane holds two features, and keys are [head_size / 2][block_size][2].
+ * A latent cache has only the values and their scales, which serve as the keys too.
  */
 #pragma once
 #include "matmul_float.h"
@@ -21,7 +22,7 @@ INLINE int64_t key_itemsize(int64_t dtype) { return dtype == BFLOAT16_PAIRS ? 4 
 
 /* Bytes of one head's keys in a block, and so the distance from them to its values. */
 INLINE int64_t keys_bytes(const struct kv_cache *cache) {
-    return cache->block_size * cache->head_size * dtype_size(cache->dtype);
+    return cache->is_latent ? 0 : cache->block_size * cache->head_size * dtype_size(cache->dtype);
 }
 
 INLINE char *block_keys(const struct kv_cache *cache, int64_t block, int64_t head) {
@@ -30,7 +31,7 @@ INLINE char *block_keys(const struct kv_cache *cache, int64_t block, int64_t hea
 
 /* `plane` is 2 * head for a head's keys, and 2 * head + 1 for its values. */
 INLINE float *block_scales(const struct kv_cache *cache, int64_t block, int64_t plane) {
-    return (float *)(cache->blocks + block * cache->block_bytes) + plane * cache->block_size;
+    return (float *)(cache->blocks + block * cache->block_bytes) + (cache->is_latent ? 0 : plane) * cache->block_size;
 }
 
 /* Rounds `count` values to `dtype`, and writes them as items that lie `stride` items apart. */
@@ -73,12 +74,12 @@ INLINE void write_kv(const struct kv_cache *cache, int64_t slot, int64_t head, c
     int64_t value_item = dtype_size(cache->dtype), key_item = key_itemsize(cache_dtype(cache));
     char *keys = block_keys(cache, block, head);
     char *values = keys + keys_bytes(cache) + offset * value_item * size;
-    if (is_quantized(cache->dtype)) {
+    if (is_quantized(cache->dtype))
+        block_scales(cache, block, 2 * head + 1)[offset] = scatter_quantized(values, 1, value, size, cache->dtype);
+    else scatter(values, value_item, 1, value, size, cache->dtype);
+    if (cache->is_latent) return;
+    if (is_quantized(cache->dtype))
         block_scales(cache, block, 2 * head)[offset] =
             scatter_quantized(keys + offset, cache->block_size, key, size, cache->dtype);
-        block_scales(cache, block, 2 * head + 1)[offset] = scatter_quantized(values, 1, value, size, cache->dtype);
-    } else {
-        scatter(keys + offset * key_item, key_item, cache->block_size, key, size, cache->dtype);
-        scatter(values, value_item, 1, value, size, cache->dtype);
-    }
+    else scatter(keys + offset * key_item, key_item, cache->block_size, key, size, cache->dtype);
 }

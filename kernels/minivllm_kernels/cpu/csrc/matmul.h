@@ -20,15 +20,28 @@ INLINE int64_t num_panels(const struct matrix *matrix) {
     return ceil_div(matrix->outputs, matrix->gated ? LANES : PANEL);
 }
 
+#define SWIGLU_ALPHA 1.702f
+#define SWIGLU_LIMIT 7.0f
+
+INLINE vec sigmoid_denominator(vec z) { return 1.0f + vec_exp(-vec_max(splat(-88), z)); }
+INLINE vec sigmoid(vec z) { return 1.0f / sigmoid_denominator(z); }
+
 /* SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1. */
 INLINE vec activate(vec x, int64_t activation) {
     if (activation == IDENTITY) return x;
     if (activation == RELU) return vec_max(splat(0), x);
+    if (activation == SIGMOID) return sigmoid(x);
     vec z = activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    return x / (1.0f + vec_exp(-vec_max(splat(-88), z)));
+    return x / sigmoid_denominator(z);
 }
 
-INLINE vec gate(const struct matmul_job *job, vec gates, vec ups) { return activate(gates, job->activation) * ups; }
+INLINE vec gate(const struct matmul_job *job, vec gates, vec ups) {
+    if (job->activation != SWIGLU_OAI) return activate(gates, job->activation) * ups;
+    vec lowest = splat(-SWIGLU_LIMIT);
+    gates = -vec_max(lowest, -gates);
+    ups = vec_max(lowest, -vec_max(lowest, -ups));
+    return gates / sigmoid_denominator(SWIGLU_ALPHA * gates) * (ups + 1);
+}
 
 INLINE float *output_at(const struct matmul_job *job, int64_t row, int64_t column) {
     return job->out + row * job->out_width + job->first_column + column;
@@ -45,11 +58,12 @@ INLINE void activate_and_store(const struct matmul_job *job, int64_t row, int64_
 }
 
 /* Adds the bias, activates and stores one row of a tile. */
-INLINE void epilogue(const struct matmul_job *job, int64_t row, int64_t panel, vec low, vec high) {
+INLINE void epilogue(const struct matmul_job *job, int64_t row, int64_t expert, int64_t panel, vec low, vec high) {
     const struct matrix *matrix = &job->matrix;
     if (matrix->bias) {
-        low += load(matrix->bias + panel * PANEL);
-        high += load(matrix->bias + panel * PANEL + LANES);
+        const float *bias = matrix->bias + (expert * num_panels(matrix) + panel) * PANEL;
+        low += load(bias);
+        high += load(bias + LANES);
     }
     if (matrix->gated) {
         store_output(job, row, panel * LANES, gate(job, low, high));
@@ -168,7 +182,7 @@ static void matmul_task(const void *arguments, int64_t task, void *scratch) {
             vec scales = plan->panel_scales(stored, half);
             for (int r = 0; r < rows; r++) sums[r][half] *= scales;
         }
-        for (int r = 0; r < rows; r++) epilogue(job, row + r, panel, sums[r][0], sums[r][1]);
+        for (int r = 0; r < rows; r++) epilogue(job, row + r, block.expert, panel, sums[r][0], sums[r][1]);
         tile.prefetch += tile.num_steps * tile.prefetch_stride;
     }
     if (microkernel->leave) microkernel->leave();

@@ -44,7 +44,7 @@ INLINE void matvec_panels(int dtype, const struct matvec_plan *plan, int64_t tas
         }
     }
     UNROLL for (int p = 0; p < MATVEC_PANELS; p++)
-        if (panels[p] < num_panels(matrix)) epilogue(plan->job, 0, panels[p], acc[p][0], acc[p][1]);
+        if (panels[p] < num_panels(matrix)) epilogue(plan->job, 0, 0, panels[p], acc[p][0], acc[p][1]);
 }
 
 static void matvec_task(const void *arguments, int64_t task, void *scratch) {

@@ -1,6 +1,7 @@
-/* Kernels that treat each token alone: residual add + norm, RoPE + cache write, and gather.
+/* Kernels that treat each token alone: residual add + norm, gates, scaling and gather.
  * Activations are [rows][width] float32. A task is a few rows, taken one by one. */
 #pragma once
+#include "matmul.h"
 
 typedef void row_fn(const void *job, int64_t row);
 
@@ -21,6 +22,19 @@ static int run_rowwise(row_fn *run, const void *job, int64_t rows, int threads) 
     return pool_run(rowwise_task, &plan, ceil_div(rows, plan.task_rows), 0, threads);
 }
 
+INLINE float *strided_at(const struct strided *view, int64_t row, int64_t head) {
+    return view->data + row * view->row_stride + head * view->head_stride;
+}
+
+INLINE float sum_of_squares(const float *x, int64_t width, float mean) {
+    vec squares = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec centred = load_n(x + i, width - i, mean) - mean;
+        squares = fmadd(centred, centred, squares);
+    }
+    return reduce_sum(squares);
+}
+
 /* RMSNorm, or LayerNorm if the norm has a bias. `out` may be `x`. */
 static void normalise(const struct norm *norm, const float *x, float *out, int64_t width) {
     float mean = 0;
@@ -29,12 +43,7 @@ static void normalise(const struct norm *norm, const float *x, float *out, int64
         for (int64_t i = 0; i < width; i += LANES) sum += load_n(x + i, width - i, 0);
         mean = reduce_sum(sum) / width;
     }
-    vec squares = splat(0);
-    for (int64_t i = 0; i < width; i += LANES) {
-        vec centred = load_n(x + i, width - i, mean) - mean;
-        squares = fmadd(centred, centred, squares);
-    }
-    float scale = 1 / __builtin_sqrtf(reduce_sum(squares) / width + (float)norm->eps);
+    float scale = 1 / __builtin_sqrtf(sum_of_squares(x, width, mean) / width + (float)norm->eps);
     for (int64_t i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * norm->weight[i];
     if (norm->bias)
         for (int64_t i = 0; i < width; i++) out[i] += norm->bias[i];
@@ -53,37 +62,36 @@ static int add_norm(const void *job, int threads) {
     return run_rowwise(add_norm_row, job, ((const struct norm_job *)job)->rows, threads);
 }
 
-/* NeoX style: feature i turns with feature i + half. */
-INLINE void apply_rope(float *restrict head, const float *restrict cos_sin, int64_t half) {
-    for (int64_t i = 0; i < half; i++) {
-        float low = head[i], high = head[half + i];
-        float cos = cos_sin[i], sin = cos_sin[half + i];
-        head[i] = low * cos - high * sin;
-        head[half + i] = high * cos + low * sin;
+static void multiply_row(const void *arguments, int64_t row) {
+    const struct multiply_job *job = arguments;
+    int64_t size = job->size;
+    for (int64_t head = 0; head < job->heads; head++) {
+        const float *x = strided_at(&job->x, row, head), *gates = strided_at(&job->gates, row, head);
+        float *out = job->out + (row * job->heads + head) * size;
+        for (int64_t i = 0; i < size; i += LANES) {
+            vec gate = job->one_gate_per_head ? splat(*gates) : load_n(gates + i, size - i, 0);
+            store_n(out + i, load_n(x + i, size - i, 0) * activate(gate, job->activation), size - i);
+        }
     }
 }
 
-static void rope_cache_row(const void *arguments, int64_t row) {
-    const struct rope_job *job = arguments;
-    const struct kv_cache *cache = &job->cache;
-    int64_t size = cache->head_size, query_heads = cache->query_heads, kv_heads = cache->kv_heads;
-    float *qkv = job->qkv + row * (query_heads + 2 * kv_heads) * size;
-    for (int64_t head = 0; head < query_heads + kv_heads; head++) {
-        const struct norm *norm = head < query_heads ? &job->query_norm : &job->key_norm;
-        if (norm->weight) normalise(norm, qkv + head * size, qkv + head * size, size);
-        if (job->rope) apply_rope(qkv + head * size, job->rope + job->positions[row] * size, size / 2);
-    }
-    __builtin_memcpy(job->queries + row * query_heads * size, qkv, query_heads * size * 4);
+static int multiply(const void *job, int threads) {
+    return run_rowwise(multiply_row, job, ((const struct multiply_job *)job)->rows, threads);
+}
 
-    if (job->slots[row] < 0) return; /* A padding token has no slot. */
-    for (int64_t head = 0; head < kv_heads; head++) {
-        const float *key = qkv + (query_heads + head) * size;
-        write_kv(cache, job->slots[row], head, key, key + kv_heads * size);
+static void scale_row(const void *arguments, int64_t row) {
+    const struct scale_job *job = arguments;
+    float *x = job->x + row * job->width;
+    float factor = job->factor, cap = job->soft_cap;
+    for (int64_t i = 0; i < job->width; i += LANES) {
+        vec value = load_n(x + i, job->width - i, 0) * factor;
+        if (cap) value = cap * (2 * sigmoid(value * (2 / cap)) - 1);
+        store_n(x + i, value, job->width - i);
     }
 }
 
-static int rope_cache(const void *job, int threads) {
-    return run_rowwise(rope_cache_row, job, ((const struct rope_job *)job)->rows, threads);
+static int scale_rows(const void *job, int threads) {
+    return run_rowwise(scale_row, job, ((const struct scale_job *)job)->rows, threads);
 }
 
 static void gather_row(const void *arguments, int64_t row) {

@@ -1,0 +1,133 @@
+"""The blocks that hold recurrent layers' states.
+
+A state sums up all the tokens before it, so it cannot be cut back to an earlier token as KV can.
+Whatever may be needed later is therefore saved as a step passes it: for the prefix cache, for a
+fork, and for each draft token that may be rejected. Otherwise a step overwrites the request's own
+working state. A state that is shared or cached is only ever read.
+"""
+
+from dataclasses import dataclass
+
+from minivllm.core.kv.block_pool import BlockPool
+from minivllm.core.kv.group import Lookup, look_up, swap_in
+from minivllm.core.kv.prefix import Prefix
+from minivllm.core.kv.swap import SwapTable
+from minivllm.core.request import Request, RequestStates
+from minivllm.core.step import BlockTable
+from minivllm_kernels.shapes import round_up
+
+
+@dataclass
+class StateManager:
+    blocks_per_state: int
+    block_size: int
+    interval: int  # The tokens between states that stay cached: a multiple of the block size.
+    caches: bool
+    pool: BlockPool
+    swap: SwapTable
+
+    @property
+    def peak_blocks(self) -> int:
+        """A request needs the state that it starts from, and its own. The others are optional."""
+        return 2 * self.blocks_per_state
+
+    def look_up(self, prefix: Prefix) -> list[Lookup] | None:
+        """The blocks of the state after a prefix, unless one of them is gone."""
+        hits = []
+        for page in range(self.blocks_per_state):
+            hits.append(look_up(self.pool, self.swap, _key(prefix, page)))
+            if not hits[-1].is_hit:
+                return None
+        return hits
+
+    def take_hits(self, hits: list[Lookup], position: int) -> RequestStates:
+        """A new request's states. The caller has claimed the hits."""
+        table = tuple(swap_in(self.pool, self.swap, hit) for hit in hits)
+        return RequestStates(saved={position: table} if table else {})
+
+    def fork(self, parent: Request, position: int) -> RequestStates | None:
+        """Shares the parent's state at this position, if it was kept."""
+        states = parent.states
+        assert states
+        if position == parent.num_computed_tokens and position not in states.saved:
+            states.saved[position] = states.working  # From now on it may only be read.
+            states.working = ()
+        table = states.saved.get(position, ())
+        if position and not table:
+            return None
+        for block in table:
+            self.pool.hold(block)
+        return RequestStates(saved={position: table} if table else {})
+
+    def release_unneeded(self, request: Request) -> None:
+        """Keeps only the working state, and the state that the next step starts from."""
+        states = request.states
+        assert states
+        for position in states.saved.keys() - {request.num_computed_tokens}:
+            self._release(states.saved.pop(position))
+        if states.superseded:
+            for page in range(self.blocks_per_state):
+                self.pool.discard(_key(states.superseded, page))
+            states.superseded = None
+
+    def num_required(self, request: Request, num_draft_tokens: int) -> int:
+        assert request.states
+        return self.blocks_per_state * (num_draft_tokens + (not request.states.working))
+
+    def allocate(self, request: Request, end: int) -> None:
+        """Blocks for every state that a step up to position `end` must save, or usefully could."""
+        states = request.states
+        assert states
+        states.working = states.working or self._allocate()
+        for position in range(len(request.tokens), end):  # A draft token follows each of these.
+            states.saved[position] = self._allocate()
+        for position in self._worth_saving(request, end):
+            # One more state's blocks stay free, so that no request is preempted for this one's.
+            if position not in states.saved and self.pool.num_free >= self.peak_blocks:
+                states.saved[position] = self._allocate()
+
+    def cache(self, request: Request) -> None:
+        """Makes the computed states at block boundaries findable. Their blocks have keys by now."""
+        states = request.states
+        assert states
+        for position, table in sorted(states.saved.items()):
+            if position % self.block_size or position > request.num_computed_tokens:
+                continue
+            prefix = request.blocks[0].prefixes[position // self.block_size - 1]
+            if self.pool.find(_key(prefix, 0)) == table[0]:
+                continue
+            for page, block in enumerate(table):
+                self.pool.cache(block, _key(prefix, page))
+            if position > request.num_prompt:
+                # Between intervals, only an output's latest state is kept, for the next turn.
+                states.superseded = states.latest
+                states.latest = prefix if position % self.interval else None
+
+    def free(self, request: Request, recompute_cost: float) -> None:
+        assert request.states
+        self.release_unneeded(request)
+        for block in request.states.held:
+            self.pool.release(block, recompute_cost)
+        request.states = None
+
+    def _worth_saving(self, request: Request, end: int) -> list[int]:
+        """Positions that the step passes, the most useful first."""
+        start = request.num_computed_tokens
+        last = len(request.tokens) - 1  # Forks and cache hits recompute the last token.
+        positions = [last] if request.forks else []
+        if self.caches:
+            positions += [end - end % self.block_size] if end > last else []
+            positions += [last - last % self.block_size]
+            positions += range(round_up(start, self.interval), end + 1, self.interval)
+        return [position for position in positions if start < position <= end]
+
+    def _allocate(self) -> BlockTable:
+        return tuple(self.pool.allocate() for _ in range(self.blocks_per_state))
+
+    def _release(self, table: BlockTable) -> None:
+        for block in table:
+            self.pool.release(block)
+
+
+def _key(prefix: Prefix, page: int) -> Prefix:
+    return Prefix(prefix, (b"state", page))
