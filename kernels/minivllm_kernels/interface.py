@@ -376,7 +376,7 @@ class Backend(ABC):
 
     @abstractmethod
     def causal_conv(self, x: Tensor, conv: Conv, cache: StateCache, batch: Batch) -> Tensor:
-        """Convolves each sequence, continuing from its state. `x` may be some columns of a tensor."""
+        """Convolves each sequence, on from its state. `x` may be some columns of a tensor."""
 
     @abstractmethod
     def gated_delta_rule(

@@ -13,16 +13,16 @@ _EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj")
 
 class FusedExpert(NamedTuple):
     tensor: str  # The name of the fused weights. That of their bias or their scales adds a suffix.
-    index: int
+    expert: int
     projection: str
     interleaved: bool  # As in gpt-oss: gate and up alternate, and floats are [inputs, outputs].
 
     def take(self, read: Callable[[str], Tensor], suffix: str = "") -> Tensor:
         """The expert's rows of the tensor with this suffix."""
         fused = read(self.tensor + suffix)
-        if self.index >= len(fused):
+        if self.expert >= len(fused):
             raise InputError(f"{self.tensor} has {len(fused)} experts, and config.json has more.")
-        rows = fused[self.index]
+        rows = fused[self.expert]
         if self.interleaved and not suffix:
             rows = rows.T
         if self.projection == "down":

@@ -183,7 +183,7 @@ class ModelSpec:
 
     @cached_property
     def attention_layers(self) -> dict[int, CacheSpec]:
-        """What each layer attends to, in its own cache or another's. Recurrent ones are left out."""
+        """What each layer attends to, in its own cache or another's. Recurrent ones have none."""
         caches = enumerate(layer.cache for layer in self.layers)
         return {index: cache for index, cache in caches if isinstance(cache, CacheSpec)}
 

@@ -50,8 +50,7 @@ _GEMMA = _SHAPE | {
 }
 _GEMMA4 = _SHAPE | {
     "num_hidden_layers": 5,
-    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]
-    + ["sliding_attention", "full_attention"],
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", *["sliding", "full"] * 2)],
     "sliding_window": 13,
     "head_dim": 12,
     "global_head_dim": 24,
@@ -234,7 +233,10 @@ TINY = {
     "deepseek_v3": (
         "deepseek_v3",
         _DEEPSEEK
-        | {"rope_parameters": _STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}},
+        | {
+            "rope_parameters": _STRETCHED
+            | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
     ),
     "deepseek-no-query-rank": (
         "deepseek_v3",

@@ -143,7 +143,7 @@ class KVCacheManager:
                 request.block_tables = tuple(blocks.table for blocks in request.blocks)
 
     def fork(self, parent: Request, child: Request) -> bool:
-        """Shares the parent's blocks, if it can, with a child that differs only in its last token."""
+        """Shares the parent's blocks, if it can, with a child whose last token may differ."""
         if not parent.blocks:
             return False
         num_shared = min(parent.num_computed_tokens, len(child.tokens) - 1)

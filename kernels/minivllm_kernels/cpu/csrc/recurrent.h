@@ -102,7 +102,7 @@ INLINE void delta_step(const struct delta_job *job, int64_t token, int64_t head,
     const float *value = row + 2 * job->key_heads * size + column;
     const float *gates = job->gates + token * 2 * job->value_heads + head;
     vec beta = splat(gates[0]), decay = splat(gates[job->value_heads]);
-    vec recalled[STATE_VECTORS] = {0}, delta[STATE_VECTORS], out[STATE_VECTORS] = {0};
+    vec recalled[STATE_VECTORS] = {0}, delta[STATE_VECTORS] = {0}, out[STATE_VECTORS] = {0};
 
 #define EACH_VECTOR UNROLL for (int64_t v = 0, left = columns; v < STATE_VECTORS; v++, left -= LANES) if (left > 0)
     for (int64_t k = 0; k < size; k++)
