@@ -23,15 +23,7 @@ from support.snapshots import diff, saved
 
 GATE = [GrowthGate.parse("", "allocated_bytes", "16KiB")]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def small_heap():
-    """A snapshot walks every object, so those of earlier tests are hidden from it."""
-    gc.freeze()
-    with memory_snapshot(device="cpu"):  # It imports many more.
-        gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("small_heap")
 
 
 @pytest.fixture

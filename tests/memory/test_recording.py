@@ -1,4 +1,3 @@
-import gc
 import mmap
 import pickle
 import sys
@@ -26,16 +25,6 @@ ANY_PEAK = [GrowthGate.parse("", "peak_bytes", "1TiB")]
 
 def line():
     return sys._getframe(1).f_lineno
-
-
-@pytest.fixture
-def small_heap():
-    """A snapshot walks every object, so those of earlier tests are hidden from it."""
-    gc.freeze()
-    with memory_snapshot(device="cpu"):  # It imports many more.
-        gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def by_line(record, key="delta_bytes"):

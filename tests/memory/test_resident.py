@@ -1,5 +1,4 @@
 import ctypes
-import gc
 import mmap
 import sys
 import threading
@@ -19,16 +18,6 @@ from support.snapshots import block, changes, diff, event, saved, segment, snaps
 
 MIB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-
-
-@pytest.fixture
-def small_heap():
-    """A snapshot walks every object, so those of earlier tests are hidden from it."""
-    gc.freeze()
-    with memory_snapshot(device="cpu"):  # It imports many more.
-        gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def leak_in_c(size):
