@@ -24,6 +24,16 @@ def titled(title: str, label: str | None) -> str:
     return f"{title}: {label}" if label else title
 
 
+def list_differences(by_aspect: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """A sentence for each aspect in which A and B differ."""
+    sentences = {}
+    for aspect, differences in by_aspect.items():
+        if differences:
+            listed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
+            sentences[aspect] = f"Different {aspect}: {listed}."
+    return sentences
+
+
 def at_commit(model: str, commit: str | None) -> str:
     return f"{model} at {commit[:7]}" if commit else model
 

@@ -11,7 +11,7 @@ from minivllm.records.schemas.bench import (
 from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
 from minivllm_reports.quantities import change, counted, metric_value
 from minivllm_reports.views import sessions, workload
-from minivllm_reports.views.common import code_name
+from minivllm_reports.views.common import code_name, list_differences
 
 Comparison = CompareRecord | AbRecord
 
@@ -61,12 +61,10 @@ def view(record: Comparison) -> Document:
             f"Changes are adjusted for the machine's speed, which differed by up to {largest:+.0%} "
             "when B ran."
         )
-    for aspect, differences in record["differences"].items():
-        if differences:
-            pairs = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
-            # Options and versions are what a user sets out to compare.
-            remarks = document.notes if aspect in ("options", "versions") else document.warnings
-            remarks.append(f"Different {aspect}: {pairs}.")
+    for aspect, sentence in list_differences(record["differences"]).items():
+        # Options and versions are what a user sets out to compare.
+        remarks = document.notes if aspect in ("options", "versions") else document.warnings
+        remarks.append(sentence)
     return document
 
 

@@ -15,7 +15,7 @@ from minivllm.records.schemas.counts import (
 from minivllm_reports.document import Chart, Detail, Document, Mark, Quantity, Row, Series, Table
 from minivllm_reports.quantities import count, counted, metric_value, size_change
 from minivllm_reports.views import workload
-from minivllm_reports.views.common import code_name, engine_facts, titled
+from minivllm_reports.views.common import code_name, engine_facts, list_differences, titled
 
 BLIND_SPOT = "Counts cannot see a slower kernel: time that with `minivllm bench ab`."
 MAX_DETAIL_ROWS = 20
@@ -96,11 +96,9 @@ def comparison_view(record: CountsComparison) -> Document:
         limit = Mark("x", percent, f"limit, {percent:g}%")
         label = "regression (%): right is worse"
         document.charts.append(Chart("bars", "Counts that changed", label, "", bars, [limit]))
-    for aspect, differences in record["differences"].items():
-        if differences:
-            listed = "; ".join(f"{key} {a} → {b}" for key, (a, b) in differences.items())
-            remarks = document.warnings if aspect in ("workload", "model") else document.notes
-            remarks.append(f"Different {aspect}: {listed}.")
+    for aspect, sentence in list_differences(record["differences"]).items():
+        remarks = document.warnings if aspect in ("workload", "model") else document.notes
+        remarks.append(sentence)
     return document
 
 
