@@ -28,12 +28,12 @@ _VIEWS = {
     "verify": "accuracy:verify_view",
     "build": "build:view",
     "doctor": "doctor:view",
-    "tune.block-size": "tune:block_size_view",
-    "tune.scheduler": "tune:scheduler_view",
+    "tune.block-size": "tune_block_size:view",
+    "tune.scheduler": "tune_scheduler:view",
     "tune.cache": "tune_cache:view",
     "tune.parallel": "parallel:view",
     "plan": "plan:view",
-    "cost_model": "tune:cost_model_view",
+    "cost_model": "cost_model:view",
 }
 
 
