@@ -10,12 +10,8 @@ from minivllm.records.metrics import worse_sign
 from minivllm.records.record import Record
 from minivllm_bench.stats import causes, machine_speed, separate
 from minivllm_bench.stats.intervals import Ratio, difference_half_width, linear_ratio
-from minivllm_bench.stats.paired import Estimate, PairedRuns
+from minivllm_bench.stats.paired import Estimate, PairedRuns, disturbance
 from minivllm_bench.stats.samples import Samples
-
-# Beside a busy neighbour, these make a pair's weight follow the inverse of its variance.
-SHARED_LOAD_WEIGHT = 0.4
-IMBALANCE_WEIGHT = 3
 
 
 class Change:
@@ -62,18 +58,10 @@ class Change:
         return causes.attribute(a, b, self._separate_contribution)
 
     def _disturbance(self) -> list[float]:
-        """How much slower than usual something else made each pair, as a logarithm.
-
-        One slow side may be the regression itself. So that counts only as far as the system says
-        that one side's threads waited longer for a core. A load that both met does less harm.
-        """
         if self.name.endswith("bytes"):
             return [0] * len(self.of_a)
-        sign = worse_sign(self.name)
-        of_faster = np.minimum(sign * np.log(self.of_a), sign * np.log(self.of_b))
-        wait_a, wait_b = (side.metrics.get("core_wait_share") for side in (self._a, self._b))
-        imbalance = np.abs(np.subtract(wait_a, wait_b)) if wait_a and wait_b else 0
-        return list(SHARED_LOAD_WEIGHT * of_faster + IMBALANCE_WEIGHT * imbalance)
+        waits = [side.metrics.get("core_wait_share") for side in (self._a, self._b)]
+        return disturbance(worse_sign(self.name) * np.log([self.of_a, self.of_b]), waits)
 
     def _separate_ratio(self) -> Ratio:
         a, b = self._a, self._b

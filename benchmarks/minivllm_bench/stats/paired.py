@@ -24,6 +24,9 @@ MIN_FULL_WEIGHT_PAIRS = 5
 HALF_WEIGHT_SLOWDOWN = 0.07
 # A start counts as at most this many runs, since more runs do not average out its luck.
 MAX_RUNS_A_START = 8
+# Beside a busy neighbour, these make a pair's weight follow the inverse of its variance.
+SHARED_LOAD_WEIGHT = 0.4
+IMBALANCE_WEIGHT = 3
 
 MIN_STARTS_TO_STOP = 3
 EARLY_SHARE_OF_ERRORS = 0.4
@@ -32,6 +35,18 @@ EARLY_SHARE_OF_ERRORS = 0.4
 class Estimate(NamedTuple):
     mean: float
     half_width: float | None  # None if there was only one start.
+
+
+def disturbance(log_times: ArrayLike, core_waits: Sequence[Sequence[float] | None]) -> list[float]:
+    """How much slower than usual something else made each pair, as a logarithm.
+
+    Each argument has a row for each side. One slow side may be the regression itself. So that
+    counts only as far as the system says that one side's threads waited longer for a core.
+    A load that all sides met does less harm.
+    """
+    of_fastest = np.min(log_times, axis=0)
+    imbalance = np.ptp(np.array(core_waits), axis=0) if all(core_waits) else 0
+    return list(SHARED_LOAD_WEIGHT * of_fastest + IMBALANCE_WEIGHT * imbalance)
 
 
 class PairedRuns:

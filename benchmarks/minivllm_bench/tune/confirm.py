@@ -18,7 +18,7 @@ from minivllm_bench.harness import results
 from minivllm_bench.harness.rounds import Contest, RoundLength, Side
 from minivllm_bench.harness.session import PreparedWorkload
 from minivllm_bench.stats.intervals import Ratio
-from minivllm_bench.stats.paired import MIN_STARTS_TO_STOP, Looks, PairedRuns
+from minivllm_bench.stats.paired import MIN_STARTS_TO_STOP, Looks, PairedRuns, disturbance
 from minivllm_bench.tune.gains import Gain, Rule
 from minivllm_bench.tune.tuner import Overrides, Tuner
 from minivllm_bench.workloads.options import MAX_LENGTH
@@ -109,7 +109,9 @@ def _ratio(contest: Contest, pairs: PairedRuns, a: int, b: int) -> Ratio:
 def _pairs(contest: Contest, confidence: float) -> PairedRuns:
     """The finalists share the allowed rate of errors."""
     num_sides = len(contest.sides)
-    slowness = -np.log([_speeds(contest, side) for side in range(num_sides)]).mean(axis=0)
+    log_times = -np.log([_speeds(contest, side) for side in range(num_sides)])
+    waits = [[run["metrics"].get("core_wait_share", 0) for run in runs] for runs in contest.runs]
+    slowness = disturbance(log_times, waits)
     starts = [run["start"] for run in contest.runs[0]]
     return PairedRuns(starts, slowness, 1 - (1 - confidence) / max(1, num_sides - 1))
 
