@@ -39,7 +39,6 @@ class Reading:
             self._malloc_free = heaps.malloc_free_bytes()
             self._heap = heaps.main_heap()
             self._heap_absent = _absent_bytes([self._heap])
-            tracked = tracked_but_tuples()
             self._arrays: list[Range] = []
             self._objects: list[Range] = []
             self._traced_bytes = 0
@@ -47,9 +46,9 @@ class Reading:
             if tracemalloc.is_tracing():
                 self._traced_bytes = heaps.large_traced_bytes()
             else:
-                self._arrays, self._objects = heaps.large_objects(tracked)
+                self._arrays, self._objects = heaps.large_objects(tracked_but_tuples())
                 self.arrays = self._arrays
-            self._weights, self._pools = _engine_memory(tracked)
+            self._weights, self._pools = _engine_memory()
 
     def split(
         self, tensors: Sequence[Range], trace_bytes: int = 0, native: Sequence[Range] | None = None
@@ -166,12 +165,12 @@ def _process_sizes() -> dict[str, int]:
     return {name: 1024 * int(size) for name, size in sizes} if len(sizes) == 3 else {}
 
 
-def _engine_memory(tracked: list[Any]) -> tuple[int, list[Range]]:
+def _engine_memory() -> tuple[int, list[Range]]:
     """The bytes of the weights, and the KV pools, of the models that run on this process's CPU."""
     module = sys.modules.get("minivllm.runtime.model_runner")
     runner_type = getattr(module, "ModelRunner", None)
-    tracked = tracked if runner_type else []
-    runners = heaps.of_types(tracked, {runner_type}) if runner_type else []
+    # This pass allocates nothing for an object, so tracemalloc does not slow it.
+    runners = heaps.of_types(tracked_instances(runner_type), {runner_type}) if runner_type else []
     # One that is still being built has no launcher.
     runners = [r for r in runners if hasattr(r, "launcher") and r.config.device == "cpu"]
     storages = (cache.blocks.untyped_storage() for runner in runners for cache in runner.kv.caches)
