@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _TAKEN_AS_DECLARED = {
     ("llama", "GPT2Tokenizer"),
     ("llama", "PreTrainedTokenizerFast"),
+    ("llama", "TokenizersBackend"),
     ("gpt2", "GPT2Tokenizer"),
     ("qwen2", "Qwen2Tokenizer"),
     ("qwen3", "Qwen2Tokenizer"),
