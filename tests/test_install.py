@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from support.hosted import UNOPTIMISED
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = [pytest.mark.native, pytest.mark.network]
@@ -42,7 +44,7 @@ def source(tmp_path):
 @pytest.mark.parametrize("way", ["wheel", "git, with no compiler"])
 def test_an_install_runs_both_commands(tiny, source, tmp_path, monkeypatch, way):
     # This is about packaging, and the optimiser would take minutes.
-    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\nexec cc "$@" {" ".join(UNOPTIMISED)}\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
     requirement = f"git+file://{source}"

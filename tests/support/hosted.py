@@ -19,13 +19,15 @@ from support.commands import require_programs
 SOURCES = Path(isa.__file__).with_name("csrc")
 HOST = Path(__file__).parents[1] / "kernels" / "kernel_host.c"
 MODEL = HOST.with_name("isa_model.c")
-SANITIZED = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# With no optimiser, inlining copies every branch into every caller, and takes ten times as long.
+UNOPTIMISED = ["-O0", "-Dalways_inline="]
+SANITIZED = [*UNOPTIMISED, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # New memory is filled with NaN, so that a kernel which counts on its scratch being finite fails.
 ASAN_OPTIONS = f"detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size={1 << 26}"
 BUILDS = {
     "emulated": ("aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
     "sanitized": ("gcc", SANITIZED, []),
-    "modelled": ("gcc", ["-O0", "-fsanitize=address", "-Wno-psabi"], []),
+    "modelled": ("gcc", [*UNOPTIMISED, "-fsanitize=address", "-Wno-psabi"], []),
 }
 
 
@@ -40,7 +42,7 @@ def build(name, folder):
 
     def compile(source):
         # Code that this processor cannot run only has to link, and is slow to instrument.
-        options = flags if has_avx512 or "avx512" not in source.name else []
+        options = flags if has_avx512 or "avx512" not in source.name else UNOPTIMISED
         output = folder / f"{source.stem}.o"
         subprocess.run([*command, *options, "-c", source, "-o", output], check=True)
 
