@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 from contextlib import suppress
+from importlib.util import find_spec
 
 import pytest
 import redis
@@ -9,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from support.commands import eventually, free_port, require_programs
+from support.interpreter import patch_language_once_a_launch, skip_unread_overflow_checks
 
 # Triton reads this when a kernel is defined, so it is set before any is imported.
 if not torch.cuda.is_available():
@@ -37,6 +39,29 @@ def frozen_heap():
     """Snapshots walk the heap, and would walk all that earlier modules imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("TRITON_INTERPRET") and find_spec("triton"):
+            patch_language_once_a_launch(patch)
+            skip_unread_overflow_checks(patch)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unsearched_pytest(request):
+    """A test's variables lead to pytest, so the search for holders would visit every test."""
+    from minivllm.snapshots import holders
+
+    config, session, search = request.config, request.session, holders.Search
+    hidden = [config, config.pluginmanager, session, session._fixturemanager]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            holders, "Search", lambda roots, own, seconds: search(roots, own + hidden, seconds)
+        )
+        yield
 
 
 @pytest.fixture(scope="session")
