@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageOps
+from transformers.modeling_outputs import BaseModelOutput
 
 from minivllm import SamplingParams
 from minivllm.errors import InputError
@@ -30,12 +31,17 @@ pytestmark = pytest.mark.xdist_group("images")
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The published model, cutting an image into two tiles where it would cut sixteen."""
-    checkpoint, folder = Checkpoint(SMOLVLM), tmp_path_factory.mktemp("smolvlm")
+    """An image is one tile, since each takes seconds."""
+    return with_longest_edge(512, tmp_path_factory.mktemp("smolvlm"))
+
+
+def with_longest_edge(pixels, folder):
+    """The published model, which would cut an image into sixteen tiles of 512 pixels."""
+    checkpoint = Checkpoint(SMOLVLM)
     for path in checkpoint.weight_files()[0].parent.iterdir():
         if path.name == "preprocessor_config.json":
             (folder / path.name).write_text(
-                json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": 1024}})
+                json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": pixels}})
             )
         else:
             (folder / path.name).symlink_to(path)
@@ -63,8 +69,25 @@ def question(*images, text="What colour is the shape?"):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
 
 
+def encode_each_tile_once(encoder):
+    """Tiles do not attend to one another, and four of the nine below are repeats."""
+    forward, known = encoder.forward, {}
+
+    def encode(tile):
+        if (key := tile.numpy().tobytes()) not in known:
+            known[key] = forward(tile[None]).last_hidden_state
+        return known[key]
+
+    def encode_all(inputs_embeds, attention_mask=None, **_):
+        assert attention_mask is None or attention_mask.all()
+        return BaseModelOutput(torch.cat([*map(encode, inputs_embeds)]))
+
+    encoder.forward = encode_all
+
+
 @pytest.mark.network
-def test_answers_equal_transformers_and_images_share_no_block(folder):
+def test_answers_equal_transformers_and_images_share_no_block(tmp_path):
+    folder = with_longest_edge(1024, tmp_path)
     red, blue = drawing("red"), drawing("blue", "rectangle")
     asked = [
         question(red),
@@ -76,6 +99,7 @@ def test_answers_equal_transformers_and_images_share_no_block(folder):
 
     processor = transformers.AutoProcessor.from_pretrained(folder)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    encode_each_tile_once(model.model.vision_model.encoder)
     for messages, output in zip(asked, outputs, strict=True):
         inputs = processor.apply_chat_template(
             messages,
