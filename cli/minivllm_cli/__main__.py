@@ -1,6 +1,5 @@
 """The entry point. It imports late, so that even an early Ctrl-C prints no traceback."""
 
-import gc
 import sys
 
 INTERRUPTED = 130
@@ -15,7 +14,6 @@ def main() -> None:
         status = INTERRUPTED
     if status == INTERRUPTED:
         print("\nInterrupted.", file=sys.stderr)
-    gc.freeze()  # As it exits, Python would spend half a second collecting what torch imported.
     sys.exit(status)
 
 
