@@ -34,6 +34,10 @@ def pytest_configure(config):
         config.option.markexpr = "not (slow or network or service or native)"
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would list what stays frozen as leaks.
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
     """Snapshots walk the heap, and would walk all that earlier modules imported."""
