@@ -87,7 +87,7 @@ class OwnEngine(MinivllmHandler, EngineAdapter):
             "runs_sessions": True,
             "weight_bytes": engine.executor.weight_bytes,
             "prequantised": engine.checkpoint.stored_scheme is not None,
-            "folder": str(engine.checkpoint.folder),
+            "folder": str(engine.checkpoint.path),
         }
 
     def submit(self, index: int, job: Job) -> None:

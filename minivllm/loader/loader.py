@@ -96,8 +96,11 @@ class Loader:
         experts = self.spec.experts
         if not experts:
             return None
-        weight = self._matrix(module, experts.among or experts.count, self.spec.hidden_size)
-        linear = self.ops.pack(weight, None, self.dtype)
+        shape = experts.among or experts.count, self.spec.hidden_size
+        if quantised := self.weights.quantised(module, *shape):
+            linear = self.ops.pack(quantised, None, self.dtype)
+        else:
+            linear = self.ops.pack_linear(self._read_small(module + ".weight", *shape), None)
         return Router(linear, experts.chosen, experts.normalise, experts.first)
 
     def _linear(self, prefix: str, matrix: Matrix) -> Linear:
@@ -130,7 +133,7 @@ class Loader:
         if spec.rope or not spec.embeds:
             return None
         name = spec.names.position_embedding + ".weight"
-        table = self._read(name, spec.position_offset + spec.max_positions, spec.hidden_size)
+        table = self._read_small(name, spec.position_offset + spec.max_positions, spec.hidden_size)
         return self.ops.pack_linear(table[spec.position_offset :], None)
 
     def _matrix(
@@ -151,8 +154,13 @@ class Loader:
             bias = self._read(name + ".bias", width, widest=torch.float32)
         return self.ops.pack_norm(weight, bias, self.spec.norm_eps)
 
+    def _read_small(self, name: str, *shape: int) -> Tensor:
+        """Kernels that multiply in bfloat16 take no float32 matrix."""
+        widest = None if self.dtype == torch.bfloat16 else self.ops.activation_dtype(self.dtype)
+        return self._read(name, *shape, widest=widest)
+
     def _read(self, name: str, *shape: int, widest: torch.dtype | None = None) -> Tensor:
-        """GGUF keeps vectors in float32 beside narrower matrices. They take the `widest` type."""
+        """GGUF keeps small tensors in float32 beside narrower ones. They take `widest`."""
         tensor = self.weights.read(name, *shape)
         is_wider = tensor.dtype == torch.float32 != self.weights.dtype
         return tensor.to(widest if widest and is_wider else self.dtype)

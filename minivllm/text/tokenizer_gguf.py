@@ -44,7 +44,13 @@ _PATTERNS_BY_NAMES = {  # Each pattern splits the pieces that the one before it 
     "tekken pixtral": [_TEKKEN],
     "gpt-4o llama4": [_GPT4O],
     "falcon": [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]"],
-    "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"],
+    "deepseek-coder": [
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u0800-\u9fa5\uac00-\ud7ff]+",
+        r"\p{N}",
+    ],
     "deepseek-v3": [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3],
 }
 PATTERNS = {name: value for names, value in _PATTERNS_BY_NAMES.items() for name in names.split()}

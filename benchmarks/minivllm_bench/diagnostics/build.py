@@ -14,13 +14,14 @@ from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
-from minivllm.loader.weights import DTYPES, DummyWeights, dtype_name
+from minivllm.loader.weights import DTYPES, DummyWeights, StoredWeights, Weights, dtype_name
 from minivllm.model.shard import ParallelLayout
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.resolve import choose_precision
 from minivllm.utils.progress import progress, silent
+from minivllm.worker.weights import ShardWeights
 from minivllm_kernels.gpu.targets import TARGETS
 
 # The sequence lengths of a small decode step, a large one and a prefill. Each has its own kernels.
@@ -55,9 +56,12 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         is_local = target == local_target
         compiler = Compiler(target, warm=is_local)
         _, dtype, cache_dtype = choose_precision(config, compiler, stored_dtype, scheme)
-        weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
+        weights: Weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
+        if checkpoint.gguf and checkpoint.stored_scheme:  # Its layers differ in their types.
+            shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
+            spec, weights = shard.spec, ShardWeights(StoredWeights(checkpoint), shard)
         decoder = Loader(spec, weights, compiler, dtype, scheme).load(2, silent)
-        caches = compiler.allocate_cache(1, 1, block_size, spec.heads, cache_dtype)
+        caches = compiler.allocate_cache(spec.num_layers, 1, block_size, spec.heads, cache_dtype)
         with progress(f"Compiling for {target}", unit="batches") as report:
             for done, lengths in enumerate(_STEPS):
                 report(done, len(_STEPS))

@@ -134,7 +134,9 @@ def _check_comparable(baseline: Baseline, ours: dict[str, Any]) -> None:
         if not baseline.reads_gguf:
             raise InputError(f"{name} is not run on a GGUF file. Use --baseline llama.cpp.")
         if options["load_format"] == "dummy" or options["quantization"] not in (None, "gguf"):
-            raise InputError(f"{name} runs the file as it is. Drop --quantization and --load-format.")
+            raise InputError(
+                f"{name} runs the file as it is. Drop --quantization and --load-format."
+            )
     elif ours["prequantised"] and baseline.exporter:
         raise InputError(
             f"{name} converts a 16-bit checkpoint. Give the original, with --quantization."

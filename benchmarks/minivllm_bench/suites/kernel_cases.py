@@ -16,6 +16,7 @@ from minivllm.core.step import Span
 from minivllm.loader.scheme import Scheme
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import make_batch
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
 from minivllm_kernels.reference import ACTIVATIONS
 from minivllm_kernels.shapes import ceil_div
@@ -192,8 +193,11 @@ class CaseBuilder:
     ) -> tuple[int, int]:
         """The FLOPs and bytes of a matmul whose weight has this shape, [outputs, inputs]."""
         bits = self.scheme.bits if self.scheme else 8 * self.dtype.itemsize
+        weight_bytes = math.prod(shape) * bits // 8
+        if type := self._block_type(shape[1]):
+            weight_bytes = math.prod(shape) // BLOCK_TYPES[type].size * BLOCK_TYPES[type].nbytes
         activation_bytes = num_tokens * (shape[1] + output_size) * self._activation_dtype.itemsize
-        return 2 * num_tokens * math.prod(shape), math.prod(shape) * bits // 8 + activation_bytes
+        return 2 * num_tokens * math.prod(shape), weight_bytes + activation_bytes
 
     @property
     def _activation_dtype(self) -> torch.dtype:
@@ -204,9 +208,19 @@ class CaseBuilder:
 
     def _linear(self, shape: tuple[int, int], gated: bool = False) -> Linear:
         weight: Any = self._random(self.dtype, *shape)
-        if self.scheme:
+        if type := self._block_type(shape[1]):
+            row_bytes = shape[1] // BLOCK_TYPES[type].size * BLOCK_TYPES[type].nbytes
+            # As scales, these bytes are small and finite.
+            data = torch.randint(8, 16, (shape[0], row_bytes), dtype=torch.uint8)
+            weight = BlockMatrix(type, data, shape[1])
+        elif self.scheme:
             weight = self.ops.quantise(weight, self.scheme.format, self.scheme.group)
         return self.ops.pack(weight, None, self.dtype, gated)
+
+    def _block_type(self, inputs: int) -> str | None:
+        """A GGUF file's commonest type that such rows can have."""
+        types = self.scheme.block_types if self.scheme else ()
+        return next((type for type in types if inputs % BLOCK_TYPES[type].size == 0), None)
 
     def _norm_weights(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, float]:
         bias = self._random(dtype, self.spec.hidden_size) if self.spec.layer_norm else None

@@ -44,7 +44,11 @@ def run_startup(config: EngineConfig, repeats: int, label: str | None = None) ->
         # An untimed start downloads the model if need be, and lists the files that a start reads.
         first = _start(config, folder, "list", caches="first")
         # Weights and tokenizers are opened from Rust, which Python does not hear of.
-        model_files = [path for one in (checkpoint, draft) if one for path in one.folder.iterdir()]
+        model_files = [
+            path
+            for one in filter(None, (checkpoint, draft))
+            for path in (one.weight_files() if one.gguf else one.folder.iterdir())
+        ]
         files = _regular_files([*map(Path, first["files"]), *model_files], outside=folder)
         for index in range(repeats):
             report(1 + 2 * index, 1 + 2 * repeats)
