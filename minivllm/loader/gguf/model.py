@@ -114,19 +114,14 @@ class GgufModel:
                     yield key.format(layer=match[1], expert=expert), source
 
     def _parts(self, module: str) -> dict[str, range | None]:
-        """The converter can fuse modules that transformers keeps apart."""
-        names, heads = self.architecture.names, self.spec.heads
-        if module in names:
+        """The converter's --fuse-qkv stacks modules that transformers keeps apart."""
+        if module in self.architecture.names:
             return {module: None}
-        if module == "attn_qkv":
-            counts = {"attn_q": heads.query, "attn_k": heads.kv, "attn_v": heads.kv}
-            sizes = {name: count * heads.size for name, count in counts.items()}
-        elif module == "ffn_gate_up_exps" and "ffn_gate_exps" in names:
-            sizes = dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], self.spec.mlp_size)
-        else:
+        if module != "attn_qkv":
             return {}
-        ends = zip(sizes, accumulate(sizes.values()), strict=True)
-        return {name: range(end - sizes[name], end) for name, end in ends}
+        heads = self.spec.heads
+        k, v, end = accumulate(count * heads.size for count in (heads.query, heads.kv, heads.kv))
+        return {"attn_q": range(k), "attn_k": range(k, v), "attn_v": range(v, end)}
 
 
 def _architecture(file: GgufFile) -> Architecture:
