@@ -41,7 +41,9 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
 _SPELLINGS = {"float": "float32", "fp32": "float32", "bf16": "bfloat16"}
 _SPELLINGS |= {"half": "float16", "fp16": "float16", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8"}
 _DTYPE = choice("auto", "float32", "bfloat16", "float16", **_SPELLINGS)
-_QUANTIZATION = choice("none", "int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "gguf")
+_QUANTIZATION = choice(
+    "none", "int8", "int4", "fp8", "awq", "gptq", "mixed", "compressed-tensors", "gguf"
+)
 
 
 def _group_size(value: Any) -> int:

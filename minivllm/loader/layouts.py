@@ -6,6 +6,7 @@ A dimension marked * is packed into int32 words, lowest bits first.
     gptq    qweight [inputs*, outputs], qzeros and scales as for awq, g_idx [inputs]
     packed  weight_packed [outputs, inputs*], weight_scale, weight_zero_point [outputs*, groups]
     scaled  weight [outputs, inputs] in int8 or fp8, weight_scale or weight_scale_inv
+    blocks  weight [outputs, blocks, bytes of a block] in uint8. Those bytes tell ggml's types apart
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from minivllm.errors import InputError
 from minivllm.loader.scheme import Scheme
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.quantised import (
     FP8,
     Quantised,
@@ -72,7 +74,7 @@ class MatrixReader:
     inputs: int
     region: Region
 
-    def read(self) -> Quantised | None:
+    def read(self) -> Quantised | BlockMatrix | None:
         """Returns None if the checkpoint left this matrix unquantised."""
         match self.scheme.layout:
             case "awq" if self._has("qweight"):
@@ -83,7 +85,21 @@ class MatrixReader:
                 return self._read_packed()
             case "scaled" if self._has("weight_scale") or self._has("weight_scale_inv"):
                 return self._read_scaled()
+            case "blocks" if self._has("weight"):
+                return self._read_blocks()
         return None
+
+    def _read_blocks(self) -> BlockMatrix | None:
+        stored = self.weights.tensor(f"{self.module}.weight")
+        if stored.dtype != torch.uint8:
+            return None
+        for type, block in BLOCK_TYPES.items():
+            if stored.shape == (self.outputs, self.inputs / block.size, block.nbytes):
+                return BlockMatrix(type, stored.flatten(1), self.inputs).take(*self.region)
+        raise InputError(
+            f"{self.module}.weight has shape {tuple(stored.shape)}, which is not {self.outputs} "
+            f"rows of {self.inputs} in blocks. Check that config.json belongs to the checkpoint."
+        )
 
     def _read_awq(self) -> Quantised:
         words = self._words("qweight", self.inputs, self._num_words(self.outputs))[self._columns]
@@ -188,8 +204,12 @@ class MatrixReader:
         return tensor
 
 
-def to_tensors(matrix: Quantised, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+def to_tensors(
+    matrix: Quantised | BlockMatrix, scheme: Scheme, dtype: torch.dtype
+) -> dict[str, Tensor]:
     """A module's tensors, by name. The `packed` layout is written only for symmetric weights."""
+    if isinstance(matrix, BlockMatrix):
+        return {"weight": matrix.data.unflatten(1, (-1, BLOCK_TYPES[matrix.type].nbytes))}
     if scheme.layout == "packed":
         return {
             "weight_packed": _pack(matrix.qweight, scheme.bits),

@@ -44,7 +44,7 @@ class Loader:
         embedding = self._embedding(names.embedding) if spec.embeds else _ON_OTHER_STAGE
         if not spec.predicts:
             head = _ON_OTHER_STAGE
-        elif self._is_tied():
+        elif self.is_tied():
             head = embedding if spec.embeds else self._embedding(names.embedding)
         else:
             head = self._embedding(names.head)
@@ -82,7 +82,7 @@ class Loader:
             mlp_out_norm=norm(names.mlp_out_norm) if names.mlp_out_norm else None,
         )
 
-    def _is_tied(self) -> bool:
+    def is_tied(self) -> bool:
         """As in transformers, a stored head that differs overrides a config that says tied."""
         head = self.spec.names.head + ".weight"
         if not (self.spec.tied and self.weights.holds(head)):

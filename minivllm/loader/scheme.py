@@ -1,13 +1,13 @@
 """How a model's weights are quantised: in its checkpoint, or as it loads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.model.settings import Config
 from minivllm.model.spec import ModelSpec
-from minivllm.utils.options import check, integer
+from minivllm.utils.options import check, integer, number
 from minivllm_kernels.shapes import Format
 
 ONLINE_FORMATS: tuple[Format, ...] = ("int8", "int4", "fp8")  # These need no quantised checkpoint.
@@ -37,6 +37,10 @@ class Scheme:
         if self.layout or self.skip_embeddings:
             return None
         return "fp8" if self.format == "fp8" else "int8"
+
+
+MIXED = Scheme("mixed", "int4", group=32, layout="blocks")  # Made by `quantize --method mixed`.
+MIXED_VERSION = 1
 
 
 def weight_bytes(spec: ModelSpec, itemsize: int, scheme: Scheme | None) -> int:
@@ -175,9 +179,20 @@ def _compressed_tensors(config: Config) -> Scheme:
     return Scheme("compressed-tensors", format, group_size, layout, block_rows)
 
 
+def _mixed(config: Config) -> Scheme:
+    if config.get("version") != MIXED_VERSION:
+        raise InputError(
+            f"Its quantisation has version {config.get('version')!r}, and this minivllm reads "
+            f"version {MIXED_VERSION}. Upgrade minivllm."
+        )
+    bits = check("bits_per_weight", config.get("bits_per_weight"), number(0, above=True))
+    return replace(MIXED, block_share=1, block_itemsize=bits / 8)
+
+
 _READERS: dict[str, Callable[[Config], Scheme]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    "minivllm": _mixed,
 }

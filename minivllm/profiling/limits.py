@@ -18,7 +18,7 @@ CPU_STREAM_MIB = 512
 GPU_STREAM_MIB = 4096
 PEAK_SECONDS = 0.4
 SAMPLE_SECONDS = 0.03
-INTEGER_METHODS = ("int8", "int4", "awq", "gptq", "gguf")
+INTEGER_METHODS = ("int8", "int4", "awq", "gptq", "mixed", "gguf")
 
 
 class RooflineProbes:
