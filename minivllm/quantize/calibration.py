@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -85,17 +86,25 @@ class _HessianBackend(ReferenceBackend):
     hessians: dict[int, Tensor]  # By the id of the Linear.
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        self.hessians[id(linear)].addmm_(x.T, x)
+        if id(linear) in self.hessians:  # A router has none.
+            self.hessians[id(linear)].addmm_(x.T, x)
         return super().project(x, linear, add_to)
+
+    def grouped_matmul(self, x: Tensor, linear: Linear, starts: Tensor) -> Tensor:
+        hessians = self.hessians[id(linear)].view(linear.experts, linear.inputs, -1)
+        for hessian, (start, end) in zip(hessians, pairwise(starts.tolist()), strict=True):
+            hessian.addmm_(x[start:end].T, x[start:end])
+        return super().grouped_matmul(x, linear, starts)
 
 
 def collect_hessians(
-    loader: Loader, sequences: list[list[int]]
+    loader: Loader, sequences: list[list[int]], head_hessian: Tensor | None = None
 ) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
     """Yields each layer in float32, and H = XᵀX for the inputs X of each of its matrices.
 
     A change D to a matrix costs the squared error trace(D H Dᵀ). Every layer gets the unquantised
     model's inputs, so any layer can later be left unquantised without harming the others.
+    Each expert has its own. After the last layer, the head's is added to `head_hessian`.
     """
     ops = _HessianBackend(loader.ops.device, loader.ops.threads)
     loader = replace(loader, ops=ops, dtype=torch.float32)
@@ -104,7 +113,9 @@ def collect_hessians(
     states = [Activations.embed(decoder, tokens, cache) for tokens in sequences]
     for index, layer in enumerate(loader.layers(range(loader.spec.num_layers), SEQ_LEN)):
         hessians = {
-            name: torch.zeros(linear.inputs, linear.inputs, device=ops.device)
+            name: torch.zeros(
+                linear.experts, linear.inputs, linear.inputs, device=ops.device
+            ).squeeze(0)
             for name, linear in layer.linears.items()
         }
         ops.hessians = {id(linear): hessians[name] for name, linear in layer.linears.items()}
@@ -112,3 +123,10 @@ def collect_hessians(
         if not all(hessian.isfinite().all() for hessian in hessians.values()):
             raise InputError(f"Layer {index}'s inputs are not finite. Run `minivllm verify`.")
         yield layer, hessians
+    if head_hessian is not None:
+        one_row = replace(decoder.head, weight=decoder.head.weight[:1])  # Only its inputs matter.
+        ops.hessians = {id(one_row): head_hessian}
+        for state in states:
+            replace(decoder, head=one_row).logits(state.hidden)
+        if not head_hessian.isfinite().all():
+            raise InputError("The head's inputs are not finite. Run `minivllm verify`.")

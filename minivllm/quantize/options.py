@@ -1,26 +1,40 @@
 """The options of `minivllm quantize`. Each field is a flag."""
 
+import math
 import re
 from dataclasses import dataclass
 
 from minivllm.config.engine_config import GROUP_SIZE
 from minivllm.errors import InputError
-from minivllm.loader.scheme import Scheme, default_group_size
+from minivllm.loader.scheme import MIXED, Scheme, default_group_size
 from minivllm.model.spec import ModelSpec
-from minivllm.utils.options import choice, integer, number, option, text, validate
+from minivllm.utils.options import SIZE, choice, integer, number, option, text, validate
 from minivllm_kernels.shapes import Format
 
 MatrixId = tuple[int, str]  # A layer's index, and a key of `ModelSpec.matrices`.
 
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 1 << 20
-_BITS_BY_METHOD = {"int8": [8], "awq": [4], "gptq": [4, 8]}
+_BITS_BY_METHOD = {"int8": [8], "awq": [4], "gptq": [4, 8], "mixed": []}
+DEFAULT_BITS_PER_WEIGHT = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions:
-    method: str = option("int8", choice(*_BITS_BY_METHOD), "int8 (round to nearest), awq or gptq.")
+    method: str = option(
+        "int8",
+        choice(*_BITS_BY_METHOD),
+        "int8 (round to nearest), awq, gptq, or mixed: the most accurate for its size, with 4 to 8 "
+        "bits chosen for each matrix. Only minivllm loads mixed.",
+    )
     bits: int | None = option(None, integer(4, 8), "Bits per weight. gptq takes 4 (default) or 8.")
+    bits_per_weight: float | None = option(
+        None,
+        number(0, 32, above=True),
+        "mixed's budget: the most bits a weight, on average and with the scales. From a little "
+        f"over 4.5; {DEFAULT_BITS_PER_WEIGHT:g} if there is no --max-size or --max-kl.",
+    )
+    max_size: int | None = option(None, SIZE, "mixed's budget, as the size of the weights' files.")
     group_size: int | None = option(
         None,
         GROUP_SIZE,
@@ -38,7 +52,8 @@ class QuantizeOptions:
     max_kl: float | None = option(
         None,
         number(0, above=True),
-        "Leave the most sensitive layers unquantised, until the KL divergence is under this.",
+        "Leave the most sensitive layers unquantised, or with mixed widen them, until the KL "
+        "divergence is under this.",
     )
     skip_layers: str | None = option(
         None,
@@ -48,16 +63,30 @@ class QuantizeOptions:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.method == "mixed" and (self.bits or self.group_size):
+            raise InputError(
+                "mixed chooses each matrix's bits and groups. Give it --bits-per-weight or "
+                "--max-size, in place of --bits and --group-size."
+            )
+        if self.method != "mixed" and (self.bits_per_weight, self.max_size) != (None, None):
+            raise InputError("--bits-per-weight and --max-size need --method mixed.")
         if self.bits is not None and self.bits not in _BITS_BY_METHOD[self.method]:
             raise InputError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
 
+    def max_bytes(self, parameters: int) -> float:
+        """The budget of `mixed`, for the weights' files."""
+        has_other_limit = self.max_size is not None or self.max_kl
+        bits = self.bits_per_weight or (math.inf if has_other_limit else DEFAULT_BITS_PER_WEIGHT)
+        return min(bits * parameters / 8, math.inf if self.max_size is None else self.max_size)
+
     def scheme(self, spec: ModelSpec) -> Scheme:
+        if self.method == "mixed":
+            return MIXED
         if self.method == "int8":
             scheme = Scheme("compressed-tensors", "int8", self.group_size, layout="packed")
         elif spec.experts:
             raise InputError(
-                f"{self.method} does not calibrate experts. Use --method int8, or run the original "
-                "with --quantization int4."
+                f"{self.method} does not calibrate experts. Use --method mixed or int8."
             )
         else:
             format: Format = "int8" if self.bits == 8 else "int4"
@@ -77,10 +106,14 @@ class QuantizeOptions:
                     )
         return scheme
 
+    @property
+    def skip_words(self) -> list[str]:
+        return (self.skip_layers or "").replace(",", " ").split()
+
     def skipped(self, spec: ModelSpec) -> set[MatrixId]:
         """The matrices that --skip-layers names. Fused modules, such as QKV, go together."""
         skipped = set()
-        for word in (self.skip_layers or "").replace(",", " ").split():
+        for word in self.skip_words:
             matches = _match_matrices(word, spec)
             if not matches and word not in (spec.names.head, spec.names.embedding):
                 raise InputError(

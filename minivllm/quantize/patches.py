@@ -1,7 +1,8 @@
 """Quantises each layer into a patch: the tensors that replace the checkpoint's, by their names."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from operator import itemgetter
 
 import torch
@@ -11,18 +12,19 @@ from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import Weights
 from minivllm.model.decoder import Layer
-from minivllm.model.spec import ModelSpec
+from minivllm.model.spec import Matrix, ModelSpec
 from minivllm.quantize.awq import apply_channel_scales, clip_and_round
 from minivllm.quantize.calibration import collect_hessians
 from minivllm.quantize.gptq import gptq
 from minivllm.quantize.options import MatrixId
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.quantised import Quantised, Region, round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 
 
 @dataclass
 class Patch:
-    matrices: dict[str, Quantised] = field(default_factory=dict)  # By module.
+    matrices: dict[str, Quantised | BlockMatrix] = field(default_factory=dict)  # By module.
     tensors: dict[str, Tensor] = field(default_factory=dict)  # Those that AWQ only rescaled.
 
 
@@ -39,7 +41,7 @@ class PatchedWeights:
 
     def quantised(
         self, module: str, outputs: int, inputs: int, region: Region | None = None
-    ) -> Quantised | None:
+    ) -> Quantised | BlockMatrix | None:
         return self._patch.matrices.get(module)
 
 
@@ -64,13 +66,28 @@ def quantise_layers(
                 patch.tensors[prefix + key] = tensor.to("cpu", loader.dtype).contiguous()
         for name in names:
             matrix = _quantise(layer.linears[name].weight, hessians.get(name), scheme, loader.dtype)
-            matrix = matrix.map_rows(Tensor.cpu)
-            start = 0
-            for module, rows in spec.matrices[name].modules.items():  # Splits a fused matrix.
-                module_rows = itemgetter(slice(start, start + rows))
-                patch.matrices[prefix + module] = matrix.map_rows(module_rows)
-                start += rows
+            patch.matrices |= split_modules(
+                matrix.map_rows(Tensor.cpu), prefix, spec.matrices[name]
+            )
         yield patch
+
+
+def split_modules(
+    fused: Quantised | BlockMatrix, prefix: str, shape: Matrix
+) -> dict[str, Quantised | BlockMatrix]:
+    bounds = pairwise(accumulate(shape.modules.values(), initial=0))
+    return {
+        prefix + module: fused.map_rows(itemgetter(slice(*rows)))
+        for module, rows in zip(shape.modules, bounds, strict=True)
+    }
+
+
+def merge(patches: Iterable[Patch]) -> Patch:
+    merged = Patch()
+    for patch in patches:
+        merged.matrices |= patch.matrices
+        merged.tensors |= patch.tensors
+    return merged
 
 
 def _quantise(

@@ -1,6 +1,5 @@
 """From a checkpoint to a quantised one, and a record of the accuracy that it lost."""
 
-import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,10 +9,13 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
+from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import StoredWeights
-from minivllm.quantize.calibration import read_calibration_set
+from minivllm.quantize.calibration import CalibrationSet, read_calibration_set
+from minivllm.quantize.divergence import Divergence
+from minivllm.quantize.mixed import quantise_mixed
 from minivllm.quantize.options import QuantizeOptions
-from minivllm.quantize.patches import Patch, quantise_layers
+from minivllm.quantize.patches import Patch, merge, quantise_layers
 from minivllm.quantize.sensitivity import Evaluator
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records.environment import versions
@@ -30,12 +32,13 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     source = Checkpoint(config.model, config.revision)
     if source.stored_scheme:
         raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
+    if source.gguf:
+        raise InputError(f"{source.name} is a GGUF file. Start from the model's safetensors.")
     if "vision_config" in source.config:
         raise InputError(f"{source.name} has a vision tower. Run it with --quantization instead.")
     spec = source.spec
     scheme = options.scheme(spec)
-    skipped = options.skipped(spec)
-    tokenizer = Tokenizer(source.folder) if source.has_tokenizer else None
+    tokenizer = Tokenizer(source.path) if source.has_tokenizer else None
     text = read_calibration_set(options, spec, tokenizer)
     weights = StoredWeights(source)
     ops, dtype, cache_dtype = choose_precision(config, open_backend(config), weights.dtype, scheme)
@@ -43,41 +46,21 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         dtype = weights.dtype
     loader = Loader(spec, weights, ops, dtype)
 
-    patches = []
     with on_device(ops.device):
-        with progress(f"Quantising layers with {options.method}", unit="layers") as report:
-            for patch in quantise_layers(loader, scheme, text.train, skipped):
-                patches.append(patch)
-                report(len(patches), spec.num_layers)
-        with progress("Measuring each layer's sensitivity", unit="layers") as report:
-            evaluator = Evaluator(loader, cache_dtype, text.held_out, patches)
-            kls = evaluator.sensitivities(report)
-        if not all(map(math.isfinite, kls)):
-            raise InputError(f"{source.name}'s logits are not finite. Run `minivllm verify` on it.")
-        with progress("Choosing the layers to leave unquantised", unit="layers") as report:
-            unquantised = evaluator.choose_unquantised(kls, options.max_kl, report)
-        divergence = evaluator.divergence(unquantised)
-        del evaluator  # Frees two copies of the model, before the writer makes another.
-
-    merged = Patch()
-    for index, patch in enumerate(patches):
-        if index not in unquantised:
-            merged.matrices |= patch.matrices
-            merged.tensors |= patch.tensors
-    if not merged.matrices:
+        if options.method == "mixed":
+            patch, divergence, details = quantise_mixed(loader, cache_dtype, text, options)
+        else:
+            patch, divergence, details = _quantise_alike(loader, cache_dtype, text, options, scheme)
+    if not patch.matrices:
         raise InputError(
             f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
             "use more bits."
+            if options.max_kl
+            else "The unquantised weights fit in that size. Lower it."
         )
-    write_checkpoint(folder, source, merged, scheme, dtype)
+    write_checkpoint(folder, source, patch, scheme, dtype, loader.is_tied())
 
-    def state(index: int) -> str:
-        if not patches[index].matrices:
-            return "skipped"
-        if index in unquantised:
-            return "kept wide"
-        return "partly skipped" if any(layer == index for layer, _ in skipped) else "quantised"
-
+    output_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     return new_record(
         "quantize",
         model_id=config.model,
@@ -87,9 +70,51 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         calibration_tokens=0 if options.method == "int8" else sum(map(len, text.train)),
         held_out_tokens=sum(map(len, text.held_out)),
         source_bytes=sum(path.stat().st_size for path in source.weight_files()),
-        output_bytes=sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+        output_bytes=output_bytes,
+        bits_per_weight=8 * output_bytes / spec.parameters,
         **divergence.summary(),
-        layers=[{"layer": index, "kl": kl, "state": state(index)} for index, kl in enumerate(kls)],
-        warnings=portability_warnings(scheme, spec, merged),
+        **details,
+        warnings=portability_warnings(scheme, spec, patch),
         versions=versions(),
     )
+
+
+def _quantise_alike(
+    loader: Loader,
+    cache_dtype: torch.dtype,
+    text: CalibrationSet,
+    options: QuantizeOptions,
+    scheme: Scheme,
+) -> tuple[Patch, Divergence, Record]:
+    """Gives every layer one scheme, but for the most sensitive, if --max-kl needs them."""
+    num_layers = loader.spec.num_layers
+    skipped = options.skipped(loader.spec)
+    patches, kls = [], []
+    with progress(f"Quantising layers with {options.method}", unit="layers") as report:
+        for patch in quantise_layers(loader, scheme, text.train, skipped):
+            patches.append(patch)
+            report(len(patches), num_layers)
+    with progress("Measuring each layer's sensitivity", unit="layers") as report:
+        evaluator = Evaluator(loader, cache_dtype, text.held_out)
+        for kl in evaluator.sensitivities(enumerate(patches)):
+            kls.append(kl)
+            report(len(kls), num_layers)
+    worst_first = sorted(range(num_layers), key=lambda index: -kls[index])
+
+    def without_worst(count: int) -> Patch:
+        return merge(patches[index] for index in worst_first[count:])
+
+    num_wide = 0
+    if options.max_kl:
+        num_wide = evaluator.first_within(options.max_kl, num_layers + 1, without_worst)
+
+    def state(index: int) -> str:
+        if not patches[index].matrices:
+            return "skipped"
+        if index in worst_first[:num_wide]:
+            return "kept wide"
+        return "partly skipped" if any(layer == index for layer, _ in skipped) else "quantised"
+
+    layers = [{"layer": index, "kl": kl, "state": state(index)} for index, kl in enumerate(kls)]
+    patch = without_worst(num_wide)
+    return patch, evaluator.patched(patch), {"layers": layers}

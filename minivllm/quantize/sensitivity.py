@@ -1,76 +1,82 @@
-"""What quantising each layer costs, measured with the kernels that will run it."""
+"""What quantising some of a model costs, measured with the kernels that will run it."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
+from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
 from minivllm.model.decoder import Layer
 from minivllm.quantize.calibration import SEQ_LEN, Activations, shared_cache
 from minivllm.quantize.divergence import Divergence
 from minivllm.quantize.patches import Patch, PatchedWeights
-from minivllm.utils.progress import ProgressCallback, silent
+from minivllm.utils.progress import progress, silent
 
 
 class Evaluator:
-    """Holds each layer both original and quantised, and compares any mix with the original."""
+    """Holds the original model, and compares it with any patch of itself."""
 
     def __init__(
-        self,
-        loader: Loader,
-        cache_dtype: torch.dtype,
-        sequences: list[list[int]],
-        patches: list[Patch],
+        self, loader: Loader, cache_dtype: torch.dtype, sequences: list[list[int]]
     ) -> None:
+        self._loader = loader
         self._sequences = sequences
-        self._decoder = loader.load(SEQ_LEN, silent)
-        self._original = self._decoder.layers
-        self._quantised = []
-        for index, patch in enumerate(patches):
-            patched = replace(loader, weights=PatchedWeights(loader.weights, patch))
-            self._quantised.append(patched.layer(index, self._original[index].qkv.rope))
-        cache = shared_cache(loader.ops, loader.spec, cache_dtype)
-        self._embedded = [Activations.embed(self._decoder, tokens, cache) for tokens in sequences]
-        outputs = (state.after(*self._original) for state in self._embedded)
-        self._reference_logits = [self._decoder.logits(output.hidden) for output in outputs]
+        self._original = loader.load(SEQ_LEN, silent)
+        self._cache = shared_cache(loader.ops, loader.spec, cache_dtype)
+        states = (Activations.embed(self._original, tokens, self._cache) for tokens in sequences)
+        outputs = (state.after(*self._original.layers) for state in states)
+        self._reference_logits = [self._original.logits(output.hidden) for output in outputs]
 
-    def divergence(self, unquantised: Collection[int]) -> Divergence:
-        layers = list(self._quantised)
-        for index in unquantised:
-            layers[index] = self._original[index]
-        return self._compare(self._embedded, layers)
+    def patched(self, patch: Patch) -> Divergence:
+        decoder = self._patched_loader(patch).load(SEQ_LEN, silent)
+        states = [Activations.embed(decoder, tokens, self._cache) for tokens in self._sequences]
+        return self._compare(states, decoder.layers)
 
-    def sensitivities(self, report: ProgressCallback) -> list[float]:
-        """For each layer, the KL on the first sequence with only that layer quantised."""
-        state = self._embedded[0]
-        kls = []
-        for index, quantised in enumerate(self._quantised):
-            kls.append(self._compare([state], [quantised, *self._original[index + 1 :]]).mean_kl)
-            state = state.after(self._original[index])
-            report(index + 1, len(self._original))
-        return kls
+    def sensitivities(self, patches: Iterable[tuple[int | None, Patch]]) -> Iterator[float]:
+        """The KL on the first sequence with each patch alone.
+
+        A patch comes with the layer that it changes, in rising order, or with None for the
+        embedding and the head. The layers before it are run only once.
+        """
+        tokens, layers = self._sequences[0], self._original.layers
+        state, num_done = Activations.embed(self._original, tokens, self._cache), 0
+        for index, patch in patches:
+            loader = self._patched_loader(patch)
+            if index is None:
+                start = Activations.embed(loader.without_layers(), tokens, self._cache)
+                kl = self._compare([start], layers).mean_kl
+            else:
+                for layer in layers[num_done:index]:
+                    state, num_done = state.after(layer), index
+                changed = loader.layers([index], SEQ_LEN)
+                kl = self._compare([state], [*changed, *layers[index + 1 :]]).mean_kl
+            if not math.isfinite(kl):
+                raise InputError("The model's logits are not finite. Run `minivllm verify` on it.")
+            yield kl
+
+    def _patched_loader(self, patch: Patch) -> Loader:
+        return replace(self._loader, weights=PatchedWeights(self._loader.weights, patch))
 
     def _compare(self, states: list[Activations], remaining_layers: list[Layer]) -> Divergence:
         divergence = Divergence()
         for index, state in enumerate(states):
-            logits = self._decoder.logits(state.after(*remaining_layers).hidden)
+            logits = state.decoder.logits(state.after(*remaining_layers).hidden)
             divergence.add(logits, self._reference_logits[index], self._sequences[index][1:])
         return divergence
 
-    def choose_unquantised(
-        self, kls: list[float], max_kl: float | None, report: ProgressCallback
-    ) -> list[int]:
-        """Bisects for the fewest of the most sensitive layers that bring the KL within `max_kl`."""
-        if max_kl is None:
-            return []
-        worst_first = sorted(range(len(kls)), key=lambda index: -kls[index])
-        too_few, enough = -1, len(kls)
-        while enough - too_few > 1:
-            report(len(kls) - (enough - too_few - 1), len(kls))
-            count = 0 if too_few < 0 else (too_few + enough) // 2  # Often none are needed.
-            if self.divergence(worst_first[:count]).mean_kl <= max_kl:
-                enough = count
-            else:
-                too_few = count
-        return sorted(worst_first[:enough])
+    def first_within(self, max_kl: float, count: int, patch: Callable[[int], Patch]) -> int:
+        """Bisects `count` ever more accurate patches for the first within `max_kl`, or the last."""
+        too_coarse, enough = -1, count - 1
+        with progress("Finding the smallest checkpoint within --max-kl", unit="trials") as report:
+            while enough - too_coarse > 1:
+                report(
+                    count.bit_length() - (enough - too_coarse - 1).bit_length(), count.bit_length()
+                )
+                index = 0 if too_coarse < 0 else (too_coarse + enough) // 2  # The first often is.
+                if self.patched(patch(index)).mean_kl <= max_kl:
+                    enough = index
+                else:
+                    too_coarse = index
+        return enough

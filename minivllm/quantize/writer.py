@@ -1,4 +1,4 @@
-"""Writes a quantised checkpoint in the layout that transformers and vLLM read."""
+"""Writes a quantised checkpoint. transformers and vLLM read every layout but that of `mixed`."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from torch import Tensor
 from minivllm._version import __version__
 from minivllm.loader import layouts
 from minivllm.loader.checkpoint import TOKENIZER_FILES, Checkpoint
-from minivllm.loader.scheme import Scheme
+from minivllm.loader.scheme import MIXED, MIXED_VERSION, Scheme
 from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.patches import Patch
@@ -25,12 +25,21 @@ MAX_SHARD_BYTES = 4 << 30
 
 
 def write_checkpoint(
-    folder: Path, source: Checkpoint, patch: Patch, scheme: Scheme, dtype: torch.dtype
+    folder: Path,
+    source: Checkpoint,
+    patch: Patch,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    is_tied: bool,
 ) -> None:
+    # A head that is stored though tied would no longer equal the quantised embedding.
+    is_mixed = scheme == MIXED
+    dropped = source.spec.names.head + ".weight" if is_mixed and is_tied else None
     # Each tensor is copied, because of several that share memory only one would be saved.
     state_dict = {
         key: tensor.clone(memory_format=torch.contiguous_format)
         for key, tensor in _tensors(source, patch, scheme, dtype)
+        if key != dropped
     }
     try:
         save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
@@ -45,7 +54,16 @@ def write_checkpoint(
             shutil.copyfile(source.folder / name, folder / name)
     dtypes = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
     config = source.config | dtypes
-    config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
+    if is_mixed:
+        nbytes = sum(tensor.nbytes for tensor in state_dict.values())
+        config["tie_word_embeddings"] = is_tied
+        config["quantization_config"] = {
+            "quant_method": "minivllm",
+            "version": MIXED_VERSION,
+            "bits_per_weight": round(8 * nbytes / source.spec.parameters, 3),
+        }
+    else:
+        config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -120,6 +138,8 @@ def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None
 
 
 def portability_warnings(scheme: Scheme, spec: ModelSpec, patch: Patch) -> list[str]:
+    if scheme == MIXED:
+        return []
     if spec.names.transposed:
         return [
             "transformers cannot load this checkpoint, and may use random weights in its place: "

@@ -131,6 +131,10 @@ class VerifyRecord(Header, EngineInfo, LogitErrors):
     kind: Literal["verify"]
     reference_id: str
     reference_revision: NotRequired[str | None]
+    file_bytes: NotRequired[int]  # Of the files that hold the weights.
+    bits_per_weight: NotRequired[float]  # In those files.
+    reference_file_bytes: NotRequired[int]
+    reference_bits_per_weight: NotRequired[float]
     text: str | None
     tokens: int
     failures: list[str]
@@ -154,6 +158,14 @@ class LayerSensitivity(TypedDict):
     state: str
 
 
+class MatrixChoice(TypedDict):
+    layer: int | None  # Null for the embedding and the head.
+    matrix: str
+    type: str | None  # One of ggml's, or null if it is unquantised.
+    bytes: int
+    kl: float  # An estimate, with only this matrix quantised.
+
+
 class QuantizeRecord(Header, LogitErrors):
     kind: Literal["quantize"]
     model_id: str
@@ -164,7 +176,9 @@ class QuantizeRecord(Header, LogitErrors):
     output: str
     source_bytes: int
     output_bytes: int
+    bits_per_weight: NotRequired[float]
     layers: list[LayerSensitivity]
+    matrices: NotRequired[list[MatrixChoice]]  # Only for the method `mixed`.
     warnings: list[str]
 
 

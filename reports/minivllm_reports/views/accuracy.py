@@ -1,18 +1,22 @@
 """The reports of `quantize` and `verify`."""
 
 import math
+from collections import Counter
 
 from minivllm.records.schemas.diagnostics import (
     DeterminismCheck,
     LayerErrors,
     LogitErrors,
+    MatrixChoice,
     QuantizeRecord,
     VerifyRecord,
 )
 from minivllm.utils.units import format_size
 from minivllm_reports.document import Chart, Document, Row, Series, Table
-from minivllm_reports.quantities import count, percent, precise, precise_change
+from minivllm_reports.quantities import count, percent, precise, precise_change, size
 from minivllm_reports.views.common import at_commit, engine_facts
+
+_UNQUANTISED = "unquantised"
 
 
 def quantize_view(record: QuantizeRecord) -> Document:
@@ -29,6 +33,17 @@ def quantize_view(record: QuantizeRecord) -> Document:
         "Text": f"{source}: {tokens}",
         "Engine": record["setting"],
     }
+    conclusion = (
+        f"Wrote {record['output']}: {format_size(record['output_bytes'])} of weights, "
+        f"from {format_size(record['source_bytes'])}."
+    )
+    if "bits_per_weight" in record:
+        conclusion = f"{conclusion[:-1]}, at {record['bits_per_weight']:.2f} bits a weight."
+    losses = _logit_table("Against the original", record)
+    if matrices := record.get("matrices"):
+        facts["Method"] = "mixed, with one of ggml's block types for each matrix"
+        tables = [losses, _types_table(matrices), _matrices_table(matrices).as_detail()]
+        return Document("Quantize", facts, tables=tables, conclusion=conclusion)
     title = "Sensitivity: the KL with only one layer quantised"
     rows: list[Row] = [
         {
@@ -42,12 +57,34 @@ def quantize_view(record: QuantizeRecord) -> Document:
     return Document(
         "Quantize",
         facts,
-        tables=[Table.of(title, rows), _logit_table("Against the original", record)],
+        tables=[Table.of(title, rows), losses],
         charts=[Chart("points", title, "layer", "mean KL", [curve])],
         warnings=record["warnings"],
-        conclusion=f"Wrote {record['output']}: {format_size(record['output_bytes'])} of weights, "
-        f"from {format_size(record['source_bytes'])}.",
+        conclusion=conclusion,
     )
+
+
+def _types_table(matrices: list[MatrixChoice]) -> Table:
+    counts = Counter((matrix["type"] or _UNQUANTISED, matrix["matrix"]) for matrix in matrices)
+    names = dict.fromkeys(matrix["matrix"] for matrix in matrices)
+    columns = {
+        type: {name: count(counts[type, name]) for name in names} for type, _ in sorted(counts)
+    }
+    return Table.of_columns("Matrices of each type", columns)
+
+
+def _matrices_table(matrices: list[MatrixChoice]) -> Table:
+    rows: list[Row] = [
+        {
+            "layer": count(matrix["layer"]),
+            "matrix": matrix["matrix"],
+            "type": matrix["type"] or _UNQUANTISED,
+            "size": size(matrix["bytes"]),
+            "KL (nats)": precise(matrix["kl"]),
+        }
+        for matrix in matrices
+    ]
+    return Table.of("Each matrix", rows, "The KL is an estimate, with only that matrix quantised.")
 
 
 def verify_view(record: VerifyRecord) -> Document:
@@ -55,6 +92,7 @@ def verify_view(record: VerifyRecord) -> Document:
     reference = at_commit(record["reference_id"], record.get("reference_revision"))
     facts = engine_facts(record) | {
         "Reference": f"{reference}, run by transformers in float32",
+        **_file_facts(record),
         "Text": f"{record['tokens']:,} tokens of {record['text'] or 'the default text'}",
         "Limits": ", ".join(limits),
     }
@@ -78,6 +116,21 @@ def verify_view(record: VerifyRecord) -> Document:
         notes=record["notes"],
         conclusion="Failed: " + " ".join(record["failures"]) if record["failures"] else "Passed.",
     )
+
+
+def _file_facts(record: VerifyRecord) -> dict[str, str]:
+    sides = {
+        "Model's files": (record.get("file_bytes"), record.get("bits_per_weight")),
+        "Reference's files": (
+            record.get("reference_file_bytes"),
+            record.get("reference_bits_per_weight"),
+        ),
+    }
+    return {
+        name: f"{format_size(nbytes)} ({nbytes:,} bytes), {bits:.2f} bits a weight"
+        for name, (nbytes, bits) in sides.items()
+        if nbytes and bits
+    }
 
 
 def _layer_row(layer: LayerErrors) -> Row:

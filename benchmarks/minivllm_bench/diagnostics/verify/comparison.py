@@ -61,16 +61,16 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
     spans = _split_into_steps(engine, tokens)
 
     notes = []
-    scheme = checkpoint.scheme(config) or reference.stored_scheme
+    schemes = [scheme for scheme in (checkpoint.scheme(config), reference.stored_scheme) if scheme]
     skipped: tuple[str, ...] = ()
-    if checkpoint.stored_scheme and checkpoint.stored_scheme == reference.stored_scheme:
-        scheme = None  # Two checkpoints that were quantised alike count as copies of one.
+    if _are_quantised_copies(checkpoint, reference):
+        schemes = []
         if not options.reference:
             notes.append(_SAME_WEIGHTS_NOTE)
     elif _is_rescaled(checkpoint, reference):
         skipped = _RESCALED_OPERATIONS
         notes.append("The quantiser may have rescaled activations, so fewer are compared.")
-    limits = options.limits(config, scheme)
+    limits = options.limits(config, schemes)
 
     accumulated: Errors = {}
     isolated: Errors = {}
@@ -89,7 +89,9 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
         figures = _compare_logits(engine, spans, tokens, expected[None, "logits"])
 
     adaptive = not options.max_error
-    fault = first_fault(accumulated, isolated, expected, limits["max_error"] or 0, adaptive)
+    # Where layers differ in type, an error far above the others' is no sign of a fault.
+    alike = not any(scheme.block_share for scheme in schemes)
+    fault = first_fault(accumulated, isolated, expected, limits["max_error"] or 0, adaptive, alike)
     is_finite = fault is None or fault["kind"] == "diverges"
     determinism = check_determinism(engine, tokens) if options.determinism and is_finite else None
     messages = list(failures(fault, figures, limits, determinism or []))
@@ -107,6 +109,8 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
         limits=limits,
         **figures,
         weight_bytes=engine.executor.weight_bytes,
+        **_sizes(checkpoint),
+        **_sizes(reference, "reference_"),
         layers=_layer_rows(checkpoint.spec.num_layers, accumulated, isolated) if isolated else [],
         determinism=determinism,
         notes=notes,
@@ -117,7 +121,32 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
 
 def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
     spec = checkpoint.spec
-    return spec.family, spec.num_layers, spec.vocab_size, spec.heads, spec.matrices
+    family = spec.family.replace("mistral", "llama")  # GGUF stores Mistral as Llama.
+    return family, spec.num_layers, spec.vocab_size, spec.heads, spec.matrices
+
+
+def _sizes(checkpoint: Checkpoint, prefix: str = "") -> Record:
+    nbytes = sum(path.stat().st_size for path in checkpoint.weight_files())
+    bits = 8 * nbytes / checkpoint.spec.parameters
+    return {prefix + "file_bytes": nbytes, prefix + "bits_per_weight": bits}
+
+
+def _are_quantised_copies(checkpoint: Checkpoint, reference: Checkpoint) -> bool:
+    """Damage changes a few layers of a copy. Another run of a quantiser changes them all."""
+    if not checkpoint.stored_scheme or checkpoint.stored_scheme != reference.stored_scheme:
+        return False
+    if checkpoint is reference:
+        return True
+    spec = checkpoint.spec
+    sides = [StoredWeights(checkpoint), StoredWeights(reference)]
+    for layer in range(spec.num_layers):
+        matrix = next(iter(spec.matrices.values()))
+        module, rows = next(iter(matrix.modules.items()))
+        name = spec.names.layer.format(layer) + module
+        actual, expected = (side.quantised(name, rows, matrix.inputs) for side in sides)
+        if actual and expected and actual.dequantize().equal(expected.dequantize()):
+            return True
+    return False
 
 
 def _is_rescaled(checkpoint: Checkpoint, reference: Checkpoint) -> bool:

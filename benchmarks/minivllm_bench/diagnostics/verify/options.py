@@ -22,7 +22,9 @@ _POSITIVE = number(0, above=True)
 @dataclass(frozen=True, kw_only=True)
 class VerifyOptions:
     reference: str | None = option(
-        None, text("NAME"), "Another model for transformers, such as the unquantised original."
+        None,
+        text("NAME"),
+        "Another checkpoint of the model, such as its original. It may be GGUF or quantised.",
     )
     text: str | None = option(None, text("FILE"), "Text or JSON Lines; a built-in sample if unset.")
     max_tokens: int = option(1024, integer(2, 1 << 17), "Most tokens of the text to use.")
@@ -45,9 +47,9 @@ class VerifyOptions:
     def __post_init__(self) -> None:
         validate(self)
 
-    def limits(self, config: EngineConfig, scheme: Scheme | None) -> dict[str, float | None]:
-        """`config` is resolved. `scheme` is None if both sides have the same weights."""
-        types = [config.kv_cache_dtype, config.arithmetic, scheme.format if scheme else None]
+    def limits(self, config: EngineConfig, schemes: list[Scheme]) -> dict[str, float | None]:
+        """`config` is resolved. `schemes` are both sides', unless their weights are equal."""
+        types = [config.kv_cache_dtype, config.arithmetic, *(scheme.format for scheme in schemes)]
         # With float32 arithmetic and KV, narrow weights are widened exactly and add no error.
         if not config.arithmetic == config.kv_cache_dtype == "float32":
             types.append(config.dtype)

@@ -1,6 +1,7 @@
 """Runs transformers in float32, and keeps the output of each operation that the engine has too."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -74,13 +75,16 @@ def _load_model(checkpoint: Checkpoint, attend: Callable[..., Any]) -> Any:
     AttentionMaskInterface.register(_ATTENTION_NAME, sdpa_mask)
     transformers.logging.disable_progress_bar()
     checkpoint.weight_files()  # This downloads any that are missing.
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if checkpoint.gguf:
+        config = transformers.AutoConfig.for_model(**deepcopy(checkpoint.config))
+    else:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     options = {"config": config, "dtype": torch.float32, "attn_implementation": _ATTENTION_NAME}
     if "vision_config" in checkpoint.config:
         model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     else:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not checkpoint.stored_scheme:
+    if not (checkpoint.stored_scheme or checkpoint.gguf):
         return model_class.from_pretrained(checkpoint.folder, **options)
     vars(config).pop("quantization_config", None)
     return model_class.from_pretrained(None, state_dict=_dequantise(checkpoint), **options)

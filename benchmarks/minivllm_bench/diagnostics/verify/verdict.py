@@ -21,11 +21,16 @@ _EARLIEST_CAUSE = {"rope": "attention_norm", "attention_out": "qkv", "mlp_out": 
 
 
 def first_fault(
-    accumulated: Errors, isolated: Errors, expected: Activations, max_error: float, adaptive: bool
+    accumulated: Errors,
+    isolated: Errors,
+    expected: Activations,
+    max_error: float,
+    adaptive: bool,
+    alike: bool = True,
 ) -> Record | None:
-    """With `adaptive`, norms and outliers are held to a lower limit than `max_error`."""
+    """With `adaptive`, norms get a lower limit, and so do outliers if the layers are `alike`."""
     for (layer, operation), error in isolated.items():
-        limit = _adapted_limit(operation, isolated, max_error) if adaptive else max_error
+        limit = _adapted_limit(operation, isolated, max_error, alike) if adaptive else max_error
         if operation == "attention":
             limit *= ATTENTION_SLACK
         if not expected[layer, operation].isfinite().all():
@@ -48,10 +53,10 @@ def first_fault(
     return None
 
 
-def _adapted_limit(operation: str, isolated: Errors, limit: float) -> float:
+def _adapted_limit(operation: str, isolated: Errors, limit: float, alike: bool) -> float:
     by_layer = [error for (_, name), error in isolated.items() if name == operation]
     by_layer = list(filter(math.isfinite, by_layer))
-    if len(by_layer) >= MIN_OUTLIER_LAYERS:
+    if alike and len(by_layer) >= MIN_OUTLIER_LAYERS:
         outlier_limit = max(OUTLIER_RATIO * statistics.median(by_layer), MIN_OUTLIER_SHARE * limit)
         limit = min(limit, outlier_limit)
     return min(limit, MAX_NORM_ERROR) if operation.endswith("norm") else limit
