@@ -47,6 +47,7 @@ class StoredWeights:
         self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
         self._folder = checkpoint.path
         self._scheme = checkpoint.stored_scheme
+        self._gguf = checkpoint.gguf
 
     def holds(self, name: str) -> bool:
         return name in self._locations
@@ -78,6 +79,8 @@ class StoredWeights:
 
     def tensor(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         if name not in self._locations:
+            if self._gguf:
+                raise self._gguf.lacks(name)
             if any(key.endswith("experts.gate_up_proj") for key in self._locations):
                 raise InputError(
                     f"The checkpoint in {self._folder} has each layer's experts in one tensor. "
@@ -90,6 +93,8 @@ class StoredWeights:
         file, key = self._locations[name]
         tensor = file.tensor(key)
         if shape is not None and tensor.shape != shape:
+            if self._gguf:
+                raise self._gguf.misshapen(key, shape)
             raise InputError(
                 f"{key} in {file.path} has shape {tuple(tensor.shape)}; "
                 f"config.json implies {shape}. Check that the two belong together."

@@ -32,8 +32,6 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     source = Checkpoint(config.model, config.revision)
     if source.stored_scheme:
         raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
-    if source.gguf:
-        raise InputError(f"{source.name} is a GGUF file. Start from the model's safetensors.")
     if "vision_config" in source.config:
         raise InputError(f"{source.name} has a vision tower. Run it with --quantization instead.")
     spec = source.spec

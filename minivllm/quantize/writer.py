@@ -20,6 +20,7 @@ from minivllm.loader.scheme import MIXED, MIXED_VERSION, Scheme
 from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.patches import Patch
+from minivllm.text.tokenizer import Tokenizer
 
 MAX_SHARD_BYTES = 4 << 30
 
@@ -49,7 +50,12 @@ def write_checkpoint(
         raise
     for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read its files.
         path.chmod(folder.stat().st_mode & 0o666)
-    for name in ("generation_config.json", *TOKENIZER_FILES):
+    if source.gguf:
+        ends = {"eos_token_id": sorted(source.eos_ids())}
+        (folder / "generation_config.json").write_text(json.dumps(ends) + "\n")
+        if source.has_tokenizer:
+            Tokenizer(source.path).inner.save_pretrained(folder)
+    for name in () if source.gguf else ("generation_config.json", *TOKENIZER_FILES):
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
     dtypes = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}

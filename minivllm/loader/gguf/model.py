@@ -92,6 +92,23 @@ class GgufModel:
                 format_size(sum(tensor.nbytes for tensor in tensors)),
             )
 
+    def lacks(self, name: str) -> InputError:
+        """The error for one of transformers' tensors, under the name that the file would use."""
+        module, _, suffix = name.rpartition(".")
+        numbers = re.findall(r"\.(\d+)\.", module)
+        pattern = re.sub(r"\.\d+\.", ".{}.", module)
+        for stored, key in self.architecture.names.items():
+            if self.spec.names.without_root(re.sub(r"{\w+}", "{}", key)) == pattern:
+                name = f"blk.{numbers[0]}.{stored}.{suffix}" if numbers else f"{stored}.{suffix}"
+        return InputError(f"{self.file.path} lacks the tensor {name}. Convert the model again.")
+
+    def misshapen(self, key: str, shape: tuple[int, ...]) -> InputError:
+        source = self.sources[key]
+        return InputError(
+            f"{source.tensor.name} in {self.file.path} has shape {source.shape}, and the file's "
+            f"metadata implies {shape}. Convert the model again."
+        )
+
     def _dtype(self) -> str:
         """The narrowest type that holds every matrix of floats exactly."""
         stored = {FLOAT_TYPES[one.type] for one in self._matrices if one.type in FLOAT_TYPES}
