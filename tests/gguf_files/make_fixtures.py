@@ -1,8 +1,8 @@
 """Remakes the fixtures with llama.cpp's own converter, quantiser and tokenizer.
 
-    PYTHONPATH=tests python tests/gguf_files/make_fixtures.py LLAMA_CPP_SOURCE
+    PYTHONPATH=tests:$SOURCE:$SOURCE/gguf-py python tests/gguf_files/make_fixtures.py
 
-The source is in llama-cpp-python's source package, under vendor/llama.cpp. This also needs
+SOURCE is in llama-cpp-python's source package, under vendor/llama.cpp. This also needs
 llama-cpp-python, sentencepiece, and `llama-quantize` and `llama-gguf-split` on the PATH.
 """
 
@@ -12,9 +12,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-SOURCE = sys.argv[1]
-sys.path[:0] = [SOURCE, f"{SOURCE}/gguf-py"]  # The converter needs its own gguf package.
 
 import conversion.base
 import llama_cpp
@@ -59,7 +56,7 @@ def save_sentencepiece(folder):
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
-        control_symbols=["<|im_end|>"],
+        control_symbols=["<|im_end|>", "<|endoftext|>"],
         minloglevel=2,
     )
     added = {VOCAB - 1: {"content": "<tool>", "special": False}}
@@ -82,16 +79,18 @@ def save_bpe(folder):
     inner.add_tokens(["<tool>"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
 
 
 def convert(name, folder, target):
     original(name).save_pretrained(folder)
-    (save_bpe if name == "gpt2" else save_sentencepiece)(folder)
+    (save_bpe if name in ("gpt2", "qwen3moe", "phi4mini") else save_sentencepiece)(folder)
     # The converter knows a pre-tokenizer by the ids that a published vocabulary gives.
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     options = CONVERTED.get(name, ["--outtype", "f16"])
     sys.argv = ["", str(folder), "--outfile", str(target), "--model-name", name, *options]
-    runpy.run_path(f"{SOURCE}/convert_hf_to_gguf.py", run_name="__main__")
+    runpy.run_module("convert_hf_to_gguf", run_name="__main__")
 
 
 def token_ids(path):

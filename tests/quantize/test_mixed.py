@@ -65,7 +65,9 @@ def test_correlated_inputs_halve_the_error_of_ggmls_rounding():
     weight = torch.randn(48, 64)
     ours, _ = round_to_blocks(weight, damped_feedback(fitted.T @ fitted), "Q4_0")
     theirs = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.Q4_0)
-    own, other = (fresh @ (decoded(data, "Q4_0") - weight).T for data in (ours.data.numpy(), theirs))
+    own, other = (
+        fresh @ (decoded(data, "Q4_0") - weight).T for data in (ours.data.numpy(), theirs)
+    )
     assert own.square().sum() < 0.5 * other.square().sum()
 
 

@@ -1,9 +1,11 @@
-"""A mirror of the hub on loopback, which serves files by name and lists no folders."""
+"""A mirror of the hub on loopback, which serves files by name and lists none unless told to."""
 
 import hashlib
+import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 
@@ -17,10 +19,12 @@ class Hub(ThreadingHTTPServer):
         self.absent = "hub"  # The hub explains its 404s in headers. A mirror gives a bare status.
         self.broken = {}  # The status that a file gets in place of its content.
         self.serves_commits = True  # A mirror that copies branches answers only to their names.
+        self.lists_files = False
         self.after_download = lambda: None
 
     def push(self, model, folder, branch="main"):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        paths = sorted(filter(Path.is_file, folder.rglob("*")))
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         commit = hashlib.sha1(repr((model, files)).encode()).hexdigest()
         self.commits[model, commit] = files
         self.branches[model, branch] = commit
@@ -31,6 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         model, is_file, rest = self.path[1:].partition("/resolve/")
+        if hub.lists_files and "/tree/" in self.path:
+            return self.list_files()
         if not is_file:
             return self.answer(404, {})
         revision, name = map(unquote, rest.split("/", 1))
@@ -55,6 +61,17 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(401, {})
 
     do_HEAD = do_GET
+
+    def list_files(self):
+        hub = self.server
+        model, revision = self.path.removeprefix("/api/models/").partition("?")[0].split("/tree/")
+        if not any(model == known for known, _ in hub.commits):
+            return self.answer(401, {})
+        files = hub.commits.get((model, hub.branches.get((model, revision), revision)))
+        if not files:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        entries = [{"type": "file", "path": name, "size": 0, "oid": "0"} for name in files]
+        return self.answer(200, {}, json.dumps(entries).encode())
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)
