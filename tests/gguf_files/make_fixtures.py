@@ -50,7 +50,7 @@ def save_sentencepiece(folder):
         sentence_iterator=iter([TEXTS[0], "Éé 中文", "the other theory is there  or    here"] * 9),
         model_prefix=folder / "tokenizer",
         model_type="bpe",
-        vocab_size=VOCAB,
+        vocab_size=VOCAB - 1,
         byte_fallback=True,
         character_coverage=1.0,
         normalization_rule_name="identity",
