@@ -7,16 +7,17 @@ from minivllm.quantize.gptq import Feedback, error_feedback, round_columns
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix, BlockType, Fields
 from minivllm_kernels.quantised import MIN_AMAX, sequential_groups
 
-DAMPING = 0.1
+# Shares of an input's own square and of the median one. Less would overfit the calibration text.
+OWN_DAMPING, MEDIAN_DAMPING = 0.5, 0.3
 _EXTRA_LEVELS = (-0.5, 0, 0.33, 0.66, 1, 1.5, 2)  # Each widens a group's range by so many levels.
 _SEARCH_ENTRIES = 1 << 16  # The temporaries of this many weights stay in the processor's cache.
 _CHUNK_ROWS = 4096  # Bounds the float temporaries of an embedding.
 
 
 def damped_feedback(hessian: Tensor) -> Feedback:
-    """Damps by the median input, since a few inputs can be thousands of times the rest."""
+    """It avoids the mean input, since a few can be thousands of times the rest."""
     diagonal = hessian.diag()
-    return error_feedback(hessian, DAMPING * diagonal.median() + 0.01 * diagonal)
+    return error_feedback(hessian, OWN_DAMPING * diagonal + MEDIAN_DAMPING * diagonal.median())
 
 
 def round_to_blocks(weight: Tensor, feedback: Feedback, type: str) -> tuple[BlockMatrix, float]:

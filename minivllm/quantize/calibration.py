@@ -38,7 +38,7 @@ class CalibrationSet(NamedTuple):
 def read_calibration_set(
     options: QuantizeOptions, spec: ModelSpec, tokenizer: Tokenizer | None
 ) -> CalibrationSet:
-    max_tokens = options.calibration_tokens + NUM_HELD_OUT * SEQ_LEN
+    max_tokens = options.num_tokens + NUM_HELD_OUT * SEQ_LEN
     if options.calibration:
         tokens = read_corpus(Path(options.calibration), tokenizer, spec.vocab_size, max_tokens)
     else:  # The start of each topic of Python's manual has more variety than a few whole topics.
@@ -47,7 +47,7 @@ def read_calibration_set(
     if len(tokens) < MIN_CALIBRATION_TOKENS:
         raise InputError(
             f"{options.calibration} has {len(tokens)} tokens. Give at least "
-            f"{MIN_CALIBRATION_TOKENS}; {QuantizeOptions.calibration_tokens:,} are better."
+            f"{MIN_CALIBRATION_TOKENS}; {QuantizeOptions().num_tokens:,} are better."
         )
     size = min(SEQ_LEN, spec.max_positions, len(tokens) // (2 * NUM_HELD_OUT))
     sequences = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -19,19 +20,24 @@ from minivllm.records.record import Record
 from minivllm.utils.progress import progress
 from minivllm.utils.units import format_size
 
-SENSITIVITY_TOKENS = 256
+SENSITIVITY_TOKENS = 320  # They run once for each matrix.
 _HEADER_BYTES = 100  # A tensor's entry in a safetensors header takes at most this and its key.
 
 
+class Budget(NamedTuple):
+    matrices: list[Candidates]
+    max_bytes: float  # For those matrices.
+    max_kl: float | None
+
+
 def quantise_mixed(
-    loader: Loader, cache_dtype: torch.dtype, text: CalibrationSet, options: QuantizeOptions
+    loader: Loader, cache_dtype: torch.dtype, text: CalibrationSet, budget: Budget
 ) -> tuple[Patch, Divergence, Record]:
     """Returns the patch, its divergence on the held-out text, and its part of the record."""
-    matrices = list_matrices(loader, options.skipped(loader.spec), options.skip_words)
-    max_bytes = _bytes_for_matrices(loader, matrices, options)
+    matrices, max_bytes, max_kl = budget
     with progress("Rounding each layer to every type", unit="layers") as report:
         round_matrices(loader, text.train, matrices, report)
-    kls = _sensitivities(loader, text.held_out[0][:SENSITIVITY_TOKENS], matrices)
+    kls = _sensitivities(loader, text.held_out, matrices)
     costs = [_costs(matrix, kl, loader.dtype) for matrix, kl in zip(matrices, kls, strict=True)]
     plans = list(upgrades(costs, max_bytes))
 
@@ -41,10 +47,10 @@ def quantise_mixed(
 
     evaluator = Evaluator(loader, cache_dtype, text.held_out)
     step = len(plans) - 1
-    if options.max_kl:
-        step = evaluator.first_within(options.max_kl, len(plans), patch)
+    if max_kl:
+        step = evaluator.first_within(max_kl, len(plans), patch)
     divergence = evaluator.patched(patch(step))
-    if options.max_kl and divergence.mean_kl > options.max_kl:
+    if max_kl and divergence.mean_kl > max_kl:
         raise InputError(
             f"The least KL in that size is {divergence.mean_kl:.3g}. Raise --max-kl or the size."
         )
@@ -57,10 +63,9 @@ def quantise_mixed(
     return patch(step), divergence, {"layers": layers, "matrices": rows}
 
 
-def _bytes_for_matrices(
-    loader: Loader, matrices: list[Candidates], options: QuantizeOptions
-) -> float:
-    """The budget, less all else that the files will hold. It is checked before the long work."""
+def check_budget(loader: Loader, options: QuantizeOptions) -> Budget:
+    """Subtracts all else that the files will hold, and refuses too small a size."""
+    matrices = list_matrices(loader, options.skipped(loader.spec), options.skip_words)
     weights = loader.weights
     assert isinstance(weights, StoredWeights)
     if not any(matrix.types[0] for matrix in matrices):
@@ -83,21 +88,24 @@ def _bytes_for_matrices(
             f"The weights need at least {format_size(least)}, which is {bits:g} bits a weight. "
             "Raise --bits-per-weight or --max-size."
         )
-    return max_bytes - others
+    return Budget(matrices, max_bytes - others, options.max_kl)
 
 
-def _sensitivities(loader: Loader, tokens: list[int], matrices: list[Candidates]) -> list[float]:
+def _sensitivities(
+    loader: Loader, held_out: list[list[int]], matrices: list[Candidates]
+) -> list[float]:
     """For each matrix, the KL with only that matrix quantised, to its narrowest type."""
     # Rounded activations would add an error of their own, which no wider type removes.
     cache_dtype = loader.dtype
     if "float32" in loader.ops.capabilities.arithmetic:
         loader = replace(loader, ops=loader.ops.with_arithmetic("float32", loader.dtype))
         cache_dtype = torch.float32
-    evaluator = Evaluator(loader, cache_dtype, [tokens])
+    length = SENSITIVITY_TOKENS // len(held_out)
+    evaluator = Evaluator(loader, cache_dtype, [tokens[:length] for tokens in held_out])
     patches = ((matrix.layer, matrix.patch(matrix.types[0])) for matrix in matrices)
     kls = []
     with progress("Measuring each matrix's sensitivity", unit="matrices") as report:
-        for kl in evaluator.sensitivities(patches):
+        for kl in evaluator.sensitivities(patches, len(held_out)):
             kls.append(kl)
             report(len(kls), len(matrices))
     return kls

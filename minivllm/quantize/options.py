@@ -42,12 +42,15 @@ class QuantizeOptions:
         "64 and 32 that fits.",
     )
     calibration: str | None = option(
-        None, text("FILE"), "Text, or JSON Lines of prompts or messages; Python's manual if unset."
+        None,
+        text("FILE"),
+        "Text, or JSON Lines of prompts or messages. If unset: Python's manual, or for mixed, "
+        "text that the model writes.",
     )
-    calibration_tokens: int = option(
-        16384,
+    calibration_tokens: int | None = option(
+        None,
         integer(MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS),
-        "Calibrate on up to this many tokens.",
+        "Calibrate on up to this many tokens; 16,384 if unset, or 8,192 for mixed.",
     )
     max_kl: float | None = option(
         None,
@@ -72,6 +75,10 @@ class QuantizeOptions:
             raise InputError("--bits-per-weight and --max-size need --method mixed.")
         if self.bits is not None and self.bits not in _BITS_BY_METHOD[self.method]:
             raise InputError("awq has 4 bits, int8 has 8, and gptq has 4 or 8. Change --bits.")
+
+    @property
+    def num_tokens(self) -> int:
+        return self.calibration_tokens or (8192 if self.method == "mixed" else 16384)
 
     def max_bytes(self, parameters: int) -> float:
         """The budget of `mixed`, for the weights' files."""

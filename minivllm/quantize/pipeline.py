@@ -13,9 +13,10 @@ from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import StoredWeights
 from minivllm.quantize.calibration import CalibrationSet, read_calibration_set
 from minivllm.quantize.divergence import Divergence
-from minivllm.quantize.mixed import quantise_mixed
+from minivllm.quantize.mixed import check_budget, quantise_mixed
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.patches import Patch, merge, quantise_layers
+from minivllm.quantize.sampled_text import sample_calibration_set
 from minivllm.quantize.sensitivity import Evaluator
 from minivllm.quantize.writer import portability_warnings, write_checkpoint
 from minivllm.records.environment import versions
@@ -39,16 +40,21 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     spec = source.spec
     scheme = options.scheme(spec)
     tokenizer = Tokenizer(source.path) if source.has_tokenizer else None
-    text = read_calibration_set(options, spec, tokenizer)
     weights = StoredWeights(source)
     ops, dtype, cache_dtype = choose_precision(config, open_backend(config), weights.dtype, scheme)
     if config.dtype == "auto":
         dtype = weights.dtype
     loader = Loader(spec, weights, ops, dtype)
 
+    is_mixed = options.method == "mixed"
+    budget = check_budget(loader, options) if is_mixed else None
+    if is_mixed and not options.calibration:
+        text = sample_calibration_set(config, spec, tokenizer, options.num_tokens)
+    else:
+        text = read_calibration_set(options, spec, tokenizer)
     with on_device(ops.device):
-        if options.method == "mixed":
-            patch, divergence, details = quantise_mixed(loader, cache_dtype, text, options)
+        if budget:
+            patch, divergence, details = quantise_mixed(loader, cache_dtype, text, budget)
         else:
             patch, divergence, details = _quantise_alike(loader, cache_dtype, text, options, scheme)
     if not patch.matrices:
@@ -65,7 +71,8 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         "quantize",
         model_id=config.model,
         options=asdict(options)
-        | {"bits": scheme.bits, "group_size": scheme.group, "revision": source.commit},
+        | {"bits": scheme.bits, "group_size": scheme.group, "revision": source.commit}
+        | {"calibration_tokens": options.num_tokens},
         setting=f"{ops.name} back end ({ops.describe()})",
         calibration_tokens=0 if options.method == "int8" else sum(map(len, text.train)),
         held_out_tokens=sum(map(len, text.held_out)),

@@ -8,7 +8,7 @@ import torch
 
 from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
-from minivllm.model.decoder import Layer
+from minivllm.model.decoder import Decoder, Layer
 from minivllm.quantize.calibration import SEQ_LEN, Activations, shared_cache
 from minivllm.quantize.divergence import Divergence
 from minivllm.quantize.patches import Patch, PatchedWeights
@@ -25,36 +25,39 @@ class Evaluator:
         self._sequences = sequences
         self._original = loader.load(SEQ_LEN, silent)
         self._cache = shared_cache(loader.ops, loader.spec, cache_dtype)
-        states = (Activations.embed(self._original, tokens, self._cache) for tokens in sequences)
-        outputs = (state.after(*self._original.layers) for state in states)
+        outputs = (state.after(*self._original.layers) for state in self._embed(self._original))
         self._reference_logits = [self._original.logits(output.hidden) for output in outputs]
 
     def patched(self, patch: Patch) -> Divergence:
         decoder = self._patched_loader(patch).load(SEQ_LEN, silent)
-        states = [Activations.embed(decoder, tokens, self._cache) for tokens in self._sequences]
-        return self._compare(states, decoder.layers)
+        return self._compare(self._embed(decoder), decoder.layers)
 
-    def sensitivities(self, patches: Iterable[tuple[int | None, Patch]]) -> Iterator[float]:
-        """The KL on the first sequence with each patch alone.
+    def sensitivities(
+        self, patches: Iterable[tuple[int | None, Patch]], num_sequences: int = 1
+    ) -> Iterator[float]:
+        """The KL on the first sequences with each patch alone.
 
         A patch comes with the layer that it changes, in rising order, or with None for the
         embedding and the head. The layers before it are run only once.
         """
-        tokens, layers = self._sequences[0], self._original.layers
-        state, num_done = Activations.embed(self._original, tokens, self._cache), 0
+        layers = self._original.layers
+        states, num_done = self._embed(self._original)[:num_sequences], 0
         for index, patch in patches:
             loader = self._patched_loader(patch)
             if index is None:
-                start = Activations.embed(loader.without_layers(), tokens, self._cache)
-                kl = self._compare([start], layers).mean_kl
+                starts = self._embed(loader.without_layers())[:num_sequences]
+                kl = self._compare(starts, layers).mean_kl
             else:
                 for layer in layers[num_done:index]:
-                    state, num_done = state.after(layer), index
+                    states, num_done = [state.after(layer) for state in states], index
                 changed = loader.layers([index], SEQ_LEN)
-                kl = self._compare([state], [*changed, *layers[index + 1 :]]).mean_kl
+                kl = self._compare(states, [*changed, *layers[index + 1 :]]).mean_kl
             if not math.isfinite(kl):
                 raise InputError("The model's logits are not finite. Run `minivllm verify` on it.")
             yield kl
+
+    def _embed(self, decoder: Decoder) -> list[Activations]:
+        return [Activations.embed(decoder, tokens, self._cache) for tokens in self._sequences]
 
     def _patched_loader(self, patch: Patch) -> Loader:
         return replace(self._loader, weights=PatchedWeights(self._loader.weights, patch))

@@ -26,7 +26,9 @@ def quantize_view(record: QuantizeRecord) -> Document:
     tokens = f"{record['held_out_tokens']:,} tokens held out to measure"
     if record["calibration_tokens"]:
         tokens = f"{record['calibration_tokens']:,} tokens to calibrate, {tokens}"
-    source = options["calibration"] or "Python's manual"
+    source = options["calibration"] or (
+        "the model's own" if "matrices" in record else "Python's manual"
+    )
     facts = {
         "Model": at_commit(record["model_id"], options.get("revision")),
         "Method": f"{options['method']}, {options['bits']} bits, {groups}",
