@@ -3,7 +3,9 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,10 +32,12 @@ class Source(NamedTuple):
     tensor: StoredTensor
     module: str  # ggml's name, without the layer.
     expert: int | None = None  # A layer's experts are stacked in one tensor.
+    rows: range | None = None  # If the tensor has those of other modules too.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        return (len(self.rows), *shape[1:]) if self.rows else shape
 
 
 class GgufModel:
@@ -52,6 +56,9 @@ class GgufModel:
         except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
             named = str(error).startswith(str(path))
             raise InputError(str(error) if named else f"{path}: {error}") from error
+        if self.scheme():  # This tells a model's files apart wherever the config is a cache's key.
+            types = dict(Counter(tensor.type for tensor in self._matrices))
+            self.config["quantization_config"] = {"quant_method": "gguf", "types": types}
         self.sources = dict(self._sources())  # By the keys of transformers' checkpoint.
 
     def scheme(self) -> Scheme | None:
@@ -64,6 +71,7 @@ class GgufModel:
             "int4" if nbytes < 0.8 * count else "int8",  # The nearer of ours, for estimates.
             group=32,
             layout="gguf",
+            block_types=tuple(type for type, _ in Counter(t.type for t in blocks).most_common()),
             block_share=count / _count(self._matrices),
             block_itemsize=nbytes / count,
         )
@@ -84,6 +92,23 @@ class GgufModel:
                 format_size(sum(tensor.nbytes for tensor in tensors)),
             )
 
+    def lacks(self, name: str) -> InputError:
+        """The error for one of transformers' tensors, under the name that the file would use."""
+        module, _, suffix = name.rpartition(".")
+        numbers = re.findall(r"\.(\d+)\.", module)
+        pattern = re.sub(r"\.\d+\.", ".{}.", module)
+        for stored, key in self.architecture.names.items():
+            if self.spec.names.without_root(re.sub(r"{\w+}", "{}", key)) == pattern:
+                name = f"blk.{numbers[0]}.{stored}.{suffix}" if numbers else f"{stored}.{suffix}"
+        return InputError(f"{self.file.path} lacks the tensor {name}. Convert the model again.")
+
+    def misshapen(self, key: str, shape: tuple[int, ...]) -> InputError:
+        source = self.sources[key]
+        return InputError(
+            f"{source.tensor.name} in {self.file.path} has shape {source.shape}, and the file's "
+            f"metadata implies {shape}. Convert the model again."
+        )
+
     def _dtype(self) -> str:
         """The narrowest type that holds every matrix of floats exactly."""
         stored = {FLOAT_TYPES[one.type] for one in self._matrices if one.type in FLOAT_TYPES}
@@ -94,15 +119,26 @@ class GgufModel:
             if name in ROPE_TENSORS:
                 continue
             match = _TENSOR_NAME.fullmatch(name)
-            if not match or match[2] not in self.architecture.names:
+            if not match or not (parts := self._parts(match[2])):
                 raise InputError(
                     f"{self.file.path} has the tensor {name}, which is not supported in this "
                     "architecture. Convert the model again, or choose another."
                 )
-            layer, module, suffix = match.groups()
-            key = self.architecture.names[module] + suffix
-            for expert in range(tensor.shape[0]) if "{expert}" in key else [None]:
-                yield key.format(layer=layer, expert=expert), Source(tensor, module, expert)
+            for module, rows in parts.items():
+                key = self.architecture.names[module] + match[3]
+                for expert in range(tensor.shape[0]) if "{expert}" in key else [None]:
+                    source = Source(tensor, module, expert, rows)
+                    yield key.format(layer=match[1], expert=expert), source
+
+    def _parts(self, module: str) -> dict[str, range | None]:
+        """The converter's --fuse-qkv stacks modules that transformers keeps apart."""
+        if module in self.architecture.names:
+            return {module: None}
+        if module != "attn_qkv":
+            return {}
+        heads = self.spec.heads
+        k, v, end = accumulate(count * heads.size for count in (heads.query, heads.kv, heads.kv))
+        return {"attn_q": range(k), "attn_k": range(k, v), "attn_v": range(v, end)}
 
 
 def _architecture(file: GgufFile) -> Architecture:
