@@ -68,7 +68,7 @@ class BlockMatrix:
     def from_mxfp4(blocks: Tensor, scales: Tensor) -> BlockMatrix:
         """From gpt-oss's safetensors: uint8 [outputs, groups, 16] and E8M0 [outputs, groups]."""
         # They pair neighbours in a byte, and ggml pairs weight i with weight i + 16.
-        low, high = _split_bits(blocks[..., None], 4).flatten(2).chunk(2, -1)
+        low, high = torch.stack([blocks & 15, blocks >> 4], -1).flatten(2).chunk(2, -1)
         data = torch.cat([scales[..., None], low | (high << 4)], -1).flatten(1)
         return BlockMatrix("MXFP4", data, 32 * blocks.shape[1])
 
@@ -128,16 +128,23 @@ class BlockMatrix:
                 block = BLOCK_TYPES[self.type]
                 codes = _split_bits(blocks[..., -16:], 4)
                 if block.bits == 5:
-                    codes |= _split_bits(blocks[..., -20:-16], 1, run=1) << 4
+                    codes |= _spread_bits(_aligned(blocks[..., -20:-16])) << 4
                 offsets = _half(blocks[..., 2:4]) if block.has_offset else None
                 return Fields(codes, _half(blocks[..., :2]), offsets)
 
 
 def _split_bits(packed: Tensor, bits: int, run: int | None = None) -> Tensor:
     """Each run of bytes gives the lowest `bits` of all its bytes, then the next ones, and so on."""
-    runs = packed.unflatten(-1, (-1, 1, run or packed.shape[-1]))
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return ((runs >> shifts[:, None]) & (2**bits - 1)).flatten(-3)
+    mask = (2**bits - 1) * 0x01010101  # Whole words go through torch four times as fast.
+    words = _aligned(packed).view(torch.int32).unflatten(-1, (-1, (run or packed.shape[-1]) // 4))
+    pieces = [(words >> shift) & mask for shift in range(0, 8, bits)]
+    return torch.cat(pieces, -1).flatten(-2).view(torch.uint8)
+
+
+def _spread_bits(packed: Tensor) -> Tensor:
+    """A byte for each bit, lowest first. The product has a copy of a nibble at every seventh bit."""
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    return (nibbles.int() * 0x204081 & 0x01010101).view(torch.uint8)
 
 
 def _six_bit_pairs(packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -156,7 +163,11 @@ def _twice_e2m1(codes: Tensor) -> Tensor:
 
 
 def _half(pairs: Tensor) -> Tensor:
-    return pairs.clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return _aligned(pairs).view(torch.float16)
+
+
+def _aligned(field: Tensor) -> Tensor:
+    return field.clone(memory_format=torch.contiguous_format)
 
 
 def _by_group(of_block: Tensor, of_group: Tensor | None) -> Tensor:

@@ -90,6 +90,8 @@ def test_int8_matmuls_are_exact_on_inputs_that_need_no_rounding(integer_ops):
         # Every group's largest is 127 steps. The first two rows are the worst cases for overflow.
         x = torch.randint(-127, 128, (11, matrix.inputs)).float()
         x[:, ::16], x[0], x[1] = 127, 127, -127
+        if type == "Q8_0":  # So is the largest sum of two neighbours.
+            x[:, 1::2] = (x[:, ::2] + x[:, 1::2]).clamp(-127, 127) - x[:, ::2]
         x *= torch.rand(11, matrix.inputs // 32).repeat_interleave(32, 1)
         linear = integer_ops.pack(matrix, None, torch.float32)
         result = integer_ops.project(x, linear)
@@ -99,6 +101,13 @@ def test_int8_matmuls_are_exact_on_inputs_that_need_no_rounding(integer_ops):
         x[0, -1], x[1, 0], x[2] = math.nan, math.inf, 0
         result = integer_ops.project(x[:3], linear)
         assert not result[:2].isfinite().any() and not result[2].any()
+
+
+def test_8_bit_products_do_not_saturate(integer_ops):
+    matrix, weight = random_matrix("Q8_0", 2, 32)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 32)
+    linear = integer_ops.pack(matrix, None, torch.float32)
+    assert_near(integer_ops.project(x, linear), x @ weight.T, 0.01)
 
 
 def check_fused_matrices(ops, tolerance):

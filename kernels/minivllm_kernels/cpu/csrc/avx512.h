@@ -26,9 +26,7 @@ INLINE uvec look_up_bytes(const uint8_t table[16], uvec indices) {
 #define HAS_SHORT_DOT 1
 INLINE ivec add_halves(ivec acc) { return (ivec)_mm512_madd_epi16((__m512i)acc, _mm512_set1_epi16(1)); }
 INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) {
-    acc = (ivec)_mm512_add_epi16((__m512i)acc, _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
-    __asm__("" : "+v"(acc)); /* Keeps gcc from reordering the sums, and spilling them. */
-    return acc;
+    return (ivec)_mm512_add_epi16((__m512i)acc, _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
 }
 #endif
 

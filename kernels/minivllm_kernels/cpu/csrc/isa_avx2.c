@@ -24,9 +24,7 @@ INLINE ivec dot_int8(int dtype, ivec acc, uvec qweight, ivec inputs) {
 #define HAS_SHORT_DOT 1
 INLINE ivec add_halves(ivec acc) { return (ivec)_mm256_madd_epi16((__m256i)acc, _mm256_set1_epi16(1)); }
 INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) {
-    acc = (ivec)_mm256_add_epi16((__m256i)acc, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
-    __asm__("" : "+x"(acc)); /* Keeps gcc from reordering the sums, and spilling them. */
-    return acc;
+    return (ivec)_mm256_add_epi16((__m256i)acc, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
 }
 
 #include "kernels.h"

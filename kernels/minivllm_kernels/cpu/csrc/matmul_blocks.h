@@ -11,18 +11,23 @@
 #include "ggml.h"
 #include "matmul_int8.h"
 
-/* Without an instruction that sums four products, codes of under 8 bits are summed in the two 16-bit
- * halves of a lane, which saves an instruction in three. Sums may wrap on the way, but once centred
- * they end in range: 16 products of 16 by 127, or in Q6_K 8 of 32 by 127. */
+/* x86 without VNNI has a short dot product: it adds two products to each 16-bit half of a lane.
+ * Codes of under 8 bits stay there for a whole group. Their sums may wrap on the way, but once centred
+ * they end in range: 16 products of 16 by 127, or in Q6_K 8 of 32 by 127. With 8-bit codes even two
+ * products could saturate, so the inputs' scale then also keeps the sum of each pair within 128. */
 #ifndef HAS_SHORT_DOT
 #define HAS_SHORT_DOT 0
 INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) { return dot_int8(INT4, acc, codes, inputs); }
 INLINE ivec add_halves(ivec acc) { return acc; }
 #endif
 
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS INT8_ROWS
+/* Keeps gcc from reordering integer sums, and then spilling them. */
+INLINE ivec in_order(ivec sums) {
+#if HAS_SHORT_DOT
+    __asm__("" : "+v"(sums));
 #endif
+    return sums;
+}
 
 struct input_group {
     float scale, sum;
@@ -40,11 +45,15 @@ INLINE int centre(struct block_type type) { return type.zero ? type.zero : 1 << 
 
 INLINE void quantize_groups(int group_size, const struct matrix *matrix, const float *from, float *to) {
     struct block_type type = block_type(matrix->dtype);
-    int32_t factor = (type.bits == 8 ? DOT_OFFSET(INT8) : 0) - centre(type);
+    int32_t factor = (type.bits == 8 && !HAS_SHORT_DOT ? DOT_OFFSET(INT8) : 0) - centre(type);
     for (const float *end = from + matrix->inputs; from < end; from += group_size, to += input_floats(type)) {
         struct input_group *group = (struct input_group *)to;
         vec amax = splat(1e-30f), sums = splat(0);
-        UNROLL for (int i = 0; i < group_size; i += LANES) amax = vec_max(vec_abs(load(from + i)), amax);
+        UNROLL for (int i = 0; i < group_size; i += LANES) {
+            vec values = load(from + i);
+            amax = vec_max(vec_abs(values), amax);
+            if (HAS_SHORT_DOT && type.bits == 8) amax = vec_max(vec_abs(values + shuffle(values, lane_ids() ^ 1)), amax);
+        }
         UNROLL for (int stride = 1; stride < LANES; stride *= 2)
             amax = vec_max(shuffle(amax, lane_ids() ^ stride), amax);
         vec inverse = 127 / amax;
@@ -71,7 +80,9 @@ static void quantize_row_in_groups(const struct matrix *matrix, const float *fro
 }
 
 INLINE ivec dot_word(struct block_type type, ivec dots, uvec codes, int32_t inputs) {
-    return type.bits == 8 ? dot_int8(INT8, dots, codes, (ivec){0} + inputs) : dot_short(dots, codes, (ivec){0} + inputs);
+    ivec all = (ivec){0} + inputs;
+    if (type.bits < 8) return in_order(dot_short(dots, codes, all));
+    return HAS_SHORT_DOT ? in_order(dots + add_halves(dot_short((ivec){0}, codes, all))) : dot_int8(INT8, dots, codes, all);
 }
 
 INLINE vec add_group(struct block_type type, vec acc, ivec dots, vec scale, vec offset, const struct input_group *x) {
@@ -128,12 +139,12 @@ static void unpack_panel(const struct matrix *matrix, const char *from, vec *to)
 
 INLINE void unpacked_tile(int rows, int dtype, struct tile tile) {
     struct block_type type = block_type(dtype);
-    vec acc[BLOCK_ROWS][2];
+    vec acc[INT8_ROWS][2];
     UNROLL for (int r = 0; r < rows; r++) acc[r][0] = acc[r][1] = splat(0);
     for (int64_t step = 0; step < tile.num_steps; step += weight_steps(type), tile.x += input_floats(type)) {
         const struct weight_group *weights = (const struct weight_group *)(tile.panel + step * QSTEP_BYTES);
-        const struct input_group *x[BLOCK_ROWS];
-        ivec dots[BLOCK_ROWS][2];
+        const struct input_group *x[INT8_ROWS];
+        ivec dots[INT8_ROWS][2];
         prefetch_steps(&tile, weight_steps(type));
         UNROLL for (int r = 0; r < rows; r++) {
             x[r] = (const struct input_group *)(tile.x + r * tile.x_stride);
@@ -152,7 +163,7 @@ INLINE void unpacked_tile(int rows, int dtype, struct tile tile) {
 
 /* Once unpacked, the types are of only four kinds. */
 static void run_unpacked_tile(int64_t rows, const struct tile *tile) {
-    WITH_ROWS(rows, BLOCK_ROWS,
+    WITH_ROWS(rows, INT8_ROWS,
         if (tile->dtype == Q8_0) unpacked_tile(ROWS, Q8_0, *tile);
         else if (tile->dtype == Q6_K) unpacked_tile(ROWS, Q6_K, *tile);
         else if (block_type(tile->dtype).has_offset) unpacked_tile(ROWS, Q4_1, *tile);
@@ -160,7 +171,7 @@ static void run_unpacked_tile(int64_t rows, const struct tile *tile) {
 }
 
 static int block_matmul(const void *arguments, int threads) {
-    static const struct microkernel packed = {run_packed_row, 1}, unpacked = {run_unpacked_tile, BLOCK_ROWS};
+    static const struct microkernel packed = {run_packed_row, 1}, unpacked = {run_unpacked_tile, INT8_ROWS};
     const struct matmul_job *job = arguments;
     const struct matrix *matrix = &job->matrix;
     struct block_type type = block_type(matrix->dtype);
