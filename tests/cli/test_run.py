@@ -16,7 +16,7 @@ from release.surface import commands
 from support.commands import COMMAND, minivllm, record_of, small, spawn
 from support.models import BOS, byte_tokenizer, edited_copy, load
 
-SLOW_IMPORTS = {"torch", "transformers", "numpy", "pandas", "pydantic", "scipy", "ruamel"}
+SLOW_IMPORTS = {"torch", "transformers", "numpy", "pandas", "pydantic", "scipy", "ruamel", "gguf"}
 
 
 def test_text_goes_to_stdout_in_order_and_speed_to_stderr(tiny):
