@@ -41,6 +41,7 @@ class Checkpoint:
 
     gguf: GgufModel | None = None
     commit: str | None = None
+    config: dict[str, Any]
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name

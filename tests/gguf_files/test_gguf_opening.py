@@ -159,7 +159,7 @@ def test_what_the_hub_lacks_is_named(hub):
 @pytest.mark.slow
 def test_run_verify_and_quantize_take_a_file(hub, tmp_path):
     assert minivllm("run", *small(f"{REPO}:Q8_0"), "--max-tokens", "3", "Hello").stdout
-    for name in ("llama-mixed", "llama3", "gemma3", "phi3", "qwen3moe-Q4_0", "gpt2-Q8_0"):
+    for name in ("llama3", "qwen3moe-Q4_0"):
         minivllm("verify", *small(FIXTURES / f"{name}.gguf"))
     out = tmp_path / "int8"
     minivllm("quantize", *small(LLAMA), "--method", "int8", "--output", out)

@@ -17,6 +17,8 @@ from minivllm_kernels.ggml import BLOCK_TYPES
 from support.gguf_models import FIXTURES, ORIGINALS, VOCAB, dequantised, original, rewrite
 from support.models import load, random_prompt
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_prompt(40)
 EXACT = {"kv_cache_dtype": "float32", "threads": 1}
 

@@ -109,7 +109,7 @@ def _llama(settings: Settings) -> Config:
 def _mistral3(settings: Settings) -> Config:
     if not (beta := settings.get("attention.temperature_scale")):
         return _llama(settings)
-    config = _decoder(settings, "ministral3") | {"sliding_window": None}
+    config: Config = _decoder(settings, "ministral3") | {"sliding_window": None}
     config["rope_parameters"]["llama_4_scaling_beta"] = beta
     return config
 

@@ -110,6 +110,8 @@ def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     _check_version(path)
     try:
         reader = _Reader(path)
+        if not all(tensor.n_bytes and len(tensor.shape) for tensor in reader.tensors):
+            raise ValueError("a tensor is empty")
         metadata = {
             key: _Array(path, *field.parts[-1].tolist())
             if field.types == [GGUFValueType.ARRAY]
