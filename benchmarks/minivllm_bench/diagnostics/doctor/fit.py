@@ -15,11 +15,13 @@ def check_fit(
     """The peak is predicted only with `process`, which `process_bytes` measures."""
     sizing = Sizing(config, ops)
     spare_bytes = max(0, sizing.free_bytes - sizing.weight_bytes - sizing.step_bytes)
+    dtype = sizing.scheme.format if sizing.scheme else dtype_name(sizing.dtype)
+    block_types = sizing.scheme.block_types if sizing.scheme else ()
     fit: Record = {
         "model_id": config.model,
         "revision": sizing.commit,
         "parameters": sizing.shard.spec.parameters,
-        "dtype": sizing.scheme.format if sizing.scheme else dtype_name(sizing.dtype),
+        "dtype": ", ".join(block_types) or dtype,
         "max_model_len": sizing.max_model_len,
         "free_bytes": sizing.free_bytes,
         "weight_bytes": sizing.weight_bytes,
