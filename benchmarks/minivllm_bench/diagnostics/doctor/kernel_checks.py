@@ -11,7 +11,9 @@ from minivllm.records.record import Record
 from minivllm.runtime.inputs import make_batch
 from minivllm.runtime.memory import on_device
 from minivllm.utils.progress import ProgressCallback
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router, RowSampling
+from minivllm_kernels.quantised import concat_rows
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads
 
@@ -82,7 +84,23 @@ class _TestCases:
 
     def project(self) -> list[Tensor]:
         linear = self._linear(75)
-        return [self._ops.project(self._x(rows), linear, self._x(rows, 75)) for rows in (1, 19)]
+        plain = [self._ops.project(self._x(rows), linear, self._x(rows, 75)) for rows in (1, 19)]
+        return plain + self._project_blocks()
+
+    def _project_blocks(self) -> list[Tensor]:
+        """A matrix of GGUF's commonest types, with inputs that are exact in int8."""
+        ops, parts = self._ops, []
+        if "int8" in ops.capabilities.arithmetic:
+            ops = ops.with_arithmetic("int8", self._dtype)
+        for type in ("Q8_0", "Q4_K", "Q6_K"):
+            shape = 25, 256 // BLOCK_TYPES[type].size * BLOCK_TYPES[type].nbytes
+            # As scales, these bytes are small and finite.
+            data = torch.randint(8, 32, shape, generator=self._generator, dtype=torch.uint8)
+            parts.append(BlockMatrix(type, data, 256))
+        linear = ops.pack(concat_rows(parts), None, self._dtype)
+        x = self._x(19, 256).sign()
+        x[:, 1::2] = 0
+        return [ops.project(x[:1], linear), ops.project(x, linear)]
 
     def add_norm(self) -> list[Tensor]:
         rms_norm = self._ops.add_norm(self._x(5), self._x(5), self._norm())

@@ -10,11 +10,12 @@ from itertools import pairwise
 
 from minivllm.profiling.roofline import Work, count_pairs
 from minivllm_kernels.cpu import jobs
+from minivllm_kernels.ggml import BLOCK_TYPES
 
 Fields = Sequence[int]
 
 FLOAT = 4  # The bytes of an activation.
-_BITS = (32, 16, 16, 8, 8, 4)  # By `enum dtype`.
+_BITS = (32, 16, 16, 8, 8, 4, 16, *(type.bits for type in BLOCK_TYPES.values()))  # By `enum dtype`.
 _KERNELS = {one.number: one for one in vars(jobs).values() if isinstance(one, jobs.Kernel)}
 
 
@@ -45,12 +46,13 @@ def _embed(fields: Fields) -> Work:
 
 
 def _matmul(fields: Fields) -> Work:
-    _, _, inputs, outputs, dtype, gated, experts, *_, expert_starts, rows, _, accumulate = fields
+    _, _, inputs, outputs, dtype, gated, experts = fields[:7]
+    is_up, _, _, expert_starts, rows, _, accumulate = fields[-7:]
     weights = inputs * outputs * (1 + gated)
     matrices = 1
     if expert_starts:
         matrices = sum(start < end for start, end in pairwise(_ints(expert_starts, experts + 1)))
-    activations = rows * (inputs + outputs * (1 + accumulate))
+    activations = rows * (inputs + outputs * (1 + accumulate + is_up))
     return 2 * rows * weights, matrices * weights * _BITS[dtype] // 8 + activations * FLOAT
 
 
@@ -105,6 +107,7 @@ WORK: dict[str, Callable[[Fields], Work]] = {
     "embed": _embed,
     "matmul": _matmul,
     "integer_matmul": _matmul,
+    "block_matmul": _matmul,
     "add_norm": _add_norm,
     "rope_cache": _rope_cache,
     "attention": _attention,
