@@ -1,12 +1,14 @@
 """ggml's block types on each back end, against the weights that the gguf package decodes."""
 
 import math
+from itertools import product
 
 import gguf
 import pytest
 import torch
 import torch.nn.functional as F
 
+from minivllm_kernels.cpu.backend import CpuBackend
 from minivllm_kernels.errors import InputError
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import Router
@@ -150,8 +152,18 @@ def test_fused_matrices_may_mix_types_with_int8_inputs(integer_ops):
     check_fused_matrices(integer_ops, 0.03)
 
 
-def test_packing_keeps_each_types_width(ops):
-    for type in BLOCK_TYPES:
+def test_a_lone_tokens_experts_give_the_same_bits_as_in_a_batch(integer_ops):
+    ops, x = integer_ops, torch.randn(6, 96)
+    router = Router(ops.pack_linear(torch.randn(8, 96), None), 2, True)
+    mlp_in = ops.pack(random_matrix("MXFP4", 8 * 128, 96)[0], None, torch.float32, True, 8)
+    mlp_out = ops.pack(random_matrix("Q5_1", 8 * 96, 64)[0], None, torch.float32, experts=8)
+    batch = ops.experts(x, router, mlp_in, mlp_out, "silu")
+    for row in (0, 5):
+        assert ops.experts(x[row : row + 1], router, mlp_in, mlp_out, "silu")[0].equal(batch[row])
+
+
+def test_packing_keeps_each_types_width():
+    for type, ops in product(BLOCK_TYPES, [REFERENCE, CpuBackend(torch.device("cpu"), 1)]):
         matrix, _ = fused([type, "Q6_K"], [64, 32], 256)
         stored = sum(part.data.nbytes for part in getattr(matrix, "parts", [matrix]))
         assert stored <= ops.pack(matrix, None, torch.float32).nbytes <= 1.06 * stored

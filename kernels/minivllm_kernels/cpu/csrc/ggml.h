@@ -86,7 +86,7 @@ INLINE void dequantize_blocks(int dtype, int64_t inputs, const char *block, vec 
             for (int half = 0; half < 2; half++) {
                 vec scale = group_factor(dtype, block, group, half, 0);
                 vec offset = type.has_offset ? group_factor(dtype, block, group, half, 1) : splat(0);
-                _Pragma("GCC unroll 1") for (int word = 0; word < type.group_size / 4; word++) {
+                NO_UNROLL for (int word = 0; word < type.group_size / 4; word++) {
                     uvec codes = group_word(dtype, block, group, half, word);
                     UNROLL for (int i = 0; i < 4; i++)
                         to[2 * (k + 4 * word + i) + half] = dequantize(INT8, codes, i, scale, splat(type.zero)) + offset;

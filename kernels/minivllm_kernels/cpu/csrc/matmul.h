@@ -101,6 +101,16 @@ INLINE void prefetch_steps(struct tile *tile, int64_t count) {
     tile->prefetch += count * tile->prefetch_stride;
 }
 
+/* One row takes a driver of its own. matvec.h says why. */
+#define MATVEC_PANELS 3
+#define MATVEC_PREFETCH_BYTES 1024
+
+struct matvec_plan {
+    const struct matmul_job *job;
+    const float *x;
+    int64_t num_tasks;
+};
+
 /* Neighbouring rows that all go through one expert's matrix. */
 struct row_block {
     int64_t first, count, expert;

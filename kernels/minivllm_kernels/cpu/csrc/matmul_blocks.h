@@ -29,11 +29,13 @@ INLINE ivec in_order(ivec sums) {
     return sums;
 }
 
+/* A row of quantised inputs is a run of these. */
 struct input_group {
     float scale, sum;
     int32_t start, words[];
 };
 
+/* An unpacked panel is a run of these. */
 struct weight_group {
     vec scales[2], offsets[2];
     uvec words[][2];
@@ -42,6 +44,10 @@ struct weight_group {
 INLINE int input_floats(struct block_type type) { return sizeof(struct input_group) / 4 + type.group_size / 4; }
 INLINE int weight_steps(struct block_type type) { return 2 + type.group_size / 4; }
 INLINE int centre(struct block_type type) { return type.zero ? type.zero : 1 << (type.bits - 1); }
+
+INLINE int64_t row_floats(const struct matrix *matrix) {
+    return matrix->inputs / matrix->group_size * input_floats(block_type(matrix->dtype));
+}
 
 INLINE void quantize_groups(int group_size, const struct matrix *matrix, const float *from, float *to) {
     struct block_type type = block_type(matrix->dtype);
@@ -96,34 +102,58 @@ INLINE vec centred_offset(int dtype, const char *block, int group, int half, vec
     return type.has_offset ? fmadd(scale, splat(centre(type)), group_factor(dtype, block, group, half, 1)) : splat(0);
 }
 
-INLINE void packed_row(int dtype, struct tile tile) {
+/* As in matvec.h, a task takes several panels side by side. Here it may be for any of a few rows. */
+INLINE void block_matvec_panels(int dtype, const struct matvec_plan *plan, int64_t row, int64_t first_panel) {
+    const struct matmul_job *job = plan->job;
     struct block_type type = block_type(dtype);
-    vec acc[1][2] = {{splat(0), splat(0)}};
-    for (int64_t k = 0; k < tile.matrix->inputs; k += type.size, tile.panel += block_bytes(type))
-        _Pragma("GCC unroll 1") for (int group = 0; group < groups_in_block(type); group++) {
-            const struct input_group *x = (const struct input_group *)tile.x;
-            int64_t stride = block_bytes(type) / groups_in_block(type);
-            UNROLL for (int line = 0; line < stride; line += 64) __builtin_prefetch(tile.prefetch + line, 0, 2);
-            tile.prefetch += stride;
-            tile.x += input_floats(type);
-            UNROLL for (int half = 0; half < 2; half++) {
-                ivec dots = (ivec){0} + x->start;
-                UNROLL for (int word = 0; word < type.group_size / 4; word++)
-                    dots = dot_word(type, dots, group_word(dtype, tile.panel, group, half, word), x->words[word]);
-                vec scale = group_factor(dtype, tile.panel, group, half, 0);
-                vec offset = centred_offset(dtype, tile.panel, group, half, scale);
-                acc[0][half] = add_group(type, acc[0][half], dots, scale, offset, x);
+    int64_t panels = num_panels(&job->matrix), panel_bytes = block_panel_bytes(&job->matrix), expert = 0;
+    while (job->expert_starts && job->expert_starts[expert + 1] <= row) expert++;
+    const char *first = job->matrix.weight + (expert * panels + first_panel) * panel_bytes;
+    const float *inputs = plan->x + row * row_floats(&job->matrix);
+    int64_t count = ceil_div(panels - first_panel, plan->num_tasks);
+    vec acc[MATVEC_PANELS][2] = {0};
+    for (const char *end = first + panel_bytes; first < end; first += block_bytes(type))
+        NO_UNROLL for (int group = 0; group < groups_in_block(type); group++, inputs += input_floats(type))
+            NO_UNROLL for (int p = 0; p < count; p++) {
+                const struct input_group *x = (const struct input_group *)inputs;
+                const char *block = first + p * plan->num_tasks * panel_bytes;
+                int64_t share = block_bytes(type) / groups_in_block(type);
+                UNROLL for (int line = 0; line < share; line += 64)
+                    __builtin_prefetch(block + group * share + MATVEC_PREFETCH_BYTES + line, 0, 2);
+                UNROLL for (int half = 0; half < 2; half++) {
+                    ivec dots = (ivec){0} + x->start;
+                    UNROLL for (int word = 0; word < type.group_size / 4; word++)
+                        dots = dot_word(type, dots, group_word(dtype, block, group, half, word), x->words[word]);
+                    vec scale = group_factor(dtype, block, group, half, 0);
+                    vec offset = centred_offset(dtype, block, group, half, scale);
+                    acc[p][half] = add_group(type, acc[p][half], dots, scale, offset, x);
+                }
             }
-        }
-    store_tile(1, &tile, acc);
+    for (int p = 0; p < count; p++) epilogue(job, row, first_panel + p * plan->num_tasks, acc[p][0], acc[p][1]);
 }
 
-static void run_packed_row(int64_t rows, const struct tile *tile) { WITH_BLOCK_TYPE(tile->dtype, packed_row(DTYPE, *tile)) }
+static void block_matvec_task(const void *arguments, int64_t task, void *scratch) {
+    const struct matvec_plan *plan = arguments;
+    WITH_BLOCK_TYPE(plan->job->matrix.dtype,
+        block_matvec_panels(DTYPE, plan, task / plan->num_tasks, task % plan->num_tasks))
+}
+
+static int block_matvec(const struct matmul_job *job, int threads) {
+    const struct matrix *matrix = &job->matrix;
+    int64_t rows = job->expert_starts ? job->expert_starts[matrix->num_experts] : job->rows;
+    float *x = caller_scratch(4 * job->rows * row_floats(matrix));
+    if (!x) return -1;
+    for (int64_t row = 0; row < rows; row++)
+        quantize_row_in_groups(matrix, job->x + row * matrix->inputs, x + row * row_floats(matrix));
+    int64_t panels = num_panels(matrix);
+    struct matvec_plan plan = {job, x, max(ceil_div(panels, MATVEC_PANELS), min(panels, threads))};
+    return pool_run(block_matvec_task, &plan, rows * plan.num_tasks, 0, threads);
+}
 
 INLINE void unpack_blocks(int dtype, int64_t inputs, const char *block, vec *to) {
     struct block_type type = block_type(dtype);
     for (int64_t k = 0; k < inputs; k += type.size, block += block_bytes(type))
-        _Pragma("GCC unroll 1") for (int group = 0; group < groups_in_block(type); group++, to += 2 * weight_steps(type))
+        NO_UNROLL for (int group = 0; group < groups_in_block(type); group++, to += 2 * weight_steps(type))
             UNROLL for (int half = 0; half < 2; half++) {
                 struct weight_group *weights = (struct weight_group *)to;
                 vec scale = weights->scales[half] = group_factor(dtype, block, group, half, 0);
@@ -171,16 +201,15 @@ static void run_unpacked_tile(int64_t rows, const struct tile *tile) {
 }
 
 static int block_matmul(const void *arguments, int threads) {
-    static const struct microkernel packed = {run_packed_row, 1}, unpacked = {run_unpacked_tile, INT8_ROWS};
+    static const struct microkernel microkernel = {run_unpacked_tile, INT8_ROWS};
     const struct matmul_job *job = arguments;
     const struct matrix *matrix = &job->matrix;
-    struct block_type type = block_type(matrix->dtype);
-    int64_t groups = matrix->inputs / type.group_size;
-    int unpacks = job->rows > matrix->num_experts;
+    /* With so few rows, most experts have one or none. */
+    if (job->rows <= max(1, matrix->num_experts / 4)) return block_matvec(job, threads);
     return run_matmul((struct matmul_plan){
-        .job = job, .microkernel = unpacks ? &unpacked : &packed, .num_steps = groups * weight_steps(type),
-        .dtype = matrix->dtype, .panel_bytes = block_panel_bytes(matrix), .prepare_row = quantize_row_in_groups,
-        .x_stride = groups * input_floats(type), .prepare_panel = unpacks ? unpack_panel : NULL,
+        .job = job, .microkernel = &microkernel, .dtype = matrix->dtype, .panel_bytes = block_panel_bytes(matrix),
+        .num_steps = matrix->inputs / matrix->group_size * weight_steps(block_type(matrix->dtype)),
+        .prepare_row = quantize_row_in_groups, .x_stride = row_floats(matrix), .prepare_panel = unpack_panel,
     }, threads);
 }
 

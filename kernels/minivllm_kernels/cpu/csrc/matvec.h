@@ -6,15 +6,6 @@
 #pragma once
 #include "matmul_float.h"
 
-#define MATVEC_PANELS 3
-#define MATVEC_PREFETCH_BYTES 1024
-
-struct matvec_plan {
-    const struct matmul_job *job;
-    const float *x;
-    int64_t num_tasks;
-};
-
 INLINE int suits_matvec(const struct matmul_job *job, int threads) {
     return job->rows == 1 && !job->expert_starts && num_panels(&job->matrix) >= MATVEC_PANELS * threads;
 }
