@@ -12,6 +12,7 @@ from minivllm.loader.weights import CACHE_DTYPES, DTYPES, DummyWeights, StoredWe
 from minivllm.utils import entry_points, host
 from minivllm_kernels.choose import BUILT_IN, select_backend, select_device
 from minivllm_kernels.interface import Backend
+from minivllm_kernels.shapes import holds_integers
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def choose_precision(
     config: EngineConfig, ops: Backend, stored_dtype: torch.dtype, scheme: Scheme | None
 ) -> tuple[Backend, torch.dtype, torch.dtype]:
     """The back end with its arithmetic chosen, and the types of the weights and the KV cache."""
-    has_integer_weights = scheme is not None and scheme.format != "fp8"
+    has_integer_weights = holds_integers(scheme.format if scheme else None)
     arithmetic = config.arithmetic
     if arithmetic == "int8" and not has_integer_weights:
         raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")

@@ -7,6 +7,7 @@ from minivllm_bench.diagnostics.doctor.findings import Finding, from_error, warn
 from minivllm_bench.diagnostics.doctor.peak import predict_peak
 from minivllm_bench.harness.sizing import Sizing
 from minivllm_kernels.interface import Backend
+from minivllm_kernels.shapes import holds_integers
 
 
 def check_fit(
@@ -52,7 +53,7 @@ def _check_units(sizing: Sizing) -> list[Finding]:
     from minivllm_kernels.cpu.units import idle_unit
 
     assert isinstance(sizing.ops, CpuBackend)
-    are_integers = sizing.scheme is not None and sizing.scheme.format != "fp8"
+    are_integers = holds_integers(sizing.scheme.format if sizing.scheme else None)
     group = sizing.scheme.group if sizing.scheme else None
     what = idle_unit(sizing.ops, sizing.dtype, are_integers, group)
     return (
