@@ -187,7 +187,8 @@ def _mixed(config: Config) -> Scheme:
             f"version {MIXED_VERSION}. Upgrade minivllm."
         )
     bits = check("bits_per_weight", config.get("bits_per_weight"), number(0, above=True))
-    return replace(MIXED, block_share=1, block_itemsize=bits / 8)
+    types = tuple(config.get("types", ()))
+    return replace(MIXED, block_types=types, block_share=1, block_itemsize=bits / 8)
 
 
 _READERS: dict[str, Callable[[Config], Scheme]] = {

@@ -57,7 +57,7 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         compiler = Compiler(target, warm=is_local)
         _, dtype, cache_dtype = choose_precision(config, compiler, stored_dtype, scheme)
         weights: Weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
-        if checkpoint.gguf and checkpoint.stored_scheme:  # Its layers differ in their types.
+        if scheme and scheme.block_types:  # Its layers differ in their types.
             shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
             spec, weights = shard.spec, ShardWeights(StoredWeights(checkpoint), shard)
         decoder = Loader(spec, weights, compiler, dtype, scheme).load(2, silent)
