@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.patches import Patch
 from minivllm.text.tokenizer import Tokenizer
+from minivllm_kernels.ggml import BlockMatrix
 
 MAX_SHARD_BYTES = 4 << 30
 
@@ -62,10 +64,12 @@ def write_checkpoint(
     config = source.config | dtypes
     if is_mixed:
         nbytes = sum(tensor.nbytes for tensor in state_dict.values())
+        types = Counter(m.type for m in patch.matrices.values() if isinstance(m, BlockMatrix))
         config["tie_word_embeddings"] = is_tied
         config["quantization_config"] = {
             "quant_method": "minivllm",
             "version": MIXED_VERSION,
+            "types": [type for type, _ in types.most_common()],
             "bits_per_weight": round(8 * nbytes / source.spec.parameters, 3),
         }
     else:

@@ -16,6 +16,7 @@ from minivllm_bench.diagnostics.verify.comparison import verify
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from minivllm_bench.diagnostics.verify.verdict import failures
 from support.commands import minivllm, small
+from support.gguf_models import FIXTURES, original
 from support.models import TINY, edited_copy, expected_logprobs, save_random
 
 
@@ -164,3 +165,38 @@ def test_zero_points_that_are_off_by_one_stand_out_among_4_bit_layers(tiny, tmp_
     record = verified(tmp_path, {"quantization": "int4", "backend": "reference"})
     assert fault_of(record) == (5, "attention_out", "diverges")
     assert record["first_fault"]["error"] < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "reference", "max_kl"),
+    [
+        ("wide-Q4_K_M.gguf", "wide", 0.8),
+        ("wide", "wide-Q4_K_M.gguf", 0.8),
+        ("wide-Q4_K_M.gguf", "wide-Q3_K_M.gguf", 0.8),
+        ("wide-Q4_K_M.gguf", None, 1e-5),
+        ("mistral.gguf", "mistral", 1e-5),
+    ],
+)
+def test_either_side_may_be_a_gguf_file(tmp_path, model, reference, max_kl):
+    def path(name):
+        if name.endswith(".gguf"):
+            return FIXTURES / name
+        original(name).save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    text = tmp_path / "ids.jsonl"
+    text.write_text(json.dumps({"prompt_token_ids": list(range(30, 60))}))
+    options = {"text": str(text), "reference": reference and str(path(reference))}
+    record = verified(path(model), {"kv_cache_dtype": "float32"}, **options)
+    assert record["failures"] == [] and record["limits"]["max_kl"] == max_kl
+    assert (record["kl"] > 1e-4) == (max_kl > 1e-4)
+    for key, name in ("file_bytes", model), ("reference_file_bytes", reference or model):
+        assert "." not in name or record[key] == path(name).stat().st_size
+
+
+def test_the_coarser_side_sets_the_limits():
+    reference = str(FIXTURES / "qwen3moe-Q4_0.gguf")
+    engine = {"quantization": "int8"}
+    record = verified(FIXTURES / "qwen3moe.gguf", engine, reference=reference, max_tokens=10)
+    assert record["failures"] == [] and record["limits"]["max_kl"] == 0.8
