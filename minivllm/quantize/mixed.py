@@ -77,9 +77,8 @@ def check_budget(loader: Loader, options: QuantizeOptions) -> Budget:
         others += _HEADER_BYTES + len(key)
         if name.removesuffix(".weight") not in modules:
             tensor = weights.tensor(name)
-            others += (
-                tensor.to(loader.dtype).nbytes if tensor.is_floating_point() else tensor.nbytes
-            )
+            dtype = loader.dtype if tensor.is_floating_point() else tensor.dtype
+            others += tensor.numel() * dtype.itemsize
     least = others + sum(matrix.nbytes(matrix.types[0], loader.dtype) for matrix in matrices)
     max_bytes = options.max_bytes(loader.spec.parameters)
     if max_bytes < least:
@@ -87,6 +86,12 @@ def check_budget(loader: Loader, options: QuantizeOptions) -> Budget:
         raise InputError(
             f"The weights need at least {format_size(least)}, which is {bits:g} bits a weight. "
             "Raise --bits-per-weight or --max-size."
+        )
+    most = others + sum(matrix.nbytes(None, loader.dtype) for matrix in matrices)
+    if max_bytes >= most and not options.max_kl:
+        raise InputError(
+            f"Unquantised, the weights take only {format_size(most)}. "
+            "Lower --bits-per-weight or --max-size."
         )
     return Budget(matrices, max_bytes - others, options.max_kl)
 

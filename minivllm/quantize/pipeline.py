@@ -59,8 +59,6 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         raise InputError(
             f"No layer can be quantised within a KL of {options.max_kl:g}. Raise --max-kl, or "
             "use more bits."
-            if options.max_kl
-            else "The unquantised weights fit in that size. Lower it."
         )
     write_checkpoint(folder, source, patch, scheme, dtype, loader.is_tied())
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minivllm import EngineConfig
+from minivllm.errors import GenerationError
 from minivllm.quantize.allocation import Cost, upgrades
 from minivllm.quantize.block_rounding import damped_feedback, round_to_blocks
 from minivllm.quantize.options import QuantizeOptions
@@ -131,6 +132,7 @@ def test_a_head_that_is_stored_though_the_config_says_tied(tiny, tmp_path, is_eq
     [
         ("llama-64", {"bits_per_weight": 4.5}, r"need at least .* bits a weight"),
         ("llama-64", {"max_size": 0}, "need at least"),
+        ("llama-64", {"max_size": "1GB"}, "Unquantised, the weights take only"),
         ("llama-64", {"bits": 4}, "Give it --bits-per-weight"),
         ("llama-64", {"method": "gptq", "max_size": "1GB"}, "need --method mixed"),
         ("llama", {}, "blocks of 32"),
@@ -139,6 +141,14 @@ def test_a_head_that_is_stored_though_the_config_says_tied(tiny, tmp_path, is_eq
 def test_bad_requests_are_refused(tiny, tmp_path, name, options, message):
     with pytest.raises(ValueError, match=message):
         mixed(tiny(name), tmp_path / "out", **options)
+
+
+def test_a_model_that_gives_nan_is_refused(tiny, tmp_path):
+    weights = load_file(tiny("llama-64") / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
+    save_file(weights, edited_copy(tiny("llama-64"), tmp_path / "nan") / "model.safetensors")
+    with pytest.raises(GenerationError, match="not finite"):
+        mixed(tmp_path / "nan", tmp_path / "out", bits_per_weight=6)
 
 
 @pytest.mark.parametrize(
