@@ -36,7 +36,7 @@ class Loader(Packer):
         embedding = self._embedding(names.embedding) if spec.embeds else _ON_OTHER_STAGE
         if not spec.predicts:
             head = _ON_OTHER_STAGE
-        elif self._is_tied():
+        elif self.is_tied():
             head = embedding if spec.embeds else self._embedding(names.embedding)
         else:
             head = self._embedding(names.head)
@@ -95,7 +95,7 @@ class Loader(Packer):
             output_scale=scale,
         )
 
-    def _is_tied(self) -> bool:
+    def is_tied(self) -> bool:
         """As in transformers, a stored head that differs overrides a config that says tied."""
         head = self.spec.names.head + ".weight"
         if not (self.spec.tied and self.weights.holds(head)):
@@ -152,7 +152,7 @@ class Loader(Packer):
         if spec.rope or not spec.embeds:
             return None
         name = spec.names.position_embedding + ".weight"
-        table = self.read(name, spec.position_offset + spec.max_positions, spec.hidden_size)
+        table = self.read_small(name, spec.position_offset + spec.max_positions, spec.hidden_size)
         return self.ops.pack_linear(table[spec.position_offset :], None)
 
     def _per_layer_embedding(self) -> PerLayerEmbedding:

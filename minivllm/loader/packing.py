@@ -44,7 +44,10 @@ class Packer:
 
     def exact_linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         """A small matrix that is never quantised at load, since its errors would matter most."""
-        return self.linear("", Matrix({module: outputs}, inputs, bias), may_round=False)
+        biases = self.read_small(module + ".bias", outputs) if bias else None
+        if quantised := self.weights.quantised(module, outputs, inputs):
+            return self.ops.pack(quantised, biases, self.dtype)
+        return self.ops.pack_linear(self.read_small(module + ".weight", outputs, inputs), biases)
 
     def table(self, module: str, rows: int, width: int) -> Linear:
         """Loads an embedding, or the output head, which has the same shape."""
@@ -75,8 +78,13 @@ class Packer:
         """A few numbers that every back end takes as plain float32."""
         return self.weights.read(name, *shape).to(self.ops.device, torch.float32, copy=True)
 
+    def read_small(self, name: str, *shape: int) -> Tensor:
+        """Kernels that multiply in bfloat16 take no float32 matrix."""
+        widest = None if self.dtype == torch.bfloat16 else self.ops.activation_dtype(self.dtype)
+        return self.read(name, *shape, widest=widest)
+
     def read(self, name: str, *shape: int, widest: torch.dtype | None = None) -> Tensor:
-        """GGUF keeps vectors in float32 beside narrower matrices. They take the `widest` type."""
+        """GGUF keeps small tensors in float32 beside narrower ones. They take `widest`."""
         tensor = self.weights.read(name, *shape)
         is_wider = tensor.dtype == torch.float32 != self.weights.dtype
         return tensor.to(widest if widest and is_wider else self.dtype)

@@ -48,6 +48,7 @@ class StoredWeights:
         self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
         self._folder = checkpoint.path
         self._scheme = checkpoint.stored_scheme
+        self._gguf = checkpoint.gguf
         self._interleaved = checkpoint.spec.names.interleaved_experts
 
     def holds(self, name: str) -> bool:

@@ -1,9 +1,10 @@
-"""Writes a quantised checkpoint in the layout that transformers and vLLM read."""
+"""Writes a quantised checkpoint. transformers and vLLM read every layout but that of `mixed`."""
 
 import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,21 +17,32 @@ from torch import Tensor
 from minivllm._version import __version__
 from minivllm.loader import layouts
 from minivllm.loader.checkpoint import TOKENIZER_FILES, Checkpoint
-from minivllm.loader.scheme import Scheme
+from minivllm.loader.scheme import MIXED, MIXED_VERSION, Scheme
 from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.patches import Patch
+from minivllm.text.tokenizer import Tokenizer
+from minivllm_kernels.ggml import BlockMatrix
 
 MAX_SHARD_BYTES = 4 << 30
 
 
 def write_checkpoint(
-    folder: Path, source: Checkpoint, patch: Patch, scheme: Scheme, dtype: torch.dtype
+    folder: Path,
+    source: Checkpoint,
+    patch: Patch,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    is_tied: bool,
 ) -> None:
+    # A head that is stored though tied would no longer equal the quantised embedding.
+    is_mixed = scheme == MIXED
+    dropped = source.spec.names.head + ".weight" if is_mixed and is_tied else None
     # Each tensor is copied, because of several that share memory only one would be saved.
     state_dict = {
         key: tensor.clone(memory_format=torch.contiguous_format)
         for key, tensor in _tensors(source, patch, scheme, dtype)
+        if key != dropped
     }
     try:
         save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
@@ -40,12 +52,28 @@ def write_checkpoint(
         raise
     for path in folder.glob("*.safetensors"):  # safetensors lets only the owner read its files.
         path.chmod(folder.stat().st_mode & 0o666)
-    for name in ("generation_config.json", *TOKENIZER_FILES):
+    if source.gguf:
+        ends = {"eos_token_id": sorted(source.eos_ids())}
+        (folder / "generation_config.json").write_text(json.dumps(ends) + "\n")
+        if source.has_tokenizer:
+            Tokenizer(source.path).inner.save_pretrained(folder)
+    for name in () if source.gguf else ("generation_config.json", *TOKENIZER_FILES):
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
     dtypes = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
     config = source.config | dtypes
-    config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
+    if is_mixed:
+        nbytes = sum(tensor.nbytes for tensor in state_dict.values())
+        types = Counter(m.type for m in patch.matrices.values() if isinstance(m, BlockMatrix))
+        config["tie_word_embeddings"] = is_tied
+        config["quantization_config"] = {
+            "quant_method": "minivllm",
+            "version": MIXED_VERSION,
+            "types": [type for type, _ in types.most_common()],
+            "bits_per_weight": round(8 * nbytes / source.spec.parameters, 3),
+        }
+    else:
+        config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -120,6 +148,8 @@ def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None
 
 
 def portability_warnings(scheme: Scheme, spec: ModelSpec, patch: Patch) -> list[str]:
+    if scheme == MIXED:
+        return []
     if spec.names.transposed:
         return [
             "transformers cannot load this checkpoint, and may use random weights in its place: "
