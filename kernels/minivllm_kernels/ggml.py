@@ -142,7 +142,7 @@ def _split_bits(packed: Tensor, bits: int, run: int | None = None) -> Tensor:
 
 
 def _spread_bits(packed: Tensor) -> Tensor:
-    """A byte for each bit, lowest first. The product has a copy of a nibble at every seventh bit."""
+    """A byte for each bit, lowest first. The product repeats a nibble every seven bits."""
     nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
     return (nibbles.int() * 0x204081 & 0x01010101).view(torch.uint8)
 

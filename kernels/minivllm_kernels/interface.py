@@ -242,7 +242,7 @@ class Backend(ABC):
     ) -> Linear:
         parts, rows = [], 0
         for weight in matrix.split(gated, experts):
-            end = rows + len(weight.data) // experts
+            end = rows + len(weight.data if isinstance(weight, BlockMatrix) else weight) // experts
             own_bias = None if bias is None else bias.view(experts, -1)[:, rows:end].flatten()
             parts.append(self.pack(weight, own_bias, dtype, experts=experts))
             rows = end

@@ -43,6 +43,7 @@ static const uint8_t fp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10
     }
 
 INLINE int has_blocks(const struct matrix *matrix) { return matrix->dtype >= Q8_0; }
+INLINE int group_words(struct block_type type) { return type.group_size / 4; }
 INLINE int groups_in_block(struct block_type type) { return type.size / type.group_size; }
 
 INLINE int64_t header_bytes(struct block_type type) {
@@ -74,7 +75,7 @@ INLINE uvec group_word(int dtype, const char *block, int group, int half, int wo
     if (type.bits == 8) return (uvec)load(steps + word * QSTEP_BYTES);
     uvec low = ((uvec)load(steps + word / 2 * QSTEP_BYTES) >> (word % 2 * 4)) & 0x0f0f0f0f;
     if (type.bits == 4) return dtype == MXFP4 ? look_up_bytes(fp4_codes, low) : low;
-    uvec high = (uvec)load(steps + type.group_size / 8 * QSTEP_BYTES);
+    uvec high = (uvec)load(steps + group_words(type) / 2 * QSTEP_BYTES);
     int shift = 4 - word * (type.bits - 4);
     return low | ((shift < 0 ? high >> -shift : high << shift) & (type.bits == 5 ? 0x10101010 : 0x30303030));
 }
@@ -86,7 +87,7 @@ INLINE void dequantize_blocks(int dtype, int64_t inputs, const char *block, vec 
             for (int half = 0; half < 2; half++) {
                 vec scale = group_factor(dtype, block, group, half, 0);
                 vec offset = type.has_offset ? group_factor(dtype, block, group, half, 1) : splat(0);
-                NO_UNROLL for (int word = 0; word < type.group_size / 4; word++) {
+                NO_UNROLL for (int word = 0; word < group_words(type); word++) {
                     uvec codes = group_word(dtype, block, group, half, word);
                     UNROLL for (int i = 0; i < 4; i++)
                         to[2 * (k + 4 * word + i) + half] = dequantize(INT8, codes, i, scale, splat(type.zero)) + offset;

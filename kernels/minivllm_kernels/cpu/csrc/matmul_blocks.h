@@ -41,8 +41,8 @@ struct weight_group {
     uvec words[][2];
 };
 
-INLINE int input_floats(struct block_type type) { return sizeof(struct input_group) / 4 + type.group_size / 4; }
-INLINE int weight_steps(struct block_type type) { return 2 + type.group_size / 4; }
+INLINE int input_floats(struct block_type type) { return sizeof(struct input_group) / 4 + group_words(type); }
+INLINE int weight_steps(struct block_type type) { return 2 + group_words(type); }
 INLINE int centre(struct block_type type) { return type.zero ? type.zero : 1 << (type.bits - 1); }
 
 INLINE int64_t row_floats(const struct matrix *matrix) {
@@ -75,6 +75,7 @@ INLINE void quantize_groups(int group_size, const struct matrix *matrix, const f
         float sum = sums[0] + sums[2];
         group->scale = amax[0] * (1.0f / 127) + 0 * sum; /* The sum carries any NaN into the outputs. */
         group->sum = sum * group->scale;
+        /* ROUND_MAGIC turns the sums into integers. A cast of NaN would be undefined. */
         uvec starts = ((uvec)(sums + ROUND_MAGIC) - (uvec)splat(ROUND_MAGIC)) * (uint32_t)factor;
         group->start = HAS_SHORT_DOT && type.bits < 8 ? (starts[0] & 0xffff) | starts[2] << 16 : starts[0] + starts[2];
     }
@@ -122,7 +123,7 @@ INLINE void block_matvec_panels(int dtype, const struct matvec_plan *plan, int64
                     __builtin_prefetch(block + group * share + MATVEC_PREFETCH_BYTES + line, 0, 2);
                 UNROLL for (int half = 0; half < 2; half++) {
                     ivec dots = (ivec){0} + x->start;
-                    UNROLL for (int word = 0; word < type.group_size / 4; word++)
+                    UNROLL for (int word = 0; word < group_words(type); word++)
                         dots = dot_word(type, dots, group_word(dtype, block, group, half, word), x->words[word]);
                     vec scale = group_factor(dtype, block, group, half, 0);
                     vec offset = centred_offset(dtype, block, group, half, scale);
@@ -158,7 +159,7 @@ INLINE void unpack_blocks(int dtype, int64_t inputs, const char *block, vec *to)
                 struct weight_group *weights = (struct weight_group *)to;
                 vec scale = weights->scales[half] = group_factor(dtype, block, group, half, 0);
                 if (type.has_offset) weights->offsets[half] = centred_offset(dtype, block, group, half, scale);
-                UNROLL for (int word = 0; word < type.group_size / 4; word++)
+                UNROLL for (int word = 0; word < group_words(type); word++)
                     weights->words[word][half] = group_word(dtype, block, group, half, word);
             }
 }
@@ -180,7 +181,7 @@ INLINE void unpacked_tile(int rows, int dtype, struct tile tile) {
             x[r] = (const struct input_group *)(tile.x + r * tile.x_stride);
             dots[r][0] = dots[r][1] = (ivec){0} + x[r]->start;
         }
-        UNROLL for (int word = 0; word < type.group_size / 4; word++)
+        UNROLL for (int word = 0; word < group_words(type); word++)
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int half = 0; half < 2; half++)
                     dots[r][half] = dot_word(type, dots[r][half], weights->words[word][half], x[r]->words[word]);
