@@ -85,6 +85,10 @@ class StoredWeights:
         if name in self._locations:
             file, key = self._locations[name]
             tensor, source = file.tensor(key), f"{key} in {file.path}"
+            if self._gguf and shape is not None and tensor.shape != shape:
+                raise self._gguf.misshapen(key, shape)
+        elif self._gguf:
+            raise self._gguf.lacks(name)
         else:
             tensor, source = self._fused_expert(name), f"{name} in {self._folder}"
         if shape is not None:
