@@ -238,7 +238,8 @@ class ModelSpec:
         num_tables = int(self.embeds) + int(self.predicts)
         rows = self.vocab_size * (min(num_tables, 1) if self.tied else num_tables)
         positions = self.max_positions if self.embeds and not self.rope else 0
-        tables = rows * self.embedding_width + positions * self.hidden_size
+        projections = 2 * (self.embedding_size or 0)
+        tables = rows * self.embedding_width + (positions + projections) * self.hidden_size
         per_layer = self.num_layers * self.per_layer_size * (self.vocab_size + self.hidden_size)
         return self.layer_parameters + tables + per_layer
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from minivllm import EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
@@ -94,7 +95,10 @@ def test_a_missing_weight_is_an_error(tiny, tmp_path, missing):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported.*llama, qwen2, qwen3, gpt2"),
+        (
+            {"model_type": "mamba"},
+            "'mamba' is not supported.*llama, qwen2, qwen3, gpt2.*docs/extending.md",
+        ),
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must be"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "RoPE's factor must be"),
@@ -245,3 +249,32 @@ def test_the_benchmarks_shapes_have_their_stated_sizes():
     # gemma3-small: 18 layers of 3 x 640 x 2,048 and 640 x 2,560, and one table of 32,768 x 640.
     expected = {"llama-1b": 1.236, "llama-8b": 8.030, "moe-small": 0.267, "gemma3-small": 0.121}
     assert billions == pytest.approx(expected, abs=0.001)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, backend):
+    shape = TINY["gpt_oss"][1] | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCAB}
+    plain, packed = tmp_path / "plain", tmp_path / "packed"
+    save_random(transformers.AutoModelForCausalLM, transformers.GptOssConfig(**shape), plain)
+    edited_copy(plain, packed, quantization_config={"quant_method": "mxfp4"})
+    dense, quantised = (load_file(folder / "model.safetensors") for folder in (plain, packed))
+    for key in [key for key in dense if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = quantised.pop(key).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(122, 126, blocks.shape[:-1], dtype=torch.uint8)
+        quantised |= {key + "_blocks": blocks, key + "_scales": scales}
+        dense[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).contiguous()
+    save_file(dense, plain / "model.safetensors", {"format": "pt"})
+    save_file(quantised, packed / "model.safetensors")
+    llm = load(packed, backend, arithmetic="float32")
+    assert_logprobs_match(llm, plain, tolerance=5e-4)  # The larger weights reach SwiGLU's clamps.
+    [layer, _] = llm._engine.executor.runner.decoder.layers
+    assert layer.mlp_in.nbytes <= 1.1 * (17 / 32) * 5 * 2 * 96 * 64
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe"])
+def test_experts_may_be_stored_in_one_tensor(tiny, tmp_path, name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(name))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert any(key.endswith("gate_up_proj") for key in load_file(tmp_path / "model.safetensors"))
+    check(tmp_path)

@@ -56,6 +56,8 @@ class ChecksumExecutor(Executor):
                 context += (token,)
                 for group in range(len(self.windows)):
                     self.slots[self._slot(span, group, len(context) - 1)] = group, context
+                if span.states:
+                    self._save_state(span, context)
             if span.sampling:
                 tokens = result.tokens[span.request_id] = []
                 for length in range(span.end - span.num_draft_tokens, span.end + 1):
@@ -70,6 +72,12 @@ class ChecksumExecutor(Executor):
                     for i, token in enumerate(span.prompt_logprobs.targets)
                 ]
         return result
+
+    def _save_state(self, span, context):
+        """A state is the history too, in each of its blocks."""
+        tables = {span.end: span.states.working, **dict(span.states.saves)}
+        for page, block in enumerate(tables.get(len(context), ())):
+            self.slots[block, 0] = "state", page, context
 
     def _transfer(self, swap_out, copies, swap_in):
         def read(block):
@@ -87,6 +95,9 @@ class ChecksumExecutor(Executor):
 
     def _read(self, span):
         [context] = {self._read_group(span, group) for group in range(len(self.windows))}
+        for page, block in enumerate(span.states.source if span.states and span.start else ()):
+            assert self.slots[block, 0] == ("state", page, context)
+        assert not span.states or len(span.states.source) == len(span.states.working) > 0
         return context
 
     def _read_group(self, span, group):
@@ -115,11 +126,16 @@ def fake_engine(
     policy="fcfs",
     ageing_seconds=30,
     eos=frozenset(),
+    state_blocks=0,
+    state_interval=16,
     **options,
 ):
     """An EngineCore, with the `factory` that makes its requests."""
     eviction_class = EVICTION_CLASSES[eviction]
-    kv = KVCacheManager(blocks, block_size, caching, eviction_class, swap, windows, budget)
+    states = {"blocks_per_state": state_blocks, "state_interval": state_interval}
+    kv = KVCacheManager(
+        blocks, block_size, caching, eviction_class, swap, windows, budget, **states
+    )
     scheduler = Scheduler(kv, seqs, budget, POLICIES[policy], ageing_seconds)
     engine = EngineCore(scheduler, executor or ChecksumExecutor(block_size, windows), **options)
     engine.factory = RequestFactory(kv, VOCAB, max_len, eos)

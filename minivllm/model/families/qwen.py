@@ -62,6 +62,8 @@ _QWEN3_5_DEFAULTS: dict[str, Any] = {
 
 def qwen3_5_text(config: Config) -> ModelSpec:
     """Most layers are Gated DeltaNet. For text, its multimodal RoPE is the plain one."""
+    refuse_unless(config, "attn_output_gate", True)
+    refuse_unless(config, "output_gate_type", "swish", "silu")
     spec = llama({**_QWEN3_5_DEFAULTS, **config}, partial_rope=True)
     period = read_int(config, "full_attention_interval", 4)
     kinds = "linear_attention", "full_attention"
