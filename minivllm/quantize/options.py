@@ -16,7 +16,7 @@ MatrixId = tuple[int, str]  # A layer's index, and a key of `ModelSpec.matrices`
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 1 << 20
 _BITS_BY_METHOD = {"int8": [8], "awq": [4], "gptq": [4, 8], "mixed": []}
-DEFAULT_BITS_PER_WEIGHT = 5.0
+DEFAULT_BITS_PER_WEIGHT = 5.25
 
 
 @dataclass(frozen=True, kw_only=True)
