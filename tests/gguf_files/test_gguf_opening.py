@@ -68,10 +68,12 @@ def test_a_foreign_or_too_new_file_is_refused(tmp_path, change, message):
         ({"llama.attention.head_count_kv": 3}, "bad.gguf: Heads must"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_that_is_no_supported_model_is_refused(tmp_path, changes, message):
     assert message in refusal(rewrite(LLAMA, tmp_path / "bad.gguf", changes))
 
 
+@pytest.mark.slow
 def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
     for key, data in {
         "blk.1.ffn_up.weight": lambda one: None,
