@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from minivllm.model.decoder import Layer
+from minivllm.model.layer import Layer
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.gptq import MIN_SCALE
 from minivllm_kernels.interface import Linear, Norm
@@ -28,6 +28,7 @@ def apply_channel_scales(
     group_size: int,
 ) -> None:
     """Scales the matrices called `names`, and their Hessians, in place."""
+    assert layer.mlp_norm and layer.qkv.norm
     heads = spec.heads
     by_head = (heads.kv, heads.group, heads.size)
     # What produces each matrix's inputs. Later matrices go first, since they change earlier ones.

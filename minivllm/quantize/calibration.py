@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -12,16 +12,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from minivllm.core.step import Span
+from minivllm.cache_spec import StateSpec
+from minivllm.core.step import Span, StateTables
 from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
-from minivllm.model.decoder import Decoder, Layer
+from minivllm.model.decoder import Decoder
+from minivllm.model.layer import Layer
+from minivllm.model.mixers import Cache
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.options import MIN_CALIBRATION_TOKENS, QuantizeOptions
-from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.inputs import InputBuffer
 from minivllm.text.corpus import encode_start, read_corpus
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_kernels.interface import Backend, Batch, KVCache, Linear
+from minivllm_kernels.interface import Batch, Linear, StateCache
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import ceil_div
 
@@ -60,26 +63,46 @@ class Activations:
     """One sequence's hidden states between two layers."""
 
     decoder: Decoder  # Its layers are not used.
-    batch: Batch
-    cache: KVCache
+    cache_dtype: torch.dtype
+    batches: list[Batch]  # For attention, and for recurrent layers.
     hidden: Tensor
+    per_layer_inputs: Tensor | None
+    next_layer: int = 0
+    shared_kv: dict[int, Cache] = field(default_factory=dict)  # What later layers will read.
 
     @classmethod
-    def embed(cls, decoder: Decoder, tokens: list[int], cache: KVCache) -> Activations:
+    def embed(cls, decoder: Decoder, tokens: list[int], cache_dtype: torch.dtype) -> Activations:
         blocks = tuple(range(ceil_div(len(tokens), _BLOCK_SIZE)))
-        batch = make_batch(decoder.ops.device, _BLOCK_SIZE, [Span(0, 0, tuple(tokens), (blocks,))])
-        return cls(decoder, batch, cache, decoder.embed(batch))
+        span = Span(0, 0, tuple(tokens), (blocks,), states=StateTables((0,), (0,), ()))
+        device = decoder.ops.device
+        inputs = InputBuffer(device, _BLOCK_SIZE, len(tokens), 1, len(blocks), blocks_per_state=1)
+        batches = inputs.load([span])
+        hidden = decoder.embed(batches[0])
+        per_layer_inputs = decoder.per_layer_inputs(hidden, batches[0])
+        return cls(decoder, cache_dtype, batches, hidden, per_layer_inputs)
 
     def after(self, *layers: Layer) -> Activations:
-        decoder = replace(self.decoder, layers=list(layers))
-        batches = [self.batch] * len(layers)
-        caches = [self.cache] * len(layers)
-        return replace(self, hidden=decoder.forward(batches, caches, None, self.hidden.clone()))
+        """Runs the next layers, and leaves these states as they are."""
+        spec, hidden, shared_kv = self.decoder.spec, self.hidden.clone(), dict(self.shared_kv)
+        for index, layer in enumerate(layers, self.next_layer):
+            source = spec.kv_sources.get(index)
+            cache = self._empty_cache(index) if source is None else shared_kv[source]
+            if index in spec.kv_sources.values():
+                shared_kv[index] = cache
+            decoder = replace(self.decoder, layers=[layer] * spec.num_layers)
+            batch = self.batches[isinstance(cache, StateCache)]
+            attended = layer.mixer.forward(decoder.ops, hidden, cache, batch)
+            hidden = decoder.after_attention(layer, hidden, attended)
+            decoder.finish_layer(layer, hidden, self.per_layer_inputs, index)
+        next_layer = self.next_layer + len(layers)
+        return replace(self, hidden=hidden, next_layer=next_layer, shared_kv=shared_kv)
 
-
-def shared_cache(ops: Backend, spec: ModelSpec, dtype: torch.dtype) -> KVCache:
-    """A layer writes all of a sequence's KV before it reads any, so all layers can use one pool."""
-    return ops.allocate_cache(1, SEQ_LEN // _BLOCK_SIZE, _BLOCK_SIZE, spec.heads, dtype)[0]
+    def _empty_cache(self, layer: int) -> Cache:
+        ops, cache = self.decoder.ops, self.decoder.spec.layers[layer].cache
+        if isinstance(cache, StateSpec):
+            return StateCache(torch.empty(1, cache.floats, device=ops.device), first_page=0)
+        num_blocks = ceil_div(len(self.hidden), _BLOCK_SIZE)
+        return ops.allocate_cache(1, num_blocks, _BLOCK_SIZE, cache.heads, self.cache_dtype)[0]
 
 
 class _HessianBackend(ReferenceBackend):
@@ -109,8 +132,7 @@ def collect_hessians(
     ops = _HessianBackend(loader.ops.device, loader.ops.threads)
     loader = replace(loader, ops=ops, dtype=torch.float32)
     decoder = loader.without_layers()
-    cache = shared_cache(ops, loader.spec, torch.float32)
-    states = [Activations.embed(decoder, tokens, cache) for tokens in sequences]
+    states = [Activations.embed(decoder, tokens, torch.float32) for tokens in sequences]
     for index, layer in enumerate(loader.layers(range(loader.spec.num_layers), SEQ_LEN)):
         hessians = {
             name: torch.zeros(

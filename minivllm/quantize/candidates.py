@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from minivllm.loader.loader import Loader
-from minivllm.model.spec import Matrix
+from minivllm.model.layer_spec import Matrix
 from minivllm.quantize.block_rounding import damped_feedback, round_to_blocks
 from minivllm.quantize.calibration import collect_hessians
-from minivllm.quantize.options import MatrixId
+from minivllm.quantize.options import MatrixId, matrices_by_id
 from minivllm.quantize.patches import Patch, split_modules
 from minivllm.utils.progress import ProgressCallback
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
@@ -68,15 +68,14 @@ def list_matrices(
     spec, names = loader.spec, loader.spec.names
     matrices = [
         Candidates(index, name, names.layer.format(index), shape, (index, name) in skipped)
-        for index in range(spec.num_layers)
-        for name, shape in spec.matrices.items()
+        for (index, name), shape in matrices_by_id(spec).items()
     ]
     # A tied head is the embedding, under either name.
     tables = {"head": [names.embedding, names.head]}
     if not loader.is_tied():
         tables = {"embedding": [names.embedding], "head": [names.head]}
     for name, modules in tables.items():
-        shape = Matrix({modules[0]: spec.vocab_size}, spec.hidden_size, has_bias=False)
+        shape = Matrix({modules[0]: spec.vocab_size}, spec.embedding_width, has_bias=False)
         is_skipped = any(module in skipped_words for module in modules)
         matrices.append(Candidates(None, name, "", shape, is_skipped))
     return matrices
@@ -86,7 +85,7 @@ def round_matrices(
     loader: Loader, sequences: list[list[int]], matrices: list[Candidates], report: ProgressCallback
 ) -> None:
     spec, device = loader.spec, loader.ops.device
-    head_hessian = torch.zeros(spec.hidden_size, spec.hidden_size, device=device)
+    head_hessian = torch.zeros(spec.embedding_width, spec.embedding_width, device=device)
     for index, (layer, hessians) in enumerate(collect_hessians(loader, sequences, head_hessian)):
         for matrix in matrices:
             if matrix.layer == index:

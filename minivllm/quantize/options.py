@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from minivllm.config.engine_config import GROUP_SIZE
 from minivllm.errors import InputError
 from minivllm.loader.scheme import MIXED, Scheme, default_group_size
+from minivllm.model.layer_spec import Matrix
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import SIZE, choice, integer, number, option, text, validate
 from minivllm_kernels.shapes import Format
 
-MatrixId = tuple[int, str]  # A layer's index, and a key of `ModelSpec.matrices`.
+MatrixId = tuple[int, str]  # A layer's index, and a key of `LayerSpec.matrices`.
 
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 1 << 20
@@ -99,7 +100,7 @@ class QuantizeOptions:
             format: Format = "int8" if self.bits == 8 else "int4"
             group_size = self.group_size or default_group_size(spec)
             scheme = Scheme(self.method, format, group_size, layout=self.method)
-        for matrix in spec.matrices.values():
+        for matrix in matrices_by_id(spec).values():
             for name, outputs in matrix.modules.items():
                 if scheme.group and matrix.inputs % scheme.group:
                     raise InputError(
@@ -128,9 +129,17 @@ class QuantizeOptions:
                     f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
                 )
             skipped |= matches
-        if len(skipped) == spec.num_layers * len(spec.matrices):
+        if len(skipped) == len(matrices_by_id(spec)):
             raise InputError("--skip-layers leaves nothing to quantise.")
         return skipped
+
+
+def matrices_by_id(spec: ModelSpec) -> dict[MatrixId, Matrix]:
+    return {
+        (index, name): matrix
+        for index, layer in enumerate(spec.layers)
+        for name, matrix in layer.matrices.items()
+    }
 
 
 def _match_matrices(word: str, spec: ModelSpec) -> set[MatrixId]:
@@ -138,11 +147,10 @@ def _match_matrices(word: str, spec: ModelSpec) -> set[MatrixId]:
     if numbers := re.fullmatch(r"(\d+)(?:-(\d+))?", word):
         first, last = int(numbers[1]), int(numbers[2] or numbers[1])
         layers = range(first, last + 1) if last < spec.num_layers else ()
-        return {(index, name) for index in layers for name in spec.matrices}
+        return {(index, name) for index in layers for name in spec.layers[index].matrices}
     return {
         (index, name)
-        for index in range(spec.num_layers)
-        for name, matrix in spec.matrices.items()
+        for (index, name), matrix in matrices_by_id(spec).items()
         for module in matrix.modules
         if f".{word}." in f".{spec.names.root}{spec.names.layer.format(index)}{module}."
     }

@@ -11,8 +11,9 @@ from torch import Tensor
 from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import Weights
-from minivllm.model.decoder import Layer
-from minivllm.model.spec import Matrix, ModelSpec
+from minivllm.model.layer import Layer
+from minivllm.model.layer_spec import Matrix
+from minivllm.model.spec import ModelSpec
 from minivllm.quantize.awq import apply_channel_scales, clip_and_round
 from minivllm.quantize.calibration import collect_hessians
 from minivllm.quantize.gptq import gptq
@@ -58,17 +59,16 @@ def quantise_layers(
     for index, (layer, hessians) in enumerate(layers):
         patch = Patch()
         prefix = spec.names.layer.format(index)
-        names = [name for name in spec.matrices if (index, name) not in skipped]
+        shapes = spec.layers[index].matrices
+        names = [name for name in shapes if (index, name) not in skipped]
         if scheme.method == "awq" and names:
             assert scheme.group
             apply_channel_scales(spec, layer, hessians, names, scheme.group)
-            for key, tensor in _rescaled_tensors(spec, layer, names):
+            for key, tensor in _rescaled_tensors(spec, index, layer, names):
                 patch.tensors[prefix + key] = tensor.to("cpu", loader.dtype).contiguous()
         for name in names:
             matrix = _quantise(layer.linears[name].weight, hessians.get(name), scheme, loader.dtype)
-            patch.matrices |= split_modules(
-                matrix.map_rows(Tensor.cpu), prefix, spec.matrices[name]
-            )
+            patch.matrices |= split_modules(matrix.map_rows(Tensor.cpu), prefix, shapes[name])
         yield patch
 
 
@@ -102,15 +102,16 @@ def _quantise(
 
 
 def _rescaled_tensors(
-    spec: ModelSpec, layer: Layer, quantised: Collection[str]
+    spec: ModelSpec, index: int, layer: Layer, quantised: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     """All else that AWQ may have scaled: the norms, the biases and the skipped matrices."""
     names = spec.names
     for module, norm in ((names.attention_norm, layer.qkv.norm), (names.mlp_norm, layer.mlp_norm)):
+        assert norm
         yield module + ".weight", norm.weight - spec.norm_offset
         if norm.bias is not None:
             yield module + ".bias", norm.bias
-    for name, matrix in spec.matrices.items():
+    for name, matrix in spec.layers[index].matrices.items():
         linear = layer.linears[name]
         sizes = list(matrix.modules.values())
         if linear.bias is not None:

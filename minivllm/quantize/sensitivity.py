@@ -8,8 +8,9 @@ import torch
 
 from minivllm.errors import InputError
 from minivllm.loader.loader import Loader
-from minivllm.model.decoder import Decoder, Layer
-from minivllm.quantize.calibration import SEQ_LEN, Activations, shared_cache
+from minivllm.model.decoder import Decoder
+from minivllm.model.layer import Layer
+from minivllm.quantize.calibration import SEQ_LEN, Activations
 from minivllm.quantize.divergence import Divergence
 from minivllm.quantize.patches import Patch, PatchedWeights
 from minivllm.utils.progress import progress, silent
@@ -24,7 +25,7 @@ class Evaluator:
         self._loader = loader
         self._sequences = sequences
         self._original = loader.load(SEQ_LEN, silent)
-        self._cache = shared_cache(loader.ops, loader.spec, cache_dtype)
+        self._cache_dtype = cache_dtype
         outputs = (state.after(*self._original.layers) for state in self._embed(self._original))
         self._reference_logits = [self._original.logits(output.hidden) for output in outputs]
 
@@ -57,7 +58,7 @@ class Evaluator:
             yield kl
 
     def _embed(self, decoder: Decoder) -> list[Activations]:
-        return [Activations.embed(decoder, tokens, self._cache) for tokens in self._sequences]
+        return [Activations.embed(decoder, tokens, self._cache_dtype) for tokens in self._sequences]
 
     def _patched_loader(self, patch: Patch) -> Loader:
         return replace(self._loader, weights=PatchedWeights(self._loader.weights, patch))

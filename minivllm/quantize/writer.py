@@ -127,24 +127,34 @@ def _quantization_config(scheme: Scheme, spec: ModelSpec, patch: Patch) -> dict[
     }
 
 
-def _layer_prefixes_and_modules(spec: ModelSpec) -> tuple[list[str], list[str]]:
-    prefixes = [spec.names.layer.format(index) for index in range(spec.num_layers)]
-    return prefixes, [module for matrix in spec.matrices.values() for module in matrix.modules]
+def _modules_by_prefix(spec: ModelSpec) -> dict[str, list[str]]:
+    return {
+        spec.names.layer.format(index): [
+            module for matrix in layer.matrices.values() for module in matrix.modules
+        ]
+        for index, layer in enumerate(spec.layers)
+    }
 
 
 def _unquantised_modules(spec: ModelSpec, patch: Patch) -> list[str]:
-    prefixes, modules = _layer_prefixes_and_modules(spec)
-    names = [prefix + module for prefix in prefixes for module in modules]
+    by_prefix = _modules_by_prefix(spec)
+    names = [prefix + module for prefix, modules in by_prefix.items() for module in modules]
     if spec.experts:
-        names += [prefix + spec.names.router for prefix in prefixes]
+        names += [prefix + spec.names.router for prefix in by_prefix]
     return [spec.names.root + name for name in names if name not in patch.matrices]
 
 
 def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None:
-    """A layer's quantised modules, or None if they differ between layers."""
-    prefixes, modules = _layer_prefixes_and_modules(spec)
-    by_layer = [[m for m in modules if prefix + m in patch.matrices] for prefix in prefixes]
-    return by_layer[0] if all(layer == by_layer[0] for layer in by_layer) else None
+    """The modules that are quantised, or None if one of them is not in some layer."""
+    states = [
+        (module, prefix + module in patch.matrices)
+        for prefix, modules in _modules_by_prefix(spec).items()
+        for module in modules
+    ]
+    by_module = dict(states)
+    if len(set(states)) > len(by_module):
+        return None
+    return [module for module, is_quantised in by_module.items() if is_quantised]
 
 
 def portability_warnings(scheme: Scheme, spec: ModelSpec, patch: Patch) -> list[str]:

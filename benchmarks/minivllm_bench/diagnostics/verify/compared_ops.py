@@ -29,6 +29,7 @@ class ComparedOps:
         self._locations[id(decoder.final_norm)] = None, "final_norm"
         for index, layer in enumerate(decoder.layers):
             self._locations |= {id(weights): (index, name) for name, weights in vars(layer).items()}
+            self._locations[id(layer.qkv)] = index, "qkv"
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
         layer, _ = self._locations[id(qkv)]
@@ -36,6 +37,7 @@ class ComparedOps:
         if layer == 0:
             self._compare((None, "embed"), hidden)
         # The fused operation returns only its queries, so its norm and matmul also run alone.
+        assert qkv.norm
         normed = self._ops.add_norm(hidden, None, qkv.norm)
         self._compare((layer, "attention_norm"), normed)
         self._compare((layer, "qkv"), self._ops.project(normed, qkv.linear))

@@ -122,7 +122,13 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
 def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
     spec = checkpoint.spec
     family = spec.family.replace("mistral", "llama")  # GGUF stores Mistral as Llama.
-    return family, spec.num_layers, spec.vocab_size, spec.heads, spec.matrices
+    return (
+        family,
+        spec.num_layers,
+        spec.vocab_size,
+        spec.heads,
+        [layer.matrices for layer in spec.layers],
+    )
 
 
 def _sizes(checkpoint: Checkpoint, prefix: str = "") -> Record:
@@ -140,7 +146,7 @@ def _are_quantised_copies(checkpoint: Checkpoint, reference: Checkpoint) -> bool
     spec = checkpoint.spec
     sides = [StoredWeights(checkpoint), StoredWeights(reference)]
     for layer in range(spec.num_layers):
-        matrix = next(iter(spec.matrices.values()))
+        matrix = next(iter(spec.layers[layer].matrices.values()))
         module, rows = next(iter(matrix.modules.items()))
         name = spec.names.layer.format(layer) + module
         actual, expected = (side.quantised(name, rows, matrix.inputs) for side in sides)

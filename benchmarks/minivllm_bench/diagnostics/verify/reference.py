@@ -99,7 +99,7 @@ def _dequantise(checkpoint: Checkpoint) -> dict[str, Tensor]:
     shapes = tables | {
         names.layer.format(layer) + module: (rows, matrix.inputs)
         for layer in range(spec.num_layers)
-        for matrix in spec.matrices.values()
+        for matrix in spec.layers[layer].matrices.values()
         for module, rows in matrix.modules.items()
     }
     state_dict = {}
