@@ -10,6 +10,7 @@ from minivllm.loader.loader import Loader
 from minivllm.model.layer_spec import Matrix
 from minivllm.quantize.block_rounding import damped_feedback, round_to_blocks
 from minivllm.quantize.calibration import collect_hessians
+from minivllm.quantize.gptq import no_feedback
 from minivllm.quantize.options import MatrixId, matrices_by_id
 from minivllm.quantize.patches import Patch, split_modules
 from minivllm.utils.progress import ProgressCallback
@@ -24,7 +25,7 @@ _PLAIN_QUANTS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 class Candidates:
     """One matrix. Fused modules share a type, so that one kernel runs them."""
 
-    layer: int | None  # None for the embedding and the head.
+    layer: int | None  # None for the embeddings and the head.
     name: str
     prefix: str  # Of its modules' names.
     shape: Matrix
@@ -48,12 +49,12 @@ class Candidates:
     def patch(self, type: str | None) -> Patch:
         return Patch(split_modules(self.rounded[type], self.prefix, self.shape) if type else {})
 
-    def round(self, weight: Tensor, hessian: Tensor) -> None:
+    def round(self, weight: Tensor, hessian: Tensor | None) -> None:
         """If `hessian` has three dimensions, each expert has its own."""
-        hessians = hessian.view(-1, *hessian.shape[-2:])
+        hessians = [None] if hessian is None else list(hessian.view(-1, *hessian.shape[-2:]))
         chunks: dict[str, list[Tensor]] = {type: [] for type in self.types if type}
         for rows, own in zip(weight.chunk(len(hessians)), hessians, strict=True) if chunks else ():
-            feedback = damped_feedback(own)
+            feedback = no_feedback(rows) if own is None else damped_feedback(own)
             for type in chunks:
                 matrix, error = round_to_blocks(rows, feedback, type)
                 chunks[type].append(matrix.data.cpu())
@@ -74,8 +75,12 @@ def list_matrices(
     tables = {"head": [names.embedding, names.head]}
     if not loader.is_tied():
         tables = {"embedding": [names.embedding], "head": [names.head]}
+    widths = dict.fromkeys(tables, spec.embedding_width)
+    if spec.per_layer_size:
+        tables["per_layer_embedding"] = [names.per_layer_embedding]
+        widths["per_layer_embedding"] = spec.num_layers * spec.per_layer_size
     for name, modules in tables.items():
-        shape = Matrix({modules[0]: spec.vocab_size}, spec.embedding_width, has_bias=False)
+        shape = Matrix({modules[0]: spec.vocab_size}, widths[name], has_bias=False)
         is_skipped = any(module in skipped_words for module in modules)
         matrices.append(Candidates(None, name, "", shape, is_skipped))
     return matrices
@@ -96,5 +101,4 @@ def round_matrices(
             [(module, rows)] = matrix.shape.modules.items()
             weight = loader.weights.read(module + ".weight", rows, matrix.shape.inputs).to(device)
             # An embedding's rows are read whole, so no column can make up for another.
-            identity = torch.eye(matrix.shape.inputs, device=device)
-            matrix.round(weight, head_hessian if matrix.name == "head" else identity)
+            matrix.round(weight, head_hessian if matrix.name == "head" else None)

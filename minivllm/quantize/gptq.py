@@ -18,7 +18,7 @@ class Feedback(NamedTuple):
     """The inverse Hessian's Cholesky factor, in activation order."""
 
     perm: Tensor  # The inputs, from the most active to the least.
-    shares: Tensor  # Entry [i, j] is column j's share of column i's error.
+    shares: Tensor | None  # Entry [i, j] is column j's share of column i's error, if any.
     costs: Tensor  # By input: what is left of a squared error once later columns have absorbed it.
 
 
@@ -45,11 +45,22 @@ def error_feedback(hessian: Tensor, damping: Tensor) -> Feedback:
     return Feedback(perm, (upper / upper.diag()[:, None]).float(), costs.float())
 
 
+def no_feedback(weight: Tensor) -> Feedback:
+    """Plain rounding, for a matrix that has no Hessian."""
+    inputs = weight.shape[1]
+    costs = torch.ones(inputs, device=weight.device)
+    return Feedback(torch.arange(inputs, device=weight.device), None, costs)
+
+
 def round_columns(
     weight: Tensor, scales: Tensor, g_idx: Tensor, allowed: range, feedback: Feedback
 ) -> tuple[Tensor, float]:
     """Returns each weight as a multiple of its scale, and the squared error of the outputs."""
     perm, shares, costs = feedback
+    if shares is None:
+        scales = scales[:, g_idx.to(perm.device)]
+        levels = (weight / scales).round_().clamp_(allowed[0], allowed[-1])
+        return levels, float((weight - levels * scales).square_().sum(0) @ costs)
     columns = weight.T[perm]  # [inputs, outputs]
     column_scales = scales.T[g_idx.to(perm.device)[perm]]
     levels = torch.empty_like(columns)

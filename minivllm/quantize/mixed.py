@@ -16,6 +16,7 @@ from minivllm.quantize.divergence import Divergence
 from minivllm.quantize.options import QuantizeOptions
 from minivllm.quantize.patches import Patch, merge
 from minivllm.quantize.sensitivity import Evaluator
+from minivllm.quantize.writer import written_keys
 from minivllm.records.record import Record
 from minivllm.utils.progress import progress
 from minivllm.utils.units import format_size
@@ -73,7 +74,7 @@ def check_budget(loader: Loader, options: QuantizeOptions) -> Budget:
     modules = {m.prefix + module for m in matrices for module in m.shape.modules}
     modules.add(loader.spec.names.head)  # A tied one is not written.
     others = 0
-    for name, key in weights.keys().items():
+    for name, key in written_keys(loader.spec, weights, modules, text_only=True).items():
         others += _HEADER_BYTES + len(key)
         if name.removesuffix(".weight") not in modules:
             tensor = weights.tensor(name)

@@ -92,9 +92,10 @@ class QuantizeOptions:
             return MIXED
         if self.method == "int8":
             scheme = Scheme("compressed-tensors", "int8", self.group_size, layout="packed")
-        elif spec.experts:
+        elif self.method == "awq" and (obstacle := _obstacle_to_awq(spec)):
             raise InputError(
-                f"{self.method} does not calibrate experts. Use --method mixed or int8."
+                f"awq cannot rescale {spec.family}, which has {obstacle}. "
+                "Use --method mixed, gptq or int8."
             )
         else:
             format: Format = "int8" if self.bits == 8 else "int4"
@@ -121,9 +122,10 @@ class QuantizeOptions:
     def skipped(self, spec: ModelSpec) -> set[MatrixId]:
         """The matrices that --skip-layers names. Fused modules, such as QKV, go together."""
         skipped = set()
+        tables = spec.names.head, spec.names.embedding, spec.names.per_layer_embedding
         for word in self.skip_words:
             matches = _match_matrices(word, spec)
-            if not matches and word not in (spec.names.head, spec.names.embedding):
+            if not matches and word not in tables:
                 raise InputError(
                     f"--skip-layers {word} matches nothing. Give layers from 0 to "
                     f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
@@ -132,6 +134,23 @@ class QuantizeOptions:
         if len(skipped) == len(matrices_by_id(spec)):
             raise InputError("--skip-layers leaves nothing to quantise.")
         return skipped
+
+
+def _obstacle_to_awq(spec: ModelSpec) -> str | None:
+    """AWQ moves scales into whatever makes a matrix's inputs, which nothing else may read."""
+    obstacles = {
+        "recurrent layers": spec.recurrent,
+        "latent attention": spec.latent,
+        "gated attention": spec.attention_gates,
+        "a mixture of experts": spec.experts,
+        "its norms after the residual sums": spec.post_norm,
+        "no norm before its matrices": not (spec.names.attention_norm and spec.names.mlp_norm),
+        "a norm of the values": spec.value_norm,
+        "keys that serve as values": spec.keys_as_values,
+        "layers that share KV": spec.kv_sources,
+        "layers that differ in shape": spec.own_heads or spec.dense_sizes,
+    }
+    return next((name for name, is_present in obstacles.items() if is_present), None)
 
 
 def matrices_by_id(spec: ModelSpec) -> dict[MatrixId, Matrix]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from minivllm.quantize.calibration import collect_hessians
 from minivllm.quantize.gptq import gptq
 from minivllm.quantize.options import MatrixId
 from minivllm_kernels.ggml import BlockMatrix
-from minivllm_kernels.quantised import Quantised, Region, round_to_nearest
+from minivllm_kernels.quantised import Quantised, Region, concat_rows, round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 
 
@@ -98,7 +99,9 @@ def _quantise(
     assert scheme.group
     if scheme.method == "awq":
         return clip_and_round(weight, hessian, scheme.group)
-    return gptq(weight, hessian, scheme)
+    hessians = hessian.view(-1, *hessian.shape[-2:])  # Each expert has its own.
+    by_expert = zip(weight.chunk(len(hessians)), hessians, strict=True)
+    return cast(Quantised, concat_rows([gptq(rows, own, scheme) for rows, own in by_expert]))
 
 
 def _rescaled_tensors(

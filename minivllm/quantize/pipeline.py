@@ -33,9 +33,9 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     source = Checkpoint(config.model, config.revision)
     if source.stored_scheme:
         raise InputError(f"{source.name} is already quantised. Start from its 16-bit original.")
-    if "vision_config" in source.config:
-        raise InputError(f"{source.name} has a vision tower. Run it with --quantization instead.")
     spec = source.spec
+    if spec.image_token is not None:
+        raise InputError(f"{source.name} takes images. Run it with --quantization instead.")
     scheme = options.scheme(spec)
     tokenizer = Tokenizer(source.path) if source.has_tokenizer else None
     weights = StoredWeights(source)
@@ -77,7 +77,7 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         bits_per_weight=8 * output_bytes / spec.parameters,
         **divergence.summary(),
         **details,
-        warnings=portability_warnings(scheme, spec, patch),
+        warnings=portability_warnings(scheme, spec, weights, patch),
         versions=versions(),
     )
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from torch import Tensor
 from minivllm._version import __version__
 from minivllm.loader import layouts
 from minivllm.loader.checkpoint import TOKENIZER_FILES, Checkpoint
+from minivllm.loader.fused_experts import locate_expert
 from minivllm.loader.scheme import MIXED, MIXED_VERSION, Scheme
 from minivllm.loader.weights import StoredWeights, dtype_name
 from minivllm.model.spec import ModelSpec
+from minivllm.quantize.options import matrices_by_id
 from minivllm.quantize.patches import Patch
 from minivllm.text.tokenizer import Tokenizer
 from minivllm_kernels.ggml import BlockMatrix
@@ -37,12 +39,14 @@ def write_checkpoint(
 ) -> None:
     # A head that is stored though tied would no longer equal the quantised embedding.
     is_mixed = scheme == MIXED
-    dropped = source.spec.names.head + ".weight" if is_mixed and is_tied else None
+    weights = StoredWeights(source)
+    keys = written_keys(source.spec, weights, patch.matrices, text_only=is_mixed)
+    if is_mixed and is_tied:
+        keys.pop(source.spec.names.head + ".weight", None)
     # Each tensor is copied, because of several that share memory only one would be saved.
     state_dict = {
         key: tensor.clone(memory_format=torch.contiguous_format)
-        for key, tensor in _tensors(source, patch, scheme, dtype)
-        if key != dropped
+        for key, tensor in _tensors(weights, keys, patch, scheme, dtype)
     }
     try:
         save_torch_state_dict(state_dict, folder, max_shard_size=MAX_SHARD_BYTES)
@@ -66,6 +70,8 @@ def write_checkpoint(
         nbytes = sum(tensor.nbytes for tensor in state_dict.values())
         types = Counter(m.type for m in patch.matrices.values() if isinstance(m, BlockMatrix))
         config["tie_word_embeddings"] = is_tied
+        if "text_config" in config:
+            config["text_config"] = config["text_config"] | {"tie_word_embeddings": is_tied}
         config["quantization_config"] = {
             "quant_method": "minivllm",
             "version": MIXED_VERSION,
@@ -73,15 +79,42 @@ def write_checkpoint(
             "bits_per_weight": round(8 * nbytes / source.spec.parameters, 3),
         }
     else:
-        config["quantization_config"] = _quantization_config(scheme, source.spec, patch)
+        unquantised = _unquantised_modules(source.spec, state_dict)
+        config["quantization_config"] = _quantization_config(
+            scheme, source.spec, patch, unquantised
+        )
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def written_keys(
+    spec: ModelSpec, weights: StoredWeights, quantised: Collection[str], text_only: bool
+) -> dict[str, str]:
+    """Each weight's key, by its name. Experts that were in one tensor get a module each."""
+    stored = weights.keys()
+    keys = {name: key for name, key in stored.items() if _is_text(spec, name) or not text_only}
+    for module in quantised:
+        expert = locate_expert(module, spec.names.interleaved_experts)
+        if expert and expert.tensor in stored:
+            keys.pop(expert.tensor, None)
+            root = stored[expert.tensor].removesuffix(expert.tensor)
+            keys[module + ".weight"] = f"{root}{module}.weight"
+    return keys
+
+
+def _is_text(spec: ModelSpec, name: str) -> bool:
+    """Whether a weight is the language model's, and not a vision or audio tower's."""
+    names = spec.names
+    return name.partition(".")[0] in (
+        *(names.layer.partition(".")[0], names.embedding, names.position_embedding),
+        *(names.final_norm, names.head, names.project_in, names.project_out),
+        *(names.per_layer_embedding, names.per_layer_projection, names.per_layer_norm),
+    )
+
+
 def _tensors(
-    source: Checkpoint, patch: Patch, scheme: Scheme, dtype: torch.dtype
+    weights: StoredWeights, keys: dict[str, str], patch: Patch, scheme: Scheme, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    weights = StoredWeights(source)
-    for name, key in weights.keys().items():
+    for name, key in keys.items():
         if matrix := patch.matrices.get(name.removesuffix(".weight")):
             for suffix, tensor in layouts.to_tensors(matrix, scheme, dtype).items():
                 yield key.removesuffix("weight") + suffix, tensor
@@ -90,8 +123,9 @@ def _tensors(
             yield key, tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _quantization_config(scheme: Scheme, spec: ModelSpec, patch: Patch) -> dict[str, Any]:
-    unquantised = _unquantised_modules(spec, patch)
+def _quantization_config(
+    scheme: Scheme, spec: ModelSpec, patch: Patch, unquantised: list[str]
+) -> dict[str, Any]:
     common = {"quant_method": scheme.method, "bits": scheme.bits, "group_size": scheme.group}
     if scheme.method == "awq":
         return common | {
@@ -127,29 +161,26 @@ def _quantization_config(scheme: Scheme, spec: ModelSpec, patch: Patch) -> dict[
     }
 
 
-def _modules_by_prefix(spec: ModelSpec) -> dict[str, list[str]]:
-    return {
-        spec.names.layer.format(index): [
-            module for matrix in layer.matrices.values() for module in matrix.modules
-        ]
-        for index, layer in enumerate(spec.layers)
-    }
-
-
-def _unquantised_modules(spec: ModelSpec, patch: Patch) -> list[str]:
-    by_prefix = _modules_by_prefix(spec)
-    names = [prefix + module for prefix, modules in by_prefix.items() for module in modules]
-    if spec.experts:
-        names += [prefix + spec.names.router for prefix in by_prefix]
-    return [spec.names.root + name for name in names if name not in patch.matrices]
+def _unquantised_modules(spec: ModelSpec, state_dict: dict[str, Tensor]) -> list[str]:
+    """The matrices that other engines would otherwise take for quantised."""
+    names = spec.names
+    tables = names.embedding, names.position_embedding, names.per_layer_embedding, names.head
+    modules = []
+    for key, tensor in state_dict.items():
+        name = names.without_root(key).removesuffix(".weight")
+        if key.endswith(".weight") and tensor.ndim == 2 and name not in tables:
+            # transformers puts a tower under `model`, whether or not the files do.
+            tower = "model." + key.removeprefix("model.").removesuffix(".weight")
+            modules.append(names.root + name if _is_text(spec, name) else tower)
+    return modules
 
 
 def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None:
     """The modules that are quantised, or None if one of them is not in some layer."""
     states = [
-        (module, prefix + module in patch.matrices)
-        for prefix, modules in _modules_by_prefix(spec).items()
-        for module in modules
+        (module, spec.names.layer.format(index) + module in patch.matrices)
+        for (index, _), matrix in matrices_by_id(spec).items()
+        for module in matrix.modules
     ]
     by_module = dict(states)
     if len(set(states)) > len(by_module):
@@ -157,9 +188,16 @@ def _quantised_in_every_layer(spec: ModelSpec, patch: Patch) -> list[str] | None
     return [module for module, is_quantised in by_module.items() if is_quantised]
 
 
-def portability_warnings(scheme: Scheme, spec: ModelSpec, patch: Patch) -> list[str]:
+def portability_warnings(
+    scheme: Scheme, spec: ModelSpec, weights: StoredWeights, patch: Patch
+) -> list[str]:
     if scheme == MIXED:
         return []
+    if not all(weights.holds(module + ".weight") for module in patch.matrices):
+        return [
+            "Other engines may not load this checkpoint: its experts were in one tensor, and now "
+            "have a module each."
+        ]
     if spec.names.transposed:
         return [
             "transformers cannot load this checkpoint, and may use random weights in its place: "

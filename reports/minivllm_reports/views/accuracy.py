@@ -102,6 +102,7 @@ def verify_view(record: VerifyRecord) -> Document:
         "An operation's own error is measured with the reference's inputs, "
         "so earlier errors do not count."
     )
+    layers = [_layer_row(layer) for layer in record["layers"]]
     determinism = [
         {"request": check["way"], "log-probabilities": _determinism_result(check)}
         for check in record["determinism"] or []
@@ -110,7 +111,7 @@ def verify_view(record: VerifyRecord) -> Document:
         "Verify",
         facts,
         tables=[
-            Table.of("Relative error", [_layer_row(layer) for layer in record["layers"]], caption),
+            Table.of("Relative error", layers, caption).as_detail(),
             _logit_table("Predictions", record),
             Table.of("Against the same request alone", determinism),
         ],
@@ -155,9 +156,10 @@ def _error_charts(layers: list[LayerErrors]) -> list[Chart]:
     if not layers:
         return []
     accumulated = [_curve("residual stream", [layer["error"] for layer in layers])]
+    operations = dict.fromkeys(name for layer in layers for name in layer["operations"])
     by_operation = [
         _curve(operation, [layer["operations"].get(operation) for layer in layers])
-        for operation in layers[0]["operations"]
+        for operation in operations
         if operation != "output"
     ]
     return [

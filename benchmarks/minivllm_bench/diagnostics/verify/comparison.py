@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minivllm.config.engine_config import EngineConfig
-from minivllm.core.step import Span
+from minivllm.cache_spec import CacheLayout
+from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
+from minivllm.core.step import Span, StateTables
 from minivllm.engine.create import create_engine
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.engine.llm_engine import LLMEngine
@@ -22,22 +23,25 @@ from minivllm.loader.weights import StoredWeights
 from minivllm.quantize.divergence import Divergence
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
-from minivllm.runtime.compiled import uncompiled
 from minivllm.runtime.executor import local_runner
 from minivllm.runtime.memory import on_device
 from minivllm.runtime.model_runner import ModelRunner
 from minivllm.text.corpus import read_corpus
 from minivllm.utils.progress import progress
-from minivllm_bench.diagnostics.verify.compared_ops import ComparedOps
+from minivllm_bench.diagnostics.verify.compared_ops import ComparedDecoder, ComparedOps
 from minivllm_bench.diagnostics.verify.determinism import check_determinism
 from minivllm_bench.diagnostics.verify.options import VerifyOptions
 from minivllm_bench.diagnostics.verify.reference import run_reference
 from minivllm_bench.diagnostics.verify.verdict import Errors, failures, finite_or_none, first_fault
+from minivllm_kernels.shapes import ceil_div
 
 DEFAULT_TEXT = Path(__file__).with_name("default.txt")
 DECODED_TOKENS = 8  # The text's last tokens run one at a time, through the decode kernels.
 # AWQ and SmoothQuant move scales between these outputs and the matrices that read them.
-_RESCALED_OPERATIONS = ("attention_norm", "qkv", "attention", "mlp_norm", "mlp_in")
+_RESCALED_OPERATIONS = (
+    *("attention_norm", "qkv", "attention", "output_gate", "query_norm", "latent_attention"),
+    *("mlp_norm", "mlp_in", "experts_norm", "shared_expert_in"),
+)
 _SAME_WEIGHTS_NOTE = "Both sides ran the quantised weights. To see their loss, give --reference."
 
 
@@ -122,13 +126,9 @@ def _compare(engine: LLMEngine, reference: Checkpoint, options: VerifyOptions) -
 def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
     spec = checkpoint.spec
     family = spec.family.replace("mistral", "llama")  # GGUF stores Mistral as Llama.
-    return (
-        family,
-        spec.num_layers,
-        spec.vocab_size,
-        spec.heads,
-        [layer.matrices for layer in spec.layers],
-    )
+    family = family.removesuffix("_text")  # One side may have a vision tower.
+    matrices = [layer.matrices for layer in spec.layers]
+    return family, spec.vocab_size, spec.heads, matrices
 
 
 def _sizes(checkpoint: Checkpoint, prefix: str = "") -> Record:
@@ -161,6 +161,8 @@ def _is_rescaled(checkpoint: Checkpoint, reference: Checkpoint) -> bool:
         return "awq" in methods
     # compressed-tensors does not say. One changed norm is damage, but several mean rescaling.
     names = checkpoint.spec.names
+    if not names.attention_norm:
+        return False
     actual, expected = map(StoredWeights, (checkpoint, reference))
     num_changed = 0
     for layer in range(checkpoint.spec.num_layers):
@@ -172,7 +174,9 @@ def _is_rescaled(checkpoint: Checkpoint, reference: Checkpoint) -> bool:
 
 def _read_tokens(engine: LLMEngine, options: VerifyOptions) -> list[int]:
     path = Path(options.text or DEFAULT_TEXT)
-    pool_tokens = engine.config.num_kv_blocks * engine.config.block_size
+    layout = _cache_layout(engine)
+    num_blocks = engine.config.num_kv_blocks - ceil_div(layout.blocks_per_state, len(layout.groups))
+    pool_tokens = num_blocks * engine.config.block_size
     max_tokens = min(options.max_tokens, engine.factory.max_len - 1, pool_tokens)
     tokens = read_corpus(path, engine.tokenizer, engine.factory.vocab_size, max_tokens)
     if len(tokens) < 2:
@@ -183,16 +187,28 @@ def _read_tokens(engine: LLMEngine, options: VerifyOptions) -> list[int]:
 def _split_into_steps(engine: LLMEngine, tokens: list[int]) -> list[Span]:
     """The text in the chunks that the scheduler would cut, on blocks that are not in order."""
     scheduler = engine.core.scheduler
-    layout = engine.checkpoint.spec.cache_layout(engine.config, scheduler.kv.block_size, itemsize=1)
-    tables = layout.tables_for_groups(reversed(range(scheduler.kv.blocks_for(len(tokens)))))
+    layout = _cache_layout(engine)
+    num_blocks = scheduler.kv.blocks_for(len(tokens))
+    tables = layout.tables_for_groups(reversed(range(num_blocks)))
+    state = tuple(num_blocks * len(tables) + page for page in range(layout.blocks_per_state))
+    states = StateTables(state, state) if state else None
     prompt_len = max(1, len(tokens) - DECODED_TOKENS)
     cuts = [*range(0, prompt_len, scheduler.token_budget), *range(prompt_len, len(tokens) + 1)]
-    return [Span(0, start, tuple(tokens[start:end]), tables) for start, end in pairwise(cuts)]
+    return [
+        Span(0, start, tuple(tokens[start:end]), tables, states=states)
+        for start, end in pairwise(cuts)
+    ]
+
+
+def _cache_layout(engine: LLMEngine) -> CacheLayout:
+    config = engine.config
+    itemsize = ITEM_BYTES[config.kv_cache_dtype]
+    return engine.checkpoint.spec.cache_layout(config, config.block_size, itemsize)
 
 
 def _operation_errors(runner: ModelRunner, spans: list[Span], ops: Any) -> Errors:
     runner = copy(runner)
-    runner.decoder = replace(uncompiled(runner.decoder), ops=ops)
+    runner.decoder = ComparedDecoder(**runner.decoder.as_fields() | {"ops": ops})
     with on_device(ops.device):
         for span in spans:
             ops.rows = slice(span.start, span.end)

@@ -31,7 +31,7 @@ def first_fault(
     """With `adaptive`, norms get a lower limit, and so do outliers if the layers are `alike`."""
     for (layer, operation), error in isolated.items():
         limit = _adapted_limit(operation, isolated, max_error, alike) if adaptive else max_error
-        if operation == "attention":
+        if operation in ("attention", "latent_attention"):
             limit *= ATTENTION_SLACK
         if not expected[layer, operation].isfinite().all():
             kind = "is not finite in transformers"
@@ -41,11 +41,12 @@ def first_fault(
             kind = "diverges"
         else:
             continue
-        earliest = _EARLIEST_CAUSE.get(operation)
+        earliest = _EARLIEST_CAUSE.get(operation, "")
+        was_skipped = (layer, earliest) in expected.keys() - isolated.keys()
         return {
             "layer": layer,
             "operation": operation,
-            "since": None if (layer, earliest) in isolated else earliest,
+            "since": earliest if was_skipped else None,
             "kind": kind,
             "error": finite_or_none(error),
             "limit": limit,
