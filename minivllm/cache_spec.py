@@ -121,8 +121,10 @@ class CacheLayout:
         num_blocks = max(layout.for_stage(stage)._own_state_blocks for stage in stages)
         return replace(self, states=replace(states, num_blocks=num_blocks))
 
-    def for_stage(self, layers: range, heads: Heads | None = None) -> "CacheLayout":
-        """The same groups on a rank that holds only these layers, and perhaps only these heads."""
+    def for_stage(
+        self, layers: range, heads: Heads | None = None, state: StateSpec | None = None
+    ) -> "CacheLayout":
+        """The same groups on a rank that holds only these layers, and perhaps a share of each."""
 
         def local(among: Iterable[int]) -> tuple[int, ...]:
             return tuple(layer - layers.start for layer in among if layer in layers)
@@ -132,7 +134,9 @@ class CacheLayout:
             CacheGroup(replace(group.spec, heads=heads or group.spec.heads), local(group.layers))
             for group in self.groups
         )
-        states = self.states and replace(self.states, layers=local(self.states.layers))
+        states = self.states and replace(
+            self.states, spec=state or self.states.spec, layers=local(self.states.layers)
+        )
         own_heads = {i - layers.start: own for i, own in self.own_heads.items() if i in layers}
         return replace(self, groups=groups, states=states, own_heads=own_heads)
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
+from minivllm.model.layer_spec import RecurrentSpec
 from minivllm.model.spec import ModelSpec, partition
 from minivllm_kernels.shapes import ceil_div
 
@@ -61,6 +62,8 @@ class ParallelLayout:
         sizes = self.tensor_sizes(spec)
         if self.tensor not in sizes:
             counts = f"{spec.heads.query} heads and {spec.heads.kv} KV heads"
+            if spec.recurrent and spec.recurrent.delta:
+                counts += f", {spec.recurrent.delta.key_heads} linear attention key heads"
             if spec.experts and self.expert_parallel:
                 counts += f", {spec.experts.count} experts"
             raise InputError(
@@ -79,25 +82,21 @@ class ParallelLayout:
             return [1]
         heads = spec.heads
         limit = spec.experts.count if spec.experts and self.expert_parallel else spec.mlp_size
+        delta = spec.recurrent and spec.recurrent.delta
         return [
             size
             for size in range(1, min(heads.query, limit) + 1)
             if heads.query % size == 0 and (heads.kv % size == 0 or size % heads.kv == 0)
+            if not spec.recurrent
+            or (delta.key_heads if delta else spec.recurrent.channels) % size == 0
         ]
 
 
 def _cannot_be_cut(spec: ModelSpec) -> str | None:
     """The first part of a model that tensor parallelism has no slices for."""
     parts = {
-        "recurrent layers": spec.recurrent,
-        "latent attention": spec.latent,
         "layers that differ in their heads": spec.own_heads,
-        "gated attention": spec.attention_gates,
-        "attention sinks": spec.names.sinks,
         "norms across heads": spec.qk_norm_across_heads,
-        "a projected embedding": spec.embedding_size,
-        "shared experts": spec.experts and spec.experts.shared_size,
-        "layers that differ in their MLPs": spec.dense_sizes,
     }
     return next((name for name, is_present in parts.items() if is_present), None)
 
@@ -125,7 +124,7 @@ class Shard:
 
     @property
     def query_heads(self) -> range:
-        return partition(self.whole.heads.query, self.layout.tensor, self.tensor_rank)
+        return self.cut(self.whole.heads.query)
 
     @property
     def kv_heads(self) -> range:
@@ -137,15 +136,19 @@ class Shard:
     def experts(self) -> range:
         count = self.whole.experts.count if self.whole.experts else 1
         if self.layout.expert_parallel:
-            return partition(count, self.layout.tensor, self.tensor_rank)
+            return self.cut(count)
         return range(count)
 
     @property
     def mlp(self) -> range:
         size = self.whole.mlp_size
+        return range(size) if self.layout.expert_parallel else self.cut_mlp(size)
+
+    def cut(self, size: int) -> range:
+        return partition(size, self.layout.tensor, self.tensor_rank)
+
+    def cut_mlp(self, size: int) -> range:
         num_ranks = self.layout.tensor
-        if self.layout.expert_parallel:
-            return range(size)
 
         def fits(alignment: int) -> bool:
             num_units, remainder = divmod(size, alignment)
@@ -153,7 +156,7 @@ class Shard:
             return is_balanced and not remainder
 
         alignment = next(filter(fits, MLP_ALIGNMENTS), 1)
-        units = partition(size // alignment, num_ranks, self.tensor_rank)
+        units = self.cut(size // alignment)
         return range(units.start * alignment, units.stop * alignment)
 
     @property
@@ -170,11 +173,10 @@ class Shard:
         if experts:
             held = self.experts
             experts = replace(experts, count=len(held), first=held.start, among=experts.count)
+            experts = replace(experts, shared_size=len(self.cut_mlp(experts.shared_size)))
         # One more row, of zeros, is the embedding of the tokens that other ranks hold.
         zero_rows = 1 if self.layout.tensor > 1 else 0
-        recurrent = whole.recurrent
-        if recurrent:
-            recurrent = replace(recurrent, layers=self._local_layers(recurrent.layers))
+        dense_sizes = {i: len(self.cut_mlp(size)) for i, size in whole.dense_sizes.items()}
         return replace(
             whole,
             vocab_size=len(self.vocabulary) + zero_rows,
@@ -184,13 +186,21 @@ class Shard:
             windows=self._by_local_layer(whole.windows),
             own_ropes=self._by_local_layer(whole.own_ropes),
             own_heads=self._by_local_layer(whole.own_heads),
-            dense_sizes=self._by_local_layer(whole.dense_sizes),
+            dense_sizes=self._by_local_layer(dense_sizes),
             keys_as_values=self._local_layers(whole.keys_as_values),
-            recurrent=recurrent,
+            recurrent=self._recurrent(whole.recurrent) if whole.recurrent else None,
             experts=experts,
             embeds=self.is_first,
             predicts=self.is_last,
         )
+
+    def _recurrent(self, whole: RecurrentSpec) -> RecurrentSpec:
+        num_ranks, delta = self.layout.tensor, whole.delta
+        if delta:
+            key_heads, value_heads = delta.key_heads // num_ranks, delta.value_heads // num_ranks
+            delta = replace(delta, key_heads=key_heads, value_heads=value_heads)
+        layers = self._local_layers(whole.layers)
+        return replace(whole, layers=layers, channels=whole.channels // num_ranks, delta=delta)
 
     def _by_local_layer(self, by_layer: Mapping[int, T]) -> dict[int, T]:
         return {i - self.layers.start: value for i, value in by_layer.items() if i in self.layers}

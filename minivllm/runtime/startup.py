@@ -71,7 +71,8 @@ class Startup:
         memory.check_weights_fit(self._ranks_on_device * own_bytes, ops.device)
 
         layout = checkpoint.spec.cache_layout(config, block_size, self._cache_dtype.itemsize)
-        self._layout = layout.for_stage(shard.layers, self._spec.heads) if shard else layout
+        state = self._spec.recurrent.state if self._spec.recurrent else None
+        self._layout = layout.for_stage(shard.layers, self._spec.heads, state) if shard else layout
         self._swap = self._open_swap(config.swap_blocks(layout.block_bytes))
 
     def load(self, report: ProgressCallback) -> Decoder:

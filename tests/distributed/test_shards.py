@@ -57,6 +57,15 @@ def test_experts_spread_unevenly_and_more_ranks_than_kv_heads(tiny):
         assert first > second  # Three experts, and two.
 
 
+@pytest.mark.parametrize(
+    ("name", "tensor", "pipeline"),
+    [("qwen3_5_moe", 2, 1), ("lfm2", 1, 3), ("deepseek-no-query-rank", 2, 1), ("gpt_oss", 2, 1)],
+)
+def test_other_kinds_of_layer(tiny, name, tensor, pipeline):
+    with spread(tiny(name), tensor, pipeline, enable_expert_parallel=name == "gpt_oss") as llm:
+        assert_logprobs_match(llm, tiny(name))
+
+
 def test_gptq_in_activation_order(tiny, tmp_path):
     config = EngineConfig(model=str(tiny("llama-64")), device="cpu", threads=1)
     quantize(config, QuantizeOptions(method="gptq", calibration_tokens=512), tmp_path)

@@ -106,8 +106,9 @@ def test_what_a_token_takes_in_the_pool(tiny, name, floats):
     ("name", "options", "message"),
     [
         ("qwen3_5", {"kv_store": "redis://127.0.0.1:1"}, "recurrent layers' states"),
-        ("qwen3_5", {"tensor_parallel_size": 3}, "cannot divide recurrent layers"),
-        ("deepseek_v3", {"tensor_parallel_size": 5}, "cannot divide latent attention"),
+        ("qwen3_5", {"tensor_parallel_size": 3}, "2 linear attention key heads do not divide"),
+        ("olmo3", {"tensor_parallel_size": 3}, "cannot divide norms across heads"),
+        ("gemma4", {"tensor_parallel_size": 3}, "cannot divide layers that differ"),
         ("gemma4", {"pipeline_parallel_size": 2}, "share KV"),
     ],
 )

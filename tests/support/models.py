@@ -215,12 +215,14 @@ TINY = {
     "gpt_oss": (
         "gpt_oss",
         _SHAPE
+        | {"num_attention_heads": 6, "num_key_value_heads": 2}
         | {"head_dim": 12, "sliding_window": 9, "num_local_experts": 5, "num_experts_per_tok": 2},
     ),
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
         _QWEN3_5
+        | {"num_attention_heads": 6, "num_key_value_heads": 2}
         | {"num_experts": 5, "num_experts_per_tok": 2}
         | {"moe_intermediate_size": 20, "shared_expert_intermediate_size": 28},
     ),
@@ -228,6 +230,7 @@ TINY = {
         "lfm2",
         _SHAPE
         | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"num_attention_heads": 6, "num_key_value_heads": 1}
         | {"block_multiple_of": 10, "conv_bias": True},
     ),
     "deepseek_v3": (
@@ -241,6 +244,7 @@ TINY = {
     "deepseek-no-query-rank": (
         "deepseek_v3",
         _DEEPSEEK
+        | {"num_attention_heads": 6, "num_key_value_heads": 6}
         | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}
         | {"norm_topk_prob": False},
     ),
