@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import TypeVar
 
 from minivllm.config.engine_config import EngineConfig
@@ -82,13 +83,13 @@ class ParallelLayout:
             return [1]
         heads = spec.heads
         limit = spec.experts.count if spec.experts and self.expert_parallel else spec.mlp_size
-        delta = spec.recurrent and spec.recurrent.delta
+        counts = [heads.query]
+        if recurrent := spec.recurrent:
+            counts.append(recurrent.delta.key_heads if recurrent.delta else recurrent.channels)
         return [
             size
             for size in range(1, min(heads.query, limit) + 1)
-            if heads.query % size == 0 and (heads.kv % size == 0 or size % heads.kv == 0)
-            if not spec.recurrent
-            or (delta.key_heads if delta else spec.recurrent.channels) % size == 0
+            if gcd(*counts) % size == 0 and (heads.kv % size == 0 or size % heads.kv == 0)
         ]
 
 
