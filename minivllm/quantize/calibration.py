@@ -109,7 +109,7 @@ class _HessianBackend(ReferenceBackend):
     hessians: dict[int, Tensor]  # By the id of the Linear.
 
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        if id(linear) in self.hessians:  # A router has none.
+        if id(linear) in self.hessians:  # A matrix that stays unquantised has none.
             self.hessians[id(linear)].addmm_(x.T, x)
         return super().project(x, linear, add_to)
 
@@ -130,6 +130,7 @@ def collect_hessians(
     Each expert has its own. After the last layer, the head's is added to `head_hessian`.
     """
     ops = _HessianBackend(loader.ops.device, loader.ops.threads)
+    ops.hessians = {}
     loader = replace(loader, ops=ops, dtype=torch.float32)
     decoder = loader.without_layers()
     states = [Activations.embed(decoder, tokens, torch.float32) for tokens in sequences]

@@ -195,8 +195,8 @@ def portability_warnings(
         return []
     if not all(weights.holds(module + ".weight") for module in patch.matrices):
         return [
-            "Other engines may not load this checkpoint: its experts were in one tensor, and now "
-            "have a module each."
+            "transformers may use random weights in place of this checkpoint's experts: they were "
+            "in one tensor, and now have a module each."
         ]
     if spec.names.transposed:
         return [

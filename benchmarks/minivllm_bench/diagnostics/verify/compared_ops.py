@@ -27,6 +27,7 @@ class ComparedOps:
         self._expected = expected
         self._skipped = skipped
         self._isolate = isolate
+        self._has_post_norms = decoder.spec.post_norm
         # An operation is recognised by the id of its weights.
         outside = {"final_norm": decoder.final_norm, "project_out": decoder.project_out}
         self._names = {
@@ -74,6 +75,8 @@ class ComparedOps:
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         self.compare(self._input_names.get(id(linear)), x)
         output = self.compare(self._names.get(id(linear)), self._ops.project(x, linear))
+        if add_to is not None and self._has_post_norms:  # They must not get the matrix's error.
+            return add_to.add_(output)
         return output if add_to is None else self._ops.project(x, linear, add_to)
 
     def __getattr__(self, name: str) -> Any:
