@@ -45,22 +45,30 @@ class Decoder:
     ) -> Tensor:
         """Runs each layer on its batch and its cache, and returns these rows or all.
 
-        Given `embeddings`, it starts from them and overwrites them.
+        Given `embeddings`, it starts from them and overwrites them. The last layers may read
+        others' KV and cache nothing. If their batches hold only `rows`, they skip all other rows.
         """
         ops = self.ops
         hidden = self.embed(batches[0]) if embeddings is None else embeddings  # [tokens, hidden]
         own_inputs = self.per_layer_inputs(hidden, batches[0])
-        for index, (layer, batch, cache) in enumerate(
-            zip(self.layers, batches, caches, strict=True)
-        ):
-            attended = layer.mixer.forward(ops, hidden, cache, batch)
-            if rows is not None and layer is self.layers[-1]:  # Nothing reads the other rows now.
-                hidden = ops.take_rows(hidden, rows)
+        for index, layer in enumerate(self.layers):
+            batch = batches[index]
+            if rows and index in self.spec.kv_sources and len(batch.positions) == len(rows):
+                hidden, own_inputs = self._take_rows(rows, hidden, own_inputs)
+                rows = None
+            attended = layer.mixer.forward(ops, hidden, caches[index], batch)
+            if rows and layer is self.layers[-1]:  # Nothing reads the other rows now.
+                hidden, own_inputs = self._take_rows(rows, hidden, own_inputs)
                 attended = ops.take_rows(attended, rows)
-                own_inputs = None if own_inputs is None else ops.take_rows(own_inputs, rows)
             hidden = self.after_attention(layer, hidden, attended)
             self.finish_layer(layer, hidden, own_inputs, index)
         return hidden
+
+    def _take_rows(
+        self, rows: list[int], hidden: Tensor, own_inputs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        take_rows = self.ops.take_rows
+        return take_rows(hidden, rows), None if own_inputs is None else take_rows(own_inputs, rows)
 
     def embed(self, batch: Batch) -> Tensor:
         hidden = self.ops.embed(batch.token_ids, self.embedding, scale=self.spec.embedding_scale)

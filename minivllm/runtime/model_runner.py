@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -31,6 +32,7 @@ class ModelRunner:
         self.decoder = decoder
         self.kv = kv
         self.inputs = inputs
+        self._row_inputs = replace(inputs) if decoder.spec.kv_sources else None
         self.launcher = Launcher()
         self.observer = Observer()
 
@@ -53,18 +55,31 @@ class ModelRunner:
         return result
 
     def hidden_states(
-        self, batches: list[Batch], rows: list[int] | None = None, embeddings: Tensor | None = None
+        self,
+        batches: list[Batch],
+        rows: list[int] | None = None,
+        embeddings: Tensor | None = None,
+        row_batches: list[Batch] | None = None,
     ) -> Tensor:
-        """Runs the layers, each on its cache group's batch, and returns these rows or all."""
+        """Runs the layers, each on its cache group's batch, and returns these rows or all.
+
+        `row_batches` hold only `rows`, for the layers that read another's KV.
+        """
         by_layer = [batches[place.group] for place in self.kv.layout.placements]
+        for layer in self.decoder.spec.kv_sources:
+            by_layer[layer] = (row_batches or batches)[self.kv.layout.placements[layer].group]
         return self.decoder.forward(by_layer, self.kv.caches, rows, embeddings)
 
     def logits(
-        self, batches: list[Batch], rows: list[int] | None = None, embeddings: Tensor | None = None
+        self,
+        batches: list[Batch],
+        rows: list[int] | None = None,
+        embeddings: Tensor | None = None,
+        row_batches: list[Batch] | None = None,
     ) -> Tensor:
         if rows == []:  # Nothing is sampled, so the head is skipped. A graph must return a tensor.
-            return self.hidden_states(batches, [0], embeddings)
-        return self.decoder.logits(self.hidden_states(batches, rows, embeddings))
+            return self.hidden_states(batches, [0], embeddings, row_batches)
+        return self.decoder.logits(self.hidden_states(batches, rows, embeddings, row_batches))
 
     def span_logits(self, span: Span) -> Tensor:
         """The logits of every token of a span, by the same kernels as a step's."""
@@ -129,7 +144,9 @@ class ModelRunner:
         embeddings = self._embed_with_images(batches[0], spans) if has_images else None
 
         if not logprob_rows:
-            logits = self.launcher.run(partial(self.logits, batches, sampled_rows, embeddings))
+            row_batches = self._load_sampled_rows(spans)
+            forward = partial(self.logits, batches, sampled_rows, embeddings, row_batches)
+            logits = self.launcher.run(forward)
             return logits if sampled_rows else None
         hidden = self.hidden_states(batches, None, embeddings)
         for span, rows in logprob_rows:
@@ -142,6 +159,17 @@ class ModelRunner:
         if not sampled_rows:
             return None
         return self.decoder.logits(self.decoder.ops.take_rows(hidden, sampled_rows))
+
+    def _load_sampled_rows(self, spans: Sequence[Span]) -> list[Batch] | None:
+        """Batches of the tokens whose logits are sampled, or else of one token of padding."""
+        if not self._row_inputs:
+            return None
+        ends = [
+            replace(span, start=span.end - count, tokens=span.tokens[-count:])
+            for span in spans
+            if span.sampling and (count := 1 + span.num_draft_tokens)
+        ]
+        return self._row_inputs.load(ends, padding=0 if ends else 1)
 
     def _embed_with_images(self, batch: Batch, spans: Sequence[Span]) -> Tensor:
         embeddings = self.decoder.embed(batch)

@@ -8,7 +8,14 @@ import transformers
 
 from minivllm import BeamSearchParams, EngineConfig, SamplingParams
 from minivllm.loader.checkpoint import Checkpoint
-from support.models import assert_logprobs_match, edited_copy, load, random_prompt
+from support.models import (
+    VOCAB,
+    assert_logprobs_match,
+    edited_copy,
+    expected_logprobs,
+    load,
+    random_prompt,
+)
 
 RECURRENT = ["qwen3_5", "lfm2"]
 KINDS = [*RECURRENT, "qwen3_5_moe", "deepseek_v3", "gemma4", "gemma4-moe", "gpt_oss"]
@@ -72,6 +79,20 @@ def test_beam_search_equals_transformers(tiny, name):
     llm = load(tiny(name), block_size=4, num_kv_blocks=2000)
     [found] = llm.beam_search([prompt], BeamSearchParams(3, 8))
     assert [beam.tokens for beam in found.sequences] == expected.tolist()
+
+
+def test_layers_that_share_kv_take_only_the_sampled_rows_of_a_prompt(tiny, monkeypatch):
+    llm = load(tiny("gemma4"), "reference", max_num_batched_tokens=20)
+    ops, rows = llm._engine.executor.runner.decoder.ops, []
+    attention = ops.attention
+    monkeypatch.setattr(
+        ops, "attention", lambda q, *rest: rows.append(len(q)) or attention(q, *rest)
+    )
+    [found] = llm.generate(random_prompt(30), SamplingParams(max_tokens=1, logprobs=VOCAB))
+    assert rows == [20, 20, 20, 1, 1, 10, 10, 10, 1, 1]
+    expected = expected_logprobs(tiny("gemma4"), found.prompt_token_ids)[-1]
+    logprobs = [found.outputs[0].logprobs[0][token].logprob for token in range(VOCAB)]
+    assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_model_with_no_attention_at_all(tiny, tmp_path):
