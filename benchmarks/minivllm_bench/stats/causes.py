@@ -25,7 +25,10 @@ _PHASE_NAMES = {
     "sample": "sampling",
     "detokenise": "detokenising",
 }
-_MATMULS = ("qkv", "attention_out", "mlp_in", "mlp_out", "logits")
+_MATMULS = (
+    *("qkv", "attention_out", "mlp_in", "mlp_out", "logits"),
+    *("recurrent_in", "recurrent_out", "latent_up", "shared_expert", "per_layer_input"),
+)
 
 
 def part_key(stage: str, *phase_and_operation: str) -> str:
