@@ -102,6 +102,11 @@ class CacheLayout:
     def blocks_per_state(self) -> int:
         return self.states.num_blocks if self.states else 0
 
+    @property
+    def tokens_per_state(self) -> int:
+        """The tokens whose KV would take as much of the pool as one state."""
+        return ceil_div(self.blocks_per_state * self.block_size, len(self.groups))
+
     @cached_property
     def placements(self) -> list[Placement]:
         """One for each layer."""
