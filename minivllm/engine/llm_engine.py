@@ -133,13 +133,19 @@ class LLMEngine:
     def memory_stats(self) -> dict[str, int]:
         scheduler = self.core.scheduler
         block_bytes = self.executor.block_bytes * len(scheduler.kv.groups)
+        live = [*scheduler.running.values(), *scheduler.retained.values()]
+        states = scheduler.kv.states
+        held, cached = (
+            (states.num_held_blocks(live), states.num_cached_blocks()) if states else (0, 0)
+        )
         return {
             "weight_bytes": self.executor.weight_bytes,
             "kv_cache_bytes": self.config.num_kv_blocks * block_bytes,
             "block_bytes": block_bytes,
-            **scheduler.kv.count_blocks(
-                [*scheduler.running.values(), *scheduler.retained.values()]
-            ),
+            **scheduler.kv.count_blocks(live),
+            "state_bytes": scheduler.kv.blocks_per_state * self.executor.block_bytes,
+            "owned_state_bytes": held * self.executor.block_bytes,
+            "cached_state_bytes": cached * self.executor.block_bytes,
             "running_requests": len(scheduler.running),
             "waiting_requests": len(scheduler.waiting),
         }

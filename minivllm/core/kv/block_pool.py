@@ -83,6 +83,9 @@ class BlockPool:
     def prefix_of(self, block: int) -> Prefix:
         return self._prefix_of[block]
 
+    def cached_prefixes(self) -> list[Prefix]:
+        return [prefix for block, prefix in self._prefix_of.items() if block not in self.ref_counts]
+
     def clear_cache(self) -> None:
         for _ in range(self.num_cached):
             block, _ = self._evict()

@@ -6,6 +6,7 @@ fork, and for each draft token that may be rejected. Otherwise a step overwrites
 working state. A state that is shared or cached is only ever read.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from minivllm.core.kv.block_pool import BlockPool
@@ -109,6 +110,15 @@ class StateManager:
         for block in request.states.held:
             self.pool.release(block, recompute_cost)
         request.states = None
+
+    def num_held_blocks(self, live: Iterable[Request]) -> int:
+        """Requests may share a state, whose first block tells it from the others."""
+        all_states = [request.states for request in live if request.states]
+        tables = (table for one in all_states for table in (one.working, *one.saved.values()))
+        return self.blocks_per_state * len({table[0] for table in tables if table})
+
+    def num_cached_blocks(self) -> int:
+        return sum(prefix.tokens[0] == b"state" for prefix in self.pool.cached_prefixes())
 
     def _worth_saving(self, request: Request, end: int) -> list[int]:
         """Positions that the step passes, the most useful first."""
