@@ -31,6 +31,9 @@ class EngineMetrics:
         self._running = make(Gauge, "num_requests_running", "Sequences that hold KV blocks.")
         self._waiting = make(Gauge, "num_requests_waiting", "Sequences in the queue.")
         self._usage = make(Gauge, "kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1.")
+        self._state_usage = make(
+            Gauge, "state_usage_perc", "Share of KV blocks that requests' recurrent states use."
+        )
         self._preemptions = make(Counter, "num_preemptions", "Times a sequence gave up its blocks.")
         self._prompt = make(Counter, "prompt_tokens", "Prompt tokens, cached or not.")
         self._queries = make(Counter, "prefix_cache_queries", "Prompt tokens that were looked up.")
@@ -60,12 +63,13 @@ class EngineMetrics:
         seconds, prompt, cached, generated = map(sub, self._counts_logged, before)
         if not (generated or _value(self._running)):
             return None
+        states = _value(self._state_usage)
         return (
             f"Engine {self._replica}: {prompt / seconds:,.1f} prompt tok/s "
             f"({cached / max(prompt, 1):.0%} cached), {generated / seconds:,.1f} output tok/s, "
             f"{_value(self._running):.0f} running, {_value(self._waiting):.0f} waiting, "
             f"{_value(self._usage):.1%} of the KV pool in use"
-        )
+        ) + (f" ({states:.1%} for recurrent states)" if states else "")
 
     def _counts(self) -> list[float]:
         return [time.monotonic(), *map(_value, (self._prompt, self._hits, self._generated))]
@@ -74,6 +78,9 @@ class EngineMetrics:
         self._running.set(len(scheduler.running))
         self._waiting.set(len(scheduler.waiting))
         self._usage.set(scheduler.kv.pool.usage)
+        if states := scheduler.kv.states:
+            live = [*scheduler.running.values(), *scheduler.retained.values()]
+            self._state_usage.set(states.num_held_blocks(live) / scheduler.kv.num_blocks)
         self._preemptions.inc(scheduler.stats.preemptions - self._preemptions_seen)
         self._preemptions_seen = scheduler.stats.preemptions
 

@@ -9,7 +9,10 @@ TIMELINE_POINTS = 200
 
 
 class KvMeter(Observer):
-    """Averages over time and over cache groups. A token counts once its KV is computed."""
+    """Averages over time and over cache groups. A token counts once its KV is computed.
+
+    The blocks of a request's recurrent state count as full.
+    """
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
@@ -17,6 +20,7 @@ class KvMeter(Observer):
         self._token_seconds = 0.0
         self._slot_seconds = 0.0
         self._table_seconds = 0.0
+        self._state_slot_seconds = 0.0
         self._pool_usage: list[tuple[float, float]] = []
         self.last_plan = StepPlan(())
 
@@ -28,7 +32,9 @@ class KvMeter(Observer):
         kv = self._core.scheduler.kv
         now = self._core.clock()
         seconds = now - self._last_time
-        num_tokens = num_blocks = 0
+        num_blocks = len(plan.spans) * kv.blocks_per_state
+        num_tokens = num_blocks * kv.block_size
+        self._state_slot_seconds += seconds * num_tokens
         for group, window in enumerate(kv.windows):
             for span in plan.spans:
                 table = span.block_tables[group]
@@ -49,9 +55,8 @@ class KvMeter(Observer):
 
     def use_if_reserved(self, max_len: int) -> float | None:
         """The same share, had each request reserved `max_len` slots."""
-        return (
-            self._token_seconds / (self._table_seconds * max_len) if self._table_seconds else None
-        )
+        reserved = self._table_seconds * max_len + self._state_slot_seconds
+        return self._token_seconds / reserved if reserved else None
 
     def timeline(self) -> list[tuple[float, float]]:
         """Seconds, and the share of the pool that is held."""

@@ -45,6 +45,7 @@ class Sizing:
 
         self._layout = spec.cache_layout(config, self.block_size, cache_dtype.itemsize)
         self.block_bytes = self._layout.for_stage(shard.layers, shard.spec.heads).all_groups_bytes
+        self.state_tokens = self._layout.tokens_per_state  # A state's room in the pool.
         self.weight_bytes = weight_bytes(shard.spec, self.dtype.itemsize, self.scheme)
         self.step_bytes = _estimate_step_bytes(shard.spec, config, ops, self.dtype)
         self.draft_bytes = draft.spec.parameters * self.dtype.itemsize if draft else 0
@@ -64,7 +65,13 @@ class Sizing:
         free = self.free_bytes - weights
         default = memory.default_pool_bytes(config, device, free, weights, self.step_bytes)
         num_blocks = memory.count_blocks(config, device, free, self.block_bytes, default)
+        memory.check_states_fit(self._layout, num_blocks)
         return min(num_blocks, MAX_SLOTS // (self.block_size * len(self._layout.groups)))
+
+    def kv_tokens(self, num_kv_blocks: int) -> int:
+        """Those that such a pool holds beside the two states that one request may need."""
+        num_tokens = max(0, num_kv_blocks * self.block_size - 2 * self.state_tokens)
+        return num_tokens - num_tokens % self.block_size
 
     def max_len(self, num_kv_blocks: int) -> int:
         """The longest request that both the model and such a pool allow."""
@@ -83,12 +90,24 @@ def _stored_dtype(config: EngineConfig, checkpoint: Checkpoint, ops: Backend) ->
     return DTYPES.get(checkpoint.declared_dtype, torch.float32)
 
 
+def extra_width(spec: ModelSpec) -> int:
+    """A token's activations in the parts of a layer that plain attention and an MLP lack."""
+    width = 3 * spec.num_layers * spec.per_layer_size
+    if recurrent := spec.recurrent:
+        gated = recurrent.delta.value_width if recurrent.delta else recurrent.channels
+        width += 2 * recurrent.channels + 4 * gated
+    if spec.latent:  # Every head has a query and an output as wide as the latent.
+        width += 3 * spec.heads.query * spec.heads.size
+    return width + (spec.experts.shared_size if spec.experts else 0)
+
+
 def _estimate_step_bytes(
     spec: ModelSpec, config: EngineConfig, ops: Backend, dtype: torch.dtype
 ) -> int:
     """The activations and logits of a full step. On a GPU, the engine measures this at startup."""
     num_tokens = resolve.token_budget(config, ops.device)
-    width = 4 * spec.hidden_size + (3 if spec.gated else 2) * spec.mlp_size
+    mlp_size = max(layer.mlp_size for layer in spec.layers)
+    width = 4 * spec.hidden_size + (3 if spec.gated else 2) * mlp_size + extra_width(spec)
     logit_bytes = 4 * min(config.max_logit_rows, num_tokens) * spec.vocab_size
     # The reference's sampler sorts the logits for top-p, which holds about ten copies of them.
     num_copies = 10 if type(ops).sample is ReferenceBackend.sample else 2

@@ -90,6 +90,8 @@ class Replica:
         limits = [request.max_len - len(request.tokens) for request in running]
         # A step's time stops growing once the context fills a window.
         limits += [w - span.start for w in windows for span in plan.spans if span.start < w - 1]
+        if kv.states and kv.states.caches:  # A step that ends a block saves a state.
+            limits += [kv.block_size - span.start % kv.block_size for span in plan.spans]
         pool = kv.pool
         # With swap, a block that is evicted is also copied, which takes time.
         spare_blocks = pool.num_free - (pool.num_cached if kv.num_swap_blocks else 0)

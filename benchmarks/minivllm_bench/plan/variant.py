@@ -115,7 +115,9 @@ class Variant(Tuner):
             return float(prefill + output_len * seconds(StepPlan((decoding,) * batch)) / batch)
 
         pool_tokens = self.num_kv_blocks(self.block_size) * self.block_size
-        max_batch = min(self.config.max_num_seqs, pool_tokens / (input_len + output_len))
+        layout = self.cache_layout(self.block_size)
+        request_tokens = input_len + output_len + layout.tokens_per_state
+        max_batch = min(self.config.max_num_seqs, pool_tokens / request_tokens)
         max_ms = min(
             objectives.get("tpot", math.inf) * output_len, objectives.get("e2el", math.inf)
         )
@@ -123,7 +125,7 @@ class Variant(Tuner):
         while 2 * batch <= max_batch and 2000 * batch * replica_seconds(2 * batch) <= max_ms:
             batch *= 2
         rate = len(requests) / float(np.ptp(requests.arrivals))  # type: ignore[arg-type]
-        num_groups = len(self.cache_layout(self.block_size).groups)
+        num_groups = len(layout.groups)
         return Load(math.ceil(rate * replica_seconds(batch)), batch, self.token_budget, num_groups)
 
     def simulate(

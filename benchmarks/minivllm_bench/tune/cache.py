@@ -16,12 +16,13 @@ from minivllm.config.engine_config import (
 from minivllm.engine.length_history import resolve_block_size
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.model.spec import ModelSpec
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record, new_record
 from minivllm.utils.progress import ProgressCallback, progress, silent
 from minivllm_bench.tune.cache_options import CacheLimits
 from minivllm_bench.tune.cache_replay import Cache, Replay, stack_distances
-from minivllm_bench.tune.cache_requests import Chains
+from minivllm_bench.tune.cache_requests import NO_STATES, Chains, States
 from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_bench.tune.dataset import Dataset, max_model_len
@@ -74,15 +75,18 @@ class _Outcomes:
         ttfts = 1000 * (prefills + copies)
         total = self.requests.input_tokens
         possible = size * sum(chain.max_hits for chain in chains)
+        seen = size * sum(chain.seen_blocks for chain in chains)
+        no_state = {"no_state": (seen - possible) / total} if self.requests.states.size else {}
         changed = sum(chain.changed_tokens for chain in chains)
         limit = self.ttft_limit_ms
         return {
             "hit_rate": int(hits.sum()) * size / total,
             "swap_hit_rate": int(swapped_in.sum()) * size / total,
             "misses": {
-                "first_seen": (total - possible - changed) / total,
+                "first_seen": (total - seen - changed) / total,
                 "evicted": (possible - int(hits.sum()) * size) / total,
                 "prefix_changed": changed / total,
+                **no_state,
             },
             "mean_ttft_ms": float(ttfts.mean()),
             "median_ttft_ms": float(np.median(ttfts)),
@@ -120,10 +124,11 @@ def tune_cache(
     if options.save_cost_model:
         costs.save(Path(options.save_cost_model))
     dtype = costs.kv_cache_dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-    block_bytes = spec.block_bytes(block_size, ITEM_BYTES[dtype])
+    block_bytes, states = _block_and_states(config, spec, block_size, ITEM_BYTES[dtype])
     pool_bytes = config.kv_cache_memory
     if config.num_kv_blocks:
-        pool_bytes = config.num_kv_blocks * spec.block_bytes(engine_block_size, ITEM_BYTES[dtype])
+        own_bytes, _ = _block_and_states(config, spec, engine_block_size, ITEM_BYTES[dtype])
+        pool_bytes = config.num_kv_blocks * own_bytes
     for size in (*cache_bytes, pool_bytes, limits.max_pool, limits.max_swap or None):
         if size is not None and size < block_bytes:
             raise InputError(
@@ -137,13 +142,15 @@ def tune_cache(
         max_swap = max(max_swap, present.swap * block_bytes)
 
     work = (trace.input_lens + trace.output_lens) / block_size / MAX_REPLAYED_BLOCKS
+    if states.size:  # A request holds a state, and saves two besides those at intervals.
+        work = work * (1 + states.size / states.interval) + 3 * states.size / MAX_REPLAYED_BLOCKS
     sample = dataset.sample(2 * MAX_LENGTH, options.sample_size, work)
     if len(sample.requests) < len(trace):
         counts = f"{len(sample.requests):,} of {len(trace):,}"
         notes.append(f"Replayed the first {counts} requests; --sample sets how many.")
     budget = config.max_num_batched_tokens or costs.token_budget
     latency = IdleLatency(costs, spec, timed_size, budget)
-    requests = Chains(sample, block_size, latency.seconds)
+    requests = Chains(sample, block_size, latency.seconds, states)
     replay = Replay(requests, spec.attention_parity)
     copy_rate = costs.copy_bytes_per_second
     outcomes = _Outcomes(requests, replay, latency, block_bytes, copy_rate, ttft_limit_ms)
@@ -159,11 +166,19 @@ def tune_cache(
         }
         largest = Cache(present.policy, max_pool // block_bytes, max_swap // block_bytes)
         chosen, best = _recommend(outcomes, present, largest, options.regret_limit)
+    if states.size:  # A hit needs a state as well, so there is no stack of distances.
+        curve = [(size, table[size]["lru"]["hit_rate"]) for size in table]
+        notes.append(
+            f"A recurrent state takes the room of {states.size * block_size:,} tokens. One is kept "
+            f"every {states.interval * block_size:,} tokens; --mamba-block-size changes that."
+        )
+    else:
+        curve = _curve(requests)
     regret = max(0.0, outcomes.ttft(present) / outcomes.ttft(best) - 1)
 
     warnings = cost_model_warnings(costs, config, options, {timed_size})
     warnings = [line.replace("Drop --no-measure", "Add --measure") for line in warnings]
-    if num_refused := sum(chain.num_held > present.pool for chain in requests.chains):
+    if num_refused := sum(requests.peak_blocks(chain) > present.pool for chain in requests.chains):
         warnings.append(f"{num_refused:,} request(s) do not fit your pool, and count as misses.")
     elif min(sizes) < requests.longest:
         notes.append("A request that is longer than a cache counts as a miss there.")
@@ -214,17 +229,30 @@ def tune_cache(
         cost_model={"source": source, "setting": costs.setting, "hardware": costs.hardware},
         block_size=block_size,
         simulated_requests=len(requests.chains),
-        unbounded=describe_size(requests.num_blocks) | unbounded,
+        unbounded=describe_size(requests.total_blocks) | unbounded,
         sizes=[
             describe_size(size)
             | {"hit_rates": by_policy(size, "hit_rate")}
             | {key: by_policy(size, key) for key in ("mean_ttft_ms", "p90_ttft_ms")}
             for size in table
         ],
-        lru_curve=[describe_size(size) | {"hit_rate": rate} for size, rate in _curve(requests)],
+        lru_curve=[describe_size(size) | {"hit_rate": rate} for size, rate in curve],
         notes=notes,
         warnings=warnings,
     )
+
+
+def _block_and_states(
+    config: EngineConfig, spec: ModelSpec, block_size: int, itemsize: int
+) -> tuple[int, States]:
+    """The bytes of a block over all layers, and the recurrent states in such blocks."""
+    if not spec.recurrent:
+        return spec.block_bytes(block_size, itemsize), NO_STATES
+    layout = spec.cache_layout(config, block_size, itemsize)
+    sizes = (
+        ceil_div(size, block_size) for size in (layout.tokens_per_state, config.mamba_block_size)
+    )
+    return layout.all_groups_bytes, States(*sizes)
 
 
 def _limits(
@@ -242,7 +270,7 @@ def _limits(
 
 def _default_sizes(requests: Chains) -> set[int]:
     """Powers of two, from a cache for the longest request to one for most of the blocks."""
-    powers = range((requests.longest - 1).bit_length(), requests.num_blocks.bit_length())
+    powers = range((requests.longest - 1).bit_length(), requests.total_blocks.bit_length())
     stride = ceil_div(len(powers), MAX_DEFAULT_SIZES) or 1
     return {2**power for power in powers[::-stride]} or {2 * requests.longest}
 

@@ -43,7 +43,12 @@ class Replay:
         self._requests = requests
         self._attention_parity = attention_parity
         self._keys = [_Key(None, ()) for _ in range(requests.num_blocks)]
-        self.unbounded = requests.num_blocks + 2  # A pool of this size never evicts.
+        size = requests.states.size
+        self._state_keys = {
+            self._keys[block]: [_Key(None, ()) for _ in range(size)]
+            for block in requests.with_state
+        }
+        self.unbounded = requests.total_blocks + 2 + 2 * size  # A pool of this size never evicts.
 
     def run(self, cache: Cache) -> list[Served]:
         if cache.pool >= self.unbounded:
@@ -54,25 +59,62 @@ class Replay:
         size = self._requests.block_size
         served = []
         for chain in self._requests.chains:
-            if chain.num_held > cache.pool:
+            if self._requests.peak_blocks(chain) > cache.pool:
                 served.append(Served(0))
                 continue
             keys = [self._keys[block] for block in chain.blocks]
-            table = _take_hits(pool, swap, keys[: chain.max_hits])
+            hit_keys, state_keys = self._with_state(pool, swap, keys[: chain.max_hits])
+            table = _take_hits(pool, swap, state_keys + hit_keys)
+            source, table = table[: len(state_keys)], table[len(state_keys) :]
             hits = len(table)
             table += [pool.allocate() for _ in range(hits, ceil_div(chain.input_len, size))]
+            working = [pool.allocate() for _ in range(self._requests.states.size)]
+            for block in source:
+                pool.release(block)
+            in_prompt = [end for end in chain.saves if hits < end <= chain.input_len // size]
+            self._save_states(pool, [keys[end - 1] for end in in_prompt])
             swapped_out, swapped_in = swap.take_transfers()
             served.append(Served(hits, len(swapped_in), len(swapped_out)))
             table += [pool.allocate() for _ in range(len(table), chain.num_held)]
+            in_answer = [end for end in chain.saves if end > chain.input_len // size]
+            self._save_states(pool, [keys[end - 1] for end in in_answer])
             swap.take_transfers()
             for block, key in zip(table[hits:], keys[hits:], strict=False):
                 if pool.find(key) is None:
                     key.num_hits = 0  # In the engine, a computed block has a new key.
                     pool.cache(block, key)
             recompute_cost = 1 + chain.num_tokens / (2 * self._attention_parity)
-            for block in reversed(table):
+            for block in [*reversed(table), *working]:
                 pool.release(block, recompute_cost)
         return served
+
+    def _with_state(
+        self, pool: BlockPool, swap: SwapTable, keys: list[_Key]
+    ) -> tuple[list[_Key], list[_Key]]:
+        """The keys of the longest cached prefix that ends in a state, and those of the state."""
+        if not self._requests.states.size:
+            return keys, []
+
+        def is_cached(key: _Key) -> bool:
+            return pool.find(key) is not None or bool(swap.find(key))
+
+        for end in range(len(list(itertools.takewhile(is_cached, keys))), 0, -1):
+            state = self._state_keys.get(keys[end - 1])
+            if state and all(map(is_cached, state)):
+                return keys[:end], state
+        return [], []
+
+    def _save_states(self, pool: BlockPool, after: list[_Key]) -> None:
+        """As in the engine, a state is saved only if there is room for one more."""
+        for state in (self._state_keys[key] for key in after):
+            if pool.num_free < 2 * len(state):
+                return
+            table = [pool.allocate() for _ in state]
+            for block, key in zip(table, state, strict=True):
+                if pool.find(key) is None:
+                    key.num_hits = 0
+                    pool.cache(block, key)
+                pool.release(block)
 
 
 def _take_hits(pool: BlockPool, swap: SwapTable, keys: list[_Key]) -> list[int]:

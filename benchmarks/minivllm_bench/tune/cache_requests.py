@@ -22,14 +22,32 @@ class Chain(NamedTuple):
     num_held: int  # Those, and a partial one at the end.
     max_hits: int  # The blocks that a cache with no bound would have for it.
     changed_tokens: int  # Of the rest of its prompt, those seen before, after another prefix.
+    seen_blocks: int = 0  # More than `max_hits`, if no recurrent state was saved after them.
+    saves: tuple[int, ...] = ()  # A recurrent state is saved after each of these many blocks.
+
+
+class States(NamedTuple):
+    """Of a model with recurrent layers. Both are in blocks."""
+
+    size: int = 0
+    interval: int = 0
+
+
+NO_STATES = States()
 
 
 class Chains:
     def __init__(
-        self, workload: Workload, block_size: int, seconds: Callable[[int, int, int], float]
+        self,
+        workload: Workload,
+        block_size: int,
+        seconds: Callable[[int, int, int], float],
+        states: States = NO_STATES,
     ) -> None:
         """`seconds` is a request's latency, from its prompt, cached and output tokens."""
         self.block_size = block_size
+        self.states = states
+        self.with_state: set[int] = set()  # The blocks after which a state was ever saved.
         self.chains: list[Chain] = []
         self.num_blocks = 0  # Ids count up from 0.
         self._ids: dict[tuple[int, Hashable], int] = {}  # By the block before, and the content.
@@ -40,7 +58,11 @@ class Chains:
         else:
             self._add_prefix_ids(requests)
         self.input_tokens = sum(chain.input_len for chain in self.chains)
-        self.longest = max(chain.num_held for chain in self.chains)
+        self.longest = max(map(self.peak_blocks, self.chains))
+        self.total_blocks = self.num_blocks + states.size * len(self.with_state)
+
+    def peak_blocks(self, chain: Chain) -> int:
+        return chain.num_held + 2 * self.states.size
 
     def _add_jobs(
         self, jobs: Sequence[Job], workload: Workload, seconds: Callable[[int, int, int], float]
@@ -54,9 +76,9 @@ class Chains:
             answer = [-1 - index] * job.output_len  # Only its own session sends it again.
             tokens = job.prompt + answer[:-1]  # The last token has no KV.
             chain = self._chain(len(job.prompt), len(tokens), _runs(tokens, size))
-            changed = self._count_seen(job.prompt, (chain.max_hits + 1) * size)
+            changed = self._count_seen(job.prompt, (chain.seen_blocks + 1) * size)
             self.chains.append(chain._replace(changed_tokens=changed))
-            start = chain.max_hits * size // MATCH_TOKENS * MATCH_TOKENS
+            start = chain.seen_blocks * size // MATCH_TOKENS * MATCH_TOKENS
             self._seen.update(map(hash, _runs(tokens[start:], MATCH_TOKENS)))
             arrivals.add_tokens(index, answer)
             latency = seconds(chain.input_len, chain.max_hits * size, job.output_len)
@@ -81,7 +103,7 @@ class Chains:
             spans = ((int(at // id_size), int((at + size - 1) // id_size) + 1) for at in starts)
             contents = [tuple(ids[i:j]) for i, j in spans if j <= len(ids)]
             chain = self._chain(input_len, input_len + output_len - 1, iter(contents))
-            later = contents[chain.max_hits + 1 :]
+            later = contents[chain.seen_blocks + 1 :]
             changed = size * sum(hash(content) in self._seen for content in later)
             self.chains.append(chain._replace(changed_tokens=changed))
             self._seen.update(map(hash, contents))
@@ -101,8 +123,17 @@ class Chains:
         self.num_blocks += num_unshared
         num_known = num_full - (self.num_blocks - first_new)
         # The last prompt token is always recomputed, so its block is never a hit.
-        max_hits = min(num_known, (input_len - 1) // self.block_size)
-        return Chain(input_len, num_tokens, blocks, num_full + bool(partial), max_hits, 0)
+        last = (input_len - 1) // self.block_size
+        max_hits = seen = min(num_known, last)
+        saves: tuple[int, ...] = ()
+        if interval := self.states.interval:
+            while max_hits and blocks[max_hits - 1] not in self.with_state:
+                max_hits -= 1
+            ends = {last, input_len // self.block_size, num_full, *range(0, num_full, interval)}
+            saves = tuple(sorted(ends - {0}))
+            self.with_state.update(blocks[end - 1] for end in saves)
+        num_held = num_full + bool(partial)
+        return Chain(input_len, num_tokens, blocks, num_held, max_hits, 0, seen, saves)
 
 
 def _runs(tokens: list[int], size: int) -> Iterator[tuple[int, ...]]:

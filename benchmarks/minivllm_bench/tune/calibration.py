@@ -4,17 +4,17 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from statistics import median
 from typing import Any
 
 import torch
 
 from minivllm.config.engine_config import EngineConfig
-from minivllm.core.step import BlockTransfers, SamplingMetadata, Span, StepPlan
+from minivllm.core.step import BlockTransfers, SamplingMetadata, Span, StateTables, StepPlan
 from minivllm.engine.create import create_engine
 from minivllm.loader.weights import CACHE_DTYPES, DTYPES
 from minivllm.profiling.roofline import StepShape
@@ -35,7 +35,7 @@ from minivllm_bench.tune.attention_timers import BATCH, attention_timers
 from minivllm_bench.tune.cost_model import Attention
 from minivllm_bench.tune.engine_options import calibrated_options
 from minivllm_bench.tune.simulator import scheduling_seconds
-from minivllm_kernels.interface import RowSampling
+from minivllm_kernels.interface import KVCache, RowSampling, StateCache
 from minivllm_kernels.shapes import ceil_div
 
 TARGET_SECONDS = 8.0
@@ -49,6 +49,7 @@ CHUNK_LEN = 96
 CACHED_TOKENS = 8192  # All the steps together use this much of the pool.
 MAX_FACTOR = 4  # How far attention in a real step may be from the kernel alone.
 STREAM_LEN = 12
+STATE_BATCH = 8
 SWAP_GIB = 1 / 16
 SWAP_RUN = 32  # Blocks, about as many as a request swaps.
 GREEDY = SamplingMetadata(SamplingParams(temperature=0))
@@ -68,18 +69,26 @@ class Calibrator(MinivllmHandler):
         self._ops = self._runner.decoder.ops
         self._timers: dict[tuple[str, Any], Timer] = {}  # By what is timed, and at which size.
         self._activation_dtype = self._ops.activation_dtype(DTYPES[config.dtype])
-        self._num_blocks = min(config.num_kv_blocks, ceil_div(CACHED_TOKENS, config.block_size))
+        self._layout = layout = self._runner.kv.layout
+        num_spare = config.num_kv_blocks - ceil_div(layout.blocks_per_state, len(layout.groups))
+        self._num_blocks = min(num_spare, ceil_div(CACHED_TOKENS, config.block_size))
+        self._first = 1 if layout.states else 0  # A request's first token reads no state.
 
         block_sizes = sorted({*block_sizes, config.block_size})
         token_budget = config.max_num_batched_tokens
         max_rows = min(config.max_num_seqs, token_budget)
         with on_device(self._ops.device):
+            for cache in self._runner.kv.caches:  # Pages that were never written read too fast.
+                if isinstance(cache, KVCache):
+                    cache.blocks[: self._num_blocks * len(layout.groups)].zero_()
             self._add_curve("decode", self._decode, max_rows, MAX_STEP_SECONDS / 2)
             self._add_curve("prefill", self._prefill, token_budget, MAX_STEP_SECONDS)
             self._add_curve("head", self._head, max_rows, MAX_STEP_SECONDS / 8)
             dtypes = self._activation_dtype, CACHE_DTYPES[config.kv_cache_dtype]
             self._timers |= attention_timers(self._ops, self._spec.heads, dtypes, block_sizes)
             self._add_long_steps()
+            if layout.states:
+                self._timers["state", 1] = self._state_timer(min(STATE_BATCH, max_rows))
             self._timers["stream", 1] = self._time_stream
             self._timers["swap", 1] = self._swap_timer()
             seconds, warnings = self._run_timers()
@@ -88,10 +97,11 @@ class Calibrator(MinivllmHandler):
         request_seconds = scheduling_seconds()
         # Every step also pays for the engine around the model runner.
         around = max(0, seconds["stream"][1] - seconds["decode"][1] - request_seconds)
-        # The cost model adds attention by itself, so its part is taken out of the prefill curve.
-        token_attention = attention[config.block_size].pair * PROMPT_LEN / 2
+        # The cost model adds attention and states by itself, so they leave the prefill curve.
+        state_seconds = max(0, seconds["state"].get(1, 0))
+        per_token = attention[config.block_size].pair * PROMPT_LEN / 2 + state_seconds / PROMPT_LEN
         prefill = [
-            [num_tokens, around + max(total - num_tokens * token_attention, total / 2)]
+            [num_tokens, around + max(total - num_tokens * per_token, total / 2)]
             for num_tokens, total in seconds["prefill"].items()
         ]
         on_cpu = config.device == "cpu"
@@ -111,6 +121,7 @@ class Calibrator(MinivllmHandler):
             copy_bytes_per_second=1 / seconds["swap"][1],
             options=calibrated_options(config.requested),
             warnings=warnings,
+            state_seconds=state_seconds,
         )
         return asdict(model)
 
@@ -150,7 +161,7 @@ class Calibrator(MinivllmHandler):
                 break
 
     def _decode(self, num_requests: int) -> Call:
-        return partial(self._runner.execute, self._plan([1] * num_requests, GREEDY))
+        return partial(self._runner.execute, self._plan([1] * num_requests, GREEDY, self._first))
 
     def _prefill(self, num_tokens: int) -> Call:
         prompt_len = min(PROMPT_LEN, self._engine.factory.max_len)
@@ -166,11 +177,31 @@ class Calibrator(MinivllmHandler):
         kv = self._engine.core.scheduler.kv
         blocks = cycle(range(self._num_blocks))
         spans = []
-        for i, length in enumerate(lengths):
+        for i, (length, states) in enumerate(zip(lengths, self._states(), strict=False)):
             table = list(islice(blocks, kv.blocks_for(start + length)))
-            tables = self._runner.kv.layout.tables_for_groups(table)
-            spans.append(Span(i, start, (0,) * length, tables, sampling))
+            tables = self._layout.tables_for_groups(table)
+            spans.append(Span(i, start, (0,) * length, tables, sampling, states=states))
         return StepPlan(tuple(spans))
+
+    def _states(self) -> Iterator[StateTables | None]:
+        """Empty states in the blocks after those of the tokens, over and over."""
+        size = self._layout.blocks_per_state
+        if not size:
+            yield from repeat(None)
+        first = self._num_blocks * len(self._layout.groups)
+        for end in cycle(range(first + size, self._engine.core.scheduler.kv.num_blocks + 1, size)):
+            table = tuple(range(end - size, end))
+            for cache in self._runner.kv.caches:
+                if isinstance(cache, StateCache):
+                    cache.pages[end - size : end].zero_()
+            yield StateTables(table, table)
+
+    def _state_timer(self, count: int) -> Timer:
+        """The same tokens take longer as several requests than as one, by their states."""
+        chunk = min(count, self._engine.factory.max_len - 1)
+        plans = (self._plan(lengths, None, start=1) for lengths in ([chunk], [1] * chunk))
+        one, many = (partial(self._runner.execute, plan) for plan in plans)
+        return lambda: self._difference(one, many, 1) / max(1, chunk - 1)
 
     def _head(self, num_rows: int) -> Call:
         shape = num_rows, self._spec.hidden_size
@@ -181,19 +212,19 @@ class Calibrator(MinivllmHandler):
 
     def _add_long_steps(self) -> None:
         """Steps with a long context and with none. The difference is the time of attention."""
-        for cache in self._runner.kv.caches:  # Pages that were never written read too fast.
-            cache.blocks[: self._num_blocks * len(self._runner.kv.layout.groups)].zero_()
         max_tokens = self._engine.config.max_num_batched_tokens
         max_len = self._engine.factory.max_len
         batch = [1] * min(BATCH, self._engine.config.max_num_seqs, max_tokens)
         chunk = min(CHUNK_LEN, max_tokens, max_len // 2)
+        shares = cost_model.window_shares(self._spec)
         self._added_pairs = {}
         for name, lengths in {"alone": [1], "batched": batch, "pair": [chunk]}.items():
             context = min(LONG_CONTEXT, CACHED_TOKENS // len(lengths), max_len) - lengths[0]
             sampling = None if name == "pair" else GREEDY
-            plans = [self._plan(lengths, sampling, start) for start in (0, context)]
+            plans = [self._plan(lengths, sampling, start) for start in (self._first, context)]
             few, many = (StepShape.of(plan, self._spec).pairs for plan in plans)
-            self._added_pairs[name] = max(1, many - few)
+            added = sum(share * (many[window] - few[window]) for window, share in shares.items())
+            self._added_pairs[name] = max(1, added)
             short, long = (partial(self._runner.execute, plan) for plan in plans)
             timer = partial(self._difference, short, long, 1 if name == "pair" else 3)
             timer()
@@ -206,12 +237,16 @@ class Calibrator(MinivllmHandler):
     def _attention_rates(self, seconds: Seconds, block_sizes: list[int]) -> dict[int, Attention]:
         """Real steps give the rates at the engine's block size, and the kernel alone the rest."""
         own_size = self._engine.config.block_size
+        heads = self._spec.heads  # The kernel is timed on these, so wider layers count for more.
+        num_layers = max(
+            1, cost_model.attention_widths(self._spec).total() / heads.query / heads.size
+        )
         factors = {}
         for name in Attention._fields:
-            in_steps = seconds["added"][name] / self._added_pairs[name] / self._spec.num_layers
+            in_steps = seconds["added"][name] / self._added_pairs[name] / num_layers
             factor = in_steps / seconds[name][own_size]
             # A difference of two noisy times could be anything, even negative.
-            factors[name] = self._spec.num_layers * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR)
+            factors[name] = num_layers * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR)
         return {
             size: Attention(*(factor * seconds[name][size] for name, factor in factors.items()))
             for size in block_sizes
@@ -226,7 +261,7 @@ class Calibrator(MinivllmHandler):
 
     def _swap_timer(self) -> Timer:
         """The timer gives the seconds for one byte, as the mean of swapping out and in."""
-        block_bytes = self._runner.kv.layout.block_bytes
+        block_bytes = self._layout.block_bytes
         num_blocks = min(self._engine.config.swap_blocks(block_bytes), self._num_blocks, SWAP_RUN)
         pairs = tuple((block, block) for block in range(num_blocks))
         swap = partial(self._runner.execute, StepPlan((), BlockTransfers(pairs, (), pairs)))

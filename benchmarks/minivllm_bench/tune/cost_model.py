@@ -17,9 +17,8 @@ from minivllm.config.engine_config import ITEM_BYTES, MAX_BLOCK_SIZE, EngineConf
 from minivllm.core.step import StepPlan
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
-from minivllm.loader.scheme import weight_bytes
 from minivllm.model.spec import ModelSpec
-from minivllm.profiling.roofline import count_pairs
+from minivllm.profiling.roofline import StepShape, WorkModel, count_pairs, windows_of
 from minivllm.records.environment import hardware, versions
 from minivllm.records.record import dump_record, new_record, read_json
 from minivllm.records.schemas.tune import CostModelFields
@@ -65,6 +64,7 @@ class CostModel:
     copy_bytes_per_second: float  # To and from swap.
     options: dict[str, Any] | None = None  # Those it was measured with, if the file says.
     warnings: list[str] = field(default_factory=list)  # Of noise while it was measured.
+    state_seconds: float = 0.0  # To read and write a request's state. `decode` includes it.
 
     def rates(self, block_size: int) -> Attention:
         nearest = min(self.attention, key=lambda size: abs(math.log(size / block_size)))
@@ -73,7 +73,7 @@ class CostModel:
     def seconds(
         self, plan: StepPlan, rates: Attention, block_bytes: int, windows: Mapping[int, float]
     ) -> float:
-        """`windows` has the share of the layers that look back over each number of tokens."""
+        """`windows` has the share of attention that looks back over each number of tokens."""
         tokens = sampled = decodes = 0
         context = pairs = 0.0
         for span in plan.spans:
@@ -92,6 +92,7 @@ class CostModel:
             seconds = interpolate(self.decode, tokens)
         else:
             seconds = interpolate(self.prefill, tokens) + interpolate(self.head, sampled)
+            seconds += len(plan.spans) * self.state_seconds
         # Each request that decodes beside the others brings the rate nearer to the batched one.
         seconds += context * (rates.batched + (rates.alone - rates.batched) / (decodes or 1))
         seconds += pairs * rates.pair + len(plan.spans) * self.request_seconds
@@ -134,10 +135,18 @@ def interpolate(curve: Curve, size: int) -> float:
     return y0 + (y1 - y0) * (size - x0) / (x1 - x0)
 
 
+def attention_widths(spec: ModelSpec) -> Counter[int]:
+    """The features of the queries over all attention layers, by their window."""
+    widths: Counter[int] = Counter()
+    for cache in spec.attention_layers.values():
+        widths[cache.window or NO_WINDOW] += cache.heads.query * cache.heads.size
+    return widths
+
+
 def window_shares(spec: ModelSpec) -> dict[int, float]:
-    """The share of the layers that look back over each number of tokens."""
-    layers = Counter(layer.cache.window or NO_WINDOW for layer in spec.layers)
-    return {window: count / layers.total() for window, count in layers.items()}
+    """The share of attention that looks back over each number of tokens."""
+    widths = attention_widths(spec)
+    return {window: width / widths.total() for window, width in widths.items()}
 
 
 def shape_of(spec: ModelSpec) -> str:
@@ -155,7 +164,7 @@ def cache_path(config: EngineConfig, checkpoint: Checkpoint) -> Path:
 
 def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
     """From the model's shape alone, for when nothing has been measured."""
-    spec, heads = checkpoint.spec, checkpoint.spec.heads
+    spec = checkpoint.spec
     in_torch = config.backend == "reference" or config.compile  # On a CPU, that is in float32.
     default_dtype = "float32" if in_torch else checkpoint.declared_dtype
     dtype = default_dtype if config.dtype == "auto" else config.dtype
@@ -164,22 +173,33 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         config.kv_cache_dtype, config.kv_cache_dtype
     )
 
-    entry = weight_bytes(spec, width, checkpoint.scheme(config)) / spec.parameters
+    itemsize = ITEM_BYTES[cache_dtype]
+    work = WorkModel.estimated(spec, width, checkpoint.scheme(config), itemsize)
+    no_context = dict.fromkeys(windows_of(spec), 0)
+    # Experts are bound by bandwidth up to many more rows.
+    sizes = (1, 2, 4, 8, 16, 64, *((256, 1024) if spec.experts else ()))
 
-    def curve(entries: int) -> Curve:
+    def curve(tokens: int, sampled: int, states: int) -> Curve:
+        """The arguments are counts for each row."""
+
         def seconds(rows: int) -> float:
-            return max(entries * entry / ASSUMED_BANDWIDTH, 2 * rows * entries / ASSUMED_FLOPS)
+            load = StepShape(
+                rows * tokens, rows * sampled, 0, no_context, no_context, rows * states
+            )
+            _, flops, num_bytes = work.of_shape(load)
+            return max(num_bytes / ASSUMED_BANDWIDTH, flops / ASSUMED_FLOPS)
 
-        return [[rows, seconds(rows)] for rows in (1, 2, 4, 8, 16, 64)]
+        return [[rows, seconds(rows)] for rows in sizes]
+
+    kv_bytes = sum(one.heads.block_bytes(16, itemsize) for one in spec.attention_layers.values())
+    pair = 4 * attention_widths(spec).total() / ASSUMED_FLOPS
 
     def attention(size: int) -> Attention:
         # Scores fill vectors of 16 tokens from one block, and each block starts a new stream.
         slowdown = (1 + round_up(size, 16) / size) / 2 + 2 / size
-        read = slowdown * spec.block_bytes(16, ITEM_BYTES[cache_dtype]) / 16 / ASSUMED_BANDWIDTH
-        pair = 4 * heads.query * heads.size * spec.num_layers / ASSUMED_FLOPS
+        read = slowdown * kv_bytes / 16 / ASSUMED_BANDWIDTH
         return Attention(read, read, slowdown * pair)
 
-    head = spec.vocab_size * spec.hidden_size
     return CostModel(
         model_id=config.model,
         shape=shape_of(spec),
@@ -188,9 +208,10 @@ def assumed(config: EngineConfig, checkpoint: Checkpoint) -> CostModel:
         kv_cache_dtype=cache_dtype,
         kv_bytes=ASSUMED_POOL,
         token_budget=ASSUMED_BUDGET,
-        decode=curve(spec.layer_parameters + head),
-        prefill=curve(spec.layer_parameters),
-        head=curve(head),
+        decode=curve(tokens=1, sampled=1, states=2),
+        prefill=curve(tokens=1, sampled=0, states=0),
+        head=curve(tokens=0, sampled=1, states=0),
+        state_seconds=2 * spec.state_bytes / ASSUMED_BANDWIDTH,
         attention={size: attention(size) for size in range(1, MAX_BLOCK_SIZE + 1)},
         request_seconds=1e-5,
         copy_bytes_per_second=ASSUMED_SWAP_RATE,

@@ -9,6 +9,7 @@ SCHEDULING = (
     *("block_size", "length_history", "max_model_len", "kv_cache_memory", "num_kv_blocks"),
     *("scheduling_policy", "ageing_seconds", "max_num_seqs", "max_num_batched_tokens"),
     *("enable_prefix_caching", "eviction_policy", "swap_space", "swap_dir", "seed"),
+    "mamba_block_size",
 )
 # The simulator has one device and no drafts.
 UNSIMULATED = (

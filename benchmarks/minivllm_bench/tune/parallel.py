@@ -10,10 +10,10 @@ from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import weight_bytes
 from minivllm.model.shard import ParallelLayout, Shard
-from minivllm.profiling.roofline import StepShape, WorkModel
+from minivllm.profiling.roofline import StepShape, WorkModel, windows_of
 from minivllm.records.record import Record, new_record
 from minivllm_bench.tune.deployment import Deployment
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.shapes import NO_WINDOW, ceil_div
 
 BLOCK_SIZE = 16
 SPEED_KEYS = ("batch", "output_throughput", "ttft_ms", "tpot_ms", "link_share")
@@ -52,16 +52,18 @@ class LayoutEstimator:
         self._itemsize = ITEM_BYTES.get(dtype, 4)
         self._cache_itemsize = ITEM_BYTES.get(config.kv_cache_dtype, self._itemsize)
         self._prompt_len = deployment.history_len + deployment.input_len
-        self._held_tokens = self._held_by_layer(self._prompt_len + deployment.output_len)
+        self._request_len = self._prompt_len + deployment.output_len
 
     def layouts(self) -> Iterator[ParallelLayout]:
         """Every layout whose replicas use all the devices."""
         num_devices = self._deployment.devices
+        has_no_stages = self._spec.kv_sources or self._spec.per_layer_size
+        max_stages = 1 if has_no_stages else self._spec.num_layers
         for expert_parallel in (False, True) if self._spec.experts else (False,):
             for tensor in ParallelLayout(expert_parallel=expert_parallel).tensor_sizes(self._spec):
                 if expert_parallel and tensor == 1:
                     continue
-                for pipeline in range(1, self._spec.num_layers + 1):
+                for pipeline in range(1, max_stages + 1):
                     if num_devices % (tensor * pipeline) == 0:
                         yield ParallelLayout(tensor, pipeline, expert_parallel)
 
@@ -72,9 +74,9 @@ class LayoutEstimator:
         staged = EngineConfig(pipeline_parallel_size=layout.pipeline)
         cache = self._spec.cache_layout(staged, BLOCK_SIZE, self._cache_itemsize)
         kv_tokens = min(self._kv_tokens(stage, cache) for stage in stages)
-        num_fitting = kv_tokens // self._request_kv_tokens(cache, self._held_tokens)
-        longest = self._request_kv_tokens(cache, self._held_by_layer(self._deployment.longest_len))
-        fits = kv_tokens >= longest
+        num_fitting = kv_tokens // self._request_kv_tokens(cache, self._request_len)
+        longest = self._request_kv_tokens(cache, self._deployment.longest_len)
+        fits = kv_tokens >= longest + cache.tokens_per_state  # It may start from a cached state.
         speed = self._speed(stages, num_fitting, num_replicas) if fits else None
         return {
             "options": {
@@ -89,14 +91,10 @@ class LayoutEstimator:
             **(speed or dict.fromkeys(SPEED_KEYS)),
         }
 
-    def _held_by_layer(self, request_len: int) -> list[int]:
-        """The tokens that each layer keeps of one request. A sliding window caps them."""
-        return [min(request_len, layer.cache.window or request_len) for layer in self._spec.layers]
-
-    def _request_kv_tokens(self, cache: CacheLayout, held: list[int]) -> int:
-        return sum(max(held[i] for i in group.layers) for group in cache.groups) // len(
-            cache.groups
-        )
+    def _request_kv_tokens(self, cache: CacheLayout, request_len: int) -> int:
+        """A request's part of the pool, with its state. A sliding window caps its tokens."""
+        held = sum(min(request_len, group.spec.window or NO_WINDOW) for group in cache.groups)
+        return held // len(cache.groups) + cache.tokens_per_state
 
     def _weight_bytes(self, stage: Shard) -> int:
         return weight_bytes(stage.spec, self._itemsize, self._scheme)
@@ -130,20 +128,18 @@ class LayoutEstimator:
         """A replica prefills its batch, then decodes it. The slowest stage limits both phases."""
         input_len = self._prompt_len
         output_len = self._deployment.output_len
-        num_layers = self._spec.num_layers
+        windows = windows_of(self._spec)
         twice_mean_position = 2 * input_len - num_new
-        pairs = [num_new * min(twice_mean_position, 2 * held) // 2 for held in self._held_tokens]
-        num_pairs = sum(pairs) // num_layers
-        load = StepShape(tokens=num_new, sampled=1, scored=0, context=input_len, pairs=num_pairs)
+        pairs = {size: num_new * min(twice_mean_position, 2 * size) // 2 for size in windows}
+        load = StepShape(num_new, 1, 0, dict.fromkeys(windows, input_len), pairs, states=2)
         prefill = [self._stage_seconds(stage, load).total for stage in stages]
         ttft = sum(prefill)
         batch_prefill = ttft + (batch - 1) * max(prefill)
 
         num_micro_batches = min(batch, len(stages))
         size = ceil_div(batch, num_micro_batches)
-        context_by_layer = [min(input_len + output_len // 2, held) for held in self._held_tokens]
-        context = size * sum(context_by_layer) // num_layers
-        load = StepShape(tokens=size, sampled=size, scored=0, context=context, pairs=context)
+        context = {window: size * min(input_len + output_len // 2, window) for window in windows}
+        load = StepShape(size, size, 0, context, pairs=context, states=2 * size)
         decode, links = zip(*(self._stage_seconds(stage, load) for stage in stages), strict=True)
         tpot = max(sum(decode), num_micro_batches * max(decode))
 
@@ -155,8 +151,7 @@ class LayoutEstimator:
 
     def _stage_seconds(self, stage: Shard, load: StepShape) -> StageSeconds:
         deployment = self._deployment
-        weight_itemsize = self._weight_bytes(stage) / stage.spec.parameters
-        work = WorkModel(stage.spec, weight_itemsize, weight_itemsize, self._cache_itemsize)
+        work = WorkModel.estimated(stage.spec, self._itemsize, self._scheme, self._cache_itemsize)
         operations = work.essential(load if stage.is_last else load._replace(sampled=0))
         compute = sum(
             max(flops / deployment.tflops / 1e12, num_bytes / deployment.memory_bandwidth / 1e9)

@@ -71,7 +71,9 @@ class Tuner:
     def requests_that_fit(self, block_size: int, lengths: Sequence[int]) -> float:
         """How many requests like these the pool holds at their full length, if they share none."""
         kv = self.sizing_pool(block_size, self.token_budget, self.num_kv_blocks(block_size))
-        return kv.num_blocks * len(lengths) / sum(map(kv.peak_blocks, lengths))
+        # A request holds its second state only for a step, and does without if the pool is full.
+        held = sum(kv.peak_blocks(length) - kv.blocks_per_state for length in lengths)
+        return kv.num_blocks * len(lengths) / held
 
     def drop_oversized_blocks(self, sizes: Sequence[int]) -> list[int]:
         """The sizes at which the pool holds a request. If there is none, `sample` says why."""
@@ -91,8 +93,9 @@ class Tuner:
         """
         max_len = min(self.max_request_len(size, self.token_budget) for size in self._block_sizes)
         if not max_len:
+            states = " and a request's two recurrent states" if self.spec.recurrent else ""
             raise InputError(
-                f"The KV pool is smaller than one block of {self._block_sizes[-1]} tokens. "
+                f"The KV pool is smaller than one block of {self._block_sizes[-1]} tokens{states}. "
                 "Raise its size, or drop that block size."
             )
         requests = self.dataset.workload.requests
@@ -203,7 +206,11 @@ class Tuner:
 
     def sizing_pool(self, size: int, token_budget: int, num_kv_blocks: int) -> KVCacheManager:
         """An empty pool, for asking what fits."""
-        groups = self.cache_layout(size).groups
-        windows = [group.spec.window for group in groups]
-        num_blocks = num_kv_blocks * len(groups)
-        return KVCacheManager(num_blocks, size, windows=windows, token_budget=token_budget)
+        layout = self.cache_layout(size)
+        return KVCacheManager(
+            num_kv_blocks * len(layout.groups),
+            size,
+            windows=[group.spec.window for group in layout.groups],
+            token_budget=token_budget,
+            blocks_per_state=layout.blocks_per_state,
+        )

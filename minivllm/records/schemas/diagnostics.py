@@ -257,6 +257,8 @@ class ModelFit(TypedDict):
     kv_bytes_per_token: float
     kv_tokens: float
     most_kv_tokens: float
+    state_bytes: NotRequired[float | None]  # With recurrent layers: of the pool, for a request.
+    most_requests: NotRequired[int | None]  # Those whose states the pool holds at once.
     fits: bool
     predicted_memory: NotRequired[PeakPrediction | None]  # On a CPU.
 

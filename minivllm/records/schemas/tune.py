@@ -236,6 +236,7 @@ class CostModelFields(TypedDict):
     copy_bytes_per_second: Positive
     options: NotRequired[dict[str, Any] | None]  # Those it was measured with, less any defaults.
     warnings: NotRequired[list[str]]
+    state_seconds: NotRequired[float]
 
 
 class CostModelRecord(Header, CostModelFields):

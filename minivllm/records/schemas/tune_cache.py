@@ -14,6 +14,7 @@ class Misses(TypedDict):
     first_seen: float
     evicted: float
     prefix_changed: float
+    no_state: NotRequired[float]  # With recurrent layers: seen, but past the last saved state.
 
 
 class CacheFigures(TypedDict, total=False):

@@ -96,11 +96,19 @@ def _model_table(model: ModelFit) -> Table:
         "KV tokens in all the free memory": count(model["most_kv_tokens"]),
         "Context length (tokens)": count(model["max_model_len"]),
     }
+    if state_bytes := model.get("state_bytes"):
+        figures["Recurrent state for each request"] = size(state_bytes)
+        figures["Short requests that the pool holds at once"] = count(
+            model.get("most_requests") or 0
+        )
     name = at_commit(model["model_id"], model.get("revision"))
     return Table.of_columns(f"Model: {name}", {"value": figures})
 
 
 def _fit_verdict(model: ModelFit) -> str:
+    if most := model.get("most_requests"):
+        tokens = f"{model['kv_tokens']:,} tokens of KV"
+        return f"The model fits, with {tokens}, or the recurrent states of {most:,} requests."
     if model["fits"]:
         return f"The model fits, with {model['kv_tokens']:,} tokens of KV."
     if model["most_kv_tokens"]:

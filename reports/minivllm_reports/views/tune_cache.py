@@ -116,6 +116,8 @@ def _settings_tables(record: CacheRecord) -> list[Table]:
         row["hits"] = percent(of["hit_rate"])
         row["first seen"] = percent(misses["first_seen"])
         row["evicted"] = percent(misses["evicted"])
+        if "no_state" in misses:
+            row["no state"] = percent(misses["no_state"])
         if not hides_changes:
             row["changed"] = percent(misses["prefix_changed"])
         row["TTFT ms"] = number(of["mean_ttft_ms"])

@@ -28,8 +28,10 @@ def check_fit(
         "weight_bytes": sizing.weight_bytes,
         "step_bytes": sizing.step_bytes,
         "kv_bytes_per_token": sizing.block_bytes / sizing.block_size,
-        "most_kv_tokens": spare_bytes // sizing.block_bytes * sizing.block_size,
+        "most_kv_tokens": sizing.kv_tokens(spare_bytes // sizing.block_bytes),
     }
+    if sizing.state_tokens:
+        fit["state_bytes"] = sizing.state_tokens * fit["kv_bytes_per_token"]
     try:
         num_blocks = sizing.num_kv_blocks()
     except MemoryError as error:
@@ -47,7 +49,10 @@ def check_fit(
             f"less than one sequence of {sizing.max_model_len:,}."
         )
         findings.append(warning(what, f"Raise {flag} if you need longer sequences."))
-    return fit | {"fits": True, "kv_tokens": num_blocks * sizing.block_size}, findings
+    if sizing.state_tokens:
+        request_tokens = sizing.state_tokens + sizing.block_size
+        fit["most_requests"] = num_blocks * sizing.block_size // request_tokens
+    return fit | {"fits": True, "kv_tokens": sizing.kv_tokens(num_blocks)}, findings
 
 
 def _check_units(sizing: Sizing) -> list[Finding]:

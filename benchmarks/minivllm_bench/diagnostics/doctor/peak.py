@@ -7,7 +7,7 @@ from minivllm.engine.create import open_checkpoint
 from minivllm.records.record import Record
 from minivllm.runtime import memory, resolve
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_bench.harness.sizing import Sizing
+from minivllm_bench.harness.sizing import Sizing, extra_width
 
 _FIRST_USE_BYTES = 16 << 20  # Pages of libraries' code, and heap, that loading and running touch.
 
@@ -28,8 +28,12 @@ def predict_peak(
     with_code, with_tokenizer = process
     num_ranks = sizing.num_ranks
     spec = sizing.shard.spec
-    num_ropes = len({id(layer.rope) for layer in spec.layers if layer.rope})
-    rope_bytes = 4 * num_ropes * sizing.max_model_len * spec.heads.size
+    rope_sizes = {
+        id(layer.rope): layer.rope.size or layer.heads.size
+        for layer in spec.layers
+        if layer.rope and layer.heads
+    }
+    rope_bytes = 4 * sizing.max_model_len * sum(rope_sizes.values())
     workers = num_ranks * with_code if config.has_workers else 0
     base = with_tokenizer + workers + num_ranks * _FIRST_USE_BYTES
     parts = {
@@ -51,12 +55,16 @@ def _activation_bytes(config: EngineConfig, sizing: Sizing, num_blocks: int) -> 
     spec = sizing.shard.spec
     num_tokens = resolve.token_budget(config, sizing.ops.device)
     num_tokens = min(num_tokens, num_blocks * sizing.block_size)
-    attention = (2 * spec.heads.query + 2 * spec.heads.kv) * spec.heads.size
-    mlp = spec.mlp_size
-    if spec.experts:
-        mlp = spec.experts.chosen * (spec.mlp_size + 2 * spec.hidden_size)
+    all_heads = (spec.heads, *spec.own_heads.values())
+    attention = max((2 * heads.query + 2 * heads.kv) * heads.size for heads in all_heads)
+    mlp = max(
+        layer.experts.chosen * (layer.mlp_size + 2 * spec.hidden_size)
+        if layer.experts
+        else layer.mlp_size
+        for layer in spec.layers
+    )
     # Buffers are kept for each power of two of rows, which comes to twice the largest.
-    activations = 2 * num_tokens * (2 * spec.hidden_size + attention + mlp)
+    activations = 2 * num_tokens * (2 * spec.hidden_size + attention + mlp + extra_width(spec))
     num_rows = min(config.max_logit_rows, num_tokens, num_blocks)
     return 4 * (activations + num_rows * spec.vocab_size)
 
@@ -65,8 +73,8 @@ def _loading_bytes(sizing: Sizing) -> int:
     """A matrix is read whole, and then copied. The embedding goes first, and the layers last."""
     spec = sizing.shard.spec
     itemsize = sizing.dtype.itemsize
-    table = spec.vocab_size * spec.hidden_size
-    matrix = max(matrix.entries for matrix in spec.matrices.values())
+    table = spec.vocab_size * max(spec.embedding_width, spec.num_layers * spec.per_layer_size)
+    matrix = max(matrix.entries for layer in spec.layers for matrix in layer.matrices.values())
     if sizing.scheme and sizing.scheme.embedding_format:
         at_table = (spec.parameters - spec.layer_parameters) + table * (itemsize + 2)
     else:

@@ -8,9 +8,11 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from minivllm.profiling.roofline import Work, count_pairs
+from minivllm.profiling.roofline import DELTA_RULE_FLOPS, Work, count_pairs
 from minivllm_kernels.cpu import jobs
 from minivllm_kernels.ggml import BLOCK_TYPES
+from minivllm_kernels.interface import NO_SLOT
+from minivllm_kernels.shapes import DeltaHeads
 
 Fields = Sequence[int]
 
@@ -63,15 +65,17 @@ def _add_norm(fields: Fields) -> Work:
 
 
 def _rope_cache(fields: Fields) -> Work:
-    query_heads, kv_heads, size, dtype = fields[4:8]
-    rope, *_, rows = fields[-5:]
-    queries, keys = rows * query_heads * size, rows * kv_heads * size
-    flops = 3 * (queries + keys) if rope else 0
-    return flops, 2 * (queries + keys) * FLOAT + 2 * keys * _BITS[dtype] // 8
+    query_heads, kv_heads, size, dtype, is_latent = fields[4:9]
+    has_keys = bool(fields[12])  # A layer that reads another's KV has none.
+    rope, *_, rows, _, _, rope_width, _ = fields[-10:]
+    queries, keys = rows * query_heads * size, rows * kv_heads * size * has_keys
+    cached = keys if is_latent else 2 * keys
+    flops = 3 * (queries + keys) // size * rope_width if rope else 0
+    return flops, (2 * queries + cached) * FLOAT + cached * _BITS[dtype] // 8
 
 
 def _attention(fields: Fields) -> Work:
-    query_heads, kv_heads, size, dtype, _, query_starts, context_lens = fields[4:11]
+    query_heads, kv_heads, size, dtype, is_latent, _, query_starts, context_lens = fields[4:12]
     num_seqs, window, _ = fields[-3:]
     starts = _ints(query_starts, num_seqs + 1)
     pairs = context = 0
@@ -79,8 +83,36 @@ def _attention(fields: Fields) -> Work:
         start = max(0, end - (last - first))
         pairs += count_pairs(end, window) - count_pairs(start, window)
         context += min(start, window - 1) + end - start
-    kv_bytes = 2 * context * kv_heads * size * _BITS[dtype] // 8
+    kv_bytes = (1 if is_latent else 2) * context * kv_heads * size * _BITS[dtype] // 8
     return 4 * pairs * query_heads * size, kv_bytes + 2 * starts[-1] * query_heads * size * FLOAT
+
+
+def _rows_and_states(fields: Fields) -> tuple[int, int]:
+    """Of a job that starts with `struct states`: its rows, and the states read or written."""
+    query_starts, context_lens, _, slots, _, num_seqs = fields[4:10]
+    starts = _ints(query_starts, num_seqs + 1)
+    lengths = zip(pairwise(starts), _ints(context_lens, num_seqs), strict=True)
+    num_read = sum(end > last - first for (first, last), end in lengths)
+    return starts[-1], num_read + sum(slot != NO_SLOT for slot in _ints(slots, starts[-1]))
+
+
+def _causal_conv(fields: Fields) -> Work:
+    rows, states = _rows_and_states(fields)
+    taps, channels, _ = fields[-3:]
+    return 2 * rows * taps * channels, (2 * rows + taps + states * (taps - 1)) * channels * FLOAT
+
+
+def _delta_rule(fields: Fields) -> Work:
+    rows, states = _rows_and_states(fields)
+    heads = DeltaHeads(*fields[-5:-1])
+    floats = heads.key_size * heads.value_width
+    activations = rows * (heads.qkv_width + 2 * heads.value_heads + heads.value_width)
+    return DELTA_RULE_FLOPS * rows * floats, (states * floats + activations) * FLOAT
+
+
+def _multiply(fields: Fields) -> Work:
+    rows, heads, size, is_broadcast, _ = fields[-5:]
+    return rows * heads * size, rows * heads * (2 * size + (1 if is_broadcast else size)) * FLOAT
 
 
 def _over_rows(flops: int, passes: int) -> Callable[[Fields], Work]:
@@ -116,4 +148,8 @@ WORK: dict[str, Callable[[Fields], Work]] = {
     "gather": _over_rows(flops=0, passes=2),
     "route": _route,
     "combine": _combine,
+    "multiply": _multiply,
+    "scale": lambda fields: _over_rows(flops=1, passes=2)(fields[:3]),
+    "causal_conv": _causal_conv,
+    "gated_delta_rule": _delta_rule,
 }
