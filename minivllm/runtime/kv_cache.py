@@ -44,7 +44,8 @@ class KVMemory:
         self._stored_parts = list(dict.fromkeys(place[:2] for place in layout.placements))
         self._swap = swap
         self._device = ops.device
-        blocks = whole_pool(parts).transpose(0, 1)  # [block, part, byte]
+        self.pool = whole_pool(parts)
+        blocks = self.pool.transpose(0, 1)  # [block, part, byte]
         # On a CPU, torch would wake its own thread pool for each copy, and NumPy does not.
         self._blocks: Any = blocks.numpy() if blocks.is_cpu else blocks
 

@@ -173,7 +173,7 @@ def _engine_memory() -> tuple[int, list[Range]]:
     runners = heaps.of_types(tracked_instances(runner_type), {runner_type}) if runner_type else []
     # One that is still being built has no launcher.
     runners = [r for r in runners if hasattr(r, "launcher") and r.config.device == "cpu"]
-    storages = (cache.blocks.untyped_storage() for runner in runners for cache in runner.kv.caches)
+    storages = (runner.kv.pool.untyped_storage() for runner in runners)
     pools = {(storage.data_ptr(), storage.nbytes()) for storage in storages}
     return sum(runner.decoder.weight_bytes for runner in runners), list(pools)
 
