@@ -115,12 +115,16 @@ def _roofline(axes: Axes, chart: Chart) -> None:
     roof, *groups = chart.series
     axes.loglog(roof.x, roof.y, color="black", linewidth=1.2, label=roof.name)
     names = list(dict.fromkeys(label for series in groups for label in series.labels))
+    styles: dict[str, dict[str, Any]] = {  # Once the colours repeat, points are hollow.
+        name: {"color": _colour(index), "fillstyle": "full" if index < len(_COLOURS) else "none"}
+        for index, name in enumerate(names)
+    }
     for marker, series in zip(_MARKERS, groups, strict=False):
         axes.plot([], [], marker, color="grey", label=_label(series.name))
         for x, y, label in zip(series.x, series.y, series.labels, strict=True):
-            axes.plot(x, y, marker, color=_colour(names.index(label)), alpha=0.8)
-    for index, name in enumerate(names):
-        axes.plot([], [], color=_colour(index), linewidth=5, label=_label(name))
+            axes.plot(x, y, marker, alpha=0.8, **styles[label])
+    for name in names:
+        axes.plot([], [], "o", markersize=9, label=_label(name), **styles[name])
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
         axis.set_minor_formatter("")

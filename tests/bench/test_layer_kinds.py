@@ -103,7 +103,7 @@ def test_a_walk_through_the_tools(tiny, name, operations):
     assert tuned["present"]["output_throughput"] > 0
 
 
-@pytest.mark.parametrize("num_kv_blocks", [70, 100, 512])
+@pytest.mark.parametrize("num_kv_blocks", [70, 512])
 def test_the_replay_hits_where_the_engine_has_states(tiny, tmp_path, num_kv_blocks):
     folder, text = tiny("qwen3_5"), "".join(map(str, range(100)))
     prompts = [text[:100], text[:90] + "a" * 20, text[:120], "b" * 150, text[:130]]

@@ -32,6 +32,7 @@ class Load(NamedTuple):
     batch: int
     token_budget: int
     cache_groups: int = 1
+    state_blocks: int = 0  # Of a request's recurrent state.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def take_sample(workload: Workload, size: int | None, block_size: int, load: Loa
     requests = workload.requests
     if len(requests) <= (size or MIN_SAVING * _affordable(requests, block_size, load)):
         return Sample(workload, block_size, is_whole=size is not None)
-    block_size = _coarse_block_size(requests, block_size)
+    if not load.state_blocks:  # Larger blocks would move the places where states are saved.
+        block_size = _coarse_block_size(requests, block_size)
     size = size or _affordable(requests, block_size, load)
     share = min(1, size / len(requests))
     has_prefixes = (
@@ -117,6 +119,11 @@ def _affordable(requests: Trace, block_size: int, load: Load) -> int:
         block_work = (block_work + 1) * load.cache_groups
     step_work = 10 + 10 * load.cache_groups + 2 * load.batch
     work = 40 + steps * step_work + num_tokens * (token_work + block_work / block_size)
+    work += load.state_blocks * block_work
+    if load.state_blocks and shares_prefixes(requests):  # Each block of output saves a state.
+        work += (
+            requests.output_lens.mean() / block_size * (step_work + load.state_blocks * block_work)
+        )
     return max(MIN_REQUESTS, int(MAX_WORK / work))
 
 

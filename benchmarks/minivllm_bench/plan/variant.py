@@ -125,8 +125,8 @@ class Variant(Tuner):
         while 2 * batch <= max_batch and 2000 * batch * replica_seconds(2 * batch) <= max_ms:
             batch *= 2
         rate = len(requests) / float(np.ptp(requests.arrivals))  # type: ignore[arg-type]
-        num_groups = len(layout.groups)
-        return Load(math.ceil(rate * replica_seconds(batch)), batch, self.token_budget, num_groups)
+        sizes = self.token_budget, len(layout.groups), layout.blocks_per_state
+        return Load(math.ceil(rate * replica_seconds(batch)), batch, *sizes)
 
     def simulate(
         self,

@@ -182,7 +182,13 @@ def _largest_within(seconds: float, duration: Callable[[int], float], limit: int
 def _side(tuner: Tuner, overrides: Overrides, jobs: list[Job]) -> Side:
     """All finalists are loaded at once, so none gets more blocks than the jobs could fill."""
     block_size = overrides.get("block_size", tuner.block_size)
-    num_needed = sum(ceil_div(max(map(sum, job.lengths())), block_size) for job in jobs)
+    state_tokens = tuner.cache_layout(block_size).tokens_per_state
+    num_needed = 0
+    for job in jobs:
+        longest = max(map(sum, job.lengths()))
+        # Besides those at intervals, a turn holds two states and may save three.
+        num_states = longest // tuner.config.mamba_block_size + 5 * (1 + len(job.later_turns))
+        num_needed += ceil_div(longest + num_states * state_tokens, block_size)
     num_kv_blocks = min(num_needed, tuner.num_kv_blocks(block_size))
     config = EngineConfig.load(tuner.config, num_kv_blocks=num_kv_blocks, **overrides)
     label = " ".join(f"{name}={value}" for name, value in overrides.items())

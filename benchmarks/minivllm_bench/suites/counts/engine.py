@@ -25,7 +25,6 @@ from minivllm_bench.driver.loop import Clock, Update, drive
 from minivllm_bench.own_engine import EngineTarget, OwnEngine
 from minivllm_bench.suites.counts.kernels import KernelCounter
 from minivllm_kernels.choose import select_device
-from minivllm_kernels.interface import KVCache
 
 # Arrivals and ageing read a clock that only steps and their tokens move.
 STEP_SECONDS = 0.01
@@ -63,8 +62,7 @@ def count_work(
     The first run also captures the graphs, so the calls are those of a warm engine.
     """
     num_tokens = sum(sum(turn) for job in jobs for turn in job.lengths())
-    cache = local_runner(engine.executor).kv.caches[0]
-    counter = KernelCounter(cache.blocks if isinstance(cache, KVCache) else cache.pages)
+    counter = KernelCounter(local_runner(engine.executor).kv.pool)
     with counter.counting():
         first = _Run(engine, nullcontext())
         counts = first.count(jobs, max_concurrency, lambda done: report(done, 2 * num_tokens))
