@@ -22,6 +22,11 @@ from support.models import load, random_prompt
 LIMITS = {"bytes_per_second": 1e10, "flops_per_second": 1e11}
 PARAMS = SamplingParams(max_tokens=3, ignore_eos=True)
 DECODE = StepPlan((Span(0, 99, (1,), (), SamplingMetadata(None)),))  # It sees 100 keys.
+KERNEL_FLOPS = {  # Of four tokens. The last layer's experts see only the two that are sampled.
+    "qwen3_5": ("gated_delta_rule", 2 * 4 * 7 * 6 * 10 * 36),
+    "deepseek_v3": ("route", (4 + 2) * 3 * 12),
+    "gemma4": ("attention", 4 * 10 * 9 * (3 * 12 + 2 * 24)),
+}
 
 
 def decode_work(folder, scheme=None):
@@ -97,6 +102,8 @@ def test_a_walk_through_the_tools(tiny, name, operations):
 
     kernels = count_work(llm._engine, [Job([1, 2, 3], 2)])["kernels"]
     assert all(one["bytes"] for kernel, one in kernels.items() if "torch" not in kernel)
+    kernel, flops = KERNEL_FLOPS[name]
+    assert kernels[kernel]["operations"] == flops
 
     workload = "--input-len", 40, "--output-len", 4, "--num-prompts", 2
     tuned = record_of("tune", "block-size", *small(tiny(name)), *workload, "--no-measure")

@@ -126,7 +126,7 @@ def _over_rows(flops: int, passes: int) -> Callable[[Fields], Work]:
 
 
 def _route(fields: Fields) -> Work:
-    rows, experts, top_k = fields[5:8]
+    rows, experts, top_k = fields[7:10]
     return 3 * rows * experts, rows * (experts + 3 * top_k) * FLOAT
 
 
