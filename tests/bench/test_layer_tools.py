@@ -70,7 +70,7 @@ def test_the_work_of_other_layers_by_hand(tiny):
 
     mxfp4 = decode_work(tiny("gpt_oss"), Scheme("mxfp4", "int4", 32, layout="mxfp4"))
     assert mxfp4["experts"][1] == 2 * 2 * 3 * 100 * 72 * 17 // 32
-    assert mxfp4["attention_out"] == matmul(2 * 108 * 72)
+    assert mxfp4["attention_out"] == matmul(2 * 6 * 12 * 72)
 
 
 @pytest.mark.parametrize(
