@@ -62,7 +62,7 @@ def count_work(
     The first run also captures the graphs, so the calls are those of a warm engine.
     """
     num_tokens = sum(sum(turn) for job in jobs for turn in job.lengths())
-    counter = KernelCounter(local_runner(engine.executor).kv.caches[0].blocks)
+    counter = KernelCounter(local_runner(engine.executor).kv.pool)
     with counter.counting():
         first = _Run(engine, nullcontext())
         counts = first.count(jobs, max_concurrency, lambda done: report(done, 2 * num_tokens))
