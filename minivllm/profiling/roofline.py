@@ -55,6 +55,11 @@ class StepShape(NamedTuple):
         return cls(tokens, sampled, scored, context, pairs, states)
 
     @property
+    def share_without_logits(self) -> float:
+        """Of the tokens. Layers that share another's KV cache nothing, and so can skip these."""
+        return max(0, 1 - (self.sampled + self.scored) / self.tokens) if self.tokens else 0
+
+    @property
     def phase(self) -> str:
         return "decode" if self.tokens == self.sampled else "prefill"
 
@@ -138,7 +143,8 @@ class WorkModel:
                 num_read = experts.count * (1 - (1 - experts.chosen / experts.count) ** load.tokens)
                 num_used *= experts.chosen
             itemsize = self.own_bytes.get(name, self.weight_bytes)
-            work[name] = 2 * num_used * entries, round(num_read * entries * itemsize)
+            skipped = round(num_used * load.share_without_logits) * self._sharing_entries[name]
+            work[name] = 2 * (num_used * entries - skipped), round(num_read * entries * itemsize)
         num_rows = load.sampled + load.scored
         head = spec.vocab_size * spec.embedding_width + self._embedding_projection
         work["logits"] = 2 * num_rows * head, round(min(num_rows, 1) * head * self.head_bytes)
@@ -163,10 +169,7 @@ class WorkModel:
     def _entries(self) -> Counter[str]:
         """The weights that each operation multiplies a token by. Of experts, those of one."""
         spec = self.spec
-        entries: Counter[str] = Counter()
-        for layer in spec.layers:
-            for role, matrix in layer.matrices.items():
-                entries[operation_of(role, layer)] += matrix.entries // matrix.experts
+        entries = _count_entries(spec.layers)
         if latent := spec.latent:
             per_head = latent.kv_rank * (latent.plain_size + latent.value_size)
             entries["latent_up"] = spec.num_layers * spec.heads.query * per_head
@@ -177,22 +180,26 @@ class WorkModel:
         entries["embed"] = self._embedding_projection if spec.embeds else 0
         return +entries
 
+    @cached_property
+    def _sharing_entries(self) -> Counter[str]:
+        """The part of `_entries` that is in layers which share another's KV."""
+        return _count_entries(self.spec.layers[index] for index in self.spec.kv_sources)
+
     @property
     def _embedding_projection(self) -> int:
         return (self.spec.embedding_size or 0) * self.spec.hidden_size
 
     def _attention(self, load: StepShape) -> Iterator[Work]:
         """A layer that shares another's KV reads it again. A latent is read once for all heads."""
-        latent = self.spec.latent
-        for cache, num_layers in Counter(self.spec.attention_layers.values()).items():
+        spec, latent = self.spec, self.spec.latent
+        sharing = Counter(spec.attention_layers[index] for index in spec.kv_sources)
+        for cache, num_layers in Counter(spec.attention_layers.values()).items():
             heads, window = cache.heads, cache.window or NO_WINDOW
             pair_flops = 2 * heads.query * (heads.size + (latent.kv_rank if latent else heads.size))
             token_bytes = heads.planes * heads.size * self.cache_bytes
             token_bytes += heads.scales_bytes(1, self.cache_bytes)
-            yield (
-                num_layers * load.pairs[window] * pair_flops,
-                num_layers * load.context[window] * token_bytes,
-            )
+            pairs = (num_layers - sharing[cache] * load.share_without_logits) * load.pairs[window]
+            yield round(pairs) * pair_flops, num_layers * load.context[window] * token_bytes
 
     def _recurrences(self, load: StepShape) -> dict[str, Work]:
         recurrent = self.spec.recurrent
@@ -204,6 +211,14 @@ class WorkModel:
         if floats := recurrent.state.floats - recurrent.conv_floats:
             work["delta_rule"] = DELTA_RULE_FLOPS * tokens * floats, 4 * states * floats
         return work
+
+
+def _count_entries(layers: Iterable[LayerSpec]) -> Counter[str]:
+    entries: Counter[str] = Counter()
+    for layer in layers:
+        for role, matrix in layer.matrices.items():
+            entries[operation_of(role, layer)] += matrix.entries // matrix.experts
+    return entries
 
 
 def _loaded_matrices(runner: "ModelRunner") -> list[tuple[str, int, int]]:

@@ -25,7 +25,8 @@ DECODE = StepPlan((Span(0, 99, (1,), (), SamplingMetadata(None)),))  # It sees 1
 KERNEL_FLOPS = {  # Of four tokens. The last layer's experts see only the two that are sampled.
     "qwen3_5": ("gated_delta_rule", 2 * 4 * 7 * 6 * 10 * 36),
     "deepseek_v3": ("route", (4 + 2) * 3 * 12),
-    "gemma4": ("attention", 4 * 10 * 9 * (3 * 12 + 2 * 24)),
+    # The layers that share KV take only the third and the fourth token, which see 7 keys of 10.
+    "gemma4": ("attention", 4 * 9 * (10 * (2 * 12 + 24) + 7 * (12 + 24))),
 }
 
 
@@ -51,6 +52,13 @@ def test_the_work_of_a_qwen3_5_shape_by_hand():
         "mlp_out": matmul(24 * 3584 * 1024),
         "logits": matmul(248320 * 1024),
     }
+
+
+def test_a_prompt_needs_one_row_of_the_layers_that_share_kv(tiny):
+    spec = Checkpoint(str(tiny("gemma4"))).spec
+    prompt = StepPlan((Span(0, 0, (1,) * 8, (), SamplingMetadata(None)),))
+    work = WorkModel.estimated(spec, 2, None, 2).essential(StepShape.of(prompt, spec))
+    assert work["mlp_out"][0] == 2 * 72 * (8 * 3 * 100 + 2 * 200)
 
 
 def test_the_work_of_other_layers_by_hand(tiny):

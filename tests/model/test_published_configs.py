@@ -27,9 +27,15 @@ NARROWER = {
     **dict.fromkeys(["intermediate_size", "ffn_dim", "block_ff_dim", "moe_intermediate_size"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 16),
     **dict.fromkeys(["word_embed_proj_dim", "shared_expert_intermediate_size"], 32),
-    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2, "q_lora_rank": 64},
-    **{"num_attention_heads": 2, "num_key_value_heads": 1, "num_global_key_value_heads": 1},
-    **{"pad_token_id": 0, "num_kv_shared_layers": 2, "num_hidden_layers": 4},
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "q_lora_rank": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_global_key_value_heads": 1,
+    "pad_token_id": 0,
+    "num_kv_shared_layers": 2,
+    "num_hidden_layers": 4,
 }
 
 
