@@ -65,7 +65,7 @@ def write_checkpoint(
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
     dtypes = {key: dtype_name(dtype) for key in ("dtype", "torch_dtype") if key in source.config}
-    config = source.config | dtypes
+    config: dict[str, Any] = source.config | dtypes
     if is_mixed:
         nbytes = sum(tensor.nbytes for tensor in state_dict.values())
         types = Counter(m.type for m in patch.matrices.values() if isinstance(m, BlockMatrix))

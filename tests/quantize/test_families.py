@@ -41,11 +41,22 @@ pytestmark = pytest.mark.slow
 
 # Widths that divide into groups, for the families that have each key.
 EVEN = {
-    "hidden_size": 64, "intermediate_size": 96, "ffn_dim": 96, "word_embed_proj_dim": 32,
-    "num_attention_heads": 4, "head_dim": 16, "global_head_dim": 32, "block_multiple_of": 32,
-    "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
-    "linear_key_head_dim": 16, "linear_value_head_dim": 16,
-    "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "ffn_dim": 96,
+    "word_embed_proj_dim": 32,
+    "num_attention_heads": 4,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "block_multiple_of": 32,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _HEADS = {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
@@ -168,7 +179,10 @@ def test_published_fp8_layouts(even, tmp_path, name, block):
     """DeepSeek's 40 rows of latent end in a ragged block, and Ministral has one scale."""
     dense, quantised = (load_file(even(name) / "model.safetensors") for _ in range(2))
     for key, weight in dense.items():
-        if key.removesuffix(".weight").endswith(("_proj", "_mqa", "_qkv", "_z")) and "vis" not in key:
+        if (
+            key.removesuffix(".weight").endswith(("_proj", "_mqa", "_qkv", "_z"))
+            and "vis" not in key
+        ):
             rows, columns = weight.shape
             scales = expanded = torch.tensor(0.002)
             if block:

@@ -163,7 +163,7 @@ def _error_charts(layers: list[LayerErrors]) -> list[Chart]:
         if operation != "output"
     ]
     return [
-        Chart("points", "Accumulated error", "layer", "relative error", accumulated),
+        Chart("points", "Accumulated error", "layer", "relative error", accumulated).as_detail(),
         Chart("lines", "Each operation's own error", "layer", "relative error", by_operation),
     ]
 

@@ -29,7 +29,10 @@ class ComparedOps:
         self._isolate = isolate
         self._has_post_norms = decoder.spec.post_norm
         # An operation is recognised by the id of its weights.
-        outside = {"final_norm": decoder.final_norm, "project_out": decoder.project_out}
+        outside: dict[str, object] = {
+            "final_norm": decoder.final_norm,
+            "project_out": decoder.project_out,
+        }
         self._names = {
             id(weights): name
             for by_name in (outside, *map(_weights_by_operation, decoder.layers))
