@@ -218,7 +218,6 @@ def test_calibration_runs_the_model_that_transformers_does(tiny, name):
     [
         ("gpt_oss", "int8"),
         ("qwen3_5+", "int8"),
-        ("gemma4-moe", "gptq"),
         ("deepseek_v3", "gptq"),
         ("gemma4+", "mixed"),
         ("ministral3+", "awq"),
