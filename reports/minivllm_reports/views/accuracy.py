@@ -17,6 +17,7 @@ from minivllm_reports.quantities import count, percent, precise, precise_change,
 from minivllm_reports.views.common import at_commit, engine_facts
 
 _UNQUANTISED = "unquantised"
+_MAX_CURVES = 8  # More would share colours.
 
 
 def quantize_view(record: QuantizeRecord) -> Document:
@@ -162,9 +163,13 @@ def _error_charts(layers: list[LayerErrors]) -> list[Chart]:
         for operation in operations
         if operation != "output"
     ]
+    by_operation.sort(key=lambda curve: -max(curve.y, default=0))
+    title = "Each operation's own error"
+    if len(by_operation) > _MAX_CURVES:
+        title = f"Own error of the {_MAX_CURVES} worst operations"
     return [
         Chart("points", "Accumulated error", "layer", "relative error", accumulated).as_detail(),
-        Chart("lines", "Each operation's own error", "layer", "relative error", by_operation),
+        Chart("lines", title, "layer", "relative error", by_operation[:_MAX_CURVES]),
     ]
 
 
