@@ -58,6 +58,7 @@ class BlockMatrix:
     type: str  # A key of BLOCK_TYPES.
     data: Tensor  # uint8 [outputs, bytes of a row]
     inputs: int
+    perm: Tensor | None = None  # int32 [inputs]: the input that each column takes, if out of order.
 
     def __post_init__(self) -> None:
         block = BLOCK_TYPES[self.type]
@@ -101,7 +102,7 @@ class BlockMatrix:
         weight = (codes.float() - block.zero) * _by_group(fields.scales, fields.sub_scales)
         if fields.offsets is not None:
             weight += _by_group(fields.offsets, fields.sub_offsets)
-        return weight.flatten(1)
+        return weight.flatten(1)[:, slice(None) if self.perm is None else self.perm.argsort()]
 
     def fields(self) -> Fields:
         """Follows the structs of ggml-common.h."""

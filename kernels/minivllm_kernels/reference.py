@@ -98,7 +98,8 @@ class ReferenceBackend(Backend):
         experts: int = 1,
     ) -> Linear:
         group_size = BLOCK_TYPES[matrix.type].group_size
-        quant = QuantState(matrix.type, group_size, matrix.inputs, None, dtype)
+        perm = None if matrix.perm is None else self._copy(matrix.perm)
+        quant = QuantState(matrix.type, group_size, matrix.inputs, perm, dtype)
         linear = self.pack_linear(matrix.data, bias, gated, experts)
         return replace(linear, inputs=matrix.inputs, packing=quant)
 

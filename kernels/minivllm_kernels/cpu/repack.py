@@ -83,7 +83,7 @@ class Repacker:
             weight.view(len(panel_rows), -1)[start : start + step] = panels
         assert weight is not None
         group_size = BLOCK_TYPES[matrix.type].group_size
-        quant = QuantState(matrix.type, group_size, matrix.inputs, None, torch.float32)
+        quant = QuantState(matrix.type, group_size, matrix.inputs, matrix.perm, torch.float32)
         bias = self._pack_bias(bias, gated, experts)
         outputs = num_outputs(len(matrix.data), gated, experts)
         return Linear(weight, bias, matrix.inputs, outputs, gated, quant, experts)

@@ -82,6 +82,11 @@ INLINE void quantize_groups(int group_size, const struct matrix *matrix, const f
 }
 
 static void quantize_row_in_groups(const struct matrix *matrix, const float *from, float *to) {
+    vec permuted[matrix->perm ? matrix->inputs / LANES : 1];
+    if (matrix->perm) {
+        for (int64_t k = 0; k < matrix->inputs; k += LANES) permuted[k / LANES] = load_inputs(matrix, from, k, LANES);
+        from = (const float *)permuted;
+    }
     if (matrix->group_size == 16) quantize_groups(16, matrix, from, to);
     else quantize_groups(32, matrix, from, to);
 }

@@ -97,6 +97,7 @@ static int dequant_block_matmul(const struct matmul_job *job, int threads) {
     return run_matmul((struct matmul_plan){
         .job = job, .microkernel = &float_microkernel, .num_steps = job->matrix.inputs, .dtype = FLOAT32,
         .panel_bytes = block_panel_bytes(&job->matrix), .prepare_panel = dequantize_block_panel,
+        .prepare_row = job->matrix.perm ? permute_row : NULL, .x_stride = job->matrix.inputs,
     }, threads);
 }
 
