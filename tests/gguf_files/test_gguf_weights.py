@@ -11,7 +11,6 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.gguf.model import OWN_WIDTH
 from minivllm.loader.scheme import weight_bytes
-from minivllm.model.families import FAMILIES
 from minivllm.runtime.executor import local_runner
 from minivllm_kernels.ggml import BLOCK_TYPES
 from support.gguf_models import FIXTURES, ORIGINALS, VOCAB, dequantised, original, rewrite
@@ -42,8 +41,6 @@ def assert_close(actual, due, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", [name for name in ORIGINALS if name != "wide"])
 def test_a_converted_model_has_the_logits_of_its_original(name):
-    if name in ("ministral3", "phi4mini") and "ministral3" not in FAMILIES:
-        pytest.skip("The decoder lacks this family.")
     assert_close(logprobs(FIXTURES / f"{name}.gguf"), expected(name))
 
 
@@ -54,7 +51,11 @@ def test_longrope_has_its_long_factors():
 
 
 @pytest.mark.parametrize(
-    "name", ["wide-Q4_K_M", "llama-mixed", "qwen3moe-Q4_0", "mixtral-Q8_0", "gpt2-Q8_0"]
+    "name",
+    [
+        *("wide-Q4_K_M", "llama-mixed", "qwen3moe-Q4_0", "mixtral-Q8_0", "gpt2-Q8_0"),
+        *("qwen35-Q4_0", "gemma4-Q8_0", "gptoss-MXFP4", "deepseek-Q8_0"),
+    ],
 )
 def test_blocks_have_the_logits_of_the_packages_weights(name, tmp_path):
     path = FIXTURES / f"{name}.gguf"

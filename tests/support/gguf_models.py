@@ -36,6 +36,75 @@ _GEMMA = {
         "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
     },
 }
+_TIED = {"tie_word_embeddings": True}  # Which keeps a file small.
+_QWEN35 = _TIED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "intermediate_size": 32,
+    "sliding_window": 13,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4_MOE = _GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 3,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
+_GPT_OSS = {
+    "head_dim": 8,
+    "intermediate_size": 32,
+    "sliding_window": 9,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+}
+_GRANITE = _TIED | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_OLMO3 = {
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": _GEMMA["rope_parameters"] | {"full_attention": _YARN},
+}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 6,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "rope_parameters": _YARN | {"mscale": 0.75, "mscale_all_dim": 0.75},
+}
 
 
 def _longrope(pairs, **more):
@@ -57,6 +126,24 @@ ORIGINALS = {
     "phi3": ("phi3", _longrope(4) | {"sliding_window": 20}),
     "phi4mini": ("phi3", _longrope(3, partial_rotary_factor=0.75)),
     "gpt2": ("gpt2", {"n_ctx": 256, "intermediate_size": 128}),
+    # A block of a K-quant spans all eight value heads.
+    "qwen35": (
+        "qwen3_5_text",
+        _QWEN35 | {"linear_num_value_heads": 8, "linear_value_head_dim": 32},
+    ),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        _QWEN35 | _QWEN3_MOE | {"shared_expert_intermediate_size": 64},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4moe": ("gemma4_text", _GEMMA4_MOE),
+    "gptoss": ("gpt_oss", _GPT_OSS),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite": ("granite", _GRANITE),
+    "glm4": ("glm4", {"head_dim": 16}),
+    "olmo3": ("olmo3", _OLMO3),
+    "deepseek": ("deepseek_v3", _DEEPSEEK),
     # Rows of the K-quants divide by 256.
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}),
 }
@@ -70,8 +157,13 @@ def original(name):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for key, parameter in model.named_parameters():
         values = np.random.RandomState(zlib.crc32(key.encode())).randint(-32, 33, parameter.shape)
-        is_gain = parameter.ndim == 1 and key.endswith("weight")
+        is_gain = parameter.ndim == 1 and key.endswith(("weight", "scale"))
         parameter.data = torch.tensor(is_gain + values / (512 if name == "wide" else 128)).float()
+        if key.endswith("A_log"):  # States must last for more than a few tokens.
+            parameter.data -= 2
+    for key, buffer in model.named_buffers():
+        if key.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += (torch.arange(len(buffer)) % 4 - 2) / 16
     return model.eval()
 
 

@@ -5,13 +5,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
 from minivllm.errors import InputError
-from minivllm.loader.gguf.architectures import ARCHITECTURES, ROPE_TENSORS, Architecture, Settings
+from minivllm.loader.gguf.architectures import ARCHITECTURES, Architecture
 from minivllm.loader.gguf.file import GgufFile, StoredTensor
+from minivllm.loader.gguf.settings import ROPE_TENSORS, Settings
 from minivllm.loader.gguf.vocabulary import end_ids
 from minivllm.loader.scheme import Scheme
 from minivllm.model.families import read_spec
@@ -22,8 +23,10 @@ logger = logging.getLogger(__name__)
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # The back ends' BLOCK_TYPES, which cannot be imported without torch.
 OWN_WIDTH = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
-_ALWAYS_F32 = ("ffn_gate_inp", "position_embd")  # Matrices that the loader does not round either.
-_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(\.weight|\.bias)")
+# Matrices that the loader does not round either.
+_ALWAYS_F32 = ("ffn_gate_inp", "position_embd", "ssm_conv1d", "shortconv.conv")
+_SUFFIXES = (".weight", ".bias", "")
+_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
 
 
 class Source(NamedTuple):
@@ -33,9 +36,13 @@ class Source(NamedTuple):
     module: str  # ggml's name, without the layer.
     expert: int | None = None  # A layer's experts are stacked in one tensor.
     rows: range | None = None  # If the tensor has those of other modules too.
+    values: StoredTensor | None = None  # Latent attention's W_v, if `tensor` is only its W_k.
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.values:
+            heads, value_size, rank = self.values.shape
+            return heads * (self.tensor.shape[-1] + value_size), rank
         shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
         return (len(self.rows), *shape[1:]) if self.rows else shape
 
@@ -44,16 +51,18 @@ class GgufModel:
     def __init__(self, path: Path) -> None:
         self.file = file = GgufFile(path)
         self.architecture = _architecture(file)
-        self._matrices = [
-            tensor
-            for name, tensor in file.tensors.items()
-            if name.endswith(".weight") and len(tensor.shape) > 1
-            if not any(module in name for module in _ALWAYS_F32)
-        ]
+        settings = Settings(file)
         try:
-            self.config = self.architecture.config(Settings(file)) | {"dtype": self._dtype()}
+            self._tensors = _without_mtp(settings)
+            self._matrices = [
+                tensor
+                for name, tensor in self._tensors.items()
+                if name.endswith(".weight") and len(tensor.shape) > 1
+                if not any(module in name for module in _ALWAYS_F32)
+            ]
+            self.config = self.architecture.config(settings) | {"dtype": self._dtype()}
             self.spec = read_spec(self.config)
-        except (AttributeError, TypeError, ValueError, ArithmeticError) as error:
+        except (AttributeError, TypeError, ValueError, ArithmeticError, IndexError) as error:
             named = str(error).startswith(str(path))
             raise InputError(str(error) if named else f"{path}: {error}") from error
         if self.scheme():  # This tells a model's files apart wherever the config is a cache's key.
@@ -94,12 +103,11 @@ class GgufModel:
 
     def lacks(self, name: str) -> InputError:
         """The error for one of transformers' tensors, under the name that the file would use."""
-        module, _, suffix = name.rpartition(".")
-        numbers = re.findall(r"\.(\d+)\.", module)
-        pattern = re.sub(r"\.\d+\.", ".{}.", module)
-        for stored, key in self.architecture.names.items():
-            if self.spec.names.without_root(re.sub(r"{\w+}", "{}", key)) == pattern:
-                name = f"blk.{numbers[0]}.{stored}.{suffix}" if numbers else f"{stored}.{suffix}"
+        numbers = re.findall(r"\.(\d+)\.", name)
+        pattern = re.sub(r"\.\d+\.", ".{}.", name)
+        for (stored, key), suffix in product(self.architecture.names.items(), _SUFFIXES):
+            if self.spec.names.without_root(re.sub(r"{\w+}", "{}", key)) + suffix == pattern:
+                name = (f"blk.{numbers[0]}." if numbers else "") + stored + suffix
         return InputError(f"{self.file.path} lacks the tensor {name}. Convert the model again.")
 
     def misshapen(self, key: str, shape: tuple[int, ...]) -> InputError:
@@ -115,30 +123,68 @@ class GgufModel:
         return "float32" if len(stored) > 1 else next(iter(stored), self.architecture.dtype)
 
     def _sources(self) -> Iterator[tuple[str, Source]]:
-        for name, tensor in self.file.tensors.items():
-            if name in ROPE_TENSORS:
+        names = self.architecture.names
+        for name, tensor in self._tensors.items():
+            layer, module, suffix = _split(name)
+            if name in ROPE_TENSORS or (module == "attn_v_b" and self.spec.latent):
                 continue
-            match = _TENSOR_NAME.fullmatch(name)
-            if not match or not (parts := self._parts(match[2])):
+            if module + suffix in names:
+                module, suffix = module + suffix, ""
+            parts = self._parts(module, layer)
+            if not parts.keys() <= names.keys():
                 raise InputError(
                     f"{self.file.path} has the tensor {name}, which is not supported in this "
                     "architecture. Convert the model again, or choose another."
                 )
-            for module, rows in parts.items():
-                key = self.architecture.names[module] + match[3]
+            values = self._values_beside(tensor) if module == "attn_k_b" else None
+            for part, rows in parts.items():
+                key = names[part] + suffix
                 for expert in range(tensor.shape[0]) if "{expert}" in key else [None]:
-                    source = Source(tensor, module, expert, rows)
-                    yield key.format(layer=match[1], expert=expert), source
+                    source = Source(tensor, part, expert, rows, values)
+                    yield key.format(layer=layer, expert=expert), source
 
-    def _parts(self, module: str) -> dict[str, range | None]:
-        """The converter's --fuse-qkv stacks modules that transformers keeps apart."""
-        if module in self.architecture.names:
+    def _parts(self, module: str, layer: int | None) -> dict[str, range | None]:
+        """The converter may stack modules that we read apart, as with --fuse-qkv."""
+        spec = self.spec
+        heads = spec.attention_layers[layer].heads if layer in spec.attention_layers else None
+        delta = spec.recurrent.delta if spec.recurrent else None
+        if module == "attn_qkv" and heads and len(spec.names.qkv) > 1:
+            query = heads.query * heads.size * (2 if spec.attention_gates else 1)
+            sizes = {"attn_q": query} | dict.fromkeys(("attn_k", "attn_v"), heads.kv * heads.size)
+        elif module == "ffn_gate_up_exps":
+            sizes = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), spec.mlp_size)
+        elif module == "attn_qkv_gate" and delta:
+            sizes = {"attn_qkv": delta.qkv_width, "attn_gate": delta.value_width}
+        elif module == "ssm_beta_alpha" and delta:
+            sizes = dict.fromkeys(("ssm_beta", "ssm_alpha"), delta.value_heads)
+        else:
             return {module: None}
-        if module != "attn_qkv":
-            return {}
-        heads = self.spec.heads
-        k, v, end = accumulate(count * heads.size for count in (heads.query, heads.kv, heads.kv))
-        return {"attn_q": range(k), "attn_k": range(k, v), "attn_v": range(v, end)}
+        bounds = pairwise(accumulate(sizes.values(), initial=0))
+        return {part: range(*span) for part, span in zip(sizes, bounds, strict=True)}
+
+    def _values_beside(self, keys: StoredTensor) -> StoredTensor:
+        """The keys are [heads, latent, size], and the values [heads, size, latent]."""
+        name = keys.name.replace("attn_k_b", "attn_v_b")
+        values = self._tensors.get(name)
+        if not values or len(keys.shape) != 3 or values.shape[::2] != keys.shape[:2]:
+            raise InputError(
+                f"{self.file.path} lacks a tensor {name} that fits {keys.name}. "
+                "Convert the model again."
+            )
+        return values
+
+
+def _split(name: str) -> tuple[int | None, str, str]:
+    """A tensor's layer, its module, and its suffix."""
+    match = _TENSOR_NAME.fullmatch(name)
+    assert match
+    return int(match[1]) if match[1] else None, match[2], match[3]
+
+
+def _without_mtp(settings: Settings) -> dict[str, StoredTensor]:
+    mtp_layers = range(settings.num_layers, settings["block_count"])
+    tensors = settings.file.tensors.items()
+    return {name: tensor for name, tensor in tensors if (_split(name)[0] or 0) not in mtp_layers}
 
 
 def _architecture(file: GgufFile) -> Architecture:
@@ -159,6 +205,8 @@ def _architecture(file: GgufFile) -> Architecture:
         )
     if not file.get(f"{name}.attention.causal", True):
         raise InputError(f"{file.path} does not generate text. Choose a causal model.")
+    if file.get("prism.hadamard.version", None) is not None:
+        raise InputError(f"{file.path} has Hadamard-rotated weights. Choose a file without them.")
     return ARCHITECTURES[name]
 
 
