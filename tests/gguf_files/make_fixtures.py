@@ -47,7 +47,7 @@ QUANTISED = {  # Each is its original, its type, and the tensors that have anoth
     "mixtral-Q8_0": ("mixtral", "Q8_0", {}),
     "gpt2-Q8_0": ("gpt2", "Q8_0", {}),
     "qwen35-Q4_0": ("qwen35", "Q4_0", {"ssm_out": "q4_k"}),
-    "gemma4-Q8_0": ("gemma4", "Q8_0", {}),
+    "gemma4-Q8_0": ("gemma4", "Q8_0", {"proj": "f16"}),
     "gptoss-MXFP4": ("gptoss", "MXFP4_MOE", {}),
     "deepseek-Q8_0": ("deepseek", "Q8_0", {}),
 }

@@ -73,6 +73,21 @@ def test_a_file_that_is_no_supported_model_is_refused(tmp_path, changes, message
     assert message in refusal(rewrite(LLAMA, tmp_path / "bad.gguf", changes))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("deepseek", {"deepseek2.expert_gating_func": 1}, "only DeepSeek-V3's routing"),
+        ("lfm2", {"lfm2.attention.sliding_window": 8}, "LFM2 with a sliding window"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "Granite without RoPE"),
+        ("glm4", {"glm4.rope.dimension_sections": [2, 1, 1, 0]}, "GLM-4V"),
+        ("qwen35", {"prism.hadamard.version": 1}, "Hadamard"),
+    ],
+)
+@pytest.mark.slow
+def test_a_variant_that_would_run_wrongly_is_refused(tmp_path, name, changes, message):
+    assert message in refusal(rewrite(FIXTURES / f"{name}.gguf", tmp_path / "bad.gguf", changes))
+
+
 @pytest.mark.slow
 def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
     for key, data in {
@@ -98,7 +113,7 @@ def test_a_missing_or_renamed_shard_is_named(tmp_path):
 def test_a_wrong_name_says_what_there_is(tmp_path):
     assert "does not exist" in refusal(tmp_path / "model.gguf")
     assert "holds GGUF files. Name one" in refusal(FIXTURES)
-    assert "has no Q6_K file. It has gemma3.gguf" in refusal(f"{FIXTURES}:Q6_K")
+    assert "has no Q6_K file. It has deepseek-Q8_0.gguf" in refusal(f"{FIXTURES}:Q6_K")
     assert "several Q8_0 files" in refusal(f"{FIXTURES}:Q8_0")
 
 

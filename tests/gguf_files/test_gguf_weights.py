@@ -11,13 +11,16 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.gguf.model import OWN_WIDTH
 from minivllm.loader.scheme import weight_bytes
+from minivllm.loader.weights import StoredWeights
 from minivllm.runtime.executor import local_runner
 from minivllm_kernels.ggml import BLOCK_TYPES
+from minivllm_kernels.quantised import Region
 from support.gguf_models import FIXTURES, ORIGINALS, VOCAB, dequantised, original, rewrite
 from support.models import load, random_prompt
 
 pytestmark = pytest.mark.slow
 
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 PROMPT = random_prompt(40)
 EXACT = {"kv_cache_dtype": "float32", "threads": 1}
 
@@ -60,8 +63,26 @@ def test_longrope_has_its_long_factors():
 def test_blocks_have_the_logits_of_the_packages_weights(name, tmp_path):
     path = FIXTURES / f"{name}.gguf"
     due = logprobs(dequantised(path, tmp_path / "wide.gguf"), "reference")
-    assert_close(logprobs(path), due)
-    assert_close(logprobs(path, "reference"), due)
+    dtype = "float32" if "deepseek" in name else "auto"  # Its W_k and W_v are widened to this.
+    assert_close(logprobs(path, dtype=dtype), due)
+    assert_close(logprobs(path, "reference", dtype=dtype), due)
+
+
+def test_blocks_with_reordered_inputs_decode_as_they_prefill():
+    """Decoding takes other kernels than a prompt does, and both round their inputs."""
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=VOCAB)
+    path = FIXTURES / "qwen35-Q4_0.gguf"
+    with load(path, threads=1, arithmetic="int8") as llm:
+        output = llm.generate(PROMPT, params)[0].outputs[0]
+    due = logprobs(path, prompt={"prompt_token_ids": PROMPT["prompt_token_ids"] + output.token_ids})
+    actual = [[entry[token].logprob for token in range(VOCAB)] for entry in output.logprobs]
+    assert_close(torch.tensor(actual), due[-6:], 0.2)
+
+
+def test_gpt_oss_does_not_truncate_yarn_though_older_files_do_not_say_so(tmp_path):
+    changes = {"gpt-oss.rope.scaling.yarn_truncate": ...}
+    path = rewrite(FIXTURES / "gptoss.gguf", tmp_path / "old.gguf", changes)
+    assert_close(logprobs(path), expected("gptoss"))
 
 
 def test_the_fixtures_have_every_type_that_keeps_its_width():
@@ -138,3 +159,17 @@ def test_ranks_take_their_rows_and_widen_only_the_blocks_that_they_cut():
     path = FIXTURES / "llama-mixed.gguf"  # Half of attn_output's inputs are half a block.
     actual = logprobs(path, tensor_parallel_size=2, dtype="float32")
     assert_close(actual, logprobs(path))
+
+
+def test_a_rank_keeps_whole_blocks_of_value_heads_that_lie_apart(tmp_path):
+    def as_q8(tensor):
+        if not tensor.name.endswith("ssm_out.weight"):
+            return tensor.data, tensor.tensor_type
+        return gguf.quantize(tensor.data, Q8_0), Q8_0
+
+    path = rewrite(FIXTURES / "qwen35.gguf", tmp_path / "q8.gguf", convert=as_q8)
+    weights = StoredWeights(Checkpoint(str(path)))
+    module = "layers.0.linear_attn.out_proj"
+    half = weights.quantised(module, 32, 256, Region([range(32)], range(128, 256)))
+    due = original("qwen35").model.get_submodule(module).weight.data[:, 128:]
+    assert_close(half.dequantize(), due, 0.002)

@@ -15,6 +15,7 @@ from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import DTYPES, DummyWeights, StoredWeights
 from minivllm.model.decoder import Decoder
+from minivllm.model.mixers import Attention
 from minivllm.model.rope import frequencies
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.progress import silent
@@ -31,7 +32,10 @@ class GgufExporter(RpcHandler):
         cpu = torch.device("cpu")
         spec = checkpoint.spec
         if spec.family not in FAMILIES or spec.windows:
-            raise InputError(f"GGUF export takes {', '.join(FAMILIES)}, with no sliding window.")
+            raise InputError(
+                f"This {spec.family} model is not converted for llama.cpp: only "
+                f"{', '.join(FAMILIES)} are, with no sliding window. Give --model a GGUF file."
+            )
         weights = DummyWeights(DTYPES[dtype], 0, cpu) if dummy else StoredWeights(checkpoint)
         decoder = Loader(spec, weights, ReferenceBackend(cpu, 1), DTYPES[dtype]).load(2, silent)
         float_types = ["float32"] if dtype == "float32" else ["bfloat16", "float16"]
@@ -90,18 +94,20 @@ def _tensors(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
     if spec.rope and spec.rope.kind != "default":
         yield "rope_freqs.weight", _rope_factors(spec)
     for index, layer in enumerate(decoder.layers):
+        assert isinstance(layer.mixer, Attention)
+        qkv = layer.mixer.qkv
         modules = {
-            "attn_norm": layer.qkv.norm,
-            "attn_q_norm": layer.qkv.query_norm,
-            "attn_k_norm": layer.qkv.key_norm,
+            "attn_norm": qkv.norm,
+            "attn_q_norm": qkv.query_norm,
+            "attn_k_norm": qkv.key_norm,
             "attn_output": layer.attention_out,
             "ffn_norm": layer.mlp_norm,
             "ffn_down": layer.mlp_out,
         }
         if spec.family == "gpt2":
-            modules |= {"attn_qkv": layer.qkv.linear, "ffn_up": layer.mlp_in}
+            modules |= {"attn_qkv": qkv.linear, "ffn_up": layer.mlp_in}
         else:  # We fuse these matrices, and llama.cpp stores them apart.
-            for suffix, tensor in _parameters("", layer.qkv.linear):
+            for suffix, tensor in _parameters("", qkv.linear):
                 for letter, piece in zip("qkv", _split_qkv(tensor, spec), strict=True):
                     yield f"blk.{index}.attn_{letter}{suffix}", piece
             for suffix, tensor in _parameters("", layer.mlp_in):
@@ -133,7 +139,7 @@ def _parameters(name: str, module: Linear | Norm | None) -> Iterator[tuple[str, 
 def _rope_factors(spec: ModelSpec) -> Tensor:
     """How much each frequency is slowed, which is all that linear and llama3 scaling do."""
     assert spec.rope
-    if spec.family != "llama" or spec.rope.kind == "yarn":
+    if spec.family != "llama" or spec.rope.kind not in ("linear", "llama3"):
         raise InputError(f"There is no export of {spec.family} with {spec.rope.kind} RoPE scaling.")
     unscaled = replace(spec.rope, kind="default")
     return frequencies(unscaled, spec.heads.size) / frequencies(spec.rope, spec.heads.size)
