@@ -4,12 +4,14 @@ import importlib.util
 import shutil
 import struct
 
+import gguf
 import pytest
 
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.gguf.locate import choose_file
 from minivllm.text.tokenizer import Tokenizer
+from minivllm_bench.peers.gguf_export import GgufExporter
 from support.commands import minivllm, record_of, small
 from support.gguf_models import FIXTURES, rewrite
 from support.hub import mock_hub
@@ -100,6 +102,19 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
 
         with pytest.raises(InputError, match=f"{key}.*Convert the model again"):
             load(rewrite(MIXED, tmp_path / "bad.gguf", convert=convert))
+
+
+@pytest.mark.slow
+def test_the_peers_export_writes_what_we_read_and_refuses_other_families(tmp_path):
+    GgufExporter.convert(None, str(LLAMA), False, "float32", None, str(tmp_path))
+    written, due = (
+        {tensor.name: tensor.data.tolist() for tensor in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / "float32.gguf", LLAMA)
+    )
+    assert written == due
+    for family in ("smollm3", "granite", "glm4", "lfm2"):
+        with pytest.raises(InputError, match=f"This {family} model is not converted"):
+            GgufExporter.convert(None, str(FIXTURES / f"{family}.gguf"), False, "float32", None, "")
 
 
 def test_a_missing_or_renamed_shard_is_named(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 
 from minivllm import SamplingParams
 from minivllm.errors import InputError
@@ -45,6 +46,11 @@ def assert_close(actual, due, tolerance=1e-4):
 @pytest.mark.parametrize("name", [name for name in ORIGINALS if name != "wide"])
 def test_a_converted_model_has_the_logits_of_its_original(name):
     assert_close(logprobs(FIXTURES / f"{name}.gguf"), expected(name))
+
+
+def test_transformers_takes_each_config_as_verify_needs():
+    for name in ORIGINALS.keys() - {"wide"}:
+        transformers.AutoConfig.for_model(**Checkpoint(str(FIXTURES / f"{name}.gguf")).gguf.config)
 
 
 def test_longrope_has_its_long_factors():

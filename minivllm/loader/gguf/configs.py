@@ -76,11 +76,19 @@ def gpt2(settings: Settings) -> Config:
     }
 
 
+def _partly_rotated(settings: Settings, model_type: str) -> Config:
+    """For a family whose RoPE, unless it is told otherwise, turns only part of a head."""
+    config = decoder(settings, model_type)
+    config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    return config
+
+
 def qwen35(settings: Settings) -> Config:
     value_heads = settings["ssm.time_step_rank"]
-    recurrent = settings.get("attention.recurrent_layers", [])
-    return decoder(settings, "qwen3_5_text") | {
-        "layer_types": ["linear_attention" if one else "full_attention" for one in recurrent],
+    recurrent = settings.get("attention.recurrent_layers", [])[: settings.num_layers]
+    layer_types = ["linear_attention" if one else "full_attention" for one in recurrent]
+    return _partly_rotated(settings, "qwen3_5_text") | {
+        "layer_types": layer_types or None,
         "full_attention_interval": settings.get("full_attention_interval", 4),
         "linear_conv_kernel_dim": settings["ssm.conv_kernel"],
         "linear_num_key_heads": settings["ssm.group_count"],
@@ -166,7 +174,8 @@ def lfm2(settings: Settings) -> Config:
 
 
 def smollm3(settings: Settings) -> Config:
-    return decoder(settings, "smollm3") | {"no_rope_layers": settings.get("attention.rope_pattern")}
+    has_rope = list(map(int, settings.get("attention.rope_pattern", [])))
+    return decoder(settings, "smollm3") | {"no_rope_layers": has_rope or None}
 
 
 def granite(settings: Settings) -> Config:
@@ -185,7 +194,7 @@ def granite(settings: Settings) -> Config:
 def glm4(settings: Settings) -> Config:
     settings.refuse("rope.dimension_sections", "GLM-4V's multimodal RoPE")
     has_bias = settings.has("attn_q.bias") or settings.has("attn_qkv.bias")
-    return decoder(settings, "glm4") | {"attention_bias": has_bias}
+    return _partly_rotated(settings, "glm4") | {"attention_bias": has_bias}
 
 
 def olmo2(settings: Settings) -> Config:

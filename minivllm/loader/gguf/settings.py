@@ -72,7 +72,6 @@ def decoder(settings: Settings, model_type: str) -> Config:
         "max_position_embeddings": settings["context_length"],
         "rms_norm_eps": settings["attention.layer_norm_rms_epsilon"],
         "rope_parameters": read_rope(settings, head_size),
-        "partial_rotary_factor": None,  # The file's, if any, is among RoPE's parameters.
         "attention_bias": settings.has("attn_output.bias"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "pad_token_id": None,
