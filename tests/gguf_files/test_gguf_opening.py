@@ -4,12 +4,14 @@ import importlib.util
 import shutil
 import struct
 
+import gguf
 import pytest
 
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.gguf.locate import choose_file
 from minivllm.text.tokenizer import Tokenizer
+from minivllm_bench.peers.gguf_export import GgufExporter
 from support.commands import minivllm, record_of, small
 from support.gguf_models import FIXTURES, rewrite
 from support.hub import mock_hub
@@ -73,6 +75,21 @@ def test_a_file_that_is_no_supported_model_is_refused(tmp_path, changes, message
     assert message in refusal(rewrite(LLAMA, tmp_path / "bad.gguf", changes))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("deepseek", {"deepseek2.expert_gating_func": 1}, "only DeepSeek-V3's routing"),
+        ("lfm2", {"lfm2.attention.sliding_window": 8}, "LFM2 with a sliding window"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "Granite without RoPE"),
+        ("glm4", {"glm4.rope.dimension_sections": [2, 1, 1, 0]}, "GLM-4V"),
+        ("qwen35", {"prism.hadamard.version": 1}, "Hadamard"),
+    ],
+)
+@pytest.mark.slow
+def test_a_variant_that_would_run_wrongly_is_refused(tmp_path, name, changes, message):
+    assert message in refusal(rewrite(FIXTURES / f"{name}.gguf", tmp_path / "bad.gguf", changes))
+
+
 @pytest.mark.slow
 def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
     for key, data in {
@@ -87,6 +104,19 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path):
             load(rewrite(MIXED, tmp_path / "bad.gguf", convert=convert))
 
 
+@pytest.mark.slow
+def test_the_peers_export_writes_what_we_read_and_refuses_other_families(tmp_path):
+    GgufExporter.convert(None, str(LLAMA), False, "float32", None, str(tmp_path))
+    written, due = (
+        {tensor.name: tensor.data.tolist() for tensor in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / "float32.gguf", LLAMA)
+    )
+    assert written == due
+    for family in ("smollm3", "granite", "glm4", "lfm2"):
+        with pytest.raises(InputError, match=f"This {family} model is not converted"):
+            GgufExporter.convert(None, str(FIXTURES / f"{family}.gguf"), False, "float32", None, "")
+
+
 def test_a_missing_or_renamed_shard_is_named(tmp_path):
     second = shutil.copy(SHARDS[1], tmp_path)
     assert f"{SHARDS[0].name} is missing" in refusal(second)
@@ -98,7 +128,7 @@ def test_a_missing_or_renamed_shard_is_named(tmp_path):
 def test_a_wrong_name_says_what_there_is(tmp_path):
     assert "does not exist" in refusal(tmp_path / "model.gguf")
     assert "holds GGUF files. Name one" in refusal(FIXTURES)
-    assert "has no Q6_K file. It has gemma3.gguf" in refusal(f"{FIXTURES}:Q6_K")
+    assert "has no Q6_K file. It has deepseek-Q8_0.gguf" in refusal(f"{FIXTURES}:Q6_K")
     assert "several Q8_0 files" in refusal(f"{FIXTURES}:Q8_0")
 
 
