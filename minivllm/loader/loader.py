@@ -76,7 +76,9 @@ class Loader(Packer):
         if spec.per_layer_size:
             gate, out = linears["per_layer_in"], linears["per_layer_out"]
             per_layer = PerLayerGate(gate, out, norm(names.per_layer_out_norm))
-        scale = self.floats(prefix + names.output_scale, 1).item() if names.output_scale else 1
+        scale = 1.0
+        if names.output_scale:
+            scale = self.weights.read(prefix + names.output_scale, 1).item()
         return Layer(
             mixer=MixerLoader(self, prefix, linears).load(index, rope),
             attention_out=linears["attention_out"],
