@@ -1,5 +1,7 @@
 """Paged attention over a ragged batch: one kernel for prefill and decode, with online softmax."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -7,6 +9,7 @@ from minivllm_kernels.gpu.quantised import from_byte
 
 # The running maximum starts here and not at -inf, because -inf minus -inf is NaN.
 MIN_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -26,6 +29,15 @@ def find_sequence(query_starts, query_block, first_seq, end_seq, TOKENS: tl.cons
     return seq, (tl.load(query_starts + seq) - origin) // TOKENS + seq - first_seq
 
 
+@triton.jit
+def _load_tile(rows, features, scale_ptrs, valid, SIZE: tl.constexpr, FLOAT8: tl.constexpr):
+    """Some features of a tile's keys or values. 8-bit entries are scaled."""
+    tile = tl.load(rows + features, valid & (features < SIZE), other=0)
+    if scale_ptrs is not None:
+        tile = from_byte(tile, FLOAT8) * tl.load(scale_ptrs, valid, other=0.0)
+    return tile
+
+
 @triton.jit(
     do_not_specialize=["first_seq", "end_seq", "window"],
     do_not_specialize_on_alignment=["query_starts", "context_lens", "table_starts", "block_ids"],
@@ -38,6 +50,7 @@ def attention_kernel(
     context_lens,
     table_starts,
     block_ids,
+    sinks,  # [heads]: one more score for each softmax, or None.
     out,  # [tokens, heads, splits, SIZE]
     log_totals,  # [tokens, heads, splits] log-sum-exp in base 2, or None if there is one split.
     first_seq,  # The launch covers sequences first_seq to end_seq - 1.
@@ -51,13 +64,16 @@ def attention_kernel(
     BLOCK_STRIDE: tl.constexpr,
     SCALES_BYTES: tl.constexpr,
     FLOAT8: tl.constexpr,
+    LATENT: tl.constexpr,  # There is one KV head, whose keys are also its values.
     SINGLE: tl.constexpr,  # Decode: every sequence has one query, and so one query block.
     TOKENS: tl.constexpr,  # Tokens in a query block.
-    ROWS: tl.constexpr,  # TOKENS * GROUP, padded.
+    HEADS: tl.constexpr,  # Query heads in a program: GROUP, or as many of them as fit.
+    ROWS: tl.constexpr,  # TOKENS * HEADS, padded.
     KEYS: tl.constexpr,  # Keys in a tile.
-    FEATURES: tl.constexpr,  # SIZE, padded.
+    FEATURES: tl.constexpr,  # SIZE, padded, unless there is a tail.
+    TAIL: tl.constexpr,  # A latent's features after FEATURES: 576 is 512 + 64, and not 1,024.
 ):
-    """Grid: (query blocks * KV heads, splits of the context).
+    """Grid: (query blocks * KV heads, splits of the context, slices of a group).
 
     A row is one query head of one token, so the heads of a group share each load of keys.
     """
@@ -75,12 +91,20 @@ def attention_kernel(
         return
 
     rows = tl.arange(0, ROWS)
-    tokens = first_token + rows // GROUP  # [ROWS]
-    row_mask = (rows < TOKENS * GROUP) & (tokens < end_token)
-    heads = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP  # [ROWS]
+    tokens = first_token + rows // HEADS  # [ROWS]
+    in_group = rows % HEADS
+    if HEADS < GROUP:
+        in_group += tl.program_id(2) * HEADS
+    row_mask = (rows < TOKENS * HEADS) & (tokens < end_token) & (in_group < GROUP)
+    heads = (tokens.to(tl.int64) * KV_HEADS + kv_head) * GROUP + in_group  # [ROWS]
     features = tl.arange(0, FEATURES)[None, :]
     query_mask = row_mask[:, None] & (features < SIZE)  # [ROWS, FEATURES]
     query = tl.load(queries + heads[:, None] * SIZE + features, query_mask, other=0.0)
+    if TAIL:
+        tail = FEATURES + tl.arange(0, TAIL)[None, :]
+        tail_mask = row_mask[:, None] & (tail < SIZE)
+        query_tail = tl.load(queries + heads[:, None] * SIZE + tail, tail_mask, other=0.0)
+        acc_tail = tl.zeros([ROWS, TAIL], tl.float32)
 
     to_position = tl.load(context_lens + seq) - end_token  # A token's position, less its index.
     end_key = to_position + tl.minimum(first_token + TOKENS, end_token)
@@ -92,23 +116,34 @@ def attention_kernel(
 
     row_max = tl.full([ROWS], MIN_SCORE, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # The first split starts as if it had seen a key with no value.
+        sink = tl.load(sinks + kv_head * GROUP + in_group, row_mask, other=0.0) * LOG2_E
+        row_max = tl.where(tl.program_id(1) == 0, sink, row_max)
+        row_sum = tl.where(tl.program_id(1) == 0, 1.0, row_sum)
     acc = tl.zeros([ROWS, FEATURES], tl.float32)
     for tile_start in range(start, stop, KEYS):
         positions = tile_start + tl.arange(0, KEYS)
         blocks = tl.load(table + positions // BLOCK_SIZE, positions < stop, other=0).to(tl.int64)
         entry = 2 * kv_head * BLOCK_SIZE + positions % BLOCK_SIZE  # [KEYS], within each block
-        key_ptrs = cache + (blocks * BLOCK_STRIDE + SCALES_BYTES + entry * SIZE)[:, None] + features
-        key_mask = (positions < stop)[:, None] & (features < SIZE)  # [KEYS, FEATURES]
-        keys = tl.load(key_ptrs, key_mask, other=0)
-        values = tl.load(key_ptrs + BLOCK_SIZE * SIZE, key_mask, other=0)
+        key_rows = cache + (blocks * BLOCK_STRIDE + SCALES_BYTES + entry * SIZE)[:, None]
+        key_scales, value_scales = None, None
         if scales is not None:
-            scale_ptrs = (scales + blocks * (BLOCK_STRIDE // 4) + entry)[:, None]
-            valid = (positions < stop)[:, None]
-            keys = from_byte(keys, FLOAT8) * tl.load(scale_ptrs, valid, other=0.0)
-            values = from_byte(values, FLOAT8) * tl.load(scale_ptrs + BLOCK_SIZE, valid, other=0.0)
-        keys, values = keys.to(query.dtype), values.to(query.dtype)
+            key_scales = (scales + blocks * (BLOCK_STRIDE // 4) + entry)[:, None]
+            value_scales = key_scales + BLOCK_SIZE
+        valid = (positions < stop)[:, None]
+        keys = _load_tile(key_rows, features, key_scales, valid, SIZE, FLOAT8).to(query.dtype)
+        if LATENT:
+            values = keys
+        else:
+            value_rows = key_rows + BLOCK_SIZE * SIZE
+            values = _load_tile(value_rows, features, value_scales, valid, SIZE, FLOAT8)
+            values = values.to(query.dtype)
 
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale_log2  # [ROWS, KEYS]
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")  # [ROWS, KEYS]
+        if TAIL:
+            key_tail = _load_tile(key_rows, tail, key_scales, valid, SIZE, FLOAT8).to(query.dtype)
+            scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+        scores *= scale_log2
         distance = (to_position + tokens)[:, None] - positions[None, :]
         # As unsigned, a future key's distance exceeds any window, so this is the causal mask too.
         scores = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
@@ -116,7 +151,10 @@ def attention_kernel(
         probs = tl.exp2(scores - new_max[:, None])
         alpha = tl.exp2(row_max - new_max)
         row_sum = row_sum * alpha + tl.sum(probs, 1)
-        acc = tl.dot(probs.to(query.dtype), values, acc * alpha[:, None], input_precision="ieee")
+        probs = probs.to(query.dtype)
+        acc = tl.dot(probs, values, acc * alpha[:, None], input_precision="ieee")
+        if TAIL:
+            acc_tail = tl.dot(probs, key_tail, acc_tail * alpha[:, None], input_precision="ieee")
         row_max = new_max
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # Padding, or a split past the end, saw no key.
@@ -124,6 +162,8 @@ def attention_kernel(
         heads = heads * tl.num_programs(1) + tl.program_id(1)
         tl.store(log_totals + heads, row_max + tl.log2(row_sum), row_mask)
     tl.store(out + heads[:, None] * SIZE + features, acc / row_sum[:, None], query_mask)
+    if TAIL:
+        tl.store(out + heads[:, None] * SIZE + tail, acc_tail / row_sum[:, None], tail_mask)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -136,11 +176,11 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     FEATURES: tl.constexpr,
 ):
-    """Grid: (tokens * heads,). Flash-Decoding's reduction: weighs splits by their log-sum-exp."""
+    """Grid: (tokens * heads, tiles of features). Weighs the splits, as in Flash-Decoding."""
     head = tl.program_id(0).to(tl.int64)
     split_mask = tl.arange(0, SPLITS) < num_splits
     splits = head * num_splits + tl.arange(0, SPLITS)
-    features = tl.arange(0, FEATURES)
+    features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
     lse = tl.load(log_totals + splits, split_mask, other=float("-inf"))
     weights = tl.exp2(lse - tl.max(lse))
     mask = split_mask[:, None] & (features < SIZE)[None, :]  # [SPLITS, FEATURES]

@@ -13,7 +13,7 @@ def matmul_kernel(
     weight,  # [EXPERTS * OUTPUTS, WIDTH]
     scales,  # [EXPERTS * OUTPUTS, groups]. For plain weights it is None, as are zeros and FORMAT.
     zeros,
-    bias,  # [OUTPUTS], or None
+    bias,  # [EXPERTS * OUTPUTS], or None
     starts,  # [EXPERTS + 1] offsets into the rows of `x`, or None for one matrix.
     out,  # [num_tokens, OUTPUTS]
     num_tokens,

@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from minivllm_kernels import shapes
+
+SWIGLU_ALPHA = tl.constexpr(shapes.SWIGLU_ALPHA)
+SWIGLU_LIMIT = tl.constexpr(shapes.SWIGLU_LIMIT)
+
 
 @triton.jit
 def add_norm_kernel(
@@ -34,6 +39,22 @@ def add_norm_kernel(
 
 
 @triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    """Clamping is by `where`, which keeps a NaN."""
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "swiglu_oai":
+        x = tl.where(x > SWIGLU_LIMIT, SWIGLU_LIMIT, x)
+        x *= tl.sigmoid(x * SWIGLU_ALPHA)
+    elif ACTIVATION is not None:
+        # SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1.
+        x *= tl.sigmoid(x if ACTIVATION == "silu" else 1.59576912 * (x + 0.044715 * x * x * x))
+    return x
+
+
+@triton.jit
 def activate_kernel(
     projected,  # [tokens, WIDTH], or [tokens, 2 * WIDTH] if GATED
     out,  # [tokens, WIDTH]
@@ -48,10 +69,11 @@ def activate_kernel(
     mask = columns < WIDTH
     gate_ptrs = projected + row * (2 * WIDTH if GATED else WIDTH) + columns
     x = tl.load(gate_ptrs, mask, other=0.0).to(tl.float32)
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    else:  # SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1.
-        x *= tl.sigmoid(x if ACTIVATION == "silu" else 1.59576912 * (x + 0.044715 * x * x * x))
+    x = activate(x, ACTIVATION)
     if GATED:
-        x *= tl.load(gate_ptrs + WIDTH, mask, other=0.0).to(tl.float32)
+        up = tl.load(gate_ptrs + WIDTH, mask, other=0.0).to(tl.float32)
+        if ACTIVATION == "swiglu_oai":
+            up = tl.where(up > SWIGLU_LIMIT, SWIGLU_LIMIT, up)
+            up = tl.where(up < -SWIGLU_LIMIT, -SWIGLU_LIMIT, up) + 1
+        x *= up
     tl.store(out + row * WIDTH + columns, x, mask)

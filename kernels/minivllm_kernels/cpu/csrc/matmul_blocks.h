@@ -130,7 +130,7 @@ INLINE void block_matvec_panels(int dtype, const struct matvec_plan *plan, int64
                     acc[p][half] = add_group(type, acc[p][half], dots, scale, offset, x);
                 }
             }
-    for (int p = 0; p < count; p++) epilogue(job, row, first_panel + p * plan->num_tasks, acc[p][0], acc[p][1]);
+    for (int p = 0; p < count; p++) epilogue(job, row, expert, first_panel + p * plan->num_tasks, acc[p][0], acc[p][1]);
 }
 
 static void block_matvec_task(const void *arguments, int64_t task, void *scratch) {
