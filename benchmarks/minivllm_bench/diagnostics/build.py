@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels that a model needs, by running one layer of it on meta tensors."""
+"""Compiles the Triton kernels that a model needs, by running its layers on meta tensors."""
 
 import os
 from collections.abc import Sequence
@@ -15,14 +15,18 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.loader import Loader
 from minivllm.loader.weights import DTYPES, DummyWeights, StoredWeights, Weights, dtype_name
+from minivllm.model.decoder import Decoder
+from minivllm.model.mixers import Cache
 from minivllm.model.shard import ParallelLayout
 from minivllm.records.environment import versions
 from minivllm.records.record import Record, new_record
 from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.resolve import choose_precision
-from minivllm.utils.progress import progress, silent
+from minivllm.utils.progress import progress
 from minivllm.worker.weights import ShardWeights
 from minivllm_kernels.gpu.targets import TARGETS
+from minivllm_kernels.interface import Batch
 
 # The sequence lengths of a small decode step, a large one and a prefill. Each has its own kernels.
 _STEPS = ([1], [1] * 1024, [64])
@@ -30,6 +34,8 @@ _STEPS = ([1], [1] * 1024, [64])
 
 class _MetaWeights(DummyWeights):
     def read(self, name: str, *shape: int) -> Tensor:
+        if shape == (1,):  # The loader reads a layer's scale as a number.
+            return super().read(name, *shape)
         return torch.empty(shape, dtype=self.dtype, device="meta")
 
 
@@ -47,7 +53,8 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         raise InputError(f"This machine has no supported GPU. Give --target: {', '.join(TARGETS)}.")
     layout = ParallelLayout.of(config)
     layout.check(checkpoint.spec)
-    spec = replace(layout.shard(checkpoint.spec, rank=0).spec, num_layers=1, predicts=True)
+    shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
+    spec = shard.spec
     stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     scheme = checkpoint.scheme(config)
 
@@ -57,17 +64,18 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         compiler = Compiler(target, warm=is_local)
         _, dtype, cache_dtype = choose_precision(config, compiler, stored_dtype, scheme)
         weights: Weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
+        kinds = [repr(layer) for layer in spec.layers]
         if scheme and scheme.block_types:  # Its layers differ in their types.
-            shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
-            spec, weights = shard.spec, ShardWeights(StoredWeights(checkpoint), shard)
-        decoder = Loader(spec, weights, compiler, dtype, scheme).load(2, silent)
-        caches = compiler.allocate_cache(spec.num_layers, 1, block_size, spec.heads, cache_dtype)
+            weights = ShardWeights(StoredWeights(checkpoint), shard)
+            kinds = [str(index) for index in range(spec.num_layers)]
+        decoder = _load(Loader(spec, weights, compiler, dtype, scheme), kinds)
+        cache_layout = spec.cache_layout(config, block_size, cache_dtype.itemsize)
+        caches = KVMemory(compiler, cache_layout, 2, cache_dtype).caches
         with progress(f"Compiling for {target}", unit="batches") as report:
             for done, lengths in enumerate(_STEPS):
                 report(done, len(_STEPS))
                 spans = [Span(0, 0, (0,) * length, ((0,) * length,)) for length in lengths]
-                batch = make_batch(compiler.device, block_size, spans)
-                decoder.logits(decoder.forward([batch], caches))
+                _step(decoder, make_batch(compiler.device, block_size, spans), caches)
         variants = [variant._asdict() for variant in compiler.variants.values()]
         results.append({"target": target, "cache_warmed": is_local, "variants": variants})
     return new_record(
@@ -82,6 +90,27 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         targets=results,
         versions=versions(),
     )
+
+
+def _load(loader: Loader, kinds: list[str]) -> Decoder:
+    """Layers of one kind launch the same kernels, so the first stands in for the others."""
+    decoder = loader.without_layers()
+    firsts = sorted({kinds.index(kind) for kind in kinds})
+    loaded = dict(zip(firsts, loader.layers(firsts, max_len=2), strict=True))
+    decoder.layers.extend(loaded[kinds.index(kind)] for kind in kinds)
+    return decoder
+
+
+def _step(decoder: Decoder, batch: Batch, caches: Sequence[Cache]) -> None:
+    """`Decoder.forward` and `logits`, with each kind of layer run once."""
+    hidden = decoder.embed(batch)
+    own_inputs = decoder.per_layer_inputs(hidden, batch)
+    for index in {id(layer): index for index, layer in enumerate(decoder.layers)}.values():
+        layer = decoder.layers[index]
+        attended = layer.mixer.forward(decoder.ops, hidden, caches[index], batch)
+        decoder.after_attention(layer, hidden, attended)
+        decoder.finish_layer(layer, hidden, own_inputs, index)
+    decoder.logits(hidden)
 
 
 def _local_target() -> str:
