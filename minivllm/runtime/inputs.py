@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from minivllm.core.step import Span
+from minivllm.core.step import Span, StateTables
 from minivllm_kernels.interface import NO_SLOT, Batch
 
 
@@ -126,3 +126,14 @@ def make_batch(device: torch.device, block_size: int, spans: Sequence[Span]) -> 
     num_tokens = sum(len(span.tokens) for span in spans)
     max_table_len = max(len(span.block_tables[0]) for span in spans)
     return InputBuffer(device, block_size, num_tokens, len(spans), max_table_len).load(spans)[0]
+
+
+def make_state_batch(pages: torch.Tensor, positions: Sequence[range]) -> Batch:
+    """Likewise for recurrent layers. The sequences share the pages out, and work in place."""
+    spans = []
+    for own, blocks in zip(positions, torch.arange(len(pages)).chunk(len(positions)), strict=True):
+        table = tuple(blocks.tolist())
+        spans.append(Span(0, own.start, (0,) * len(own), (), states=StateTables(table, table)))
+    sizes = sum(map(len, positions)), len(spans), 0
+    inputs = InputBuffer(pages.device, 1, *sizes, num_groups=0, blocks_per_state=len(table))
+    return inputs.load(spans)[0]
