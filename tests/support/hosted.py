@@ -56,6 +56,12 @@ def build(name, folder):
     return [*emulator, folder / "host"]
 
 
+def _extent(tensor):
+    """The bytes from a tensor's first entry to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 class Host:
     """Stands in for the `_native` module."""
 
@@ -67,13 +73,18 @@ class Host:
         names = (word.split(":") for word in self.process.stdout.readline().decode().split())
         self._sets = [(name, int(lanes)) for name, lanes in names]
         self._sizes = {}  # Of each buffer whose address was taken.
-        data_ptr, array_ptr = torch.Tensor.data_ptr, jobs.array_ptr
+        data_ptr, array_ptr, strided = torch.Tensor.data_ptr, jobs.array_ptr, jobs.strided
 
         def note(address, size):
             self._sizes[address] = size
             return address
 
-        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda t: note(data_ptr(t), t.nbytes))
+        def note_view(view, *shape):
+            address, *strides = strided(view, *shape)
+            return address and note(address, _extent(view)), *strides
+
+        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda t: note(data_ptr(t), _extent(t)))
+        monkeypatch.setattr(jobs, "strided", note_view)
         monkeypatch.setattr(jobs, "array_ptr", lambda a: note(array_ptr(a), len(a) * a.itemsize))
         monkeypatch.setattr(isa, "_native", self)
 
