@@ -20,7 +20,7 @@ def sabotaged(folder, code):
 def test_a_healthy_machine_and_the_pool_that_the_engine_would_make(tiny):
     record = record_of("doctor", *small(tiny()), "--kv-cache-memory", "100KiB")
     assert record["healthy"] and record["backend"]["name"] == "cpu"
-    assert len(record["kernels"]) == 10 * 3 and all(row["passed"] for row in record["kernels"])
+    assert len(record["kernels"]) == 17 * 3 and all(row["passed"] for row in record["kernels"])
     config = load(tiny(), num_kv_blocks=None, kv_cache_memory="100KiB").config
     assert record["model"]["kv_tokens"] == config.num_kv_blocks * 16 == 256
     assert "less than one sequence of 512" in record["findings"][-1]["what"]

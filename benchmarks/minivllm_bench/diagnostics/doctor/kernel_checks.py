@@ -1,5 +1,8 @@
 """Runs each operation of a back end and of the reference on the same inputs, and compares."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,18 +11,30 @@ from minivllm.loader.weights import dtype_name
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.records.record import Record
-from minivllm.runtime.inputs import make_batch
+from minivllm.runtime.inputs import make_batch, make_state_batch
 from minivllm.runtime.memory import on_device
 from minivllm.utils.progress import ProgressCallback
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import QKV, Backend, Linear, Norm, Router, RowSampling
+from minivllm_kernels.interface import (
+    QKV,
+    Backend,
+    Batch,
+    Conv,
+    DeltaRule,
+    Linear,
+    Norm,
+    Router,
+    RowSampling,
+    StateCache,
+)
 from minivllm_kernels.quantised import concat_rows
 from minivllm_kernels.reference import ReferenceBackend
-from minivllm_kernels.shapes import Heads
+from minivllm_kernels.shapes import DeltaHeads, Heads, LatentHeads
 
 OPERATIONS = (
     *("embed", "norm_qkv", "attention", "project", "add_norm", "project_activate", "experts"),
-    *("take_rows", "log_softmax", "sample"),
+    *("rope_cache", "attention_with_sinks", "causal_conv", "gated_delta_rule", "project_heads"),
+    *("multiply", "scale", "take_rows", "log_softmax", "sample"),
 )
 # The largest error, over the largest expected value. bfloat16's allows for rounded inputs.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
@@ -27,6 +42,8 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
 _WIDTH = 136
 _VOCAB = 300
 _HEADS = Heads(query=6, kv=2, size=64)
+_LATENT_HEADS = LatentHeads(query=5, kv=1, size=80)
+_DELTA_HEADS = DeltaHeads(key_heads=1, value_heads=2, key_size=16, value_size=40)
 _BLOCK_SIZE = 16
 
 
@@ -82,6 +99,52 @@ class _TestCases:
     def attention(self) -> list[Tensor]:
         return [attended for _, attended in self._prefill_and_decode()]
 
+    def rope_cache(self) -> list[Tensor]:
+        """Of a latent, which attention reads back."""
+        ops, heads = self._ops, _LATENT_HEADS
+        [cache] = ops.allocate_cache(1, 4, _BLOCK_SIZE, heads, self._dtype)
+        norm = ops.pack_norm(self._random(64), None, 1e-5)
+        qkv = QKV(None, self._linear(heads.size), None, norm, self._rope(16), interleaved=True)
+        results = []
+        for batch in self._batches():
+            x = self._x(len(batch.token_ids), (heads.query + 1) * heads.size)
+            by_head = x.unflatten(1, (-1, heads.size))
+            queries = ops.rope_cache(by_head[:, :-1], by_head[:, -1:], None, qkv, cache, batch)
+            results += [queries, ops.attention(queries, cache, batch, 1 / heads.size)]
+        return results
+
+    def attention_with_sinks(self) -> list[Tensor]:
+        return [attended for _, attended in self._prefill_and_decode(self._floats(_HEADS.query))]
+
+    def causal_conv(self) -> list[Tensor]:
+        conv = Conv(self._floats(4, _WIDTH), self._floats(_WIDTH), "silu")
+        return [
+            self._ops.causal_conv(self._x(len(batch.slots)), conv, cache, batch)
+            for cache, batch in self._state_steps()
+        ]
+
+    def gated_delta_rule(self) -> list[Tensor]:
+        shape, results = _DELTA_HEADS, []
+        rates, biases = self._floats(shape.value_heads), self._floats(shape.value_heads)
+        rule = DeltaRule(shape, rates.abs(), biases, state_offset=8)
+        for cache, batch in self._state_steps():
+            rows = len(batch.slots)
+            qkv, gates = self._x(rows, shape.qkv_width), self._x(rows, 2 * shape.value_heads)
+            results.append(self._ops.gated_delta_rule(qkv, gates, rule, cache, batch))
+        return results
+
+    def project_heads(self) -> list[Tensor]:
+        linear = self._ops.pack_linear(self._random(4 * 21, _WIDTH // 4), None, experts=4)
+        return [self._ops.project_heads(self._x(rows), linear) for rows in (1, 19)]
+
+    def multiply(self) -> list[Tensor]:
+        x, gates = self._x(5).view(5, 4, -1).chunk(2, dim=2)
+        return [self._ops.multiply(x, gates, "sigmoid"), self._ops.multiply(x, gates[..., :1])]
+
+    def scale(self) -> list[Tensor]:
+        self._ops.scale(logits := self._logits(), 0.5, soft_cap=2)
+        return [logits]
+
     def project(self) -> list[Tensor]:
         linear = self._linear(75)
         plain = [self._ops.project(self._x(rows), linear, self._x(rows, 75)) for rows in (1, 19)]
@@ -108,7 +171,14 @@ class _TestCases:
 
     def project_activate(self) -> list[Tensor]:
         gated = self._ops.project_activate(self._x(19), self._linear(150, gated=True), "silu")
-        return [gated, self._ops.project_activate(self._x(1), self._linear(75), "gelu_tanh")]
+        clamped = self._ops.project_activate(
+            4 * self._x(3), self._linear(150, gated=True), "swiglu_oai"
+        )
+        return [
+            gated,
+            clamped,
+            self._ops.project_activate(self._x(1), self._linear(75), "gelu_tanh"),
+        ]
 
     def experts(self) -> list[Tensor]:
         pack = self._ops.pack_linear
@@ -117,7 +187,7 @@ class _TestCases:
         x[:, :4] = torch.rand(19, 4, generator=self._generator).argsort().to(x)
         router = Router(pack(torch.eye(4, _WIDTH, dtype=self._dtype), None), 2, True)
         mlp_in = pack(self._random(4 * 2 * 40, _WIDTH, scale=0.1), None, gated=True, experts=4)
-        mlp_out = pack(self._random(4 * _WIDTH, 40, scale=0.1), None, experts=4)
+        mlp_out = pack(self._random(4 * _WIDTH, 40, scale=0.1), self._random(4 * _WIDTH), experts=4)
         return [self._ops.experts(x, router, mlp_in, mlp_out, "silu")]
 
     def take_rows(self) -> list[Tensor]:
@@ -136,23 +206,39 @@ class _TestCases:
         tokens = torch.tensor(self._ops.sample(self._logits(), draws))
         return [(tokens[:, None] == torch.arange(_VOCAB)).float()]  # One-hot rows.
 
-    def _prefill_and_decode(self) -> list[tuple[Tensor, Tensor]]:
+    def _prefill_and_decode(self, sinks: Tensor | None = None) -> list[tuple[Tensor, Tensor]]:
         """Each step's queries, and its attention without and with a window."""
         ops = self._ops
         [cache] = ops.allocate_cache(1, 4, _BLOCK_SIZE, _HEADS, self._dtype)
-        rope = rope_table(RopeSpec("default", 1e4, {}), _HEADS.size, 64).to(ops.device)
         linear = self._linear((_HEADS.query + 2 * _HEADS.kv) * _HEADS.size)
-        qkv = QKV(self._norm(), linear, query_norm=None, key_norm=None, rope=rope)
-        prefill = [Span(0, 0, (0,) * 37, ((3, 0, 2),)), Span(1, 0, (0,) * 5, ((1,),))]
-        decode = [Span(span.request_id, span.end, (0,), span.block_tables) for span in prefill]
+        qkv = QKV(
+            self._norm(), linear, query_norm=None, key_norm=None, rope=self._rope(_HEADS.size)
+        )
+        attend = ops.attention if sinks is None else partial(ops.attention_with_sinks, sinks=sinks)
         results = []
-        for spans in (prefill, decode):
-            batch = make_batch(ops.device, _BLOCK_SIZE, spans)
+        for batch in self._batches():
             queries = ops.norm_qkv(self._x(len(batch.token_ids)), qkv, cache, batch)
-            full = ops.attention(queries, cache, batch, 1 / _HEADS.size, None)
-            windowed = ops.attention(queries, cache, batch, 1 / _HEADS.size, 20)
+            full = attend(queries, cache, batch, 1 / _HEADS.size, None)
+            windowed = attend(queries, cache, batch, 1 / _HEADS.size, 20)
             results.append((queries, torch.cat([full, windowed])))
         return results
+
+    def _batches(self) -> list[Batch]:
+        prefill = [Span(0, 0, (0,) * 37, ((3, 0, 2),)), Span(1, 0, (0,) * 5, ((1,),))]
+        decode = [Span(span.request_id, span.end, (0,), span.block_tables) for span in prefill]
+        return [make_batch(self._ops.device, _BLOCK_SIZE, spans) for spans in (prefill, decode)]
+
+    def _state_steps(self) -> Iterator[tuple[StateCache, Batch]]:
+        """A prefill and a decode step of two sequences, whose states straddle pages."""
+        pages = self._floats(2 * 5, 300)
+        for positions in ([range(6), range(2)], [range(6, 7), range(2, 3)]):
+            yield StateCache(pages, 0), make_state_batch(pages, positions)
+
+    def _rope(self, width: int) -> Tensor:
+        return rope_table(RopeSpec("default", 1e4, {}), width, 64).to(self._ops.device)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return self._random(*shape).to(self._ops.device, torch.float32)
 
     def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
         values = torch.randn(shape, generator=self._generator) * scale
