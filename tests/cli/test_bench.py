@@ -10,9 +10,13 @@ import time
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm_bench.peers.baselines import BASELINES
+from minivllm_bench.suites.mixer_cases import FamilyCaseBuilder
+from minivllm_kernels.cpu.backend import CpuBackend
 from support.commands import COMMAND, minivllm, record_of, small, spawn
 from support.models import edited_copy
 
@@ -189,6 +193,25 @@ def test_kernels_covers_each_operation(tiny):
         assert row["flops_per_second"] * row["seconds"] == pytest.approx(4 * 16 * length * 72)
     row = rows["projection + activation", "2 tokens"]
     assert row["bytes_per_second"] * row["seconds"] == pytest.approx(4 * (200 * 72 + 2 * 172))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "operations"),
+    [
+        ("qwen3_5", {"RoPE + cache", "causal convolution", "gated delta rule"}),
+        ("deepseek_v3", {"RoPE + cache", "projection by head", "decode attention"}),
+        ("gpt_oss", {"projection + activation", "decode attention"}),
+    ],
+)
+def test_kernels_has_each_familys_own_operations(tiny, name, operations, monkeypatch):
+    monkeypatch.setattr("minivllm_bench.suites.kernel_cases.CONTEXTS", [16])
+    spec = Checkpoint(str(tiny(name)), None).spec
+    ops = CpuBackend(torch.device("cpu"), 1, "portable")
+    cases = [*FamilyCaseBuilder(spec, ops, torch.float32, torch.float16, 16, None).all_cases([2])]
+    assert operations <= {case.operation for case in cases}
+    for case in cases:
+        assert case.fused()().isfinite().all() and case.unfused(torch.float32)().isfinite().all()
 
 
 @pytest.mark.parametrize(

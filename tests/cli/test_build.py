@@ -40,6 +40,35 @@ def test_other_families_and_types_compile(tiny):
         assert record_of("build", *flags, "--target", "sm_80")["failed"] == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "kernels"),
+    [
+        (
+            "qwen3_5",
+            {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+            {"causal_conv_kernel", "gated_delta_rule_kernel"},
+        ),
+        (
+            "deepseek_v3",
+            {
+                "num_attention_heads": 128,
+                "num_key_value_heads": 128,
+                "kv_lora_rank": 512,
+                "qk_rope_head_dim": 64,
+                "head_dim": 64,
+            },
+            set(),
+        ),
+    ],
+)
+def test_each_kind_of_layer_compiles_at_its_published_size(tiny, tmp_path, name, changes, kernels):
+    """`build` runs on meta tensors, so this also shows that no step reads one on the host."""
+    flags = ["--model", edited_copy(tiny(name), tmp_path, **changes), "--dtype", "bfloat16"]
+    [built] = record_of("build", *flags, "--target", "sm_90")["targets"]
+    assert {variant["kernel"] for variant in built["variants"]} >= kernels | {"rope_cache_kernel"}
+    assert not any(variant["spill_bytes"] for variant in built["variants"])
+
+
 def test_a_kernel_past_the_cards_limits_fails(tiny, tmp_path):
     wide = edited_copy(tiny(), tmp_path, head_dim=4096)
     run = spawn("build", "--model", wide, "--dtype", "float16", "--target", "gfx942", status=1)

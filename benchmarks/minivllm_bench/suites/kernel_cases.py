@@ -18,8 +18,8 @@ from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import make_batch
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
-from minivllm_kernels.reference import ACTIVATIONS
-from minivllm_kernels.shapes import ceil_div
+from minivllm_kernels.reference import ReferenceBackend
+from minivllm_kernels.shapes import Heads, ceil_div
 
 Call = Callable[[], Any]
 
@@ -55,15 +55,18 @@ class CaseBuilder:
     scheme: Scheme | None
 
     def all_cases(self, token_counts: list[int]) -> Iterator[KernelCase]:
-        for build in (self._qkv, self._project_add, self._add_norm, self._project_activate):
+        if not self.spec.latent:
+            yield from map(self._qkv, token_counts)
+        for build in (self._project_add, self._add_norm, self._project_activate):
             yield from map(build, token_counts)
-        for context in CONTEXTS:
-            yield self._attention([context], decode=False)
-        for context in CONTEXTS:
-            yield self._attention([context] * DECODE_BATCH, decode=True)
-        for context in CONTEXTS:
-            mixed_lengths = [context * (i + 1) // DECODE_BATCH for i in range(DECODE_BATCH)]
-            yield self._attention(mixed_lengths, decode=True)
+        for heads in dict.fromkeys(cache.heads for cache in self.spec.attention_layers.values()):
+            for context in CONTEXTS:
+                yield self._attention(heads, [context], decode=False)
+            for context in CONTEXTS:
+                yield self._attention(heads, [context] * DECODE_BATCH, decode=True)
+            for context in CONTEXTS:
+                mixed_lengths = [context * (i + 1) // DECODE_BATCH for i in range(DECODE_BATCH)]
+                yield self._attention(heads, mixed_lengths, decode=True)
 
     def _qkv(self, num_tokens: int) -> KernelCase:
         spec = self.spec
@@ -75,7 +78,9 @@ class CaseBuilder:
             norm = self.ops.pack_norm(*self._norm_weights(self.dtype))
             qkv = QKV(norm, self._linear(shape), None, None, rope)
             x = self._random(self._activation_dtype, num_tokens, spec.hidden_size)
-            return partial(self.ops.norm_qkv, x, qkv, *self._paged([num_tokens], decode=False))
+            return partial(
+                self.ops.norm_qkv, x, qkv, *self._paged(heads, [num_tokens], decode=False)
+            )
 
         def unfused(dtype: torch.dtype) -> Call:
             x = self._random(dtype, num_tokens, spec.hidden_size)
@@ -97,7 +102,9 @@ class CaseBuilder:
             return run
 
         work = self._matmul_work(num_tokens, shape, output_size=shape[0])
-        return KernelCase("norm + QKV + RoPE + cache", _tokens(num_tokens), *work, fused, unfused)
+        return KernelCase(
+            "norm + QKV + RoPE + cache", tokens_label(num_tokens), *work, fused, unfused
+        )
 
     def _project_add(self, num_tokens: int) -> KernelCase:
         shape = (self.spec.hidden_size, self.spec.mlp_size)
@@ -113,7 +120,7 @@ class CaseBuilder:
 
         # The residual is both read and written.
         work = self._matmul_work(num_tokens, shape, output_size=2 * shape[0])
-        return KernelCase("projection + residual", _tokens(num_tokens), *work, fused, unfused)
+        return KernelCase("projection + residual", tokens_label(num_tokens), *work, fused, unfused)
 
     def _add_norm(self, num_tokens: int) -> KernelCase:
         shape = (num_tokens, self.spec.hidden_size)
@@ -130,12 +137,13 @@ class CaseBuilder:
 
         flops = 5 * math.prod(shape)
         num_bytes = 4 * math.prod(shape) * self._activation_dtype.itemsize
-        return KernelCase("residual + norm", _tokens(num_tokens), flops, num_bytes, fused, unfused)
+        return KernelCase(
+            "residual + norm", tokens_label(num_tokens), flops, num_bytes, fused, unfused
+        )
 
     def _project_activate(self, num_tokens: int) -> KernelCase:
         spec = self.spec
         shape = (2 * spec.mlp_size if spec.gated else spec.mlp_size, spec.hidden_size)
-        activate = ACTIVATIONS[spec.activation]
 
         def fused() -> Call:
             linear = self._linear(shape, spec.gated)
@@ -145,19 +153,17 @@ class CaseBuilder:
         def unfused(dtype: torch.dtype) -> Call:
             x = self._random(dtype, num_tokens, spec.hidden_size)
             weight = self._random(dtype, *shape)
-
-            def run() -> Tensor:
-                gate, *up = F.linear(x, weight).split(spec.mlp_size, -1)
-                return activate(gate) * up[0] if up else activate(gate)
-
-            return run
+            linear = Linear(weight, None, spec.hidden_size, spec.mlp_size, spec.gated)
+            plain = ReferenceBackend(self.ops.device, self.ops.threads)
+            return partial(plain.project_activate, x, linear, spec.activation)
 
         work = self._matmul_work(num_tokens, shape, output_size=spec.mlp_size)
-        return KernelCase("projection + activation", _tokens(num_tokens), *work, fused, unfused)
+        return KernelCase(
+            "projection + activation", tokens_label(num_tokens), *work, fused, unfused
+        )
 
-    def _attention(self, lengths: list[int], decode: bool) -> KernelCase:
+    def _attention(self, heads: Heads, lengths: list[int], decode: bool) -> KernelCase:
         """torch attends over one contiguous cache, padded to the longest sequence."""
-        heads = self.spec.heads
         max_len = max(lengths)
         is_ragged = min(lengths) < max_len
         num_queries = len(lengths) if decode else max_len
@@ -165,12 +171,18 @@ class CaseBuilder:
 
         def fused() -> Call:
             queries = self._random(self._activation_dtype, num_queries, query_size)
-            cache, batch = self._paged(lengths, decode)
-            return partial(self.ops.attention, queries, cache, batch, self.spec.attention_scale)
+            cache, batch = self._paged(heads, lengths, decode)
+            operands = queries, cache, batch, self.spec.attention_scale
+            if not self.spec.names.sinks:
+                return partial(self.ops.attention, *operands)
+            sinks = self._random(torch.float32, heads.query)
+            return partial(self.ops.attention_with_sinks, *operands, None, sinks)
 
         def unfused(dtype: torch.dtype) -> Call:
             keys, values = self._random(dtype, 2, len(lengths), heads.kv, max_len, heads.size)
-            attend = partial(F.scaled_dot_product_attention, key=keys, value=values)
+            attend = partial(
+                F.scaled_dot_product_attention, key=keys, value=keys if heads.is_latent else values
+            )
             if not decode:
                 queries = self._random(dtype, 1, heads.query, max_len, heads.size)
                 return partial(attend, queries, is_causal=True, enable_gqa=True)
@@ -181,11 +193,13 @@ class CaseBuilder:
             return partial(attend, queries, attn_mask=mask if is_ragged else None)
 
         num_scores = sum(lengths) if decode else max_len * (max_len + 1) // 2
-        num_bytes = 2 * sum(lengths) * heads.kv * heads.size * self.cache_dtype.itemsize
+        num_bytes = sum(lengths) * heads.planes * heads.size * self.cache_dtype.itemsize
         num_bytes += 2 * num_queries * query_size * self._activation_dtype.itemsize
         operation = "decode attention" if decode else "prefill attention"
         length_range = f"{min(lengths)}–{max_len}" if is_ragged else max_len
         shape = f"{len(lengths)} × {length_range}"
+        if self.spec.own_heads:
+            shape += f", {heads.kv} KV heads of {heads.size}"
         return KernelCase(operation, shape, 4 * num_scores * query_size, num_bytes, fused, unfused)
 
     def _matmul_work(
@@ -232,7 +246,7 @@ class CaseBuilder:
             return lambda x: F.rms_norm(x, weight.shape, weight, eps)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def _paged(self, lengths: list[int], decode: bool) -> tuple[KVCache, Batch]:
+    def _paged(self, heads: Heads, lengths: list[int], decode: bool) -> tuple[KVCache, Batch]:
         """A filled cache and a batch on it. Blocks are shuffled, as they are after some use."""
         num_blocks = sum(ceil_div(length, self.block_size) for length in lengths)
         shuffled = iter(random.Random(0).sample(range(num_blocks), num_blocks))
@@ -241,11 +255,10 @@ class CaseBuilder:
             table = tuple(itertools.islice(shuffled, ceil_div(length, self.block_size)))
             start = length - 1 if decode else 0
             spans.append(Span(0, start, tokens=(0,) * (length - start), block_tables=(table,)))
-        heads = self.spec.heads
         [cache] = self.ops.allocate_cache(1, num_blocks, self.block_size, heads, self.cache_dtype)
         fill_cache(cache.blocks)
         return cache, make_batch(self.ops.device, self.block_size, spans)
 
 
-def _tokens(count: int) -> str:
+def tokens_label(count: int) -> str:
     return "1 token" if count == 1 else f"{count} tokens"

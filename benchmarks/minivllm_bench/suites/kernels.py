@@ -20,7 +20,8 @@ from minivllm.runtime.graphs import CudaCapture
 from minivllm.runtime.memory import on_device
 from minivllm.runtime.resolve import choose_precision, open_backend
 from minivllm.utils.progress import progress
-from minivllm_bench.suites.kernel_cases import Call, CaseBuilder, KernelCase
+from minivllm_bench.suites.kernel_cases import Call, KernelCase
+from minivllm_bench.suites.mixer_cases import FamilyCaseBuilder
 from minivllm_kernels.interface import Backend
 from minivllm_kernels.shapes import ceil_div
 
@@ -44,7 +45,7 @@ def run_kernels(config: EngineConfig, token_counts: list[int], num_repeats: int)
     stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     scheme = checkpoint.scheme(config)
     ops, dtype, cache_dtype = choose_precision(config, ops, stored_dtype, scheme)
-    builder = CaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
+    builder = FamilyCaseBuilder(checkpoint.spec, ops, dtype, cache_dtype, block_size, scheme)
     with on_device(ops.device), progress("Timing kernels", unit="cases") as report:
         precision = dtype_name(dtype), ops.arithmetic, scheme.format if scheme else None
         group = scheme.group if scheme else None

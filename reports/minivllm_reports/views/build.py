@@ -16,8 +16,10 @@ def view(record: BuildRecord) -> Document:
     document = Document("GPU kernels", facts)
     for target in record["targets"]:
         gpu = target["target"]
-        document.tables.append(Table.of(gpu, [_row(variant) for variant in target["variants"]]))
-        for variant in target["variants"]:
+        variants = target["variants"]
+        sizes = {variant["constants"].get("SIZE") for variant in variants} - {None}
+        document.tables.append(Table.of(gpu, [_row(one, len(sizes) > 1) for one in variants]))
+        for variant in variants:
             if variant["error"]:
                 document.warnings.append(f"{gpu}, {_name(variant)}: {variant['error']}")
         if target["cache_warmed"]:
@@ -29,9 +31,10 @@ def view(record: BuildRecord) -> Document:
     return document
 
 
-def _row(variant: CompiledVariant) -> Row:
+def _row(variant: CompiledVariant, heads_differ: bool) -> Row:
+    head_size = heads_differ and variant["constants"].get("SIZE")
     return {
-        "kernel": _name(variant),
+        "kernel": f"{_name(variant)} (heads of {head_size})" if head_size else _name(variant),
         "registers": count(variant["registers"]),
         "spills": size(variant["spill_bytes"]),
         "shared memory": size(variant["shared_bytes"]),
@@ -49,4 +52,7 @@ def _name(variant: CompiledVariant) -> str:
         return f"attention, {stage}" if "log_totals" in absent else f"attention, {stage}, split"
     if kernel == "qkv":
         return "RoPE + cache" if "weight" in absent else "norm + QKV + RoPE + cache"
+    if kernel == "rope_cache":
+        cached = "values" if variant["constants"].get("PLANE") else "keys"
+        return "RoPE, queries" if "slots" in absent else f"cache, {cached}"
     return "norm" if kernel == "add_norm" and "update" in absent else kernel

@@ -34,7 +34,7 @@ def view(record: KernelsRecord) -> Document:
         charts=[chart],
         notes=[
             Detail(f"Unfused and padded times are plain torch's, in its faster type: {dtypes}."),
-            Detail("A shape of attention is sequences × tokens."),
+            Detail("A shape of attention, or of a recurrence, is sequences × tokens."),
         ],
         conclusion=_conclusion(kernels),
     )
