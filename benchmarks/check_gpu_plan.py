@@ -49,6 +49,7 @@ def stages(model: str, folder: Path) -> list[list[Part]]:
         _suite("graphs", "tests/engine/test_graphs.py", "-k", "gpu or cuda_graphs"),
         _suite("snapshots", "tests/memory/test_recording.py", "-k", "cuda"),
         *map(_own, ("families", "windows", "experts", "quantised", "images")),
+        *map(_own, ("rope", "shared_kv", "sinks", "recurrent", "latent")),
         *map(_own, ("engine", "compile", "profile", "verify", "tune", "one_rank")),
         _own("serve", packages=SERVER_PACKAGES),
         _own("kv_store", packages=["redis"], programs=["redis-server"]),

@@ -84,6 +84,33 @@ def test_experts(tiny, name):
     assert_logprobs_match(start(tiny(name)), tiny(name))
 
 
+@pytest.mark.parametrize("name", ["phi4-mini", "glm4", "olmo3", "ministral3", "opt-350m"])
+def test_rope(tiny, name):
+    """These have kinds of RoPE or norm that the fused QKV kernel lacks."""
+    assert_logprobs_match(start(tiny(name)), tiny(name))
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-moe"])
+def test_shared_kv(tiny, name):
+    assert_logprobs_match(start(tiny(name)), tiny(name))
+
+
+def test_sinks(tiny):
+    assert_logprobs_match(start(tiny("gpt_oss")), tiny("gpt_oss"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "lfm2"])
+def test_recurrent(tiny, name):
+    """Three sequences are padded to a graph of four, and the second round finds saved states."""
+    llm = start(tiny(name), num_kv_blocks=1024)
+    assert_logprobs_match(llm, tiny(name))
+    assert tokens(llm) == tokens(llm) == expected_tokens(tiny(name))
+
+
+def test_latent(tiny):
+    assert_logprobs_match(start(tiny("deepseek_v3")), tiny("deepseek_v3"))
+
+
 @pytest.mark.parametrize(
     ("option", "value", "tolerance"),
     [
