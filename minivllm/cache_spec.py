@@ -102,6 +102,11 @@ class CacheLayout:
     def blocks_per_state(self) -> int:
         return self.states.num_blocks if self.states else 0
 
+    @property
+    def tokens_per_state(self) -> int:
+        """The tokens whose KV would take as much of the pool as one state."""
+        return ceil_div(self.blocks_per_state * self.block_size, len(self.groups))
+
     @cached_property
     def placements(self) -> list[Placement]:
         """One for each layer."""
@@ -121,8 +126,10 @@ class CacheLayout:
         num_blocks = max(layout.for_stage(stage)._own_state_blocks for stage in stages)
         return replace(self, states=replace(states, num_blocks=num_blocks))
 
-    def for_stage(self, layers: range, heads: Heads | None = None) -> "CacheLayout":
-        """The same groups on a rank that holds only these layers, and perhaps only these heads."""
+    def for_stage(
+        self, layers: range, heads: Heads | None = None, state: StateSpec | None = None
+    ) -> "CacheLayout":
+        """The same groups on a rank that holds only these layers, and perhaps a share of each."""
 
         def local(among: Iterable[int]) -> tuple[int, ...]:
             return tuple(layer - layers.start for layer in among if layer in layers)
@@ -132,7 +139,9 @@ class CacheLayout:
             CacheGroup(replace(group.spec, heads=heads or group.spec.heads), local(group.layers))
             for group in self.groups
         )
-        states = self.states and replace(self.states, layers=local(self.states.layers))
+        states = self.states and replace(
+            self.states, spec=state or self.states.spec, layers=local(self.states.layers)
+        )
         own_heads = {i - layers.start: own for i, own in self.own_heads.items() if i in layers}
         return replace(self, groups=groups, states=states, own_heads=own_heads)
 
