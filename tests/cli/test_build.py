@@ -64,6 +64,7 @@ def test_other_families_and_types_compile(tiny):
 def test_each_kind_of_layer_compiles_at_its_published_size(tiny, tmp_path, name, changes, kernels):
     """`build` runs on meta tensors, so this also shows that no step reads one on the host."""
     flags = ["--model", edited_copy(tiny(name), tmp_path, **changes), "--dtype", "bfloat16"]
+    flags += ["--kv-cache-dtype", "int8" if name == "qwen3_5" else "auto"]
     [built] = record_of("build", *flags, "--target", "sm_90")["targets"]
     assert {variant["kernel"] for variant in built["variants"]} >= kernels | {"rope_cache_kernel"}
     assert not any(variant["spill_bytes"] for variant in built["variants"])

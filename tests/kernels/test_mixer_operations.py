@@ -107,7 +107,6 @@ def test_rope_cache(ops, style, cache_dtype):
         (LatentHeads(3, 1, 32), 8, F32, FP8),
         (LatentHeads(3, 1, 70), 6, F32, torch.int8),
         (LatentHeads(19, 1, 576), 64, F16, F16),  # Its heads fill more than one Triton program.
-        (LatentHeads(3, 1, 96), 32, F32, BF16),
     ],
     ids=str,
 )

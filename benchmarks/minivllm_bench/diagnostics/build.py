@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.resolve import choose_precision
 from minivllm.utils.progress import progress
 from minivllm.worker.weights import ShardWeights
+from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.gpu.targets import TARGETS
 from minivllm_kernels.interface import Batch
 
@@ -37,6 +39,17 @@ class _MetaWeights(DummyWeights):
         if shape == (1,):  # The loader reads a layer's scale as a number.
             return super().read(name, *shape)
         return torch.empty(shape, dtype=self.dtype, device="meta")
+
+
+class _MetaMxfp4Weights(_MetaWeights):
+    """As in gpt-oss's checkpoints, only the experts are quantised."""
+
+    def quantised(self, module: str, outputs: int, inputs: int, region: Any = None) -> Any:
+        if ".experts." not in module:
+            return None
+        block = BLOCK_TYPES["MXFP4"]
+        shape = outputs, inputs // block.size * block.nbytes
+        return BlockMatrix("MXFP4", torch.empty(shape, dtype=torch.uint8, device="meta"), inputs)
 
 
 def build(config: EngineConfig, targets: Sequence[str]) -> Record:
@@ -55,8 +68,11 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     layout.check(checkpoint.spec)
     shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
     spec = shard.spec
-    stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
     scheme = checkpoint.scheme(config)
+    is_mxfp4 = scheme and scheme.layout == "mxfp4"  # gpt-oss's config.json names no type.
+    stored_dtype = DTYPES.get(
+        checkpoint.declared_dtype, torch.bfloat16 if is_mxfp4 else torch.float32
+    )
 
     results: list[Record] = []
     for target in targets or [local_target]:
@@ -65,7 +81,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
         _, dtype, cache_dtype = choose_precision(config, compiler, stored_dtype, scheme)
         weights: Weights = _MetaWeights(dtype, seed=0, device=torch.device("cpu"))
         kinds = [repr(layer) for layer in spec.layers]
-        if scheme and scheme.block_types:  # Its layers differ in their types.
+        if is_mxfp4:
+            weights = _MetaMxfp4Weights(dtype, seed=0, device=torch.device("cpu"))
+        elif scheme and scheme.block_types:  # Its layers differ in their types.
             weights = ShardWeights(StoredWeights(checkpoint), shard)
             kinds = [str(index) for index in range(spec.num_layers)]
         decoder = _load(Loader(spec, weights, compiler, dtype, scheme), kinds)

@@ -15,6 +15,8 @@ from triton.compiler import ASTSource
 
 from minivllm_kernels.gpu.backend import Grid, TritonBackend
 from minivllm_kernels.gpu.targets import TARGETS, Target
+from minivllm_kernels.quantised import Quantised
+from minivllm_kernels.shapes import Format
 
 _TYPES = {
     torch.float32: "*fp32",
@@ -50,6 +52,14 @@ class Compiler(TritonBackend):
         self._warm = warm
         self.arch = self._target.arch
         self.variants: dict[str, Variant] = {}
+        self._quantised: dict[object, Quantised] = {}
+
+    def quantise(self, weight: Tensor, format: Format, group: int | None) -> Quantised:
+        """Once for each shape, since a layer may have hundreds of experts."""
+        key = weight.shape, format, group
+        if key not in self._quantised:
+            self._quantised[key] = super().quantise(weight, format, group)
+        return self._quantised[key]
 
     def launch(self, kernel: Any, grid: Grid, args: tuple[Any, ...], **constants: Any) -> None:
         types = dict(zip(kernel.arg_names, map(_type_of, args), strict=False))

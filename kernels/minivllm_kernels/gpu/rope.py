@@ -79,10 +79,12 @@ def rope_cache_kernel(
         slot = tl.load(slots + token).to(tl.int64)
         block = slot // BLOCK_SIZE * BLOCK_STRIDE
         entry = (2 * heads + PLANE) * BLOCK_SIZE + slot % BLOCK_SIZE  # [ROWS, 1]
-        if scales is not None:
+        entry_ptrs = out + block + SCALES_BYTES + entry * SIZE + features
+        if scales is None:
+            tl.store(entry_ptrs, x, mask)
+        else:
             amax = tl.max(tl.abs(x), 1, keep_dims=True)
             kv_scale = tl.maximum(amax, 1e-30) / (448 if FLOAT8 else 127)
             zero_or_nan = tl.sum(x * 0, 1, keep_dims=True)  # NaN unless all are finite.
             tl.store(scales + block // 4 + entry, kv_scale + zero_or_nan, heads < HEADS)
-            x = to_byte(x / kv_scale, FLOAT8)
-        tl.store(out + block + SCALES_BYTES + entry * SIZE + features, x, mask)
+            tl.store(entry_ptrs, to_byte(x / kv_scale, FLOAT8), mask)
