@@ -69,10 +69,9 @@ def build(config: EngineConfig, targets: Sequence[str]) -> Record:
     shard = replace(layout, pipeline=1).shard(checkpoint.spec, rank=0)
     spec = shard.spec
     scheme = checkpoint.scheme(config)
-    is_mxfp4 = scheme and scheme.layout == "mxfp4"  # gpt-oss's config.json names no type.
-    stored_dtype = DTYPES.get(
-        checkpoint.declared_dtype, torch.bfloat16 if is_mxfp4 else torch.float32
-    )
+    stored_dtype = DTYPES.get(checkpoint.declared_dtype, torch.float32)
+    if is_mxfp4 := scheme and scheme.layout == "mxfp4":
+        stored_dtype = torch.bfloat16  # gpt-oss's config.json does not say so.
 
     results: list[Record] = []
     for target in targets or [local_target]:
