@@ -43,8 +43,8 @@ class RequestStates:
 
     working: BlockTable = ()  # Holds the latest state, unless that is among the saved ones.
     saved: dict[int, BlockTable] = field(default_factory=dict)  # By the tokens that they follow.
-    latest: Prefix | None = None  # The output's last cached state, if it lies between intervals.
-    superseded: Prefix | None = None  # The one before that, until it has left the cache.
+    latest: int = 0  # The position of the output's last cached state.
+    superseded: int = 0  # That of the one before, until it is retired.
 
     @property
     def held(self) -> list[int]:

@@ -125,3 +125,17 @@ def test_every_request_gets_its_own_state_whatever_the_pressure(options, depth, 
             del expected[first]
     drain(engine, most_steps=5000)
     assert {one: output(one) for one in expected} == expected
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(162, 1), (2, 161), (2, 159)])
+def test_states_at_intervals_leave_room_for_the_next_turn_of_every_chat(length, max_tokens):
+    # A chat's KV and last state take 60 blocks, and its states at intervals would take 180.
+    engine = fake_engine(blocks=600, state_blocks=20)
+    chats = []
+    for token in range(4):
+        chats.append(submit(engine, [token] * length, max_tokens))
+        drain(engine)
+    for chat in chats:
+        second = submit(engine, [*chat.tokens, 1], 1)
+        drain(engine)
+        assert second.num_cached_tokens == 160

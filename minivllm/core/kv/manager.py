@@ -53,7 +53,8 @@ class KVCacheManager:
             self._caches_blocks = self.prefix_caching or self.num_swap_blocks > 0
             interval = round_up(self.state_interval, self.block_size)
             sizes = self.blocks_per_state, self.block_size, interval
-            self.states = StateManager(*sizes, self._caches_blocks, self.pool, self.swap)
+            half = (self.num_blocks + self.num_swap_blocks) // (2 * self.blocks_per_state)
+            self.states = StateManager(*sizes, self._caches_blocks, self.pool, self.swap, half)
         # By target. A preempted request's target may be given out again, and the last copy wins.
         self._copy_sources: dict[int, int] = {}
 
@@ -264,6 +265,8 @@ class KVCacheManager:
     def clear_cache(self) -> None:
         self.pool.clear_cache()
         self.swap.clear()
+        if self.states:
+            self.states.interval_states.clear()
 
     def count_blocks(self, live: Iterable[Request]) -> dict[str, int]:
         """Blocks by state. An orphan is held, but by no live request: it has leaked.

@@ -6,8 +6,9 @@ fork, and for each draft token that may be rejected. Otherwise a step overwrites
 working state. A state that is shared or cached is only ever read.
 """
 
+from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from minivllm.core.kv.block_pool import BlockPool
 from minivllm.core.kv.group import Lookup, look_up, swap_in
@@ -26,6 +27,8 @@ class StateManager:
     caches: bool
     pool: BlockPool
     swap: SwapTable
+    max_interval_states: int  # More would evict the last states, which chats continue from.
+    interval_states: deque[Prefix] = field(default_factory=deque)  # The oldest comes first.
 
     @property
     def peak_blocks(self) -> int:
@@ -67,9 +70,8 @@ class StateManager:
         for position in states.saved.keys() - {request.num_computed_tokens}:
             self._release(states.saved.pop(position))
         if states.superseded:
-            for page in range(self.blocks_per_state):
-                self.pool.discard(_key(states.superseded, page))
-            states.superseded = None
+            self._retire(request, states.superseded)
+            states.superseded = 0
 
     def num_required(self, request: Request, num_draft_tokens: int) -> int:
         assert request.states
@@ -94,15 +96,15 @@ class StateManager:
         for position, table in sorted(states.saved.items()):
             if position % self.block_size or position > request.num_computed_tokens:
                 continue
-            prefix = request.blocks[0].prefixes[position // self.block_size - 1]
+            prefix = self._prefix(request, position)
             if self.pool.find(_key(prefix, 0)) == table[0]:
                 continue
             for page, block in enumerate(table):
                 self.pool.cache(block, _key(prefix, page))
             if position > request.num_prompt:
-                # Between intervals, only an output's latest state is kept, for the next turn.
-                states.superseded = states.latest
-                states.latest = prefix if position % self.interval else None
+                states.superseded, states.latest = states.latest, position
+            elif position + self.block_size < request.num_prompt:
+                self._retire(request, position)
 
     def free(self, request: Request, recompute_cost: float) -> None:
         assert request.states
@@ -130,6 +132,20 @@ class StateManager:
             positions += [last - last % self.block_size]
             positions += range(round_up(start, self.interval), end + 1, self.interval)
         return [position for position in positions if start < position <= end]
+
+    def _retire(self, request: Request, position: int) -> None:
+        """A state that is not a prompt's or an output's last stays only at an interval."""
+        prefix = self._prefix(request, position)
+        if position % self.interval == 0:
+            self.interval_states.append(prefix)
+            if len(self.interval_states) <= self.max_interval_states:
+                return
+            prefix = self.interval_states.popleft()
+        for page in range(self.blocks_per_state):
+            self.pool.discard(_key(prefix, page))
+
+    def _prefix(self, request: Request, position: int) -> Prefix:
+        return request.blocks[0].prefixes[position // self.block_size - 1]
 
     def _allocate(self) -> BlockTable:
         return tuple(self.pool.allocate() for _ in range(self.blocks_per_state))
