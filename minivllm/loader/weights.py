@@ -41,9 +41,13 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._locations: dict[str, tuple[WeightFile, str]] = {}
         num_params: Counter[torch.dtype | None] = Counter()
+        names = checkpoint.spec.names
+        self.tower_parameters = 0  # Those for vision or audio, which `spec.parameters` leaves out.
         for file in open_weight_files(checkpoint):
             for key, (dtype, count) in file.entries().items():
-                self._locations[checkpoint.spec.names.without_root(key)] = file, key
+                name = names.without_root(key)
+                self._locations[name] = file, key
+                self.tower_parameters += 0 if names.is_text(name) else count
                 num_params[dtype] += count
         self.dtype = max(DTYPES.values(), key=lambda dtype: num_params[dtype])
         self._folder = checkpoint.path

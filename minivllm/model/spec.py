@@ -98,6 +98,14 @@ class WeightNames:
         roots = (root for root in (self.root, *self.other_roots) if key.startswith(root))
         return key.removeprefix(max(roots, key=len, default=""))
 
+    def is_text(self, name: str) -> bool:
+        """Whether a weight is the language model's, and not a vision or audio tower's."""
+        return name.partition(".")[0] in (
+            *(self.layer.partition(".")[0], self.embedding, self.position_embedding),
+            *(self.final_norm, self.head, self.project_in, self.project_out),
+            *(self.per_layer_embedding, self.per_layer_projection, self.per_layer_norm),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:

@@ -63,6 +63,7 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
     write_checkpoint(folder, source, patch, scheme, dtype, loader.is_tied())
 
     output_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    parameters = spec.parameters + (0 if is_mixed else weights.tower_parameters)
     return new_record(
         "quantize",
         model_id=config.model,
@@ -74,7 +75,7 @@ def quantize(config: EngineConfig, options: QuantizeOptions, folder: Path) -> Re
         held_out_tokens=sum(map(len, text.held_out)),
         source_bytes=sum(path.stat().st_size for path in source.weight_files()),
         output_bytes=output_bytes,
-        bits_per_weight=8 * output_bytes / spec.parameters,
+        bits_per_weight=8 * output_bytes / parameters,
         **divergence.summary(),
         **details,
         warnings=portability_warnings(scheme, spec, weights, patch),

@@ -91,7 +91,7 @@ def written_keys(
 ) -> dict[str, str]:
     """Each weight's key, by its name. Experts that were in one tensor get a module each."""
     stored = weights.keys()
-    keys = {name: key for name, key in stored.items() if _is_text(spec, name) or not text_only}
+    keys = {name: key for name, key in stored.items() if spec.names.is_text(name) or not text_only}
     for module in quantised:
         expert = locate_expert(module, spec.names.interleaved_experts)
         if expert and expert.tensor in stored:
@@ -99,16 +99,6 @@ def written_keys(
             root = stored[expert.tensor].removesuffix(expert.tensor)
             keys[module + ".weight"] = f"{root}{module}.weight"
     return keys
-
-
-def _is_text(spec: ModelSpec, name: str) -> bool:
-    """Whether a weight is the language model's, and not a vision or audio tower's."""
-    names = spec.names
-    return name.partition(".")[0] in (
-        *(names.layer.partition(".")[0], names.embedding, names.position_embedding),
-        *(names.final_norm, names.head, names.project_in, names.project_out),
-        *(names.per_layer_embedding, names.per_layer_projection, names.per_layer_norm),
-    )
 
 
 def _tensors(
@@ -171,7 +161,7 @@ def _unquantised_modules(spec: ModelSpec, state_dict: dict[str, Tensor]) -> list
         if key.endswith(".weight") and tensor.ndim == 2 and name not in tables:
             # transformers puts a tower under `model`, whether or not the files do.
             tower = "model." + key.removeprefix("model.").removesuffix(".weight")
-            modules.append(names.root + name if _is_text(spec, name) else tower)
+            modules.append(names.root + name if spec.names.is_text(name) else tower)
     return modules
 
 

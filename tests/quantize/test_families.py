@@ -228,7 +228,11 @@ def test_a_written_checkpoint_is_close_to_its_original(even, tmp_path, name, met
     record = quantize_to(even(name), tmp_path, method=method, **budget)
     assert record["output_bytes"] < 0.7 * record["source_bytes"]
     assert not budget or record["bits_per_weight"] <= 9
-    assert verified(tmp_path, even(name))["failures"] == []
+    checked = verified(tmp_path, even(name))
+    assert checked["failures"] == []
+    # A tower's weights count too, but norms and biases do not.
+    assert checked["reference_bits_per_weight"] == pytest.approx(32, abs=2)
+    assert checked["bits_per_weight"] == record["bits_per_weight"]
     assert verified(tmp_path, kv_cache_dtype="float32")["kl"] < 1e-6  # Against its own weights.
 
 

@@ -133,7 +133,7 @@ def _shape(checkpoint: Checkpoint) -> tuple[object, ...]:
 
 def _sizes(checkpoint: Checkpoint, prefix: str = "") -> Record:
     nbytes = sum(path.stat().st_size for path in checkpoint.weight_files())
-    bits = 8 * nbytes / checkpoint.spec.parameters
+    bits = 8 * nbytes / (checkpoint.spec.parameters + StoredWeights(checkpoint).tower_parameters)
     return {prefix + "file_bytes": nbytes, prefix + "bits_per_weight": bits}
 
 
