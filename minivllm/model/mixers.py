@@ -1,7 +1,7 @@
 """The half of a layer that looks at earlier tokens: attention of two kinds, or a recurrence.
 
 Each takes the residual stream, updates its cache, and returns the input of the output projection.
-Every intermediate has a name, since a CPU graph reuses a buffer that only views still point to.
+A tensor that is viewed keeps a name, since a CPU graph reuses a buffer that only views point to.
 """
 
 from dataclasses import dataclass
