@@ -11,9 +11,10 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.gguf.locate import choose_file
 from minivllm.text.tokenizer import Tokenizer
+from minivllm_bench.diagnostics.verify.dequantised import dequantised_state_dict
 from minivllm_bench.peers.gguf_export import GgufExporter
 from support.commands import minivllm, record_of, small
-from support.gguf_models import FIXTURES, rewrite
+from support.gguf_models import FIXTURES, original, rewrite
 from support.hub import mock_hub
 from support.models import load
 
@@ -115,6 +116,13 @@ def test_the_peers_export_writes_what_we_read_and_refuses_other_families(tmp_pat
     for family in ("smollm3", "granite", "glm4", "lfm2"):
         with pytest.raises(InputError, match=f"This {family} model is not converted"):
             GgufExporter.convert(None, str(FIXTURES / f"{family}.gguf"), False, "float32", None, "")
+
+
+@pytest.mark.slow
+def test_verify_gives_transformers_the_experts_that_it_takes_only_fused():
+    actual = dequantised_state_dict(Checkpoint(str(FIXTURES / "gptoss.gguf")))
+    for key, due in original("gptoss").state_dict().items():
+        assert actual[key].equal(due), key
 
 
 def test_a_missing_or_renamed_shard_is_named(tmp_path):

@@ -25,11 +25,16 @@ def dequantised_state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
     state_dict, quantised = {}, set()
     experts: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for module, shape in _shapes(checkpoint.spec).items():
-        if not (matrix := weights.quantised(module, *shape)):
+        matrix = weights.quantised(module, *shape)
+        expert = locate_expert(module, names.interleaved_experts)
+        # GGUF's experts come apart, and transformers takes those of some families only fused.
+        if not (matrix or (expert and checkpoint.gguf)):
             continue
         quantised.add(module)
-        weight = matrix.dequantize()
-        if expert := locate_expert(module, names.interleaved_experts):
+        weight = matrix.dequantize() if matrix else weights.read(module + ".weight", *shape).float()
+        if expert:
+            if weights.holds(bias := module + ".bias"):
+                experts[expert.tensor + "_bias"][expert.expert].append(weights.tensor(bias).float())
             quantised |= {expert.tensor + "_blocks", expert.tensor + "_scales"}
             experts[expert.tensor][expert.expert].append(weight)
         else:
@@ -47,7 +52,7 @@ def dequantised_state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 def _fuse(matrices: list[Tensor], interleaved: bool) -> Tensor:
     """The inverse of `FusedExpert.take`, for one expert's gate and up, or its down."""
-    return torch.stack(matrices, dim=1).flatten(0, 1).T if interleaved else torch.cat(matrices)
+    return torch.stack(matrices, dim=1).flatten(0, 1).t() if interleaved else torch.cat(matrices)
 
 
 def _shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
