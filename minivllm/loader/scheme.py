@@ -193,7 +193,7 @@ def _mixed(config: Config) -> Scheme:
             f"version {MIXED_VERSION}. Upgrade minivllm."
         )
     bits = check("bits_per_weight", config.get("bits_per_weight"), number(0, above=True))
-    types = tuple(config.get("types", ()))
+    types = tuple(config.get("types") or ())
     return replace(MIXED, block_types=types, block_share=1, block_itemsize=bits / 8)
 
 
