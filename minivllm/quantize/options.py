@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from minivllm.config.engine_config import GROUP_SIZE
 from minivllm.errors import InputError
 from minivllm.loader.scheme import MIXED, Scheme, default_group_size
+from minivllm.model.layer_spec import Matrix
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.options import SIZE, choice, integer, number, option, text, validate
 from minivllm_kernels.shapes import Format
 
-MatrixId = tuple[int, str]  # A layer's index, and a key of `ModelSpec.matrices`.
+MatrixId = tuple[int, str]  # A layer's index, and a key of `LayerSpec.matrices`.
 
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 1 << 20
@@ -91,15 +92,16 @@ class QuantizeOptions:
             return MIXED
         if self.method == "int8":
             scheme = Scheme("compressed-tensors", "int8", self.group_size, layout="packed")
-        elif spec.experts:
+        elif self.method == "awq" and (obstacle := _obstacle_to_awq(spec)):
             raise InputError(
-                f"{self.method} does not calibrate experts. Use --method mixed or int8."
+                f"awq cannot rescale {spec.family}, which has {obstacle}. "
+                "Use --method mixed, gptq or int8."
             )
         else:
             format: Format = "int8" if self.bits == 8 else "int4"
             group_size = self.group_size or default_group_size(spec)
             scheme = Scheme(self.method, format, group_size, layout=self.method)
-        for matrix in spec.matrices.values():
+        for matrix in matrices_by_id(spec).values():
             for name, outputs in matrix.modules.items():
                 if scheme.group and matrix.inputs % scheme.group:
                     raise InputError(
@@ -120,17 +122,43 @@ class QuantizeOptions:
     def skipped(self, spec: ModelSpec) -> set[MatrixId]:
         """The matrices that --skip-layers names. Fused modules, such as QKV, go together."""
         skipped = set()
+        tables = spec.names.head, spec.names.embedding, spec.names.per_layer_embedding
         for word in self.skip_words:
             matches = _match_matrices(word, spec)
-            if not matches and word not in (spec.names.head, spec.names.embedding):
+            if not matches and word not in tables:
                 raise InputError(
                     f"--skip-layers {word} matches nothing. Give layers from 0 to "
                     f"{spec.num_layers - 1}, or a name such as {spec.names.attention_out}."
                 )
             skipped |= matches
-        if len(skipped) == spec.num_layers * len(spec.matrices):
+        if len(skipped) == len(matrices_by_id(spec)):
             raise InputError("--skip-layers leaves nothing to quantise.")
         return skipped
+
+
+def _obstacle_to_awq(spec: ModelSpec) -> str | None:
+    """AWQ moves scales into whatever makes a matrix's inputs, which nothing else may read."""
+    obstacles = {
+        "recurrent layers": spec.recurrent,
+        "latent attention": spec.latent,
+        "gated attention": spec.attention_gates,
+        "a mixture of experts": spec.experts,
+        "its norms after the residual sums": spec.post_norm,
+        "no norm before its matrices": not (spec.names.attention_norm and spec.names.mlp_norm),
+        "a norm of the values": spec.value_norm,
+        "keys that serve as values": spec.keys_as_values,
+        "layers that share KV": spec.kv_sources,
+        "layers that differ in shape": spec.own_heads or spec.dense_sizes,
+    }
+    return next((name for name, is_present in obstacles.items() if is_present), None)
+
+
+def matrices_by_id(spec: ModelSpec) -> dict[MatrixId, Matrix]:
+    return {
+        (index, name): matrix
+        for index, layer in enumerate(spec.layers)
+        for name, matrix in layer.matrices.items()
+    }
 
 
 def _match_matrices(word: str, spec: ModelSpec) -> set[MatrixId]:
@@ -138,11 +166,10 @@ def _match_matrices(word: str, spec: ModelSpec) -> set[MatrixId]:
     if numbers := re.fullmatch(r"(\d+)(?:-(\d+))?", word):
         first, last = int(numbers[1]), int(numbers[2] or numbers[1])
         layers = range(first, last + 1) if last < spec.num_layers else ()
-        return {(index, name) for index in layers for name in spec.matrices}
+        return {(index, name) for index in layers for name in spec.layers[index].matrices}
     return {
         (index, name)
-        for index in range(spec.num_layers)
-        for name, matrix in spec.matrices.items()
+        for (index, name), matrix in matrices_by_id(spec).items()
         for module in matrix.modules
         if f".{word}." in f".{spec.names.root}{spec.names.layer.format(index)}{module}."
     }

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from operator import itemgetter
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,14 +12,15 @@ from torch import Tensor
 from minivllm.loader.loader import Loader
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import Weights
-from minivllm.model.decoder import Layer
-from minivllm.model.spec import Matrix, ModelSpec
+from minivllm.model.layer import Layer
+from minivllm.model.layer_spec import Matrix
+from minivllm.model.spec import ModelSpec
 from minivllm.quantize.awq import apply_channel_scales, clip_and_round
 from minivllm.quantize.calibration import collect_hessians
 from minivllm.quantize.gptq import gptq
 from minivllm.quantize.options import MatrixId
 from minivllm_kernels.ggml import BlockMatrix
-from minivllm_kernels.quantised import Quantised, Region, round_to_nearest
+from minivllm_kernels.quantised import Quantised, Region, concat_rows, round_to_nearest
 from minivllm_kernels.reference import ReferenceBackend
 
 
@@ -58,17 +60,16 @@ def quantise_layers(
     for index, (layer, hessians) in enumerate(layers):
         patch = Patch()
         prefix = spec.names.layer.format(index)
-        names = [name for name in spec.matrices if (index, name) not in skipped]
+        shapes = spec.layers[index].matrices
+        names = [name for name in shapes if (index, name) not in skipped]
         if scheme.method == "awq" and names:
             assert scheme.group
             apply_channel_scales(spec, layer, hessians, names, scheme.group)
-            for key, tensor in _rescaled_tensors(spec, layer, names):
+            for key, tensor in _rescaled_tensors(spec, index, layer, names):
                 patch.tensors[prefix + key] = tensor.to("cpu", loader.dtype).contiguous()
         for name in names:
             matrix = _quantise(layer.linears[name].weight, hessians.get(name), scheme, loader.dtype)
-            patch.matrices |= split_modules(
-                matrix.map_rows(Tensor.cpu), prefix, spec.matrices[name]
-            )
+            patch.matrices |= split_modules(matrix.map_rows(Tensor.cpu), prefix, shapes[name])
         yield patch
 
 
@@ -98,19 +99,22 @@ def _quantise(
     assert scheme.group
     if scheme.method == "awq":
         return clip_and_round(weight, hessian, scheme.group)
-    return gptq(weight, hessian, scheme)
+    hessians = hessian.view(-1, *hessian.shape[-2:])  # Each expert has its own.
+    by_expert = zip(weight.chunk(len(hessians)), hessians, strict=True)
+    return cast(Quantised, concat_rows([gptq(rows, own, scheme) for rows, own in by_expert]))
 
 
 def _rescaled_tensors(
-    spec: ModelSpec, layer: Layer, quantised: Collection[str]
+    spec: ModelSpec, index: int, layer: Layer, quantised: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     """All else that AWQ may have scaled: the norms, the biases and the skipped matrices."""
     names = spec.names
     for module, norm in ((names.attention_norm, layer.qkv.norm), (names.mlp_norm, layer.mlp_norm)):
+        assert norm
         yield module + ".weight", norm.weight - spec.norm_offset
         if norm.bias is not None:
             yield module + ".bias", norm.bias
-    for name, matrix in spec.matrices.items():
+    for name, matrix in spec.layers[index].matrices.items():
         linear = layer.linears[name]
         sizes = list(matrix.modules.values())
         if linear.bias is not None:

@@ -17,6 +17,7 @@ from minivllm_reports.quantities import count, percent, precise, precise_change,
 from minivllm_reports.views.common import at_commit, engine_facts
 
 _UNQUANTISED = "unquantised"
+_MAX_CURVES = 8  # More would share colours.
 
 
 def quantize_view(record: QuantizeRecord) -> Document:
@@ -102,6 +103,7 @@ def verify_view(record: VerifyRecord) -> Document:
         "An operation's own error is measured with the reference's inputs, "
         "so earlier errors do not count."
     )
+    layers = [_layer_row(layer) for layer in record["layers"]]
     determinism = [
         {"request": check["way"], "log-probabilities": _determinism_result(check)}
         for check in record["determinism"] or []
@@ -110,7 +112,7 @@ def verify_view(record: VerifyRecord) -> Document:
         "Verify",
         facts,
         tables=[
-            Table.of("Relative error", [_layer_row(layer) for layer in record["layers"]], caption),
+            Table.of("Relative error", layers, caption).as_detail(),
             _logit_table("Predictions", record),
             Table.of("Against the same request alone", determinism),
         ],
@@ -155,14 +157,19 @@ def _error_charts(layers: list[LayerErrors]) -> list[Chart]:
     if not layers:
         return []
     accumulated = [_curve("residual stream", [layer["error"] for layer in layers])]
+    operations = dict.fromkeys(name for layer in layers for name in layer["operations"])
     by_operation = [
         _curve(operation, [layer["operations"].get(operation) for layer in layers])
-        for operation in layers[0]["operations"]
+        for operation in operations
         if operation != "output"
     ]
+    by_operation.sort(key=lambda curve: -max(curve.y, default=0))
+    title = "Each operation's own error"
+    if len(by_operation) > _MAX_CURVES:
+        title = f"Own error of the {_MAX_CURVES} worst operations"
     return [
-        Chart("points", "Accumulated error", "layer", "relative error", accumulated),
-        Chart("lines", "Each operation's own error", "layer", "relative error", by_operation),
+        Chart("points", "Accumulated error", "layer", "relative error", accumulated).as_detail(),
+        Chart("lines", title, "layer", "relative error", by_operation[:_MAX_CURVES]),
     ]
 
 
