@@ -248,6 +248,7 @@ def test_the_benchmarks_shapes_have_their_stated_sizes():
     # moe-small: 12 layers of 32 x 3 x 512 x 384 and 512 x 1,280, and two tables of 32,000 x 512.
     # gemma3-small: 18 layers of 3 x 640 x 2,048 and 640 x 2,560, and one table of 32,768 x 640.
     expected = {"llama-1b": 1.236, "llama-8b": 8.030, "moe-small": 0.267, "gemma3-small": 0.121}
+    expected["qwen3.5-0.8b"] = 0.752  # transformers counts as many in test_published_configs.py.
     assert billions == pytest.approx(expected, abs=0.001)
 
 

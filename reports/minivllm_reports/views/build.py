@@ -17,7 +17,7 @@ def view(record: BuildRecord) -> Document:
     for target in record["targets"]:
         gpu = target["target"]
         variants = target["variants"]
-        sizes = {variant["constants"].get("SIZE") for variant in variants} - {None}
+        sizes = {str(one["constants"]["SIZE"]) for one in variants if "SIZE" in one["constants"]}
         document.tables.append(Table.of(gpu, [_row(one, len(sizes) > 1) for one in variants]))
         for variant in variants:
             if variant["error"]:
