@@ -14,7 +14,7 @@ from minivllm.outputs import (
     RequestOutput,
     StreamChunk,
 )
-from minivllm.sampling_params import BeamSearchParams, SamplingParams
+from minivllm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM
@@ -37,6 +37,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StreamChunk",
+    "StructuredOutputsParams",
     "load_records",
     "memory_snapshot",
     "profile",

@@ -7,3 +7,7 @@ __all__ = ["GenerationError", "InputError"]
 
 class GenerationError(RuntimeError):
     """A request was valid, but the model could not answer it."""
+
+
+class GrammarError(InputError):
+    """A structured output's schema, regex or grammar cannot be compiled or followed."""

@@ -120,6 +120,10 @@ class LLM:
         """What runs the model, in words: `cpu back end (avx2, 8 threads)`."""
         return self._backend
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of a call that gives none: with `generation_config="auto"`, the model's own."""
+        return SamplingParams(**self._engine.sampling_defaults)
+
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
         return self._engine.tokenizer.inner if self._engine.tokenizer else None
@@ -169,7 +173,7 @@ class LLM:
         prompt_list = _as_list(prompts)
         count = len(prompt_list)
         if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * count
+            params = [params or self.get_default_sampling_params()] * count
         if len(params) != count or not all(isinstance(item, SamplingParams) for item in params):
             raise InputError(f"Give one SamplingParams, or one for each of the {count} prompts.")
         if priority is not None and not (isinstance(priority, Sequence) and len(priority) == count):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from minivllm.errors import InputError
@@ -20,6 +21,7 @@ from minivllm.utils.options import (
 )
 
 MAX_SAMPLES = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # Dividing by less would only overflow.
 
 _TOKEN_ID = integer(0).convert
@@ -50,6 +52,50 @@ _BIASES = OptionType(
 )
 
 
+def _json_object(value: Any) -> dict[str, Any]:
+    parsed = json.loads(value) if isinstance(value, str) else value
+    return dict(require(isinstance(parsed, Mapping), parsed))
+
+
+def _choices(value: Any) -> list[str]:
+    is_list = isinstance(value, list | tuple) and all(isinstance(one, str) for one in value)
+    return list(require(is_list and value, value))
+
+
+_SCHEMA = OptionType("a JSON schema, as a dict or as text", _json_object)
+_CHOICES = OptionType("a list of at least one string", _choices)
+_SOURCE = OptionType("text", lambda value: require(isinstance(value, str) and value, value))
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the output must match. Exactly one field is set."""
+
+    json: Mapping[str, Any] | str | None = option(None, _SCHEMA, "A JSON schema.")
+    json_object: bool | None = option(None, SWITCH, "Any JSON object.")
+    regex: str | None = option(None, _SOURCE, "A regular expression for the whole output.")
+    choice: Sequence[str] | None = option(None, _CHOICES, "One of these strings.")
+    grammar: str | None = option(None, _SOURCE, "A grammar in GBNF, or in llguidance's Lark.")
+
+    def __new__(cls, *arguments: Any, **options: Any) -> StructuredOutputsParams:
+        refuse_unknown(options, cls.__dataclass_fields__, "kind of structured output")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        validate(self)
+        names = [field.name for field in fields(self)]
+        if sum(getattr(self, name) not in (None, False) for name in names) != 1:
+            raise InputError(f"structured_outputs takes exactly one of: {', '.join(names)}.")
+
+
+def _structured_outputs(value: Any) -> Any:
+    """A dict is only parsed here, so that `SamplingParams` can pass on the errors of its fields."""
+    return value if isinstance(value, StructuredOutputsParams) else _json_object(value)
+
+
+_STRUCTURE = OptionType('an object such as {"regex": "a+"}', _structured_outputs, str, "JSON")
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     n: int = option(1, integer(1, MAX_SAMPLES), "Samples for each prompt, which share its KV.")
@@ -76,6 +122,11 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = option(None, _IDS, "Stop at this token.")
     ignore_eos: bool = option(False, SWITCH, "Go on past the model's end-of-sequence tokens.")
     include_stop_str_in_output: bool = option(False, SWITCH, "Keep the text that ended the output.")
+    structured_outputs: StructuredOutputsParams | None = option(
+        None,
+        _STRUCTURE,
+        'Make the output match a json schema, regex, choice or grammar: {"regex": "a+"}.',
+    )
     logprobs: int | None = option(
         None, integer(0), "Give log-probabilities for each new token and the N likeliest."
     )
@@ -98,6 +149,11 @@ class SamplingParams:
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). "
                 "Raise max_tokens."
             )
+        given: Any = self.structured_outputs
+        if isinstance(given, dict):
+            self.structured_outputs = StructuredOutputsParams(**given)
+        if given is not None and (self.ignore_eos or self.min_tokens):
+            raise InputError("structured_outputs ends the output. Drop ignore_eos and min_tokens.")
 
     @property
     def greedy(self) -> bool:

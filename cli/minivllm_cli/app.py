@@ -24,6 +24,7 @@ from minivllm_cli import (
     bench_startup,
     bench_sweep,
     build,
+    chat,
     doctor,
     memdiff,
     plan,
@@ -49,7 +50,7 @@ TERMINATED = 143  # And after SIGTERM.
 
 def _command(function: Command) -> Command:
     expanded = expand_flags(function)
-    if function not in (run.run, serve.serve, record.record):  # These show no report.
+    if function not in (run.run, chat.chat, serve.serve, record.record):  # These show no report.
         expanded = with_verbose(expanded)
 
     # Typer would turn a closed pipe into status 1, which here means a failed gate.
@@ -78,6 +79,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
 _add_command(app, "run", run.run)
+_add_command(app, "chat", chat.chat)
 _add_command(app, "serve", serve.serve)
 _add_command(app, "plan", plan.plan)
 _add_command(app, "profile", profile.profile)

@@ -70,6 +70,8 @@ def run(
     from minivllm import LLM
 
     llm = LLM(config=engine_config)
+    if own := llm._engine.sampling_defaults:
+        params = [_sampling_params({**own, **sampling}, e, bool(output_json)) for e in entries]
     requests = [entry.prompt for entry in entries]
     if _uses_chat_template(llm, raw, system):
         requests = [as_chat(request, system) for request in requests]

@@ -101,6 +101,11 @@ class EngineConfig:
         choice("auto", "safetensors", "gguf", "dummy"),
         "auto, safetensors, gguf, or dummy for random weights from config.json alone.",
     )
+    generation_config: str = option(
+        "none",
+        choice("none", "auto", vllm="none"),
+        "auto makes the model's own sampling settings the defaults; none leaves them out.",
+    )
     dtype: str = option(
         "auto",
         _DTYPE,

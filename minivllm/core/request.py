@@ -21,6 +21,9 @@ class Grammar(Protocol):
     def bitmask(self) -> bytes:
         """A bit for each token that may come next, lowest id first."""
 
+    def draft_bitmasks(self, tokens: Sequence[int]) -> list[bytes]:
+        """The bitmask after each of these tokens, up to the first that is not allowed."""
+
     def accept(self, token: int) -> None: ...
 
 

@@ -14,6 +14,11 @@ def next_span(request: Request, budget: int) -> Span:
         span.sampling = request.fixed_sampling or _sampling_metadata(request)
     if request.draft_tokens:
         draft_tokens = tuple(request.draft_tokens[: budget - len(tokens)])
+        if request.grammar and span.sampling:
+            bitmasks = tuple(request.grammar.draft_bitmasks(draft_tokens))
+            span.sampling = span.sampling._replace(draft_bitmasks=bitmasks)
+            # The first forbidden token stays, so that its rejection counts against drafting.
+            draft_tokens = draft_tokens[: len(bitmasks) + 1]
         span.tokens += draft_tokens
         span.num_draft_tokens = len(draft_tokens)
     if request.params.prompt_logprobs is not None:

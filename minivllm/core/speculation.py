@@ -94,7 +94,7 @@ class Speculator:
 
 
 def _can_draft(request: Request) -> bool:
-    if request.grammar or request.images or request.in_flight:
+    if request.images or request.in_flight:
         return False
     is_decoding = request.num_computed_tokens == len(request.tokens) - 1
     return is_decoding and request.num_output >= max(1, request.params.min_tokens)

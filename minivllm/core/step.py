@@ -30,6 +30,7 @@ class SamplingMetadata(NamedTuple):
     prompt_tokens: tuple[int, ...] = ()  # These two are filled only if a penalty reads them.
     output_tokens: tuple[int, ...] = ()
     grammar_bitmask: bytes | None = None
+    draft_bitmasks: tuple[bytes, ...] = ()  # After each draft token that the grammar allows.
 
 
 class PromptLogprobsQuery(NamedTuple):

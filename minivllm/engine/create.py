@@ -25,6 +25,7 @@ from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompts import PromptEncoder
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.loader.generation_config import checked_sampling_defaults
 from minivllm.loader.scheme import ONLINE_FORMATS
 from minivllm.model.shard import ParallelLayout
 from minivllm.model.spec import ModelSpec
@@ -57,6 +58,7 @@ def create_engine(
     options = replace(options, revision=checkpoint.commit)  # A branch may move as workers start.
     draft = open_draft_checkpoint(options, checkpoint)
     spec = checkpoint.spec
+    defaults = checked_sampling_defaults(checkpoint) if options.generation_config == "auto" else {}
 
     with progress("Loading the model", unit="layers") as report:
         has_tokenizer = with_tokenizer and checkpoint.has_tokenizer
@@ -81,7 +83,7 @@ def create_engine(
         seed=config.seed + (replica or 0),
     )
     encoder = PromptEncoder(config.model, tokenizer, image_encoder, config.max_model_len)
-    return LLMEngine(config, checkpoint, encoder, factory, core)
+    return LLMEngine(config, checkpoint, encoder, factory, core, defaults)
 
 
 def create_scheduler(

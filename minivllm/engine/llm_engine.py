@@ -5,9 +5,11 @@ The scheduler's `Request` is one sequence. A prompt has one for each of its samp
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from minivllm.config.resolved import ResolvedConfig
 from minivllm.core.engine import EngineCore
@@ -18,11 +20,14 @@ from minivllm.engine.generation import Generation
 from minivllm.engine.length_history import LengthHistory
 from minivllm.engine.prompt_state import PromptState, PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt, PromptEncoder
-from minivllm.errors import GenerationError, InputError
+from minivllm.errors import GenerationError, GrammarError, InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.sampling_params import SamplingParams
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.logs import explain
+
+if TYPE_CHECKING:
+    from minivllm.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +46,7 @@ class LLMEngine:
     encoder: PromptEncoder
     factory: RequestFactory
     core: EngineCore
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)  # From the model, if asked.
     closed: bool = False
     _open: dict[int, tuple[PromptState, Listener]] = field(default_factory=dict)  # By root id.
     _history: LengthHistory = field(default_factory=LengthHistory)  # Lengths not yet saved.
@@ -48,6 +54,10 @@ class LLMEngine:
     def prepare(self, prompt: EncodedPrompt, params: SamplingParams, index: int = 0) -> Generation:
         """Checks a request, and starts nothing. Any thread may call this."""
         root = self.factory.create(prompt.tokens, params, prompt.encode_images)
+        if root.params.structured_outputs:
+            grammar = self._grammars.compile(root.params.structured_outputs)
+            for sequence in (root, *root.forks):
+                sequence.grammar = grammar.copy()
         return Generation(index, root, prompt.text, self.tokenizer)
 
     def add_request(self, state: PromptState, listener: Listener) -> None:
@@ -96,7 +106,7 @@ class LLMEngine:
         if event.error:
             output.error = GenerationError(event.error)
         elif request.grammar and request.grammar.error:
-            output.error = InputError(f"The schema cannot be followed: {request.grammar.error}.")
+            output.error = GrammarError(f"The schema cannot be followed: {request.grammar.error}.")
         else:
             try:
                 output.chunk = state.update(event)
@@ -126,6 +136,14 @@ class LLMEngine:
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.encoder.tokenizer
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from minivllm.text.grammar import GrammarCompiler
+
+        if not self.tokenizer:
+            raise GrammarError("Structured output needs a tokenizer, and the model has none.")
+        return GrammarCompiler(self.tokenizer, self.factory.vocab_size, self.factory.eos_ids)
 
     def describe(self) -> str:
         return f"{self.config.backend} back end ({self.executor.describe()})"

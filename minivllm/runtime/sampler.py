@@ -105,6 +105,8 @@ def _rows(span: Span) -> list[Row]:
     for offset, draft_token in enumerate(span.draft_tokens, 1):
         if sampling.output_tokens:  # Penalties count the draft tokens before this row too.
             sampling = sampling._replace(output_tokens=(*sampling.output_tokens, draft_token))
+        if offset <= len(sampling.draft_bitmasks):
+            sampling = sampling._replace(grammar_bitmask=sampling.draft_bitmasks[offset - 1])
         rows.append((sampling, position + offset))
     return rows
 

@@ -14,6 +14,7 @@ from minivllm.config.engine_config import EngineConfig
 from minivllm.config.server_options import ServerOptions
 from minivllm.engine.create import create_engine
 from minivllm.errors import InputError
+from minivllm.loader.generation_config import read_sampling_defaults
 from minivllm.server.app import create_app
 from minivllm.server.connections import protocol_with_header_timeout
 from minivllm.server.errors import ApiError
@@ -76,6 +77,14 @@ class Server(uvicorn.Server):
             logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
         backend = service.engine.describe()
         logger.info("Serving %s at %s, on the %s.", service.model_name, self.url, backend)
+        if own := read_sampling_defaults(service.engine.checkpoint):
+            listed = ", ".join(f"{name} {value}" for name, value in own.items())
+            use = (
+                "They apply"
+                if service.engine.sampling_defaults
+                else "--generation-config auto applies them"
+            )
+            logger.info("The model has its own sampling defaults: %s. %s.", listed, use)
         if not service.options.disable_log_stats:
             self._stats_task = asyncio.create_task(self._log_stats())
         self.ready.set()

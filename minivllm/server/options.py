@@ -12,7 +12,6 @@ MAX_TOKENIZED = 1 << 17  # Tokens for /tokenize, unless the model takes more.
 MAX_LOGPROBS = 20
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
-MAX_SCHEMA_CHARACTERS = 1 << 16
 MAX_PROFILE_SECONDS = 60
 
 
@@ -25,4 +24,4 @@ def require_extra(*modules: str) -> None:
 
 
 def require_server() -> None:
-    require_extra("fastapi", "uvicorn", "prometheus_client", "llguidance")
+    require_extra("fastapi", "uvicorn", "prometheus_client")

@@ -1,11 +1,12 @@
 """The bodies of requests. No field that would change the result is passed over."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from minivllm.errors import InputError
-from minivllm.sampling_params import SamplingParams
+from minivllm.sampling_params import SamplingParams, StructuredOutputsParams
 from minivllm.server import options as limits
 from minivllm.server.errors import ApiError
 
@@ -24,6 +25,8 @@ _IGNORED_FIELDS = {
     *("model", "metadata", "store", "service_tier", "request_id", "prediction"),
     *("parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 }
+# vLLM's earlier names for the fields of `structured_outputs`.
+_GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 # Features that we lack, each with the values that do not ask for it.
 _UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -134,6 +137,7 @@ class GenerationRequest(RequestBody):
     stop_token_ids: Annotated[list[Any], Field(max_length=limits.MAX_LISTED_IDS)] | None = None
     logit_bias: Annotated[Json, Field(max_length=limits.MAX_LISTED_IDS)] | None = None
     response_format: Json = {"type": "text"}
+    structured_outputs: Json | None = None
     stream: Switch = False
     stream_options: Json = {}
     return_token_ids: Switch = False
@@ -149,6 +153,11 @@ class GenerationRequest(RequestBody):
     def length(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    def set_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Fills in the sampling fields that the client left out."""
+        for name in defaults.keys() - self.model_fields_set:
+            setattr(self, name, defaults[name])
+
     def sampling_params(self, **route_options: Any) -> SamplingParams:
         extras = self.model_extra or {}
         options: Json = {name: extras[name] for name in _SAMPLING_FIELDS & extras.keys()}
@@ -160,27 +169,51 @@ class GenerationRequest(RequestBody):
             "logit_bias": self.logit_bias,
             "client": self.user[:256] or None,
         }
+        structure = self.structure()
+        has_stops = "ignore_eos", "min_tokens", "stop", "stop_token_ids"
+        if structure and any(map(options.get, has_stops)):
+            message = (
+                f"{self.grammar_field} ends the output. Drop stops, ignore_eos and min_tokens."
+            )
+            raise ApiError(400, message, self.grammar_field)
         try:
-            params = SamplingParams(**options | route_options)
+            return SamplingParams(**options | {"structured_outputs": structure} | route_options)
         except InputError as error:  # Its message starts with the field's name.
             message = str(error)
             if self.max_completion_tokens is not None:
                 message = message.replace("max_tokens", "max_completion_tokens")
             raise ApiError(400, message, message.split()[0]) from None
-        has_stops = params.ignore_eos or params.min_tokens or params.stop or params.stop_token_ids
-        if has_stops and self.json_schema() is not None:
-            message = "response_format ends the output. Drop stops, ignore_eos and min_tokens."
-            raise ApiError(400, message, "response_format")
-        return params
 
-    def json_schema(self) -> Json | None:
+    @property
+    def grammar_field(self) -> str:
+        """The field to blame for a grammar that does not compile."""
+        return next(iter(self._structures()), "response_format")
+
+    def structure(self) -> StructuredOutputsParams | None:
+        """What the answer must match."""
+        given = self._structures()
+        if len(given) > 1:
+            raise ApiError(400, f"Give only one of {' and '.join(given)}.", self.grammar_field)
+        try:
+            return StructuredOutputsParams(**given[self.grammar_field]) if given else None
+        except InputError as error:
+            raise ApiError(400, str(error), self.grammar_field) from None
+
+    def _structures(self) -> dict[str, Json]:
+        """By each field that asks for one, the arguments of `StructuredOutputsParams`."""
+        extras = self.model_extra or {}
+        given = {
+            name: {kind: extras[name]} for name, kind in _GUIDED_FIELDS.items() if name in extras
+        }
+        if self.structured_outputs:
+            given["structured_outputs"] = self.structured_outputs
         match self.response_format:
             case {"type": "text"}:
-                return None
+                return given
             case {"type": "json_object"}:
-                return {"type": "object"}
+                return given | {"response_format": {"json_object": True}}
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-                return schema
+                return given | {"response_format": {"json": schema}}
         message = 'response_format has the type text, json_object, or json_schema with a "schema".'
         raise ApiError(400, message, "response_format")
 
@@ -195,7 +228,8 @@ class GenerationRequest(RequestBody):
 
     def _accepts_extra(self, name: str, value: Any) -> bool:
         is_redundant = name == "best_of" and value == self.n
-        return name in _SAMPLING_FIELDS or is_redundant or super()._accepts_extra(name, value)
+        is_known = name in _SAMPLING_FIELDS or name in _GUIDED_FIELDS
+        return is_known or is_redundant or super()._accepts_extra(name, value)
 
 
 class GenerateRequest(TextInput, GenerationRequest):

@@ -13,12 +13,11 @@ from minivllm.config.server_options import ServerOptions
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompts import EncodedPrompt, naming_prompt
-from minivllm.errors import InputError
+from minivllm.errors import GrammarError, InputError
 from minivllm.outputs import RequestOutput, StreamChunk
 from minivllm.sampling_params import SamplingParams
 from minivllm.server.engine_thread import EngineThread, Submission
 from minivllm.server.errors import ApiError
-from minivllm.server.grammar import GrammarCompiler
 from minivllm.server.metrics import EngineMetrics, Registry
 from minivllm.server.protocol import GenerationRequest, Json
 from minivllm.server.router import ReplicaRouter
@@ -73,10 +72,6 @@ class Service:
             EngineThread(replica, EngineMetrics(self.registry, replica, index))
             for index, replica in enumerate(replicas)
         ]
-        self.grammars = None
-        if engine.tokenizer:
-            factory = engine.factory
-            self.grammars = GrammarCompiler(engine.tokenizer, factory.vocab_size, factory.eos_ids)
         self.draining = False
         # Each sample of each prompt takes a slot, from its arrival until its reply has ended.
         self.num_slots = len(replicas) * engine.config.max_num_seqs + options.max_queue
@@ -108,6 +103,7 @@ class Service:
         self, request: GenerationRequest, body_size: int, arrival: float
     ) -> RequestHandle:
         """Tokenises a request and queues it on a replica. The caller must close the handle."""
+        request.set_defaults(self.engine.sampling_defaults)
         prompts = request.prompts()
         params = request.sampling_params()
         num_sequences = len(prompts) * params.n
@@ -125,7 +121,7 @@ class Service:
                 replica = taken.enter_context(route)
                 thread = self.threads[replica]
                 prepare = partial(
-                    self._prepare, thread.engine, encoded, params, request.json_schema()
+                    self._prepare, thread.engine, encoded, params, request.grammar_field
                 )
                 generations = await self.run_in_thread(prepare, body_size, has_images)
             submission = Submission(generations, arrival)
@@ -184,17 +180,13 @@ class Service:
         engine: LLMEngine,
         prompts: list[EncodedPrompt],
         params: SamplingParams,
-        schema: Json | None,
+        grammar_field: str,
     ) -> list[Generation]:
         generations = []
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
-                generations.append(engine.prepare(prompt, params, index))
-        if schema is not None:
-            if not self.grammars:
-                raise ApiError(400, "response_format needs a tokenizer.", "response_format")
-            grammar = self.grammars.compile(schema)
-            for generation in generations:
-                for sequence in generation.sequences():
-                    sequence.grammar = grammar.copy()
+                try:
+                    generations.append(engine.prepare(prompt, params, index))
+                except GrammarError as error:
+                    raise ApiError(400, str(error), grammar_field) from None
         return generations

@@ -174,7 +174,7 @@ CHAT = {"messages": [{"role": "user", "content": "a"}]}
 REFUSED = [
     ({"best_of": 3}, "best_of"),
     ({"suffix": "x"}, "suffix"),
-    ({"guided_regex": "a+"}, "guided_regex"),
+    ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern"),
     (CHAT | {"tools": [{"type": "function"}]}, "tools"),
     (CHAT | {"chat_template": "x"}, "chat_template"),
     (CHAT | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),

@@ -1,31 +1,40 @@
-"""Structured outputs, which must meet a JSON schema, through llguidance."""
+"""Structured outputs, which must match a JSON schema, a regex or a grammar, through llguidance."""
 
 from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, grammar_from
 
-from minivllm.server.errors import ApiError
-from minivllm.server.options import MAX_SCHEMA_CHARACTERS
+from minivllm.errors import GrammarError
+from minivllm.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
 from minivllm.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can spend all its tokens on it.
 _WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class SchemaGrammar:
+class Matcher:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def copy(self) -> SchemaGrammar:
-        return SchemaGrammar(self._matcher.deep_copy())
+    def copy(self) -> Matcher:
+        return Matcher(self._matcher.deep_copy())
 
     def bitmask(self) -> bytes:
         return self._matcher.compute_bitmask()
+
+    def draft_bitmasks(self, tokens: Sequence[int]) -> list[bytes]:
+        matcher = self._matcher.deep_copy()
+        bitmasks = []
+        for token in tokens:
+            if not matcher.try_consume_tokens([token]):
+                break
+            bitmasks.append(matcher.compute_bitmask())
+        return bitmasks
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -83,22 +92,38 @@ class GrammarCompiler:
                 self._indexed = LLTokenizer(TokenizerWrapper(tokens), eos_token=self._eos_ids)
             return self._indexed
 
-    def compile(self, schema: Any) -> SchemaGrammar:
-        source = json.dumps(schema)
-        if len(source) > MAX_SCHEMA_CHARACTERS:
-            raise _unusable(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters")
+    def compile(self, params: StructuredOutputsParams) -> Matcher:
+        kind, source = _source(params)
+
+        def unusable(problem: str) -> GrammarError:
+            return GrammarError(f"The {kind} cannot be used: {problem.rstrip('.')}.")
+
+        if len(source) > MAX_GRAMMAR_CHARACTERS:
+            raise unusable(f"it is longer than {MAX_GRAMMAR_CHARACTERS:,} characters")
         if not self._eos_ids:
-            raise _unusable("the model has no end-of-sequence token")
+            raise unusable("the model has no end-of-sequence token")
         try:
-            definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
-        except ValueError as error:  # Python's JSON allows NaN and lone surrogates.
-            raise _unusable(str(error)) from None
-        grammar = SchemaGrammar(LLMatcher(self._index(), definition, log_level=0))
+            if kind == "schema":
+                definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
+            else:
+                definition = grammar_from(kind, source)
+            grammar = Matcher(LLMatcher(self._index(), definition, log_level=0))
+        except ValueError as error:  # Python's JSON also allows NaN and lone surrogates.
+            raise unusable(" ".join(str(error).split())[:300]) from None
         grammar.bitmask()  # Some faults show only once a mask is computed.
         if grammar.error:
-            raise _unusable(grammar.error.rstrip("."))
+            raise unusable(grammar.error)
         return grammar
 
 
-def _unusable(problem: str) -> ApiError:
-    return ApiError(400, f"The schema cannot be used: {problem}.", "response_format")
+def _source(params: StructuredOutputsParams) -> tuple[Any, str]:
+    if params.regex is not None:
+        return "regex", params.regex
+    if params.choice is not None:
+        return "choice", json.dumps(params.choice)
+    if params.grammar is not None:
+        return "grammar", params.grammar
+    try:
+        return "schema", json.dumps({"type": "object"} if params.json is None else params.json)
+    except TypeError as error:
+        raise GrammarError(f"The schema cannot be used: {error}.") from None
