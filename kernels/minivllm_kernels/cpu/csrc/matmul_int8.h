@@ -17,7 +17,11 @@
 
 #ifndef DOT_BLOCK_OF_ROWS /* matmul_mmla.h has faster ones. */
 #define DOT_BLOCK_OF_ROWS dot_block
+#ifdef HAS_SHORT_DOT /* No kernel can beat this form, which matmul_blocks.h uses. */
+#define PEAK_INT8(acc, qweight) dot_short(acc, qweight, acc)
+#else
 #define PEAK_INT8(acc, qweight) dot_int8(INT8, acc, qweight, acc)
+#endif
 #endif
 
 #define MAX_BLOCK 64 /* MAX_BLOCK_K of quantised.py. */
@@ -140,7 +144,7 @@ static int run_int8_matmul(const struct matmul_job *job, const struct microkerne
 
 static int int8_matmul(const void *job, int threads) { return run_int8_matmul(job, &int8_microkernel, threads); }
 
-/* Measures the peak rate of dot_int8, as probes.h does for floats. */
+/* Measures the peak rate of 8-bit products, as probes.h does for floats. */
 static void int8_ops_task(const void *arguments, int64_t task, void *scratch) {
     const struct probe_job *job = arguments;
     ivec acc[PROBE_ACCUMULATORS], total = {0};
