@@ -58,6 +58,9 @@ class DraftModelProposer:
             start = request.draft_state.num_computed_tokens
             span = _span(request, start, request.tokens[start:])
         span.sampling = request.draft_state.sampling
+        if request.grammar and span.sampling:  # A free draft would seldom meet the grammar.
+            bitmasks = [request.grammar.bitmask(), *request.grammar.draft_bitmasks(draft)]
+            span.sampling = span.sampling._replace(grammar_bitmask=bitmasks[-1])
         return span
 
 

@@ -1,4 +1,4 @@
-"""Structured outputs from Python, checked by `re` and `jsonschema`, and the model's own defaults."""
+"""Structured outputs from Python, checked by `re` and `jsonschema`; a model's own defaults."""
 
 import json
 import re
