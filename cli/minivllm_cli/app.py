@@ -33,6 +33,7 @@ from minivllm_cli import (
     record,
     report,
     run,
+    run_batch,
     serve,
     tune,
     tune_cache,
@@ -50,7 +51,8 @@ TERMINATED = 143  # And after SIGTERM.
 
 def _command(function: Command) -> Command:
     expanded = expand_flags(function)
-    if function not in (run.run, chat.chat, serve.serve, record.record):  # These show no report.
+    without_report = run.run, chat.chat, serve.serve, run_batch.run_batch, record.record
+    if function not in without_report:
         expanded = with_verbose(expanded)
 
     # Typer would turn a closed pipe into status 1, which here means a failed gate.
@@ -81,6 +83,7 @@ app = typer.Typer(
 _add_command(app, "run", run.run)
 _add_command(app, "chat", chat.chat)
 _add_command(app, "serve", serve.serve)
+_add_command(app, "run-batch", run_batch.run_batch)
 _add_command(app, "plan", plan.plan)
 _add_command(app, "profile", profile.profile)
 # Words after the program's name are its own, even with no `--` before it.

@@ -10,7 +10,9 @@ from minivllm.config.server_options import API_KEY_VARIABLE, ServerOptions
 from minivllm.server.options import require_server
 from minivllm_cli.flags import ConfigFile, EngineFlags, Flags, ModelName, with_model
 
-_SERVER_FLAGS = Flags(ServerOptions, "Server", defaults={"max_body_size": "8MiB"})
+_SERVER_FLAGS = Flags(
+    ServerOptions, "Server", defaults={"max_body_size": "8MiB", "response_store_size": "64MiB"}
+)
 
 
 def serve(

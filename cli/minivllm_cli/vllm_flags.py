@@ -87,8 +87,8 @@ class _Parser(argparse.ArgumentParser):
 def from_vllm(words: list[str]) -> list[str]:
     if words[:1] == ["record"]:
         return words
-    if words[:1] == ["serve"]:
-        return ["serve", *_from_vllm_serve(words[1:])]
+    if words[:1] in (["serve"], ["run-batch"]):
+        return [words[0], *_from_vllm_serve(words[1:])]
     mode = words[1] if words[1:] and not words[1].startswith("-") else None
     if words[:1] != ["bench"] or mode in ("compare", "kernels", "startup"):
         return _spread_goodput(words)

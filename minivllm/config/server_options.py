@@ -40,6 +40,8 @@ class ServerOptions:
     chat_template: str | None = option(None, text("FILE"), "A Jinja file, in place of the model's.")
     max_queue: int = option(1024, integer(0), "Most sequences that wait beyond --max-num-seqs.")
     max_body_size: int = option(8 << 20, SIZE, "Most bytes in a request.")
+    response_store_entries: int = option(1000, integer(0), "Most that /v1/responses keeps.")
+    response_store_size: int = option(64 << 20, SIZE, "Most bytes that /v1/responses keeps.")
     client_timeout: float = option(
         60.0,
         number(0, above=True),

@@ -26,6 +26,8 @@ from minivllm.server.http import (
 from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.protocol import Json
 from minivllm.server.service import Service
+from minivllm.server.translations.reply import TranslatedReply
+from minivllm.server.translations.routes import TranslatedRoutes
 
 Route = Callable[[Request], Awaitable[Response]]
 
@@ -49,6 +51,7 @@ class Routes:
             "GET /v1/models/{name:path}": self.models,
             "POST /v1/completions": partial(self.generate, *completions),
             "POST /v1/chat/completions": partial(self.generate, *chat),
+            **TranslatedRoutes(self._service, self._read_body, self._respond).table(),
             "POST /generate": partial(self.generate, *generate),
             "POST /tokenize": self.tokenize,
             "POST /detokenize": self.detokenize,
@@ -64,15 +67,25 @@ class Routes:
         arrival = time.perf_counter()
         service.check_slots(1)  # A full server reads no body.
         body = request_class.parse(await self._read_body(request))
+        return await self._respond(body, response_class, request, arrival)
+
+    async def _respond(
+        self,
+        body: protocol.GenerationRequest,
+        response_class: Callable[..., responses.ResponseBuilder | TranslatedReply],
+        request: Request,
+        arrival: float,
+        named_events: bool = False,
+    ) -> Response:
+        service = self._service
         admission = service.admit(body, request.state.body_size, arrival)
         handle = await while_connected(request.receive, admission)
         response = response_class(service, body, handle)
         request.state.usage = response.usage
         if body.stream:
             timeout = service.options.client_timeout
-            return EventStream(
-                response.events(), timeout, handle.close, partial(_note_error, service)
-            )
+            on_error = partial(_note_error, service)
+            return EventStream(response.events(), timeout, handle.close, on_error, named_events)
         try:
             await while_connected(request.receive, handle.wait())
         finally:
@@ -155,7 +168,7 @@ def create_app(service: Service, extra_routes: dict[str, Route]) -> FastAPI:
             error = ApiError(error.status_code, message)
         api_error = as_api_error(error)
         on_error(request.scope, api_error)
-        return error_response(api_error)
+        return error_response(api_error, request.url.path)
 
     async def guarded(route: Route, request: Request) -> Response:
         try:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's."""
 
 import logging
 from typing import Any
@@ -9,6 +9,7 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(Exception):
@@ -35,6 +36,15 @@ class ApiError(Exception):
                 "code": self.code,
             }
         }
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        default = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, default)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def body_for(self, path: str) -> dict[str, Any]:
+        return self.anthropic_body if path.startswith("/v1/messages") else self.body
 
     @property
     def headers(self) -> dict[str, str]:

@@ -31,8 +31,8 @@ def json_response(
     return Response(to_json(content), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
+def error_response(error: ApiError, path: str = "") -> Response:
+    return json_response(error.body_for(path), error.status, error.headers)
 
 
 async def read_json_body(request: Request, options: ServerOptions) -> Json:
@@ -101,7 +101,10 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 class EventStream(Response):
-    """Server-sent events. A client that reads slowly gets more of them in each write."""
+    """Server-sent events. A client that reads slowly gets more of them in each write.
+
+    `named` events have their type as their name. They tell of their own end or failure.
+    """
 
     def __init__(
         self,
@@ -109,8 +112,10 @@ class EventStream(Response):
         timeout: float,
         on_close: Callable[[], None],
         on_error: Callable[[Scope, ApiError], None],
+        named: bool = False,
     ) -> None:
         self._events = events
+        self._named = named
         self._timeout = timeout
         self._on_close = on_close
         self._on_error = on_error
@@ -127,8 +132,9 @@ class EventStream(Response):
                 self._on_error(scope, error)
 
     async def _send_all(self, send: Send) -> ApiError | None:
-        async def write(payloads: list[str], more: bool) -> None:
-            body = "".join(f"data: {payload}\n\n" for payload in payloads).encode()
+        async def write(events: list[Json], more: bool) -> None:
+            end = "" if more or self._named else "data: [DONE]\n\n"
+            body = ("".join(map(self._frame, events)) + end).encode()
             try:
                 async with asyncio.timeout(self._timeout):
                     await send({"type": "http.response.body", "body": body, "more_body": more})
@@ -144,15 +150,19 @@ class EventStream(Response):
         try:
             async with aclosing(self._events) as batches:
                 async for events in batches:
-                    await write(list(map(to_json, events)), more=True)
+                    await write(events, more=True)
         except ClientGone:
             raise
         except Exception as failure:  # The status has gone out, so only an event can tell of it.
             error = as_api_error(failure)
-            await write([to_json(error.body), "[DONE]"], more=False)
+            await write([] if self._named else [error.body], more=False)
             return error
-        await write(["[DONE]"], more=False)
+        await write([], more=False)
         return None
+
+    def _frame(self, event: Json) -> str:
+        name = f"event: {event['type']}\n" if self._named else ""
+        return f"{name}data: {to_json(event)}\n\n"
 
 
 class ApiKeyMiddleware:
@@ -166,10 +176,12 @@ class ApiKeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] != "lifespan" and scope["path"] not in OPEN_ROUTES:
-            scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if not (hmac.compare_digest(token.strip(), self._key) and scheme.lower() == b"bearer"):
-                message = "Send the API key as `Authorization: Bearer KEY`."
+            headers = dict(scope["headers"])
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            keys = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+            if not any(hmac.compare_digest(key.strip(), self._key) for key in keys):
+                message = "Send the API key as `Authorization: Bearer KEY`, or `x-api-key: KEY`."
                 error = ApiError(401, message, code="invalid_api_key")
                 self._on_error(scope, error)
-                app = error_response(error)
+                app = error_response(error, scope["path"])
         await app(scope, receive, send)

@@ -30,13 +30,17 @@ GRACE_SECONDS = 5  # For clients to be told that their requests were cut off.
 KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle socket, or they would race its closing.
 
 
+def create_service(config: EngineConfig, options: ServerOptions) -> Service:
+    template_file = options.chat_template
+    template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
+    replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
+    return Service(replicas, options, template)
+
+
 class Server(uvicorn.Server):
     def __init__(self, config: EngineConfig, options: ServerOptions) -> None:
-        template_file = options.chat_template
-        template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
-        replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
-        self.service = Service(replicas, options, template)
+        self.service = create_service(config, options)
         extra_routes = {}
         if options.enable_debug_routes:
             from minivllm.server.debug import DebugRoutes

@@ -34,6 +34,10 @@ class ResponseBuilder(ABC):
         }
         self._tokens_sent: Counter[int] = Counter()  # By choice.
 
+    @property
+    def model(self) -> str:
+        return str(self._header["model"])
+
     def whole(self) -> Json:
         choices = []
         for index, output in enumerate(self._handle.outputs):

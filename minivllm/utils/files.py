@@ -230,7 +230,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = False) -> Iterator[None]:
+def locked(path: Path, wait: bool = False, flag: str = "--output-json") -> Iterator[None]:
     """Keeps other commands from a file that this one reads and then writes again."""
     if _is_pipe_or_device(path):
         yield
@@ -249,7 +249,7 @@ def locked(path: Path, wait: bool = False) -> Iterator[None]:
                 file.close()
             stack.callback(lock.unlink, missing_ok=True)
         except BlockingIOError:
-            advice = "Wait for it to end, or name another file with --output-json."
+            advice = f"Wait for it to end, or name another file with {flag}."
             raise InputError(f"Another command is using {path}. {advice}") from None
         except OSError as error:  # Some network file systems have no locks.
             logger.warning("Cannot lock %s (%s). Do not share it.", path, error.strerror)
