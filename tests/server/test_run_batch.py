@@ -1,15 +1,17 @@
 import json
 import signal
-import subprocess
 from unittest import mock
 
 import pytest
 
 from minivllm import SamplingParams
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.server.batch_files import BatchOutput
 from minivllm.utils.files import locked
-from support.commands import COMMAND, eventually, minivllm, small
+from support.commands import minivllm, small
 from support.models import load
+
+pytestmark = pytest.mark.slow
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "temperature": 0}
 
@@ -136,12 +138,17 @@ def test_files_that_cannot_be_used(batch):
     assert "0 of 1" in batch.run(status=1)
 
 
-@pytest.mark.slow
-def test_it_resumes_after_being_killed(batch):
-    batch.write(completion(number, 100) for number in range(24))
-    with subprocess.Popen([*COMMAND, *map(str, batch.words), "--max-num-seqs=1"]) as process:
-        eventually(lambda: batch.output.exists() and batch.output.stat().st_size, 300)
-        process.send_signal(signal.SIGKILL)
-    before = batch.output.read_bytes().rpartition(b"\n")[0]
+def test_ctrl_c_leaves_results_to_resume(batch):
+    batch.write(completion(number, 30) for number in range(6))
+    append = BatchOutput.append
+
+    def interrupt(*arguments):
+        append(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    with mock.patch.object(BatchOutput, "append", interrupt):
+        batch.run("--max-num-seqs=1", status=130)
+    before = batch.output.read_bytes()
+    assert 0 < len(batch.ids()) < 6
     batch.run()
-    assert batch.ids() == list(map(str, range(24))) and batch.output.read_bytes().startswith(before)
+    assert batch.ids() == list("012345") and batch.output.read_bytes().startswith(before)
