@@ -1,6 +1,7 @@
 """The bodies of requests. No field that would change the result is passed over."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -9,6 +10,9 @@ from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams, StructuredOutputsParams
 from minivllm.server import options as limits
 from minivllm.server.errors import ApiError
+from minivllm.server.tools import check_tools, chosen_tools
+from minivllm.text.chat_formats import ChatFormat
+from minivllm.text.reply_parser import ReplyFormat
 
 Json = dict[str, Any]
 Switch = Annotated[bool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
@@ -104,6 +108,14 @@ class ChatInput(RequestBody):
     chat_template_kwargs: Json = {}
     continue_final_message: Switch = False
     add_generation_prompt: Switch | None = None
+    tools: list[Any] = []
+    tool_choice: Any = "auto"
+    reasoning_effort: str | None = None
+
+    @property
+    def functions(self) -> dict[str, Json]:
+        """By name, those that the reply may call."""
+        return chosen_tools(check_tools(self.tools), self.tool_choice)
 
     def prompts(self) -> list[Json]:
         return [{"messages": self.messages}]
@@ -117,10 +129,16 @@ class ChatInput(RequestBody):
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
-        return self.chat_template_kwargs | {
+        options: Json = {
             "continue_final_message": self.continue_final_message,
             "add_generation_prompt": add_generation_prompt,
         }
+        if self.tools:
+            options["tools"] = check_tools(self.tools) if self.functions else []
+        variables: Json = {}
+        if effort := self.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | self.chat_template_kwargs | options
 
 
 class DetokenizeRequest(RequestBody):
@@ -184,6 +202,10 @@ class GenerationRequest(RequestBody):
                 message = message.replace("max_tokens", "max_completion_tokens")
             raise ApiError(400, message, message.split()[0]) from None
 
+    def adapt(self, params: SamplingParams, chat: ChatFormat, prompt: str) -> SamplingParams:
+        """The last changes to `params`, which depend on how the prompt ends."""
+        return params
+
     @property
     def grammar_field(self) -> str:
         """The field to blame for a grammar that does not compile."""
@@ -192,12 +214,13 @@ class GenerationRequest(RequestBody):
     def structure(self) -> StructuredOutputsParams | None:
         """What the answer must match."""
         given = self._structures()
+        name = next(iter(given), "")
         if len(given) > 1:
-            raise ApiError(400, f"Give only one of {' and '.join(given)}.", self.grammar_field)
+            raise ApiError(400, f"Give only one of {' and '.join(given)}.", name)
         try:
-            return StructuredOutputsParams(**given[self.grammar_field]) if given else None
+            return StructuredOutputsParams(**given[name]) if given else None
         except InputError as error:
-            raise ApiError(400, str(error), self.grammar_field) from None
+            raise ApiError(400, str(error), name) from None
 
     def _structures(self) -> dict[str, Json]:
         """By each field that asks for one, the arguments of `StructuredOutputsParams`."""
@@ -260,8 +283,58 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
     max_tokens: NumTokens | None = None
     logprobs: Switch = False
     top_logprobs: NumLogprobs = 0
+    parallel_tool_calls: Switch = True
+    include_reasoning: Switch = True
+    _reply: ReplyFormat | None = None
+
+    @property
+    def reply_format(self) -> ReplyFormat | None:
+        """None if all of the reply is content. It is known once the request is admitted."""
+        return self._reply
+
+    @property
+    def grammar_field(self) -> str:
+        return "tools" if self._constrains_calls() else super().grammar_field
 
     def sampling_params(self, **route_options: Any) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        return super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
+        params = super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
+        has_stops = params.ignore_eos or params.min_tokens or params.stop or params.stop_token_ids
+        if self._constrains_calls() and has_stops:
+            message = (
+                "A forced or strict call ends the output. Drop stops, ignore_eos and min_tokens."
+            )
+            raise ApiError(400, message, "tools")
+        return params
+
+    def adapt(self, params: SamplingParams, chat: ChatFormat, prompt: str) -> SamplingParams:
+        functions = self.functions
+        # A client that asks for special tokens reads the markers itself.
+        if not (functions or (chat.reasoning and (self.tools or params.skip_special_tokens))):
+            return params
+        continued = str(self.messages[-1].get("content")) if self.continue_final_message else None
+        self._reply = reply = ReplyFormat(
+            chat,
+            *chat.reasoning_after(prompt, continued),
+            is_continued=self.continue_final_message,
+            tools=functions,
+            must_call=self._must_call(),
+            allows_several=self.parallel_tool_calls and isinstance(self.tool_choice, str),
+            hidden=tuple(chat.special_tokens) if params.skip_special_tokens else (),
+        )
+        structure = self.structure()
+        if self._constrains_calls() or (structure and (functions or reply.reasoning)):
+            from minivllm.text.reply_grammar import reply_grammar
+
+            try:
+                structure = StructuredOutputsParams(grammar=reply_grammar(reply, structure))
+            except InputError as error:
+                raise ApiError(400, str(error), self.grammar_field) from None
+        return replace(params, structured_outputs=structure, skip_special_tokens=False)
+
+    def _must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def _constrains_calls(self) -> bool:
+        return any(self._must_call() or one.get("strict") for one in self.functions.values())

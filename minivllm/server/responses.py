@@ -11,6 +11,7 @@ from typing import Any
 from minivllm.outputs import Logprob, Logprobs, RequestOutput, StreamChunk
 from minivllm.server.protocol import Json
 from minivllm.server.service import RequestHandle, Service
+from minivllm.text.reply_parser import CallDelta, ReplyParser
 
 MINUS_INFINITY = -9999.0  # JSON has no infinity. This is what OpenAI sends.
 
@@ -147,13 +148,53 @@ class ChatResponse(ResponseBuilder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, service: Service, request: Any, handle: RequestHandle) -> None:
+        super().__init__(service, request, handle)
+        reply = request.reply_format
+        self._parsers = [ReplyParser(reply) for _ in range(request.n)] if reply else []
+
+    def _choice(self, chunk: StreamChunk) -> Json:
+        choice = super()._choice(chunk)
+        if self._parsers and chunk.finish_reason == "stop":
+            parser = self._parsers[chunk.sample]
+            if parser.num_calls and not parser.is_in_call:
+                choice["finish_reason"] = "tool_calls"
+        return choice
+
     def _content(self, chunk: StreamChunk, choice: int, logprobs: list[Logprobs] | None) -> Json:
         # The role goes with the first token. Sent earlier, benchmarks would take it for one.
         role = {} if self._tokens_sent[choice] else {"role": "assistant"}
         return {
-            "delta" if self._request.stream else "message": role | {"content": chunk.text},
+            "delta" if self._request.stream else "message": role | self._message(chunk),
             "logprobs": {"content": list(map(self._entry, logprobs))} if logprobs else None,
         }
+
+    def _message(self, chunk: StreamChunk) -> Json:
+        if not self._parsers:
+            return {"content": chunk.text}
+        parser = self._parsers[chunk.sample]
+        is_last = bool(chunk.finish_reason)
+        delta = parser.feed(chunk.text, is_last)
+        # As in OpenAI's replies, content is null if there are only calls.
+        message: Json = {
+            "content": delta.content or ("" if is_last and not parser.num_calls else None)
+        }
+        if delta.reasoning and self._request.include_reasoning:
+            # vLLM has the first name now. DeepSeek and many clients have the second.
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        if delta.calls:
+            message["tool_calls"] = list(map(self._call, delta.calls))
+        return message
+
+    def _call(self, call: CallDelta) -> Json:
+        index = {"index": call.index} if self._request.stream else {}
+        if call.name is None:
+            return index | {"function": {"arguments": call.arguments}}
+        # Mistral's templates take only ids of nine letters and digits.
+        is_mistral = self._service.chat_format.tools.syntax == "mistral"
+        call_id = secrets.token_hex(5)[:9] if is_mistral else f"call_{secrets.token_hex(12)}"
+        function = {"name": call.name, "arguments": call.arguments}
+        return index | {"id": call_id, "type": "function", "function": function}
 
     def _token_ids(self, chunk: StreamChunk, is_first: bool) -> Json:
         """As in vLLM, a chat's prompt ids are beside its choices."""

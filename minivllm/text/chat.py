@@ -57,11 +57,11 @@ def render_messages(messages: list[Message], apply: Callable[[list[Message]], st
         return apply(messages)
     try:
         wants_text = str(_MARK)[:-1] in apply(
-            _with_arguments(messages, lambda a: _MARK | _parse(a))
+            _with_arguments(messages, lambda a: _MARK | parse_arguments(a))
         )
     except TypeError:
         wants_text = True
-    return apply(_with_arguments(messages, _as_text if wants_text else _parse))
+    return apply(_with_arguments(messages, _as_text if wants_text else parse_arguments))
 
 
 def _with_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -78,7 +78,7 @@ def _with_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _parse(arguments: Any) -> dict[str, Any]:
+def parse_arguments(arguments: Any) -> dict[str, Any]:
     try:
         return {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}
     except (ValueError, TypeError):

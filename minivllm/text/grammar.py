@@ -14,7 +14,7 @@ from minivllm.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredOutputsPa
 from minivllm.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can spend all its tokens on it.
-_WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Matcher:
@@ -104,7 +104,7 @@ class GrammarCompiler:
             raise unusable("the model has no end-of-sequence token")
         try:
             if kind == "schema":
-                definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
+                definition = LLMatcher.grammar_from_json_schema(source, overrides=WHITESPACE)
             else:
                 definition = grammar_from(kind, source)
             grammar = Matcher(LLMatcher(self._index(), definition, log_level=0))
