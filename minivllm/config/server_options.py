@@ -8,6 +8,7 @@ from minivllm.utils.options import (
     SIZE,
     SWITCH,
     OptionType,
+    choice,
     integer,
     number,
     option,
@@ -17,6 +18,12 @@ from minivllm.utils.options import (
 )
 
 API_KEY_VARIABLE = "MINIVLLM_API_KEY"
+# vLLM's names for the formats in text/chat_formats.py.
+TOOL_CALL_PARSERS = (
+    *("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "mistral"),
+    *("gemma4", "functiongemma", "openai"),
+)
+REASONING_PARSERS = "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"
 
 
 def _names(value: Any) -> str | list[str]:
@@ -38,6 +45,17 @@ class ServerOptions:
         None, text("KEY"), f"Clients must send it as a bearer token. Safer in {API_KEY_VARIABLE}."
     )
     chat_template: str | None = option(None, text("FILE"), "A Jinja file, in place of the model's.")
+    tool_call_parser: str = option(
+        "auto",
+        choice("auto", *TOOL_CALL_PARSERS),
+        "How the model writes tool calls; auto reads the chat template.",
+    )
+    reasoning_parser: str = option(
+        "auto",
+        choice("auto", "none", *REASONING_PARSERS),
+        "How the model marks its reasoning; none leaves it in the content.",
+    )
+    enable_auto_tool_choice: bool = option(False, SWITCH, "Accepted for vLLM's sake; always on.")
     max_queue: int = option(1024, integer(0), "Most sequences that wait beyond --max-num-seqs.")
     max_body_size: int = option(8 << 20, SIZE, "Most bytes in a request.")
     client_timeout: float = option(

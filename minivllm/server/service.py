@@ -21,6 +21,8 @@ from minivllm.server.errors import ApiError
 from minivllm.server.metrics import EngineMetrics, Registry
 from minivllm.server.protocol import GenerationRequest, Json
 from minivllm.server.router import ReplicaRouter
+from minivllm.text.chat_formats import ChatFormat
+from minivllm.text.tool_prompt import with_tools
 from minivllm.vision.images import take_images
 
 T = TypeVar("T")
@@ -77,6 +79,13 @@ class Service:
         self.num_slots = len(replicas) * engine.config.max_num_seqs + options.max_queue
         self.free_slots = self.num_slots
         self._chat_template = chat_template
+        self.chat_format = ChatFormat.choose(
+            engine.tokenizer,
+            chat_template,
+            bool(engine.encoder.image_encoder),
+            options.tool_call_parser,
+            options.reasoning_parser,
+        )
         cached_blocks = engine.config.num_kv_blocks if engine.config.enable_prefix_caching else 0
         self._router = ReplicaRouter(len(replicas), engine.config.block_size, cached_blocks)
         self._large_body_thread = ThreadPoolExecutor(1, "large-requests")
@@ -117,6 +126,7 @@ class Service:
             async with self._image_lock if has_images else nullcontext():
                 encode = partial(self._encode_all, prompts, request.encoding_options(), abandoned)
                 encoded = await self.run_in_thread(encode, body_size, has_images)
+                params = request.adapt(params, self.chat_format, encoded[0].text or "")
                 route = self._router.route(encoded[0].tokens, num_sequences, self._live_replicas())
                 replica = taken.enter_context(route)
                 thread = self.threads[replica]
@@ -135,6 +145,9 @@ class Service:
         encoder = self.engine.encoder
         if "messages" in prompt:
             options = options | {"chat_template": self._chat_template}
+        if "tools" in options:
+            messages, tools = with_tools(prompt["messages"], options["tools"], self.chat_format)
+            prompt, options = {"messages": messages}, options | {"tools": tools}
         return replace(encoder, max_len=max(min_limit, encoder.max_len)).encode(prompt, options)
 
     async def run_in_thread(
