@@ -1,7 +1,5 @@
 """`minivllm tune block-size` and `tune scheduler`"""
 
-# ruff: noqa: RUF009  `option` returns a dataclass field, not a shared default.
-
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
