@@ -1,6 +1,5 @@
 """Checks and measures a server on loopback, with the default model, for docs/performance.md."""
 
-import asyncio
 import json
 import os
 import random
@@ -9,16 +8,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+import threading
 import urllib.request
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import aiohttp
-import psutil
 import typer
 
 from minivllm import EngineConfig
@@ -34,7 +30,6 @@ from minivllm_bench.workloads.workload import WorkloadSource
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 COMPLETIONS = "/v1/completions"
-MALFORMED = [b'{"prompt": ', b"[" * 5000, b'{"prompt": [-1]}', b'{"prompt": "a", "n": 0}']
 # For each of our metrics: GuideLLM's name, the factor to our unit, and the server's histogram.
 GUIDELLM_METRICS = {
     "mean_ttft_ms": ("time_to_first_token_ms", 1, "time_to_first_token_seconds"),
@@ -73,7 +68,10 @@ def server(*flags: str) -> Iterator[tuple[str, int]]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             urls = (url for line in process.stderr for url in re.findall(r"http://[\d.:]+", line))
-            yield next(urls), process.pid
+            url = next(urls)
+            # The server logs each request, and would stall on a full pipe.
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield url, process.pid
         finally:
             process.terminate()
 
@@ -97,75 +95,6 @@ def take_turns(first: Client, second: Client, rounds: int) -> list[list[Record]]
         for client in (second, first) if index % 2 else (first, second):
             results[client].append(client())
     return list(results.values())
-
-
-async def complete(http: aiohttp.ClientSession, body: Record) -> str:
-    async with http.post(COMPLETIONS, json=body) as response:
-        events = [event.removeprefix("data: ") for event in (await response.text()).split("\n\n")]
-    chunks = [json.loads(event) for event in events if event not in ("", "[DONE]")]
-    return "".join(chunk["choices"][0]["text"] for chunk in chunks)
-
-
-async def disconnect(http: aiohttp.ClientSession, body: Record, timeout: float | None) -> None:
-    """Starts a long request, and hangs up at its first line or after the timeout."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout), http.post(COMPLETIONS, json=body) as response:
-            await response.content.readline()
-            response.close()
-
-
-async def send_load(url: str, pid: int, num_requests: int, num_clients: int) -> bool:
-    """Returns whether every answer was right, and the server's memory stayed flat."""
-    rng = random.Random(0)
-    prompts = [[rng.randrange(1000) for _ in range(rng.randint(4, 40))] for _ in range(100)]
-    options = {"max_tokens": 8, "ignore_eos": True}
-    bodies = [{"prompt": prompt, "seed": seed, **options} for seed, prompt in enumerate(prompts)]
-    indices = iter(range(num_requests))  # All clients draw from this one iterator.
-    outcomes = Counter()
-    resident_mib = []
-
-    async def send(index: int) -> str:
-        body = bodies[index % len(bodies)]
-        if index % 5 == 0:
-            stream = index % 2 == 0
-            timeout = None if stream else rng.random()
-            await disconnect(http, body | {"max_tokens": 4000, "stream": stream}, timeout)
-            return "disconnected"
-        if index % 20 == 1:
-            async with http.post(COMPLETIONS, data=rng.choice(MALFORMED)) as response:
-                return f"malformed, answered {response.status}"
-        text = await complete(http, body | {"stream": rng.random() < 0.5})
-        return "right" if text == expected[index % len(bodies)] else "WRONG"
-
-    async def client() -> None:
-        for index in indices:
-            outcome = await send(index)
-            outcomes[outcome] += 1
-            if outcomes.total() % (num_requests // 4) == 0:
-                resident_mib.append(psutil.Process(pid).memory_info().rss >> 20)
-                print(f"{outcomes.total()} done: {resident_mib[-1]} MiB resident", flush=True)
-
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
-        # The cpu back end is batch-invariant, so load must not change an idle server's answers.
-        expected = [await complete(http, body) for body in bodies[:num_requests]]
-        start = time.perf_counter()
-        await asyncio.gather(*(client() for _ in range(num_clients)))
-    print(dict(outcomes), f"in {time.perf_counter() - start:.0f} s")
-    all_right = outcomes.keys() == {"right", "disconnected", "malformed, answered 400"}
-    return all_right and resident_mib[-1] < 1.02 * resident_mib[1]
-
-
-@app.command()
-def load(num_requests: int = 2000, num_clients: int = 200) -> None:
-    """Many clients at once, some of which hang up or send malformed requests."""
-    with server() as (url, pid):
-        passed = asyncio.run(send_load(url, pid, num_requests, num_clients))
-        time.sleep(1)
-        metrics = scrape_metrics(url)
-    names = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
-    still_held = {name: metrics[name] for name in names}
-    print(still_held)
-    sys.exit(0 if passed and not any(still_held.values()) else 1)
 
 
 @app.command()

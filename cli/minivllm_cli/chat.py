@@ -16,7 +16,7 @@ from minivllm_reports.document import visible
 if TYPE_CHECKING:
     from minivllm.llm import LLM
 
-DEFAULTS = {"max_tokens": 2048, "temperature": 0.7}
+DEFAULTS: dict[str, Any] = {"max_tokens": 2048, "temperature": 0.7}
 COMMANDS = "/clear forgets the conversation, /exit or Ctrl-D leaves, and Ctrl-C stops an answer."
 
 _SAMPLING_FLAGS = Flags(
@@ -43,7 +43,7 @@ def chat(
     llm = LLM(config=engine_config)
     if not getattr(llm.get_tokenizer(), "chat_template", None):
         raise InputError(f"{llm.config.model} has no chat template. Use `minivllm run`.")
-    params = SamplingParams(**DEFAULTS | llm._engine.sampling_defaults | sampling)
+    params = SamplingParams(**{**DEFAULTS, **llm._engine.sampling_defaults, **sampling})
     conversation = Conversation(llm, params, system)
     is_interactive = sys.stdin.isatty()
     if is_interactive:

@@ -53,7 +53,8 @@ def test_drafts_change_no_bit_of_a_constrained_output(tiny, llm, drafter):
     expected = [result.outputs for result in llm.generate(*requests)]
     assert [result.outputs for result in drafting.generate(*requests)] == expected
     stats = drafting._engine.core.scheduler.stats
-    assert stats.draft_tokens > stats.accepted_tokens > (0 if drafter == "gpt2" else 20)
+    assert stats.accepted_tokens > 20
+    assert (stats.draft_tokens == stats.accepted_tokens) == (drafter == "llama")  # It is the model.
 
 
 @pytest.mark.parametrize(
