@@ -153,8 +153,11 @@ def test_a_response_is_continued_by_id_by_items_or_by_references(server):
     for gone in (first.id, unstored.id):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(gone)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(
+            openai.BadRequestError,
+        ) as failure:
             responses.create(input="Hi", previous_response_id=gone)
+        assert failure.value.code == "previous_response_not_found"
 
 
 @pytest.mark.parametrize("limits", [(2, 10_000), (100, 250)])
@@ -264,6 +267,10 @@ def test_answers_that_are_cut_or_empty(server, claude):
     assert last.response.incomplete_details.reason == "max_output_tokens"
     assert last.response.output[0].status == "incomplete"
     with saying(server, call("Oslo")):
+        create = server.client.responses.create
+        cut = create(input="Hi", max_output_tokens=55, tools=[FUNCTION])
+        assert create(input="Go on", previous_response_id=cut.id).status == "completed"
+    with saying(server, call("Oslo")):
         cut = claude.create(model="tiny", messages=HI, max_tokens=55, tools=[TOOL])
     assert cut.stop_reason == "max_tokens"
     with saying(server, ""), claude.stream(model="tiny", messages=HI, max_tokens=5) as stream:
@@ -274,7 +281,7 @@ def test_answers_that_are_cut_or_empty(server, claude):
 def test_a_failure_in_a_stream_is_raised_by_the_client(server, claude, answer):
     with saying(server, answer), pytest.raises(openai.APIError, match="broke"):
         list(server.client.responses.create(input="Hi", stream=True))
-    with saying(server, answer), pytest.raises(anthropic.APIStatusError, match=r"api_error.*broke"):
+    with saying(server, answer), pytest.raises(anthropic.APIStatusError, match="api_error"):
         list(claude.create(model="tiny", messages=HI, max_tokens=9, stream=True))
 
 

@@ -46,9 +46,7 @@ class MessagesReply(TranslatedReply):
 
     def _finish(self) -> Json:
         reason, stop = _STOP_REASONS[self._choice["finish_reason"]], self._choice["stop_reason"]
-        if reason == "end_turn" and any(part.kind == "call" for part in self._parts):
-            reason = "tool_use"  # A chat's call by name ends with `stop`.
-        elif reason == "end_turn" and isinstance(stop, str):
+        if reason == "end_turn" and isinstance(stop, str):
             return self._message() | {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return self._message() | {"stop_reason": reason}
 

@@ -77,7 +77,7 @@ class CountTokensRequest(TranslatedRequest):
     def _conversation(self) -> list[Json]:
         if not self.messages:
             raise invalid("messages", "needs at least one message")
-        conversation = Conversation()
+        conversation = Conversation(joins_users=True)
         if self.system:
             conversation.add("system", _parts(self.system, "system"))
         for field, message in located(self.messages, "messages"):

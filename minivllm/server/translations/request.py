@@ -74,12 +74,17 @@ def function_tool(tool: Json, parameters: Any) -> Json:
 class Conversation:
     """Both protocols divide an assistant's turn, which a template takes as one message."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins_users: bool = False) -> None:
         self.messages: list[Json] = []
+        # Many templates take one system message, and some need the other roles to alternate.
+        self._joined = [("system", "developer"), *([("user",)] if joins_users else [])]
 
     def add(self, role: str, parts: list[Json]) -> None:
+        last = self.messages[-1]["role"] if self.messages else None
         if role == "assistant":
             self._assistant()["content"] += parts
+        elif any(role in roles and last in roles for roles in self._joined):
+            self.messages[-1]["content"] += parts
         else:
             self.messages.append({"role": role, "content": parts})
 

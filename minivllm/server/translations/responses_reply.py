@@ -85,10 +85,10 @@ class ResponsesReply(TranslatedReply):
             return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
 
-    def _event(self, name: str, **fields: Any) -> Json:
+    def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": name, "sequence_number": next(self._sequence_numbers)} | fields
 
-    def _part_event(self, part: Part, name: str, **fields: Any) -> Json:
+    def _part_event(self, part: Part, name: str, /, **fields: Any) -> Json:
         fields |= {"item_id": self._item_id(part), "output_index": part.index}
         if part.kind != "call":
             fields["content_index"] = 0

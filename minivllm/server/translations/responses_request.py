@@ -87,6 +87,8 @@ class ResponsesRequest(TranslatedRequest):
         match item:
             case {"role": role, "content": content} if role in _ROLES:
                 conversation.add(role, _parts(content, f"{field}.content"))
+            case {"type": "function_call", "status": "incomplete"}:
+                pass  # It was cut, so it never ran, and its arguments are no JSON.
             case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
                 conversation.add_call(item["call_id"], item["name"], item["arguments"])
             case {"type": "function_call_output", "call_id": str(call_id), "output": output}:

@@ -77,7 +77,7 @@ class TranslatedRoutes:
             [prompt] = chat.prompts()
             encode = partial(self._service.encode, prompt, chat.encoding_options(), MAX_TOKENIZED)
             encoded = await self._service.run_in_thread(encode, request.state.body_size)
-        return json_response({"input_tokens": len(encoded.tokens)})
+        return json_response({"input_tokens": len(list(encoded.tokens))})
 
     async def _answer(
         self,
