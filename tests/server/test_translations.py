@@ -113,6 +113,7 @@ def test_a_response_streams_to_the_whole_and_both_fit_openais_types(server):
     assert final.output_text == "Voilà" and len(final.output) == 4
     assert [json.loads(one.arguments)["city"] for one in calls] == ["Köln", "Oslo"]
     assert (whole.usage.input_tokens, whole.usage.output_tokens) == (45, len(TURN.encode()) + 1)
+    assert whole.usage.output_tokens_details.reasoning_tokens == 3
 
     events, adapter = [], pydantic.TypeAdapter(ResponseStreamEvent)
     for frame in raw.removesuffix("\n\n").split("\n\n"):
@@ -321,6 +322,7 @@ MESSAGES_FAULTS = [
     ({"messages": []}, "messages needs"),
     ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0] needs"),
     ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "messages[0].content[0]"),
+    ({"messages": [{"role": "assistant", "content": [{"type": "redacted_thinking"}]}]}, ""),
     ({"system": 3}, "system must"),
     ({"stop_sequences": ["a"] * 99}, "stop_sequences takes"),
     ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0] needs"),

@@ -138,7 +138,7 @@ def _add_message(conversation: Conversation, role: str, content: Any, field: str
                 conversation.add_result(call_id, mark + result)
             case _:
                 parts.append(_part(block, name))
-    if parts or not blocks:
+    if parts or not blocks or role == "assistant":
         conversation.add(role, parts)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from minivllm.engine.prompts import PromptEncoder
 from minivllm.server.errors import ApiError
 from minivllm.server.protocol import Json
 from minivllm.server.responses import ChatResponse
@@ -27,8 +28,15 @@ _ECHOED_FIELDS = (
 
 
 class ResponsesReply(TranslatedReply):
-    def __init__(self, request: ResponsesRequest, store: ResponseStore, chat: ChatResponse) -> None:
+    def __init__(
+        self,
+        request: ResponsesRequest,
+        store: ResponseStore,
+        encoder: PromptEncoder,
+        chat: ChatResponse,
+    ) -> None:
         super().__init__(request, chat)
+        self._tokenizer = encoder.require_tokenizer()
         self._store = store
         self._input_items = request.items
         self._id = secrets.token_hex(16)
@@ -52,7 +60,10 @@ class ResponsesReply(TranslatedReply):
     def _finish(self) -> Json:
         usage = self.usage()
         cached = usage["prompt_tokens_details"]["cached_tokens"]
-        reasoning = usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+        # The parser reads text and not tokens, so the reasoning is encoded again to count it.
+        thought = "".join(part.text for part in self._parts if part.kind == "reasoning")
+        tokens = self._tokenizer.encode(thought, add_special_tokens=False) if thought else []
+        reasoning = min(len(tokens), usage["completion_tokens"])
         response = self._header | {
             "status": "incomplete" if self._is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,

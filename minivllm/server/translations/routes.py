@@ -50,9 +50,8 @@ class TranslatedRoutes:
         request.state.body_size += self._store.size(body.previous_response_id)
         read_input = partial(body.read_input, self._store)
         await self._service.run_in_thread(read_input, request.state.body_size)
-        return await self._answer(
-            body, partial(ResponsesReply, body, self._store), request, arrival
-        )
+        reply = partial(ResponsesReply, body, self._store, self._service.engine.encoder)
+        return await self._answer(body, reply, request, arrival)
 
     async def get_response(self, request: Request) -> Response:
         if request.query_params.get("stream") == "true":
