@@ -300,11 +300,8 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         params = super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
-        has_stops = params.ignore_eos or params.min_tokens or params.stop or params.stop_token_ids
-        if self._constrains_calls() and has_stops:
-            message = (
-                "A forced or strict call ends the output. Drop stops, ignore_eos and min_tokens."
-            )
+        if self._constrains_calls() and (params.ignore_eos or params.min_tokens):
+            message = "A forced or strict call ends the output. Drop ignore_eos and min_tokens."
             raise ApiError(400, message, "tools")
         return params
 
@@ -314,14 +311,15 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
         if not (functions or (chat.reasoning and (self.tools or params.skip_special_tokens))):
             return params
         continued = str(self.messages[-1].get("content")) if self.continue_final_message else None
+        hides_special_tokens = chat.has_special_markers and params.skip_special_tokens
         self._reply = reply = ReplyFormat(
             chat,
             *chat.reasoning_after(prompt, continued),
             is_continued=self.continue_final_message,
             tools=functions,
             must_call=self._must_call(),
-            allows_several=self.parallel_tool_calls and isinstance(self.tool_choice, str),
-            hidden=tuple(chat.special_tokens) if params.skip_special_tokens else (),
+            allows_several=self._allows_several(chat),
+            hidden=tuple(chat.special_tokens) if hides_special_tokens else (),
         )
         structure = self.structure()
         if self._constrains_calls() or (structure and (functions or reply.reasoning)):
@@ -331,7 +329,13 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
                 structure = StructuredOutputsParams(grammar=reply_grammar(reply, structure))
             except InputError as error:
                 raise ApiError(400, str(error), self.grammar_field) from None
-        return replace(params, structured_outputs=structure, skip_special_tokens=False)
+        skips = params.skip_special_tokens and not hides_special_tokens
+        return replace(params, structured_outputs=structure, skip_special_tokens=skips)
+
+    def _allows_several(self, chat: ChatFormat) -> bool:
+        if self.tool_choice == "required" and not chat.template_shows_tools:
+            return False  # A model that has not learnt to call tools would never stop.
+        return self.parallel_tool_calls and isinstance(self.tool_choice, str)
 
     def _must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")

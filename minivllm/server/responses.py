@@ -176,9 +176,8 @@ class ChatResponse(ResponseBuilder):
         is_last = bool(chunk.finish_reason)
         delta = parser.feed(chunk.text, is_last)
         # As in OpenAI's replies, content is null if there are only calls.
-        message: Json = {
-            "content": delta.content or ("" if is_last and not parser.num_calls else None)
-        }
+        may_be_null = parser.num_calls if is_last else self._request.tools
+        message: Json = {"content": delta.content or (None if may_be_null else "")}
         if delta.reasoning and self._request.include_reasoning:
             # vLLM has the first name now. DeepSeek and many clients have the second.
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}

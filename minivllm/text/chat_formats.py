@@ -1,6 +1,7 @@
 """How each family of models marks its tool calls and its reasoning."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from minivllm.errors import InputError
@@ -81,7 +82,8 @@ _TOOL_SIGNS = {
     "functiongemma": "<start_function_call>",
     "mistral": "[TOOL_CALLS]",
     "hermes": "<tool_call>",
-    "llama3_json": "ipython",
+    "llama3_json": "<|start_header_id|>",
+    "llama4_json": "ipython",
 }
 _REASONING_SIGNS = {
     "openai_gptoss": "<|channel|>",
@@ -119,10 +121,17 @@ class ChatFormat:
             reasoning_parser = _first_sign(_REASONING_SIGNS, source)
         tools = TOOL_FORMATS.get(tool_parser, HERMES)
         special_tokens = {tokenizer.decode([token]): token for token in tokenizer.special_ids}
-        if tools is _MISTRAL and "[ARGS]" not in source:
+        if tools is _MISTRAL and "[ARGS]" not in source and "[ARGS]" not in special_tokens:
             tools = _MISTRAL_LIST
         shows_tools = bool(tool_parser) and _shows_tools(tokenizer, template, in_parts)
         return cls(tools, REASONING_FORMATS.get(reasoning_parser), shows_tools, special_tokens)
+
+    @cached_property
+    def has_special_markers(self) -> bool:
+        """Decoding drops special tokens, so it must be told to keep these."""
+        tools = self.tools
+        markers = " ".join((tools.opener, tools.closer, tools.head, *(self.reasoning or ())))
+        return any(token in markers for token in self.special_tokens)
 
     def reasoning_after(
         self, prompt: str, continued: str | None

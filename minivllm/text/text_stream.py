@@ -59,16 +59,17 @@ class TextStream:
                 return ""
             yield
 
-    def brackets(self, sink: Sink = len, quote: str = '"') -> Reading[bool]:
-        """Passes an object or a list, whose start comes next. False if the text ends inside it."""
+    def brackets(self, sink: Sink = len, quote: str = '"', stop: str = "") -> Reading[bool]:
+        """Passes the object or list that comes next. False if the end or `stop` comes inside it."""
         depth, in_string = 0, False
-        in_strings = ('\\"', "\\\\", quote) if quote == '"' else (quote,)
-        while marker := (
-            yield from self.until(in_strings if in_string else (*"{}[]", quote), sink)
-        ):
-            sink(marker)
-            in_string ^= marker == quote
-            depth += (marker in ("{", "[")) - (marker in ("}", "]"))
+        inside = ('\\"', "\\\\", quote) if quote == '"' else (quote,)
+        outside = *"{}[]", quote, stop
+        while found := (yield from self.until(inside if in_string else outside, sink)):
+            if found == stop:
+                break
+            sink(found)
+            in_string ^= found == quote
+            depth += (found in ("{", "[")) - (found in ("}", "]"))
             if not depth:
                 return True
         return False

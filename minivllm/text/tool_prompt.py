@@ -26,6 +26,8 @@ def with_tools(messages: Any, tools: list[Json], chat: ChatFormat) -> tuple[Any,
     if not all(isinstance(message, dict) for message in messages):
         return messages, None  # `prepare_messages` says what is wrong.
     if chat.template_shows_tools:
+        if chat.tools.is_bare or chat.tools.separator is None:
+            messages = _one_call_a_turn(messages)
         return list(map(_with_reasoning, messages)), tools or None
     plain = []
     for are_results, group in groupby(messages, lambda message: message.get("role") == "tool"):
@@ -43,6 +45,28 @@ def with_tools(messages: Any, tools: list[Json], chat: ChatFormat) -> tuple[Any,
             "content": _parts(instructions[:-1]) + _parts(plain[0].get("content"))
         }
     return plain, None
+
+
+def _one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """Llama's template refuses a second call in a message, and gpt-oss's leaves it out."""
+    turns: list[Json] = []
+    waiting: list[tuple[Any, Json]] = []  # Each call goes just before its result.
+    for message in messages:
+        if waiting and message.get("role") == "tool":
+            ids = [call_id for call_id, _ in waiting]
+            answered = message.get("tool_call_id")
+            turns += [waiting.pop(ids.index(answered) if answered in ids else 0)[1], message]
+            continue
+        turns += [call for _, call in waiting]
+        waiting = []
+        match message:
+            case {"tool_calls": [_, _, *_] as calls} if all(isinstance(c, dict) for c in calls):
+                for number, call in enumerate(calls):
+                    rest = {"role": "assistant"} if number else message
+                    waiting.append((call.get("id"), rest | {"tool_calls": [call]}))
+            case _:
+                turns.append(message)
+    return turns + [call for _, call in waiting]
 
 
 def _with_reasoning(message: Json) -> Json:
