@@ -29,7 +29,7 @@ class BatchLine:
 
 
 def read_batch(path: Path, model: str) -> list[BatchLine]:
-    lines = []
+    lines: list[BatchLine] = []
     first_use: dict[str | None, int] = {}  # By custom_id.
     has_objects = False
     # `splitlines` would also split at the U+2028 that a JSON string may hold.
