@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -42,7 +43,8 @@ class Matcher:
     @property
     def error(self) -> str | None:
         """A matcher that runs past its limits allows only the end of the sequence."""
-        message = self._matcher.get_error().partition("<state>")[0]
+        # A quote of the grammar may follow, which for a chat is not what the client wrote.
+        message = re.split(r"<state>|\n *\d+ \| ", self._matcher.get_error())[0]
         return " ".join(message.split())[:300] or None
 
 
