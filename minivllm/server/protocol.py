@@ -333,7 +333,7 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
         return replace(params, structured_outputs=structure, skip_special_tokens=skips)
 
     def _allows_several(self, chat: ChatFormat) -> bool:
-        if self.tool_choice == "required" and not chat.template_shows_tools:
+        if self._constrains_calls() and not chat.template_shows_tools:
             return False  # A model that has not learnt to call tools would never stop.
         return self.parallel_tool_calls and isinstance(self.tool_choice, str)
 

@@ -115,7 +115,9 @@ def _answer(params: StructuredOutputsParams) -> str:
 
 
 def _json(schema: Any) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': WHITESPACE})}"
+    options = schema.get("x-guidance")
+    options = (options if isinstance(options, dict) else {}) | WHITESPACE
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 def _closed(schema: Any) -> Any:

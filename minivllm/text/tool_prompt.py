@@ -10,14 +10,14 @@ from minivllm.text.chat_formats import ChatFormat, ToolFormat
 
 Json = dict[str, Any]
 
-_INSTRUCTIONS = """You may call these tools:
-<tools>
-{tools}
-</tools>
-
-To call a tool, write its name and its arguments in JSON, like this:
+# The example comes first, since a small model copies what it has read last.
+_INSTRUCTIONS = """To call a tool, write its name and its arguments in JSON, like this:
 {example}
 
+These are the tools:
+{tools}
+
+Call a tool only if you need it. Otherwise, answer in plain words.
 """
 
 
@@ -41,9 +41,7 @@ def with_tools(messages: Any, tools: list[Json], chat: ChatFormat) -> tuple[Any,
         example = chat.tools.write([("tool_name", '{"argument": "value"}')])
         instructions = _INSTRUCTIONS.format(tools=listed, example=example)
         # They join the first message, since some templates have no system role.
-        plain[0] = plain[0] | {
-            "content": _parts(instructions[:-1]) + _parts(plain[0].get("content"))
-        }
+        plain[0] = plain[0] | {"content": _parts(instructions) + _parts(plain[0].get("content"))}
     return plain, None
 
 
