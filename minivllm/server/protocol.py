@@ -194,8 +194,9 @@ class GenerationRequest(RequestBody):
                 f"{self.grammar_field} ends the output. Drop stops, ignore_eos and min_tokens."
             )
             raise ApiError(400, message, self.grammar_field)
+        options["structured_outputs"] = structure
         try:
-            return SamplingParams(**options | {"structured_outputs": structure} | route_options)
+            return SamplingParams(**options | route_options)
         except InputError as error:  # Its message starts with the field's name.
             message = str(error)
             if self.max_completion_tokens is not None:

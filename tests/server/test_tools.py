@@ -101,17 +101,37 @@ OPENED = {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
     [
         (f"<think>Hm</think>{CALL}\n{NOW}", {"n": 2}, ("Hm", None, BOTH, "tool_calls")),
         (f"So.\n{NOW}{NOW}", {"parallel_tool_calls": False}, (None, "So.", BOTH[1:], "tool_calls")),
-        (f"Hm</think>\n{CALL}\n{NOW}", {"tool_choice": "required"} | OPENED, ("Hm", None, BOTH, "tool_calls")),
-        (CALL, {"tool_choice": NAMED, "max_tokens": 40}, (None, None, [("weather", '{"cit')], "length")),
+        (
+            f"Hm</think>\n{CALL}\n{NOW}",
+            {"tool_choice": "required"} | OPENED,
+            ("Hm", None, BOTH, "tool_calls"),
+        ),
+        (
+            CALL,
+            {"tool_choice": NAMED, "max_tokens": 40},
+            (None, None, [("weather", '{"cit')], "length"),
+        ),
         (CALL, {"max_tokens": 9}, (None, '\n{"name"', [], "length")),
         (NOW[11:], {"tool_choice": "none"}, (None, NOW[11:], [], "stop")),
         ("Hm\n</think>\n\nYes", {"tools": []} | OPENED, ("Hm", "Yes", [], "stop")),
-        ("Hm</think>{}", {"response_format": {"type": "json_object"}, "reasoning_effort": "low"}, ("Hm", "{}", [], "stop")),
-        ("<think>Hm</think>Yes", {"extra_body": {"include_reasoning": False}}, (None, "Yes", [], "stop")),
-        ("<think>a</think>", {"tools": [], "extra_body": {"skip_special_tokens": False}}, (None, "<think>a</think>", [], "stop")),
+        (
+            "Hm</think>{}",
+            {"response_format": {"type": "json_object"}, "reasoning_effort": "low"},
+            ("Hm", "{}", [], "stop"),
+        ),
+        (
+            "<think>Hm</think>Yes",
+            {"extra_body": {"include_reasoning": False}},
+            (None, "Yes", [], "stop"),
+        ),
+        (
+            "<think>a</think>",
+            {"tools": [], "extra_body": {"skip_special_tokens": False}},
+            (None, "<think>a</think>", [], "stop"),
+        ),
         (" a<s>b \n", {"tools": []}, (None, " ab \n", [], "stop")),
     ],
-)  # fmt: skip
+)
 def test_whole_and_streamed(server, text, options, expected):
     with saying(server, text):
         assert ask(server, **{"tools": TOOLS} | options) == expected

@@ -55,7 +55,13 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
 # The family, its text, and then the reasoning, content and calls in it.
 REPLIES = [
-    ("hermes", f'{HERMES}\n<tool_call>\n{{"name": "g", "arguments": {{}}}}\n</tool_call>', "", "", CALLS),
+    (
+        "hermes",
+        f'{HERMES}\n<tool_call>\n{{"name": "g", "arguments": {{}}}}\n</tool_call>',
+        "",
+        "",
+        CALLS,
+    ),
     ("hermes", f"<think>\nHm.\n</think>\n\nWait.\n\n{HERMES}\n", "Hm.", "Wait.", CALLS[:1]),
     ("hermes", f"{XML}\n<tool_call>\n<function=g>\n</function>\n</tool_call>", "", "", CALLS),
     ("hermes", XML.replace('{"k-1": [true]}', "{'k-1': [True]}"), "", "", CALLS[:1]),
@@ -64,17 +70,55 @@ REPLIES = [
     ("hermes", f"<tool_call>{{ {HERMES}", "", "<tool_call>{", CALLS[:1]),
     ("llama", f'<|python_tag|>{LLAMA}; {{"name": "g", "parameters": {{}}}}', "", "", CALLS),
     ("llama", LLAMA, "", "", CALLS[:1]),
-    ("mistral", f"[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]f[ARGS]{JSON}[TOOL_CALLS]g[ARGS]{{}}", "Hm.", "Wait.", CALLS),
+    (
+        "mistral",
+        f"[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]f[ARGS]{JSON}[TOOL_CALLS]g[ARGS]{{}}",
+        "Hm.",
+        "Wait.",
+        CALLS,
+    ),
     ("mistral", f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{JSON}", "", "", CALLS[:1]),
-    ("mistral", f'[TOOL_CALLS] [{{"name": "f", "arguments": {JSON}}}, {{"name": "g", "arguments": {{}}}}]', "", "", CALLS),
+    (
+        "mistral",
+        f'[TOOL_CALLS] [{{"name": "f", "arguments": {JSON}}}, {{"name": "g", "arguments": {{}}}}]',
+        "",
+        "",
+        CALLS,
+    ),
     ("mistral", "[TOOL_CALLS]h[ARGS]{}", "", "h{}", []),
-    ("gemma", f"<|channel>thought\nHm.\n<channel|><|tool_call>{GEMMA}<tool_call|><|tool_call>call:g{{}}<tool_call|>", "Hm.", "", CALLS),
-    ("functiongemma", f"<start_function_call>{GEMMA}<end_function_call>".replace('<|"|>', "<escape>"), "", "", CALLS[:1]),
+    (
+        "gemma",
+        f"<|channel>thought\nHm.\n<channel|><|tool_call>{GEMMA}<tool_call|>"
+        "<|tool_call>call:g{}<tool_call|>",
+        "Hm.",
+        "",
+        CALLS,
+    ),
+    (
+        "functiongemma",
+        f"<start_function_call>{GEMMA}<end_function_call>".replace('<|"|>', "<escape>"),
+        "",
+        "",
+        CALLS[:1],
+    ),
     ("harmony", f"{ANALYSIS}{FINAL}Yes.", "Hm.", "Yes.", []),
-    ("harmony", f"{ANALYSIS} to=functions.f<|channel|>commentary json<|message|>{JSON}", "Hm.", "", CALLS[:1]),
-    ("harmony", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}", "", "Wait.", CALLS[1:]),
+    (
+        "harmony",
+        f"{ANALYSIS} to=functions.f<|channel|>commentary json<|message|>{JSON}",
+        "Hm.",
+        "",
+        CALLS[:1],
+    ),
+    (
+        "harmony",
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}",
+        "",
+        "Wait.",
+        CALLS[1:],
+    ),
     ("harmony", "<|channel|>commentary to=functions.h<|message|>{}", "", "{}", []),
-]  # fmt: skip
+]
 LOOKALIKES = [
     ("hermes", " Write <tool_call> or <think>, then <tool_"),
     ("hermes", HERMES.replace('"f"', '"h"')),
@@ -131,7 +175,7 @@ def parsed(reply, text):
 
 
 def test_the_flags_name_every_format():
-    assert (TOOL_CALL_PARSERS, REASONING_PARSERS) == (tuple(TOOL_FORMATS), tuple(REASONING_FORMATS))
+    assert (tuple(TOOL_FORMATS), tuple(REASONING_FORMATS)) == (TOOL_CALL_PARSERS, REASONING_PARSERS)
 
 
 @pytest.mark.parametrize(("family", "text", "reasoning", "content", "calls"), REPLIES)
