@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minivllm_kernels.errors import InputError
@@ -76,6 +78,22 @@ class Linear:
         """`nbytes`, less any padding that the back end added to an unquantised matrix."""
         entries = self.experts * (2 if self.gated else 1) * self.outputs * self.inputs
         return entries * self.weight.element_size() if self.is_plain else self.nbytes
+
+
+class LoraModule(NamedTuple):
+    """One adapter's update B A to some neighbouring outputs of a matrix."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank], with the adapter's scale in it.
+    first_output: int
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Every adapter's modules for one matrix, in the layout of the back end that packed them."""
+
+    weights: tuple[Tensor, ...]
+    table: Tensor  # Says which adapter each part of the weights belongs to.
 
 
 @dataclass(frozen=True)
@@ -308,6 +326,26 @@ class Backend(ABC):
             torch.empty(0), None, parts[0].inputs, outputs, gated, None, experts, tuple(parts)
         )
 
+    def pack_lora(
+        self,
+        linear: Linear,
+        earlier: Lora | None,
+        adapter: int,
+        modules: Sequence[LoraModule],
+        dtype: torch.dtype,
+    ) -> Lora:
+        """The `earlier` adapters of `linear` and one more. Here, all lie along one long rank."""
+        width = linear.outputs * (2 if linear.gated else 1)
+        padding = [(one.first_output, width - one.first_output - len(one.b)) for one in modules]
+        a = torch.cat([one.a for one in modules])
+        b = torch.cat([F.pad(one.b.T, pad) for one, pad in zip(modules, padding, strict=True)])
+        a, b = (one.to(self.device, self.activation_dtype(dtype)) for one in (a, b))
+        owners = torch.full((len(a),), adapter, device=self.device)
+        if earlier:
+            pairs = zip((*earlier.weights, earlier.table), (a, b, owners), strict=True)
+            a, b, owners = map(torch.cat, pairs)
+        return Lora((a, b), owners)
+
     @abstractmethod
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         """Copy a norm's parameters to the device."""
@@ -395,7 +433,16 @@ class Backend(ABC):
 
     @abstractmethod
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
-        """x W^T + bias, added in place to `add_to` if it is given."""
+        """x W^T + bias, added in place to `add_to` if it is given. Gates come before ups."""
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+        """Adds x A^T B^T to `out`. The float32 [rows, 1] `adapters` has the number of each row's.
+
+        Here a row goes through every adapter's A, and a mask keeps its own. No shape depends on
+        the batch's adapters, so a CUDA graph can hold this.
+        """
+        a, b = lora.weights
+        out.addmm_((x @ a.T).where(adapters == lora.table, 0), b)
 
     @abstractmethod
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -404,6 +451,13 @@ class Backend(ABC):
     @abstractmethod
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         """activation(linear(x)), or activation(gate(x)) * up(x) for a gated matrix."""
+
+    def activate(self, projected: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        """What `project_activate` does after its projection."""
+        gates, ups = projected[:, None, : linear.outputs], projected[:, None, linear.outputs :]
+        if not linear.gated:
+            ups = _ones(linear.outputs, gates.dtype, gates.device).expand_as(gates)
+        return self.multiply(ups, gates, activation)
 
     @abstractmethod
     def experts(
@@ -446,3 +500,8 @@ class Backend(ABC):
 
         Tokens that tie with the last one that a filter keeps are kept too.
         """
+
+
+@cache  # A graph points into it.
+def _ones(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(size, dtype=dtype, device=device)

@@ -1,7 +1,7 @@
 """The operations on the C kernels. Weights keep their type; activations and sums are float32."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import partial
 from itertools import groupby
@@ -29,6 +29,8 @@ from minivllm_kernels.interface import (
     DeltaRule,
     KVCache,
     Linear,
+    Lora,
+    LoraModule,
     Norm,
     Router,
     RowSampling,
@@ -171,6 +173,26 @@ class CpuBackend(Backend):
         """For W8A8, a Hadamard rotation first evens out both the weights and the inputs."""
         may_rotate = self._int8_inputs and format == "int8"
         return round_to_nearest(weight, format, group, may_rotate=may_rotate)
+
+    def pack_lora(
+        self,
+        linear: Linear,
+        earlier: Lora | None,
+        adapter: int,
+        modules: Sequence[LoraModule],
+        dtype: torch.dtype,
+    ) -> Lora:
+        """The table has a `struct lora_module` in each row."""
+        # A decode step waits for these bytes, and float16 keeps three more bits than bfloat16.
+        dtype = dtype if dtype == torch.float32 else torch.float16
+        weights = list(earlier.weights) if earlier else []
+        rows = earlier.table.tolist() if earlier else []
+        for one in modules:
+            a, b = (self.pack_linear(half.to(dtype), None).weight for half in (one.a, one.b))
+            weights += [a, b]
+            sizes = len(one.a), one.first_output, len(one.b)
+            rows.append([a.data_ptr(), b.data_ptr(), adapter, *sizes])
+        return Lora(tuple(weights), torch.tensor(rows, dtype=torch.int64))
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -325,6 +347,21 @@ class CpuBackend(Backend):
     def project(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         return self._matmul(x, linear, add_to=add_to)
 
+    def add_lora(self, out: Tensor, x: Tensor, lora: Lora, adapters: Tensor) -> None:
+        rows, inputs = x.shape
+        self._launch(
+            jobs.LORA,
+            lora.table.data_ptr(),
+            float_ptr(x, rows, inputs),
+            float_ptr(adapters, rows, 1),
+            float_ptr(out, rows, out.shape[1]),
+            len(lora.table),
+            rows,
+            inputs,
+            out.shape[1],
+            jobs.DTYPES[lora.weights[0].dtype],
+        )
+
     def project_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
         return self._matmul(x, linear, activation)
 
@@ -339,18 +376,20 @@ class CpuBackend(Backend):
         if linear.experts > 1 and expert_starts is None:
             raise ValueError("Experts' matrices need a router.")
         rows = x.shape[0]
-        out = self.empty(rows, linear.outputs) if add_to is None else add_to
+        width = linear.outputs * (2 if linear.gated and not activation else 1)
+        out = self.empty(rows, width) if add_to is None else add_to
+        gates_in_place = bool(linear.parts and linear.gated and activation)
         first_column = 0
         for index, part in enumerate(linear.parts or [linear]):
-            is_gate, is_up = (bool(linear.parts) and linear.gated and index == i for i in (0, 1))
+            is_gate, is_up = (gates_in_place and index == i for i in (0, 1))
             self._launch(
                 self._matmul_kernel(part),
                 *jobs.matrix(part),
-                linear.outputs,
+                width,
                 first_column,
                 is_up,
                 float_ptr(x, rows, linear.inputs),
-                float_ptr(out, rows, linear.outputs),
+                float_ptr(out, rows, width),
                 NULL if expert_starts is None else expert_starts.data_ptr(),
                 rows,
                 jobs.ACTIVATIONS[None if is_gate else activation],

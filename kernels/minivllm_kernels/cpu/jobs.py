@@ -51,6 +51,7 @@ PROBE_FLOPS = _kernel("probe_flops", "2P2q")
 PROBE_INT8_OPS = _kernel("probe_int8_ops", "2P2q")
 CHECK_AMX = _kernel("check_amx", "P")
 BLOCK_MATMUL = _kernel("block_matmul", _MATRIX + "3q3P3q")
+LORA = _kernel("lora", "4P5q")
 
 NULL = 0
 PROBE_ACCUMULATORS = 12

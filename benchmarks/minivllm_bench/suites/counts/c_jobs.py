@@ -58,6 +58,18 @@ def _matmul(fields: Fields) -> Work:
     return 2 * rows * weights, matrices * weights * _BITS[dtype] // 8 + activations * FLOAT
 
 
+def _lora(fields: Fields) -> Work:
+    table, _, adapters, _, num_modules, rows, inputs, _, dtype = fields
+    of_rows = list((ctypes.c_float * rows).from_address(adapters))
+    flops = num_bytes = 0
+    for *_, adapter, rank, _, outputs in (ctypes.c_int64 * 6 * num_modules).from_address(table):
+        if count := of_rows.count(adapter):
+            weights = rank * (inputs + outputs)
+            flops += 2 * count * weights
+            num_bytes += weights * _BITS[dtype] // 8 + count * (inputs + 2 * outputs) * FLOAT
+    return flops, num_bytes
+
+
 def _add_norm(fields: Fields) -> Work:
     *_, update, out, rows, width = fields
     adds, norms = bool(update), bool(out)
@@ -140,6 +152,7 @@ WORK: dict[str, Callable[[Fields], Work]] = {
     "matmul": _matmul,
     "integer_matmul": _matmul,
     "block_matmul": _matmul,
+    "lora": _lora,
     "add_norm": _add_norm,
     "rope_cache": _rope_cache,
     "attention": _attention,

@@ -21,6 +21,7 @@ union job {
     struct probe_job probe;
     struct route_job route;
     struct combine_job combine;
+    struct lora_job lora;
     struct multiply_job multiply;
     struct scale_job scale;
     struct conv_job conv;
@@ -41,6 +42,7 @@ static const size_t job_bytes[NUM_KERNELS] = {
     [BLOCK_MATMUL] = sizeof(struct matmul_job),
     [ROUTE] = sizeof(struct route_job),
     [COMBINE] = sizeof(struct combine_job),
+    [LORA] = sizeof(struct lora_job),
     [MULTIPLY] = sizeof(struct multiply_job),
     [SCALE] = sizeof(struct scale_job),
     [CAUSAL_CONV] = sizeof(struct conv_job),

@@ -139,6 +139,20 @@ struct combine_job {
     int64_t rows, top_k, width;
 };
 
+/* One adapter's pair of matrices, for some neighbouring outputs of a fused matrix. */
+struct lora_module {
+    const char *a, *b; /* [rank][inputs] and [outputs][rank], in panels. */
+    int64_t adapter, rank, first_output, outputs;
+};
+
+struct lora_job {
+    const struct lora_module *modules; /* An adapter's are neighbours. */
+    const float *x;                    /* [rows][inputs] */
+    const float *adapters;             /* [rows] the number of each row's adapter. */
+    float *out;                        /* [rows][out_width] */
+    int64_t num_modules, rows, inputs, out_width, dtype;
+};
+
 struct multiply_job {
     struct strided x, gates;
     float *out;
@@ -198,7 +212,7 @@ typedef int kernel_fn(const void *job, int threads);
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
     ROUTE, COMBINE, MULTIPLY, SCALE, CAUSAL_CONV, GATED_DELTA_RULE,
-    PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, NUM_KERNELS
+    PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, LORA, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */

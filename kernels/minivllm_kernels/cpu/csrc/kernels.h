@@ -11,6 +11,7 @@
 #include "recurrent.h"
 #include "attention.h"
 #include "experts.h"
+#include "lora.h"
 #include "probes.h"
 #include "sampling.h"
 
@@ -36,7 +37,7 @@ static int attention(const void *job, int threads) { return attention_with(job, 
     {                                                                                 \
         [EMBED] = embed, [MATMUL] = matmul, [ADD_NORM] = add_norm, [GATHER] = gather, \
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                           \
-        [ROUTE] = route, [COMBINE] = combine,                                         \
+        [ROUTE] = route, [COMBINE] = combine, [LORA] = lora,                          \
         [MULTIPLY] = multiply, [SCALE] = scale_rows,                                  \
         [CAUSAL_CONV] = causal_conv, [GATED_DELTA_RULE] = gated_delta_rule,           \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                               \

@@ -65,7 +65,11 @@ INLINE void epilogue(const struct matmul_job *job, int64_t row, int64_t expert, 
         low += load(bias);
         high += load(bias + LANES);
     }
-    if (matrix->gated) {
+    if (matrix->gated && job->activation == IDENTITY) { /* All the gates, and then all the ups. */
+        float *out = output_at(job, row, panel * LANES);
+        store_n(out, low, matrix->outputs - panel * LANES);
+        store_n(out + matrix->outputs, high, matrix->outputs - panel * LANES);
+    } else if (matrix->gated) {
         store_output(job, row, panel * LANES, gate(job, low, high));
     } else {
         activate_and_store(job, row, panel * PANEL, low);
