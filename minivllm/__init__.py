@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from minivllm._version import __version__ as __version__
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import GenerationError, InputError
+from minivllm.lora.request import LoRARequest
 from minivllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -31,6 +32,7 @@ __all__ = [
     "EngineConfig",
     "GenerationError",
     "InputError",
+    "LoRARequest",
     "Logprob",
     "MemoryRecorder",
     "Profile",

@@ -19,12 +19,14 @@ from minivllm.engine.prompt_state import PromptState
 from minivllm.engine.prompts import Prompt, naming_prompt
 from minivllm.engine.shared_engine import SharedEngine
 from minivllm.errors import InputError
+from minivllm.lora.request import LoRARequest
 from minivllm.outputs import BeamSearchOutput, RequestOutput, StreamChunk
 from minivllm.sampling_params import BeamSearchParams, SamplingParams
 from minivllm.text.chat import Message
 from minivllm.utils.progress import progress
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 Stream = Generator[StreamChunk, None, None]
 
 
@@ -56,10 +58,11 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any is refused, none is started."""
-        generations = self._prepare(prompts, sampling_params, priority=priority)
+        generations = self._prepare(prompts, sampling_params, lora_request, priority=priority)
         self._run_to_end(generations, "Generating", use_tqdm)
         return [generation.output for generation in generations]
 
@@ -69,6 +72,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -86,27 +90,40 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        generations = self._prepare(prompts, sampling_params, template_options)
+        generations = self._prepare(prompts, sampling_params, lora_request, template_options)
         self._run_to_end(generations, "Generating", use_tqdm)
         return [generation.output for generation in generations]
 
-    def stream(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> Stream:
+    def stream(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        lora_request: Loras = None,
+    ) -> Stream:
         """Yields text as it is made. Closing the stream aborts its requests."""
-        return self._stream(self._prepare(prompts, sampling_params))
+        return self._stream(self._prepare(prompts, sampling_params, lora_request))
 
     def beam_search(
-        self, prompts: Prompt | Sequence[Prompt], params: BeamSearchParams, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        lora_request: Loras = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations of each prompt, as transformers finds them."""
         if not isinstance(params, BeamSearchParams):
             raise InputError("Beam search takes one BeamSearchParams.")
         engine = self._engine
         prompt_list = _as_list(prompts)
+        adapters = self._load_adapters(lora_request, len(prompt_list))
         searches = []
         for index, prompt in enumerate(prompt_list):
             with naming_prompt(index, len(prompt_list)):
                 encoded = engine.encoder.encode(prompt, options={})
-                searches.append(BeamSearch(engine.core, engine.factory, encoded, replace(params)))
+                request = encoded, replace(params), adapters[index]
+                searches.append(BeamSearch(engine.core, engine.factory, *request))
         self._run_to_end(searches, "Searching", use_tqdm)
         return [search.output(engine.tokenizer) for search in searches]
 
@@ -167,6 +184,7 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         params: Params,
+        loras: Loras = None,
         template_options: dict[str, Any] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[Generation]:
@@ -178,14 +196,24 @@ class LLM:
             raise InputError(f"Give one SamplingParams, or one for each of the {count} prompts.")
         if priority is not None and not (isinstance(priority, Sequence) and len(priority) == count):
             raise InputError(f"Give a list with a priority for each of the {count} prompts.")
+        adapters = self._load_adapters(loras, count)
         generations = []
         for index, (prompt, sampling) in enumerate(zip(prompt_list, params, strict=True)):
             with naming_prompt(index, count):
                 if priority is not None:
                     sampling = replace(sampling, priority=priority[index])
                 encoded = self._engine.encoder.encode(prompt, template_options or {})
-                generations.append(self._engine.prepare(encoded, sampling, index))
+                generations.append(self._engine.prepare(encoded, sampling, index, adapters[index]))
         return generations
+
+    def _load_adapters(self, loras: Loras, count: int) -> list[bytes | None]:
+        if loras is None:
+            return [None] * count
+        each = loras if isinstance(loras, Sequence) else [loras] * count
+        if len(each) != count or not all(isinstance(one, LoRARequest | None) for one in each):
+            raise InputError(f"Give one LoRARequest, or one for each of the {count} prompts.")
+        with self._shared.lock:
+            return [self._engine.load_adapter(one) if one else None for one in each]
 
     def _run_to_end(self, states: Sequence[PromptState], label: str, use_tqdm: bool) -> None:
         num_finished = 0

@@ -124,6 +124,7 @@ def _from_vllm_serve(words: list[str]) -> list[str]:
     for name in ("enable_log_requests", "disable_log_requests"):
         parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction)
     parser.add_argument("--uvicorn-log-level")
+    parser.add_argument("--lora-modules", nargs="+", action="extend")
     starts_with_model = bool(words) and not words[0].startswith("-")
     if starts_with_model or "--model" in words:  # Otherwise a second name is the model's own.
         parser.add_argument("--served-model-name", nargs="+")
@@ -133,8 +134,9 @@ def _from_vllm_serve(words: list[str]) -> list[str]:
         del flags["tokenizer"]
     if flags.get("served_model_name", [])[1:]:
         raise InputError("--served-model-name takes one name. List several in a --config file.")
+    loras = [_word("lora_modules", module) for module in flags.pop("lora_modules", ())]
     flags = as_engine_options(with_server_names(flags))
-    return [*(_word(name, value) for name, value in flags.items()), *rest]
+    return [*(_word(name, value) for name, value in flags.items()), *loras, *rest]
 
 
 def _flag(name: str) -> str:

@@ -206,6 +206,13 @@ class EngineConfig:
     num_speculative_tokens: int = option(
         7, integer(1, 32), "Most draft tokens for a request in one step."
     )
+    enable_lora: bool = option(
+        False, SWITCH, "Check at start-up that LoRA adapters can run. They also load without it."
+    )
+    max_lora_rank: int | None = option(None, integer(1), "Refuse adapters of a higher rank.")
+    max_loras: int | None = option(
+        None, integer(1), "vLLM's limit, which is not needed: any number of adapters share a step."
+    )
     tensor_parallel_size: int = option(1, _RANKS, "Ranks that each layer is divided among.")
     pipeline_parallel_size: int = option(1, _RANKS, "Stages that the layers are divided into.")
     data_parallel_size: int = option(1, _RANKS, "Replicas behind `serve`. Other commands run one.")
@@ -247,6 +254,13 @@ class EngineConfig:
             raise InputError("compile and draft models run only in one process. Drop them.")
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise InputError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+        if self.enable_lora:
+            self.check_lora()
+
+    def check_lora(self) -> None:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "compile"):
+            if getattr(self, name) != getattr(EngineConfig, name):
+                raise InputError(f"LoRA adapters do not run with {name}. Drop it, or merge them.")
 
     @property
     def has_workers(self) -> bool:

@@ -1,5 +1,6 @@
 """The server's options. Each field is a flag of `serve`, and a key of its YAML file."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,12 +28,34 @@ def _names(value: Any) -> str | list[str]:
 _NAMES = OptionType("a name or a list of names", _names, str, "NAME")
 
 
+def _lora_module(value: Any) -> str:
+    """vLLM also takes a JSON object with a name and a path."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = json.loads(value)
+    if isinstance(value, dict):
+        name, path = (text().convert(value.get(key)) for key in ("name", "path"))
+        value = require("=" not in name, f"{name}={path}")
+    name, _, path = text().convert(value).partition("=")
+    return require(name and path, f"{name}={path}")
+
+
+def _lora_modules(value: Any) -> list[str]:
+    modules = list(map(_lora_module, value if isinstance(value, list | tuple) else [value]))
+    return require(len({one.partition("=")[0] for one in modules}) == len(modules), modules)
+
+
+_LORAS = OptionType("NAME=PATH, each with a name of its own", _lora_modules, list[str], "NAME=PATH")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", text("ADDRESS"), "Where to listen; 0.0.0.0 for every network.")
     port: int = option(8000, integer(0, 65535), "0 takes any free port.")
     served_model_name: str | Sequence[str] | None = option(
         None, _NAMES, "What clients call the model. --config may list several."
+    )
+    lora_modules: Sequence[str] | None = option(
+        None, _LORAS, "PEFT adapters. A request chooses one by giving its name as the model."
     )
     api_key: str | None = option(
         None, text("KEY"), f"Clients must send it as a bearer token. Safer in {API_KEY_VARIABLE}."

@@ -89,6 +89,7 @@ class Request:
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     images: tuple[ImageFeature, ...] = ()
+    adapter: bytes | None = None  # The digest of its LoRA adapter.
     grammar: Grammar | None = None
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
     retain_blocks: bool = False  # A beam keeps its blocks after it finishes, until it is aborted.
@@ -126,7 +127,8 @@ class Request:
         """All that a block's KV depends on, besides the blocks before it."""
         start = index * block_size
         end = start + block_size
-        return *self.tokens[start:end], *(image.digest for image in self.images_in(start, end))
+        images = (image.digest for image in self.images_in(start, end))
+        return *self.tokens[start:end], *images, *([self.adapter] if self.adapter else ())
 
     def append_output(self, token: int) -> FinishReason | None:
         """Adds a sampled token, and returns a reason if it is the last."""

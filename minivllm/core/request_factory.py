@@ -40,7 +40,11 @@ class RequestFactory:
         return min(self.max_model_len, self.kv.capacity + 1)
 
     def create(
-        self, prompt: Iterable[int], params: SamplingParams, encode_images: EncodeImages = no_images
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        encode_images: EncodeImages = no_images,
+        adapter: bytes | None = None,
     ) -> Request:
         """The request for a prompt's first sample. Its `forks` are the other `n` - 1."""
         params = replace(params)  # The copy is validated, and safe from the caller's later edits.
@@ -59,6 +63,7 @@ class RequestFactory:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             stop_ids=stop_ids if params.ignore_eos else stop_ids | self.eos_ids,
             images=encode_images(),
+            adapter=adapter,
         )
         request.forks = [self._fork(request, sample) for sample in range(1, params.n)]
         return request
@@ -89,6 +94,7 @@ class RequestFactory:
             seed=root.seed + sample,
             stop_ids=root.stop_ids,
             images=root.images,
+            adapter=root.adapter,
         )
 
     def _check_params(self, params: SamplingParams) -> None:

@@ -9,7 +9,7 @@ def next_span(request: Request, budget: int) -> Span:
     start = request.num_computed_tokens
     tokens = tuple(request.tokens[start : start + budget])
     end = start + len(tokens)
-    span = Span(request.id, start, tokens, request.block_tables)
+    span = Span(request.id, start, tokens, request.block_tables, adapter=request.adapter)
     if end == len(request.tokens):
         span.sampling = request.fixed_sampling or _sampling_metadata(request)
     if request.draft_tokens:

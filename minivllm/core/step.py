@@ -62,6 +62,7 @@ class Span:
     num_draft_tokens: int = 0  # The span ends in this many draft tokens, to be verified.
     images: tuple[ImageFeature, ...] = ()
     states: StateTables | None = None  # Set if the model has recurrent layers.
+    adapter: bytes | None = None  # The digest of the request's LoRA adapter.
 
     @property
     def end(self) -> int:

@@ -34,10 +34,12 @@ class BeamSearch(PromptState):
         factory: RequestFactory,
         prompt: EncodedPrompt,
         params: BeamSearchParams,
+        adapter: bytes | None = None,
     ) -> None:
         self._core = core
         self._factory = factory
         self._params = params
+        self._adapter = adapter
         self._eos_ids = frozenset() if params.ignore_eos else factory.eos_ids
         self._sampling = SamplingParams(
             temperature=0,
@@ -90,7 +92,7 @@ class BeamSearch(PromptState):
         return BeamSearchOutput(self._best)
 
     def _new_beam(self, tokens: Iterable[int], encode_images: EncodeImages) -> Request:
-        request = self._factory.create(tokens, self._sampling, encode_images)
+        request = self._factory.create(tokens, self._sampling, encode_images, self._adapter)
         request.retain_blocks = True
         return request
 

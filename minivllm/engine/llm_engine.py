@@ -22,6 +22,7 @@ from minivllm.engine.prompt_state import PromptState, PromptUpdate
 from minivllm.engine.prompts import EncodedPrompt, PromptEncoder
 from minivllm.errors import GenerationError, GrammarError, InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.lora.request import LoRARequest
 from minivllm.sampling_params import SamplingParams
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.utils.logs import explain
@@ -50,10 +51,33 @@ class LLMEngine:
     closed: bool = False
     _open: dict[int, tuple[PromptState, Listener]] = field(default_factory=dict)  # By root id.
     _history: LengthHistory = field(default_factory=LengthHistory)  # Lengths not yet saved.
+    _adapters: dict[tuple[int, str], bytes] = field(default_factory=dict)  # By id and path.
 
-    def prepare(self, prompt: EncodedPrompt, params: SamplingParams, index: int = 0) -> Generation:
+    def load_adapter(self, request: LoRARequest) -> bytes:
+        """Loads an adapter on first use, and returns the digest that `prepare` takes."""
+        from minivllm.loader.adapter import read_adapter
+        from minivllm.runtime.model_runner import ModelRunner
+
+        key = request.lora_int_id, str(request.lora_path)
+        if key not in self._adapters:
+            self.config.check_lora()
+            try:
+                adapter = read_adapter(key[1], self.checkpoint.spec, self.config.max_lora_rank)
+            except InputError as error:
+                raise InputError(f"Cannot load the adapter {request.lora_name}. {error}") from None
+            self.executor.collective_rpc(ModelRunner.add_adapter, adapter, slow=True)
+            self._adapters[key] = adapter.digest
+        return self._adapters[key]
+
+    def prepare(
+        self,
+        prompt: EncodedPrompt,
+        params: SamplingParams,
+        index: int = 0,
+        adapter: bytes | None = None,
+    ) -> Generation:
         """Checks a request, and starts nothing. Any thread may call this."""
-        root = self.factory.create(prompt.tokens, params, prompt.encode_images)
+        root = self.factory.create(prompt.tokens, params, prompt.encode_images, adapter)
         if root.params.structured_outputs:
             grammar = self._grammars.compile(root.params.structured_outputs)
             for sequence in (root, *root.forks):

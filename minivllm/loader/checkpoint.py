@@ -59,7 +59,7 @@ class Checkpoint:
         if isinstance(found, HubFile):
             from minivllm.loader.gguf.hub import download
 
-            _check_hub_name(found.repo)
+            check_hub_name(found.repo)
             found, self.commit = download(found, revision)
         self.gguf = GgufModel(found)
         self.folder = found.parent
@@ -71,7 +71,7 @@ class Checkpoint:
         if not Path(name).expanduser().is_dir():
             from minivllm.loader.hub import Snapshot
 
-            _check_hub_name(name)
+            check_hub_name(name)
             self._snapshot = Snapshot(name, revision)
             self._snapshot.complete(_small_files)
         self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
@@ -222,7 +222,7 @@ def _small_files(folder: Path) -> list[str]:
     return names
 
 
-def _check_hub_name(name: str) -> None:
+def check_hub_name(name: str) -> None:
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 

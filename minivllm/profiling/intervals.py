@@ -15,7 +15,7 @@ PHASES: tuple[str, ...] = get_args(Phase)
 OPERATIONS = (
     *("embed", "qkv", "attention", "attention_out", "add_norm", "mlp_in", "mlp_out", "experts"),
     *("recurrent_in", "causal_conv", "delta_rule", "recurrent_out", "latent_up"),
-    *("shared_expert", "per_layer_input", "gating", "scale"),
+    *("shared_expert", "per_layer_input", "gating", "scale", "lora"),
     *("take_rows", "logits", "log_softmax", "sample", "other"),
 )
 

@@ -20,6 +20,8 @@ _OPERATION_OF_METHOD = {
     "gated_delta_rule": "delta_rule",
     "project_heads": "latent_up",
     "multiply": "gating",
+    "activate": "gating",
+    "add_lora": "lora",
     "add": "add_norm",
 }
 

@@ -121,7 +121,8 @@ class Tracer(Observer):
         """From these runs, `attribute` learns the operation of each kernel in a graph."""
         sizes = {step.load.tokens for step in self._steps if step.load.phase == "decode"}
         with torch.inference_mode(), on_device(runner.decoder.ops.device):
-            for run in runner.launcher.eager_twins(sizes):
+            launchers = runner.launcher, runner.lora_launcher
+            for run in (run for one in launchers for run in one.eager_twins(sizes)):
                 start = perf_counter()
                 run()
                 self._timer.synchronize()

@@ -21,6 +21,7 @@ _OPERATION_WORDS = {
     "per_layer_input": "projecting the per-layer embeddings",
     "gating": "elementwise gating",
     "scale": "scaling and soft-capping",
+    "lora": "the LoRA adapters",
     "take_rows": "picking the rows to sample",
     "logits": "the output head",
     "log_softmax": "computing log-probabilities",

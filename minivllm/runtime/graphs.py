@@ -5,6 +5,7 @@ Only `CudaCapture` needs a GPU. Buckets and padding are tested on a CPU.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 
 import torch
@@ -31,6 +32,10 @@ class Launcher:
     def run(self, forward: Forward) -> Tensor:
         """Runs a step that has no graph."""
         return forward()
+
+    def with_adapters(self) -> "Launcher":
+        """One for the steps that have LoRA adapters. It captures each graph on first use."""
+        return self
 
     def capture_all(self) -> None:
         """Captures now every graph that would otherwise be captured on first use."""
@@ -63,6 +68,12 @@ class _DecodeGraphs(Launcher):
         replay = self._replay(size)
         self._inputs.fill(spans, padding=size - len(spans))
         return replay if size == len(spans) else lambda: replay()[: len(spans)]
+
+    def with_adapters(self) -> Launcher:
+        launcher = copy(self)
+        launcher._forward = partial(self._forward, adapted=True)
+        launcher._replays = {}
+        return launcher
 
     def capture_all(self) -> None:
         for size in reversed(self._sizes):  # The smaller ones fit in the largest one's memory.

@@ -12,11 +12,14 @@ from minivllm.config.resolved import ResolvedConfig
 from minivllm.core.executor import RankSummary
 from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
+from minivllm.loader.adapter import Adapter
+from minivllm.loader.weights import DTYPES
 from minivllm.model.decoder import Decoder
 from minivllm.runtime import sampler
 from minivllm.runtime.graphs import Forward, Launcher
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.kv_cache import KVMemory
+from minivllm.runtime.lora import Adapters
 from minivllm.runtime.memory import on_device, process_memory
 from minivllm.utils.logs import explain
 from minivllm_kernels.interface import Batch
@@ -34,6 +37,8 @@ class ModelRunner:
         self.inputs = inputs
         self._row_inputs = replace(inputs) if decoder.spec.kv_sources else None
         self.launcher = Launcher()
+        self.adapters: Adapters | None = None
+        self.lora_launcher = Launcher()  # A step with no adapter keeps the base model's kernels.
         self.observer = Observer()
 
     def execute(self, plan: StepPlan) -> StepResult:
@@ -45,10 +50,11 @@ class ModelRunner:
                     self.kv.transfer(plan.transfers)
                 if not spans:
                     return result
-                replay = self._prepare_replay(spans)
+                adapted = self._fill_adapters(spans)
+                replay = self._prepare_replay(spans, adapted)
                 batches = [] if replay else self.inputs.load(spans)
             with self.observer.phase("forward"):
-                logits = replay() if replay else self._forward(batches, spans, result)
+                logits = replay() if replay else self._forward(batches, spans, adapted, result)
             if logits is not None and self.decoder.spec.predicts:
                 with self.observer.phase("sample"):
                     sampler.sample_spans(self.decoder.ops, logits, spans, result)
@@ -60,6 +66,7 @@ class ModelRunner:
         rows: list[int] | None = None,
         embeddings: Tensor | None = None,
         row_batches: list[Batch] | None = None,
+        adapted: bool = False,
     ) -> Tensor:
         """Runs the layers, each on its cache group's batch, and returns these rows or all.
 
@@ -68,7 +75,10 @@ class ModelRunner:
         by_layer = [batches[place.group] for place in self.kv.layout.placements]
         for layer in self.decoder.spec.kv_sources:
             by_layer[layer] = (row_batches or batches)[self.kv.layout.placements[layer].group]
-        return self.decoder.forward(by_layer, self.kv.caches, rows, embeddings)
+        decoder = self.decoder
+        if adapted and self.adapters:
+            decoder = self.adapters.apply(decoder, len(batches[0].positions))
+        return decoder.forward(by_layer, self.kv.caches, rows, embeddings)
 
     def logits(
         self,
@@ -76,10 +86,12 @@ class ModelRunner:
         rows: list[int] | None = None,
         embeddings: Tensor | None = None,
         row_batches: list[Batch] | None = None,
+        adapted: bool = False,
     ) -> Tensor:
         if rows == []:  # Nothing is sampled, so the head is skipped. A graph must return a tensor.
-            return self.hidden_states(batches, [0], embeddings, row_batches)
-        return self.decoder.logits(self.hidden_states(batches, rows, embeddings, row_batches))
+            return self.hidden_states(batches, [0], embeddings, row_batches, adapted)
+        hidden = self.hidden_states(batches, rows, embeddings, row_batches, adapted)
+        return self.decoder.logits(hidden)
 
     def span_logits(self, span: Span) -> Tensor:
         """The logits of every token of a span, by the same kernels as a step's."""
@@ -88,6 +100,14 @@ class ModelRunner:
             if replay:
                 return replay()
             return self.launcher.run(partial(self.logits, self.inputs.load([span])))
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        device = self.decoder.ops.device
+        adapters = self.adapters or Adapters(torch.zeros(self.inputs.max_tokens, 1, device=device))
+        if adapter.digest not in adapters.numbers:
+            adapters = adapters.with_adapter(adapter, self.decoder, DTYPES[self.config.dtype])
+            self.lora_launcher = self.launcher.with_adapters()  # Earlier graphs lack this one.
+            self.adapters = adapters
 
     def capture_graphs(self) -> None:
         self.launcher.capture_all()
@@ -109,7 +129,14 @@ class ModelRunner:
             block_format=block_format,
         )
 
-    def _prepare_replay(self, spans: Sequence[Span]) -> Forward | None:
+    def _fill_adapters(self, spans: Sequence[Span]) -> bool:
+        """Returns whether the step has any."""
+        if not (self.adapters and any(span.adapter for span in spans)):
+            return False
+        self.adapters.fill(spans)
+        return True
+
+    def _prepare_replay(self, spans: Sequence[Span], adapted: bool) -> Forward | None:
         """A captured graph serves a step in which every request decodes."""
         singles: list[Span] = []
         for span in spans:
@@ -125,10 +152,10 @@ class ModelRunner:
             # same result, since a layer writes all its KV before it reads any.
             for position, token in enumerate(span.tokens, span.start):
                 singles.append(Span(span.request_id, position, (token,), span.block_tables))
-        return self.launcher.prepare_decode(singles)
+        return (self.lora_launcher if adapted else self.launcher).prepare_decode(singles)
 
     def _forward(
-        self, batches: list[Batch], spans: Sequence[Span], result: StepResult
+        self, batches: list[Batch], spans: Sequence[Span], adapted: bool, result: StepResult
     ) -> Tensor | None:
         """Returns the logits of the sampled rows, and fills in prompt log-probabilities."""
         sampled_rows: list[int] = []
@@ -145,10 +172,10 @@ class ModelRunner:
 
         if not logprob_rows:
             row_batches = self._load_sampled_rows(spans)
-            forward = partial(self.logits, batches, sampled_rows, embeddings, row_batches)
+            forward = partial(self.logits, batches, sampled_rows, embeddings, row_batches, adapted)
             logits = self.launcher.run(forward)
             return logits if sampled_rows else None
-        hidden = self.hidden_states(batches, None, embeddings)
+        hidden = self.hidden_states(batches, None, embeddings, adapted=adapted)
         for span, rows in logprob_rows:
             try:
                 self._prompt_logprobs(hidden[rows], span, result)

@@ -124,13 +124,14 @@ class Routes:
             "max_model_len": self._engine.factory.max_len,
             "vocab_size": self._engine.factory.vocab_size,
         }
+        service = self._service
+        listed = {name: {"id": name, **model} for name in service.model_names}
+        for name in service.adapters:
+            listed[name] = {"id": name, **model, "parent": service.model_name}
         if "name" not in request.path_params:
-            listed = [{"id": name, **model} for name in self._service.model_names]
-            return json_response({"object": "list", "data": listed})
+            return json_response({"object": "list", "data": list(listed.values())})
         self._check_model(request.path_params["name"])
-        return json_response(
-            {"id": request.path_params["name"] or self._service.model_name, **model}
-        )
+        return json_response(listed[request.path_params["name"] or service.model_name])
 
     async def _read_body(self, request: Request) -> Json:
         body = await read_json_body(request, self._service.options)
@@ -141,7 +142,7 @@ class Routes:
 
     def _check_model(self, name: Any) -> None:
         served = self._service.model_name
-        if name not in (None, "", *self._service.model_names):
+        if name not in (None, "", *self._service.model_names, *self._service.adapters):
             message = f"The model {str(name)[:200]!r} is not served here. Ask for {served!r}."
             raise ApiError(404, message, "model", "model_not_found")
 

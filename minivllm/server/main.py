@@ -34,6 +34,8 @@ class Server(uvicorn.Server):
     def __init__(self, config: EngineConfig, options: ServerOptions) -> None:
         template_file = options.chat_template
         template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
+        if options.lora_modules:
+            config.check_lora()
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
         replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
         self.service = Service(replicas, options, template)

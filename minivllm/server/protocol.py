@@ -130,6 +130,7 @@ class DetokenizeRequest(RequestBody):
 class GenerationRequest(RequestBody):
     """The fields that every route for generation takes. A subclass adds its kind of input."""
 
+    model: str = ""  # It may name a LoRA adapter.
     n: Annotated[int, Field(ge=1, le=limits.MAX_SAMPLES)] = 1
     max_tokens: NumTokens | None = 16
     max_completion_tokens: NumTokens | None = None

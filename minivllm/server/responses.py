@@ -30,7 +30,7 @@ class ResponseBuilder(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_in_reply(request.model),
         }
         self._tokens_sent: Counter[int] = Counter()  # By choice.
 

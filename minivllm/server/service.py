@@ -14,6 +14,7 @@ from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompts import EncodedPrompt, naming_prompt
 from minivllm.errors import GrammarError, InputError
+from minivllm.lora.request import LoRARequest
 from minivllm.outputs import RequestOutput, StreamChunk
 from minivllm.sampling_params import SamplingParams
 from minivllm.server.engine_thread import EngineThread, Submission
@@ -67,6 +68,7 @@ class Service:
         names = options.served_model_name or engine.config.model
         self.model_names = [names] if isinstance(names, str) else names
         self.model_name = self.model_names[0]  # As in vLLM, replies and metrics have the first.
+        self.adapters = self._load_adapters(replicas)
         self.registry = Registry(self.model_name)
         self.threads = [
             EngineThread(replica, EngineMetrics(self.registry, replica, index))
@@ -82,6 +84,20 @@ class Service:
         self._large_body_thread = ThreadPoolExecutor(1, "large-requests")
         self._image_thread = ThreadPoolExecutor(1, "images")
         self._image_lock = asyncio.Lock()
+
+    def _load_adapters(self, replicas: list[LLMEngine]) -> dict[str, bytes]:
+        """The digest of each, by its name."""
+        adapters = {}
+        for number, module in enumerate(self.options.lora_modules or (), start=1):
+            name, path = module.split("=", 1)
+            if name in self.model_names:
+                raise InputError(f"{name} names both the model and an adapter. Rename one.")
+            for replica in replicas:
+                adapters[name] = replica.load_adapter(LoRARequest(name, number, path))
+        return adapters
+
+    def name_in_reply(self, model: str) -> str:
+        return model if model in self.adapters else self.model_name
 
     @property
     def failure(self) -> str | None:
@@ -120,9 +136,7 @@ class Service:
                 route = self._router.route(encoded[0].tokens, num_sequences, self._live_replicas())
                 replica = taken.enter_context(route)
                 thread = self.threads[replica]
-                prepare = partial(
-                    self._prepare, thread.engine, encoded, params, request.grammar_field
-                )
+                prepare = partial(self._prepare, thread.engine, encoded, params, request)
                 generations = await self.run_in_thread(prepare, body_size, has_images)
             submission = Submission(generations, arrival)
             thread.submit(submission)
@@ -180,13 +194,14 @@ class Service:
         engine: LLMEngine,
         prompts: list[EncodedPrompt],
         params: SamplingParams,
-        grammar_field: str,
+        request: GenerationRequest,
     ) -> list[Generation]:
+        adapter = self.adapters.get(request.model)
         generations = []
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
                 try:
-                    generations.append(engine.prepare(prompt, params, index))
+                    generations.append(engine.prepare(prompt, params, index, adapter))
                 except GrammarError as error:
-                    raise ApiError(400, str(error), grammar_field) from None
+                    raise ApiError(400, str(error), request.grammar_field) from None
         return generations

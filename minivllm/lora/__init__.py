@@ -1,0 +1,1 @@
+"""What a caller says of LoRA adapters, at the import path that vLLM has."""
