@@ -184,6 +184,7 @@ class Batch:
     table_starts: Tensor  # [sequences] offsets into block_ids
     block_ids: Tensor  # every block table, end to end
     num_single: int  # This many leading sequences have one query each.
+    causal: bool = True  # If not, sequences are whole, and a token attends to all of its own.
 
 
 class RowSampling(NamedTuple):
@@ -356,7 +357,7 @@ class Backend(ABC):
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        """Causal attention of each sequence over its blocks. Padding rows come out as zero.
+        """Each sequence attends to its blocks, causally if the batch is. Padding rows are zero.
 
         With a window, a token sees itself and `window` - 1 before it. Blocks that no token of the
         step sees may have been freed, and are not read.

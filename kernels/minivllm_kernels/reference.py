@@ -40,6 +40,7 @@ from minivllm_kernels.shapes import NO_WINDOW, SWIGLU_ALPHA, SWIGLU_LIMIT, Heads
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
+    "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "sigmoid": F.sigmoid,
@@ -330,7 +331,8 @@ def contexts(cache: KVCache, batch: Batch, window: int | None) -> Iterator[Conte
         if cache.is_quantised:
             kv *= _scales_view(cache)[blocks, offsets]
         distance = batch.positions[rows, None] - positions
-        yield Context(rows, kv[:, :, 0], kv[:, :, -1], (distance >= 0) & (distance < window))
+        visible = ((distance >= 0) | (not batch.causal)) & (distance < window)
+        yield Context(rows, kv[:, :, 0], kv[:, :, -1], visible)
 
 
 def permute_inputs(x: Tensor, linear: Linear) -> Tensor:

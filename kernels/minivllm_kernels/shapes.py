@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 # swiglu_oai is gpt-oss's: gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), with both clamped.
-Activation = Literal["silu", "gelu_tanh", "relu", "sigmoid", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "swiglu_oai"]
 Format = Literal["int8", "int4", "fp8"]
 
 SWIGLU_ALPHA = 1.702

@@ -26,7 +26,7 @@ def test_project(ops, dtype, rows, bias):
     compare(ops, dtype, run)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_project_activate(ops, dtype, activation, gated):
     def run(side):

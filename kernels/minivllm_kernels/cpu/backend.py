@@ -261,6 +261,7 @@ class CpuBackend(Backend):
             out.data_ptr(),
             num_seqs,
             min(window or NO_WINDOW, NO_WINDOW),
+            batch.causal,
             scale,
         )
         return out

@@ -35,7 +35,7 @@ EMBED = _kernel("embed", _MATRIX + "2P2qd")
 MATMUL = _kernel("matmul", _MATRIX + "3q3P3q")
 ADD_NORM = _kernel("add_norm", _NORM + "3P2q")
 ROPE_CACHE = _kernel("rope_cache", _KV_CACHE + 3 * _STRIDED + 3 * _NORM + "5P5q")
-ATTENTION = _kernel("attention", _KV_CACHE + "7P2qd")
+ATTENTION = _kernel("attention", _KV_CACHE + "7P3qd")
 LOG_SOFTMAX = _kernel("log_softmax", "3P2q")
 SAMPLE = _kernel("sample", "3P2q")
 GATHER = _kernel("gather", "3P2q")
@@ -58,6 +58,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, 
 FORMATS = {"int8": 3, "fp8": 4, "int4": 5}  # These are values of `enum dtype` too.
 FORMATS |= {name: value for value, name in enumerate(BLOCK_TYPES, start=7)}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "sigmoid": 4, "swiglu_oai": 5}
+ACTIVATIONS["gelu"] = 6
 
 
 def float_ptr(tensor: Tensor | None, *shape: int) -> int:

@@ -65,6 +65,7 @@ def attention_kernel(
     SCALES_BYTES: tl.constexpr,
     FLOAT8: tl.constexpr,
     LATENT: tl.constexpr,  # There is one KV head, whose keys are also its values.
+    CAUSAL: tl.constexpr,  # If not, a token sees its whole sequence.
     SINGLE: tl.constexpr,  # Decode: every sequence has one query, and so one query block.
     TOKENS: tl.constexpr,  # Tokens in a query block.
     HEADS: tl.constexpr,  # Query heads in a program: GROUP, or as many of them as fit.
@@ -107,7 +108,7 @@ def attention_kernel(
         acc_tail = tl.zeros([ROWS, TAIL], tl.float32)
 
     to_position = tl.load(context_lens + seq) - end_token  # A token's position, less its index.
-    end_key = to_position + tl.minimum(first_token + TOKENS, end_token)
+    end_key = to_position + (tl.minimum(first_token + TOKENS, end_token) if CAUSAL else end_token)
     first_key = tl.maximum(to_position + first_token + 1 - window, 0)
     split_len = tl.cdiv(end_key - first_key, tl.num_programs(1) * KEYS) * KEYS
     start = first_key + tl.program_id(1) * split_len
@@ -144,7 +145,10 @@ def attention_kernel(
             key_tail = _load_tile(key_rows, tail, key_scales, valid, SIZE, FLOAT8).to(query.dtype)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         scores *= scale_log2
-        distance = (to_position + tokens)[:, None] - positions[None, :]
+        if CAUSAL:
+            distance = (to_position + tokens)[:, None] - positions[None, :]
+        else:  # Every token sees what the last one does.
+            distance = end_key - 1 - positions[None, :]
         # As unsigned, a future key's distance exceeds any window, so this is the causal mask too.
         scores = tl.where(distance.to(tl.uint32) < window.to(tl.uint32), scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))

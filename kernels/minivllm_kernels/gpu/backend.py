@@ -254,7 +254,7 @@ class TritonBackend(ReferenceBackend):
         slices = ceil_div(heads.group, own_heads)
         group_rows = max(MIN_DOT, next_power_of_2(own_heads))
         shape = _cache_layout(cache) | {"GROUP": heads.group, "LATENT": heads.is_latent}
-        shape |= {"HEADS": own_heads, "FEATURES": features, "TAIL": tail}
+        shape |= {"HEADS": own_heads, "FEATURES": features, "TAIL": tail, "CAUSAL": batch.causal}
 
         def attend(grid: Grid, seqs: range, out: Tensor, lse: Tensor | None, **tile: int) -> None:
             args = (

@@ -43,13 +43,15 @@ def activate(x, ACTIVATION: tl.constexpr):
     """Clamping is by `where`, which keeps a NaN."""
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
     elif ACTIVATION == "swiglu_oai":
         x = tl.where(x > SWIGLU_LIMIT, SWIGLU_LIMIT, x)
         x *= tl.sigmoid(x * SWIGLU_ALPHA)
     elif ACTIVATION is not None:
-        # SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1.
+        # SiLU and GELU's tanh form are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1.
         x *= tl.sigmoid(x if ACTIVATION == "silu" else 1.59576912 * (x + 0.044715 * x * x * x))
     return x
 

@@ -65,7 +65,7 @@ static struct workspace lay_out(const struct attention_plan *plan, float *memory
 
 /* A token sees the positions from window_start up to this. */
 INLINE int64_t visible_end(const struct attention_job *job, int64_t seq, int64_t token) {
-    return job->context_lens[seq] - (job->query_starts[seq + 1] - 1 - token);
+    return job->context_lens[seq] - (job->causal ? job->query_starts[seq + 1] - 1 - token : 0);
 }
 
 INLINE int64_t window_start(const struct attention_job *job, int64_t seq, int64_t token) {

@@ -25,7 +25,7 @@ enum dtype {
     FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS,
     Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4 /* ggml.h has these. */
 };
-enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI };
+enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI, GELU };
 
 /* A weight matrix as repack.py lays it out. matmul.h describes the layout. */
 struct matrix {
@@ -110,6 +110,7 @@ struct attention_job {
     const float *sinks; /* [query_heads], or NULL. */
     float *out;
     int64_t num_seqs, window; /* A token sees itself and window - 1 tokens before it. */
+    int64_t causal;           /* If not, it sees its whole sequence. */
     double scale;
 };
 

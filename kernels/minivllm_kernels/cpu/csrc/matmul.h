@@ -26,10 +26,20 @@ INLINE int64_t num_panels(const struct matrix *matrix) {
 INLINE vec sigmoid_denominator(vec z) { return 1.0f + vec_exp(-vec_max(splat(-88), z)); }
 INLINE vec sigmoid(vec z) { return 1.0f / sigmoid_denominator(z); }
 
-/* SiLU and GELU are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1. */
+/* GELU is relu(x) - |x| erfc(|x| / sqrt(2)) / 2. erfc is formula 7.1.28 of Abramowitz and Stegun, good to 3e-7. */
+INLINE vec gelu(vec x) {
+    const float terms[] = {0.0002765672f, 0.0001520143f, 0.0092705272f, 0.0422820123f, 0.0705230784f, 1};
+    vec z = vec_abs(x) * 0.70710678f, series = splat(0.0000430638f);
+    UNROLL for (int i = 0; i < 6; i++) series = fmadd(series, z, splat(terms[i]));
+    UNROLL for (int i = 0; i < 4; i++) series *= series;
+    return fmadd(z / series, splat(-0.70710678f), vec_max(x, splat(0)));
+}
+
+/* SiLU and GELU's tanh form are both x * sigmoid(z), since tanh(u) = 2 sigmoid(2u) - 1. */
 INLINE vec activate(vec x, int64_t activation) {
     if (activation == IDENTITY) return x;
     if (activation == RELU) return vec_max(splat(0), x);
+    if (activation == GELU) return gelu(x);
     if (activation == SIGMOID) return sigmoid(x);
     vec z = activation == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
     return x / sigmoid_denominator(z);
