@@ -10,11 +10,20 @@ from minivllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
     StreamChunk,
 )
-from minivllm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from minivllm.sampling_params import (
+    BeamSearchParams,
+    PoolingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM
@@ -28,14 +37,19 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineConfig",
     "GenerationError",
     "InputError",
     "Logprob",
     "MemoryRecorder",
+    "PoolingParams",
     "Profile",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StreamChunk",
     "StructuredOutputsParams",
     "load_records",

@@ -15,12 +15,21 @@ from minivllm.engine.beam_search import BeamSearch
 from minivllm.engine.create import create_engine
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.pooling import Pairs, embedding_inputs
 from minivllm.engine.prompt_state import PromptState
 from minivllm.engine.prompts import Prompt, naming_prompt
 from minivllm.engine.shared_engine import SharedEngine
 from minivllm.errors import InputError
-from minivllm.outputs import BeamSearchOutput, RequestOutput, StreamChunk
-from minivllm.sampling_params import BeamSearchParams, SamplingParams
+from minivllm.outputs import (
+    BeamSearchOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    StreamChunk,
+)
+from minivllm.sampling_params import BeamSearchParams, PoolingParams, SamplingParams
 from minivllm.text.chat import Message
 from minivllm.utils.progress import progress
 
@@ -45,7 +54,7 @@ class LLM:
         if model is not None:
             options["model"] = model
         options = as_engine_options(options)
-        engine = create_engine(EngineConfig.load(config, **options))
+        engine = create_engine(EngineConfig.load(config, **options), may_pool=True)
         self._config = engine.config
         self._backend = engine.describe()
         self._shared = SharedEngine(engine)
@@ -110,6 +119,52 @@ class LLM:
         self._run_to_end(searches, "Searching", use_tqdm)
         return [search.output(engine.tokenizer) for search in searches]
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding for each prompt, in order. If any is refused, none is started."""
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        states = embedding_inputs(self._engine, _as_list(prompts), params).prepare(self._engine)
+        self._run_to_end(states, "Embedding", use_tqdm)
+        return [
+            EmbeddingRequestOutput(
+                str(state.root.id),
+                EmbeddingOutput(state.vector.tolist()),
+                state.prompt_token_ids,
+                state.root.num_cached_tokens,
+            )
+            for state in states
+        ]
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document of `data_2`, against one query or against its own."""
+        params = _pooling_params(pooling_params, truncate_prompt_tokens)
+        pairs = Pairs(self._engine, _as_list(data_1), _as_list(data_2))
+        states = pairs.inputs(params).prepare(self._engine)
+        self._run_to_end(states, "Scoring", use_tqdm)
+        return [
+            ScoringRequestOutput(
+                str(parts[-1].root.id),
+                ScoringOutput(score),
+                [token for part in parts for token in part.prompt_token_ids],
+                sum(part.root.num_cached_tokens for part in parts),
+            )
+            for score, parts in pairs.scores(states)
+        ]
+
     @property
     def config(self) -> EngineConfig:
         """The options in force, with the device, back end, types and sizes that were chosen."""
@@ -170,6 +225,7 @@ class LLM:
         template_options: dict[str, Any] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[Generation]:
+        self._engine.factory.check_generates()
         prompt_list = _as_list(prompts)
         count = len(prompt_list)
         if not isinstance(params, Sequence):
@@ -201,6 +257,13 @@ class LLM:
     def _stream(self, generations: list[Generation]) -> Stream:
         with closing(self._shared.run(generations)) as outputs:
             yield from (output.chunk for output in outputs if output.chunk)
+
+
+def _pooling_params(params: PoolingParams | None, truncate: int | None) -> PoolingParams:
+    if not isinstance(params, PoolingParams | None):
+        raise InputError("pooling_params is one PoolingParams, for all the inputs.")
+    params = replace(params or PoolingParams())  # The copy is checked.
+    return params if truncate is None else replace(params, truncate_prompt_tokens=truncate)
 
 
 def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:

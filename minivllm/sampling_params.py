@@ -173,3 +173,16 @@ class BeamSearchParams:
 
     def __post_init__(self) -> None:
         validate(self)
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = option(None, integer(1), "Keep this many of an embedding's numbers.")
+    truncate_prompt_tokens: int | None = option(
+        None, integer(-1), "Cut each input to this many tokens; -1 is the model's limit."
+    )
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if self.truncate_prompt_tokens == 0:
+            raise InputError("truncate_prompt_tokens must be at least 1, or -1 for the limit.")

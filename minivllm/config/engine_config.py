@@ -101,6 +101,14 @@ class EngineConfig:
         choice("auto", "safetensors", "gguf", "dummy"),
         "auto, safetensors, gguf, or dummy for random weights from config.json alone.",
     )
+    runner: str = option(
+        "auto",
+        choice("auto", "generate", "pooling"),
+        "generate for text, or pooling for embeddings and scores; auto goes by the model's files.",
+    )
+    convert: str = option(
+        "auto", choice("auto", "none", "embed"), "embed is vLLM's other way to ask for pooling."
+    )
     generation_config: str = option(
         "none",
         choice("none", "auto", vllm="none"),
@@ -241,12 +249,18 @@ class EngineConfig:
             )
         if self.kv_store and not self.enable_prefix_caching:
             raise InputError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
+        if (self.runner, self.convert) == ("generate", "embed"):
+            raise InputError("convert embed needs the pooling runner. Drop one of the two.")
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise InputError("ray_address needs --distributed-executor-backend ray.")
         if self.has_workers and (self.compile or self.draft_model):
             raise InputError("compile and draft models run only in one process. Drop them.")
         if self.kv_cache_memory is not None and self.num_kv_blocks is not None:
             raise InputError("kv_cache_memory and num_kv_blocks both size the KV pool. Give one.")
+
+    @property
+    def asked_runner(self) -> str:
+        return "pooling" if self.convert == "embed" else self.runner
 
     @property
     def has_workers(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from minivllm.core.kv.prefix import Prefix
 from minivllm.core.step import BlockTable, ImageFeature, SamplingMetadata, Span, StateTables
@@ -93,6 +93,8 @@ class Request:
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
     retain_blocks: bool = False  # A beam keeps its blocks after it finishes, until it is aborted.
     expected_output: int = 0  # For policies, if the request stands for more than its own output.
+    min_span: int = 1  # It starts only in a step with room for this many tokens.
+    num_second_tokens: int = 0  # The prompt ends in this many tokens of a pair's second text.
 
     # The scheduler keeps these.
     arrival: float = 0.0
@@ -149,3 +151,4 @@ class Event:
     prompt_logprobs: Sequence[Logprobs] = ()
     finish_reason: FinishReason | None = None
     error: str | None = None
+    pooled: Any = None  # The float32 array that a pooling model gives.

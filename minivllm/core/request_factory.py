@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from minivllm.core.kv.manager import KVCacheManager
 from minivllm.core.request import Request
-from minivllm.core.step import ImageFeature
+from minivllm.core.step import POOLED_TOKEN, ImageFeature
 from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams
 
@@ -29,6 +29,7 @@ class RequestFactory:
     max_model_len: int
     eos_ids: frozenset[int] = frozenset()
     seed: int = 0  # Seeds the requests that have no seed.
+    pools: bool = False  # The model gives embeddings or scores, and not tokens.
 
     def __post_init__(self) -> None:
         self._seeds = random.Random(self.seed)
@@ -37,12 +38,13 @@ class RequestFactory:
     @property
     def max_len(self) -> int:
         """The longest sequence that can be finished. Its last token needs no KV."""
-        return min(self.max_model_len, self.kv.capacity + 1)
+        return min(self.max_model_len, self.kv.capacity + (not self.pools))
 
     def create(
         self, prompt: Iterable[int], params: SamplingParams, encode_images: EncodeImages = no_images
     ) -> Request:
         """The request for a prompt's first sample. Its `forks` are the other `n` - 1."""
+        self.check_generates()
         params = replace(params)  # The copy is validated, and safe from the caller's later edits.
         tokens = self.check_tokens(prompt, "the prompt")
         self._check_length(len(tokens))
@@ -62,6 +64,23 @@ class RequestFactory:
         )
         request.forks = [self._fork(request, sample) for sample in range(1, params.n)]
         return request
+
+    def create_pooling(self, tokens: list[int], params: SamplingParams, is_whole: bool) -> Request:
+        """A request for one output, from checked tokens. Only policies read its `params`."""
+        if not tokens:
+            raise InputError("The input is empty. Give it at least one token.")
+        request_id, length = next(self._ids), len(tokens)
+        request = Request(request_id, request_id, tokens.copy(), length, length + 1, params)
+        request.stop_ids = frozenset({POOLED_TOKEN})
+        request.min_span = length if is_whole else 1
+        return request
+
+    def check_generates(self) -> None:
+        if self.pools:
+            raise InputError(
+                "This model gives embeddings or scores, and generates no text. "
+                "Use /v1/embeddings, /v1/rerank, LLM.embed or LLM.score."
+            )
 
     def check_tokens(self, ids: Iterable[int], where: str) -> list[int]:
         """The ids as Python integers, all within the vocabulary."""

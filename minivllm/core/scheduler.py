@@ -67,7 +67,7 @@ class Scheduler:
             request.draft_tokens = ()
 
         # Waiting requests get what is left.
-        while budget and (admitted := self._admit_next(free_seqs, now)):
+        while budget and (admitted := self._admit_next(free_seqs, budget, now)):
             free_seqs -= 1 + len(admitted.forks)
             admitted.in_flight = next_span(admitted, budget)
             spans.append(admitted.in_flight)
@@ -103,6 +103,7 @@ class Scheduler:
                 logprobs = result.logprobs.get(request.id, ())[: len(tokens)]
                 event = Event(request, now, tokens, logprobs, prompt_logprobs)
                 event.finish_reason = request.finish_reason
+                event.pooled = result.pooled.get(request.id)
                 events.append(event)
         return events
 
@@ -148,12 +149,12 @@ class Scheduler:
         self.waiting.add(victim)
         self.stats.preemptions += 1
 
-    def _admit_next(self, free_seqs: int, now: float) -> Request | None:
+    def _admit_next(self, free_seqs: int, budget: int, now: float) -> Request | None:
         while self.waiting and free_seqs > 0:
             for request in self.waiting.candidates(now):
                 # A request with more forks than `max_num_seqs` starts once nothing else runs.
                 has_room = len(request.forks) < free_seqs or not self.running
-                if has_room and self.kv.admit(request):
+                if has_room and request.min_span <= budget and self.kv.admit(request):
                     self.waiting.remove_admitted(request, now)
                     self._start(request, now)
                     return request

@@ -12,6 +12,7 @@ def next_span(request: Request, budget: int) -> Span:
     span = Span(request.id, start, tokens, request.block_tables)
     if end == len(request.tokens):
         span.sampling = request.fixed_sampling or _sampling_metadata(request)
+        span.num_second_tokens = request.num_second_tokens
     if request.draft_tokens:
         draft_tokens = tuple(request.draft_tokens[: budget - len(tokens)])
         if request.grammar and span.sampling:

@@ -8,6 +8,7 @@ from minivllm.sampling_params import SamplingParams
 
 BlockTable = tuple[int, ...]  # The block that holds each `block_size` tokens of a request.
 NULL_BLOCK = -1  # Stands in a block table for a block that left the sliding window and was freed.
+POOLED_TOKEN = 0  # A pooled output comes with this token, which ends its request as any stop does.
 
 
 class ImageFeature(NamedTuple):
@@ -62,6 +63,7 @@ class Span:
     num_draft_tokens: int = 0  # The span ends in this many draft tokens, to be verified.
     images: tuple[ImageFeature, ...] = ()
     states: StateTables | None = None  # Set if the model has recurrent layers.
+    num_second_tokens: int = 0  # The span ends in this many tokens of a pair's second text.
 
     @property
     def end(self) -> int:
@@ -103,4 +105,5 @@ class StepResult:
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    pooled: dict[int, Any] = field(default_factory=dict)  # A float32 array for each request.
     errors: dict[int, str] = field(default_factory=dict)

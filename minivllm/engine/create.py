@@ -46,7 +46,10 @@ GPU_RIDGE_POINT = 128
 
 
 def create_engine(
-    requested: EngineConfig, with_tokenizer: bool = True, replica: int | None = None
+    requested: EngineConfig,
+    with_tokenizer: bool = True,
+    replica: int | None = None,
+    may_pool: bool = False,
 ) -> LLMEngine:
     """`replica` is set by the server, the one caller that runs several."""
     options = requested
@@ -54,10 +57,12 @@ def create_engine(
         logger.warning("Only `serve` runs several replicas, so one of them runs here.")
         options = replace(requested, data_parallel_size=1)
     block_size = resolve_block_size(options)
-    checkpoint = open_checkpoint(options)
+    checkpoint = open_checkpoint(options, may_pool)
     options = replace(options, revision=checkpoint.commit)  # A branch may move as workers start.
     draft = open_draft_checkpoint(options, checkpoint)
     spec = checkpoint.spec
+    if spec.needs_whole_text:
+        options = replace(options, enable_prefix_caching=False)
     defaults = checked_sampling_defaults(checkpoint) if options.generation_config == "auto" else {}
 
     with progress("Loading the model", unit="layers") as report:
@@ -81,6 +86,7 @@ def create_engine(
         config.max_model_len,
         eos_ids=frozenset(token for token in eos_ids if 0 <= token < spec.vocab_size),
         seed=config.seed + (replica or 0),
+        pools=bool(spec.pooling),
     )
     encoder = PromptEncoder(config.model, tokenizer, image_encoder, config.max_model_len)
     return LLMEngine(config, checkpoint, encoder, factory, core, defaults)
@@ -111,9 +117,11 @@ def create_scheduler(
     return Scheduler(kv, config.max_num_seqs, token_budget, policy_class, config.ageing_seconds)
 
 
-def open_checkpoint(config: EngineConfig) -> Checkpoint:
+def open_checkpoint(config: EngineConfig, may_pool: bool = False) -> Checkpoint:
     """Also refuses any option that cannot work with this model."""
-    checkpoint = Checkpoint.configured(config)
+    checkpoint = Checkpoint.configured(config, may_pool)
+    if checkpoint.spec.pooling:
+        _check_pooling_options(config, checkpoint.spec)
     checkpoint.scheme(config)
     checkpoint.warn_of_widening(config)
     ParallelLayout.of(config).check(checkpoint.spec)
@@ -124,6 +132,14 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     if config.kv_store:
         kv_store.require_client()
     return checkpoint
+
+
+def _check_pooling_options(config: EngineConfig, spec: ModelSpec) -> None:
+    names = ["tensor_parallel_size", "pipeline_parallel_size", "speculative_model", "kv_store"]
+    for name in names if spec.causal else [*names, "sliding_window"]:
+        if name in config.changes():
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} does not work with an embedding or rerank model. Drop it.")
 
 
 def open_draft_checkpoint(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
@@ -172,7 +188,7 @@ def _start_executor(
 def _create_image_encoder(
     config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer | None
 ) -> ImageEncoder | None:
-    if checkpoint.spec.image_token is None or tokenizer is None:
+    if checkpoint.spec.image_token is None or checkpoint.spec.pooling or tokenizer is None:
         return None
     from minivllm.runtime.resolve import open_backend, open_weights
     from minivllm.vision.encoder import ImageEncoder

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minivllm.core.request_factory import EncodeImages, no_images
 from minivllm.errors import InputError
+from minivllm.text.pairs import SPLIT_WORD_TOKENS
 from minivllm.text.tokenizer import Tokenizer
 from minivllm.vision.images import open_images, take_images
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
 # Text, {"prompt": text}, {"prompt_token_ids": ids} or {"messages": conversation}.
 Prompt = str | Mapping[str, Any]
-
-SPLIT_WORD_TOKENS = 64  # Cutting a text in the middle of a word adds fewer tokens than this.
 
 
 class EncodedPrompt(NamedTuple):

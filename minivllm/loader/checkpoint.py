@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from minivllm.config.engine_config import ITEM_BYTES, EngineConfig
 from minivllm.errors import InputError
+from minivllm.loader import pooling_files
 from minivllm.loader.gguf.locate import HubFile, files_in, locate
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.model.families import read_spec
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 SAFETENSORS = "model.safetensors"
 INDEX_SUFFIX = ".index.json"  # A sharded checkpoint has an index in place of the one file.
 VOCAB_FILES = ["tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"]
+_WORDPIECE = "vocab.txt"
 _TOKENIZER_SETTINGS = [
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     "chat_template.jinja",
@@ -43,7 +45,10 @@ class Checkpoint:
     commit: str | None = None
     config: dict[str, Any]
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, runner: str = "auto", may_pool: bool = False
+    ) -> None:
+        """Unless the caller says that it `may_pool`, a model that cannot generate is refused."""
         self.name = name
         self._snapshot: Snapshot | None = None
         if found := locate(name):
@@ -52,6 +57,33 @@ class Checkpoint:
             self._open_folder(name, revision)
         if revision and not self.commit:
             logger.warning("%s is on disk, so revision %s is ignored.", name, revision)
+        if self._pools(runner):
+            if not may_pool:
+                raise InputError(
+                    f"{name} gives embeddings or scores, and here a model must generate text. "
+                    "Use it with `serve`, `bench serve --endpoint embeddings`, or from Python."
+                )
+            self._read_pooling()
+
+    def _pools(self, runner: str) -> bool:
+        if runner == "generate" and self.spec.pooling:
+            raise InputError(f"{self.name} is an encoder, and cannot generate. Drop --runner.")
+        if self.spec.pooling or runner != "auto" or self.gguf:
+            return bool(self.spec.pooling) or runner == "pooling"
+        if self._snapshot and not self._snapshot.was_cached:  # A cached one needs no network.
+            self._snapshot.complete(lambda _: [pooling_files.MODULES])
+        return (self.folder / pooling_files.MODULES).is_file()
+
+    def _read_pooling(self) -> None:
+        try:
+            if self._snapshot:
+                for _ in range(2):  # The list of modules names the other files.
+                    self._snapshot.complete(pooling_files.file_names)
+                self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
+            folder = None if self.gguf else self.folder
+            self.spec = pooling_files.with_pooling(self.spec, self.config, folder)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"{self.name}: {error}") from error
 
     def _open_gguf(self, found: Path | HubFile, revision: str | None) -> None:
         from minivllm.loader.gguf.model import GgufModel
@@ -96,9 +128,9 @@ class Checkpoint:
             raise InputError(f"{name}/config.json: {error}") from error
 
     @classmethod
-    def configured(cls, config: EngineConfig) -> Checkpoint:
+    def configured(cls, config: EngineConfig, may_pool: bool = False) -> Checkpoint:
         """Opens the config's model and revision, and applies --load-format and --sliding-window."""
-        checkpoint = cls(config.model, config.revision)
+        checkpoint = cls(config.model, config.revision, config.asked_runner, may_pool)
         if config.load_format == "safetensors":
             if checkpoint.gguf:
                 raise InputError(f"{config.model} is a GGUF file. Drop --load-format safetensors.")
@@ -130,7 +162,7 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         if self.gguf:
             return self.gguf.file.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
-        return any((self.folder / name).is_file() for name in VOCAB_FILES)
+        return any((self.folder / name).is_file() for name in (*VOCAB_FILES, _WORDPIECE))
 
     @property
     def declared_dtype(self) -> str:
@@ -214,10 +246,12 @@ def _weight_names(config: dict[str, Any], quant_config: dict[str, Any]) -> list[
 
 def _small_files(folder: Path) -> list[str]:
     """The files that a model needs besides its weights, judging by those that `folder` has."""
+    config = read_json(folder / "config.json")
     names = ["generation_config.json", "quantize_config.json", *_TOKENIZER_SETTINGS]
     if not (folder / "tokenizer.json").is_file():
         names += [*VOCAB_FILES, "merges.txt"]
-    if "vision_config" in read_json(folder / "config.json"):
+        names += [_WORDPIECE] if config.get("model_type") == "bert" else []
+    if "vision_config" in config:
         names += _PROCESSOR_FILES
     return names
 

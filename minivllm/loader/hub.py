@@ -29,8 +29,8 @@ class Snapshot:
         self._name = name
         self._revision = revision
         cached = hf.try_to_load_from_cache(name, first, revision=revision)
-        self._was_cached = isinstance(cached, str)
-        self.folder = self._folder_of(str(cached)) if self._was_cached else self._resolve()
+        self.was_cached = isinstance(cached, str)
+        self.folder = self._folder_of(str(cached)) if self.was_cached else self._resolve()
 
     @property
     def commit(self) -> str:
@@ -47,12 +47,12 @@ class Snapshot:
         if not self._unknown(names):
             return
         try:
-            if self._was_cached and not self._served_as():
+            if self.was_cached and not self._served_as():
                 self.folder = self._resolve()
                 names = needed(self.folder)
             self.fetch(names)
         except InputError as error:
-            if not self._was_cached:
+            if not self.was_cached:
                 raise
             _warn_once(
                 f"{self._name} runs without {', '.join(self._unknown(names))}, which the hub may "
@@ -62,7 +62,7 @@ class Snapshot:
         # huggingface_hub notes a file's absence only if the 404 has headers that mirrors leave out.
         with suppress(OSError):
             for name in self._unknown(names):
-                self._absent.mkdir(parents=True, exist_ok=True)
+                (self._absent / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._absent / name).touch()
 
     def fetch(self, names: Sequence[str]) -> None:

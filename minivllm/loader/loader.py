@@ -15,7 +15,7 @@ from minivllm.model.rope import rope_table
 from minivllm.utils.host import trim_heap
 from minivllm_kernels.interface import Linear, Norm, Router
 
-# Stands for an embedding or output head that another pipeline stage holds.
+# Stands for an embedding or output head that another pipeline stage holds, or none needs.
 _ON_OTHER_STAGE = Linear(torch.empty(0), bias=None, inputs=0, outputs=0)
 
 
@@ -34,7 +34,10 @@ class Loader(Packer):
         spec, names = self.spec, self.spec.names
         hidden, width = spec.hidden_size, spec.embedding_width
         embedding = self._embedding(names.embedding) if spec.embeds else _ON_OTHER_STAGE
-        if not spec.predicts:
+        is_cross_encoder = spec.pooling and spec.pooling.cross_encoder
+        if is_cross_encoder:
+            head = self.exact_linear(names.head, 1, hidden, bias=True)
+        elif spec.pooling or not spec.predicts:
             head = _ON_OTHER_STAGE
         elif self.is_tied():
             head = embedding if spec.embeds else self._embedding(names.embedding)
@@ -52,6 +55,15 @@ class Loader(Packer):
             project_in=self.exact_linear(names.project_in, hidden, width) if is_narrow else None,
             project_out=self.exact_linear(names.project_out, width, hidden) if is_narrow else None,
             per_layer_embedding=self._per_layer_embedding() if spec.per_layer_size else None,
+            type_embedding=self.exact_linear(names.type_embedding, spec.token_types, hidden)
+            if spec.token_types
+            else None,
+            embedding_norm=self.norm(names.embedding_norm, hidden)
+            if names.embedding_norm
+            else None,
+            pooler=self.exact_linear(names.pooler, hidden, hidden, bias=True)
+            if is_cross_encoder
+            else None,
         )
 
     def layers(self, indices: Iterable[int], max_len: int) -> Iterator[Layer]:

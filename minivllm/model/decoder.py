@@ -35,6 +35,9 @@ class Decoder:
     project_in: Linear | None = field(default=None, kw_only=True)
     project_out: Linear | None = field(default=None, kw_only=True)
     per_layer_embedding: PerLayerEmbedding | None = field(default=None, kw_only=True)
+    type_embedding: Linear | None = field(default=None, kw_only=True)
+    embedding_norm: Norm | None = field(default=None, kw_only=True)
+    pooler: Linear | None = field(default=None, kw_only=True)
 
     def forward(
         self,
@@ -77,6 +80,14 @@ class Decoder:
         if self.position_embedding:
             self.ops.embed(batch.positions, self.position_embedding, add_to=hidden)
         return hidden
+
+    def embed_with_types(self, batch: Batch, token_types: Tensor) -> Tensor:
+        """An encoder also embeds which text of a pair each token is from, and norms the sum."""
+        hidden = self.embed(batch)
+        if self.type_embedding:
+            self.ops.embed(token_types, self.type_embedding, add_to=hidden)
+        norm = self.embedding_norm
+        return self.ops.add_norm(hidden, None, norm) if norm else hidden
 
     def per_layer_inputs(self, embeddings: Tensor, batch: Batch) -> Tensor | None:
         """[tokens, layers * size], for a model that has them."""
@@ -156,14 +167,23 @@ class Decoder:
         if layer.output_scale != 1:
             ops.scale(hidden, layer.output_scale)
 
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """What the head or the pooling reads."""
+        if self.final_norm:
+            hidden = self.ops.add_norm(hidden, None, self.final_norm)
+        return self.ops.project(hidden, self.project_out) if self.project_out else hidden
+
+    def scores(self, hidden: Tensor) -> Tensor:
+        """A cross-encoder's head, from [pairs, hidden] to [pairs, 1]."""
+        assert self.pooler
+        pooled = self.ops.project(hidden, self.pooler)
+        self.ops.scale(pooled, 1, soft_cap=1)  # This is tanh.
+        return self.ops.project(pooled, self.head)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to float32 [rows, vocabulary]."""
         ops, spec = self.ops, self.spec
-        if self.final_norm:
-            hidden = ops.add_norm(hidden, None, self.final_norm)
-        if self.project_out:
-            hidden = ops.project(hidden, self.project_out)
-        logits = ops.project(hidden, self.head).float()
+        logits = ops.project(self.final_states(hidden), self.head).float()
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             ops.scale(logits, spec.logit_scale, spec.logit_soft_cap)
         return logits
@@ -175,7 +195,7 @@ class Decoder:
     @property
     def weight_bytes(self) -> int:
         linears = [self.embedding, self.position_embedding, self.head, *self._layer_linears]
-        linears += [self.project_in, self.project_out]
+        linears += [self.project_in, self.project_out, self.type_embedding, self.pooler]
         if per_layer := self.per_layer_embedding:
             linears += [per_layer.table, per_layer.projection]
         distinct = {id(linear): linear for linear in linears if linear}  # The head may be tied.

@@ -169,3 +169,24 @@ def with_vision(text: WeightNames) -> WeightNames:
     """The language model's names in a checkpoint that also has vision or audio."""
     other_roots = "language_model.model.", "language_model."
     return replace(text, root="model.language_model.", other_roots=other_roots)
+
+
+BERT = WeightNames(
+    root="bert.",
+    embedding="embeddings.word_embeddings",
+    position_embedding="embeddings.position_embeddings",
+    type_embedding="embeddings.token_type_embeddings",
+    embedding_norm="embeddings.LayerNorm",
+    final_norm="",
+    layer="encoder.layer.{}.",
+    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+    attention_out="attention.output.dense",
+    attention_norm="attention.output.LayerNorm",
+    mlp_in=("intermediate.dense",),
+    mlp_out="output.dense",
+    mlp_norm="output.LayerNorm",
+    pooler="pooler.dense",
+    head="classifier",
+)
+
+ROBERTA = replace(BERT, root="roberta.", pooler="classifier.dense", head="classifier.out_proj")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from minivllm.cache_spec import (
     CacheGroup,
@@ -18,6 +19,8 @@ from minivllm.model.layer_spec import ExpertsSpec as ExpertsSpec
 from minivllm.model.layer_spec import LatentSpec, LayerSpec, RecurrentSpec
 from minivllm.model.layer_spec import RopeSpec as RopeSpec
 from minivllm_kernels.shapes import Activation, Heads
+
+PoolingMode = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
 def partition(total: int, num_parts: int, index: int) -> range:
@@ -56,6 +59,11 @@ class WeightNames:
     project_out: str = ""
     sinks: str = ""  # A tensor, as are `output_scale` and the others that say so.
     output_scale: str = ""
+
+    # Encoders.
+    type_embedding: str = ""
+    embedding_norm: str = ""
+    pooler: str = ""  # A cross-encoder's dense layer, before its head.
 
     # Mixtures of experts.
     dense_in: tuple[str, ...] = ()  # These two name the MLP of a layer that has no experts.
@@ -96,6 +104,9 @@ class WeightNames:
 
     def without_root(self, key: str) -> str:
         roots = (root for root in (self.root, *self.other_roots) if key.startswith(root))
+        # The first BERT checkpoints have TensorFlow's names for a norm's parameters.
+        key = key.replace("LayerNorm.gamma", "LayerNorm.weight")
+        key = key.replace("LayerNorm.beta", "LayerNorm.bias")
         return key.removeprefix(max(roots, key=len, default=""))
 
     def is_text(self, name: str) -> bool:
@@ -105,6 +116,18 @@ class WeightNames:
             *(self.final_norm, self.head, self.project_in, self.project_out),
             *(self.per_layer_embedding, self.per_layer_projection, self.per_layer_norm),
         )
+
+
+@dataclass(frozen=True)
+class PoolingSpec:
+    """How a text's hidden states become an embedding, or a pair's become a score."""
+
+    mode: PoolingMode
+    normalise: bool = False
+    dimensions: int | None = None  # Embeddings are cut to this by default.
+    lower_case: bool = False
+    cross_encoder: bool = False  # A head turns the pooled state into a score.
+    sigmoid: bool = False  # Of that score.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +178,14 @@ class ModelSpec:
     dense_sizes: Mapping[int, int] = field(default_factory=dict)  # Plain MLPs of their own sizes.
     kv_sources: Mapping[int, int] = field(default_factory=dict)  # Whose cache a layer reads.
     keys_as_values: frozenset[int] = frozenset()  # Layers that have no projection for values.
+    causal: bool = True  # False for an encoder.
+    token_types: int = 0
+    pooling: PoolingSpec | None = None  # Set if the model gives embeddings or scores, not tokens.
+
+    @property
+    def needs_whole_text(self) -> bool:
+        """Whether a text must run in one step, with no chunks and no cached prefix."""
+        return not self.causal or bool(self.pooling and self.pooling.mode != "lasttoken")
 
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -243,7 +274,7 @@ class ModelSpec:
     @property
     def parameters(self) -> int:
         """Weights in all matrices. Norms, routers and biases are too small to count."""
-        num_tables = int(self.embeds) + int(self.predicts)
+        num_tables = int(self.embeds) + int(self.predicts and not self.pooling)
         rows = self.vocab_size * (min(num_tables, 1) if self.tied else num_tables)
         positions = self.max_positions if self.embeds and not self.rope else 0
         projections = 2 * (self.embedding_size or 0)

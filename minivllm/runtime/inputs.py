@@ -26,6 +26,7 @@ class InputBuffer:
     max_table_len: int
     num_groups: int = 1
     blocks_per_state: int = 0
+    causal: bool = True
 
     def __post_init__(self) -> None:
         per_group = self.max_tokens + (1 + self.max_table_len) * self.max_seqs
@@ -55,6 +56,7 @@ class InputBuffer:
                 starts,
                 block_ids,
                 num_single,
+                self.causal,
             )
             for slots, starts in zip(by_group[::2], by_group[1::2], strict=True)
         ]

@@ -13,7 +13,7 @@ from minivllm.core.executor import RankSummary
 from minivllm.core.observer import Observer
 from minivllm.core.step import Span, StepPlan, StepResult
 from minivllm.model.decoder import Decoder
-from minivllm.runtime import sampler
+from minivllm.runtime import pooler, sampler
 from minivllm.runtime.graphs import Forward, Launcher
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.runtime.kv_cache import KVMemory
@@ -47,6 +47,8 @@ class ModelRunner:
                     return result
                 replay = self._prepare_replay(spans)
                 batches = [] if replay else self.inputs.load(spans)
+            if self.decoder.spec.pooling:
+                return self._pool(batches, spans)
             with self.observer.phase("forward"):
                 logits = replay() if replay else self._forward(batches, spans, result)
             if logits is not None and self.decoder.spec.predicts:
@@ -90,7 +92,8 @@ class ModelRunner:
             return self.launcher.run(partial(self.logits, self.inputs.load([span])))
 
     def capture_graphs(self) -> None:
-        self.launcher.capture_all()
+        if not self.decoder.spec.pooling:  # It has no decode steps.
+            self.launcher.capture_all()
 
     def process_memory(self) -> dict[str, int]:
         return process_memory(self.config.device)
@@ -111,6 +114,8 @@ class ModelRunner:
 
     def _prepare_replay(self, spans: Sequence[Span]) -> Forward | None:
         """A captured graph serves a step in which every request decodes."""
+        if self.decoder.spec.pooling:
+            return None
         singles: list[Span] = []
         for span in spans:
             is_decode = span.sampling and len(span.tokens) == 1 + span.num_draft_tokens
@@ -159,6 +164,24 @@ class ModelRunner:
         if not sampled_rows:
             return None
         return self.decoder.logits(self.decoder.ops.take_rows(hidden, sampled_rows))
+
+    def _pool(self, batches: list[Batch], spans: Sequence[Span]) -> StepResult:
+        decoder, pooling = self.decoder, self.decoder.spec.pooling
+        assert pooling
+        rows = pooler.pooled_rows(pooling, spans)
+        token_types = pooler.token_types(spans, decoder.ops.device)
+
+        def forward() -> Tensor:
+            embeddings = decoder.embed_with_types(batches[0], token_types)
+            hidden = self.hidden_states(batches, rows, embeddings)
+            return decoder.scores(hidden) if pooling.cross_encoder else decoder.final_states(hidden)
+
+        result = StepResult()
+        with self.observer.phase("forward"):
+            outputs = self.launcher.run(forward)
+        with self.observer.phase("sample"):
+            pooler.pool_spans(pooling, outputs, spans, result)
+        return result
 
     def _load_sampled_rows(self, spans: Sequence[Span]) -> list[Batch] | None:
         """Batches of the tokens whose logits are sampled, or else of one token of padding."""

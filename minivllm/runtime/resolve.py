@@ -32,7 +32,7 @@ def max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
         )
     if config.max_model_len > spec.max_positions:
         logger.warning("%s was trained on only %d positions.", checkpoint.name, spec.max_positions)
-    if spec.default_len and config.max_model_len > spec.default_len:
+    if spec.default_len and not spec.pooling and config.max_model_len > spec.default_len:
         message = "With max_model_len past %d, every request gets LongRoPE's long factors."
         logger.info(message, spec.default_len)
     return config.max_model_len
@@ -41,6 +41,17 @@ def max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
 def token_budget(config: EngineConfig, device: torch.device) -> int:
     default = CPU_TOKEN_BUDGET if device.type == "cpu" else GPU_TOKEN_BUDGET
     return config.max_num_batched_tokens or default
+
+
+def whole_text_budget(config: EngineConfig, device: torch.device, max_len: int) -> int:
+    """For a model that takes each text in one step. Whole texts pack better in more room."""
+    budget = config.max_num_batched_tokens or max(2 * token_budget(config, device), max_len)
+    if budget < max_len:
+        raise InputError(
+            f"This model takes a text of up to {max_len} tokens in one step. "
+            "Raise --max-num-batched-tokens to that, or lower --max-model-len."
+        )
+    return budget
 
 
 def open_backend(config: EngineConfig) -> Backend:

@@ -65,6 +65,8 @@ class Startup:
             config, ops, self.weights.dtype, self._scheme
         )
         self._token_budget = resolve.token_budget(config, ops.device)
+        if self._spec.needs_whole_text:
+            self._token_budget = resolve.whole_text_budget(config, ops.device, self._max_len)
         self._max_seqs = min(config.max_logit_rows, self._token_budget)
         self._ranks_on_device = ranks_on_machine if ops.device.type == "cpu" else 1
         own_bytes = weight_bytes(self._spec, self.dtype.itemsize, self._scheme)
@@ -105,7 +107,7 @@ class Startup:
         graphs = None if self._config.enforce_eager else self.ops.capabilities.graphs
         with memory.on_device(self.ops.device):
             runner = self._runner(decoder, num_kv_blocks, self._swap)
-            if graphs == "cuda" and cuda_graphs:
+            if graphs == "cuda" and cuda_graphs and not self._spec.pooling:
                 capture_cuda_graphs(runner, CudaCapture())
             elif graphs == "cpu":
                 ops: Any = self.ops
@@ -151,6 +153,7 @@ class Startup:
             max_table_len=ceil_div(self._max_len, layout.block_size),
             num_groups=len(layout.groups),
             blocks_per_state=layout.blocks_per_state,
+            causal=self._spec.causal,
         )
         return ModelRunner(self._resolved(num_kv_blocks), decoder, kv, inputs)
 

@@ -35,7 +35,8 @@ class Server(uvicorn.Server):
         template_file = options.chat_template
         template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
-        replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
+        indices = range(config.data_parallel_size)
+        replicas = [create_engine(config, replica=i, may_pool=True) for i in indices]
         self.service = Service(replicas, options, template)
         extra_routes = {}
         if options.enable_debug_routes:

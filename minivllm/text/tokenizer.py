@@ -7,6 +7,7 @@ from typing import Any
 
 from minivllm.errors import InputError
 from minivllm.text.chat import Message, prepare_messages, render_messages
+from minivllm.text.pairs import PairTokenizer
 from minivllm.text.tokenizer_files import load_tokenizer
 
 
@@ -34,6 +35,10 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid Unicode. Convert it to UTF-8.") from None
         return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    @cached_property
+    def pairs(self) -> PairTokenizer:
+        return PairTokenizer(self.inner)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._decode(ids, skip_special_tokens=skip_special_tokens))

@@ -49,7 +49,7 @@ class Worker:
         """Loads this rank's shard, and returns the `num_kv_blocks` that fit beside it."""
         configure_logging()
         logging.getLogger("minivllm").setLevel(logging.ERROR if info.rank else logging.WARNING)
-        checkpoint = Checkpoint.configured(config)
+        checkpoint = Checkpoint.configured(config, may_pool=True)
         layout = ParallelLayout.of(config)
         self._shard = layout.shard(checkpoint.spec, info.rank)
         startup = Startup(config, checkpoint, block_size, self._shard, info.ranks_on_machine)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minivllm.errors import InputError
-from minivllm.model.families import deepseek, gemma, gpt2, gpt_oss, lfm2, llama, qwen
+from minivllm.model.families import bert, deepseek, gemma, gpt2, gpt_oss, lfm2, llama, qwen
 from minivllm.model.settings import Config
 from minivllm.model.spec import ModelSpec
 from minivllm.utils import entry_points
@@ -39,6 +39,9 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_5_moe": qwen.qwen3_5_moe,
     "lfm2": lfm2.lfm2,
     "deepseek_v3": deepseek.deepseek_v3,
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
 }
 
 
@@ -53,8 +56,9 @@ def read_spec(config: Config) -> ModelSpec:
             f"Choose a model whose model_type is one of: {', '.join(known)}. "
             "An extension can add a family: see docs/extending.md."
         )
-    for architecture in config.get("architectures") or ():
+    read = FAMILIES.get(family) or entry_points.load("families", family)
+    spec = replace(read(config), family=family)
+    for architecture in () if spec.pooling else config.get("architectures") or ():
         if not str(architecture).endswith(("CausalLM", "Model", "ConditionalGeneration")):
             raise InputError(f"{architecture} does not generate text. Choose a causal model.")
-    read = FAMILIES.get(family) or entry_points.load("families", family)
-    return replace(read(config), family=family)
+    return spec
