@@ -101,6 +101,14 @@ class EngineConfig:
         choice("auto", "safetensors", "gguf", "dummy"),
         "auto, safetensors, gguf, or dummy for random weights from config.json alone.",
     )
+    runner: str = option(
+        "auto",
+        choice("auto", "generate", "pooling"),
+        "generate for text, or pooling for embeddings and scores; auto goes by the model's files.",
+    )
+    convert: str = option(
+        "auto", choice("auto", "none", "embed"), "embed is vLLM's other way to ask for pooling."
+    )
     generation_config: str = option(
         "none",
         choice("none", "auto", vllm="none"),
@@ -248,6 +256,8 @@ class EngineConfig:
             )
         if self.kv_store and not self.enable_prefix_caching:
             raise InputError("kv_store holds cached prefixes. Leave enable_prefix_caching on.")
+        if (self.runner, self.convert) == ("generate", "embed"):
+            raise InputError("convert embed needs the pooling runner. Drop one of the two.")
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise InputError("ray_address needs --distributed-executor-backend ray.")
         if self.has_workers and (self.compile or self.draft_model):
@@ -261,6 +271,10 @@ class EngineConfig:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "compile"):
             if getattr(self, name) != getattr(EngineConfig, name):
                 raise InputError(f"LoRA adapters do not run with {name}. Drop it, or merge them.")
+
+    @property
+    def asked_runner(self) -> str:
+        return "pooling" if self.convert == "embed" else self.runner
 
     @property
     def has_workers(self) -> bool:

@@ -37,7 +37,8 @@ class Server(uvicorn.Server):
         if options.lora_modules:
             config.check_lora()
         self._socket = _bind(options)  # Before the model loads, so that a taken port costs no wait.
-        replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
+        indices = range(config.data_parallel_size)
+        replicas = [create_engine(config, replica=i, may_pool=True) for i in indices]
         self.service = Service(replicas, options, template)
         extra_routes = {}
         if options.enable_debug_routes:
