@@ -275,9 +275,10 @@ def _name_result(flags: Flags) -> None:
 
 
 def _find_server(flags: Flags) -> None:
-    is_vllm_backend = flags.get("backend") in ("vllm", "openai", "openai-chat")
-    if is_vllm_backend and flags.pop("backend") == "openai-chat":
-        flags.setdefault("endpoint", "chat")
+    if flags.get("backend") in ("vllm", "openai"):
+        del flags["backend"]
+    elif flags.get("backend") in ("openai-chat", "openai-embeddings"):
+        flags.setdefault("endpoint", flags.pop("backend").removeprefix("openai-"))
     if flags.keys() & {"host", "port"}:
         host = flags.pop("host", "127.0.0.1").strip("[]")
         address = f"[{host}]" if ":" in host else host

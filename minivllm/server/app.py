@@ -24,6 +24,7 @@ from minivllm.server.http import (
     while_connected,
 )
 from minivllm.server.options import MAX_TOKENIZED
+from minivllm.server.pooling import PoolingRoutes
 from minivllm.server.protocol import Json
 from minivllm.server.service import Service
 
@@ -52,6 +53,7 @@ class Routes:
             "POST /generate": partial(self.generate, *generate),
             "POST /tokenize": self.tokenize,
             "POST /detokenize": self.detokenize,
+            **PoolingRoutes(self._service, self._read_body).table(),
         }
 
     async def generate(

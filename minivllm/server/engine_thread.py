@@ -9,9 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompt_state import PromptUpdate
 from minivllm.server.errors import ApiError
@@ -31,7 +30,7 @@ STALLED_SECONDS = 5
 class Submission:
     """The prompts of one HTTP request. Outputs wait in its queue, so no reader holds up a step."""
 
-    generations: list[Generation]
+    generations: list[Any]  # Each is a `Generation`, or on a pooling model a `Pooling`.
     arrival: float
     outputs: asyncio.Queue[PromptUpdate] = field(default_factory=asyncio.Queue)
     last_token_times: dict[int, float] = field(default_factory=dict)  # By request id.
@@ -135,6 +134,8 @@ class EngineThread:
             previous_time = submission.last_token_times.get(output.request.id)
             submission.last_token_times[output.request.id] = output.time
             self.metrics.observe_tokens(output, submission.arrival, previous_time)
+        elif self.engine.factory.pools and not output.error:
+            self.metrics.observe_pooled(output, submission.arrival)
         self._outbox.append((submission, output))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from minivllm.core.request import Request
 from minivllm.core.scheduler import Scheduler
 from minivllm.engine.llm_engine import LLMEngine
 from minivllm.engine.prompt_state import PromptUpdate
@@ -61,7 +62,7 @@ class EngineMetrics:
         """The rates since the last call, in vLLM's manner. None if the engine did nothing."""
         before, self._counts_logged = self._counts_logged, self._counts()
         seconds, prompt, cached, generated = map(sub, self._counts_logged, before)
-        if not (generated or _value(self._running)):
+        if not (prompt or generated or _value(self._running)):
             return None
         states = _value(self._state_usage)
         return (
@@ -96,12 +97,21 @@ class EngineMetrics:
             self._ttft.observe(now - arrival)
             self._queued.observe((request.scheduled_time or now) - arrival)
             if chunk.sample == 0:  # The other samples share its prompt.
-                self._prompt.inc(request.num_prompt)
-                self._queries.inc(request.num_prompt)
-                self._hits.inc(request.num_cached_tokens)
+                self._count_prompt(request)
         if chunk.finish_reason:
             self._e2e.observe(now - arrival)
             self._ended[chunk.finish_reason].inc()
+
+    def observe_pooled(self, output: PromptUpdate, arrival: float) -> None:
+        self._queued.observe((output.request.scheduled_time or output.time) - arrival)
+        self._count_prompt(output.request)
+        self._e2e.observe(output.time - arrival)
+        self._ended["stop"].inc()
+
+    def _count_prompt(self, request: Request) -> None:
+        self._prompt.inc(request.num_prompt)
+        self._queries.inc(request.num_prompt)
+        self._hits.inc(request.num_cached_tokens)
 
 
 def _value(metric: Any) -> float:

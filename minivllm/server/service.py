@@ -12,6 +12,7 @@ from typing import TypeVar
 from minivllm.config.server_options import ServerOptions
 from minivllm.engine.generation import Generation
 from minivllm.engine.llm_engine import LLMEngine
+from minivllm.engine.pooling import PoolingInputs
 from minivllm.engine.prompts import EncodedPrompt, naming_prompt
 from minivllm.errors import GrammarError, InputError
 from minivllm.outputs import RequestOutput, StreamChunk
@@ -103,6 +104,7 @@ class Service:
         self, request: GenerationRequest, body_size: int, arrival: float
     ) -> RequestHandle:
         """Tokenises a request and queues it on a replica. The caller must close the handle."""
+        self.engine.factory.check_generates()
         request.set_defaults(self.engine.sampling_defaults)
         prompts = request.prompts()
         params = request.sampling_params()
@@ -129,6 +131,27 @@ class Service:
             taken.callback(thread.abort, submission)
             # The engine appends the answer to this list.
             taken.callback(self._router.remember, replica, generations[0].root.tokens)
+            return RequestHandle(submission, close=taken.pop_all().close)
+
+    async def admit_pooling(
+        self,
+        encode: Callable[[], PoolingInputs],
+        num_sequences: int,
+        priority: int,
+        client: str,
+        body_size: int,
+        arrival: float,
+    ) -> RequestHandle:
+        """`admit`, for embeddings and scores."""
+        with ExitStack() as taken:
+            taken.enter_context(self._slots(num_sequences))
+            inputs = await self.run_in_thread(encode, body_size)
+            route = self._router.route(inputs.tokens[0].ids, num_sequences, self._live_replicas())
+            thread = self.threads[taken.enter_context(route)]
+            prepare = partial(inputs.prepare, thread.engine, priority, client)
+            submission = Submission(await self.run_in_thread(prepare, body_size), arrival)
+            thread.submit(submission)
+            taken.callback(thread.abort, submission)
             return RequestHandle(submission, close=taken.pop_all().close)
 
     def encode(self, prompt: Json, options: Json, min_limit: int = 0) -> EncodedPrompt:

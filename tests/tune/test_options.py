@@ -102,6 +102,7 @@ def test_every_option_is_walked():
     # A history only chooses the block size, and the speed of swap is assumed in any folder.
     walked = {"model", "length_history", "swap_dir", *CALIBRATED, *SIMULATED, *REFUSED, *WARNED}
     walked.add("mamba_block_size")  # It needs recurrent layers: see bench/test_layer_tools.py.
+    walked |= {"runner", "convert"}  # Tuners refuse to pool: see model/test_pooling.py.
     assert walked == {field.name for field in fields(EngineConfig)}
 
 

@@ -257,7 +257,7 @@ class WorkloadSource:
         model = self._model
         config = model if isinstance(model, EngineConfig) else EngineConfig(model=model)
         try:
-            checkpoint = Checkpoint.configured(config)
+            checkpoint = Checkpoint.configured(config, may_pool=True)
         except InputError as error:
             need = "Text needs the tokenizer of --model, or of `bench serve --tokenizer`."
             raise InputError(f"{need} {error}") from None

@@ -182,6 +182,7 @@ class ServeRecord(Header, BenchResult):
     kind: Literal["bench.serve"]
     token_count_source: str
     rate_search: RateSearch | None
+    embeddings: NotRequired[bool]  # Each request's one output token is then its embedding.
     # The options and hardware of a server at --base-url are not known.
     base_url: str | None
     options: EngineOptions | Annotated[dict[str, Any], EMPTY]

@@ -1,5 +1,6 @@
 """The report of `bench serve`."""
 
+from dataclasses import replace
 from typing import cast
 
 from minivllm.records.schemas.bench import RateSearch, ServeRecord
@@ -20,9 +21,28 @@ def view(record: ServeRecord) -> Document:
     document = result_document("Serving", facts, record)
     counter = record["token_count_source"] or "nothing"
     document.notes.append(Detail(f"Tokens were counted by {counter}."))
+    if record.get("embeddings") and record["completed"]:
+        _as_embeddings(document, record)
     if record["rate_search"]:
         _add_rate_search(document, record["rate_search"], rate_unit(record["workload"]))
     return document
+
+
+def _as_embeddings(document: Document, record: ServeRecord) -> None:
+    """An embedding comes whole, so figures of output tokens would say nothing."""
+    rate, latency = number(record["request_throughput"]).text, number(record["mean_e2el_ms"]).text
+    tokens = number(record["total_input_tokens"] / record["duration"]).text
+    failures = f"{record['failed']:,} request(s) failed. " if record["failed"] else ""
+    document.conclusion = (
+        f"{failures}The server embeds {rate} texts/s, or {tokens} tok/s; "
+        f"on average, a request takes {latency} ms."
+    )
+    document.headlines = {"throughput": f"{rate} texts/s", "latency, mean": f"{latency} ms"}
+    document.facts["Workload"] = document.facts["Workload"].replace(" in and 1 out", " to embed")
+    table = document.tables[0]
+    rows = [row for row in table.rows if row[0] not in ("TTFT", "TPOT", "ITL")]
+    document.tables[0] = replace(table, rows=rows, caption="")
+    document.notes.append(Detail("An embedding counts as one output token."))
 
 
 def _add_rate_search(document: Document, search: RateSearch, unit: str) -> None:

@@ -27,7 +27,7 @@ from minivllm_bench.suites.serving.connections import raise_open_file_limit
 from minivllm_bench.suites.serving.endpoint import Endpoint, common_words, find_served_model
 from minivllm_bench.suites.serving.options import SECRET_OPTIONS, ClientOptions
 from minivllm_bench.suites.throughput import Benchmark
-from minivllm_bench.workloads.options import DEFAULT_PROMPTS
+from minivllm_bench.workloads.options import DEFAULT_PROMPTS, WorkloadOptions
 from minivllm_bench.workloads.workload import Workload, WorkloadSource
 
 logger = logging.getLogger("minivllm.bench")
@@ -40,6 +40,7 @@ TIMED = (
 MAX_CLIENT_CPU_SHARE = 0.7
 MAX_CLIENT_LAG_MS = 25
 MIN_SEARCH_REQUESTS = 100
+EMBEDDING_INPUT_LEN = (16, 128)
 TRIAL_METRICS = ("failed", "request_throughput", "p90_ttft_ms", "p90_tpot_ms", "p90_e2el_ms")
 
 
@@ -48,7 +49,8 @@ def run_serving(
 ) -> Record:
     """`checkpoint` is the user's --model, if they gave one."""
     raise_open_file_limit()
-    source = WorkloadSource(benchmark.workload, benchmark.config, benchmark.config.seed)
+    options = _for_embeddings(benchmark.workload) if client.embeds else benchmark.workload
+    source = WorkloadSource(options, benchmark.config, benchmark.config.seed)
     with ExitStack() as stack:
         server = None
         if not client.base_url:
@@ -59,8 +61,9 @@ def run_serving(
         config = replace(benchmark.config, model=checkpoint) if checkpoint else None
         model = find_served_model(url, client, config)
         on_gpu = server and server_info["options"]["device"] != "cpu"
-        workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], model.max_len)
-        workload.check_fits(model.max_len)
+        max_len = model.max_len + client.embeds  # An embedding takes no position.
+        workload = source.workload(DEFAULT_PROMPTS["gpu" if on_gpu else "cpu"], max_len)
+        workload.check_fits(max_len)
         content = partial(_chat_content, source, workload, workload.requests.first_rows.tolist())
         endpoint = Endpoint(url, client, model, content)
         if workload.requests.turns is not None and not endpoint.is_chat:
@@ -113,6 +116,7 @@ def run_serving(
         **results.describe_sessions(median),
         objectives_ms=dict(benchmark.objectives),
         rate_search=rate_search,
+        **({"embeddings": True} if client.embeds else {}),
         limits=None,
         warnings=warnings,
         timed=TIMED,
@@ -123,6 +127,15 @@ def run_serving(
         workload=workload.describe(),
         repeats=[results.for_record(run) | {"token_seed": run["token_seed"]} for run in repeats],
     )
+
+
+def _for_embeddings(options: WorkloadOptions) -> WorkloadOptions:
+    """Each request has one output. The usual length of a prompt is past many encoders' limits."""
+    if options.turns or options.output_len not in (None, (1, 1)):
+        raise InputError("An embedding has no turns and no output. Drop --turns and --output-len.")
+    has_lengths = options.input_len or options.prompts or options.trace
+    input_len = options.input_len if has_lengths else EMBEDDING_INPUT_LEN
+    return replace(options, input_len=input_len, output_len=(1, 1))
 
 
 def _with_token_ids(endpoint: Endpoint) -> Endpoint:

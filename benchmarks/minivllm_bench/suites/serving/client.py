@@ -128,6 +128,8 @@ class ClientRun:
             async with await connections.post(self.endpoint.url, body, mark_submitted) as reply:
                 if reply.status != 200:
                     raise InputError(f"HTTP {reply.status}: {error_message(await reply.read())}")
+                if self.endpoint.options.embeds:
+                    stream.add_embedding(await reply.read(), self._now())
                 async for piece in reply.content.iter_any():
                     for event in parser.feed(piece, self._now()):
                         stream.add_event(event)
@@ -178,6 +180,15 @@ class ResponseStream:
             if self._has_tokens(choice, usage.get("completion_tokens")):
                 self.chunks.append((event.time, usage.get("completion_tokens")))
         self.usage = usage or self.usage
+
+    def add_embedding(self, body: bytes, now: float) -> None:
+        """An embedding comes whole, and is timed as an output of one token."""
+        reply = json.loads(body)
+        if not (reply.get("data") and reply["data"][0]["embedding"]):
+            raise InputError(f"The reply has no embedding: {error_message(body)}")
+        self.usage = (reply.get("usage") or {}) | {"completion_tokens": 1}
+        self.chunks.append((now, None))
+        self.has_finish_reason = True
 
     def _has_tokens(self, choice: Json, num_tokens: int | None) -> bool:
         delta = choice.get("delta")

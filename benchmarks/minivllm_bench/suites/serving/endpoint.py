@@ -78,6 +78,9 @@ class Endpoint:
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **(self.options.extra_body or {}),
         }
+        if self.options.embeds:
+            fields = {"model": fields["model"], "input": prompt, "encoding_format": "base64"}
+            fields |= self.options.extra_body or {}
         fields = {name: value for name, value in fields.items() if value is not None}
         return json.dumps(fields).encode()
 
@@ -102,7 +105,7 @@ def find_served_model(url: str, options: ClientOptions, config: EngineConfig | N
     vocab_size = options.vocab_size or entry.get("vocab_size") or llama_cpp.get("n_vocab")
     if config and not vocab_size:
         try:
-            vocab_size = Checkpoint.configured(config).spec.vocab_size
+            vocab_size = Checkpoint.configured(config, may_pool=True).spec.vocab_size
         except InputError:  # It may be a name that only the server knows, or a family we lack.
             message = "Cannot open %s here, so token ids stay below %d; --vocab-size changes that."
             logger.warning(message, config.model, MIN_VOCAB_SIZE)
@@ -141,7 +144,7 @@ def _last_name(name: str) -> str:
 
 
 async def _list_models(url: str, options: ClientOptions) -> list[Json]:
-    root = options.path.removesuffix("/completions").removesuffix("/chat")
+    root = options.path.rpartition("/")[0].removesuffix("/chat")
     try:
         async with (
             open_session(options.headers, min(options.timeout, MAX_LISTING_SECONDS)) as session,

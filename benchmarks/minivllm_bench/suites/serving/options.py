@@ -18,7 +18,11 @@ from minivllm.utils.options import (
     validate,
 )
 
-ENDPOINT_PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
+ENDPOINT_PATHS = {
+    "completions": "/v1/completions",
+    "chat": "/v1/chat/completions",
+    "embeddings": "/v1/embeddings",
+}
 SECRET_OPTIONS = ("api_key", "header")  # Records leave these out.
 
 
@@ -34,7 +38,7 @@ def _endpoint(value: Any) -> str:
     if name.lower() in ENDPOINT_PATHS:
         return name.lower()
     path = "/" + name.strip("/")
-    require(re.fullmatch(r"[\w/.:-]*/completions", path), path)
+    require(re.fullmatch(r"[\w/.:-]*/(completions|embeddings)", path), path)
     return next((name for name, usual in ENDPOINT_PATHS.items() if path == usual), path)
 
 
@@ -50,7 +54,10 @@ def _headers(pairs: Any) -> list[str]:
 _HEADERS = OptionType("NAME=VALUE", _headers, list[str], "NAME=VALUE")
 _URL = OptionType("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
 _ENDPOINT = OptionType(
-    "completions, chat, or a path that ends in /completions", _endpoint, str, "NAME"
+    "completions, chat, embeddings, or a path that ends in /completions or /embeddings",
+    _endpoint,
+    str,
+    "NAME",
 )
 _JSON = OptionType("a JSON object", _json_object, str, "JSON")
 
@@ -61,7 +68,9 @@ class ClientOptions:
         None, _URL, "The server to benchmark. If unset, a minivllm server is started for the run."
     )
     endpoint: str = option(
-        "completions", _ENDPOINT, "completions sends token ids, and chat text. Or give its path."
+        "completions",
+        _ENDPOINT,
+        "completions or embeddings send token ids, and chat text. Or a path.",
     )
     served_model_name: str | None = option(
         None, text("NAME"), "The model to request; --model, or else the server's first, if unset."
@@ -91,6 +100,10 @@ class ClientOptions:
     @property
     def path(self) -> str:
         return ENDPOINT_PATHS.get(self.endpoint, self.endpoint)
+
+    @property
+    def embeds(self) -> bool:
+        return self.path.endswith("/embeddings")
 
     @property
     def headers(self) -> dict[str, str]:
