@@ -64,6 +64,7 @@ class Span:
     images: tuple[ImageFeature, ...] = ()
     states: StateTables | None = None  # Set if the model has recurrent layers.
     num_second_tokens: int = 0  # The span ends in this many tokens of a pair's second text.
+    adapter: bytes | None = None  # The digest of the request's LoRA adapter.
 
     @property
     def end(self) -> int:
