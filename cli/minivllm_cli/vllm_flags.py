@@ -87,6 +87,7 @@ class _Parser(argparse.ArgumentParser):
 def from_vllm(words: list[str]) -> list[str]:
     if words[:1] == ["record"]:
         return words
+    words = _spread_adapters(words)
     if words[:1] == ["serve"]:
         return ["serve", *_from_vllm_serve(words[1:])]
     mode = words[1] if words[1:] and not words[1].startswith("-") else None
@@ -124,7 +125,6 @@ def _from_vllm_serve(words: list[str]) -> list[str]:
     for name in ("enable_log_requests", "disable_log_requests"):
         parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction)
     parser.add_argument("--uvicorn-log-level")
-    parser.add_argument("--lora-modules", nargs="+", action="extend")
     starts_with_model = bool(words) and not words[0].startswith("-")
     if starts_with_model or "--model" in words:  # Otherwise a second name is the model's own.
         parser.add_argument("--served-model-name", nargs="+")
@@ -134,9 +134,8 @@ def _from_vllm_serve(words: list[str]) -> list[str]:
         del flags["tokenizer"]
     if flags.get("served_model_name", [])[1:]:
         raise InputError("--served-model-name takes one name. List several in a --config file.")
-    loras = [_word("lora_modules", module) for module in flags.pop("lora_modules", ())]
     flags = as_engine_options(with_server_names(flags))
-    return [*(_word(name, value) for name, value in flags.items()), *loras, *rest]
+    return [*(_word(name, value) for name, value in flags.items()), *rest]
 
 
 def _flag(name: str) -> str:
@@ -315,5 +314,17 @@ def _spread_goodput(words: list[str]) -> list[str]:
         follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
         if follows_goodput and re.match(r"\w+:", word):
             spread.append("--goodput")
+        spread.append(word)
+    return spread
+
+
+def _spread_adapters(words: list[str]) -> list[str]:
+    """Likewise for `--lora-modules a=PATH b=PATH`. Only `bench` takes a bare name."""
+    pattern = r"[^-]" if words[:1] == ["bench"] else r"[^-].*=|\{"
+    flags = "--lora-modules", "--lora_modules"
+    spread: list[str] = []
+    for word in words:
+        if len(spread) > 1 and spread[-2] in flags and re.match(pattern, word):
+            spread.append(flags[0])
         spread.append(word)
     return spread

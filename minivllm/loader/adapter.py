@@ -37,6 +37,8 @@ class _Place(NamedTuple):
 
 
 def read_adapter(path: str, spec: ModelSpec, max_rank: int | None) -> Adapter:
+    if spec.pooling:
+        raise InputError(f"Only a model that generates text takes adapters. {MERGE}")
     folder = _folder(path)
     config = AdapterConfig.read(folder / CONFIG)
     places = dict(_places(spec))

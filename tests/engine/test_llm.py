@@ -125,8 +125,8 @@ def test_a_stop_string_in_the_last_held_text_is_found(llm):
 
 def test_vllm_keywords_pass_only_when_they_ask_for_nothing(tiny):
     assert load(tiny(), trust_remote_code=True, tensor_parallel_size=1, seed=None).config.seed == 0
-    with pytest.raises(ValueError, match="enable_lora"):
-        load(tiny(), enable_lora=True)
+    with pytest.raises(ValueError, match="enable_sleep_mode"):
+        load(tiny(), enable_sleep_mode=True)
 
 
 def test_linear_rope_stretches_the_limit(tiny):

@@ -87,16 +87,17 @@ def start_engine(
     name: str = "minivllm",
     python: str | None = None,
     handler: str = OWN_ENGINE,
+    **arguments: Any,
 ) -> Iterator[WorkerProcess]:
     with WorkerProcess(name, handler, python) as engine:
-        load(engine, config)
+        load(engine, config, **arguments)
         yield engine
         engine.call("close")  # Ray's processes would outlast a worker that is only killed.
 
 
-def load(engine: WorkerProcess, config: EngineConfig) -> None:
+def load(engine: WorkerProcess, config: EngineConfig, **arguments: Any) -> None:
     # Defaults are not sent, since an older build does not know newer options.
-    engine.info = engine.call("start", options=config.changes())
+    engine.info = engine.call("start", options=config.changes(), **arguments)
 
 
 def share_gpu_memory(config: EngineConfig, num_engines: int) -> EngineConfig:

@@ -183,6 +183,7 @@ class ServeRecord(Header, BenchResult):
     token_count_source: str
     rate_search: RateSearch | None
     embeddings: NotRequired[bool]  # Each request's one output token is then its embedding.
+    lora_modules: NotRequired[list[str]]  # The models that sessions asked for in turn, if any.
     # The options and hardware of a server at --base-url are not known.
     base_url: str | None
     options: EngineOptions | Annotated[dict[str, Any], EMPTY]

@@ -18,6 +18,8 @@ def view(record: ServeRecord) -> Document:
     else:
         server = f"{record['base_url']} ({record['setting']})"
         facts = {"Model": record["model_id"], "Server": server}
+    if adapters := record.get("lora_modules"):
+        facts["Adapters"] = ", ".join(adapters)
     document = result_document("Serving", facts, record)
     counter = record["token_count_source"] or "nothing"
     document.notes.append(Detail(f"Tokens were counted by {counter}."))

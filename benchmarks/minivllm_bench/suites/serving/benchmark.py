@@ -55,7 +55,9 @@ def run_serving(
         server = None
         if not client.base_url:
             require_server()
-            server = stack.enter_context(start_engine(benchmark.config, handler=OWN_SERVER))
+            paths = [module for module in client.lora_modules or () if "=" in module]
+            starting = start_engine(benchmark.config, handler=OWN_SERVER, lora_modules=paths)
+            server = stack.enter_context(starting)
         server_info = server.info if server else {}
         url = client.base_url or server_info["url"]
         config = replace(benchmark.config, model=checkpoint) if checkpoint else None
@@ -103,6 +105,7 @@ def run_serving(
         label=benchmark.label,
         model_id=model.name,
         base_url=client.base_url,
+        lora_modules=client.adapters,
         setting=server_info.get("setting") or model.owner or "a server",
         client={
             name: value for name, value in asdict(client).items() if name not in SECRET_OPTIONS

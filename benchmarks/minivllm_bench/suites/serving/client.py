@@ -88,11 +88,11 @@ class ClientRun:
 
     def _body(self, job: Job, session: int, turn: int) -> bytes:
         if not self.endpoint.is_chat:
-            return self.endpoint.body(job.prompt, job.output_len)
+            return self.endpoint.body(job.prompt, job.output_len, session)
         tokens = self._jobs[session].later_turns[turn - 1].tokens if turn else job.prompt
         chat = self._chats.setdefault(session, [])
         chat += self.endpoint.messages(tokens, session, turn)
-        return self.endpoint.body(chat, job.output_len)
+        return self.endpoint.body(chat, job.output_len, session)
 
     def _add_to_history(self, index: int, job: Job, stream: "ResponseStream") -> None:
         timing = self.timings[index]

@@ -13,6 +13,7 @@ import aiohttp
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.utils.options import refuse_unknown
 from minivllm_bench.suites.serving.connections import open_session
 from minivllm_bench.suites.serving.options import ClientOptions
 
@@ -65,10 +66,11 @@ class Endpoint:
         content = self.content(tokens, session, turn)
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
-    def body(self, prompt: list[Any], output_len: int) -> bytes:
+    def body(self, prompt: list[Any], output_len: int, session: int = 0) -> bytes:
         """`prompt` is messages on the chat route, and token ids otherwise."""
+        models = self.options.adapters or [self.model.name]
         fields = {
-            "model": self.model.name,
+            "model": models[session % len(models)],
             "messages" if self.is_chat else "prompt": prompt,
             "max_tokens": output_len,
             "temperature": 0,
@@ -100,6 +102,9 @@ def find_served_model(url: str, options: ClientOptions, config: EngineConfig | N
     """`config` has the user's --model, if any. It fills in what the server does not say."""
     models = asyncio.run(_list_models(url, options))
     name = options.served_model_name or _choose(models, config.model if config else None, url)
+    if models:
+        ids = [str(model["id"]) for model in models]
+        refuse_unknown(options.adapters, ids, "name in --lora-modules")
     entry = next((model for model in models if model["id"] == name), {})
     llama_cpp = entry.get("meta") or {}
     vocab_size = options.vocab_size or entry.get("vocab_size") or llama_cpp.get("n_vocab")

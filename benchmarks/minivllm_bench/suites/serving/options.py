@@ -52,6 +52,9 @@ def _headers(pairs: Any) -> list[str]:
 
 
 _HEADERS = OptionType("NAME=VALUE", _headers, list[str], "NAME=VALUE")
+_ADAPTERS = OptionType(
+    "names of adapters", lambda names: list(map(text().convert, names)), list[str], "NAME"
+)
 _URL = OptionType("a URL such as http://127.0.0.1:8000", _base_url, str, "URL")
 _ENDPOINT = OptionType(
     "completions, chat, embeddings, or a path that ends in /completions or /embeddings",
@@ -75,6 +78,9 @@ class ClientOptions:
     served_model_name: str | None = option(
         None, text("NAME"), "The model to request; --model, or else the server's first, if unset."
     )
+    lora_modules: Sequence[str] | None = option(
+        None, _ADAPTERS, "Adapters to request in turn. With no --base-url, give each as NAME=PATH."
+    )
     api_key: str | None = option(
         None, text("KEY"), "A bearer token; MINIVLLM_API_KEY or OPENAI_API_KEY if unset."
     )
@@ -96,6 +102,10 @@ class ClientOptions:
         validate(self)
         if ends_in_v1 and self.endpoint.startswith("/"):  # base_url has just lost its /v1.
             object.__setattr__(self, "endpoint", "/v1" + self.endpoint.removeprefix("/v1"))
+
+    @property
+    def adapters(self) -> list[str]:
+        return [module.partition("=")[0] for module in self.lora_modules or ()]
 
     @property
     def path(self) -> str:

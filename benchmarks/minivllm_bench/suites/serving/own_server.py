@@ -15,10 +15,14 @@ MAX_QUEUE = 10**7  # A benchmark may queue any number of requests, and a refusal
 
 
 class OwnServer(MinivllmHandler):
-    def start(self, options: dict[str, Any]) -> dict[str, Any]:
+    def start(self, options: dict[str, Any], lora_modules: list[str]) -> dict[str, Any]:
         config = EngineConfig.load(**options)
         settings = ServerOptions(
-            port=0, max_queue=MAX_QUEUE, disable_uvicorn_access_log=True, disable_log_stats=True
+            port=0,
+            lora_modules=lora_modules or None,
+            max_queue=MAX_QUEUE,
+            disable_uvicorn_access_log=True,
+            disable_log_stats=True,
         )
         self._server = Server(config, settings)
         self._thread = threading.Thread(target=self._server.run_until_stopped, daemon=True)
