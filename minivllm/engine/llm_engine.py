@@ -61,6 +61,8 @@ class LLMEngine:
         key = request.lora_int_id, str(request.lora_path)
         if key not in self._adapters:
             self.config.check_lora()
+            if self.factory.pools:
+                raise InputError("Adapters do not run on an embedding or rerank model. Merge it.")
             try:
                 adapter = read_adapter(key[1], self.checkpoint.spec, self.config.max_lora_rank)
             except InputError as error:
