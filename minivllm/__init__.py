@@ -6,15 +6,25 @@ from typing import TYPE_CHECKING, Any
 from minivllm._version import __version__ as __version__
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import GenerationError, InputError
+from minivllm.lora.request import LoRARequest
 from minivllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
     StreamChunk,
 )
-from minivllm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from minivllm.sampling_params import (
+    BeamSearchParams,
+    PoolingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 if TYPE_CHECKING:
     from minivllm.llm import LLM
@@ -28,14 +38,20 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineConfig",
     "GenerationError",
     "InputError",
+    "LoRARequest",
     "Logprob",
     "MemoryRecorder",
+    "PoolingParams",
     "Profile",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StreamChunk",
     "StructuredOutputsParams",
     "load_records",

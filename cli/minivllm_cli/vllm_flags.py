@@ -87,6 +87,7 @@ class _Parser(argparse.ArgumentParser):
 def from_vllm(words: list[str]) -> list[str]:
     if words[:1] == ["record"]:
         return words
+    words = _spread_adapters(words)
     if words[:1] in (["serve"], ["run-batch"]):
         return [words[0], *_from_vllm_serve(words[1:])]
     mode = words[1] if words[1:] and not words[1].startswith("-") else None
@@ -275,9 +276,10 @@ def _name_result(flags: Flags) -> None:
 
 
 def _find_server(flags: Flags) -> None:
-    is_vllm_backend = flags.get("backend") in ("vllm", "openai", "openai-chat")
-    if is_vllm_backend and flags.pop("backend") == "openai-chat":
-        flags.setdefault("endpoint", "chat")
+    if flags.get("backend") in ("vllm", "openai"):
+        del flags["backend"]
+    elif flags.get("backend") in ("openai-chat", "openai-embeddings"):
+        flags.setdefault("endpoint", flags.pop("backend").removeprefix("openai-"))
     if flags.keys() & {"host", "port"}:
         host = flags.pop("host", "127.0.0.1").strip("[]")
         address = f"[{host}]" if ":" in host else host
@@ -312,5 +314,17 @@ def _spread_goodput(words: list[str]) -> list[str]:
         follows_goodput = spread[-2:-1] == ["--goodput"] or previous.startswith("--goodput=")
         if follows_goodput and re.match(r"\w+:", word):
             spread.append("--goodput")
+        spread.append(word)
+    return spread
+
+
+def _spread_adapters(words: list[str]) -> list[str]:
+    """Likewise for `--lora-modules a=PATH b=PATH`. Only `bench` takes a bare name."""
+    pattern = r"[^-]" if words[:1] == ["bench"] else r"[^-].*=|\{"
+    flags = "--lora-modules", "--lora_modules"
+    spread: list[str] = []
+    for word in words:
+        if len(spread) > 1 and spread[-2] in flags and re.match(pattern, word):
+            spread.append(flags[0])
         spread.append(word)
     return spread

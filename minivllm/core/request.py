@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from minivllm.core.kv.prefix import Prefix
 from minivllm.core.step import BlockTable, ImageFeature, SamplingMetadata, Span, StateTables
@@ -89,10 +89,13 @@ class Request:
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     images: tuple[ImageFeature, ...] = ()
+    adapter: bytes | None = None  # The digest of its LoRA adapter.
     grammar: Grammar | None = None
     forks: list[Request] = field(default_factory=list)  # They start once the prompt is computed.
     retain_blocks: bool = False  # A beam keeps its blocks after it finishes, until it is aborted.
     expected_output: int = 0  # For policies, if the request stands for more than its own output.
+    min_span: int = 1  # It starts only in a step with room for this many tokens.
+    num_second_tokens: int = 0  # The prompt ends in this many tokens of a pair's second text.
 
     # The scheduler keeps these.
     arrival: float = 0.0
@@ -126,7 +129,8 @@ class Request:
         """All that a block's KV depends on, besides the blocks before it."""
         start = index * block_size
         end = start + block_size
-        return *self.tokens[start:end], *(image.digest for image in self.images_in(start, end))
+        images = (image.digest for image in self.images_in(start, end))
+        return *self.tokens[start:end], *images, *([self.adapter] if self.adapter else ())
 
     def append_output(self, token: int) -> FinishReason | None:
         """Adds a sampled token, and returns a reason if it is the last."""
@@ -149,3 +153,4 @@ class Event:
     prompt_logprobs: Sequence[Logprobs] = ()
     finish_reason: FinishReason | None = None
     error: str | None = None
+    pooled: Any = None  # The float32 array that a pooling model gives.

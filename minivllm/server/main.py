@@ -33,7 +33,10 @@ KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle socket, or they woul
 def create_service(config: EngineConfig, options: ServerOptions) -> Service:
     template_file = options.chat_template
     template = read_text(Path(template_file), MAX_TEMPLATE_BYTES) if template_file else None
-    replicas = [create_engine(config, replica=i) for i in range(config.data_parallel_size)]
+    if options.lora_modules:
+        config.check_lora()
+    indices = range(config.data_parallel_size)
+    replicas = [create_engine(config, replica=i, may_pool=True) for i in indices]
     return Service(replicas, options, template)
 
 

@@ -13,6 +13,7 @@ import aiohttp
 from minivllm.config.engine_config import EngineConfig
 from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
+from minivllm.utils.options import refuse_unknown
 from minivllm_bench.suites.serving.connections import open_session
 from minivllm_bench.suites.serving.options import ClientOptions
 
@@ -65,10 +66,11 @@ class Endpoint:
         content = self.content(tokens, session, turn)
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
-    def body(self, prompt: list[Any], output_len: int) -> bytes:
+    def body(self, prompt: list[Any], output_len: int, session: int = 0) -> bytes:
         """`prompt` is messages on the chat route, and token ids otherwise."""
+        models = self.options.adapters or [self.model.name]
         fields = {
-            "model": self.model.name,
+            "model": models[session % len(models)],
             "messages" if self.is_chat else "prompt": prompt,
             "max_tokens": output_len,
             "temperature": 0,
@@ -78,6 +80,9 @@ class Endpoint:
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **(self.options.extra_body or {}),
         }
+        if self.options.embeds:
+            fields = {"model": fields["model"], "input": prompt, "encoding_format": "base64"}
+            fields |= self.options.extra_body or {}
         fields = {name: value for name, value in fields.items() if value is not None}
         return json.dumps(fields).encode()
 
@@ -97,12 +102,15 @@ def find_served_model(url: str, options: ClientOptions, config: EngineConfig | N
     """`config` has the user's --model, if any. It fills in what the server does not say."""
     models = asyncio.run(_list_models(url, options))
     name = options.served_model_name or _choose(models, config.model if config else None, url)
+    if models:
+        ids = [str(model["id"]) for model in models]
+        refuse_unknown(options.adapters, ids, "name in --lora-modules")
     entry = next((model for model in models if model["id"] == name), {})
     llama_cpp = entry.get("meta") or {}
     vocab_size = options.vocab_size or entry.get("vocab_size") or llama_cpp.get("n_vocab")
     if config and not vocab_size:
         try:
-            vocab_size = Checkpoint.configured(config).spec.vocab_size
+            vocab_size = Checkpoint.configured(config, may_pool=True).spec.vocab_size
         except InputError:  # It may be a name that only the server knows, or a family we lack.
             message = "Cannot open %s here, so token ids stay below %d; --vocab-size changes that."
             logger.warning(message, config.model, MIN_VOCAB_SIZE)
@@ -141,7 +149,7 @@ def _last_name(name: str) -> str:
 
 
 async def _list_models(url: str, options: ClientOptions) -> list[Json]:
-    root = options.path.removesuffix("/completions").removesuffix("/chat")
+    root = options.path.rpartition("/")[0].removesuffix("/chat")
     try:
         async with (
             open_session(options.headers, min(options.timeout, MAX_LISTING_SECONDS)) as session,

@@ -25,7 +25,7 @@ enum dtype {
     FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS,
     Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4 /* ggml.h has these. */
 };
-enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI };
+enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI, GELU };
 
 /* A weight matrix as repack.py lays it out. matmul.h describes the layout. */
 struct matrix {
@@ -110,6 +110,7 @@ struct attention_job {
     const float *sinks; /* [query_heads], or NULL. */
     float *out;
     int64_t num_seqs, window; /* A token sees itself and window - 1 tokens before it. */
+    int64_t causal;           /* If not, it sees its whole sequence. */
     double scale;
 };
 
@@ -137,6 +138,20 @@ struct combine_job {
     const int32_t *sorted_rows;
     float *out;
     int64_t rows, top_k, width;
+};
+
+/* One adapter's pair of matrices, for some neighbouring outputs of a fused matrix. */
+struct lora_module {
+    const char *a, *b; /* [rank][inputs] and [outputs][rank], in panels. */
+    int64_t adapter, rank, first_output, outputs;
+};
+
+struct lora_job {
+    const struct lora_module *modules; /* An adapter's are neighbours. */
+    const float *x;                    /* [rows][inputs] */
+    const float *adapters;             /* [rows] the number of each row's adapter. */
+    float *out;                        /* [rows][out_width] */
+    int64_t num_modules, rows, inputs, out_width, dtype;
 };
 
 struct multiply_job {
@@ -198,7 +213,7 @@ typedef int kernel_fn(const void *job, int threads);
 enum kernel {
     EMBED, MATMUL, ADD_NORM, ROPE_CACHE, ATTENTION, LOG_SOFTMAX, SAMPLE, GATHER, INT8_MATMUL,
     ROUTE, COMBINE, MULTIPLY, SCALE, CAUSAL_CONV, GATED_DELTA_RULE,
-    PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, NUM_KERNELS
+    PROBE_BANDWIDTH, PROBE_FLOPS, PROBE_INT8_OPS, CHECK_AMX, BLOCK_MATMUL, LORA, NUM_KERNELS
 };
 
 /* The kernels as compiled for one instruction set. */
