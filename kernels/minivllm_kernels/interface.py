@@ -258,6 +258,11 @@ class Backend(ABC):
     def arithmetic(self) -> str:
         return "auto"
 
+    @property
+    def has_int16(self) -> bool:
+        """Whether `with_arithmetic` takes int16, which is then faster than float32."""
+        return False
+
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
 
@@ -312,6 +317,17 @@ class Backend(ABC):
         if isinstance(matrix, Quantised):
             return self.pack_quantised(matrix, bias, dtype, gated, experts)
         return self.pack_linear(matrix.to(dtype), bias, gated, experts)
+
+    def pack_for_layer(
+        self,
+        matrix: Tensor | Quantised | BlockMatrix | Mixed,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Linear:
+        """`pack`, for a matrix that is only multiplied, and never read as an embedding."""
+        return self.pack(matrix, bias, dtype, gated, experts)
 
     def _pack_mixed(
         self, matrix: Mixed, bias: Tensor | None, dtype: torch.dtype, gated: bool, experts: int

@@ -136,8 +136,8 @@ class EngineConfig:
     )
     arithmetic: str = option(
         "auto",
-        choice("auto", "float32", "bfloat16", "int8", **_SPELLINGS),
-        "What the cpu back end multiplies in; auto is int8 or bfloat16 where that is faster.",
+        choice("auto", "float32", "bfloat16", "int16", "int8", **_SPELLINGS),
+        "What the cpu back end multiplies in; auto is int8, int16 or bfloat16 where faster.",
     )
     device: str = option("auto", text("NAME"), "cpu, cuda or cuda:N; auto takes a GPU if present.")
     backend: str = option(

@@ -40,7 +40,7 @@ class Packer:
         if matrix.has_bias:
             read = partial(self.read, widest=self.ops.activation_dtype(self.dtype))
             bias = torch.cat([read(name + ".bias", rows) for name, rows in modules.items()])
-        return self.ops.pack(fused, bias, self.dtype, matrix.gated, matrix.experts)
+        return self.ops.pack_for_layer(fused, bias, self.dtype, matrix.gated, matrix.experts)
 
     def exact_linear(self, module: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         """A small matrix that is never quantised at load, since its errors would matter most."""

@@ -77,19 +77,28 @@ def open_backend(config: EngineConfig) -> Backend:
 
 
 def choose_precision(
-    config: EngineConfig, ops: Backend, stored_dtype: torch.dtype, scheme: Scheme | None
+    config: EngineConfig,
+    ops: Backend,
+    stored_dtype: torch.dtype,
+    scheme: Scheme | None,
+    is_encoder: bool = False,
 ) -> tuple[Backend, torch.dtype, torch.dtype]:
     """The back end with its arithmetic chosen, and the types of the weights and the KV cache."""
     has_integer_weights = holds_integers(scheme.format if scheme else None)
     arithmetic = config.arithmetic
     if arithmetic == "int8" and not has_integer_weights:
         raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
+    suits_int16 = is_encoder and not scheme
+    if arithmetic == "int16" and not suits_int16:
+        raise InputError("int16 arithmetic is for encoders with plain weights. Drop --arithmetic.")
     if arithmetic == "auto":
         # Nobody who pays for float32 keys wants them computed from rounded inputs.
         if config.kv_cache_dtype == "float32" and "float32" in ops.capabilities.arithmetic:
             arithmetic = "float32"
         elif has_integer_weights and "int8" in ops.capabilities.arithmetic:
             arithmetic = "int8"
+        elif suits_int16 and ops.has_int16 and config.dtype == "auto":
+            arithmetic = "int16"
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored_dtype)
     ops = ops.with_arithmetic(arithmetic, dtype)
     return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)

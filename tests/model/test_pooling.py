@@ -9,9 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, InputError, PoolingParams
+from minivllm_kernels.cpu.backend import CpuBackend
+from support import models
 from support.commands import minivllm
 from support.encoders import LONG, MAX_LEN, TEXTS, add_modules, save_encoder
-from support.models import edited_copy, load, random_prompt
+from support.models import edited_copy, random_prompt
 
 CUT = {"truncate_prompt_tokens": -1}
 
@@ -24,6 +26,11 @@ def library():
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
     return add_modules(save_encoder(tmp_path_factory.mktemp("bert")))
+
+
+def load(folder, backend="cpu", **options):
+    """In float32, where an encoder would otherwise multiply in int16."""
+    return models.load(folder, backend, **{"dtype": "float32", "threads": 1} | options)
 
 
 def embed(llm, prompts, **options):
@@ -97,18 +104,34 @@ def test_a_plain_decoder_pools_its_last_token_in_chunks_and_from_the_cache(tiny,
     assert first.prompt_token_ids == prompt["prompt_token_ids"]
 
 
-def test_an_embedding_has_the_same_bits_in_any_batch(tmp_path):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("auto", 1e-3)])
+def test_an_embedding_has_the_same_bits_in_any_batch(tmp_path, dtype, tolerance):
     folder = save_encoder(tmp_path, positions=300)  # That is past one partition of attention.
     prompts = [{"prompt_token_ids": [2 + i % 50 for i in range(n)]} for n in (300, 1, 7, 90, 260)]
-    alone = load(folder, threads=1, max_num_seqs=1)
-    together = load(folder, threads=2, block_size=5, max_num_batched_tokens=360)
+    alone = load(folder, dtype=dtype, max_num_seqs=1)
+    together = load(folder, dtype=dtype, threads=2, block_size=5, max_num_batched_tokens=360)
     ours = embed(together, prompts)
     assert (ours == embed(alone, prompts)).all()
     with torch.no_grad():
         ids = torch.tensor([prompts[0]["prompt_token_ids"]])
         states = transformers.AutoModel.from_pretrained(folder)(ids).last_hidden_state
-    np.testing.assert_allclose(ours[0], states[0].mean(0), atol=1e-5)
+    np.testing.assert_allclose(ours[0], states[0].mean(0), atol=tolerance)
     assert together.memory_stats()["free_blocks"] == 512
+
+
+def test_int16_sums_do_not_overflow_and_keep_a_nan():
+    ops = CpuBackend(torch.device("cpu"), threads=1)
+    if not ops.has_int16:
+        pytest.skip("Only the AVX2 kernels multiply in int16.")
+    ops = ops.with_arithmetic("int16", torch.float32)
+    weight = torch.randn(21, 4099, generator=torch.Generator().manual_seed(0))
+    weight[0], weight[1], weight[2, 5] = 1, 0, 1e4  # Even, empty, and with an outlier.
+    x = torch.cat([weight, -weight])  # A row times itself is the largest sum that there can be.
+    x[-1, 7] = torch.nan
+    out = ops.project(x, ops.pack_for_layer(weight, None, torch.float32))
+    lengths = x.norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((out - x @ weight.T).abs() <= 2e-3 * lengths)[:-1].all()
+    assert out[-1].isnan().all()
 
 
 def test_dimensions_are_cut_before_the_norm_and_an_embedder_scores_by_cosine(bert):

@@ -91,8 +91,8 @@ def test_a_client_that_leaves_stops_its_work(server):
     assert server.metric("request_success_total") - before < 100
 
 
-def test_bench_serve_loads_the_embeddings_route(server, tmp_path):
+def test_bench_serve_loads_the_embeddings_route(server):
     flags = ["--base-url", server.url, "--endpoint", "embeddings", "--input-len", MAX_LEN]
-    record = record_of(tmp_path, "bench", "serve", *flags, "--num-prompts", 5, "--repeats", 1)
+    record = record_of("bench", "serve", *flags, "--num-prompts", 5, "--repeats", 1)
     assert (record["completed"], record["total_input_tokens"]) == (5, 5 * MAX_LEN)
     assert record["embeddings"]

@@ -37,7 +37,7 @@ from minivllm_kernels.interface import (
     StateCache,
 )
 from minivllm_kernels.memory import reserve_cache
-from minivllm_kernels.quantised import Quantised, round_to_nearest
+from minivllm_kernels.quantised import Mixed, Quantised, round_to_nearest
 from minivllm_kernels.shapes import NO_WINDOW, Format, Heads, holds_integers
 
 
@@ -61,6 +61,7 @@ class CpuBackend(Backend):
         self._isa = isas.named(name, threads) if name else isas.fastest(threads)
         self.isa = self._isa.name
         self._int8_inputs = int8_inputs
+        self._int16 = False
         self._repacker = Repacker(self._isa.lanes, has_bf16_dot=self._isa.has_bf16)
         self._graph: CpuGraph | None = None  # Set only during a capture.
         self.log: bytearray | None = None  # While set, each kernel appends a `struct timing`.
@@ -102,6 +103,12 @@ class CpuBackend(Backend):
             work()
 
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> "CpuBackend":
+        if arithmetic == "int16":
+            if not self.has_int16:
+                raise InputError("Only the AVX2 kernels multiply in int16. Drop --arithmetic.")
+            ops = CpuBackend(self.device, self.threads, self.isa)
+            ops._int16 = True
+            return ops
         isa = self._isa_for(arithmetic, weights)
         if isa == self._isa and arithmetic != "int8":
             return self
@@ -125,9 +132,13 @@ class CpuBackend(Backend):
 
     @property
     def arithmetic(self) -> str:
-        if self._int8_inputs:
-            return "int8"
+        if self._int8_inputs or self._int16:
+            return "int16" if self._int16 else "int8"
         return "bfloat16" if self._isa.has_bf16 else "float32"
+
+    @property
+    def has_int16(self) -> bool:
+        return self.isa.startswith("avx2")
 
     def describe(self) -> str:
         return f"{self.isa}, {self.threads} {'threads' if self.threads > 1 else 'thread'}"
@@ -146,6 +157,18 @@ class CpuBackend(Backend):
         self, weight: Tensor, bias: Tensor | None, gated: bool = False, experts: int = 1
     ) -> Linear:
         return self._repacker.pack(weight, bias, gated, experts)
+
+    def pack_for_layer(
+        self,
+        matrix: Tensor | Quantised | BlockMatrix | Mixed,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Linear:
+        if self._int16 and isinstance(matrix, Tensor):
+            return self._repacker.pack_int16(matrix, bias, gated, experts)
+        return self.pack(matrix, bias, dtype, gated, experts)
 
     def pack_quantised(
         self,

@@ -56,6 +56,7 @@ LORA = _kernel("lora", "4P5q")
 NULL = 0
 PROBE_ACCUMULATORS = 12
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, FP8: 4}
+DTYPES[torch.int16] = 16
 FORMATS = {"int8": 3, "fp8": 4, "int4": 5}  # These are values of `enum dtype` too.
 FORMATS |= {name: value for value, name in enumerate(BLOCK_TYPES, start=7)}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "relu": 3, "sigmoid": 4, "swiglu_oai": 5}

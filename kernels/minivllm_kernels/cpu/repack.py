@@ -18,6 +18,7 @@ from minivllm_kernels.shapes import BLOCK_ALIGNMENT, num_outputs, round_up
 
 _ARENA_BYTES = 64 << 20
 _CHUNK_ENTRIES = 1 << 20  # So many weights are unpacked at once, and stay in the cache.
+_INT16_LENGTH = 46000  # See matmul_int16.h.
 
 
 class Repacker:
@@ -42,6 +43,15 @@ class Repacker:
         bias = self._pack_bias(bias, gated, experts)
         outputs = num_outputs(rows, gated, experts)
         return Linear(self._copy_to_arena(panels), bias, inputs, outputs, gated, experts=experts)
+
+    def pack_int16(self, weight: Tensor, bias: Tensor | None, gated: bool, experts: int) -> Linear:
+        inputs = weight.shape[1]
+        weight = F.pad(weight.float(), (0, inputs % 2))
+        for_largest = weight.abs().amax(1, keepdim=True).clamp(min=1e-30) / 32767
+        scales = for_largest.maximum(weight.norm(dim=1, keepdim=True) / _INT16_LENGTH)
+        pairs = (weight / scales).round().to(torch.int16).contiguous().view(torch.int32)
+        linear = self.pack(torch.cat([scales.view(torch.int32), pairs], 1), bias, gated, experts)
+        return replace(linear, weight=linear.weight.view(torch.int16), inputs=inputs)
 
     def pack_quantised(
         self, matrix: Quantised, bias: Tensor | None, gated: bool, experts: int

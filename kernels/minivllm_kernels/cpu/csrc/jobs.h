@@ -23,7 +23,8 @@
 /* BFLOAT16_PAIRS is a bfloat16 KV cache that is read two values at a time. Only C uses it. */
 enum dtype {
     FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8, INT4, BFLOAT16_PAIRS,
-    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4 /* ggml.h has these. */
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4, /* ggml.h has these. */
+    INT16
 };
 enum activation { IDENTITY, SILU, GELU_TANH, RELU, SIGMOID, SWIGLU_OAI, GELU };
 

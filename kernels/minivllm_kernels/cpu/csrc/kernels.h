@@ -14,10 +14,16 @@
 #include "lora.h"
 #include "probes.h"
 #include "sampling.h"
+#ifdef HAS_INT16_DOT
+#include "matmul_int16.h"
+#endif
 
 /* `for_pairs` multiplies bfloat16 pairs: float_microkernel, or a matrix unit's. */
 static int matmul_with(const struct matmul_job *job, const struct microkernel *for_pairs, int threads) {
     const struct matrix *matrix = &job->matrix;
+#ifdef HAS_INT16_DOT
+    if (matrix->dtype == INT16) return int16_matmul(job, threads);
+#endif
     if (fp8_in_pairs(matrix)) return fp8_matmul(job, for_pairs, threads);
     if (has_blocks(matrix)) return dequant_block_matmul(job, threads);
     if (matrix->group_size) return dequant_matmul(job, threads);
