@@ -37,10 +37,9 @@ INLINE void int16_tile(int rows, struct tile tile) {
     NO_UNROLL for (int64_t k = 0; k < tile.num_steps; k++, step += 2 * sizeof(vec)) {
         ivec low = (ivec)load(step), high = (ivec)load(step + sizeof(vec));
         UNROLL for (int r = 0; r < rows; r++) {
-            int32_t pair;
-            __builtin_memcpy(&pair, tile.x + r * tile.x_stride + k, 4);
-            dots[r][0] = dot_int16(dots[r][0], low, (ivec){0} + pair);
-            dots[r][1] = dot_int16(dots[r][1], high, (ivec){0} + pair);
+            ivec pair = (ivec)splat(tile.x[r * tile.x_stride + k]);
+            dots[r][0] = dot_int16(dots[r][0], low, pair);
+            dots[r][1] = dot_int16(dots[r][1], high, pair);
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
