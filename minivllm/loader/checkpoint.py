@@ -14,6 +14,7 @@ from minivllm.loader import pooling_files
 from minivllm.loader.gguf.locate import HubFile, files_in, locate
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.model.families import read_spec
+from minivllm.model.spec import ModelSpec
 from minivllm.records.record import read_json
 from minivllm.utils.files import file_digest
 
@@ -44,6 +45,7 @@ class Checkpoint:
     gguf: GgufModel | None = None
     commit: str | None = None
     config: dict[str, Any]
+    spec: ModelSpec
 
     def __init__(
         self, name: str, revision: str | None = None, runner: str = "auto", may_pool: bool = False

@@ -32,14 +32,14 @@ def view(record: ServeRecord) -> Document:
 
 def _as_embeddings(document: Document, record: ServeRecord) -> None:
     """An embedding comes whole, so figures of output tokens would say nothing."""
-    rate, latency = number(record["request_throughput"]).text, number(record["mean_e2el_ms"]).text
+    rate, latency = number(record["request_throughput"]).text, number(record["median_e2el_ms"]).text
     tokens = number(record["total_input_tokens"] / record["duration"]).text
     failures = f"{record['failed']:,} request(s) failed. " if record["failed"] else ""
     document.conclusion = (
         f"{failures}The server embeds {rate} texts/s, or {tokens} tok/s; "
-        f"on average, a request takes {latency} ms."
+        f"the median request takes {latency} ms."
     )
-    document.headlines = {"throughput": f"{rate} texts/s", "latency, mean": f"{latency} ms"}
+    document.headlines = {"throughput": f"{rate} texts/s", "latency, median": f"{latency} ms"}
     document.facts["Workload"] = document.facts["Workload"].replace(" in and 1 out", " to embed")
     table = document.tables[0]
     rows = [row for row in table.rows if row[0] not in ("TTFT", "TPOT", "ITL")]
