@@ -21,7 +21,10 @@ EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How does an exception leave a loop?"
 NUM_TEXTS = 256
-ROUNDS = 4
+NUM_WARMUP = 32
+ROUNDS = 3
+
+Run = Callable[[list[str]], Any]
 
 
 def mixed_texts() -> list[str]:
@@ -32,15 +35,15 @@ def mixed_texts() -> list[str]:
     return [" ".join(words[start : start + round(4 * 50 ** draw.random())]) for start in starts]
 
 
-def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[Any, Any]:
-    """Prints the speeds, and returns the results of the warm-up."""
-    results = np.array(ours()), np.array(theirs())
-    seconds: dict[Callable[[], Any], list[float]] = {ours: [], theirs: []}
+def race(name: str, texts: list[str], ours: Run, theirs: Run) -> tuple[Any, Any]:
+    """Prints the speeds, and returns the two results."""
+    results = {run: run(texts[:NUM_WARMUP]) for run in (ours, theirs)}
+    seconds: dict[Run, list[float]] = {ours: [], theirs: []}
     for turn in range(ROUNDS):
         for run in (ours, theirs) if turn % 2 else (theirs, ours):
             time.sleep(0.3)  # The other's threads stop spinning.
             start = time.perf_counter()
-            run()
+            results[run] = run(texts)
             seconds[run].append(time.perf_counter() - start)
     own, other = (NUM_TEXTS / statistics.median(seconds[run]) for run in (ours, theirs))
     ratios = np.divide(seconds[theirs], seconds[ours])
@@ -48,7 +51,7 @@ def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple
         f"{name}: {own:.0f} texts/s against {other:.0f}, or {own / other:.2f} times "
         f"({ratios.min():.2f} to {ratios.max():.2f} in {ROUNDS} rounds)"
     )
-    return results
+    return np.array(results[ours]), np.array(results[theirs])
 
 
 def main() -> None:
@@ -57,21 +60,23 @@ def main() -> None:
     call: dict[str, Any] = {"truncate_prompt_tokens": -1, "use_tqdm": False}
 
     llm, embedder = LLM(EMBEDDER, **options), SentenceTransformer(EMBEDDER)
-    lengths = [len(output.prompt_token_ids) for output in llm.embed(texts, **call)]
+    lengths = [len(ids) for ids in embedder.tokenizer(texts, truncation=True)["input_ids"]]
     print(f"{NUM_TEXTS} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths):,} in all")
-    print(f"{llm.backend}, {llm.config.arithmetic} arithmetic")
+    print(llm.backend)
     ours, theirs = race(
-        "embed",
-        lambda: [output.outputs.embedding for output in llm.embed(texts, **call)],
-        lambda: embedder.encode(texts),
+        f"embed, in {llm.config.arithmetic}",
+        texts,
+        lambda texts: [output.outputs.embedding for output in llm.embed(texts, **call)],
+        embedder.encode,
     )
     print(f"  lowest cosine {(ours * theirs).sum(axis=1).min():.7f}")
 
     llm, reranker = LLM(RERANKER, **options), CrossEncoder(RERANKER)
     ours, theirs = race(
-        "rerank",
-        lambda: [output.outputs.score for output in llm.score(QUERY, texts, **call)],
-        lambda: reranker.predict([(QUERY, text) for text in texts]),
+        f"rerank, in {llm.config.arithmetic}",
+        texts,
+        lambda texts: [output.outputs.score for output in llm.score(QUERY, texts, **call)],
+        lambda texts: reranker.predict([(QUERY, text) for text in texts]),
     )
     same = (np.argsort(ours) == np.argsort(theirs)).sum()
     print(f"  {same} of {NUM_TEXTS} ranks equal; scores within {np.abs(ours - theirs).max():.1e}")

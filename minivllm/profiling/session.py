@@ -115,6 +115,8 @@ def profile_engine(
     tracer = Tracer(engine, device_times)
     watching = ExitStack()  # A busy machine skews the limits too, so their probes are watched.
     load = watching.enter_context(machine_load.watch(os.getpid()))
+    if engine.factory.pools:
+        raise InputError("An embedding or rerank model cannot be profiled. Use `bench serve`.")
     peaks = {"method": "the caller", **limits} if limits else measure_limits(engine)
     with step_lock:
         work = WorkModel.of_engine(engine)

@@ -9,6 +9,7 @@ from minivllm.errors import InputError
 from minivllm.loader.checkpoint import Checkpoint
 from minivllm.loader.scheme import Scheme
 from minivllm.loader.weights import CACHE_DTYPES, DTYPES, DummyWeights, StoredWeights, Weights
+from minivllm.model.spec import ModelSpec
 from minivllm.utils import entry_points, host
 from minivllm_kernels.choose import BUILT_IN, select_backend, select_device
 from minivllm_kernels.interface import Backend
@@ -81,14 +82,16 @@ def choose_precision(
     ops: Backend,
     stored_dtype: torch.dtype,
     scheme: Scheme | None,
-    is_encoder: bool = False,
+    spec: ModelSpec | None = None,
 ) -> tuple[Backend, torch.dtype, torch.dtype]:
     """The back end with its arithmetic chosen, and the types of the weights and the KV cache."""
     has_integer_weights = holds_integers(scheme.format if scheme else None)
     arithmetic = config.arithmetic
     if arithmetic == "int8" and not has_integer_weights:
         raise InputError("int8 arithmetic needs int8 or int4 weights. Add --quantization int8.")
-    suits_int16 = is_encoder and not scheme
+    suits_int16 = spec and not spec.causal and not scheme
+    # Rounding would swap documents whose scores all but tie, so a cross-encoder must ask for it.
+    gives_scores = spec and spec.pooling and spec.pooling.cross_encoder
     if arithmetic == "int16" and not suits_int16:
         raise InputError("int16 arithmetic is for encoders with plain weights. Drop --arithmetic.")
     if arithmetic == "auto":
@@ -97,7 +100,7 @@ def choose_precision(
             arithmetic = "float32"
         elif has_integer_weights and "int8" in ops.capabilities.arithmetic:
             arithmetic = "int8"
-        elif suits_int16 and ops.has_int16 and config.dtype == "auto":
+        elif suits_int16 and not gives_scores and ops.has_int16 and config.dtype == "auto":
             arithmetic = "int16"
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored_dtype)
     ops = ops.with_arithmetic(arithmetic, dtype)

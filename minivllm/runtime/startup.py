@@ -62,7 +62,7 @@ class Startup:
         ops = resolve.open_backend(config)
         self.weights = resolve.open_weights(config, checkpoint, ops)
         self.ops, self.dtype, self._cache_dtype = resolve.choose_precision(
-            config, ops, self.weights.dtype, self._scheme, is_encoder=not self._spec.causal
+            config, ops, self.weights.dtype, self._scheme, self._spec
         )
         self._token_budget = resolve.token_budget(config, ops.device)
         if self._spec.needs_whole_text:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from minivllm import LLM, InputError, PoolingParams
+from minivllm import LLM, InputError, PoolingParams, profile
 from minivllm_kernels.cpu.backend import CpuBackend
 from support import models
 from support.commands import minivllm
@@ -154,6 +154,8 @@ def test_bad_calls_are_refused(bert, tiny):
         (lambda: llm.embed("a", pooling_params=PoolingParams(dimensions=49)), "has 48"),
         (lambda: llm.score(["a", "b"], TEXTS), "one for each of the 4"),
         (lambda: llm.chat([{"role": "user", "content": "a"}]), "generates no text"),
+        (lambda: profile(llm).__enter__(), "cannot be profiled"),
+        (lambda: load(tiny(), arithmetic="int16"), "for encoders"),
         (lambda: load(tiny()).embed("a"), "--runner pooling"),
         (lambda: load(bert, runner="generate"), "cannot generate"),
         (lambda: load(bert, max_num_batched_tokens=8), "in one step"),
@@ -196,4 +198,4 @@ def test_the_published_models_agree_with_the_library(library):
     assert (embed(LLM(name), [*texts, LONG], **CUT) * theirs).sum(1).min() > 0.9999
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many live in Berlin?"
     theirs = library.CrossEncoder(name).predict([(query, text) for text in texts])
-    np.testing.assert_allclose(score(LLM(name), query, texts), theirs, atol=0.02)
+    np.testing.assert_allclose(score(LLM(name), query, texts), theirs, atol=1e-4)
