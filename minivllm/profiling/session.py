@@ -109,14 +109,14 @@ def profile_engine(
     step_lock: AbstractContextManager[object] = _NO_LOCK,
 ) -> Iterator[None]:
     """Fills in `result` when the block ends, even if it raises."""
+    if engine.factory.pools:
+        raise InputError("An embedding or rerank model cannot be profiled. Use `bench serve`.")
     if limits is not None:
         for name in ("bytes_per_second", "flops_per_second"):
             check(f"limits[{name!r}]", limits.get(name), number(0, above=True))
     tracer = Tracer(engine, device_times)
     watching = ExitStack()  # A busy machine skews the limits too, so their probes are watched.
     load = watching.enter_context(machine_load.watch(os.getpid()))
-    if engine.factory.pools:
-        raise InputError("An embedding or rerank model cannot be profiled. Use `bench serve`.")
     peaks = {"method": "the caller", **limits} if limits else measure_limits(engine)
     with step_lock:
         work = WorkModel.of_engine(engine)
