@@ -305,6 +305,9 @@ class ChatCompletionRequest(ChatInput, GenerationRequest):
         if self._constrains_calls() and (params.ignore_eos or params.min_tokens):
             message = "A forced or strict call ends the output. Drop ignore_eos and min_tokens."
             raise ApiError(400, message, "tools")
+        if self._must_call() and (params.stop or params.stop_token_ids):
+            field = "stop" if params.stop else "stop_token_ids"
+            raise ApiError(400, f"{field} could cut a forced call. Leave it out.", field)
         return params
 
     def adapt(self, params: SamplingParams, chat: ChatFormat, prompt: str) -> SamplingParams:

@@ -170,6 +170,8 @@ def tool(**function):
         ({"tools": tool(parameters={"type": "string"})}, "tools"),
         ({"tools": tool(parameters={"properties": {"a": {"type": "x"}}}, strict=True)}, "tools"),
         ({"tools": tool(), "tool_choice": "required", "ignore_eos": True}, "tools"),
+        ({"tools": tool(), "tool_choice": "required", "stop": "\n"}, "stop"),
+        ({"tools": TOOLS, "tool_choice": NAMED, "stop_token_ids": [9]}, "stop_token_ids"),
         ({"tools": tool(), "tool_choice": NAMED}, "tool_choice"),
         ({"tools": tool(), "tool_choice": "any"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
