@@ -67,6 +67,10 @@ def _read_line(is_interactive: bool) -> str | None:
         return input("\n> " if is_interactive else "").strip()
     except EOFError:
         return None
+    except KeyboardInterrupt:  # It may have been meant for an answer that had just ended.
+        if not is_interactive:
+            raise
+        return ""
 
 
 class Conversation:

@@ -1,6 +1,8 @@
 import re
+from unittest import mock
 
 from minivllm import SamplingParams
+from minivllm_cli import chat
 from minivllm_reports.document import visible
 from support.commands import minivllm, small
 from support.models import edited_copy, load
@@ -34,3 +36,8 @@ def test_what_cannot_be_answered(tiny, tmp_path):
     assert "512" in minivllm("chat", *small(tiny()), stdin="a" * 600, status=2).stderr
     (edited_copy(tiny(), tmp_path) / "chat_template.jinja").unlink()
     assert "no chat template" in minivllm("chat", *small(tmp_path), status=2).stderr
+
+
+def test_ctrl_c_at_the_prompt_drops_only_the_line():
+    with mock.patch("builtins.input", side_effect=[KeyboardInterrupt, "Hi"]):
+        assert [chat._read_line(is_interactive=True) for _ in range(2)] == ["", "Hi"]
