@@ -1,8 +1,11 @@
 """minivllm chat"""
 
+import signal
 import sys
+import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -91,12 +94,17 @@ class Conversation:
         times = [time.perf_counter()]
         pieces, output = [], None
         try:
-            with closing(self._llm.stream({"messages": messages}, self._params)) as chunks:
+            with (
+                _deferred_interrupt() as interrupted,
+                closing(self._llm.stream({"messages": messages}, self._params)) as chunks,
+            ):
                 for chunk in chunks:
                     times.append(time.perf_counter())
                     pieces.append(chunk.text)
                     output = chunk.output
                     print(visible(chunk.text), end="", flush=True)
+                    if interrupted.is_set():
+                        raise KeyboardInterrupt
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
@@ -104,6 +112,22 @@ class Conversation:
         if output:
             self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
             print(_speed(output, times), file=sys.stderr)
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C inside a step empties the prefix cache, so only a second one strikes at once."""
+    interrupted = threading.Event()
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _speed(output: RequestOutput, times: list[float]) -> str:

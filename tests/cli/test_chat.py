@@ -1,4 +1,5 @@
 import re
+import signal
 from unittest import mock
 
 from minivllm import SamplingParams
@@ -41,3 +42,23 @@ def test_what_cannot_be_answered(tiny, tmp_path):
 def test_ctrl_c_at_the_prompt_drops_only_the_line():
     with mock.patch("builtins.input", side_effect=[KeyboardInterrupt, "Hi"]):
         assert [chat._read_line(is_interactive=True) for _ in range(2)] == ["", "Hi"]
+
+
+def test_a_stopped_answer_keeps_the_history_and_the_cache(tiny, capsys):
+    llm = load(tiny())
+    conversation = chat.Conversation(llm, SamplingParams(max_tokens=9, ignore_eos=True), None)
+    runner = llm._engine.executor.runner
+    execute = runner.execute
+
+    def interrupted(plan):
+        signal.raise_signal(signal.SIGINT)
+        return execute(plan)
+
+    with mock.patch("sys.stdin"), mock.patch.object(runner, "execute", interrupted):
+        conversation.take_turn("A question that fills some blocks of the cache.")
+        conversation.take_turn("Go on.")
+    turns = re.findall(
+        r"(\d+) tokens in \((\d+) cached\), 1 out \(stopped", capsys.readouterr().err
+    )
+    (first, _), (_, cached) = turns
+    assert int(cached) == int(first) // 16 * 16 > 0
