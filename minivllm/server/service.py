@@ -120,8 +120,8 @@ class Service:
     def check_slots(self, count: int) -> None:
         self._live_replicas()
         if count > self.num_slots:
-            message = f"The prompts and n make {count:,} sequences, of at most {self.num_slots:,}."
-            raise ApiError(400, message, "prompt")
+            message = f"The request makes {count:,} sequences, of at most {self.num_slots:,}."
+            raise ApiError(400, f"{message} Split it, or raise --max-queue.", "prompt")
         if count > self.free_slots:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 

@@ -65,7 +65,7 @@ def test_a_cross_encoder_reranks_and_scores(tmp_path):
         ("/v1/embeddings", {"input": []}, "empty"),
         ("/v1/embeddings", {"input": ["a", 1]}, "input is a string"),
         ("/v1/embeddings", {"input": [1.5]}, "whole numbers"),
-        ("/v1/embeddings", {"input": ["a"] * 103}, "at most 102"),
+        ("/v1/embeddings", {"input": ["a"] * 103}, "at most 102. Split it"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "stream": True}, "stream is not supported"),
         ("/v1/rerank", {"query": "a", "documents": []}, "no documents"),
