@@ -95,8 +95,8 @@ class Pairs:
             raise InputError(f"Give one query, or one for each of the {len(documents)} documents.")
         self._engine = engine
         self._is_cross_encoder = _pooling_spec(engine).cross_encoder
-        self._texts = [*queries, *documents]
-        self._places = [(i % len(queries), len(queries) + i) for i in range(len(documents))]
+        self._texts = [*documents, *queries]  # So an error gives a document its own number.
+        self._places = [(len(documents) + i % len(queries), i) for i in range(len(documents))]
         self.num_sequences = len(self._places if self._is_cross_encoder else self._texts)
 
     def inputs(self, params: PoolingParams) -> PoolingInputs:

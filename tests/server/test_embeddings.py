@@ -68,6 +68,7 @@ def test_a_cross_encoder_reranks_and_scores(tmp_path):
         ("/v1/embeddings", {"input": ["a"] * 103}, "at most 102. Split it"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "stream": True}, "stream is not supported"),
+        ("/v1/rerank", {"query": "a", "documents": [LONG, "b"]}, "Prompt 1 of"),
         ("/v1/rerank", {"query": "a", "documents": []}, "no documents"),
         ("/v1/rerank", {"query": "a", "documents": [{}]}, "is a string"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "no text"),
