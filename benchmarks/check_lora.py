@@ -34,7 +34,8 @@ def save_random_adapter(model: str, folder: Path) -> None:
                 tensors[f"{module}.lora_B.weight"] = 0.02 * torch.randn(outputs, RANK)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": RANK}))
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": "all-linear"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def throughput(llm: LLM, requests: list[LoRARequest] | None) -> float:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minivllm.errors import InputError
@@ -16,16 +18,19 @@ from minivllm.loader.checkpoint import check_hub_name
 from minivllm.loader.weight_files import open_weight_file
 from minivllm.model.layer_spec import Matrix
 from minivllm.model.spec import ModelSpec
-from minivllm_kernels.interface import LoraModule
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 DELTA_GATES = "delta_gates"  # The one role that is not among `LayerSpec.matrices`.
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 
+# The fields of a `LoraModule`. A worker's pipe takes arrays, and not tensors.
+ModuleArrays = tuple[NDArray[np.float32], NDArray[np.float32], int]
+
+
 class Adapter(NamedTuple):
     digest: bytes  # Of all that it computes with. Cached KV is kept under this, not under a name.
-    modules: dict[tuple[int, str], list[LoraModule]]  # By layer, and by the matrix's role in it.
+    modules: dict[tuple[int, str], list[ModuleArrays]]  # By layer, and by the matrix's role.
 
 
 class _Place(NamedTuple):
@@ -60,7 +65,7 @@ def read_adapter(path: str, spec: ModelSpec, max_rank: int | None) -> Adapter:
         b = _checked(pair, module, "B", (place.outputs, rank)) * config.scale(module)
         if not all(one.half().isfinite().all() for one in (a, b)):
             raise InputError(f"{module} has weights that are not finite in float16. Train it anew.")
-        modules[place.layer, place.role].append(LoraModule(a, b, place.first_output))
+        modules[place.layer, place.role].append((a.numpy(), b.numpy(), place.first_output))
         for part in (repr((place, rank)).encode(), a.numpy().data, b.numpy().data):
             digest.update(part)
     return Adapter(digest.digest(), dict(modules))

@@ -11,7 +11,16 @@ from minivllm.core.step import Span
 from minivllm.loader.adapter import DELTA_GATES, Adapter
 from minivllm.model.decoder import Decoder
 from minivllm.model.mixers import GatedDeltaNet
-from minivllm_kernels.interface import QKV, Activation, Backend, Batch, KVCache, Linear, Lora
+from minivllm_kernels.interface import (
+    QKV,
+    Activation,
+    Backend,
+    Batch,
+    KVCache,
+    Linear,
+    Lora,
+    LoraModule,
+)
 
 NO_ADAPTER = 0
 
@@ -28,7 +37,8 @@ class Adapters:
     def with_adapter(self, adapter: Adapter, decoder: Decoder, dtype: torch.dtype) -> "Adapters":
         number = len(self.numbers)
         loras = self.loras.copy()
-        for (index, role), modules in adapter.modules.items():
+        for (index, role), arrays in adapter.modules.items():
+            modules = [LoraModule(torch.tensor(a), torch.tensor(b), at) for a, b, at in arrays]
             layer = decoder.layers[index]
             if role == DELTA_GATES and isinstance(layer.mixer, GatedDeltaNet):
                 linear = layer.mixer.gates

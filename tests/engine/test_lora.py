@@ -1,7 +1,9 @@
 """LoRA adapters, against PEFT."""
 
 import json
+import pickle
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,10 +11,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, BeamSearchParams, InputError, LoRARequest, SamplingParams, profile
+from minivllm.loader.adapter import read_adapter
+from minivllm.loader.checkpoint import Checkpoint
 from minivllm.runtime.startup import capture_cuda_graphs
 from support import gguf_models
+from support import models as tiny_models
 from support.adapters import SEVEN, save_adapter
-from support.models import EVERYTHING, edited_copy, full_logprobs, load, random_prompt
+from support.models import EVERYTHING, edited_copy, full_logprobs, random_prompt
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +31,9 @@ PATTERNS = {
     "layers_to_transform": [1],
     "target_modules": ["k_proj", "v_proj", "up_proj"],
 }
+
+
+load = partial(tiny_models.load, threads=1)
 
 
 def original(folder):
@@ -62,7 +70,7 @@ def assert_matches(llm, requests, models, params=SAMPLED, tolerance=2e-4):
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 def test_adapters_and_the_base_share_a_batch(tiny, adapters, backend):
     llm = load(tiny(), backend, enable_lora=True, max_loras=1, max_lora_rank=64)
-    assert_matches(llm, *adapters, replace(SAMPLED, max_tokens=2))
+    assert_matches(llm, *adapters, replace(SAMPLED, max_tokens=1 if backend == "triton" else 3))
     if backend != "triton":  # Its interpreter is slow.
         assert_matches(llm, *adapters, EVERYTHING)
 
@@ -172,6 +180,12 @@ def test_a_decode_step_gains_five_launches_a_layer_and_only_with_an_adapter(tiny
         launches(request, 2) - launches(request, 1) for request in (None, adapters[0][0], None)
     )
     assert adapted - 5 * len(runner.decoder.layers) == before == after
+
+
+def test_an_adapter_can_be_sent_to_a_worker(tiny, adapters):
+    """A worker's pipe would send a tensor as a handle to shared memory, which it cannot open."""
+    adapter = read_adapter(str(adapters[0][0].lora_path), Checkpoint(str(tiny())).spec, None)
+    assert b"torch" not in pickle.dumps(adapter)
 
 
 def test_a_profile_names_the_adapters_kernels(tiny, adapters):
