@@ -109,6 +109,8 @@ def profile_engine(
     step_lock: AbstractContextManager[object] = _NO_LOCK,
 ) -> Iterator[None]:
     """Fills in `result` when the block ends, even if it raises."""
+    if engine.factory.pools:
+        raise InputError("An embedding or rerank model cannot be profiled. Use `bench serve`.")
     if limits is not None:
         for name in ("bytes_per_second", "flops_per_second"):
             check(f"limits[{name!r}]", limits.get(name), number(0, above=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from minivllm.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredOutputsPa
 from minivllm.text.tokenizer import Tokenizer
 
 # With free whitespace, a small model can spend all its tokens on it.
-_WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+WHITESPACE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Matcher:
@@ -42,7 +43,8 @@ class Matcher:
     @property
     def error(self) -> str | None:
         """A matcher that runs past its limits allows only the end of the sequence."""
-        message = self._matcher.get_error().partition("<state>")[0]
+        # A quote of the grammar may follow, which for a chat is not what the client wrote.
+        message = re.split(r"<state>|\n *\d+ \| ", self._matcher.get_error())[0]
         return " ".join(message.split())[:300] or None
 
 
@@ -104,7 +106,7 @@ class GrammarCompiler:
             raise unusable("the model has no end-of-sequence token")
         try:
             if kind == "schema":
-                definition = LLMatcher.grammar_from_json_schema(source, overrides=_WHITESPACE)
+                definition = LLMatcher.grammar_from_json_schema(source, overrides=WHITESPACE)
             else:
                 definition = grammar_from(kind, source)
             grammar = Matcher(LLMatcher(self._index(), definition, log_level=0))
