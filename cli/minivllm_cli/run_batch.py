@@ -56,7 +56,8 @@ def run_batch(
     engine_config = EngineConfig.load(config, **with_model(engine, model_name))
     require_server()
     check_output(target, [source, config])
-    lines = read_batch(source, f"{engine_config.model} {options.served_model_name}")
+    adapters = "".join(f" {module}" for module in options.lora_modules or ())
+    lines = read_batch(source, f"{engine_config.model} {options.served_model_name}{adapters}")
     with locked(target, flag="--output-file"), closing(BatchOutput(target, lines)) as output:
         if num_earlier := output.num_done:
             logger.info("%s has %d of the %d results already.", target, num_earlier, len(lines))

@@ -48,6 +48,11 @@ def test_the_model_chooses_the_adapter(tiny, paths, adapted):
         chat = adapted.client.chat.completions.create(model=name, messages=messages, **options)
         [expected] = llm.chat(messages, params, lora_request=request)
         assert (chat.model, chat.choices[0].message.content) == (name, expected.outputs[0].text)
+        body = {"model": name, "temperature": 0}
+        _, message = adapted.post("/v1/messages", body | {"messages": messages, "max_tokens": 8})
+        assert (message["model"], message["content"][0]["text"]) == (name, expected.outputs[0].text)
+        response = adapted.client.responses.create(**body, input="Hi", max_output_tokens=8)
+        assert (response.model, response.output_text) == (name, expected.outputs[0].text)
         texts.add(reply.choices[0].text)
     assert len(texts) == 3
     adapted.assert_all_free()
