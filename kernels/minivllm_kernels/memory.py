@@ -6,7 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from minivllm_kernels.interface import KVCache
+from minivllm_kernels.operands import KVCache
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT, Heads
 
 

@@ -1,9 +1,9 @@
 """Every operation in plain torch: the definition that the other back ends are tested against."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,11 @@ from torch import Tensor
 
 from minivllm_kernels import reference_recurrent
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import (
-    NO_SLOT,
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.operands import (
     NO_TOKEN,
     QKV,
-    Activation,
-    Backend,
     Batch,
     Conv,
     DeltaRule,
@@ -28,15 +27,15 @@ from minivllm_kernels.interface import (
     RowSampling,
     StateCache,
 )
-from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import (
     Quantised,
     dequantize,
     pack_nibbles,
-    quantise_absmax,
     unpack_nibbles,
 )
-from minivllm_kernels.shapes import NO_WINDOW, SWIGLU_ALPHA, SWIGLU_LIMIT, Heads, num_outputs
+from minivllm_kernels.reference_cache import contexts, write_kv
+from minivllm_kernels.reference_rope import normalise, rotate
+from minivllm_kernels.shapes import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Heads, num_outputs
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -124,15 +123,15 @@ class ReferenceBackend(Backend):
 
     def norm_qkv(self, hidden: Tensor, qkv: QKV, cache: KVCache, batch: Batch) -> Tensor:
         queries, kv = self.rotated_qkv(hidden, qkv, cache.heads, batch.positions)
-        _write_kv(kv, cache, batch)
+        write_kv(kv, cache, batch)
         return queries
 
     def rotated_qkv(
         self, hidden: Tensor, qkv: QKV, heads: Heads, positions: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """The part of `norm_qkv` that torch.compile can follow."""
-        projected = self.project(_normalise(hidden, qkv.norm), qkv.linear)
-        return _rotate(*qkv.split(projected, heads), qkv, heads, positions)
+        projected = self.project(normalise(hidden, qkv.norm), qkv.linear)
+        return rotate(*qkv.split(projected, heads), qkv, heads, positions)
 
     def rope_cache(
         self,
@@ -143,8 +142,8 @@ class ReferenceBackend(Backend):
         cache: KVCache,
         batch: Batch,
     ) -> Tensor:
-        queries, kv = _rotate(queries, keys, values, qkv, cache.heads, batch.positions)
-        _write_kv(kv, cache, batch)
+        queries, kv = rotate(queries, keys, values, qkv, cache.heads, batch.positions)
+        write_kv(kv, cache, batch)
         return queries
 
     def attention(
@@ -205,7 +204,7 @@ class ReferenceBackend(Backend):
         return out if add_to is None else add_to.add_(out)
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        return _normalise(hidden if update is None else hidden.add_(update), norm)
+        return normalise(hidden if update is None else hidden.add_(update), norm)
 
     def add(self, hidden: Tensor, update: Tensor) -> None:
         hidden.add_(update)
@@ -304,37 +303,6 @@ class ReferenceBackend(Backend):
         return torch.where(max_logits.isfinite(), tokens, NO_TOKEN).tolist()
 
 
-class Context(NamedTuple):
-    """What one sequence of a step attends to."""
-
-    rows: slice  # The sequence's rows of the step's queries.
-    keys: Tensor  # float32 [positions, KV heads, size]
-    values: Tensor  # float32 [positions, KV heads, size]
-    visible: Tensor  # bool [queries, positions]
-
-
-def contexts(cache: KVCache, batch: Batch, window: int | None) -> Iterator[Context]:
-    """Gathers each sequence's keys and values from its blocks. Padding sequences are left out."""
-    query_starts = batch.query_starts.tolist()
-    table_starts = batch.table_starts.tolist()
-    window = window or NO_WINDOW
-    for seq, length in enumerate(batch.context_lens.tolist()):
-        if length == 0:
-            continue
-        rows = slice(query_starts[seq], query_starts[seq + 1])
-        first_query = length - (rows.stop - rows.start)
-        first_key = max(0, first_query + 1 - window)
-        positions = torch.arange(first_key, length, device=cache.blocks.device)
-        blocks = batch.block_ids[table_starts[seq] + positions // cache.block_size].long()
-        offsets = positions % cache.block_size
-        kv = _kv_view(cache)[blocks, offsets].float()  # [positions, KV heads, 2, size]
-        if cache.is_quantised:
-            kv *= _scales_view(cache)[blocks, offsets]
-        distance = batch.positions[rows, None] - positions
-        visible = ((distance >= 0) | (not batch.causal)) & (distance < window)
-        yield Context(rows, kv[:, :, 0], kv[:, :, -1], visible)
-
-
 def permute_inputs(x: Tensor, linear: Linear) -> Tensor:
     """Reorders and pads the inputs to match a quantised matrix's columns."""
     quant = linear.packing
@@ -376,88 +344,6 @@ def _route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     if router.normalise:
         weights = weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
     return weights if router.scales is None else weights * router.scales[expert_ids], expert_ids
-
-
-def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    y = x.float()
-    if norm.bias is not None:
-        y = y - y.mean(-1, keepdim=True)
-    y = y * (y.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
-    return (y if norm.bias is None else y + norm.bias).to(x.dtype)
-
-
-def _rotate(
-    queries: Tensor,
-    keys: Tensor | None,
-    values: Tensor | None,
-    qkv: QKV,
-    heads: Heads,
-    positions: Tensor,
-) -> tuple[Tensor, Tensor | None]:
-    """Queries [tokens, heads * size], and what is cached: [tokens, KV heads, 2 or 1, size]."""
-    queries = _apply_rope(_normalise_heads(queries, qkv.query_norm, heads), qkv, heads, positions)
-    if qkv.query_scales is not None:
-        queries = (queries * qkv.query_scales[positions, None, None]).to(queries.dtype)
-    queries = queries.flatten(1).contiguous()
-    if keys is None:
-        return queries, None
-    planes = [_apply_rope(_normalise_heads(keys, qkv.key_norm, heads), qkv, heads, positions)]
-    if values is not None:
-        planes.append(_normalise(values, qkv.value_norm))
-    return queries, torch.stack(planes, dim=2)
-
-
-def _normalise_heads(x: Tensor, norm: Norm | None, heads: Heads) -> Tensor:
-    if norm is None:
-        return x
-    width = len(norm.weight)
-    if heads.is_latent:
-        return torch.cat([_normalise(x[..., :width], norm), x[..., width:]], dim=-1)
-    return _normalise(x.reshape(len(x), -1, width), norm).reshape(x.shape)
-
-
-def _apply_rope(x: Tensor, qkv: QKV, heads: Heads, positions: Tensor) -> Tensor:
-    if qkv.rope is None:
-        return x
-    width = qkv.rope.shape[1]
-    first = heads.size - width if heads.is_latent else 0
-    cos, sin = qkv.rope[positions, None].chunk(2, dim=-1)  # [tokens, 1, width / 2]
-    pair_dim, shape = (-1, (-1, 2)) if qkv.interleaved else (-2, (2, -1))
-    x1, x2 = x[..., first : first + width].float().unflatten(-1, shape).unbind(pair_dim)
-    turned = torch.stack([x1 * cos - x2 * sin, x2 * cos + x1 * sin], pair_dim).flatten(-2)
-    return torch.cat([x[..., :first], turned.to(x.dtype), x[..., first + width :]], dim=-1)
-
-
-def _write_kv(kv: Tensor | None, cache: KVCache, batch: Batch) -> None:
-    if kv is None:
-        return
-    has_slot = batch.slots != NO_SLOT
-    kv = kv[has_slot]
-    slots = batch.slots[has_slot].long()
-    blocks, offsets = slots // cache.block_size, slots % cache.block_size
-    if cache.is_quantised:
-        kv, scales = quantise_absmax(kv, cache.blocks.dtype)
-        _scales_view(cache)[blocks, offsets] = scales
-    _kv_view(cache)[blocks, offsets] = kv.to(cache.blocks.dtype)
-
-
-def _kv_view(cache: KVCache) -> Tensor:
-    """The pool as [block, offset, KV head, key or value, size]."""
-    scales_bytes = cache.heads.scales_bytes(cache.block_size, cache.blocks.itemsize)
-    return _by_offset(cache.blocks[:, scales_bytes:], cache, cache.heads.size)
-
-
-def _scales_view(cache: KVCache) -> Tensor:
-    """An 8-bit pool's scales as [block, offset, KV head, key or value, 1]."""
-    return _by_offset(cache.blocks.view(torch.float32), cache, 1)
-
-
-def _by_offset(blocks: Tensor, cache: KVCache, size: int) -> Tensor:
-    """In memory a block is [KV head, key or value, offset, size], here and in Triton."""
-    used = blocks[:, : cache.heads.planes * cache.block_size * size]
-    return used.unflatten(1, (cache.heads.kv, -1, cache.block_size, size)).permute(0, 3, 1, 2, 4)
 
 
 def _heads_first(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minivllm_kernels.interface import NO_SLOT, Batch, Conv, DeltaRule, StateCache
+from minivllm_kernels.operands import NO_SLOT, Batch, Conv, DeltaRule, StateCache
 
 L2_EPS = 1e-6
 

@@ -13,7 +13,7 @@ from minivllm.model.layer import ExpertNorms, Layer, PerLayerGate, SharedExpert
 from minivllm.model.layer_spec import ExpertsSpec
 from minivllm.model.rope import rope_table
 from minivllm.utils.host import trim_heap
-from minivllm_kernels.interface import Linear, Norm, Router
+from minivllm_kernels.operands import Linear, Norm, Router
 
 # Stands for an embedding or output head that another pipeline stage holds, or none needs.
 _ON_OTHER_STAGE = Linear(torch.empty(0), bias=None, inputs=0, outputs=0)

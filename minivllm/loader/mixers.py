@@ -12,7 +12,7 @@ from minivllm.loader.packing import Packer
 from minivllm.model.layer_spec import LatentSpec, LayerSpec, Matrix, RecurrentSpec
 from minivllm.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mixer, ShortConv
 from minivllm.model.rope import query_scales
-from minivllm_kernels.interface import QKV, Conv, DeltaRule, Linear, Norm
+from minivllm_kernels.operands import QKV, Conv, DeltaRule, Linear, Norm
 
 LATENT_NORM_EPS = 1e-6  # transformers does not give these norms the config's.
 

@@ -12,7 +12,8 @@ from minivllm.loader.weights import Weights
 from minivllm.model.layer_spec import Matrix
 from minivllm.model.spec import ModelSpec
 from minivllm_kernels.ggml import BlockMatrix
-from minivllm_kernels.interface import Backend, Linear, Norm
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import Linear, Norm
 from minivllm_kernels.quantised import Quantised, concat_rows
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from minivllm.model.layer import Layer
 from minivllm.model.mixers import Cache
 from minivllm.model.spec import ModelSpec
-from minivllm_kernels.interface import Backend, Batch, Linear, Norm
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import Batch, Linear, Norm
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from minivllm.model.mixers import Attention, GatedDeltaNet, LatentAttention, Mixer
-from minivllm_kernels.interface import QKV, Linear, Norm, Router
+from minivllm_kernels.operands import QKV, Linear, Norm, Router
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from minivllm_kernels.interface import (
-    QKV,
-    Backend,
-    Batch,
-    Conv,
-    DeltaRule,
-    KVCache,
-    Linear,
-    Norm,
-    StateCache,
-)
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import QKV, Batch, Conv, DeltaRule, KVCache, Linear, Norm, StateCache
 
 Cache = KVCache | StateCache
 

@@ -9,7 +9,8 @@ from minivllm.model.decoder import Decoder
 from minivllm.model.mixers import Attention, GatedDeltaNet, LatentAttention
 from minivllm.profiling.intervals import IntervalLog
 from minivllm.profiling.roofline import operation_of
-from minivllm_kernels.interface import Activation, Linear, Norm
+from minivllm_kernels.operands import Linear, Norm
+from minivllm_kernels.shapes import Activation
 
 _OPERATION_OF_METHOD = {
     **{name: name for name in ("embed", "attention", "experts", "causal_conv", "scale")},

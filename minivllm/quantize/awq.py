@@ -12,7 +12,7 @@ from torch import Tensor
 from minivllm.model.layer import Layer
 from minivllm.model.spec import ModelSpec
 from minivllm.quantize.gptq import MIN_SCALE
-from minivllm_kernels.interface import Linear, Norm
+from minivllm_kernels.operands import Linear, Norm
 from minivllm_kernels.quantised import Quantised, sequential_groups
 
 _ALPHAS = [step / 10 for step in range(10)]  # A channel's scale is its inputs' RMS to this power.

@@ -24,7 +24,7 @@ from minivllm.quantize.options import MIN_CALIBRATION_TOKENS, QuantizeOptions
 from minivllm.runtime.inputs import InputBuffer
 from minivllm.text.corpus import encode_start, read_corpus
 from minivllm.text.tokenizer import Tokenizer
-from minivllm_kernels.interface import Batch, Linear, StateCache
+from minivllm_kernels.operands import Batch, Linear, StateCache
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import ceil_div
 

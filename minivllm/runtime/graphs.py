@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import Batch
+from minivllm_kernels.operands import Batch
 
 Forward = Callable[[], Tensor]
 Capture = Callable[[Forward], Forward]  # Returns a function that replays the same kernels.

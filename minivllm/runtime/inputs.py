@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 
 from minivllm.core.step import Span, StateTables
-from minivllm_kernels.interface import NO_SLOT, Batch
+from minivllm_kernels.operands import NO_SLOT, Batch
 
 
 @dataclass

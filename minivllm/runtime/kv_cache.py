@@ -12,8 +12,9 @@ from minivllm.cache_spec import CacheLayout
 from minivllm.core.executor import GroupBlocks
 from minivllm.core.step import NULL_BLOCK, BlockPairs, BlockTransfers
 from minivllm.runtime.swap import SwapSpace
-from minivllm_kernels.interface import Backend, KVCache, StateCache
+from minivllm_kernels.interface import Backend
 from minivllm_kernels.memory import whole_pool
+from minivllm_kernels.operands import KVCache, StateCache
 
 MAX_RUN_BYTES = 32 << 20  # Swapped blocks pass through a buffer of at most this size.
 

@@ -11,16 +11,9 @@ from minivllm.core.step import Span
 from minivllm.loader.adapter import DELTA_GATES, Adapter
 from minivllm.model.decoder import Decoder
 from minivllm.model.mixers import GatedDeltaNet
-from minivllm_kernels.interface import (
-    QKV,
-    Activation,
-    Backend,
-    Batch,
-    KVCache,
-    Linear,
-    Lora,
-    LoraModule,
-)
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import QKV, Batch, KVCache, Linear, Lora, LoraModule
+from minivllm_kernels.shapes import Activation
 
 NO_ADAPTER = 0
 

@@ -22,7 +22,7 @@ from minivllm.runtime.kv_cache import KVMemory
 from minivllm.runtime.lora import Adapters
 from minivllm.runtime.memory import on_device, process_memory
 from minivllm.utils.logs import explain
-from minivllm_kernels.interface import Batch
+from minivllm_kernels.operands import Batch
 
 LOGPROB_ROWS_AT_ONCE = 64  # Logits for a whole prompt would dwarf its KV.
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from minivllm.core.step import SamplingMetadata, Span, StepResult
 from minivllm.outputs import Logprob, Logprobs
 from minivllm.utils.logs import explain
-from minivllm_kernels.interface import NO_TOKEN, Backend, RowSampling
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import NO_TOKEN, RowSampling
 
 NOT_FINITE = (
     "The model's logits are not finite. Its weights may be damaged; "

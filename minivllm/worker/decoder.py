@@ -11,7 +11,7 @@ from minivllm.model.decoder import Decoder
 from minivllm.model.mixers import Cache
 from minivllm.model.shard import Shard
 from minivllm.worker.communicator import Communicator
-from minivllm_kernels.interface import Batch, Norm
+from minivllm_kernels.operands import Batch, Norm
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import torch
 
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV
+from minivllm_kernels.operands import QKV
 from minivllm_kernels.quantised import round_to_nearest
 from minivllm_kernels.shapes import Heads, ceil_div
 

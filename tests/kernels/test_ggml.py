@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from minivllm_kernels.cpu.backend import CpuBackend
 from minivllm_kernels.errors import InputError
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import Router
+from minivllm_kernels.operands import Router
 from minivllm_kernels.quantised import concat_rows
 from support.kernels import REFERENCE
 

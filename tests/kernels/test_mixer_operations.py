@@ -11,7 +11,7 @@ from minivllm.core.step import Span, StateTables
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV, Conv, DeltaRule, Router, StateCache
+from minivllm_kernels.operands import QKV, Conv, DeltaRule, Router, StateCache
 from minivllm_kernels.quantised import FP8
 from minivllm_kernels.shapes import DeltaHeads, Heads, LatentHeads, ceil_div
 from support.kernels import ROUNDING, Side, compare

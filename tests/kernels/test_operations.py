@@ -9,7 +9,7 @@ import torch
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
 from minivllm_kernels.cpu import isa
-from minivllm_kernels.interface import QKV, Router
+from minivllm_kernels.operands import QKV, Router
 from minivllm_kernels.shapes import Heads
 from support.hosted import Host
 from support.kernels import REFERENCE, ROUNDING, Side, attend, compare

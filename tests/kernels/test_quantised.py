@@ -8,7 +8,7 @@ import torch
 
 from minivllm.core.step import Span
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV
+from minivllm_kernels.operands import QKV
 from minivllm_kernels.quantised import (
     FP8,
     Quantised,

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from minivllm_kernels.interface import NO_TOKEN, RowSampling
+from minivllm_kernels.operands import NO_TOKEN, RowSampling
 
 POINTS = 2000
 

@@ -7,7 +7,7 @@ from minivllm.core.step import Span
 from minivllm.runtime.inputs import make_batch
 from minivllm_kernels.cpu import _native
 from minivllm_kernels.cpu.backend import CpuBackend
-from minivllm_kernels.interface import QKV, RowSampling
+from minivllm_kernels.operands import QKV, RowSampling
 from minivllm_kernels.shapes import Heads
 
 HEADS = Heads(9, 3, 64)  # The default model's, which has few KV heads to share out.

@@ -8,7 +8,7 @@ from minivllm.core.step import Span
 from minivllm.model.rope import rope_table
 from minivllm.model.spec import RopeSpec
 from minivllm.runtime.inputs import InputBuffer
-from minivllm_kernels.interface import QKV
+from minivllm_kernels.operands import QKV
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import ceil_div
 

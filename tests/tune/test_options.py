@@ -103,6 +103,8 @@ def test_every_option_is_walked():
     walked = {"model", "length_history", "swap_dir", *CALIBRATED, *SIMULATED, *REFUSED, *WARNED}
     walked.add("mamba_block_size")  # It needs recurrent layers: see bench/test_layer_tools.py.
     walked |= {"runner", "convert"}  # Tuners refuse to pool: see model/test_pooling.py.
+    # These bear only on requests for sampling defaults or an adapter, and a tuner's make neither.
+    walked |= {"generation_config", "enable_lora", "max_loras", "max_lora_rank"}
     assert walked == {field.name for field in fields(EngineConfig)}
 
 

@@ -28,7 +28,7 @@ from minivllm.utils.progress import progress
 from minivllm.worker.weights import ShardWeights
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.gpu.targets import TARGETS
-from minivllm_kernels.interface import Batch
+from minivllm_kernels.operands import Batch
 
 # The sequence lengths of a small decode step, a large one and a prefill. Each has its own kernels.
 _STEPS = ([1], [1] * 1024, [64])

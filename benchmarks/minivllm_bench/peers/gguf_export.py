@@ -20,7 +20,7 @@ from minivllm.model.rope import frequencies
 from minivllm.model.spec import ModelSpec
 from minivllm.utils.progress import silent
 from minivllm_bench.driver.adapter import RpcHandler
-from minivllm_kernels.interface import Linear, Norm
+from minivllm_kernels.operands import Linear, Norm
 from minivllm_kernels.reference import ReferenceBackend
 
 FAMILIES = ("llama", "qwen2", "qwen3", "gpt2")

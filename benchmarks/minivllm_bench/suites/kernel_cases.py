@@ -17,7 +17,8 @@ from minivllm.loader.scheme import Scheme
 from minivllm.model.spec import ModelSpec
 from minivllm.runtime.inputs import make_batch
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import QKV, Backend, Batch, KVCache, Linear
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import QKV, Batch, KVCache, Linear
 from minivllm_kernels.reference import ReferenceBackend
 from minivllm_kernels.shapes import Heads, ceil_div
 

@@ -16,7 +16,7 @@ from minivllm_bench.suites.kernel_cases import (
     KernelCase,
     tokens_label,
 )
-from minivllm_kernels.interface import QKV, Batch, Conv, DeltaRule, Linear, StateCache
+from minivllm_kernels.operands import QKV, Batch, Conv, DeltaRule, Linear, StateCache
 from minivllm_kernels.reference import ACTIVATIONS
 from minivllm_kernels.shapes import DeltaHeads, ceil_div
 

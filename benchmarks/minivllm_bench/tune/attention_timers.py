@@ -8,8 +8,9 @@ from minivllm.core.step import Span
 from minivllm.runtime.inputs import make_batch
 from minivllm_bench.suites.kernel_cases import Call, fill_cache
 from minivllm_bench.suites.kernels import COLD_BYTES, Timer, make_timer
-from minivllm_kernels.interface import Backend, KVCache
+from minivllm_kernels.interface import Backend
 from minivllm_kernels.memory import reserve
+from minivllm_kernels.operands import KVCache
 from minivllm_kernels.shapes import Heads, ceil_div
 
 CONTEXT = 512

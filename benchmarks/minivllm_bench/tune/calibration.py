@@ -35,7 +35,7 @@ from minivllm_bench.tune.attention_timers import BATCH, attention_timers
 from minivllm_bench.tune.cost_model import Attention
 from minivllm_bench.tune.engine_options import calibrated_options
 from minivllm_bench.tune.simulator import scheduling_seconds
-from minivllm_kernels.interface import KVCache, RowSampling, StateCache
+from minivllm_kernels.operands import KVCache, RowSampling, StateCache
 from minivllm_kernels.shapes import ceil_div
 
 TARGET_SECONDS = 8.0

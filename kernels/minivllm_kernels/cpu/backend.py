@@ -19,12 +19,11 @@ from minivllm_kernels.cpu.jobs import NULL, float_ptr, int_ptr
 from minivllm_kernels.cpu.repack import Repacker
 from minivllm_kernels.errors import InputError
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import (
+from minivllm_kernels.interface import Backend, Capabilities
+from minivllm_kernels.memory import reserve_cache
+from minivllm_kernels.operands import (
     QKV,
-    Activation,
-    Backend,
     Batch,
-    Capabilities,
     Conv,
     DeltaRule,
     KVCache,
@@ -36,9 +35,8 @@ from minivllm_kernels.interface import (
     RowSampling,
     StateCache,
 )
-from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.quantised import Mixed, Quantised, round_to_nearest
-from minivllm_kernels.shapes import NO_WINDOW, Format, Heads, holds_integers
+from minivllm_kernels.shapes import NO_WINDOW, Activation, Format, Heads, holds_integers
 
 
 class CpuBackend(Backend):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minivllm_kernels.ggml import BLOCK_TYPES
-from minivllm_kernels.interface import Batch, KVCache, Linear, Norm, StateCache
+from minivllm_kernels.operands import Batch, KVCache, Linear, Norm, StateCache
 from minivllm_kernels.quantised import FP8
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import Linear, QuantState
 from minivllm_kernels.memory import reserve
+from minivllm_kernels.operands import Linear, QuantState
 from minivllm_kernels.quantised import Quantised
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT, num_outputs, round_up
 

@@ -15,21 +15,11 @@ from minivllm_kernels.gpu.pointwise import activate_kernel, add_norm_kernel
 from minivllm_kernels.gpu.qkv import qkv_kernel
 from minivllm_kernels.gpu.recurrent import causal_conv_kernel, gated_delta_rule_kernel
 from minivllm_kernels.gpu.rope import rope_cache_kernel
-from minivllm_kernels.interface import (
-    QKV,
-    Activation,
-    Batch,
-    Capabilities,
-    Conv,
-    DeltaRule,
-    KVCache,
-    Linear,
-    Norm,
-    StateCache,
-)
+from minivllm_kernels.interface import Capabilities
+from minivllm_kernels.operands import QKV, Batch, Conv, DeltaRule, KVCache, Linear, Norm, StateCache
 from minivllm_kernels.quantised import FP8, block_k
 from minivllm_kernels.reference import ReferenceBackend, permute_inputs
-from minivllm_kernels.shapes import NO_WINDOW, Heads, ceil_div
+from minivllm_kernels.shapes import NO_WINDOW, Activation, Heads, ceil_div
 
 Grid = tuple[int, ...]
 

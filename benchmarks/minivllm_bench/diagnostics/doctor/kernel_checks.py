@@ -15,9 +15,9 @@ from minivllm.runtime.inputs import make_batch, make_state_batch
 from minivllm.runtime.memory import on_device
 from minivllm.utils.progress import ProgressCallback
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
-from minivllm_kernels.interface import (
+from minivllm_kernels.interface import Backend
+from minivllm_kernels.operands import (
     QKV,
-    Backend,
     Batch,
     Conv,
     DeltaRule,

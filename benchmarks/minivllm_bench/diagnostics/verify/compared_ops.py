@@ -11,7 +11,8 @@ from minivllm.model.decoder import Decoder
 from minivllm.model.layer import Layer
 from minivllm.model.mixers import Attention, GatedDeltaNet, LatentAttention
 from minivllm_bench.diagnostics.verify.reference import Activations, Location
-from minivllm_kernels.interface import QKV, Activation, Batch, KVCache, Linear, Norm
+from minivllm_kernels.operands import QKV, Batch, KVCache, Linear, Norm
+from minivllm_kernels.shapes import Activation
 
 
 class ComparedOps:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from minivllm.profiling.roofline import DELTA_RULE_FLOPS, Work, count_pairs
 from minivllm_kernels.cpu import jobs
 from minivllm_kernels.ggml import BLOCK_TYPES
-from minivllm_kernels.interface import NO_SLOT
+from minivllm_kernels.operands import NO_SLOT
 from minivllm_kernels.shapes import DeltaHeads
 
 Fields = Sequence[int]

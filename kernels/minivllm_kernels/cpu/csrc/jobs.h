@@ -47,7 +47,7 @@ struct kv_cache {
     int64_t is_latent; /* A key is also its value. */
 };
 
-/* A recurrent layer's pages, and each sequence's tables. See StateCache and Batch in interface.py. */
+/* A recurrent layer's pages, and each sequence's tables. See StateCache and Batch in operands.py. */
 struct states {
     float *pages;
     int64_t page_stride, page_floats, first_page;
@@ -107,7 +107,7 @@ struct rope_job {
 struct attention_job {
     struct kv_cache cache;
     const float *queries; /* [tokens][query_heads][head_size], as is `out`. */
-    const int32_t *query_starts, *context_lens, *table_starts, *block_ids; /* See Batch in interface.py. */
+    const int32_t *query_starts, *context_lens, *table_starts, *block_ids; /* See Batch in operands.py. */
     const float *sinks; /* [query_heads], or NULL. */
     float *out;
     int64_t num_seqs, window; /* A token sees itself and window - 1 tokens before it. */
@@ -129,7 +129,7 @@ struct route_job {
     int32_t *sorted_rows;   /* [rows][top_k] each choice's row, or -1 if its expert is not local. */
     int32_t *sorted_tokens; /* [rows * top_k] each sorted row's token. */
     int32_t *expert_starts; /* [num_local + 1] */
-    const float *choice_bias, *scales; /* [num_experts], or NULL. See Router in interface.py. */
+    const float *choice_bias, *scales; /* [num_experts], or NULL. See Router in operands.py. */
     int64_t rows, num_experts, top_k, renormalise, first_local, num_local, num_groups, top_groups;
 };
 
