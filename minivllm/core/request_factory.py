@@ -84,7 +84,8 @@ class RequestFactory:
         if self.pools:
             raise InputError(
                 "This model gives embeddings or scores, and generates no text. "
-                "Use /v1/embeddings, /v1/rerank, LLM.embed or LLM.score."
+                "Use /v1/embeddings, /v1/rerank, LLM.embed or LLM.score, "
+                "or start a decoder with --runner generate."
             )
 
     def check_tokens(self, ids: Iterable[int], where: str) -> list[int]:

@@ -61,9 +61,11 @@ class Checkpoint:
             logger.warning("%s is on disk, so revision %s is ignored.", name, revision)
         if self._pools(runner):
             if not may_pool:
+                can_generate = runner == "auto" and not self.spec.pooling
                 raise InputError(
                     f"{name} gives embeddings or scores, and here a model must generate text. "
                     "Use it with `serve`, `bench serve --endpoint embeddings`, or from Python."
+                    + (" To make it generate, add --runner generate." if can_generate else "")
                 )
             self._read_pooling()
 
