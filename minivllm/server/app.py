@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from minivllm.server import protocol, responses
+from minivllm.server import chat_protocol, protocol, responses
 from minivllm.server.connections import RequestLogMiddleware
 from minivllm.server.errors import ApiError, as_api_error
 from minivllm.server.http import (
@@ -25,7 +25,7 @@ from minivllm.server.http import (
 )
 from minivllm.server.options import MAX_TOKENIZED
 from minivllm.server.pooling import PoolingRoutes
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.service import Service
 from minivllm.server.translations.reply import TranslatedReply
 from minivllm.server.translations.routes import TranslatedRoutes
@@ -43,7 +43,7 @@ class Routes:
 
     def table(self) -> dict[str, Route]:
         completions = protocol.CompletionRequest, responses.CompletionResponse
-        chat = protocol.ChatCompletionRequest, responses.ChatResponse
+        chat = chat_protocol.ChatCompletionRequest, responses.ChatResponse
         generate = protocol.GenerateRequest, responses.GenerateResponse
         return {
             "GET /health": self.health,
@@ -96,9 +96,9 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._read_body(request)
-        parsed: protocol.ChatInput | protocol.TextInput
+        parsed: chat_protocol.ChatInput | protocol.TextInput
         if body.get("messages"):
-            parsed = protocol.ChatInput.parse(body)
+            parsed = chat_protocol.ChatInput.parse(body)
             [prompt] = parsed.prompts()
         else:
             parsed = protocol.TextInput.parse(body | {"messages": None})

@@ -13,7 +13,7 @@ from minivllm.errors import GenerationError
 from minivllm.server.app import Routes
 from minivllm.server.batch_files import BatchLine, result_line
 from minivllm.server.errors import ApiError, as_api_error
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.service import Service
 
 LOOK_AHEAD = 1024  # This many results may wait for a slow line before them.

@@ -15,7 +15,7 @@ from minivllm.engine.pooling import Pairs, Pooling, PoolingInputs, embedding_inp
 from minivllm.sampling_params import PoolingParams
 from minivllm.server.errors import ApiError
 from minivllm.server.http import json_response, while_connected
-from minivllm.server.protocol import Json, RequestBody, Switch
+from minivllm.server.request_body import Json, RequestBody, Switch
 from minivllm.server.service import Service
 
 

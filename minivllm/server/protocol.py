@@ -1,21 +1,19 @@
-"""The bodies of requests. No field that would change the result is passed over."""
+"""The bodies of requests for text, and the sampling fields that chat shares with them."""
+
+# ruff: noqa: RUF012  pydantic copies a field's default.
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from minivllm.errors import InputError
 from minivllm.sampling_params import SamplingParams, StructuredOutputsParams
 from minivllm.server import options as limits
 from minivllm.server.errors import ApiError
-from minivllm.server.tools import check_tools, chosen_tools
+from minivllm.server.request_body import Json, RequestBody, Switch
 from minivllm.text.chat_formats import ChatFormat
-from minivllm.text.reply_parser import ReplyFormat
 
-Json = dict[str, Any]
-Switch = Annotated[bool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
 NumLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
 NumTokens = Annotated[int, Field(ge=0)]
 
@@ -25,66 +23,8 @@ _SAMPLING_FIELDS = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("include_stop_str_in_output", "skip_special_tokens"),
 }
-_IGNORED_FIELDS = {
-    *("model", "metadata", "store", "service_tier", "request_id", "prediction"),
-    *("parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
-}
 # vLLM's earlier names for the fields of `structured_outputs`.
 _GUIDED_FIELDS = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
-# Features that we lack, each with the values that do not ask for it.
-_UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "suffix": ("",),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "bad_words": ([],),
-    "echo": (False,),
-    "add_special_tokens": (False,),  # In a chat, the template adds them.
-}
-# Arguments of apply_chat_template. A client's own template would run on the server.
-_NOT_TEMPLATE_VARIABLES = {
-    *("chat_template", "conversation", "conversations", "messages", "tools", "documents", "self"),
-    *("tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
-}
-# pydantic's errors by type, in JSON's words.
-_FAULTS = {
-    "missing": "is missing",
-    "too_long": "takes up to {max_length:,} items",
-    "greater_than_equal": "must be at least {ge}",
-    "less_than_equal": "must be at most {le}",
-    "int_type": "must be a whole number",
-    "bool_type": "must be true or false",
-    "string_type": "must be a string",
-    "list_type": "must be a list",
-    "dict_type": "must be a JSON object",
-}
-
-
-class RequestBody(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @classmethod
-    def parse(cls, body: Json) -> Self:
-        """A field that is null is taken as absent."""
-        try:
-            parsed = cls.model_validate({k: v for k, v in body.items() if v is not None})
-        except ValidationError as failure:
-            error = failure.errors()[0]
-            name = str(error["loc"][0]) if error["loc"] else None
-            fault = _FAULTS.get(error["type"], "is not valid").format(**error.get("ctx", {}))
-            raise ApiError(400, f"{name or 'The body'} {fault}.", name) from None
-        for name, value in (parsed.model_extra or {}).items():
-            if not parsed._accepts_extra(name, value):
-                raise ApiError(400, f"{name[:80]} is not supported. Leave it out.", name[:80])
-        return parsed
-
-    def _accepts_extra(self, name: str, value: Any) -> bool:
-        return name in _IGNORED_FIELDS or value in _UNSUPPORTED_FIELDS.get(name, ())
 
 
 class TextInput(RequestBody):
@@ -101,44 +41,6 @@ class TextInput(RequestBody):
 
     def encoding_options(self) -> Json:
         return {"add_special_tokens": self.add_special_tokens}
-
-
-class ChatInput(RequestBody):
-    messages: list[Any]
-    chat_template_kwargs: Json = {}
-    continue_final_message: Switch = False
-    add_generation_prompt: Switch | None = None
-    tools: list[Any] = []
-    tool_choice: Any = "auto"
-    reasoning_effort: str | None = None
-
-    @property
-    def functions(self) -> dict[str, Json]:
-        """By name, those that the reply may call."""
-        return chosen_tools(check_tools(self.tools), self.tool_choice)
-
-    def prompts(self) -> list[Json]:
-        return [{"messages": self.messages}]
-
-    def encoding_options(self) -> Json:
-        for name, value in self.chat_template_kwargs.items():
-            is_argument = name in _NOT_TEMPLATE_VARIABLES or name.startswith("return_")
-            if is_argument or isinstance(value, list | dict):
-                fault = f"takes only the template's own variables, not {name[:80]}"
-                raise ApiError(400, f"chat_template_kwargs {fault}.", "chat_template_kwargs")
-        add_generation_prompt = self.add_generation_prompt
-        if add_generation_prompt is None:
-            add_generation_prompt = not self.continue_final_message
-        options: Json = {
-            "continue_final_message": self.continue_final_message,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        if self.tools:
-            options["tools"] = check_tools(self.tools) if self.functions else []
-        variables: Json = {}
-        if effort := self.reasoning_effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return variables | self.chat_template_kwargs | options
 
 
 class DetokenizeRequest(RequestBody):
@@ -277,73 +179,3 @@ class CompletionRequest(TextInput, GenerationRequest):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
         )
-
-
-class ChatCompletionRequest(ChatInput, GenerationRequest):
-    """POST /v1/chat/completions"""
-
-    max_tokens: NumTokens | None = None
-    logprobs: Switch = False
-    top_logprobs: NumLogprobs = 0
-    parallel_tool_calls: Switch = True
-    include_reasoning: Switch = True
-    _reply: ReplyFormat | None = None
-
-    @property
-    def reply_format(self) -> ReplyFormat | None:
-        """None if all of the reply is content. It is known once the request is admitted."""
-        return self._reply
-
-    @property
-    def grammar_field(self) -> str:
-        return "tools" if self._constrains_calls() else super().grammar_field
-
-    def sampling_params(self, **route_options: Any) -> SamplingParams:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        params = super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
-        if self._constrains_calls() and (params.ignore_eos or params.min_tokens):
-            message = "A forced or strict call ends the output. Drop ignore_eos and min_tokens."
-            raise ApiError(400, message, "tools")
-        if self._must_call() and (params.stop or params.stop_token_ids):
-            field = "stop" if params.stop else "stop_token_ids"
-            raise ApiError(400, f"{field} could cut a forced call. Leave it out.", field)
-        return params
-
-    def adapt(self, params: SamplingParams, chat: ChatFormat, prompt: str) -> SamplingParams:
-        functions = self.functions
-        # A client that asks for special tokens reads the markers itself.
-        if not (functions or (chat.reasoning and (self.tools or params.skip_special_tokens))):
-            return params
-        continued = str(self.messages[-1].get("content")) if self.continue_final_message else None
-        hides_special_tokens = chat.has_special_markers and params.skip_special_tokens
-        self._reply = reply = ReplyFormat(
-            chat,
-            *chat.reasoning_after(prompt, continued),
-            is_continued=self.continue_final_message,
-            tools=functions,
-            must_call=self._must_call(),
-            allows_several=self._allows_several(chat),
-            hidden=tuple(chat.special_tokens) if hides_special_tokens else (),
-        )
-        structure = self.structure()
-        if self._constrains_calls() or (structure and (functions or reply.reasoning)):
-            from minivllm.text.reply_grammar import reply_grammar
-
-            try:
-                structure = StructuredOutputsParams(grammar=reply_grammar(reply, structure))
-            except InputError as error:
-                raise ApiError(400, str(error), self.grammar_field) from None
-        skips = params.skip_special_tokens and not hides_special_tokens
-        return replace(params, structured_outputs=structure, skip_special_tokens=skips)
-
-    def _allows_several(self, chat: ChatFormat) -> bool:
-        if self._constrains_calls() and not chat.template_shows_tools:
-            return False  # A model that has not learnt to call tools would never stop.
-        return self.parallel_tool_calls and isinstance(self.tool_choice, str)
-
-    def _must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-    def _constrains_calls(self) -> bool:
-        return any(self._must_call() or one.get("strict") for one in self.functions.values())

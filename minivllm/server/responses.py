@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from minivllm.outputs import Logprob, Logprobs, RequestOutput, StreamChunk
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.service import RequestHandle, Service
 from minivllm.text.reply_parser import CallDelta, ReplyParser
 

@@ -21,7 +21,8 @@ from minivllm.sampling_params import SamplingParams
 from minivllm.server.engine_thread import EngineThread, Submission
 from minivllm.server.errors import ApiError
 from minivllm.server.metrics import EngineMetrics, Registry
-from minivllm.server.protocol import GenerationRequest, Json
+from minivllm.server.protocol import GenerationRequest
+from minivllm.server.request_body import Json
 from minivllm.server.router import ReplicaRouter
 from minivllm.text.chat_formats import ChatFormat
 from minivllm.text.tool_prompt import with_tools

@@ -3,9 +3,8 @@
 from typing import Any
 
 from minivllm.server.errors import ApiError
+from minivllm.server.request_body import Json
 from minivllm.text.tool_calls import TOOL_NAME
-
-Json = dict[str, Any]
 
 
 def check_tools(tools: list[Any]) -> list[Json]:

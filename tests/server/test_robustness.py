@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from minivllm import EngineConfig
 from minivllm.engine.generation import Generation
 from minivllm.runtime import sampler
-from minivllm.server import protocol, responses
+from minivllm.server import chat_protocol, protocol, responses
 from support.commands import COMMAND, eventually, free_port, minivllm
 from support.servers import fetch, serving
 
@@ -24,7 +24,7 @@ ROUTES = {
     "/v1/completions": (protocol.CompletionRequest, {"prompt": "ab"}),
     "/generate": (protocol.GenerateRequest, {"prompt": [[5], [6, 7]]}),
     "/v1/chat/completions": (
-        protocol.ChatCompletionRequest,
+        chat_protocol.ChatCompletionRequest,
         {"messages": [{"role": "user", "content": "a"}]},
     ),
 }

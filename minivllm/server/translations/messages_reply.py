@@ -7,7 +7,7 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from minivllm.server.errors import ApiError
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.responses import ChatResponse
 from minivllm.server.translations.messages_request import MessagesRequest
 from minivllm.server.translations.reply import Part, TranslatedReply

@@ -5,7 +5,7 @@
 import json
 from typing import Any, ClassVar
 
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.translations.request import (
     Conversation,
     TranslatedRequest,

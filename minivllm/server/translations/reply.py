@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from minivllm.server.errors import ApiError, as_api_error
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.responses import ChatResponse
 from minivllm.server.translations.request import TranslatedRequest
 

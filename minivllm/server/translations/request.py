@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from minivllm.server.chat_protocol import ChatCompletionRequest
 from minivllm.server.errors import ApiError, as_api_error
-from minivllm.server.protocol import ChatCompletionRequest, Json, RequestBody, Switch
+from minivllm.server.request_body import Json, RequestBody, Switch
 
 # The chat route's other fields have another name here, or no place in the reply.
 _SHARED_FIELDS = {

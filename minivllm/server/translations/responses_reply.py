@@ -8,7 +8,7 @@ from typing import Any
 
 from minivllm.engine.prompts import PromptEncoder
 from minivllm.server.errors import ApiError
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 from minivllm.server.responses import ChatResponse
 from minivllm.server.translations.reply import Part, TranslatedReply
 from minivllm.server.translations.responses_request import ResponsesRequest

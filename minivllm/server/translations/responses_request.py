@@ -5,7 +5,7 @@
 from typing import Any, ClassVar
 
 from minivllm.server.http import to_json
-from minivllm.server.protocol import Json, Switch
+from minivllm.server.request_body import Json, Switch
 from minivllm.server.translations.request import (
     Conversation,
     TranslatedRequest,

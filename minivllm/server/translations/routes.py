@@ -6,9 +6,10 @@ from functools import partial
 
 from fastapi import Request, Response
 
+from minivllm.server.chat_protocol import ChatCompletionRequest
 from minivllm.server.http import json_response
 from minivllm.server.options import MAX_TOKENIZED
-from minivllm.server.protocol import ChatCompletionRequest, Json
+from minivllm.server.request_body import Json
 from minivllm.server.responses import ChatResponse
 from minivllm.server.service import Service
 from minivllm.server.translations.messages_reply import MessagesReply

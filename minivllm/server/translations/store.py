@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 
 from minivllm.server.errors import ApiError
-from minivllm.server.protocol import Json
+from minivllm.server.request_body import Json
 
 
 class ResponseStore:
