@@ -56,6 +56,8 @@ def chat(
     while (line := _read_line(is_interactive)) not in (None, "/exit"):
         if line == "/clear":
             conversation.clear()
+        elif line == "/help":
+            print(COMMANDS, file=sys.stderr)
         elif line:
             try:
                 conversation.take_turn(line)

@@ -13,7 +13,7 @@ FLAGS = "--temperature", 0, "--structured-outputs", LETTERS, "--system", "Be bri
 
 
 def test_each_turn_has_the_history_and_hits_the_cache(tiny):
-    lines = "Hello there\n\nAnd then?\n/clear\nHello there\n/exit\nunread\n"
+    lines = "Hello there\n\n/help\nAnd then?\n/clear\nHello there\n/exit\nunread\n"
     run = minivllm("chat", *small(tiny()), *FLAGS, stdin=lines)
 
     llm = load(tiny())
@@ -27,6 +27,7 @@ def test_each_turn_has_the_history_and_hits_the_cache(tiny):
         lengths.append(len(result.prompt_token_ids))
         messages.append({"role": "assistant", "content": result.outputs[0].text})
     assert run.stdout.splitlines() == [*answers, answers[0]]
+    assert "/clear forgets" in run.stderr
     turns = re.findall(r"(\d+) tokens in \((\d+) cached\), 21 out \| first .* tok/s", run.stderr)
     first, second = lengths
     expected = [(first, 0), (second, (first + 20) // 16 * 16), (first, (first - 1) // 16 * 16)]
@@ -57,6 +58,7 @@ def test_a_stopped_answer_keeps_the_history_and_the_cache(tiny, capsys):
     with mock.patch("sys.stdin"), mock.patch.object(runner, "execute", interrupted):
         conversation.take_turn("A question that fills some blocks of the cache.")
         conversation.take_turn("Go on.")
+    assert "/clear forgets" in run.stderr
     turns = re.findall(
         r"(\d+) tokens in \((\d+) cached\), 1 out \(stopped", capsys.readouterr().err
     )
