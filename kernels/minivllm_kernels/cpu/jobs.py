@@ -11,47 +11,105 @@ from minivllm_kernels.ggml import BLOCK_TYPES
 from minivllm_kernels.operands import Batch, KVCache, Linear, Norm, StateCache
 from minivllm_kernels.quantised import FP8
 
+Fields = dict[str, str]  # By name, the code that `struct` packs each with.
+
 
 class Kernel(NamedTuple):
     number: int  # Its value in `enum kernel`.
     job: Struct  # The number, and then the kernel's struct.
+    fields: tuple[str, ...]  # The struct's names, with those of nested structs in their place.
 
 
 NAMES: list[str] = []  # Of the kernels, by number. Profiles show them.
 
 
-def _kernel(name: str, fields: str) -> Kernel:
-    """Declares the next kernel of the enum. A field is a pointer (P), int64 (q) or double (d)."""
+def _kernel(name: str, *parts: Fields) -> Kernel:
+    """Declares the next kernel of the enum."""
+    fields = {field: code for part in parts for field, code in part.items()}
     NAMES.append(name)
-    return Kernel(len(NAMES) - 1, Struct("q" + fields))
+    return Kernel(len(NAMES) - 1, Struct("q" + "".join(fields.values())), tuple(fields))
 
 
-_MATRIX = "2P8qP"
-_KV_CACHE = "P8q"
-_STRIDED = "P2q"
-_STATES = "P3q5Pq"
-_NORM = "2Pd"
-EMBED = _kernel("embed", _MATRIX + "2P2qd")
-MATMUL = _kernel("matmul", _MATRIX + "3q3P3q")
-ADD_NORM = _kernel("add_norm", _NORM + "3P2q")
-ROPE_CACHE = _kernel("rope_cache", _KV_CACHE + 3 * _STRIDED + 3 * _NORM + "5P5q")
-ATTENTION = _kernel("attention", _KV_CACHE + "7P3qd")
-LOG_SOFTMAX = _kernel("log_softmax", "3P2q")
-SAMPLE = _kernel("sample", "3P2q")
-GATHER = _kernel("gather", "3P2q")
-INT8_MATMUL = _kernel("integer_matmul", _MATRIX + "3q3P3q")
-ROUTE = _kernel("route", "7P8q")
-COMBINE = _kernel("combine", "4P3q")
-MULTIPLY = _kernel("multiply", 2 * _STRIDED + "P5q")
-SCALE = _kernel("scale", "P2q2d")
-CAUSAL_CONV = _kernel("causal_conv", _STATES + _STRIDED + "3P3q")
-GATED_DELTA_RULE = _kernel("gated_delta_rule", _STATES + "5P5q")
-PROBE_BANDWIDTH = _kernel("probe_bandwidth", "2P2q")
-PROBE_FLOPS = _kernel("probe_flops", "2P2q")
-PROBE_INT8_OPS = _kernel("probe_int8_ops", "2P2q")
-CHECK_AMX = _kernel("check_amx", "P")
-BLOCK_MATMUL = _kernel("block_matmul", _MATRIX + "3q3P3q")
-LORA = _kernel("lora", "4P5q")
+def _fields(pointers: str = "", ints: str = "", doubles: str = "") -> Fields:
+    by_code = {"P": pointers, "q": ints, "d": doubles}
+    return {name: code for code, names in by_code.items() for name in names.split()}
+
+
+def _strided(name: str) -> Fields:
+    return _fields(f"{name}_data", f"{name}_row_stride {name}_head_stride")
+
+
+def _norm(name: str) -> Fields:
+    return _fields(f"{name}_weight {name}_bias", doubles=f"{name}_eps")
+
+
+_MATRIX = (
+    _fields("weight bias", "inputs outputs dtype gated num_experts group_size width rotated"),
+    _fields("perm"),
+)
+_KV_CACHE = (
+    _fields("blocks", "block_bytes scales_bytes block_size"),
+    _fields(ints="query_heads kv_heads head_size dtype is_latent"),
+)
+_STATES = (
+    _fields("pages", "page_stride page_floats first_page"),
+    _fields("query_starts context_lens table_starts slots block_ids", "num_seqs"),
+)
+_MATMUL = (
+    *_MATRIX,
+    _fields(ints="out_width first_column is_up"),
+    _fields("x out expert_starts", "rows activation accumulate"),
+)
+_LOGITS = _fields("logits sampling out", "rows vocab_size")
+_PROBE = _fields("data sums", "tasks steps")
+
+EMBED = _kernel("embed", *_MATRIX, _fields("ids out", "rows accumulate", "scale"))
+MATMUL = _kernel("matmul", *_MATMUL)
+ADD_NORM = _kernel("add_norm", _norm("norm"), _fields("hidden update out", "rows width"))
+ROPE_CACHE = _kernel(
+    "rope_cache",
+    *_KV_CACHE,
+    *map(_strided, ("queries", "keys", "values")),
+    *map(_norm, ("query_norm", "key_norm", "value_norm")),
+    _fields("rope query_scales positions slots out"),
+    _fields(ints="rows query_norm_width key_norm_width rope_width interleaved"),
+)
+ATTENTION = _kernel(
+    "attention",
+    *_KV_CACHE,
+    _fields("queries query_starts context_lens table_starts block_ids sinks out"),
+    _fields(ints="num_seqs window causal", doubles="scale"),
+)
+LOG_SOFTMAX = _kernel("log_softmax", _LOGITS)
+SAMPLE = _kernel("sample", _LOGITS)
+GATHER = _kernel("gather", _fields("x indices out", "rows width"))
+INT8_MATMUL = _kernel("integer_matmul", *_MATMUL)
+ROUTE = _kernel(
+    "route",
+    _fields("logits weights sorted_rows sorted_tokens expert_starts choice_bias scales"),
+    _fields(ints="rows num_experts top_k renormalise first_local num_local num_groups top_groups"),
+)
+COMBINE = _kernel("combine", _fields("expert_out weights sorted_rows out", "rows top_k width"))
+MULTIPLY = _kernel(
+    "multiply",
+    *map(_strided, ("x", "gates")),
+    _fields("out", "rows heads size one_gate_per_head activation"),
+)
+SCALE = _kernel("scale", _fields("x", "rows width", "factor soft_cap"))
+CAUSAL_CONV = _kernel(
+    "causal_conv", *_STATES, _strided("x"), _fields("weight bias out", "taps channels activation")
+)
+GATED_DELTA_RULE = _kernel(
+    "gated_delta_rule",
+    *_STATES,
+    _fields("qkv gates rates biases out", "key_heads value_heads key_size value_size state_offset"),
+)
+PROBE_BANDWIDTH = _kernel("probe_bandwidth", _PROBE)
+PROBE_FLOPS = _kernel("probe_flops", _PROBE)
+PROBE_INT8_OPS = _kernel("probe_int8_ops", _PROBE)
+CHECK_AMX = _kernel("check_amx", _fields("results"))
+BLOCK_MATMUL = _kernel("block_matmul", *_MATMUL)
+LORA = _kernel("lora", _fields("modules x adapters out", "num_modules rows inputs out_width dtype"))
 
 NULL = 0
 PROBE_ACCUMULATORS = 12

@@ -48,9 +48,9 @@ class KernelCounter(TorchDispatchMode):
 
     def _c_run(self, run: Any) -> Any:
         def counted(isa: Any, threads: int, program: bytes, log: Any = None) -> None:
-            for name, job, fields in c_jobs.split(program):
-                run(isa, threads, job, log)
-                self._launched(name, *c_jobs.work_of(name, fields))
+            for name, packed, job in c_jobs.split(program):
+                run(isa, threads, packed, log)
+                self._launched(name, *c_jobs.work_of(name, job))
 
         return counted
 
