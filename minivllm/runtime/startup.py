@@ -120,6 +120,8 @@ class Startup:
         scheme = self._scheme
         return ResolvedConfig.of(
             self._config,
+            runner="pooling" if self._checkpoint.spec.pooling else "generate",
+            convert="none" if self._config.convert == "auto" else self._config.convert,
             backend=self.ops.name,
             arithmetic=self.ops.arithmetic,
             device=str(self.ops.device),

@@ -94,6 +94,7 @@ def test_a_decoder_with_no_head_pools_as_its_files_say(library, tiny, tmp_path):
 @pytest.mark.parametrize("option", [{"runner": "pooling"}, {"convert": "embed"}])
 def test_a_plain_decoder_pools_its_last_token_in_chunks_and_from_the_cache(tiny, option):
     llm = load(tiny(), max_num_batched_tokens=16, **option)
+    assert llm.config.runner == "pooling"
     prompt = random_prompt(49)
     with torch.no_grad():
         model = transformers.AutoModel.from_pretrained(tiny())
