@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 from contextlib import suppress
 from importlib.util import find_spec
@@ -18,6 +19,9 @@ if not torch.cuda.is_available():
 
 # Hundreds of processes import the project, and each would compile it again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# A run in the background inherits an ignored SIGINT, and would pass that on to its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -119,11 +118,7 @@ def test_a_skip_fails_nothing_unless_nothing_ran(tmp_path):
 def test_an_interrupted_check_stops_its_parts_and_keeps_its_table(tmp_path):
     stop = f"echo $$ > {tmp_path}/pid; sleep 0.1; kill -INT {os.getpid()}; sleep 60"
     plan = [[shell("first", "true")], [shell("second", stop)], [shell("third", "true")]]
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        status, table = run(plan, tmp_path)
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    status, table = run(plan, tmp_path)
     assert status == 1 and table["first"][0] == "passed"
     assert [table[name][1] for name in ("second", "third")] == ["interrupted", "did not finish"]
     eventually(lambda: gone(int((tmp_path / "pid").read_text())))

@@ -157,11 +157,7 @@ def test_an_interrupted_sweep_resumes_and_leaves_no_process(tiny, tmp_path):
     path = tmp_path / "s.json"
     arguments = ["bench", "sweep", *small(tiny()), *BRIEF, "--block-size", "8,24"]
     arguments += ["--request-rate", "500,inf", "--repeats", "2", "--output-json", path]
-    with subprocess.Popen(
-        [*COMMAND, *arguments],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
         while not path.exists():
             assert process.poll() is None
             time.sleep(0.01)

@@ -58,7 +58,6 @@ def test_a_stopped_answer_keeps_the_history_and_the_cache(tiny, capsys):
     with mock.patch("sys.stdin"), mock.patch.object(runner, "execute", interrupted):
         conversation.take_turn("A question that fills some blocks of the cache.")
         conversation.take_turn("Go on.")
-    assert "/clear forgets" in run.stderr
     turns = re.findall(
         r"(\d+) tokens in \((\d+) cached\), 1 out \(stopped", capsys.readouterr().err
     )

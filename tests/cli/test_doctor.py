@@ -63,7 +63,7 @@ BACKEND = "from minivllm_kernels.cpu.backend import CpuBackend as C\n"
     [
         (
             BACKEND + "f = C.attention\nC.attention = lambda *a: f(*a) * 1.01",
-            "reference: attention.",
+            "reference: attention, rope_cache.",  # The latter is read back through attention.
         ),
         (BACKEND + "import os\nC.sample = lambda *a: os._exit(9)", "kernels crashed"),
         ("sys.modules['minivllm_kernels.cpu._native'] = None", "C kernels were not built"),

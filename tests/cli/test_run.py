@@ -103,8 +103,6 @@ def test_stopping_early_is_clean(tiny, tmp_path, how, status):
         [*COMMAND, *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stdout.read(1) == b"a"
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()

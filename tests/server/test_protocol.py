@@ -165,7 +165,7 @@ def test_the_small_routes(server):
     assert plain["text"] == [server.complete().choices[0].text]
     with pytest.raises(openai.NotFoundError, match="Ask for 'tiny'"):
         server.client.completions.create(model="other", prompt="a")
-    for path, status in (("/v1/embeddings", 404), ("/debug/snapshot", 404), ("/health", 405)):
+    for path, status in (("/v1/moderations", 404), ("/debug/snapshot", 404), ("/health", 405)):
         code, body = server.post(path, {})
         assert code == status and body["error"]["message"]
 
