@@ -46,6 +46,8 @@ def _engine_choices(run: Run) -> dict[str, Any]:
     dtype = options.get("dtype")
     has_bf16 = "bf16" in str(options.get("isa"))
     choices = {
+        "runner": "generate",
+        "convert": "none",
         "device": "cpu" if not run.hardware.get("gpu") else "cuda:0",
         "backend": "cpu" if is_cpu else "triton",
         "threads": run.hardware.get("usable_cores"),

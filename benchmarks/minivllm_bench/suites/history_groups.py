@@ -16,6 +16,7 @@ _DEFAULTS = {option.name: option.default for option in fields(EngineConfig)}
 _IGNORED = {
     *("model", "revision", "length_history", "swap_dir", "ray_address", "worker_timeout"),
     *("num_kv_blocks", "kv_cache_memory", "gpu_memory_utilization", "kv_store_timeout"),
+    *("runner", "convert"),  # They follow the model and the workload.
 }
 # If unset, these follow the machine. So they part runs only where one machine has several values.
 _BY_MACHINE = (
