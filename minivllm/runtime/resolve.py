@@ -100,10 +100,11 @@ def choose_precision(
             arithmetic = "float32"
         elif has_integer_weights and "int8" in ops.capabilities.arithmetic:
             arithmetic = "int8"
-        elif suits_int16 and not gives_scores and ops.has_int16 and config.dtype == "auto":
-            arithmetic = "int16"
     dtype = DTYPES.get(config.dtype) or ops.default_dtype(stored_dtype)
     ops = ops.with_arithmetic(arithmetic, dtype)
+    may_choose_int16 = arithmetic == config.dtype == "auto" and suits_int16 and not gives_scores
+    if may_choose_int16 and ops.arithmetic == "float32" and ops.has_int16:
+        ops = ops.with_arithmetic("int16", dtype)
     return ops, dtype, CACHE_DTYPES.get(config.kv_cache_dtype) or ops.default_cache_dtype(dtype)
 
 

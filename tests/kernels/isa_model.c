@@ -28,7 +28,7 @@ INLINE vec zip_bf16(const void *even, const void *odd) { return (vec)(load_u16(e
 
 /* The last has the name of a set without bfloat16 arithmetic, and is right only for other types. */
 int detect_isas(struct isa usable[MAX_ISAS]) {
-    const struct isa vectors = {"avx512_bf16", LANES, ALL_KERNELS};
+    const struct isa vectors = {"avx512_bf16", LANES, ALL_KERNELS()};
     usable[0] = extend(&vectors, &ext_amx_bf16);
     usable[1] = extend(&vectors, &ext_amx_int8);
     usable[2] = vectors;

@@ -103,8 +103,8 @@ class CpuBackend(Backend):
     def with_arithmetic(self, arithmetic: str, weights: torch.dtype) -> "CpuBackend":
         if arithmetic == "int16":
             if not self.has_int16:
-                raise InputError("Only the AVX2 kernels multiply in int16. Drop --arithmetic.")
-            ops = CpuBackend(self.device, self.threads, self.isa)
+                raise InputError("int16 arithmetic needs AVX2 or AVX-512 VNNI. Drop --arithmetic.")
+            ops = CpuBackend(self.device, self.threads, self._isa.without_bf16(for_int8=False).name)
             ops._int16 = True
             return ops
         isa = self._isa_for(arithmetic, weights)
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
 
     @property
     def has_int16(self) -> bool:
-        return self.isa.startswith("avx2")
+        return self._isa.without_bf16(for_int8=False).has_int16
 
     def describe(self) -> str:
         return f"{self.isa}, {self.threads} {'threads' if self.threads > 1 else 'thread'}"
@@ -421,6 +421,8 @@ class CpuBackend(Backend):
         return out
 
     def _matmul_kernel(self, linear: Linear) -> jobs.Kernel:
+        if linear.weight.dtype == torch.int16:
+            return jobs.INT16_MATMUL
         format = linear.packing.format if linear.packing else None
         if not (self._int8_inputs and holds_integers(format)):
             return jobs.MATMUL

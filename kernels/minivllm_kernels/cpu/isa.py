@@ -38,6 +38,10 @@ class Isa(NamedTuple):
         return self.name in _WITHOUT_BF16
 
     @property
+    def has_int16(self) -> bool:
+        return self.name in ("avx2", "avx2_vnni", "avx512_vnni")
+
+    @property
     def is_amx(self) -> bool:
         return self.name.startswith("amx")
 

@@ -110,6 +110,7 @@ PROBE_INT8_OPS = _kernel("probe_int8_ops", _PROBE)
 CHECK_AMX = _kernel("check_amx", _fields("results"))
 BLOCK_MATMUL = _kernel("block_matmul", *_MATMUL)
 LORA = _kernel("lora", _fields("modules x adapters out", "num_modules rows inputs out_width dtype"))
+INT16_MATMUL = _kernel("int16_matmul", *_MATMUL)
 
 NULL = 0
 PROBE_ACCUMULATORS = 12

@@ -153,6 +153,7 @@ WORK: dict[str, Callable[[Job], Work]] = {
     "matmul": _matmul,
     "integer_matmul": _matmul,
     "block_matmul": _matmul,
+    "int16_matmul": _matmul,
     "lora": _lora,
     "add_norm": _add_norm,
     "rope_cache": _rope_cache,

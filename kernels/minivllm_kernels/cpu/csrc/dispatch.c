@@ -40,6 +40,7 @@ static const size_t job_bytes[NUM_KERNELS] = {
     [GATHER] = sizeof(struct gather_job),
     [INT8_MATMUL] = sizeof(struct matmul_job),
     [BLOCK_MATMUL] = sizeof(struct matmul_job),
+    [INT16_MATMUL] = sizeof(struct matmul_job),
     [ROUTE] = sizeof(struct route_job),
     [COMBINE] = sizeof(struct combine_job),
     [LORA] = sizeof(struct lora_job),

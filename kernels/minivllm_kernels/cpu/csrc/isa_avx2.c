@@ -27,7 +27,6 @@ INLINE ivec dot_short(ivec acc, uvec codes, ivec inputs) {
     return (ivec)_mm256_add_epi16((__m256i)acc, _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
 }
 
-#define HAS_INT16_DOT 1
 INLINE ivec dot_int16(ivec acc, ivec weights, ivec inputs) {
     ivec products; /* With intrinsics, gcc keeps a tile's sums on the stack. */
     __asm__("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+x"(acc), "=&x"(products) : "x"(weights), "x"(inputs));
@@ -35,7 +34,8 @@ INLINE ivec dot_int16(ivec acc, ivec weights, ivec inputs) {
 }
 
 #include "kernels.h"
-const struct isa isa_avx2 = {"avx2", LANES, ALL_KERNELS};
+#include "matmul_int16.h"
+const struct isa isa_avx2 = {"avx2", LANES, ALL_KERNELS([INT16_MATMUL] = int16_matmul)};
 
 #ifdef __clang__
 #pragma clang attribute pop

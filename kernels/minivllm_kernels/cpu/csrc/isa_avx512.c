@@ -10,7 +10,7 @@
 
 #include "avx512.h"
 #include "kernels.h"
-const struct isa isa_avx512 = {"avx512", LANES, ALL_KERNELS};
+const struct isa isa_avx512 = {"avx512", LANES, ALL_KERNELS()};
 
 #ifdef __clang__
 #pragma clang attribute pop

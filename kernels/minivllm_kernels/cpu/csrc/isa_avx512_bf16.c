@@ -26,7 +26,7 @@ INLINE vec zip_bf16(const void *even, const void *odd) {
 }
 
 #include "kernels.h"
-const struct isa isa_avx512_bf16 = {"avx512_bf16", LANES, ALL_KERNELS};
+const struct isa isa_avx512_bf16 = {"avx512_bf16", LANES, ALL_KERNELS()};
 
 #ifdef HAS_AMX
 #include "amx.h"

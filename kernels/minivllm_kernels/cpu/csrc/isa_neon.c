@@ -4,5 +4,5 @@
 
 #include "neon.h"
 #include "kernels.h"
-const struct isa isa_neon = {"neon", LANES, ALL_KERNELS};
+const struct isa isa_neon = {"neon", LANES, ALL_KERNELS()};
 #endif

@@ -22,6 +22,6 @@ INLINE vec zip_bf16(const void *even, const void *odd) { return (vec)(load_u16(e
 
 #include "matmul_mmla.h"
 #include "kernels.h"
-const struct isa isa_neon_bf16 = {"neon_bf16", LANES, ALL_KERNELS};
+const struct isa isa_neon_bf16 = {"neon_bf16", LANES, ALL_KERNELS()};
 const struct isa ext_neon_i8mm = {"neon_i8mm", LANES, {INT8_KERNELS}};
 #endif

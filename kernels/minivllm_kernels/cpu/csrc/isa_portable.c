@@ -8,4 +8,4 @@
 #include "vector.h"
 #include "portable.h"
 #include "kernels.h"
-const struct isa isa_portable = {"portable", LANES, ALL_KERNELS};
+const struct isa isa_portable = {"portable", LANES, ALL_KERNELS()};

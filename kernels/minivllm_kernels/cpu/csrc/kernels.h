@@ -14,16 +14,10 @@
 #include "lora.h"
 #include "probes.h"
 #include "sampling.h"
-#ifdef HAS_INT16_DOT
-#include "matmul_int16.h"
-#endif
 
 /* `for_pairs` multiplies bfloat16 pairs: float_microkernel, or a matrix unit's. */
 static int matmul_with(const struct matmul_job *job, const struct microkernel *for_pairs, int threads) {
     const struct matrix *matrix = &job->matrix;
-#ifdef HAS_INT16_DOT
-    if (matrix->dtype == INT16) return int16_matmul(job, threads);
-#endif
     if (fp8_in_pairs(matrix)) return fp8_matmul(job, for_pairs, threads);
     if (has_blocks(matrix)) return dequant_block_matmul(job, threads);
     if (matrix->group_size) return dequant_matmul(job, threads);
@@ -39,7 +33,8 @@ static int matmul_with(const struct matmul_job *job, const struct microkernel *f
 static int matmul(const void *job, int threads) { return matmul_with(job, &PAIRS_MICROKERNEL, threads); }
 static int attention(const void *job, int threads) { return attention_with(job, &PAIRS_MICROKERNEL, threads); }
 
-#define ALL_KERNELS                                                                   \
+/* An instruction set's arguments are any kernels that only it has. */
+#define ALL_KERNELS(...)                                                              \
     {                                                                                 \
         [EMBED] = embed, [MATMUL] = matmul, [ADD_NORM] = add_norm, [GATHER] = gather, \
         [ROPE_CACHE] = rope_cache, [ATTENTION] = attention,                           \
@@ -48,5 +43,5 @@ static int attention(const void *job, int threads) { return attention_with(job, 
         [CAUSAL_CONV] = causal_conv, [GATED_DELTA_RULE] = gated_delta_rule,           \
         [LOG_SOFTMAX] = log_softmax, [SAMPLE] = sample,                               \
         [PROBE_BANDWIDTH] = probe_bandwidth, [PROBE_FLOPS] = probe_flops,             \
-        INT8_KERNELS,                                                                 \
+        INT8_KERNELS, __VA_ARGS__                                                     \
     }

@@ -1,4 +1,4 @@
-/* Matmul of 16-bit integers, of which AVX2 multiplies twice as many as floats.
+/* Matmul of 16-bit integers, of which AVX2 and VNNI multiply twice as many as floats.
  *
  * Each row of the input and of the weights is scaled to a length of at most 2^15.5. No dot product is
  * larger than the product of the lengths, so a sum is exact in int32. Rounding costs about what float16 does.
@@ -53,8 +53,9 @@ static void run_int16_tile(int64_t rows, const struct tile *tile) {
     WITH_ROWS(rows, MATMUL_ROWS, int16_tile(ROWS, *tile))
 }
 
-static int int16_matmul(const struct matmul_job *job, int threads) {
+static int int16_matmul(const void *arguments, int threads) {
     static const struct microkernel microkernel = {run_int16_tile, MATMUL_ROWS};
+    const struct matmul_job *job = arguments;
     int64_t steps = ceil_div(job->matrix.inputs, 2);
     return run_matmul((struct matmul_plan){
         .job = job, .microkernel = &microkernel, .num_steps = steps, .panel_bytes = (1 + steps) * 2 * sizeof(vec),
