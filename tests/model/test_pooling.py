@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, InputError, PoolingParams, profile
+from minivllm_kernels.cpu import isa
 from minivllm_kernels.cpu.backend import CpuBackend
 from support import models
 from support.commands import minivllm
@@ -120,11 +121,11 @@ def test_an_embedding_has_the_same_bits_in_any_batch(tmp_path, dtype, tolerance)
     assert together.memory_stats()["free_blocks"] == 512
 
 
-def test_int16_sums_do_not_overflow_and_keep_a_nan():
-    ops = CpuBackend(torch.device("cpu"), threads=1)
-    if not ops.has_int16:
-        pytest.skip("Only the AVX2 kernels multiply in int16.")
-    ops = ops.with_arithmetic("int16", torch.float32)
+@pytest.mark.parametrize("name", ["avx2", "avx512_vnni", "avx512_bf16"])
+def test_int16_sums_do_not_overflow_and_keep_a_nan(name):
+    if name not in isa.listed():
+        pytest.skip(f"this processor has no {name}")
+    ops = CpuBackend(torch.device("cpu"), 1, name).with_arithmetic("int16", torch.float32)
     weight = torch.randn(21, 4099, generator=torch.Generator().manual_seed(0))
     weight[0], weight[1], weight[2, 5] = 1, 0, 1e4  # Even, empty, and with an outlier.
     x = torch.cat([weight, -weight])  # A row times itself is the largest sum that there can be.

@@ -109,6 +109,12 @@ def test_a_stored_benchmark_is_compared_with_a_new_one(as_frozen, tmp_path):
     measured = [repeat["metrics"]["output_throughput"] for repeat in stored["repeats"]]
     assert min(measured) <= rows["output_throughput"]["a"] <= max(measured)
     assert record["refusal"] is None and not record["differences"]["workload"]
+    # Options that came later must not part the runs of one history.
+    old, new = (json.loads(Path(side).read_text()) for side in sides)
+    options = {name: new["options"][name] for name in old["options"]}
+    (tmp_path / "old.json").write_text(json.dumps(new | {"options": options, "label": "old"}))
+    [group] = record_of("bench", "history", tmp_path)["groups"]
+    assert len(group["runs"]) == 2
 
 
 def test_the_config_history_and_cost_model(as_frozen, tmp_path):
