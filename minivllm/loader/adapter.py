@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from minivllm.loader.adapter_config import CONFIG, MERGE, AdapterConfig
 from minivllm.loader.checkpoint import check_hub_name
 from minivllm.loader.weight_files import open_weight_file
 from minivllm.model.layer_spec import Matrix
-from minivllm.model.spec import ModelSpec
+from minivllm.model.names import LLAMA, with_vision
+from minivllm.model.spec import ModelSpec, WeightNames
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 DELTA_GATES = "delta_gates"  # The one role that is not among `LayerSpec.matrices`.
@@ -46,11 +48,11 @@ def read_adapter(path: str, spec: ModelSpec, max_rank: int | None) -> Adapter:
         raise InputError(f"Only a model that generates text takes adapters. {MERGE}")
     folder = _folder(path)
     config = AdapterConfig.read(folder / CONFIG)
-    places = dict(_places(spec))
+    places, names = dict(_places(spec)), _under_any_root(spec.names)
     digest = hashlib.sha256()
     modules = defaultdict(list)
     for module, pair in sorted(_read_pairs(folder).items()):
-        place = places.pop(spec.names.without_root(module), None)
+        place = places.pop(names.without_root(module), None)
         if place is None:
             raise InputError(
                 f"It adapts {module}, and only the projections in this model's layers can be, "
@@ -113,6 +115,13 @@ def _checked(pair: dict[str, Tensor], module: str, half: str, shape: tuple[int, 
             "Check that it was made for this model."
         )
     return pair[half].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _under_any_root(names: WeightNames) -> WeightNames:
+    """A language model is trained alone or beside its vision tower, whichever its files hold."""
+    wrapped = with_vision(names)
+    roots = *names.other_roots, LLAMA.root, wrapped.root, *wrapped.other_roots
+    return replace(names, other_roots=roots)
 
 
 def _places(spec: ModelSpec) -> Iterator[tuple[str, _Place]]:

@@ -103,6 +103,29 @@ def test_a_gguf_file_takes_the_adapter_of_its_original(tmp_path):
     assert_matches(llm, LoRARequest("a", 1, tmp_path), [model] * 3, params)
 
 
+def with_tower(text):
+    """Gemma 3 as it is published, around this language model."""
+    tower = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=tower, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    return whole
+
+
+@pytest.mark.parametrize("base_has_tower", [False, True])
+def test_only_one_of_the_adapter_and_the_base_was_beside_a_tower(tmp_path, base_has_tower):
+    text, base = gguf_models.original("gemma3"), gguf_models.FIXTURES / "gemma3.gguf"
+    if base_has_tower:
+        with_tower(text).save_pretrained(base := tmp_path / "base")
+    trained = text if base_has_tower else with_tower(text)
+    model = save_adapter(trained, tmp_path, target_modules=["o_proj", "up_proj"])
+    params = replace(SAMPLED, logprobs=gguf_models.VOCAB, max_tokens=1, detokenize=False)
+    assert_matches(load(base, dtype="float32"), LoRARequest("a", 1, tmp_path), [model] * 3, params)
+
+
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}])
 def test_bits_do_not_depend_on_the_batch(tiny, adapters, options):
     requests, llm = adapters[0], load(tiny(), enable_prefix_caching=False, **options)
