@@ -14,7 +14,7 @@ from minivllm.loader import pooling_files
 from minivllm.loader.gguf.locate import HubFile, files_in, locate
 from minivllm.loader.scheme import Scheme, choose_scheme, read_scheme
 from minivllm.model.families import read_spec
-from minivllm.model.spec import ModelSpec
+from minivllm.model.spec import ModelSpec, PoolingSpec
 from minivllm.records.record import read_json
 from minivllm.utils.files import file_digest
 
@@ -72,20 +72,25 @@ class Checkpoint:
     def _pools(self, runner: str) -> bool:
         if runner == "generate" and self.spec.pooling:
             raise InputError(f"{self.name} is an encoder, and cannot generate. Drop --runner.")
-        if self.spec.pooling or runner != "auto" or self.gguf:
+        if self.spec.pooling or runner != "auto":
             return bool(self.spec.pooling) or runner == "pooling"
+        if self.gguf:
+            return self.gguf.pooling_mode is not None
         if self._snapshot and not self._snapshot.was_cached:  # A cached one needs no network.
             self._snapshot.complete(lambda _: [pooling_files.MODULES])
         return (self.folder / pooling_files.MODULES).is_file()
 
     def _read_pooling(self) -> None:
+        if self.gguf:  # It does not say whether to normalise, and llama.cpp does by default.
+            pooling = PoolingSpec(self.gguf.pooling_mode or "lasttoken", normalise=True)
+            self.spec = replace(self.spec, pooling=pooling)
+            return
         try:
             if self._snapshot:
                 for _ in range(2):  # The list of modules names the other files.
                     self._snapshot.complete(pooling_files.file_names)
                 self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
-            folder = None if self.gguf else self.folder
-            self.spec = pooling_files.with_pooling(self.spec, self.config, folder)
+            self.spec = pooling_files.with_pooling(self.spec, self.config, self.folder)
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"{self.name}: {error}") from error
 

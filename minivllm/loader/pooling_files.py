@@ -33,11 +33,9 @@ def file_names(folder: Path) -> list[str]:
     return [_TRANSFORMER, _MODEL, *(file for kind, file in _modules(folder) if kind == "Pooling")]
 
 
-def with_pooling(spec: ModelSpec, config: Mapping[str, Any], folder: Path | None) -> ModelSpec:
-    """`folder` is None for a GGUF file. With no files, a decoder pools as in vLLM."""
+def with_pooling(spec: ModelSpec, config: Mapping[str, Any], folder: Path) -> ModelSpec:
+    """With no files, a decoder pools as in vLLM."""
     pooling = spec.pooling or PoolingSpec("lasttoken", normalise=True)
-    if folder is None:
-        return replace(spec, pooling=pooling)
     if spec.causal:
         refuse_unless(config, "is_causal", True)
     transformer, model = _read(folder / _TRANSFORMER), _read(folder / _MODEL)

@@ -37,6 +37,11 @@ def test_a_file_that_is_cut_anywhere_says_so(tmp_path):
         assert "cut short" in refusal(path)
 
 
+def test_a_reranker_is_refused(tmp_path):
+    changes = {"llama.pooling_type": gguf.PoolingType.RANK.value}
+    assert "llama.pooling_type" in refusal(rewrite(LLAMA, tmp_path / "rank.gguf", changes))
+
+
 def _with_new_type(data):
     at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8
     return data[:at] + struct.pack("<I", 999) + data[at + 4 :]

@@ -179,3 +179,18 @@ def test_a_rank_keeps_whole_blocks_of_value_heads_that_lie_apart(tmp_path):
     half = weights.quantised(module, 32, 256, Region([range(32)], range(128, 256)))
     due = original("qwen35").model.get_submodule(module).weight.data[:, 128:]
     assert_close(half.dequantize(), due, 0.002)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("MEAN", slice(None)), ("CLS", [0]), ("LAST", [-1]), ("NONE", [-1])]
+)
+def test_embeddings_are_pooled_as_the_file_says(tmp_path, kind, rows):
+    changes = {"qwen3.pooling_type": gguf.PoolingType[kind].value}
+    file = rewrite(FIXTURES / "qwen3.gguf", tmp_path / "embedding.gguf", changes)
+    with load(file, runner="pooling" if kind == "NONE" else "auto", **EXACT) as llm:
+        found = torch.tensor(llm.embed(PROMPT)[0].outputs.embedding)
+    with torch.no_grad():
+        states = original("qwen3").model(torch.tensor([PROMPT["prompt_token_ids"]]))[0][0]
+    pooled = states[rows].mean(0)
+    torch.testing.assert_close(found, pooled / pooled.norm(), atol=1e-5, rtol=0)
+    assert Checkpoint(str(file), runner="generate").spec.pooling is None

@@ -16,6 +16,7 @@ from minivllm.loader.gguf.settings import ROPE_TENSORS, Settings
 from minivllm.loader.gguf.vocabulary import end_ids
 from minivllm.loader.scheme import Scheme
 from minivllm.model.families import read_spec
+from minivllm.model.spec import PoolingMode
 from minivllm.utils.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,8 @@ FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 OWN_WIDTH = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
 # Matrices that the loader does not round either.
 _ALWAYS_F32 = ("ffn_gate_inp", "position_embd", "ssm_conv1d", "shortconv.conv")
+# By llama.cpp's numbers. Its 0 is no pooling, and its 4 is a reranker's head.
+_POOLING_MODES: dict[int, PoolingMode] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _SUFFIXES = (".weight", ".bias", "")
 _TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|)", re.DOTALL)
 
@@ -62,6 +65,7 @@ class GgufModel:
             ]
             self.config = self.architecture.config(settings) | {"dtype": self._dtype()}
             self.spec = read_spec(self.config)
+            self.pooling_mode = _pooling_mode(settings)
         except (AttributeError, TypeError, ValueError, ArithmeticError, IndexError) as error:
             named = str(error).startswith(str(path))
             raise InputError(str(error) if named else f"{path}: {error}") from error
@@ -179,6 +183,14 @@ def _split(name: str) -> tuple[int | None, str, str]:
     match = _TENSOR_NAME.fullmatch(name)
     assert match
     return int(match[1]) if match[1] else None, match[2], match[3]
+
+
+def _pooling_mode(settings: Settings) -> PoolingMode | None:
+    """The converter takes it from the files of sentence-transformers."""
+    number = settings.get("pooling_type", 0)
+    if number not in _POOLING_MODES:
+        settings.refuse("pooling_type", "Pooling by other than the mean, first or last token")
+    return _POOLING_MODES.get(number)
 
 
 def _without_mtp(settings: Settings) -> dict[str, StoredTensor]:
