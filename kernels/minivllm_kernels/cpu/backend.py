@@ -122,9 +122,10 @@ class CpuBackend(Backend):
             )
         isa = self._isa if self._isa.has_bf16 else isas.usable(self.threads)[0]
         if weights != torch.bfloat16 or not isa.has_bf16:
+            remedy = "Add --dtype bfloat16" if isa.has_bf16 else "Leave --arithmetic unset"
             raise InputError(
                 "bfloat16 arithmetic needs bfloat16 weights, and a processor with AMX, "
-                "AVX-512 BF16 or Arm's BF16. Leave --arithmetic unset."
+                f"AVX-512 BF16 or Arm's BF16. {remedy}."
             )
         return isa
 
