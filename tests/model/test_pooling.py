@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from minivllm import LLM, InputError, PoolingParams, profile
+from minivllm_bench.diagnostics.doctor.fit import check_fit
 from minivllm_kernels.cpu import isa
 from minivllm_kernels.cpu.backend import CpuBackend
 from support import models
@@ -190,6 +191,15 @@ def test_a_module_that_we_would_ignore_is_refused_by_name(bert, tmp_path):
 def test_commands_that_generate_refuse_an_encoder(bert, command):
     result = minivllm(*command.split(), "--model", bert, status=2)
     assert "gives embeddings or scores" in result.stderr
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_doctor_sizes_an_encoder(dtype):
+    llm = load("sentence-transformers/all-MiniLM-L6-v2", dtype=dtype)
+    fit, _ = check_fit(llm.config.requested, CpuBackend(torch.device("cpu"), threads=1))
+    assert fit["fits"] and fit["max_model_len"] == llm.config.max_model_len
+    assert fit["weight_bytes"] == pytest.approx(llm.memory_stats()["weight_bytes"], rel=0.01)
 
 
 @pytest.mark.network

@@ -24,11 +24,11 @@ from minivllm_kernels.reference import ReferenceBackend
 class Sizing:
     """Refuses what the engine would. Of a model that is divided, it sizes the largest shard."""
 
-    def __init__(self, config: EngineConfig, ops: Backend) -> None:
+    def __init__(self, config: EngineConfig, ops: Backend, may_pool: bool = False) -> None:
         self._config = config
         self._device = ops.device
         self.block_size = resolve_block_size(config)
-        checkpoint = open_checkpoint(config)
+        checkpoint = open_checkpoint(config, may_pool)
         self.commit = checkpoint.commit
         draft = open_draft_checkpoint(config, checkpoint)
         self._spec = spec = checkpoint.spec
@@ -39,7 +39,7 @@ class Sizing:
         self.scheme = checkpoint.scheme(config)
         stored_dtype = _stored_dtype(config, checkpoint, ops)
         ops, self.dtype, cache_dtype = resolve.choose_precision(
-            config, ops, stored_dtype, self.scheme
+            config, ops, stored_dtype, self.scheme, spec
         )
         self.ops = ops  # With its arithmetic chosen.
 
@@ -47,6 +47,8 @@ class Sizing:
         self.block_bytes = self._layout.for_stage(shard.layers, shard.spec.heads).all_groups_bytes
         self.state_tokens = self._layout.tokens_per_state  # A state's room in the pool.
         self.weight_bytes = weight_bytes(shard.spec, self.dtype.itemsize, self.scheme)
+        if ops.arithmetic == "int16":
+            self.weight_bytes -= spec.layer_parameters * (self.dtype.itemsize - 2)
         self.step_bytes = _estimate_step_bytes(shard.spec, config, ops, self.dtype)
         self.draft_bytes = draft.spec.parameters * self.dtype.itemsize if draft else 0
         self.step_bytes += self.draft_bytes

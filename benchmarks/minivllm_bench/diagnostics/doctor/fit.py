@@ -13,8 +13,8 @@ from minivllm_kernels.shapes import holds_integers
 def check_fit(
     config: EngineConfig, ops: Backend, process: tuple[int, int] | None = None
 ) -> tuple[Record, list[Finding]]:
-    """The peak is predicted only with `process`, which `process_bytes` measures."""
-    sizing = Sizing(config, ops)
+    """The peak is predicted for a model that generates, given what `process_bytes` measures."""
+    sizing = Sizing(config, ops, may_pool=True)
     spare_bytes = max(0, sizing.free_bytes - sizing.weight_bytes - sizing.step_bytes)
     dtype = sizing.scheme.format if sizing.scheme else dtype_name(sizing.dtype)
     block_types = sizing.scheme.block_types if sizing.scheme else ()
@@ -37,10 +37,10 @@ def check_fit(
     except MemoryError as error:
         return fit | {"fits": False, "kv_tokens": 0}, [from_error(error)]
 
-    if process and ops.device.type == "cpu":
+    if process and ops.device.type == "cpu" and not sizing.shard.spec.pooling:
         fit["predicted_memory"] = predict_peak(config, sizing, num_blocks, process)
     findings = []
-    if sizing.ops.name == "cpu":
+    if sizing.ops.name == "cpu" and sizing.ops.arithmetic != "int16":  # No probe times int16.
         findings += _check_units(sizing)
     if (max_len := sizing.max_len(num_blocks)) < sizing.max_model_len:
         flag = "--kv-cache-memory" if ops.device.type == "cpu" else "--gpu-memory-utilization"

@@ -16,7 +16,7 @@ def process_bytes(config: EngineConfig) -> tuple[int, int]:
     """What a process holds with the engine's code, and with the tokenizer too. Call it first."""
     import_module("minivllm.runtime.startup")
     with_code = memory.process_memory("cpu")["resident_bytes"]
-    checkpoint = open_checkpoint(config)
+    checkpoint = open_checkpoint(config, may_pool=True)
     tokenizer = Tokenizer(checkpoint.path) if checkpoint.has_tokenizer else None  # noqa: F841
     return with_code, memory.process_memory("cpu")["resident_bytes"]
 
