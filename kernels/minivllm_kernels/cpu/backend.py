@@ -210,7 +210,8 @@ class CpuBackend(Backend):
         weights = list(earlier.weights) if earlier else []
         rows = earlier.table.tolist() if earlier else []
         for one in modules:
-            a, b = (self.pack_linear(half.to(dtype), None).weight for half in (one.a, one.b))
+            a = self._repacker.pack_lora_a(one.a.to(dtype))
+            b = self.pack_linear(one.b.to(dtype), None).weight
             weights += [a, b]
             sizes = len(one.a), one.first_output, len(one.b)
             rows.append([a.data_ptr(), b.data_ptr(), adapter, *sizes])

@@ -53,6 +53,12 @@ class Repacker:
         linear = self.pack(torch.cat([scales.view(torch.int32), pairs], 1), bias, gated, experts)
         return replace(linear, weight=linear.weight.view(torch.int16), inputs=inputs)
 
+    def pack_lora_a(self, a: Tensor) -> Tensor:
+        """As lora.h reads it."""
+        rank, inputs = a.shape
+        padded = F.pad(a, (0, inputs % 2, 0, -rank % self._lanes))
+        return self._copy_to_arena(padded.unflatten(0, (-1, self._lanes)).transpose(1, 2))
+
     def pack_quantised(
         self, matrix: Quantised, bias: Tensor | None, gated: bool, experts: int
     ) -> Linear:

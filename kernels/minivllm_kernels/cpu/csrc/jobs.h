@@ -143,7 +143,7 @@ struct combine_job {
 
 /* One adapter's pair of matrices, for some neighbouring outputs of a fused matrix. */
 struct lora_module {
-    const char *a, *b; /* [rank][inputs] and [outputs][rank], in panels. */
+    const char *a, *b; /* [rank][inputs] and [outputs][rank], packed as lora.h says. */
     int64_t adapter, rank, first_output, outputs;
 };
 
