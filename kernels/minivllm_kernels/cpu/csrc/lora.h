@@ -7,7 +7,7 @@
 #pragma once
 #include "matmul_float.h"
 
-#define LORA_PREFETCH_BYTES 2048
+#define LORA_PREFETCH_BYTES 6144
 
 struct lora_task {
     const struct lora_module *module;
