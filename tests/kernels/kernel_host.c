@@ -1,7 +1,8 @@
 /* Runs one job at a time on copies of its buffers, for a sanitizer or an emulator.
  *
  * A request is int64s: the instruction set, threads, the program's bytes and the buffers' count;
- * the program; then for each buffer its offset in the program, its bytes, and its content.
+ * the program; then for each buffer where its address goes, its bytes, and its content.
+ * An offset past the end of the program is in the first buffer, which is then a table of addresses.
  * The reply is each buffer's content. Each gets a block of its exact size, so overruns are caught.
  */
 #include <stdio.h>
@@ -32,7 +33,7 @@ int main(void) {
             int64_t offset = number();
             sizes[i] = number();
             copies[i] = receive(malloc(sizes[i]), sizes[i]);
-            memcpy(program + offset, &copies[i], sizeof copies[i]);
+            memcpy(offset < bytes ? program + offset : copies[0] + offset - bytes, &copies[i], sizeof copies[i]);
         }
         if (run_program(&usable[isa], threads, program, count_jobs(program, bytes), NULL)) return 1;
         for (int i = 0; i < buffers; i++) fwrite(copies[i], 1, sizes[i], stdout), free(copies[i]);

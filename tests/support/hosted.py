@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import re
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -94,13 +93,15 @@ class Host:
     def run(self, number, threads, program, log):
         kernels = (value for value in vars(jobs).values() if isinstance(value, jobs.Kernel))
         kernel = next(kernel for kernel in kernels if kernel.number == program[0])
-        field_types = "".join(
-            kind * int(n or 1) for n, kind in re.findall(r"(\d*)(\D)", kernel.job.format)
-        )
-        fields = enumerate(zip(field_types, kernel.job.unpack(program), strict=True))
+        fields = enumerate(zip(kernel.job.format, kernel.job.unpack(program), strict=True))
         buffers = [[8 * i, at, self._sizes[at]] for i, (kind, at) in fields if kind == "P" and at]
         if kernel in (jobs.ROPE_CACHE, jobs.ATTENTION):
             buffers[0][2] += BLOCK_ALIGNMENT  # The slack that a pool is given.
+        table = None
+        if kernel == jobs.LORA:  # Each `struct lora_module` starts with two addresses.
+            _, table, size = buffers[0]
+            words = enumerate((ctypes.c_int64 * (size // 8)).from_address(table))
+            buffers += [[len(program) + 8 * i, at, self._sizes[at]] for i, at in words if i % 6 < 2]
         request = [struct.pack("4q", number, threads, len(program), len(buffers)), program]
         for offset, address, size in buffers:
             request += [struct.pack("2q", offset, size), ctypes.string_at(address, size)]
@@ -109,4 +110,5 @@ class Host:
         for _, address, size in buffers:
             content = self.process.stdout.read(size)
             assert len(content) == size, "the kernel's process ended; see its output"
-            ctypes.memmove(address, content, size)
+            if address != table:
+                ctypes.memmove(address, content, size)
