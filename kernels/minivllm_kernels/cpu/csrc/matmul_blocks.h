@@ -108,6 +108,9 @@ INLINE vec centred_offset(int dtype, const char *block, int group, int half, vec
     return type.has_offset ? fmadd(scale, splat(centre(type)), group_factor(dtype, block, group, half, 1)) : splat(0);
 }
 
+/* With 16 lanes, one group of a panel is most of matvec.h's distance. */
+#define BLOCK_PREFETCH_BYTES (MATVEC_PREFETCH_BYTES * (LANES == 16 ? 3 : 1))
+
 /* As in matvec.h, a task takes several panels side by side. Here it may be for any of a few rows. */
 INLINE void block_matvec_panels(int dtype, const struct matvec_plan *plan, int64_t row, int64_t first_panel) {
     const struct matmul_job *job = plan->job;
@@ -125,7 +128,7 @@ INLINE void block_matvec_panels(int dtype, const struct matvec_plan *plan, int64
                 const char *block = first + p * plan->num_tasks * panel_bytes;
                 int64_t share = block_bytes(type) / groups_in_block(type);
                 UNROLL for (int line = 0; line < share; line += 64)
-                    __builtin_prefetch(block + group * share + MATVEC_PREFETCH_BYTES + line, 0, 2);
+                    __builtin_prefetch(block + group * share + BLOCK_PREFETCH_BYTES + line, 0, 2);
                 UNROLL for (int half = 0; half < 2; half++) {
                     ivec dots = (ivec){0} + x->start;
                     UNROLL for (int word = 0; word < group_words(type); word++)
