@@ -82,7 +82,7 @@ def eventful_history(folder):
 @pytest.mark.parametrize(
     ("path", "answer"),
     [
-        (BATCH, "Output throughput is 239.6 tok/s, which is 1.38× (1.05–1.80) as fast as openvino"),
+        (BATCH, "Output throughput is 249.7 tok/s, which is 1.45× (0.80–2.61) as fast as openvino"),
         (RECORDS / "bench.latency.json", "A batch of 1 request takes 1.22 ms"),
         (RECORDS / "bench.serve.json", "Output throughput is 808.9 tok/s"),
         (RECORDS / "bench.sweep.json", "Of 2 points, block_size=16 has the highest throughput"),
@@ -116,7 +116,7 @@ def test_failures_are_never_folded(tmp_path):
     text = report_of(record, tmp_path)
     assert text.startswith("4 of 16 requests failed.")
     assert "vllm crashed." in text and "fix at 1a2b3c4-dirty" in text
-    assert "4 more warnings" in text
+    assert "5 more warnings" in text
 
 
 def test_a_long_sweep_lists_its_fastest_points(tmp_path):
