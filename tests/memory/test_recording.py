@@ -9,11 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.cuda import _memory_viz
 
-from minivllm import EngineConfig, SamplingParams, memory_snapshot
-from minivllm.runtime import sampler
-from minivllm_bench.diagnostics.profile_run import ProfileOptions, run_profile
+from minivllm import SamplingParams, memory_snapshot
 from minivllm_bench.memdiff.gates import GrowthGate
-from minivllm_bench.workloads.options import WorkloadOptions
 from support.commands import minivllm, record_of, small, spawn
 from support.models import load, random_prompt
 from support.snapshots import block, changes, diff, saved, snapshot
@@ -226,21 +223,17 @@ def test_a_planted_leak_is_named_and_clean_runs_pass(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("leak", [lambda: None, lambda: bytearray(36000)], ids=["clean", "bytes"])
-def test_the_leak_check_sees_python_objects(tiny, monkeypatch, leak):
-    kept, sample = [None] * 100, sampler.sample
-
-    def leaky(*arguments):
-        kept[kept.index(None)] = leak()
-        return sample(*arguments)
-
-    monkeypatch.setattr(sampler, "sample", leaky)
-    config = EngineConfig(model=tiny(), device="cpu", num_kv_blocks=64)
-    extras = ProfileOptions(leak_gate=GrowthGate.parse("", "allocated_bytes", "64KiB"))
-    workload = WorkloadOptions(input_len=20, output_len=4, num_prompts=3)
-    found = run_profile(config, workload, extras)["leak_check"]
+@pytest.mark.parametrize(
+    ("leak", "expected"),
+    [("None", ("passed", [])), ("bytearray(36000)", ("failed", [5]))],
+    ids=["clean", "bytes"],
+)
+def test_the_leak_check_sees_python_objects(tiny, tmp_path, leak, expected):
+    """In a process of its own, since the check also sees what other tests left in this one."""
+    flags = [*small(tiny()), *WORKLOAD, "--leak-check", "--max-growth", "64KiB"]
+    record = record_of("profile", *flags, run=spawn, status=None, **planted(tmp_path, leak))
+    found = record["leak_check"]
     steady = [site["line"] for site in found["sites"] if site["steady"]]
-    expected = ("failed", [leak.__code__.co_firstlineno]) if leak() else ("passed", [])
     assert (found["outcome"], steady) == expected
 
 
