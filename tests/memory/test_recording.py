@@ -85,6 +85,7 @@ WRAPPERS = [
 WINDOW = st.tuples(st.sampled_from(WRAPPERS), st.integers(0, 999), st.integers(1, 300))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_heap")
 @settings(max_examples=30)
 @given(st.sampled_from([bytearray, lambda size: mmap.mmap(-1, size)]), st.data())
