@@ -3,9 +3,6 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from functools import partial
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +15,7 @@ from minivllm_kernels.cpu.graph import CpuGraph
 from minivllm_kernels.cpu.jobs import NULL, float_ptr, int_ptr
 from minivllm_kernels.cpu.repack import Repacker
 from minivllm_kernels.errors import InputError
-from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
+from minivllm_kernels.ggml import BlockMatrix
 from minivllm_kernels.interface import Backend, Capabilities
 from minivllm_kernels.memory import reserve_cache
 from minivllm_kernels.operands import (
@@ -36,7 +33,7 @@ from minivllm_kernels.operands import (
     StateCache,
 )
 from minivllm_kernels.quantised import Mixed, Quantised, round_to_nearest
-from minivllm_kernels.shapes import NO_WINDOW, Activation, Format, Heads, holds_integers
+from minivllm_kernels.shapes import NO_WINDOW, Activation, Format, Heads
 
 
 class CpuBackend(Backend):
@@ -83,11 +80,7 @@ class CpuBackend(Backend):
             output = run()[:]  # A view, so that the pool sees the output's buffer as free again.
         finally:
             self._graph = None
-        calls: list[Callable[[], None]] = []
-        for is_job, neighbours in groupby(graph.nodes, lambda node: isinstance(node, bytes)):
-            nodes: list[Any] = list(neighbours)
-            calls += [partial(self._execute, b"".join(nodes))] if is_job else nodes
-        return partial(_replay, calls, output, graph.keep_alive)
+        return graph.end_capture(self._execute, output)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if self._graph:
@@ -107,27 +100,10 @@ class CpuBackend(Backend):
             ops = CpuBackend(self.device, self.threads, self._isa.without_bf16(for_int8=False).name)
             ops._int16 = True
             return ops
-        isa = self._isa_for(arithmetic, weights)
+        isa = isas.for_arithmetic(self._isa, arithmetic, weights, self.threads)
         if isa == self._isa and arithmetic != "int8":
             return self
         return CpuBackend(self.device, self.threads, isa.name, int8_inputs=arithmetic == "int8")
-
-    def _isa_for(self, arithmetic: str, weights: torch.dtype) -> isas.Isa:
-        if arithmetic != "bfloat16":
-            may_round = weights == torch.bfloat16 and arithmetic != "float32"
-            return self._isa if may_round else self._isa.without_bf16(arithmetic == "int8")
-        if isas.forced() and not self._isa.has_bf16:
-            raise InputError(
-                f"The {self.isa} kernels have no bfloat16 arithmetic. Unset {isas.VARIABLE}."
-            )
-        isa = self._isa if self._isa.has_bf16 else isas.usable(self.threads)[0]
-        if weights != torch.bfloat16 or not isa.has_bf16:
-            remedy = "Add --dtype bfloat16" if isa.has_bf16 else "Leave --arithmetic unset"
-            raise InputError(
-                "bfloat16 arithmetic needs bfloat16 weights, and a processor with AMX, "
-                f"AVX-512 BF16 or Arm's BF16. {remedy}."
-            )
-        return isa
 
     @property
     def arithmetic(self) -> str:
@@ -204,18 +180,7 @@ class CpuBackend(Backend):
         modules: Sequence[LoraModule],
         dtype: torch.dtype,
     ) -> Lora:
-        """The table has a `struct lora_module` in each row."""
-        # A decode step waits for these bytes, and float16 keeps three more bits than bfloat16.
-        dtype = dtype if dtype == torch.float32 else torch.float16
-        weights = list(earlier.weights) if earlier else []
-        rows = earlier.table.tolist() if earlier else []
-        for one in modules:
-            a = self._repacker.pack_lora_a(one.a.to(dtype))
-            b = self.pack_linear(one.b.to(dtype), None).weight
-            weights += [a, b]
-            sizes = len(one.a), one.first_output, len(one.b)
-            rows.append([a.data_ptr(), b.data_ptr(), adapter, *sizes])
-        return Lora(tuple(weights), torch.tensor(rows, dtype=torch.int64))
+        return self._repacker.pack_lora(earlier, adapter, modules, dtype)
 
     def pack_norm(self, weight: Tensor, bias: Tensor | None, eps: float) -> Norm:
         bias = None if bias is None else bias.to(torch.float32, copy=True)
@@ -407,7 +372,7 @@ class CpuBackend(Backend):
         for index, part in enumerate(linear.parts or [linear]):
             is_gate, is_up = (gates_in_place and index == i for i in (0, 1))
             self._launch(
-                self._matmul_kernel(part),
+                jobs.matmul_kernel(part, self._int8_inputs),
                 *jobs.matrix(part),
                 width,
                 first_column,
@@ -421,14 +386,6 @@ class CpuBackend(Backend):
             )
             first_column += 0 if is_gate else part.outputs
         return out
-
-    def _matmul_kernel(self, linear: Linear) -> jobs.Kernel:
-        if linear.weight.dtype == torch.int16:
-            return jobs.INT16_MATMUL
-        format = linear.packing.format if linear.packing else None
-        if not (self._int8_inputs and holds_integers(format)):
-            return jobs.MATMUL
-        return jobs.BLOCK_MATMUL if format in BLOCK_TYPES else jobs.INT8_MATMUL
 
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = self.empty(hidden.shape[0], hidden.shape[1])
@@ -544,9 +501,3 @@ class CpuBackend(Backend):
     def probe_flops(self, steps: int = 1 << 20) -> int:
         """FLOPS probe: keeps every multiplier busy for a moment, and returns the operations."""
         return self._isa.probe(self.arithmetic, self.threads, steps)
-
-
-def _replay(calls: list[Callable[[], None]], output: Tensor, keep_alive: list[object]) -> Tensor:
-    for call in calls:
-        call()
-    return output

@@ -4,6 +4,9 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +35,14 @@ class CpuGraph:
         self.nodes = []
         self.keep_alive = []
 
+    def end_capture(self, execute: Callable[[bytes], None], output: Tensor) -> Callable[[], Tensor]:
+        """Joins neighbouring jobs into one program, so that a replay enters C once for them all."""
+        calls: list[Callable[[], None]] = []
+        for is_job, neighbours in groupby(self.nodes, lambda node: isinstance(node, bytes)):
+            nodes: list[Any] = list(neighbours)
+            calls += [partial(execute, b"".join(nodes))] if is_job else nodes
+        return partial(_replay, calls, output, self.keep_alive)
+
     def empty(self, rows: int, width: int) -> Tensor:
         shape = (1 << (rows - 1).bit_length(), width)  # Powers of two let batch sizes share.
         buffers = self._pool[shape]
@@ -43,3 +54,9 @@ class CpuGraph:
         buffer.user = weakref.ref(tensor)
         self.keep_alive.append(buffer.storage)
         return tensor
+
+
+def _replay(calls: list[Callable[[], None]], output: Tensor, keep_alive: list[object]) -> Tensor:
+    for call in calls:
+        call()
+    return output

@@ -7,6 +7,8 @@ from array import array
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from minivllm_kernels.cpu import _native, jobs
 from minivllm_kernels.errors import InputError
 
@@ -111,6 +113,23 @@ def fastest(threads: int) -> Isa:
         return newest
     plain = newest.without_bf16(for_int8=True)
     return newest if gain((newest, "bfloat16"), (plain, "float32")) >= MIN_GAIN else plain
+
+
+def for_arithmetic(isa: Isa, arithmetic: str, weights: torch.dtype, threads: int) -> Isa:
+    """The set that multiplies such weights in this arithmetic: `isa`, or one of its kin."""
+    if arithmetic != "bfloat16":
+        may_round = weights == torch.bfloat16 and arithmetic != "float32"
+        return isa if may_round else isa.without_bf16(for_int8=arithmetic == "int8")
+    if forced() and not isa.has_bf16:
+        raise InputError(f"The {isa.name} kernels have no bfloat16 arithmetic. Unset {VARIABLE}.")
+    isa = isa if isa.has_bf16 else usable(threads)[0]
+    if weights != torch.bfloat16 or not isa.has_bf16:
+        remedy = "Add --dtype bfloat16" if isa.has_bf16 else "Leave --arithmetic unset"
+        raise InputError(
+            "bfloat16 arithmetic needs bfloat16 weights, and a processor with AMX, "
+            f"AVX-512 BF16 or Arm's BF16. {remedy}."
+        )
+    return isa
 
 
 @cache

@@ -10,6 +10,7 @@ from torch import Tensor
 from minivllm_kernels.ggml import BLOCK_TYPES
 from minivllm_kernels.operands import Batch, KVCache, Linear, Norm, StateCache
 from minivllm_kernels.quantised import FP8
+from minivllm_kernels.shapes import holds_integers
 
 Fields = dict[str, str]  # By name, the code that `struct` packs each with.
 
@@ -141,6 +142,15 @@ def _checked_ptr(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> 
         f"The kernel needs a contiguous {dtype} tensor of shape {shape} on the CPU, "
         f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
     )
+
+
+def matmul_kernel(linear: Linear, int8_inputs: bool) -> Kernel:
+    if linear.weight.dtype == torch.int16:
+        return INT16_MATMUL
+    format = linear.packing.format if linear.packing else None
+    if not (int8_inputs and holds_integers(format)):
+        return MATMUL
+    return BLOCK_MATMUL if format in BLOCK_TYPES else INT8_MATMUL
 
 
 def matrix(linear: Linear) -> tuple[int, ...]:

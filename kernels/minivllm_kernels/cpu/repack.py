@@ -4,6 +4,7 @@ A panel is two halves of `lanes` outputs each, stored input by input, so that a 
 sequentially. In a gated matrix the halves are matching outputs of gate and up.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from minivllm_kernels.ggml import BLOCK_TYPES, BlockMatrix
 from minivllm_kernels.memory import reserve
-from minivllm_kernels.operands import Linear, QuantState
+from minivllm_kernels.operands import Linear, Lora, LoraModule, QuantState
 from minivllm_kernels.quantised import Quantised
 from minivllm_kernels.shapes import BLOCK_ALIGNMENT, num_outputs, round_up
 
@@ -53,7 +54,23 @@ class Repacker:
         linear = self.pack(torch.cat([scales.view(torch.int32), pairs], 1), bias, gated, experts)
         return replace(linear, weight=linear.weight.view(torch.int16), inputs=inputs)
 
-    def pack_lora_a(self, a: Tensor) -> Tensor:
+    def pack_lora(
+        self, earlier: Lora | None, adapter: int, modules: Sequence[LoraModule], dtype: torch.dtype
+    ) -> Lora:
+        """The table has a `struct lora_module` in each row."""
+        # A decode step waits for these bytes, and float16 keeps three more bits than bfloat16.
+        dtype = dtype if dtype == torch.float32 else torch.float16
+        weights = list(earlier.weights) if earlier else []
+        rows = earlier.table.tolist() if earlier else []
+        for one in modules:
+            a = self._pack_lora_a(one.a.to(dtype))
+            b = self.pack(one.b.to(dtype), None, gated=False, experts=1).weight
+            weights += [a, b]
+            sizes = len(one.a), one.first_output, len(one.b)
+            rows.append([a.data_ptr(), b.data_ptr(), adapter, *sizes])
+        return Lora(tuple(weights), torch.tensor(rows, dtype=torch.int64))
+
+    def _pack_lora_a(self, a: Tensor) -> Tensor:
         """As lora.h reads it."""
         rank, inputs = a.shape
         padded = F.pad(a, (0, inputs % 2, 0, -rank % self._lanes))
