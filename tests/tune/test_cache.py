@@ -6,12 +6,13 @@ import pytest
 from minivllm import EngineConfig
 from minivllm_bench.own_engine import OwnEngine
 from minivllm_bench.tune.cache_replay import Cache, Replay, stack_distances
-from minivllm_bench.tune.cache_requests import Chains
+from minivllm_bench.tune.cache_requests import Chains, States
 from minivllm_bench.tune.dataset import load_dataset
 from minivllm_bench.workloads.options import WorkloadOptions
 from minivllm_reports.render import render
 from minivllm_reports.views import view
 from support.commands import minivllm, record_of, spawn
+from support.fakes import VOCAB, drain, fake_engine, submit
 
 BLOCK_BYTES = 16 * 384  # Of the tiny Llama.
 SESSIONS = ["--turns", 4, "--num-prompts", 12, "--input-len", 60, "--output-len", 20]
@@ -74,6 +75,28 @@ def test_hits_are_the_real_engines(tiny, branching, policy, swap):
     assert round(now["hit_rate"] * record["workload"]["input_tokens"]) == hits
     assert now["misses"]["evicted"] > 0 and (now["swap_hit_rate"] > 0) == bool(swap)
     assert now["hit_rate"] + sum(now["misses"].values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("policy", ["lru", "hybrid"])
+@pytest.mark.parametrize(("pool", "swap"), [(100, 0), (300, 0), (150, 200), (9000, 0)])
+def test_recurrent_states_are_kept_as_in_the_scheduler(tiny, tmp_path, policy, pool, swap):
+    """The states at intervals overflow their half of all but the largest pool."""
+    rng = random.Random(0)
+    prompts = [[]]
+    for _ in range(100):
+        start = rng.choice(prompts[-8:])[: 4 * rng.randrange(30)]
+        length = len(start) // 4 * 4 + 4 * rng.randrange(1, 20) + 1
+        prompts.append(start + [rng.randrange(3, VOCAB) for _ in range(length - len(start))])
+    rows = [{"prompt_token_ids": prompt} for prompt in prompts[1:]]
+    workload = workload_of(tiny(), prompts=write_rows(tmp_path / "p.jsonl", rows), output_len=2)
+    engine = fake_engine(pool, budget=1000, eviction=policy, swap=swap, state_blocks=8)
+    hits = []
+    for job in workload.jobs(200):
+        request = submit(engine, job.prompt, 2)
+        drain(engine)
+        hits.append(request.num_cached_tokens)
+    replay = Replay(Chains(workload, 4, lambda *_: 1, States(size=8, interval=4)), 4096)
+    assert [4 * one.hits for one in replay.run(Cache(policy, pool, swap))] == hits and any(hits)
 
 
 def test_a_sessions_answers_are_cached_as_in_the_real_engine(tiny):

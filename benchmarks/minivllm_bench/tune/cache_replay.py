@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from minivllm.core.kv.block_pool import BlockPool
 from minivllm.core.kv.eviction import EVICTION_CLASSES
 from minivllm.core.kv.prefix import Prefix
+from minivllm.core.kv.states import IntervalStates
 from minivllm.core.kv.swap import SwapTable
-from minivllm_bench.tune.cache_requests import Chains
+from minivllm_bench.tune.cache_requests import Chain, Chains
 from minivllm_kernels.shapes import ceil_div
 
 
@@ -44,11 +45,13 @@ class Replay:
         self._attention_parity = attention_parity
         self._keys = [_Key(None, ()) for _ in range(requests.num_blocks)]
         size = requests.states.size
-        self._state_keys = {
+        self._state_keys: dict[Prefix, list[_Key]] = {
             self._keys[block]: [_Key(None, ()) for _ in range(size)]
             for block in requests.with_state
         }
-        self.unbounded = requests.total_blocks + 2 + 2 * size  # A pool of this size never evicts.
+        # A pool of this size evicts nothing, and half of it holds every state.
+        num_saves = sum(len(chain.saves) for chain in requests.chains)
+        self.unbounded = requests.total_blocks + 2 + 2 * size * (1 + num_saves)
 
     def run(self, cache: Cache) -> list[Served]:
         if cache.pool >= self.unbounded:
@@ -57,6 +60,7 @@ class Replay:
         on_evict = swap.swap_out if cache.swap else lambda block, key: None
         pool = BlockPool(EVICTION_CLASSES[cache.policy](cache.pool), on_evict)
         size = self._requests.block_size
+        kept = IntervalStates(cache.pool + cache.swap, self._requests.states.size or 1)
         served = []
         for chain in self._requests.chains:
             if self._requests.peak_blocks(chain) > cache.pool:
@@ -69,23 +73,22 @@ class Replay:
             hits = len(table)
             table += [pool.allocate() for _ in range(hits, ceil_div(chain.input_len, size))]
             working = [pool.allocate() for _ in range(self._requests.states.size)]
-            for block in source:
-                pool.release(block)
             in_prompt = [end for end in chain.saves if hits < end <= chain.input_len // size]
-            self._save_states(pool, [keys[end - 1] for end in in_prompt])
+            saved = self._save_states(pool, kept, chain, in_prompt)
+            _release(pool, source + saved)
             swapped_out, swapped_in = swap.take_transfers()
             served.append(Served(hits, len(swapped_in), len(swapped_out)))
             table += [pool.allocate() for _ in range(len(table), chain.num_held)]
-            in_answer = [end for end in chain.saves if end > chain.input_len // size]
-            self._save_states(pool, [keys[end - 1] for end in in_answer])
+            for end in chain.saves:
+                if end > chain.input_len // size:
+                    _release(pool, self._save_states(pool, kept, chain, [end]))
             swap.take_transfers()
             for block, key in zip(table[hits:], keys[hits:], strict=False):
                 if pool.find(key) is None:
                     key.num_hits = 0  # In the engine, a computed block has a new key.
                     pool.cache(block, key)
             recompute_cost = 1 + chain.num_tokens / (2 * self._attention_parity)
-            for block in [*reversed(table), *working]:
-                pool.release(block, recompute_cost)
+            _release(pool, [*reversed(table), *working], recompute_cost)
         return served
 
     def _with_state(
@@ -104,17 +107,31 @@ class Replay:
                 return keys[:end], state
         return [], []
 
-    def _save_states(self, pool: BlockPool, after: list[_Key]) -> None:
-        """As in the engine, a state is saved only if there is room for one more."""
-        for state in (self._state_keys[key] for key in after):
-            if pool.num_free < 2 * len(state):
-                return
-            table = [pool.allocate() for _ in state]
-            for block, key in zip(table, state, strict=True):
+    def _save_states(
+        self, pool: BlockPool, kept: IntervalStates, chain: Chain, ends: list[int]
+    ) -> list[int]:
+        """Saves one step's states as `StateManager` does, and returns their blocks, still held."""
+        state_size, size = self._requests.states.size, self._requests.block_size
+        lasts = {(chain.input_len - 1) // size, chain.input_len // size, len(chain.blocks)}
+        tables = {}
+        for end in sorted(ends, key=lambda end: end not in lasts):
+            if pool.num_free >= 2 * state_size:
+                tables[end] = [pool.allocate() for _ in range(state_size)]
+        for end, table in sorted(tables.items()):
+            after = self._keys[chain.blocks[end - 1]]
+            for block, key in zip(table, self._state_keys[after], strict=True):
                 if pool.find(key) is None:
                     key.num_hits = 0
                     pool.cache(block, key)
-                pool.release(block)
+            if end not in lasts and (dropped := kept.add(after)):
+                for key in self._state_keys[dropped]:
+                    pool.discard(key)
+        return [block for end in sorted(tables) for block in tables[end]]
+
+
+def _release(pool: BlockPool, blocks: list[int], recompute_cost: float = 1) -> None:
+    for block in blocks:
+        pool.release(block, recompute_cost)
 
 
 def _take_hits(pool: BlockPool, swap: SwapTable, keys: list[_Key]) -> list[int]:

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from minivllm.core.kv.block_pool import BlockPool
 from minivllm.core.kv.eviction import EvictionPolicy, LRUPolicy
 from minivllm.core.kv.group import GroupManager, Lookup
-from minivllm.core.kv.states import StateManager
+from minivllm.core.kv.states import IntervalStates, StateManager
 from minivllm.core.kv.swap import SwapTable
 from minivllm.core.request import Request, RequestBlocks
 from minivllm.core.step import NULL_BLOCK, BlockTransfers
@@ -53,8 +53,8 @@ class KVCacheManager:
             self._caches_blocks = self.prefix_caching or self.num_swap_blocks > 0
             interval = round_up(self.state_interval, self.block_size)
             sizes = self.blocks_per_state, self.block_size, interval
-            half = (self.num_blocks + self.num_swap_blocks) // (2 * self.blocks_per_state)
-            self.states = StateManager(*sizes, self._caches_blocks, self.pool, self.swap, half)
+            kept = IntervalStates(self.num_blocks + self.num_swap_blocks, self.blocks_per_state)
+            self.states = StateManager(*sizes, self._caches_blocks, self.pool, self.swap, kept)
         # By target. A preempted request's target may be given out again, and the last copy wins.
         self._copy_sources: dict[int, int] = {}
 

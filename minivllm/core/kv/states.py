@@ -8,7 +8,7 @@ working state. A state that is shared or cached is only ever read.
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from minivllm.core.kv.block_pool import BlockPool
 from minivllm.core.kv.group import Lookup, look_up, swap_in
@@ -19,6 +19,25 @@ from minivllm.core.step import BlockTable
 from minivllm_kernels.shapes import round_up
 
 
+class IntervalStates:
+    """Keeps the states at intervals to half of a cache.
+
+    More would evict the last states, which chats continue from.
+    """
+
+    def __init__(self, cache_blocks: int, blocks_per_state: int) -> None:
+        self._limit = cache_blocks // (2 * blocks_per_state)
+        self._prefixes: deque[Prefix] = deque()
+
+    def add(self, prefix: Prefix) -> Prefix | None:
+        """Returns the oldest, if its state must now be discarded."""
+        self._prefixes.append(prefix)
+        return self._prefixes.popleft() if len(self._prefixes) > self._limit else None
+
+    def clear(self) -> None:
+        self._prefixes.clear()
+
+
 @dataclass
 class StateManager:
     blocks_per_state: int
@@ -27,8 +46,7 @@ class StateManager:
     caches: bool
     pool: BlockPool
     swap: SwapTable
-    max_interval_states: int  # More would evict the last states, which chats continue from.
-    interval_states: deque[Prefix] = field(default_factory=deque)  # The oldest comes first.
+    interval_states: IntervalStates
 
     @property
     def peak_blocks(self) -> int:
@@ -67,7 +85,8 @@ class StateManager:
         """Keeps only the working state, and the state that the next step starts from."""
         states = request.states
         assert states
-        for position in states.saved.keys() - {request.num_computed_tokens}:
+        # The latest goes last, so that it is evicted last.
+        for position in sorted(states.saved.keys() - {request.num_computed_tokens}):
             self._release(states.saved.pop(position))
         if states.superseded:
             self._retire(request, states.superseded)
@@ -136,13 +155,10 @@ class StateManager:
     def _retire(self, request: Request, position: int) -> None:
         """A state that is not a prompt's or an output's last stays only at an interval."""
         prefix = self._prefix(request, position)
-        if position % self.interval == 0:
-            self.interval_states.append(prefix)
-            if len(self.interval_states) <= self.max_interval_states:
-                return
-            prefix = self.interval_states.popleft()
-        for page in range(self.blocks_per_state):
-            self.pool.discard(_key(prefix, page))
+        dropped = prefix if position % self.interval else self.interval_states.add(prefix)
+        if dropped:
+            for page in range(self.blocks_per_state):
+                self.pool.discard(_key(dropped, page))
 
     def _prefix(self, request: Request, position: int) -> Prefix:
         return request.blocks[0].prefixes[position // self.block_size - 1]
