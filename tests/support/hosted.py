@@ -91,8 +91,7 @@ class Host:
         return self._sets
 
     def run(self, number, threads, program, log):
-        kernels = (value for value in vars(jobs).values() if isinstance(value, jobs.Kernel))
-        kernel = next(kernel for kernel in kernels if kernel.number == program[0])
+        kernel = jobs.KERNELS[program[0]]
         fields = enumerate(zip(kernel.job.format, kernel.job.unpack(program), strict=True))
         buffers = [[8 * i, at, self._sizes[at]] for i, (kind, at) in fields if kind == "P" and at]
         if kernel in (jobs.ROPE_CACHE, jobs.ATTENTION):

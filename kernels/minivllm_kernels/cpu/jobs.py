@@ -17,18 +17,20 @@ Fields = dict[str, str]  # By name, the code that `struct` packs each with.
 
 class Kernel(NamedTuple):
     number: int  # Its value in `enum kernel`.
+    name: str  # Profiles show it.
     job: Struct  # The number, and then the kernel's struct.
     fields: tuple[str, ...]  # The struct's names, with those of nested structs in their place.
 
 
-NAMES: list[str] = []  # Of the kernels, by number. Profiles show them.
+KERNELS: list[Kernel] = []  # By number.
 
 
 def _kernel(name: str, *parts: Fields) -> Kernel:
     """Declares the next kernel of the enum."""
     fields = {field: code for part in parts for field, code in part.items()}
-    NAMES.append(name)
-    return Kernel(len(NAMES) - 1, Struct("q" + "".join(fields.values())), tuple(fields))
+    job = Struct("q" + "".join(fields.values()))
+    KERNELS.append(Kernel(len(KERNELS), name, job, tuple(fields)))
+    return KERNELS[-1]
 
 
 def _fields(pointers: str = "", ints: str = "", doubles: str = "") -> Fields:
@@ -112,6 +114,7 @@ CHECK_AMX = _kernel("check_amx", _fields("results"))
 BLOCK_MATMUL = _kernel("block_matmul", *_MATMUL)
 LORA = _kernel("lora", _fields("modules x adapters out", "num_modules rows inputs out_width dtype"))
 INT16_MATMUL = _kernel("int16_matmul", *_MATMUL)
+NAMES = [kernel.name for kernel in KERNELS]
 
 NULL = 0
 PROBE_ACCUMULATORS = 12

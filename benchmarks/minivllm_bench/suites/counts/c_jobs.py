@@ -23,7 +23,6 @@ _BITS = {  # By `enum dtype`.
     **{jobs.FORMATS[name]: type.bits for name, type in BLOCK_TYPES.items()},
     jobs.FORMATS["int4"]: 4,
 }
-_KERNELS = {one.number: one for one in vars(jobs).values() if isinstance(one, jobs.Kernel)}
 
 
 def split(program: bytes) -> Iterator[tuple[str, bytes, Job]]:
@@ -31,10 +30,10 @@ def split(program: bytes) -> Iterator[tuple[str, bytes, Job]]:
     offset = 0
     while offset < len(program):
         (number,) = struct.unpack_from("q", program, offset)
-        kernel = _KERNELS[number]
+        kernel = jobs.KERNELS[number]
         packed = program[offset : offset + kernel.job.size]
         _, *values = kernel.job.unpack(packed)
-        yield jobs.NAMES[number], packed, Job(**dict(zip(kernel.fields, values, strict=True)))
+        yield kernel.name, packed, Job(**dict(zip(kernel.fields, values, strict=True)))
         offset += kernel.job.size
 
 
