@@ -75,20 +75,20 @@ class Replay:
             working = [pool.allocate() for _ in range(self._requests.states.size)]
             in_prompt = [end for end in chain.saves if hits < end <= chain.input_len // size]
             saved = self._save_states(pool, kept, chain, in_prompt)
-            _release(pool, source + saved)
+            pool.release_all(source + saved)
             swapped_out, swapped_in = swap.take_transfers()
             served.append(Served(hits, len(swapped_in), len(swapped_out)))
             table += [pool.allocate() for _ in range(len(table), chain.num_held)]
             for end in chain.saves:
                 if end > chain.input_len // size:
-                    _release(pool, self._save_states(pool, kept, chain, [end]))
+                    pool.release_all(self._save_states(pool, kept, chain, [end]))
             swap.take_transfers()
             for block, key in zip(table[hits:], keys[hits:], strict=False):
                 if pool.find(key) is None:
                     key.num_hits = 0  # In the engine, a computed block has a new key.
                     pool.cache(block, key)
             recompute_cost = 1 + chain.num_tokens / (2 * self._attention_parity)
-            _release(pool, [*reversed(table), *working], recompute_cost)
+            pool.release_all([*reversed(table), *working], recompute_cost)
         return served
 
     def _with_state(
@@ -111,10 +111,9 @@ class Replay:
         self, pool: BlockPool, kept: IntervalStates, chain: Chain, ends: list[int]
     ) -> list[int]:
         """Saves one step's states as `StateManager` does, and returns their blocks, still held."""
-        state_size, size = self._requests.states.size, self._requests.block_size
-        lasts = {(chain.input_len - 1) // size, chain.input_len // size, len(chain.blocks)}
+        state_size = self._requests.states.size
         tables = {}
-        for end in sorted(ends, key=lambda end: end not in lasts):
+        for end in sorted(ends, key=lambda end: end in chain.at_intervals):
             if pool.num_free >= 2 * state_size:
                 tables[end] = [pool.allocate() for _ in range(state_size)]
         for end, table in sorted(tables.items()):
@@ -123,15 +122,10 @@ class Replay:
                 if pool.find(key) is None:
                     key.num_hits = 0
                     pool.cache(block, key)
-            if end not in lasts and (dropped := kept.add(after)):
+            if end in chain.at_intervals and (dropped := kept.add(after)):
                 for key in self._state_keys[dropped]:
                     pool.discard(key)
         return [block for end in sorted(tables) for block in tables[end]]
-
-
-def _release(pool: BlockPool, blocks: list[int], recompute_cost: float = 1) -> None:
-    for block in blocks:
-        pool.release(block, recompute_cost)
 
 
 def _take_hits(pool: BlockPool, swap: SwapTable, keys: list[_Key]) -> list[int]:

@@ -24,6 +24,7 @@ class Chain(NamedTuple):
     changed_tokens: int  # Of the rest of its prompt, those seen before, after another prefix.
     seen_blocks: int = 0  # More than `max_hits`, if no recurrent state was saved after them.
     saves: tuple[int, ...] = ()  # A recurrent state is saved after each of these many blocks.
+    at_intervals: frozenset[int] = frozenset()  # Those that end neither its prompt nor its answer.
 
 
 class States(NamedTuple):
@@ -124,16 +125,22 @@ class Chains:
         num_known = num_full - (self.num_blocks - first_new)
         # The last prompt token is always recomputed, so its block is never a hit.
         last = (input_len - 1) // self.block_size
-        max_hits = seen = min(num_known, last)
-        saves: tuple[int, ...] = ()
-        if interval := self.states.interval:
-            while max_hits and blocks[max_hits - 1] not in self.with_state:
-                max_hits -= 1
-            ends = {last, input_len // self.block_size, num_full, *range(0, num_full, interval)}
-            saves = tuple(sorted(ends - {0}))
-            self.with_state.update(blocks[end - 1] for end in saves)
         num_held = num_full + bool(partial)
-        return Chain(input_len, num_tokens, blocks, num_held, max_hits, 0, seen, saves)
+        seen = min(num_known, last)
+        chain = Chain(input_len, num_tokens, blocks, num_held, seen, 0, seen)
+        return self._with_saves(chain, last) if self.states.interval else chain
+
+    def _with_saves(self, chain: Chain, last: int) -> Chain:
+        """With recurrent layers, a hit must end where an earlier request saved a state."""
+        blocks, max_hits = chain.blocks, chain.max_hits
+        while max_hits and blocks[max_hits - 1] not in self.with_state:
+            max_hits -= 1
+        lasts = {last, chain.input_len // self.block_size, len(blocks)} - {0}
+        interval = self.states.interval
+        at_intervals = frozenset(range(interval, len(blocks), interval)) - lasts
+        saves = tuple(sorted(lasts | at_intervals))
+        self.with_state.update(blocks[end - 1] for end in saves)
+        return chain._replace(max_hits=max_hits, saves=saves, at_intervals=at_intervals)
 
 
 def _runs(tokens: list[int], size: int) -> Iterator[tuple[int, ...]]:

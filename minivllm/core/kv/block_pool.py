@@ -1,6 +1,6 @@
 """The allocator: which KV blocks are in use, and which free ones still hold a cached prefix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from minivllm.core.kv.eviction import EvictionPolicy
 from minivllm.core.kv.prefix import Prefix
@@ -62,6 +62,11 @@ class BlockPool:
                 self._eviction.add(block, self._prefix_of[block], recompute_cost)
             else:
                 self._empty.append(block)
+
+    def release_all(self, blocks: Iterable[int], recompute_cost: float = 1.0) -> None:
+        """Among equals, the first is evicted first."""
+        for block in blocks:
+            self.release(block, recompute_cost)
 
     def cache(self, block: int, prefix: Prefix) -> Prefix:
         """Makes a computed block findable, unless an equal one is. Returns the pool's own key."""

@@ -78,8 +78,7 @@ class GroupManager:
         num_behind = self.num_behind_window(request.num_computed_tokens)
         if num_behind <= blocks.num_freed:
             return False
-        for block in blocks.table[blocks.num_freed : num_behind]:
-            self.pool.release(block)
+        self.pool.release_all(blocks.table[blocks.num_freed : num_behind])
         blocks.table = (NULL_BLOCK,) * num_behind + blocks.table[num_behind:]
         blocks.num_freed = num_behind
         return True

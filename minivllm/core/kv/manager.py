@@ -251,8 +251,7 @@ class KVCacheManager:
                     added.setdefault(index, [NULL_BLOCK] * len(self.groups))[group.index] = block
                     prefix = self.pool.cache(block, prefix)
                 parents[group.index] = prefix
-        for block in reversed(held):
-            self.pool.release(block)
+        self.pool.release_all(reversed(held))
         return added
 
     def take_transfers(self) -> BlockTransfers:

@@ -87,7 +87,7 @@ class StateManager:
         assert states
         # The latest goes last, so that it is evicted last.
         for position in sorted(states.saved.keys() - {request.num_computed_tokens}):
-            self._release(states.saved.pop(position))
+            self.pool.release_all(states.saved.pop(position))
         if states.superseded:
             self._retire(request, states.superseded)
             states.superseded = 0
@@ -128,8 +128,7 @@ class StateManager:
     def free(self, request: Request, recompute_cost: float) -> None:
         assert request.states
         self.release_unneeded(request)
-        for block in request.states.held:
-            self.pool.release(block, recompute_cost)
+        self.pool.release_all(request.states.held, recompute_cost)
         request.states = None
 
     def num_held_blocks(self, live: Iterable[Request]) -> int:
@@ -165,10 +164,6 @@ class StateManager:
 
     def _allocate(self) -> BlockTable:
         return tuple(self.pool.allocate() for _ in range(self.blocks_per_state))
-
-    def _release(self, table: BlockTable) -> None:
-        for block in table:
-            self.pool.release(block)
 
 
 def _key(prefix: Prefix, page: int) -> Prefix:
