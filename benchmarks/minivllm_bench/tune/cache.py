@@ -1,8 +1,6 @@
 """`tune cache`: chooses the KV pool's size, its swap and its eviction policy, by predicted TTFT."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +17,12 @@ from minivllm.loader.checkpoint import Checkpoint
 from minivllm.model.spec import ModelSpec
 from minivllm.records.environment import hardware
 from minivllm.records.record import Record, new_record
-from minivllm.utils.progress import ProgressCallback, progress, silent
+from minivllm.utils.progress import progress
 from minivllm_bench.tune.cache_options import CacheLimits
+from minivllm_bench.tune.cache_outcomes import Outcomes
 from minivllm_bench.tune.cache_replay import Cache, Replay, stack_distances
 from minivllm_bench.tune.cache_requests import NO_STATES, Chains, States
+from minivllm_bench.tune.cache_search import NUM_SEARCH_REPLAYS, ROUND_BYTES, recommend
 from minivllm_bench.tune.cost_lookup import cost_model_warnings, find_cost_model
 from minivllm_bench.tune.cost_model import CostModel
 from minivllm_bench.tune.dataset import Dataset, max_model_len
@@ -34,65 +34,9 @@ from minivllm_kernels.shapes import ceil_div
 MAX_REPLAYED_BLOCKS = 400_000  # For each cache size and policy, unless --sample is given.
 MAX_DEFAULT_SIZES = 5
 NUM_CURVE_POINTS = 200
-# A recommendation uses only this share of --max-regret, so that it passes a check with room.
-REGRET_SHARE = 2 / 3
 SWAP_PER_POOL = 4
-_NUM_SEARCH_REPLAYS = 14  # About as many as a recommendation takes, for the progress bar.
-_ROUND_BYTES = [factor << power for power in range(60) for factor in (2, 3)]
 _UNMEASURED = TuneOptions(measure=False)
 _NO_LIMITS = CacheLimits()
-
-
-@dataclass
-class _Outcomes:
-    """The hits, misses and TTFT of each cache that has been replayed."""
-
-    requests: Chains
-    replay: Replay
-    latency: IdleLatency
-    block_bytes: int
-    copy_bytes_per_second: float
-    ttft_limit_ms: float | None
-    report: ProgressCallback = silent
-    num_expected: int = 0
-    known: dict[Cache, Record] = field(default_factory=dict)
-
-    def of(self, cache: Cache) -> Record:
-        if cache not in self.known:
-            self.known[cache] = self._measure(cache)
-            self.report(len(self.known), max(self.num_expected, len(self.known) + 1))
-        return self.known[cache]
-
-    def ttft(self, cache: Cache) -> float:
-        return float(self.of(cache)["mean_ttft_ms"])
-
-    def _measure(self, cache: Cache) -> Record:
-        chains, size = self.requests.chains, self.requests.block_size
-        hits, swapped_in, swapped_out = np.array(self.replay.run(cache)).T
-        cached = zip(chains, (hits * size).tolist(), strict=True)
-        prefills = np.array([self.latency.ttft(chain.input_len, num) for chain, num in cached])
-        copies = (swapped_in + swapped_out) * (self.block_bytes / self.copy_bytes_per_second)
-        ttfts = 1000 * (prefills + copies)
-        total = self.requests.input_tokens
-        possible = size * sum(chain.max_hits for chain in chains)
-        seen = size * sum(chain.seen_blocks for chain in chains)
-        no_state = {"no_state": (seen - possible) / total} if self.requests.states.size else {}
-        changed = sum(chain.changed_tokens for chain in chains)
-        limit = self.ttft_limit_ms
-        return {
-            "hit_rate": int(hits.sum()) * size / total,
-            "swap_hit_rate": int(swapped_in.sum()) * size / total,
-            "misses": {
-                "first_seen": (total - seen - changed) / total,
-                "evicted": (possible - int(hits.sum()) * size) / total,
-                "prefix_changed": changed / total,
-                **no_state,
-            },
-            "mean_ttft_ms": float(ttfts.mean()),
-            "median_ttft_ms": float(np.median(ttfts)),
-            "p90_ttft_ms": float(np.percentile(ttfts, 90)),
-            "attainment": None if limit is None else float((ttfts <= limit).mean()),
-        }
 
 
 def tune_cache(
@@ -153,19 +97,19 @@ def tune_cache(
     requests = Chains(sample, block_size, latency.seconds, states)
     replay = Replay(requests, spec.attention_parity)
     copy_rate = costs.copy_bytes_per_second
-    outcomes = _Outcomes(requests, replay, latency, block_bytes, copy_rate, ttft_limit_ms)
+    outcomes = Outcomes(requests, replay, latency, block_bytes, copy_rate, ttft_limit_ms)
 
     # From here on, sizes are in blocks.
     sizes = {size // block_bytes for size in cache_bytes} or _default_sizes(requests)
     sizes |= {present.pool} if pool_bytes else set()
     with progress("Replaying", unit="caches") as outcomes.report:
-        outcomes.num_expected = len(sizes) * len(EVICTION_POLICIES) + _NUM_SEARCH_REPLAYS
+        outcomes.num_expected = len(sizes) * len(EVICTION_POLICIES) + NUM_SEARCH_REPLAYS
         table = {
             size: {name: outcomes.of(Cache(name, size)) for name in EVICTION_POLICIES}
             for size in sorted(sizes)
         }
         largest = Cache(present.policy, max_pool // block_bytes, max_swap // block_bytes)
-        chosen, best = _recommend(outcomes, present, largest, options.regret_limit)
+        chosen, best = recommend(outcomes, present, largest, options.regret_limit)
     if states.size:  # A hit needs a state as well, so there is no stack of distances.
         curve = [(size, table[size]["lru"]["hit_rate"]) for size in table]
         notes.append(
@@ -196,7 +140,7 @@ def tune_cache(
         return {name: outcome[key] for name, outcome in table[size].items()}
 
     present_bytes = pool_bytes or costs.kv_bytes
-    given = [present_bytes, round(config.swap_space * 2**30), max_pool, max_swap, *_ROUND_BYTES]
+    given = [present_bytes, round(config.swap_space * 2**30), max_pool, max_swap, *ROUND_BYTES]
 
     def describe(cache: Cache) -> Record:
         """Many sizes give one number of blocks. The user's own, or a round one, reads best."""
@@ -260,7 +204,7 @@ def _limits(
 ) -> tuple[int, int]:
     """The most bytes of pool and of swap. A GPU swaps to the host's memory, and a CPU to a file."""
     machine = costs.hardware or hardware(None)
-    half = max((size for size in _ROUND_BYTES if size <= machine["memory_bytes"] / 2), default=0)
+    half = max((size for size in ROUND_BYTES if size <= machine["memory_bytes"] / 2), default=0)
     default = max(cache_bytes, default=costs.kv_bytes if machine["gpu"] else half)
     pool = limits.max_pool or max(default, present_bytes)
     if limits.max_swap is not None:
@@ -282,63 +226,6 @@ def _curve(requests: Chains) -> list[tuple[int, float]]:
     sizes = np.unique(np.geomspace(requests.longest, end, NUM_CURVE_POINTS).round().astype(int))
     rates = np.searchsorted(distances, sizes, "right") * requests.block_size / requests.input_tokens
     return list(zip(sizes.tolist(), rates.tolist(), strict=True))
-
-
-def _recommend(
-    outcomes: _Outcomes, present: Cache, largest: Cache, max_regret: float
-) -> tuple[Cache, Cache]:
-    """The cache to use, and the best within the limits."""
-    policies = sorted(EVICTION_POLICIES, key=lambda name: name != present.policy)
-    at_limits = [largest._replace(policy=name) for name in policies]
-    # Swap loses to no swap if a copy is slower than computing the block again.
-    if outcomes.ttft(largest._replace(swap=0)) <= outcomes.ttft(largest):
-        at_limits = [cache._replace(swap=0) for cache in at_limits] + at_limits
-    fits = present.pool <= largest.pool and present.swap <= largest.swap
-    best = min([present] * fits + at_limits, key=outcomes.ttft)
-    # An engine refuses a request that its pool cannot hold, however much swap it has.
-    min_pool = min(largest.pool, max(present.pool, outcomes.requests.longest))
-
-    now, least = outcomes.ttft(present), outcomes.ttft(best)
-    target = (1 + max_regret) * least
-    if now > target:  # A change must itself gain more than the regret that is allowed.
-        target = max(least, min((1 + REGRET_SHARE * max_regret) * least, now / (1 + max_regret)))
-
-    def is_near_best(cache: Cache) -> bool:
-        return cache.pool >= min_pool and outcomes.ttft(cache) <= target
-
-    if fits and is_near_best(present):
-        return present, best
-    if fits and is_near_best(other_policy := present._replace(policy=best.policy)):
-        return other_policy, best
-    # The present policy and swap come first, so that they change only for a gain.
-    kept_swap = min(present.swap, largest.swap)
-    starts = [
-        Cache(name, largest.pool, swap)
-        for name in (present.policy, best.policy)
-        for swap in (kept_swap, largest.swap)
-    ]
-    cache = next(filter(is_near_best, starts), best)
-    block_bytes = outcomes.block_bytes
-    swap = _smallest(
-        min(kept_swap, cache.swap),
-        cache.swap,
-        block_bytes,
-        lambda size: is_near_best(cache._replace(swap=size)),
-    )
-    pool = _smallest(
-        min(min_pool, cache.pool),
-        cache.pool,
-        block_bytes,
-        lambda size: is_near_best(Cache(cache.policy, size, swap)),
-    )
-    return Cache(cache.policy, pool, swap), best
-
-
-def _smallest(low: int, high: int, block_bytes: int, is_enough: Callable[[int], bool]) -> int:
-    """The fewest blocks that are enough, of `low`, `high` and round sizes. `high` is enough."""
-    between = (size // block_bytes for size in _ROUND_BYTES)
-    sizes = sorted({low, high, *(size for size in between if max(low, high >> 20) < size < high)})
-    return sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)]
 
 
 def _reason(now: Record, then: Record, is_kept: bool, regret: float) -> str:
